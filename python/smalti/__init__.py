@@ -1,0 +1,31 @@
+"""An open Mosaic TPU compiler and cost model."""
+
+import importlib
+from typing import Any
+
+# Importing JAX takes far longer than a run of `smalti-opt`, so each name loads its subpackage on first use.
+_HOMES = {
+    "lower": "frontend",
+    "hook": "frontend",
+    "interpret": "frontend",
+    "as_tpu_kernel": "frontend",
+    "estimate": "cost",
+    "estimate_cost": "cost",
+    "roofline": "cost",
+    "roofline_and_grad": "cost",
+    "tune": "tuning",
+}
+
+__all__ = sorted([*_HOMES, "gpu"])
+
+
+def __getattr__(name: str) -> Any:
+    if name == "gpu":
+        return importlib.import_module("smalti.gpu")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"smalti.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'smalti' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

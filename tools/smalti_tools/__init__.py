@@ -1,0 +1,1 @@
+"""The command-line drivers: argument handling and rendering only."""
