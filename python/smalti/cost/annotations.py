@@ -1,0 +1,117 @@
+"""Cost records as MLIR attributes.
+
+A record is a dictionary attribute with one entry for each field that differs from its default:
+
+    smalti.cost         on an op: a `Cost`, with loop trips and the grid multiplied in
+    smalti.kernel_cost  on a Mosaic kernel's function: a `KernelCost`, and the format's version
+    smalti.estimate     on the module: an `Estimate`, and the format's version
+
+Readers skip entries that they do not know, so adding a field needs no new version; changing what one means does.
+"""
+
+import dataclasses
+import functools
+import typing
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from jaxlib.mlir import ir
+
+from smalti.cost.records import Cost, Estimate, KernelCost
+
+VERSION = 1
+OP_COST = "smalti.cost"
+KERNEL_COST = "smalti.kernel_cost"
+ESTIMATE = "smalti.estimate"
+
+Record = TypeVar("Record")
+
+
+def write_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
+    """Annotates one op. An op that costs nothing carries no annotation."""
+    with op.context:
+        if entries := _entries(cost):
+            op.attributes[OP_COST] = ir.DictAttr.get(entries)
+        elif OP_COST in op.attributes:
+            del op.attributes[OP_COST]
+
+
+def read_cost(op: ir.Operation | ir.OpView) -> Cost:
+    return _decode(op.attributes[OP_COST], Cost) if OP_COST in op.attributes else Cost()
+
+
+def write_kernel_cost(function: ir.Operation | ir.OpView, cost: KernelCost) -> None:
+    _write_versioned(function, KERNEL_COST, cost)
+
+
+def read_kernel_cost(function: ir.Operation | ir.OpView) -> KernelCost:
+    return _read_versioned(function, KERNEL_COST, KernelCost)
+
+
+def write_estimate(module: ir.Operation | ir.OpView, estimate: Estimate) -> None:
+    _write_versioned(module, ESTIMATE, estimate)
+
+
+def read_estimate(module: ir.Module | ir.Operation | ir.OpView) -> Estimate:
+    """The estimate that `cost-annotate` left on a StableHLO or Mosaic module."""
+    return _read_versioned(module.operation, ESTIMATE, Estimate)
+
+
+def _write_versioned(op: ir.Operation | ir.OpView, name: str, record: object) -> None:
+    with op.context:
+        op.attributes[name] = ir.DictAttr.get(_entries(record) | {"version": _encode(VERSION)})
+
+
+def _read_versioned(op: ir.Operation | ir.OpView, name: str, kind: type[Record]) -> Record:
+    if name not in op.attributes:
+        raise ValueError(f"{op.operation.name} has no {name} attribute; run cost-annotate first")
+    attribute = ir.DictAttr(op.attributes[name])
+    version = ir.IntegerAttr(attribute["version"]).value
+    if version > VERSION:
+        raise ValueError(f"{name} has version {version}, and this smalti reads up to {VERSION}; upgrade smalti")
+    return typing.cast(Record, _decode(attribute, kind))
+
+
+@functools.cache
+def _defaults(kind: type) -> dict[str, Any]:
+    return vars(kind())
+
+
+@functools.cache
+def _field_types(kind: type) -> dict[str, Any]:
+    return typing.get_type_hints(kind)
+
+
+def _entries(record: Any) -> dict[str, ir.Attribute]:
+    kind: type = type(record)
+    return {
+        name: _encode(value) for name, default in _defaults(kind).items() if (value := vars(record)[name]) != default
+    }
+
+
+def _encode(value: Any) -> ir.Attribute:
+    if isinstance(value, str):
+        return ir.StringAttr.get(value)
+    if isinstance(value, bool):
+        return ir.BoolAttr.get(value)
+    if hasattr(value, "__index__") and abs(value) < 1 << 63:
+        return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
+    if isinstance(value, tuple | list):
+        return ir.ArrayAttr.get([_encode(item) for item in value])
+    if isinstance(value, Mapping):
+        return ir.DictAttr.get({key: _encode(item) for key, item in value.items()})
+    if dataclasses.is_dataclass(value):
+        return ir.DictAttr.get(_entries(value))
+    return ir.FloatAttr.get_f64(float(value))
+
+
+def _decode(attribute: Any, kind: Any) -> Any:
+    if kind in (int, float, str, bool):
+        return kind(attribute.value)
+    if typing.get_origin(kind) is tuple:
+        return tuple(_decode(item, typing.get_args(kind)[0]) for item in attribute)
+    entries = [attribute[index] for index in range(len(attribute))]
+    if dataclasses.is_dataclass(kind):
+        types = _field_types(kind)
+        return kind(**{entry.name: _decode(entry.attr, types[entry.name]) for entry in entries if entry.name in types})
+    return {entry.name: _decode(entry.attr, typing.get_args(kind)[1]) for entry in entries}
