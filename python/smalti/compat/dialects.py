@@ -1,0 +1,20 @@
+"""jaxlib's dialects, loaded from its extension modules: the public wrappers cost as much again to import."""
+
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo, _tpu_ext
+
+deserialize_stablehlo = _stablehlo.deserialize_portable_artifact
+
+
+def new_context() -> ir.Context:
+    """A context with every dialect that a JAX program or a Mosaic kernel holds. This also registers MLIR's passes."""
+    context = ir.Context()
+    context.enable_multithreading(False)
+    upstream = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(upstream)
+    context.append_dialect_registry(upstream)
+    context.load_all_available_dialects()
+    for extension in (_tpu_ext, _stablehlo, _chlo, _sdy):
+        extension.register_dialect(context)
+    _mlirHlo.register_mhlo_dialect(context)
+    return context

@@ -1,0 +1,133 @@
+"""Errors, warnings and remarks, each at the location of an op."""
+
+import contextlib
+import contextvars
+import dataclasses
+import linecache
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Literal, Self, TypeAlias
+
+from jaxlib.mlir import ir
+
+from smalti.framework.locations import SourceLine, source_line
+
+Severity: TypeAlias = Literal["error", "warning", "remark", "note"]
+Culprit: TypeAlias = "ir.Operation | ir.OpView | ir.Value | ir.Location"
+
+_QUOTED_WIDTH = 200
+
+
+@dataclasses.dataclass(frozen=True)
+class Diagnostic:
+    severity: Severity
+    message: str
+    location: ir.Location
+    notes: tuple["Diagnostic", ...] = ()
+
+    @classmethod
+    def from_mlir(cls, native: "ir.Diagnostic | ir.DiagnosticInfo") -> Self:
+        notes = tuple(cls.from_mlir(note) for note in native.notes)
+        location = ir.Location.from_attr(native.location.attr, native.location.context)  # Gains its subclass.
+        return cls(native.severity.name.lower(), native.message, location, notes)
+
+    @property
+    def source(self) -> SourceLine | None:
+        return source_line(self.location)
+
+    def __str__(self) -> str:
+        """As a compiler prints it: position, message, the source line if it can be read, then the notes."""
+        source = self.source
+        lines = [f"{source or '<unknown>'}: {self.severity}: {self.message}"]
+        if source and self.severity != "note":
+            text = linecache.getline(source.file, source.line).strip()
+            if 0 < len(text) <= _QUOTED_WIDTH and text.isprintable():
+                lines.append(f"    {text}")
+        return "\n".join([*lines, *map(str, self.notes)])
+
+
+class CompileError(Exception):
+    """A module could not be read or compiled. If a pass crashed, its exception is the `__cause__`."""
+
+    def __init__(self, diagnostics: Iterable[Diagnostic]) -> None:
+        self.diagnostics = tuple(diagnostics)
+        super().__init__("\n".join(map(str, self.diagnostics)))
+
+
+class PassError(Exception):
+    """Raised by a pass to fail the run with an error at an op. Each note is a pair of another op and a message."""
+
+    def __init__(self, culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]] = ()) -> None:
+        if isinstance(culprit, ir.Operation | ir.OpView):
+            name = culprit.operation.name
+            if name not in message and name not in ("builtin.module", "func.func"):
+                message = f"'{name}': {message}"
+        self.diagnostic = _diagnostic("error", culprit, message, notes)
+        super().__init__(str(self.diagnostic))
+        if collector := _collector.get():
+            collector.latest_error = self.diagnostic
+
+
+class MissingPass(PassError):
+    """Raised by a pass that finds the IR without what an earlier pass provides."""
+
+    def __init__(self, culprit: Culprit, prerequisite: str) -> None:
+        super().__init__(culprit, f"the IR is not ready for this pass: run {prerequisite} first")
+
+
+@dataclasses.dataclass
+class Collector:
+    """The diagnostics of one run of a pipeline."""
+
+    diagnostics: list[Diagnostic] = dataclasses.field(default_factory=list)
+    # MLIR's `Operation.walk` replaces an exception from its callback with a RuntimeError, so a copy is kept here.
+    latest_error: Diagnostic | None = None
+
+    @property
+    def failed(self) -> bool:
+        return any(diagnostic.severity == "error" for diagnostic in self.diagnostics)
+
+    def add_native(self, error: ir.MLIRError) -> None:
+        self.diagnostics += map(Diagnostic.from_mlir, error.error_diagnostics)
+
+    @contextlib.contextmanager
+    def collecting(self, context: ir.Context) -> Iterator[None]:
+        """Takes what MLIR emits in this context, and what `warning` and `remark` emit in this thread."""
+
+        def take(native: ir.Diagnostic) -> bool:
+            self.diagnostics.append(Diagnostic.from_mlir(native))
+            return True
+
+        token = _collector.set(self)
+        try:
+            with context.attach_diagnostic_handler(take):
+                yield
+        finally:
+            _collector.reset(token)
+
+
+_collector: contextvars.ContextVar[Collector | None] = contextvars.ContextVar("collector", default=None)
+
+
+def warning(culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]] = ()) -> None:
+    """Adds a warning to the running pipeline's diagnostics. Outside a pipeline it is a Python warning."""
+    _emit(_diagnostic("warning", culprit, message, notes))
+
+
+def remark(culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]] = ()) -> None:
+    """Adds a remark to the running pipeline's diagnostics, if there is one."""
+    _emit(_diagnostic("remark", culprit, message, notes))
+
+
+def _emit(diagnostic: Diagnostic) -> None:
+    if collector := _collector.get():
+        collector.diagnostics.append(diagnostic)
+    elif diagnostic.severity == "warning":
+        warnings.warn(str(diagnostic), stacklevel=3)
+
+
+def _diagnostic(
+    severity: Severity, culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]] = ()
+) -> Diagnostic:
+    location = culprit if isinstance(culprit, ir.Location) else culprit.location
+    return Diagnostic(severity, message, location, tuple(_diagnostic("note", *note) for note in notes))

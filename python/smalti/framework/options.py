@@ -1,0 +1,106 @@
+"""Options: the typed parameters of a pass's constructor, or of a named pipeline's builder, as text and back."""
+
+import difflib
+import enum
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from smalti.framework.syntax import PipelineError
+
+REQUIRED = inspect.Parameter.empty
+
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class Option(NamedTuple):
+    parameter: str
+    type: Any
+    default: Any
+
+
+def options_of(factory: Callable[..., Any]) -> dict[str, Option]:
+    """The options of a pass class or a pipeline builder, by their spelling in a pipeline."""
+    hints = typing.get_type_hints(factory)
+    return {
+        name.replace("_", "-"): Option(name, _without_none(hints.get(name, str)), parameter.default)
+        for name, parameter in inspect.signature(factory).parameters.items()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    }
+
+
+def call_with_options(name: str, factory: Callable[..., Any], written: Mapping[str, str | None]) -> Any:
+    """Calls the factory with the written options converted to its types. A `**` parameter gets the rest as text."""
+    options = options_of(factory)
+    takes_any = len(options) < len(inspect.signature(factory).parameters)
+    arguments = {}
+    for key, text in written.items():
+        if key not in options and not takes_any:
+            known = f"its options are {', '.join(options)}" if options else "it takes none"
+            raise PipelineError(f"{name} has no option '{key}'{suggestion(key, options)} ({known})")
+        option = options.get(key, Option(key.replace("-", "_"), str, None))
+        if text is None and key in options and option.type is not bool:
+            raise PipelineError(f"{name}: the option '{key}' needs a value: {key}=<{describe(option.type)}>")
+        try:
+            arguments[option.parameter] = _convert("true" if text is None else text, option.type)
+        except (ValueError, KeyError):
+            raise PipelineError(f"{name}: the option '{key}' takes <{describe(option.type)}>, not {text!r}") from None
+    for key, option in options.items():
+        if option.default is REQUIRED and key not in written:
+            raise PipelineError(f"{name} needs the option '{key}'")
+    try:
+        return factory(**arguments)
+    except ValueError as error:
+        raise PipelineError(f"{name}: {error}") from None
+
+
+def format_value(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, enum.Enum):
+        return str(value.value)
+    if isinstance(value, tuple | list):
+        return ",".join(map(format_value, value))
+    return str(value)
+
+
+def describe(kind: Any) -> str:
+    """A type as help text shows it."""
+    if choices := _choices(kind):
+        return "|".join(choices)
+    if typing.get_origin(kind) in (tuple, list):
+        return f"{describe(typing.get_args(kind)[0])},..."
+    return getattr(kind, "__name__", str(kind)).lower()
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The clause that offers the nearest known word, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word[:100], list(known), n=1)
+    return f"; did you mean '{nearest[0]}'?" if nearest else ""
+
+
+def _convert(text: str, kind: Any) -> Any:
+    if kind is bool:
+        return _BOOLEANS[text.lower()]
+    if choices := _choices(kind):
+        return choices[text]
+    if (sequence := typing.get_origin(kind)) in (tuple, list):
+        return sequence(_convert(item, typing.get_args(kind)[0]) for item in text.split(",") if item)
+    return text if kind in (Any, object) else kind(text)
+
+
+def _choices(kind: Any) -> dict[str, Any]:
+    if typing.get_origin(kind) is Literal:
+        return {format_value(choice): choice for choice in typing.get_args(kind)}
+    if isinstance(kind, enum.EnumType):
+        return {format_value(choice): choice for choice in kind.__members__.values()}
+    return {}
+
+
+def _without_none(kind: Any) -> Any:
+    """The type that text is converted to: of a union, the first member other than None."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        return next(member for member in typing.get_args(kind) if member is not types.NoneType)
+    return kind

@@ -1,0 +1,170 @@
+"""Runs steps in MLIR's pass manager, with verification and instrumentation around each."""
+
+import dataclasses
+import functools
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.passmanager import PassManager
+
+from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
+from smalti.framework.passes import Pass
+
+
+@dataclasses.dataclass(frozen=True)
+class NativePass:
+    """One of the C++ passes in jaxlib."""
+
+    name: str
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A pass in a pipeline, and the names of the ops that lead from the module down to where it runs."""
+
+    action: Pass | NativePass
+    nesting: tuple[str, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.action.name
+
+    def __str__(self) -> str:
+        return "".join(f"{name}(" for name in self.nesting) + str(self.action) + ")" * len(self.nesting)
+
+
+class Instrumentation:
+    """Watches a run. Each method gets the whole module, and may fail the run by raising PassError."""
+
+    def before_pass(self, step: Step, module: ir.Operation) -> None:
+        pass
+
+    def after_pass(self, step: Step, module: ir.Operation) -> None:
+        pass
+
+    def after_pass_failed(self, step: Step, module: ir.Operation) -> None:
+        """Called in place of `after_pass`. The module may not verify."""
+
+
+class Run:
+    """One run of some steps on one module."""
+
+    def __init__(self, module: ir.Operation, instruments: Sequence[Instrumentation], verify_each: bool) -> None:
+        self.module = module
+        self.instruments = instruments
+        self.verify_each = verify_each
+        self.collector = Collector()
+        self.unfinished: Step | None = None
+        self.exception: BaseException | None = None
+
+    def __call__(self, steps: Sequence[Step]) -> list[Diagnostic]:
+        manager = self._manager(self.module.name)
+        for number, step in enumerate(steps, 1):
+            self._add(manager, "before", functools.partial(self._before, step))
+            if isinstance(step.action, NativePass):
+                manager.add(str(step))
+            else:
+                self._add_nested(manager, step.action, step.nesting)
+            self._add(manager, "after", functools.partial(self._after, step, self.verify_each or number == len(steps)))
+        with self.collector.collecting(self.module.context):
+            succeeded = self._run(manager, self.module)
+        if succeeded:
+            return self.collector.diagnostics
+        if self.exception is not None and not isinstance(self.exception, Exception):
+            raise self.exception
+        if not self.collector.failed:
+            self._error(self.module, f"{self.unfinished} failed")
+        if self.unfinished:
+            for instrument in self.instruments:
+                instrument.after_pass_failed(self.unfinished, self.module)
+        raise CompileError(self.collector.diagnostics) from self.exception
+
+    def _before(self, step: Step, module: ir.Operation) -> None:
+        for instrument in self.instruments:
+            instrument.before_pass(step, module)
+        self.unfinished = step
+
+    def _after(self, step: Step, verify: bool, module: ir.Operation) -> None:
+        if verify:
+            try:
+                module.verify()
+            except ir.MLIRError as error:
+                culprit = step.name if self.verify_each else "the pipeline"
+                note = Diagnostic("note", f"the IR does not verify after {culprit}", module.location)
+                for found in map(Diagnostic.from_mlir, error.error_diagnostics):
+                    note = dataclasses.replace(note, location=found.location)
+                    self.collector.diagnostics.append(dataclasses.replace(found, notes=(*found.notes, note)))
+                return
+        self.unfinished = None
+        for instrument in reversed(self.instruments):
+            instrument.after_pass(step, module)
+
+    def _manager(self, anchor: str) -> PassManager:
+        manager = PassManager(anchor, self.module.context)
+        manager.enable_verifier(False)  # `_after` verifies, once for each step.
+        return manager
+
+    def _run(self, manager: PassManager, op: ir.Operation) -> bool:
+        try:
+            manager.run(op)
+        except ir.MLIRError as error:
+            self.collector.add_native(error)
+            return False
+        return True
+
+    def _add_nested(self, manager: PassManager, action: Pass, nesting: tuple[str, ...]) -> None:
+        """The bindings cannot nest a Python pass, so an adaptor runs an inner manager on each op of that name."""
+        if not nesting:
+            self._add(manager, action.name, action.run)
+            return
+        inner = self._manager(nesting[0])
+        self._add_nested(inner, action, nesting[1:])
+
+        def adaptor(op: ir.Operation) -> None:
+            children = [child.operation for region in op.regions for block in region for child in block]
+            for child in children:
+                if child.name == nesting[0] and not _is_declaration(child) and not self._run(inner, child):
+                    return
+
+        self._add(manager, action.name, adaptor)
+
+    def _add(self, manager: PassManager, name: str, function: Callable[[ir.Operation], None]) -> None:
+        """Adds a Python function as a pass. No exception may unwind through MLIR's C++."""
+
+        def guarded(op: ir.Operation, handle: Any) -> None:
+            try:
+                with op.context, op.location, self.collector.collecting(op.context):
+                    function(op)
+            except PassError as error:
+                self.collector.diagnostics.append(error.diagnostic)
+            except CompileError as error:
+                self.collector.diagnostics += error.diagnostics
+                self.exception = error.__cause__
+            except BaseException as error:
+                self._crashed(op, error)
+            if self.collector.failed:
+                handle.signal_pass_failure()
+
+        manager.add(guarded, name, name)
+
+    def _crashed(self, op: ir.Operation, error: BaseException) -> None:
+        latest = self.collector.latest_error
+        if latest and isinstance(error, RuntimeError) and latest.message in str(error):
+            self.collector.diagnostics.append(latest)
+            return
+        self.exception = error
+        culprit = self.unfinished.name if self.unfinished else "an instrumentation"
+        self._error(op, f"{culprit} raised {traceback.format_exception_only(error)[0].strip()}")
+
+    def _error(self, op: ir.Operation, message: str) -> None:
+        self.collector.diagnostics.append(Diagnostic("error", message, op.location))
+
+
+def _is_declaration(op: ir.Operation) -> bool:
+    return op.name == "func.func" and len(op.regions[0].blocks) == 0
