@@ -5,10 +5,10 @@ from typing import Any
 
 # Importing JAX takes far longer than a run of `smalti-opt`, so each name loads its subpackage on first use.
 _HOMES = {
-    "lower": "frontend",
-    "hook": "frontend",
-    "interpret": "frontend",
-    "as_tpu_kernel": "frontend",
+    "lower": "frontend.lower",
+    "hook": "frontend.hook",
+    "interpret": "frontend.interpret",
+    "as_tpu_kernel": "frontend.packaging",
     "estimate": "cost",
     "estimate_cost": "cost",
     "roofline": "cost",

@@ -1,0 +1,167 @@
+"""Mosaic kernels as they are stored in StableHLO's `tpu_custom_call`s. Does not import JAX."""
+
+import base64
+import contextlib
+import dataclasses
+import io
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.passmanager import PassManager
+
+__all__ = [
+    "Kernel",
+    "backend_config",
+    "copy_module",
+    "deserialize",
+    "is_lowered",
+    "is_sparse_core",
+    "kernel_calls",
+    "read_kernel",
+    "serialize",
+    "write_kernel",
+]
+
+_VERSION = "stable_mosaic.version"
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """One `tpu_custom_call`, decoded."""
+
+    name: str
+    module: ir.Module
+    config: dict[str, Any] = dataclasses.field(repr=False)
+    """The call's backend configuration, which holds the compiler parameters, less the kernel's body."""
+    call: ir.Operation = dataclasses.field(repr=False)
+    version: int | None = None
+    """The `mosaic-serde` version in which the module was stored, if it was serialised."""
+
+    @property
+    def vmem_limit_bytes(self) -> int | None:
+        scopes = self.config.get("scoped_memory_configs", ())
+        return next((int(scope["size"]) for scope in scopes if int(scope.get("memory_space", 0)) == 1), None)
+
+    @property
+    def cost_estimate(self) -> dict[str, int] | None:
+        estimate = self.config["custom_call_config"].get("cost_estimate")
+        return None if estimate is None else {name: int(count) for name, count in estimate.items()}
+
+
+def kernel_calls(root: ir.Operation | ir.Module) -> list[ir.Operation]:
+    """The `tpu_custom_call`s under `root`, in order."""
+    calls = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        if op.name == "stablehlo.custom_call" and op.attributes["call_target_name"].value == "tpu_custom_call":
+            calls.append(op)
+        return ir.WalkResult.ADVANCE
+
+    root.operation.walk(visit)
+    return calls
+
+
+def backend_config(call: ir.Operation) -> dict[str, Any]:
+    """The call's parsed JSON. Raises `ValueError` unless it holds a kernel."""
+    stored = call.attributes["backend_config"] if "backend_config" in call.attributes else None
+    if not isinstance(stored, ir.StringAttr):
+        raise ValueError("it has no backend_config string")
+    try:
+        config = json.loads(stored.value_bytes)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"its backend_config is not JSON: {error}") from None
+    match config:
+        case {"custom_call_config": {"body": str()}}:
+            return config
+    raise ValueError("its backend_config has no custom_call_config.body")
+
+
+def read_kernel(call: ir.Operation) -> Kernel:
+    """Decodes the call's kernel into the call's context. Raises `ValueError` if that cannot be done."""
+    config = backend_config(call)
+    try:
+        body = base64.b64decode(config["custom_call_config"].pop("body"), validate=True)
+    except ValueError:
+        raise ValueError("its body is not base64") from None
+    module, version = deserialize(body, call.context)
+    names = (
+        op.attributes[key]
+        for op, key in ((call, "kernel_name"), (module.operation, "sym_name"))
+        if key in op.attributes
+    )
+    return Kernel(next((ir.StringAttr(name).value for name in names), "kernel"), module, config, call, version)
+
+
+def write_kernel(kernel: Kernel) -> None:
+    """Stores the kernel's module in its call again, in the version that it came in. A lowered one skips layout passes."""
+    fields = kernel.config["custom_call_config"] | {"serialization_format": 1}
+    fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
+    fields.pop("debug_locations", None)  # They are matched to the ops of the old body by position.
+    if is_lowered(kernel.module):
+        fields.pop("needs_layout_passes", None)
+    text = json.dumps(kernel.config | {"custom_call_config": fields})
+    kernel.call.attributes["backend_config"] = ir.StringAttr.get(text, kernel.call.context)
+
+
+def deserialize(body: bytes, context: ir.Context) -> tuple[ir.Module, int | None]:
+    """The module upgraded to this jaxlib's dialect, and the version that it was stored in."""
+    version = None
+    try:
+        with _any_dialect(context):
+            module = ir.Module.parse(body, context)
+            if _VERSION in module.operation.attributes:
+                version = ir.IntegerAttr(module.operation.attributes[_VERSION]).value
+                _run_serde(module.operation, "serialize=false")
+    except ir.MLIRError as error:
+        raise ValueError(f"its body is not a Mosaic module that this jaxlib can read: {_reason(error)}") from None
+    return module, version
+
+
+def serialize(module: ir.Module, version: int | None = None) -> bytes:
+    """The module as the back end reads it, with its source locations. The default version is jaxlib's newest."""
+    with module.context, _any_dialect(module.context):
+        copy = module.operation.clone(ip=False)
+        try:
+            _run_serde(copy, "serialize=true" if version is None else f"serialize=true target-version={version}")
+        except ir.MLIRError as error:
+            raise ValueError(f"the kernel cannot be serialised in version {version}: {_reason(error)}") from None
+        stream = io.BytesIO()
+        copy.write_bytecode(stream, desired_version=0)
+    return stream.getvalue()
+
+
+def copy_module(module: ir.Module, context: ir.Context | None = None) -> ir.Module:
+    """A copy with its source locations, in `context` if one is given."""
+    stream = io.BytesIO()
+    module.operation.write_bytecode(stream)
+    return ir.Module.parse(stream.getvalue(), context or module.context)
+
+
+def is_lowered(module: ir.Module) -> bool:
+    """Whether `apply-vector-layout` has run."""
+    return any("smalti.lowered" in op.attributes for op in module.body.operations)
+
+
+def is_sparse_core(module: ir.Module) -> bool:
+    cores = (op.attributes["tpu.core_type"] for op in module.body.operations if "tpu.core_type" in op.attributes)
+    return any(str(core) != "#tpu.core_type<tc>" for core in cores)
+
+
+def _run_serde(op: ir.Operation, options: str) -> None:
+    PassManager.parse(f"builtin.module(mosaic-serde{{{options}}})", op.context).run(op)
+
+
+def _reason(error: ir.MLIRError) -> str:
+    return error.error_diagnostics[0].message if error.error_diagnostics else error.message
+
+
+@contextlib.contextmanager
+def _any_dialect(context: ir.Context) -> Iterator[None]:
+    """Serialised ops belong to `stable_mosaic`, which is no registered dialect."""
+    allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
+    try:
+        yield
+    finally:
+        context.allow_unregistered_dialects = allowed

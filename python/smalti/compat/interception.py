@@ -1,0 +1,270 @@
+"""Takes kernels out of JAX's lowering.
+
+Importing this module wraps a few of JAX's private functions, once. Each wrapper does nothing unless an `Interceptor`
+is active. The active one lives in a JAX user context, so it is local to a thread and is part of the key of every
+tracing, lowering and compilation cache.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+from jaxlib.mlir import ir
+
+from smalti.compat.custom_call import copy_module, deserialize, is_lowered, serialize
+from smalti.compat.versions import check_jax_version, libtpu_serde_version
+from smalti.framework import new_context
+from smalti.targets import TARGETS, Target
+
+check_jax_version()
+
+from jax._src import tpu_custom_call  # noqa: E402
+from jax._src.frozen_dict import FrozenDict  # noqa: E402
+from jax._src.interpreters import mlir  # noqa: E402
+from jax._src.pallas import mpmd, pallas_call  # noqa: E402
+from jax._src.pallas.mosaic import core as tpu_core  # noqa: E402
+from jax._src.pallas.mosaic import pallas_call_registration, tpu_info  # noqa: E402
+from jax.experimental import mosaic  # noqa: E402
+
+__all__ = [
+    "Interceptor",
+    "KernelCall",
+    "ambient_target",
+    "current",
+    "intercept",
+    "intercept_everything",
+    "package",
+    "wrap",
+]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelCall:
+    """A kernel on its way to becoming a `tpu_custom_call`."""
+
+    ctx: Any
+    """JAX's lowering rule context."""
+    operands: Sequence[ir.Value]
+    """Dynamic grid bounds, scalar prefetch, inputs."""
+    module: ir.Module
+    """Not serialised, and in a context of its own."""
+    config: Any
+    """JAX's `CustomCallBackendConfig`: the compiler parameters."""
+    params: dict[str, Any]
+    """The other parameters of JAX's `tpu_custom_call` primitive."""
+
+    @property
+    def name(self) -> str:
+        return self.params["kernel_name"] or "kernel"
+
+    @property
+    def in_avals(self) -> Sequence[Any]:
+        return self.ctx.avals_in
+
+    @property
+    def out_avals(self) -> Sequence[Any]:
+        return self.ctx.avals_out
+
+    @property
+    def aliases(self) -> tuple[tuple[int, int], ...]:
+        """Pairs of an operand's index and a result's."""
+        return tuple(self.params["input_output_aliases"])
+
+    @property
+    def has_side_effects(self) -> bool:
+        return self.params["has_side_effects"] != tpu_custom_call.TpuSideEffectType.PURE
+
+    def lower_with(self, fn: Callable[..., Sequence[Any]]) -> Sequence[ir.Value]:
+        """Emits a JAX function of the operands in the kernel's place."""
+        return mlir.lower_fun(fn, multiple_results=True)(self.ctx, *self.operands)
+
+    def emit(self, *, for_reading: bool = False, **changes: Any) -> Sequence[ir.Value]:
+        """Emits the custom call, with the module as it is now and `changes` to the config.
+
+        The module is stored as JAX would store it: in a version that the back end knows, and perhaps without its source
+        locations. With `for_reading` it is stored in the newest version, with them.
+        """
+        version = tpu_custom_call.get_ir_version(self.ctx)
+        if for_reading:
+            stored = _stored_fields(serialize(self.module))
+        else:
+            stored = _store_as_jax_does(self.module, version or libtpu_serde_version(), self.ctx)
+        if is_lowered(self.module):
+            changes["needs_layout_passes"] = False
+        # JAX downgrades a body whose version is not the one that it wants.
+        config = dataclasses.replace(self.config, lowered_module_asm_version=version, **stored, **changes)
+        return tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
+
+
+@dataclasses.dataclass(frozen=True)
+class Interceptor:
+    """Decides what becomes of each kernel. Equal interceptors share JAX's cached traces and lowerings."""
+
+    target: Target
+
+    everywhere: ClassVar[bool] = False
+    """Also take kernels that are lowered for a CPU or GPU, or that ask for one of JAX's interpreters."""
+
+    def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
+        raise NotImplementedError
+
+
+_ACTIVE = jax.make_user_context(None)
+
+
+def current() -> Interceptor | None:
+    return _ACTIVE.value
+
+
+def intercept(interceptor: Interceptor | None) -> contextlib.AbstractContextManager[Any]:
+    """Makes `interceptor` the active one, in this thread."""
+    return _ACTIVE(interceptor)
+
+
+def intercept_everything(interceptor: Interceptor | None) -> None:
+    """Makes `interceptor` the active one wherever `intercept` does not say otherwise, in every thread."""
+    _ACTIVE.set_global(interceptor)
+
+
+def ambient_target() -> Target | None:
+    """The chip that JAX would lower for by itself: the abstract mesh's, or else the default device."""
+    chip = tpu_info.chip_version_from_device_kind(_jax_device_kind())
+    return next((t for t in TARGETS.values() if tpu_info.chip_version_from_device_kind(t.device_kind) == chip), None)
+
+
+# JAX 0.12 keeps a body's source locations beside it, so that they do not change the persistent cache's key.
+_SPLITS_LOCATIONS = "debug_locations" in {f.name for f in dataclasses.fields(tpu_custom_call.CustomCallBackendConfig)}
+_CONFIG_TAKES_CTX = "ctx" in inspect.signature(tpu_custom_call._lower_to_custom_call_config).parameters
+
+
+def _stored_fields(body: bytes, locations: bytes | None = None) -> dict[str, Any]:
+    return {"lowered_module_asm": body} | ({"debug_locations": locations} if _SPLITS_LOCATIONS else {})
+
+
+def _store_as_jax_does(module: ir.Module, version: int | None, ctx: Any) -> dict[str, Any]:
+    if _SPLITS_LOCATIONS and jax.config.jax_mosaic_unzip_debug_locations and not ctx.is_forward_compat():
+        body, _, locations = tpu_custom_call._lower_mosaic_module_to_asm(module, ir_version=version)
+        return _stored_fields(body, locations)
+    return _stored_fields(serialize(module, version))
+
+
+def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    """Replaces a function by one that gets the active interceptor first, whenever there is one."""
+    original = getattr(owner, name)
+
+    def install(replacement: Callable[..., Any]) -> None:
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            active = current()
+            return original(*args, **kwargs) if active is None else replacement(active, *args, **kwargs)
+
+        setattr(owner, name, wrapper)
+
+    return install
+
+
+# Pallas asks these two which chip it is working for. Answering here leaves the user's abstract mesh alone.
+_chip_queries = sys.modules[tpu_info.get_device_kind.__module__]
+_jax_device_kind, _jax_device_cores = _chip_queries.get_device_kind, _chip_queries.get_num_device_cores
+
+
+@wrap(_chip_queries, "get_device_kind")
+def _device_kind(active: Interceptor) -> str:
+    return active.target.device_kind
+
+
+@wrap(_chip_queries, "get_num_device_cores")
+def _device_cores(active: Interceptor) -> int:
+    # A two-core chip can be run as two devices, which only the mesh or the device knows.
+    return _jax_device_cores() if ambient_target() == active.target else active.target.cores
+
+
+@wrap(mosaic, "lower_module_to_custom_call")
+def _take_pallas_kernel(
+    active: Interceptor,
+    ctx: Any,
+    *operands: ir.Value,
+    module: ir.Module,
+    out_type: Any,
+    kernel_name: str,
+    input_output_aliases: tuple[tuple[int, int], ...],
+    has_side_effects: Any = False,
+    metadata: Any = None,
+    **options: Any,
+) -> Sequence[ir.Value]:
+    effects = tpu_custom_call.TpuSideEffectType
+    if isinstance(has_side_effects, bool):
+        has_side_effects = effects.SIDE_EFFECTING if has_side_effects else effects.PURE
+    if _CONFIG_TAKES_CTX:
+        options["ctx"] = ctx
+    config = tpu_custom_call._lower_to_custom_call_config(module, **options)
+    params = {
+        "has_side_effects": has_side_effects,
+        "kernel_name": kernel_name,
+        "out_avals": out_type,
+        "input_output_aliases": input_output_aliases,
+        "metadata": metadata,
+    }
+    return active.lower_kernel(KernelCall(ctx, operands, copy_module(module, new_context()), config, params))
+
+
+def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params: Any) -> Sequence[ir.Value]:
+    """The rule for `tpu_custom_call`, the primitive that `as_tpu_kernel` binds."""
+    active, on_tpu = current(), "tpu" in (ctx.platforms or ctx.module_context.platforms)
+    if active is not None and (on_tpu or active.everywhere):
+        module, _ = deserialize(config.lowered_module_asm, new_context())
+        return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
+    if not on_tpu:
+        raise NotImplementedError("a Mosaic kernel needs a TPU; smalti.interpret runs it without one")
+    if (
+        config.lowered_module_asm_version is None
+        and tpu_custom_call.get_ir_version(ctx) is None
+        and libtpu_serde_version()
+    ):
+        config = config.downgrade_lowered_module_asm(libtpu_serde_version())
+    return tpu_custom_call._tpu_custom_call_lowering(ctx, *operands, config=config, **params)
+
+
+def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> None:
+    """Sends a Pallas primitive to its TPU rule on any platform, for interceptors that ask for that."""
+    original = mlir._lowerings[primitive].rule
+
+    def rule(ctx: Any, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
+        active = current()
+        for_tpu = isinstance(params["compiler_params"], tpu_core.CompilerParams | None)
+        if active is None or not active.everywhere or not for_tpu:
+            return original(ctx, *operands, **params)
+        results = tpu_rule(ctx, *operands, **params)
+        if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.
+            ctx.set_tokens_out(ctx.tokens_in)
+        return results
+
+    mlir.register_lowering(primitive, rule)
+
+
+_reroute(pallas_call.pallas_call_p, pallas_call_registration.pallas_call_tpu_lowering_rule)
+_reroute(mpmd.mpmd_map_p, mpmd._mpmd_map_tpu_lowering)
+mlir.register_lowering(tpu_custom_call.tpu_custom_call_p, _lower_packaged_kernel)
+mlir.register_lowering(tpu_custom_call.tpu_custom_call_p, _lower_packaged_kernel, platform="tpu")
+
+
+def package(module: ir.Module, out_type: Any, *, has_communication: bool | None, **options: Any) -> Callable[..., Any]:
+    """A jitted function that calls the kernel. `options` are those of JAX's config and of its primitive."""
+    params = {name: options.pop(name) for name in ("kernel_name", "input_output_aliases", "metadata")}
+    effects = tpu_custom_call.TpuSideEffectType
+    effect = effects.SIDE_EFFECTING if options.pop("has_side_effects") else effects.PURE
+    config = tpu_custom_call._lower_to_custom_call_config(module, serialization_format=1, **options)
+    config = dataclasses.replace(
+        config,
+        **_stored_fields(serialize(module)),
+        has_communication=config.has_communication if has_communication is None else has_communication,
+        needs_layout_passes=config.needs_layout_passes and not is_lowered(module),
+        flags=None if config.flags is None else FrozenDict(config.flags),  # A primitive's parameters are hashed.
+    )
+    params["metadata"] = None if params["metadata"] is None else FrozenDict(params["metadata"])
+    return tpu_custom_call._as_jax_callable(config, effect, out_type, **params)

@@ -1,0 +1,129 @@
+"""Adds to Pallas's TensorCore lowering while an interceptor is active, and only then."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from smalti.compat.interception import current, wrap
+
+# isort: split
+from jax._src import core
+from jax._src.pallas import pallas_call
+from jax._src.pallas.mosaic import core as tpu_core
+from jax._src.pallas.mosaic import lowering
+from jax._src.state.types import TransformedRef
+
+__all__ = ["Use", "fills", "view"]
+
+_Rewrite = TypeVar("_Rewrite", bound=Callable[..., Any])
+
+
+@dataclasses.dataclass(frozen=True)
+class Use:
+    """One application of a primitive in a kernel."""
+
+    inputs: Sequence[Any]
+    """Abstract values."""
+    output: Any
+    params: dict[str, Any]
+    operands: Sequence[Any]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.inputs[0].dtype
+
+    @property
+    def in_vmem(self) -> bool:
+        """Whether the first operand, a ref, lies in VMEM."""
+        return str(self.operands[0].type.memory_space) == "#tpu.memory_space<vmem>"
+
+
+def view(ref: Any, transforms: Sequence[Any]) -> Any:
+    """`ref` seen through the indexers, reshapes and bitcasts that a load or store carries."""
+    return TransformedRef(ref, tuple(transforms)) if transforms else ref
+
+
+class _Rules(dict):
+    """Pallas's table of rules, with ours in front of them under an interceptor."""
+
+    ours: dict[str, Callable[..., Any]] = {}  # noqa: RUF012
+
+    def __contains__(self, primitive: Any) -> bool:
+        return super().__contains__(primitive) or (primitive.name in self.ours and current() is not None)
+
+    def __getitem__(self, primitive: Any) -> Callable[..., Any]:
+        if primitive.name not in self.ours or current() is None:
+            return super().__getitem__(primitive)
+        ours, theirs = self.ours[primitive.name], self.get(primitive)
+        return lambda ctx, *operands, **params: ours(theirs, ctx, operands, params)
+
+
+lowering.lowering_rules[tpu_core.CoreType.TC] = _Rules(lowering.lowering_rules[tpu_core.CoreType.TC])
+
+
+def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_Rewrite], _Rewrite]:
+    """Registers a JAX function of a primitive's operands and parameters, in terms of primitives that Pallas lowers.
+
+    It takes the uses for which `when` holds, and leaves the others to Pallas. Without `when` it takes all uses, on a
+    JAX version that has no rule for the primitive. Primitives go by name, since not all exist in every version.
+    """
+
+    def register(rewrite: _Rewrite) -> _Rewrite:
+        def rule(theirs: Callable[..., Any] | None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+            if theirs is not None and not (when and when(Use(ctx.avals_in, ctx.avals_out[0], params, operands))):
+                return theirs(ctx, *operands, **params)
+            values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+                return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
+
+        _Rules.ours.update(dict.fromkeys(names, rule))
+        return rewrite
+
+    return register
+
+
+_constant_p = Primitive("smalti_constant")
+_constant_p.def_abstract_eval(lambda *, words, shape, dtype: core.ShapedArray(shape, dtype))
+
+
+def _lower_constant(_: None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> ir.Value:
+    vector = ctx.aval_to_ir_type(ctx.avals_out[0])
+    elements = np.frombuffer(params["words"], params["dtype"]).reshape(params["shape"])
+    return arith.constant(vector, ir.DenseElementsAttr.get(elements, type=vector))
+
+
+_Rules.ours[_constant_p.name] = _lower_constant
+
+
+def _embedded(constant: Any) -> Any:
+    """An array that a kernel closes over, as a constant in the kernel. Refs and traced values stay as they are."""
+    if isinstance(constant, core.Tracer) or not isinstance(core.typeof(constant), core.ShapedArray):
+        return constant
+    dtype = core.typeof(constant).dtype
+    wide = np.asarray(constant).astype(np.float32 if jax.numpy.issubdtype(dtype, np.floating) else np.int32)
+    words = _constant_p.bind(words=wide.tobytes(), shape=wide.shape or (1,), dtype=wide.dtype)
+    return words.reshape(wide.shape).astype(dtype)
+
+
+_trace_kernel = pallas_call._trace_kernel_to_jaxpr
+
+
+@wrap(pallas_call, "_trace_kernel_to_jaxpr")
+def _trace_with_constants(_: Any, kernel: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
+    def self_contained(*refs: Any, **named_refs: Any) -> None:
+        closed = jax.make_jaxpr(lambda: kernel(*refs, **named_refs))()
+        core.eval_jaxpr(closed.jaxpr, [_embedded(constant) for constant in closed.consts])
+
+    # Embedding costs a second trace, which most kernels do not need.
+    try:
+        return _trace_kernel(kernel, *args, **kwargs)
+    except ValueError as error:
+        if "captures constants" not in str(error):
+            raise
+    return _trace_kernel(self_contained, *args, **kwargs)

@@ -1,0 +1,8 @@
+"""What Pallas's own lowering refuses, rewritten in terms of what it accepts. Importing this registers the rewrites.
+
+They lean on the lowering being total: any slice, reshape, transpose and concatenation will do, at any shape and type.
+"""
+
+from smalti.frontend.gaps import arithmetic, gathers, memory, movement, reductions
+
+__all__ = ["arithmetic", "gathers", "memory", "movement", "reductions"]

@@ -1,0 +1,162 @@
+"""`smalti.hook`: JAX's TPU lowering, with our pipeline in place of Google's layout passes."""
+
+import contextlib
+import dataclasses
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+from jaxlib.mlir import ir
+
+import smalti.frontend.gaps  # noqa: F401
+from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
+from smalti.compat.interception import Interceptor, KernelCall, ambient_target, current, intercept
+from smalti.cost import KernelCost, read_estimate
+from smalti.framework import Diagnostic, Instrumentation, Pass, Pipeline, Step
+from smalti.targets import Target, get_target
+
+__all__ = ["CompiledKernel", "Hook", "hook", "run_pipeline"]
+
+
+@dataclasses.dataclass(frozen=True)
+class CompiledKernel:
+    """What a hook's callback is told."""
+
+    name: str
+    target: Target
+    original: ir.Module
+    """As Pallas made it."""
+    module: ir.Module
+    """As XLA gets it."""
+    cost: KernelCost
+    diagnostics: Sequence[Diagnostic]
+    """The pipeline's warnings and remarks."""
+
+
+Callback = Callable[[CompiledKernel], object]
+
+
+@dataclasses.dataclass(frozen=True)
+class Hook(Interceptor):
+    pipeline: Pipeline | None = None
+    """By default, the `mosaic-pipeline` for the target."""
+    callbacks: tuple[Callback, ...] = ()
+    dump_to: Path | None = None
+    occasion: object = None
+    """Unique to a hook that watches kernels, which it would not see if JAX served them from another hook's cache."""
+
+    def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
+        if is_sparse_core(call.module):
+            warnings.warn(f"{call.name} is a SparseCore kernel, which smalti leaves to Google's passes", stacklevel=1)
+            return call.emit()
+        if (ambient := ambient_target()) not in (None, self.target):
+            message = f"{call.name} is lowered for the hook's {self.target.name}, but JAX's device is a {ambient.name}"
+            warnings.warn(message, stacklevel=1)
+        original = copy_module(call.module)
+        diagnostics = run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
+        if not is_lowered(call.module):
+            message = f"the hook's pipeline has no apply-vector-layout, so Google's passes will lay out {call.name}"
+            warnings.warn(message, stacklevel=1)
+        estimate = call.config.cost_estimate
+        if estimate is None or self.callbacks:
+            cost = _cost(original, self.target)
+            cost = dataclasses.replace(cost, vmem_limit_bytes=call.config.vmem_limit_bytes or cost.vmem_limit_bytes)
+            if estimate is None:
+                counts = ("flops", "transcendentals", "bytes_accessed")
+                estimate = {count: round(getattr(cost, count)) for count in counts} | {"remote_bytes_transferred": 0}
+            for callback in self.callbacks:
+                callback(CompiledKernel(call.name, self.target, original, call.module, cost, diagnostics))
+        return call.emit(cost_estimate=estimate)
+
+
+def hook(
+    target: str | Target | None = None,
+    pipeline: str | Pass | Pipeline | None = None,
+    *,
+    callback: Callback | None = None,
+    dump_to: str | os.PathLike[str] | None = None,
+) -> contextlib.AbstractContextManager[Hook]:
+    """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
+
+    The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback` gets
+    a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner hook
+    decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
+    """
+    return _entered(
+        None if target is None else get_target(target),
+        None if pipeline is None else Pipeline.parse(pipeline),
+        () if callback is None else (callback,),
+        None if dump_to is None else Path(dump_to).absolute(),
+    )
+
+
+@contextlib.contextmanager
+def _entered(
+    target: Target | None, pipeline: Pipeline | None, callbacks: tuple[Callback, ...], dump_to: Path | None
+) -> Iterator[Hook]:
+    outer = current()
+    target = target or (outer.target if outer else ambient_target() or get_target())
+    if isinstance(outer, Hook):
+        callbacks, dump_to = outer.callbacks + callbacks, dump_to or outer.dump_to
+    if dump_to:
+        dump_to.mkdir(parents=True, exist_ok=True)
+    active = Hook(target, pipeline, callbacks, dump_to, object() if callbacks or dump_to else None)
+    with intercept(active):
+        yield active
+
+
+def run_pipeline(
+    module: ir.Module,
+    target: Target,
+    pipeline: str | Pass | Pipeline | None = None,
+    *,
+    dump_to: Path | None = None,
+    name: str = "kernel",
+) -> list[Diagnostic]:
+    """Lowers a kernel in place, unless it is lowered already. The pipeline's warnings become Python's too."""
+    if is_lowered(module):
+        return []
+    parsed = Pipeline.parse(f"mosaic-pipeline{{target={target.name}}}" if pipeline is None else pipeline)
+    for step in parsed.steps:
+        chip = getattr(step.action, "chip", target)
+        if chip.name != target.name:
+            raise ValueError(f"the target is {target.name}, but the pipeline's {step.name} is for {chip.name}")
+    dumps = [] if dump_to is None else [_Dump(dump_to, name, module)]
+    diagnostics = parsed.run(module, dumps, verify_each=pipeline is not None)
+    for diagnostic in diagnostics:
+        if diagnostic.severity == "warning":
+            warnings.warn(str(diagnostic), stacklevel=1)
+    return diagnostics
+
+
+def _cost(module: ir.Module, target: Target) -> KernelCost:
+    annotated = copy_module(module)
+    Pipeline.parse(f"cost-pipeline{{target={target.name}}}").run(annotated, verify_each=False)
+    return read_estimate(annotated).kernels[0]
+
+
+class _Dump(Instrumentation):
+    """Writes a kernel's IR at each stage into a new folder, so that no earlier dump is lost."""
+
+    def __init__(self, root: Path, name: str, module: ir.Module) -> None:
+        stem = re.sub(r"[^\w-]", "_", name)[:100]
+        for number in itertools.count():
+            self.folder = root / f"{stem}.{number}"
+            with contextlib.suppress(FileExistsError):
+                self.folder.mkdir(parents=True)
+                break
+        self.stages = itertools.count()
+        self._write("input", module.operation)
+
+    def after_pass(self, step: Step, module: ir.Operation) -> None:
+        self._write(step.name, module)
+
+    def after_pass_failed(self, step: Step, module: ir.Operation) -> None:
+        self._write(f"{step.name}-failed", module)
+
+    def _write(self, stage: str, module: ir.Operation) -> None:
+        text = module.get_asm(enable_debug_info=True)
+        (self.folder / f"{next(self.stages):02}-{stage}.mlir").write_text(text, encoding="utf-8")

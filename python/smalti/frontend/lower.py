@@ -1,0 +1,51 @@
+"""`smalti.lower`: a JAX function as StableHLO for a TPU, with its kernels as Pallas made them."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jaxlib.mlir import ir
+
+import smalti.frontend.gaps  # noqa: F401
+from smalti.compat.custom_call import Kernel, copy_module, kernel_calls, read_kernel
+from smalti.compat.interception import Interceptor, KernelCall, intercept
+from smalti.targets import DEFAULT_TARGET, Target, get_target
+
+__all__ = ["Kernel", "Lowered", "lower", "lowering_for"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lowered:
+    """The modules are the caller's own, to change at will."""
+
+    module: ir.Module
+    """StableHLO."""
+    kernels: list[Kernel]
+    """One for each `tpu_custom_call` in `module`, in order."""
+    target: Target
+
+
+@dataclasses.dataclass(frozen=True)
+class _Reader(Interceptor):
+    everywhere = True
+
+    def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
+        return call.emit(for_reading=True)
+
+
+def lowering_for(target: str | Target) -> Any:
+    """The context manager under which `lower` works: JAX sees the target chip, and no pass runs on kernels."""
+    return intercept(_Reader(get_target(target)))
+
+
+def lower(fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_TARGET, **kwargs: Any) -> Lowered:
+    """Lowers `fn(*args, **kwargs)` for a TPU, without one. Arguments are arrays or `jax.ShapeDtypeStruct`s.
+
+    A function that is already jitted keeps its static arguments, shardings and donations.
+    """
+    jitted = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
+    with lowering_for(target):
+        cached = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",)).compiler_ir()
+    module = copy_module(cached)
+    return Lowered(module, [read_kernel(call) for call in kernel_calls(module)], get_target(target))

@@ -1,0 +1,101 @@
+"""`smalti.as_tpu_kernel`: a Mosaic module as a JAX function."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jaxlib.mlir import ir
+
+from smalti.compat.custom_call import copy_module
+from smalti.compat.interception import package
+from smalti.framework import Pipeline, new_context, parse_module, walk
+
+__all__ = ["as_tpu_kernel"]
+
+_COUNTS = ("flops", "transcendentals", "bytes_accessed")
+
+
+def as_tpu_kernel(
+    module: ir.Module | str | bytes,
+    out_type: Any,
+    *,
+    cost_estimate: Any = None,
+    vmem_limit_bytes: int | None = None,
+    internal_scratch_in_bytes: int | None = None,
+    flags: Mapping[str, bool | int | float] | None = None,
+    allow_input_fusion: Sequence[bool] | None = None,
+    input_output_aliases: Mapping[int, int] | Sequence[tuple[int, int]] = (),
+    kernel_name: str | None = None,
+    collective_id: int | None = None,
+    has_communication: bool | None = None,
+    has_side_effects: bool = False,
+    disable_bounds_checks: bool = False,
+    metadata: Mapping[str, str] | None = None,
+) -> Callable[..., Any]:
+    """Returns a function of the kernel's dynamic grid bounds, scalar prefetch operands and inputs, in that order.
+
+    `out_type` is a pytree of anything with a shape and a dtype, and the function returns arrays in the same structure. A
+    module that `apply-vector-layout` has lowered goes to XLA with the layout passes off; any other is lowered by
+    `smalti.hook`, or outside a hook by Google's passes. `cost_estimate` is a `pl.CostEstimate`, a mapping with its
+    keys, or a smalti cost. `collective_id` is needed exactly when the kernel uses a barrier semaphore.
+    `has_communication` is by default read from the module.
+    """
+    module = copy_module(module, new_context()) if isinstance(module, ir.Module) else parse_module(module)
+    if any(op.name.startswith("stablehlo.") for op in walk(module)):
+        Pipeline.parse("hlo-to-mosaic").run(module)
+    leaves, structure = jax.tree.flatten(out_type)
+    aliases = tuple(dict(input_output_aliases).items())
+    name, operand_count = _signature(module, len(leaves))
+    for operand, result in aliases:
+        if operand not in range(operand_count) or result not in range(len(leaves)):
+            raise ValueError(f"cannot alias operand {operand} of {operand_count} to result {result} of {len(leaves)}")
+    if allow_input_fusion is not None and len(allow_input_fusion) != operand_count:
+        raise ValueError(f"allow_input_fusion has {len(allow_input_fusion)} entries for {operand_count} operands")
+    call = package(
+        module,
+        [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves],
+        cost_estimate=None if cost_estimate is None else _counts(cost_estimate),
+        vmem_limit_bytes=vmem_limit_bytes,
+        internal_scratch_in_bytes=internal_scratch_in_bytes,
+        flags=flags,
+        allow_input_fusion=allow_input_fusion,
+        input_output_aliases=aliases,
+        kernel_name=kernel_name or name,
+        collective_id=collective_id,
+        has_communication=has_communication,
+        has_side_effects=has_side_effects,
+        disable_bounds_checks=disable_bounds_checks,
+        metadata=metadata,
+    )
+
+    def kernel(*operands: jax.Array) -> Any:
+        if len(operands) != operand_count:
+            raise TypeError(f"the kernel {name} takes {operand_count} operands, but got {len(operands)}")
+        return structure.unflatten(call(*operands))
+
+    return jax.jit(kernel)
+
+
+def _signature(module: ir.Module, result_count: int) -> tuple[str, int]:
+    """The kernel function's name, and the number of operands of a call."""
+    functions = [op for op in module.body.operations if op.operation.name == "func.func"]
+    kernels = [op for op in functions if not ir.FunctionType(op.attributes["function_type"].value).results]
+    if not kernels:
+        raise ValueError("the module has no kernel, which is a func.func without results")
+    attributes = kernels[0].attributes
+    name, arguments = attributes["sym_name"].value, ir.FunctionType(attributes["function_type"].value).inputs
+    grid = list(attributes["iteration_bounds"]) if "iteration_bounds" in attributes else []
+    scratch = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
+    buffers = sum(isinstance(argument, ir.MemRefType) for argument in arguments) - scratch
+    if buffers < result_count:
+        raise ValueError(f"out_type has {result_count} arrays, but {name} has only {buffers} inputs and outputs")
+    return name, sum(map(ir.ShapedType.is_dynamic_size, grid)) + buffers - result_count
+
+
+def _counts(estimate: Any) -> dict[str, int]:
+    if not isinstance(estimate, Mapping):
+        names = (*_COUNTS, "remote_bytes_transferred")
+        estimate = {name: getattr(estimate, name) for name in names if hasattr(estimate, name)}
+    if missing := [name for name in _COUNTS if name not in estimate]:
+        raise ValueError(f"the cost estimate lacks {', '.join(missing)}")
+    return {name: round(estimate.get(name, 0)) for name in (*_COUNTS, "remote_bytes_transferred")}
