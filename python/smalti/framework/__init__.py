@@ -2,6 +2,7 @@
 
 from smalti.compat.dialects import new_context
 from smalti.framework.diagnostics import CompileError, Diagnostic, MissingPass, PassError, remark, warning
+from smalti.framework.instruments import PrintIR, Timing
 from smalti.framework.locations import SourceLine, source_line
 from smalti.framework.passes import Pass, TargetPass, walk
 from smalti.framework.pipeline import Pipeline
@@ -21,10 +22,12 @@ __all__ = [
     "Pipeline",
     "PipelineError",
     "PluginError",
+    "PrintIR",
     "Rules",
     "SourceLine",
     "Step",
     "TargetPass",
+    "Timing",
     "load_plugin",
     "new_context",
     "parse_module",

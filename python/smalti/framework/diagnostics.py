@@ -3,19 +3,19 @@
 import contextlib
 import contextvars
 import dataclasses
-import linecache
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Literal, Self, TypeAlias
 
 from jaxlib.mlir import ir
 
-from smalti.framework.locations import SourceLine, source_line
+from smalti.framework.locations import SourceLine, printable, source_line, source_text
 
 Severity: TypeAlias = Literal["error", "warning", "remark", "note"]
 Culprit: TypeAlias = "ir.Operation | ir.OpView | ir.Value | ir.Location"
 
 _QUOTED_WIDTH = 200
+_OP_DUMP = "see current operation"  # MLIR's note that prints the op, which may be a whole kernel.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Diagnostic:
 
     @classmethod
     def from_mlir(cls, native: "ir.Diagnostic | ir.DiagnosticInfo") -> Self:
-        notes = tuple(cls.from_mlir(note) for note in native.notes)
+        notes = tuple(cls.from_mlir(note) for note in native.notes if not note.message.startswith(_OP_DUMP))
         location = ir.Location.from_attr(native.location.attr, native.location.context)  # Gains its subclass.
         return cls(native.severity.name.lower(), native.message, location, notes)
 
@@ -40,10 +40,9 @@ class Diagnostic:
         source = self.source
         lines = [f"{source or '<unknown>'}: {self.severity}: {self.message}"]
         if source and self.severity != "note":
-            text = linecache.getline(source.file, source.line).strip()
-            if 0 < len(text) <= _QUOTED_WIDTH and text.isprintable():
-                lines.append(f"    {text}")
-        return "\n".join([*lines, *map(str, self.notes)])
+            quoted = source_text(source.file)[source.line - 1 : source.line]
+            lines += [f"    {text.strip()}" for text in quoted if 0 < len(text.strip()) <= _QUOTED_WIDTH]
+        return printable("\n".join([*lines, *map(str, self.notes)]))
 
 
 class CompileError(Exception):

@@ -1,5 +1,6 @@
 """From an MLIR location to the line that the user wrote."""
 
+import linecache
 import os
 import re
 from collections.abc import Iterator
@@ -9,6 +10,8 @@ from jaxlib.mlir import ir
 
 _JAX_CORE = re.compile(r"(^|[/\\])jax[/\\]_src[/\\]")
 _SMALTI = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MAX_SOURCE_BYTES = 16 << 20
 
 
 class SourceLine(NamedTuple):
@@ -41,3 +44,16 @@ def source_line(location: ir.Location) -> SourceLine | None:
         if not frame.file.startswith(_SMALTI) and not _JAX_CORE.search(frame.file):
             return frame
     return None
+
+
+def source_text(file: str) -> list[str]:
+    """The lines of a source file or notebook cell, or none if it cannot be read. A location can name any path."""
+    on_disk = os.path.isfile(file) and os.path.getsize(file) <= _MAX_SOURCE_BYTES
+    if on_disk:
+        linecache.checkcache(file)
+    return [line.rstrip("\n") for line in linecache.getlines(file)] if on_disk or file in linecache.cache else []
+
+
+def printable(text: str) -> str:
+    """The text with escapes in place of the control characters, which a terminal would obey."""
+    return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], text)

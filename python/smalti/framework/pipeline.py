@@ -24,6 +24,12 @@ _ANCHORS = (MODULE, "func.func")
 _scratch_context = functools.cache(new_context)
 
 
+class UnknownPass(PipelineError):
+    def __init__(self, name: str, known: list[str]) -> None:
+        super().__init__(f"unknown pass '{name}'{suggestion(name, known)}")
+        self.name, self.known = name, known
+
+
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """An immutable sequence of steps. Each step runs on the whole module before the next begins.
@@ -139,8 +145,7 @@ def _native(element: Element) -> Step:
         PassManager(MODULE, _scratch_context()).add(str(step))
     except ValueError as error:
         if "does not refer to a registered pass" in str(error):
-            known = [*registry.registered(), *registry.NATIVE_PASSES]
-            raise PipelineError(f"unknown pass '{element.name}'{suggestion(element.name, known)}") from None
+            raise UnknownPass(element.name, [*registry.registered(), *registry.NATIVE_PASSES]) from None
         reason = re.sub(r"^<Pass-Options-Parser>: ", "", str(error).strip().partition("\n")[0])
         raise PipelineError(f"{step.action}: {reason}") from None
     return step

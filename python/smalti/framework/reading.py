@@ -1,5 +1,6 @@
 """Reads a module in any form that users meet: text or bytecode, plain or serialised."""
 
+import base64
 import contextlib
 import dataclasses
 import itertools
@@ -19,6 +20,11 @@ BYTECODE_MAGIC = b"ML\xefR"
 
 _UNNAMED = "-"  # What MLIR calls text that it parses from memory.
 _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*')
+# A kernel copied out of a `tpu_custom_call`: its backend_config, or only the body in it.
+_BASE64_BYTECODE = re.compile(
+    r'\s*(?:\{.*?"body":\s*"|")?(TUzv(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?)', re.S
+)
+_BLANK = re.compile(r"(?:\s+|//.*)*+")
 _BRACKET_DEPTH = {ord(bracket): 1 for bracket in "([{<"} | {ord(bracket): -1 for bracket in ")]}>"}
 _NOT_BRACKETS = bytes(set(range(256)) - set(_BRACKET_DEPTH))
 
@@ -32,12 +38,15 @@ def parse_module(
     portable StableHLO artifact (`vhlo` ops) is turned back into ordinary IR.
     """
     context = context or new_context()
-    if len(source) > MAX_INPUT_BYTES:
-        raise _refusal(context, name, f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
     if isinstance(source, bytes) and source.startswith(BYTECODE_MAGIC):
+        _check_size(source, context, name)
         serialized = b"stable_mosaic" in source
     else:
         source = decode(source, context, name)
+        if embedded := _BASE64_BYTECODE.match(source):
+            return parse_module(base64.b64decode(embedded[1]), context, name=name, deserialize=deserialize)
+        if is_blank(source):
+            raise _refusal(context, name, "the input is empty")
         serialized = '"stable_mosaic.' in source
         _check_nesting(source, context, name)
     try:
@@ -55,6 +64,7 @@ def parse_module(
 
 def decode(source: str | bytes, context: ir.Context, name: str) -> str:
     """The text of a .mlir file, without a byte-order mark and with plain line ends."""
+    _check_size(source, context, name)
     try:
         text = source.decode("utf-8") if isinstance(source, bytes) else source
     except UnicodeDecodeError as error:
@@ -65,11 +75,21 @@ def decode(source: str | bytes, context: ir.Context, name: str) -> str:
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
+def is_blank(text: str) -> bool:
+    """Whether the text holds nothing but comments."""
+    return _BLANK.fullmatch(text) is not None
+
+
 def _parse(source: str | bytes, context: ir.Context, deserialize: bool) -> ir.Module:
     if deserialize and isinstance(source, bytes) and b"StableHLO_v" in source[:32]:
         ir.Module.parse(source, context)  # Gives a diagnostic for a damaged artifact.
         return deserialize_stablehlo(context, source)
     return ir.Module.parse(source, context)
+
+
+def _check_size(source: str | bytes, context: ir.Context, name: str) -> None:
+    if len(source) > MAX_INPUT_BYTES:
+        raise _refusal(context, name, f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
 
 
 def _check_nesting(text: str, context: ir.Context, name: str) -> None:

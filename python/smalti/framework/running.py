@@ -81,8 +81,11 @@ class Run:
         if not self.collector.failed:
             self._error(self.module, f"{self.unfinished} failed")
         if self.unfinished:
-            for instrument in self.instruments:
-                instrument.after_pass_failed(self.unfinished, self.module)
+            for instrument in reversed(self.instruments):
+                try:
+                    instrument.after_pass_failed(self.unfinished, self.module)
+                except PassError as error:
+                    self.collector.diagnostics.append(error.diagnostic)
         raise CompileError(self.collector.diagnostics) from self.exception
 
     def _before(self, step: Step, module: ir.Operation) -> None:

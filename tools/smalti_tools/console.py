@@ -1,0 +1,97 @@
+"""What both commands share: reading input, replacing output, and turning failures into short messages."""
+
+import argparse
+import os
+import shutil
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from smalti.framework import CompileError, PipelineError, PluginError
+from smalti.framework.locations import printable
+from smalti.framework.reading import MAX_INPUT_BYTES
+
+
+class UsageError(Exception):
+    """The user asked for something that cannot be done."""
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+
+class ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
+        from importlib.metadata import version
+
+        print(f"smalti {version('smalti')} (jaxlib {version('jaxlib')})")
+        parser.exit()
+
+
+def exit_status(program: str, command: Callable[[], int]) -> int:
+    """Runs a command, and reports the failures that are not bugs without a traceback."""
+    try:
+        status = command()
+        sys.stdout.flush()
+        return status
+    except CompileError as error:
+        print_failure(error)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (UsageError, PipelineError, PluginError, OSError) as error:
+        print(printable(f"{program}: error: {error}"), file=sys.stderr)
+    except KeyboardInterrupt:
+        return 130
+    return 1
+
+
+def print_failure(error: CompileError) -> None:
+    """The diagnostics, and for the author of a pass that crashed, its traceback."""
+    print(error, file=sys.stderr)
+    if error.__cause__ is not None:
+        traceback.print_exception(error.__cause__)
+
+
+def read_input(path: str) -> bytes:
+    """A file, or stdin for "-". It stops just past the size that the parser refuses."""
+    try:
+        if path == "-":
+            return sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
+        with open(path, "rb") as file:
+            return file.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+
+
+def input_name(path: str) -> str:
+    return "<stdin>" if path == "-" else printable(path)
+
+
+def write_output(path: str, content: bytes) -> None:
+    """Writes to stdout for "-". A file is replaced whole, or left as it was."""
+    if path == "-":
+        sys.stdout.flush()
+        sys.stdout.buffer.write(content)
+        return
+    try:
+        if os.path.exists(path) and not os.path.isfile(path):
+            Path(path).write_bytes(content)  # A device or a pipe.
+        else:
+            _replace(Path(path).resolve(), content)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _replace(file: Path, content: bytes) -> None:
+    draft = file.with_name(f".smalti-{os.getpid()}.tmp")
+    try:
+        draft.write_bytes(content)
+        if file.exists():
+            file.open("ab").close()  # Renaming would get around a file's being read-only.
+            shutil.copymode(file, draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)

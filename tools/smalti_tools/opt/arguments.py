@@ -1,0 +1,121 @@
+"""The command line of `smalti-opt`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from smalti.framework import Pipeline, load_plugin
+from smalti.framework.options import REQUIRED, describe, format_value, options_of, suggestion
+from smalti.framework.pipeline import UnknownPass
+from smalti.framework.registry import NATIVE_PASSES, registered
+from smalti.framework.syntax import NAME
+from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
+
+_SWITCHES = {
+    "--emit-bytecode": "write bytecode instead of text",
+    "--split-input-file": "treat each part between '// -----' lines as a file of its own",
+    "--verify-diagnostics": "succeed only if the diagnostics are those that expected-error comments and the like name",
+    "--verify-execution": "run the kernel after each pass, and fail at the first pass that changes its results",
+    "--allow-unregistered-dialect": "accept ops of unknown dialects",
+    "--dump-pass-pipeline": "print the expanded pipeline",
+    "--list-passes": "list the passes and named pipelines with their options, and exit",
+    "--run-reproducer": "run the pipeline that is recorded in the input",
+    "--mlir-pass-pipeline-local-reproducer": "keep only the failing pass in the reproducer, with the IR just before it",
+    "--mlir-print-ir-before-all": "print the IR before each pass",
+    "--mlir-print-ir-after-all": "print the IR after each pass",
+    "--mlir-print-ir-after-change": "print the IR only after passes that change it",
+    "--mlir-print-ir-after-failure": "print the IR after a pass that fails",
+    "--mlir-print-op-generic": "print ops in the generic form",
+    "--mlir-print-debuginfo": "print locations",
+    "--mlir-print-local-scope": "print locations and attributes in place, without aliases",
+    "--mlir-timing": "print the time that each pass takes",
+}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """Parses the flags and loads the plugins. `.pipeline` is what the flags ask to run."""
+    parser = _parser()
+    flags = [flag for action in parser._actions for flag in action.option_strings]
+    own, passes = [], []
+    for word in words:
+        name, equals, value = word.lstrip("-").partition("=")
+        flag = f"-{name}" if len(name) == 1 else f"--{name}"
+        if not word.startswith("-") or not name:
+            own.append(word)
+        elif flag in _SWITCHES and value.lower() in _BOOLEANS:
+            own += [flag] if _BOOLEANS[value.lower()] else []
+        elif flag in flags:
+            own.append(flag + equals + value)
+        else:
+            passes.append((name, value))
+    arguments = parser.parse_args(own)
+    if arguments.mlir_pass_pipeline_local_reproducer and not arguments.reproducer:
+        raise UsageError("--mlir-pass-pipeline-local-reproducer needs --mlir-pass-pipeline-crash-reproducer=FILE")
+    if arguments.emit_bytecode and arguments.split_input_file:
+        raise UsageError("--emit-bytecode writes one module, so it cannot be used with --split-input-file")
+    if bool(passes) + (arguments.pass_pipeline is not None) + arguments.run_reproducer > 1:
+        raise UsageError("give only one of: flags that name passes, --pass-pipeline, --run-reproducer")
+    for plugin in arguments.load_pass_plugin:
+        load_plugin(plugin)
+    pieces = [_named_by_flag(name, options, flags) for name, options in passes]
+    arguments.pipeline = Pipeline.parse(arguments.pass_pipeline or "", *pieces)
+    return arguments
+
+
+def pass_listing() -> str:
+    sections: dict[str, list[str]] = {"pass": [], "pipeline": []}
+    for name, entry in registered().items():
+        sections[entry.kind].append(f"  --{name:<30} {entry.summary}")
+        for key, option in options_of(entry.factory).items():
+            default = "" if option.default in (None, ()) else f"  (default: {format_value(option.default)})"
+            remark = "  (required)" if option.default is REQUIRED else default
+            sections[entry.kind].append(f"        {key}=<{describe(option.type)}>{remark}")
+    native = [f"  --{name:<30} {summary}" for name, summary in NATIVE_PASSES.items()]
+    return "\n".join(["Passes:", *sections["pass"], "Pipelines:", *sections["pipeline"], "MLIR's own passes:", *native])
+
+
+def _named_by_flag(name: str, options: str, flags: Sequence[str]) -> Pipeline:
+    if not NAME.fullmatch(name):
+        raise UsageError(f"unknown flag or pass '--{name}'")
+    try:
+        return Pipeline.parse(f"{name}{{{options}}}")
+    except UnknownPass as error:
+        if error.name != name:
+            raise
+        known = [*flags, *(f"--{known}" for known in error.known)]
+        raise UsageError(f"unknown flag or pass '--{name}'{suggestion(f'--{name}', known)}") from None
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="smalti-opt",
+        usage="%(prog)s [input] [flags] [--PASS[='option=value ...'] ...]",
+        description="Runs passes on an MLIR module. Passes run in the order given. One dash does as well as two.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("input", nargs="?", default="-", help="a text or bytecode file (default: stdin)")
+    add("-o", dest="output", default="-", metavar="FILE", help="where to write the result (default: stdout)")
+    add("--pass-pipeline", "-p", metavar="TEXT", help="such as 'builtin.module(cse,func.func(canonicalize))'")
+    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes or rules")
+    for flag, description in _SWITCHES.items():
+        add(flag, action="store_true", help=description)
+    for when in ("before", "after"):
+        add(
+            f"--mlir-print-ir-{when}",
+            action="extend",
+            type=lambda names: names.split(","),
+            default=[],
+            metavar="PASS,...",
+            help=f"print the IR {when} these passes",
+        )
+    add("--mlir-print-ir-tree-dir", type=Path, metavar="FOLDER", help="print the IR to files instead of stderr")
+    add(
+        "--mlir-pass-pipeline-crash-reproducer",
+        dest="reproducer",
+        metavar="FILE",
+        help="on failure, write a file for --run-reproducer",
+    )
+    add("--version", action=ShowVersion, nargs=0, help="print the version and exit")
+    return parser
