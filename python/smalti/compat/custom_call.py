@@ -65,7 +65,7 @@ def kernel_calls(root: ir.Operation | ir.Module) -> list[ir.Operation]:
 
 def backend_config(call: ir.Operation) -> dict[str, Any]:
     """The call's parsed JSON. Raises `ValueError` unless it holds a kernel."""
-    stored = call.attributes["backend_config"] if "backend_config" in call.attributes else None
+    stored = call.attributes.get("backend_config")
     if not isinstance(stored, ir.StringAttr):
         raise ValueError("it has no backend_config string")
     try:
@@ -95,7 +95,7 @@ def read_kernel(call: ir.Operation) -> Kernel:
 
 
 def write_kernel(kernel: Kernel) -> None:
-    """Stores the kernel's module in its call again, in the version that it came in. A lowered one skips layout passes."""
+    """Stores the kernel's module in its call again, in the same version. A lowered one skips the layout passes."""
     fields = kernel.config["custom_call_config"] | {"serialization_format": 1}
     fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
     fields.pop("debug_locations", None)  # They are matched to the ops of the old body by position.

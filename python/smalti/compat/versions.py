@@ -39,3 +39,11 @@ def libtpu_serde_version() -> int | None:
     context = new_context()
     _, newest = deserialize(serialize(ir.Module.parse("module {}", context)), context)
     return readable if readable and newest and readable < newest else None
+
+
+def serialize_for_installed_libtpu() -> None:
+    """Has JAX itself write that version from now on. For measuring Google's own passes away from a TPU."""
+    from jax._src import tpu_custom_call
+
+    if libtpu_serde_version():
+        tpu_custom_call.ir_version_override = libtpu_serde_version

@@ -81,8 +81,8 @@ def hook(
 ) -> contextlib.AbstractContextManager[Hook]:
     """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
 
-    The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback` gets
-    a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner hook
+    The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback`
+    gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner hook
     decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
     """
     return _entered(

@@ -34,7 +34,7 @@ def as_tpu_kernel(
 ) -> Callable[..., Any]:
     """Returns a function of the kernel's dynamic grid bounds, scalar prefetch operands and inputs, in that order.
 
-    `out_type` is a pytree of anything with a shape and a dtype, and the function returns arrays in the same structure. A
+    `out_type` is a pytree of anything with a shape and a dtype, and the function returns arrays of that structure. A
     module that `apply-vector-layout` has lowered goes to XLA with the layout passes off; any other is lowered by
     `smalti.hook`, or outside a hook by Google's passes. `cost_estimate` is a `pl.CostEstimate`, a mapping with its
     keys, or a smalti cost. `collective_id` is needed exactly when the kernel uses a barrier semaphore.
