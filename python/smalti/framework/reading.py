@@ -16,9 +16,13 @@ from smalti.framework.pipeline import Pipeline
 
 MAX_INPUT_BYTES = 256 << 20
 MAX_INPUT_NESTING = 200
+MAX_ALIAS_NESTING = 2000  # Each frame of a Python traceback is one level.
 BYTECODE_MAGIC = b"ML\xefR"
 
 _UNNAMED = "-"  # What MLIR calls text that it parses from memory.
+_NOT_TEXT = "the input is neither UTF-8 text nor MLIR bytecode"
+_ALIAS = re.compile(r"[#!][\w$.]+")
+_ALIAS_DEFINITION = re.compile(r"^[ \t]*([#!][\w$.]+) *=(.*)", re.M)
 _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*')
 # A kernel copied out of a `tpu_custom_call`: its backend_config, or only the body in it.
 _BASE64_BYTECODE = re.compile(
@@ -54,10 +58,12 @@ def parse_module(
             module = _parse(source, context, deserialize)
             if name != _UNNAMED and isinstance(source, str):
                 _name_locations(module, name)
-            if deserialize and "stable_mosaic.version" in module.operation.attributes:
+            if deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
                 Pipeline.parse("mosaic-serde{serialize=false}").run(module)
     except ir.MLIRError as error:
         found = [_named(Diagnostic.from_mlir(native), name) for native in error.error_diagnostics]
+        if isinstance(source, bytes) and found and not found[0].source:
+            raise _refusal(context, name, f"cannot read the bytecode: {found[0].message}") from None
         raise (CompileError(found) if found else _refusal(context, name, "the input is not valid MLIR")) from None
     return module
 
@@ -66,12 +72,11 @@ def decode(source: str | bytes, context: ir.Context, name: str) -> str:
     """The text of a .mlir file, without a byte-order mark and with plain line ends."""
     _check_size(source, context, name)
     try:
-        text = source.decode("utf-8") if isinstance(source, bytes) else source
+        text = source.decode() if isinstance(source, bytes) else source
     except UnicodeDecodeError as error:
-        line = source.count(b"\n", 0, error.start) + 1  # type: ignore[arg-type]
-        raise _refusal(context, name, "the input is neither UTF-8 text nor MLIR bytecode", line) from None
+        raise _refusal(context, name, _NOT_TEXT, error.object.count(b"\n", 0, error.start) + 1) from None
     if "\0" in text:
-        raise _refusal(context, name, "the input is neither UTF-8 text nor MLIR bytecode")
+        raise _refusal(context, name, _NOT_TEXT)
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
@@ -93,10 +98,16 @@ def _check_size(source: str | bytes, context: ir.Context, name: str) -> None:
 
 
 def _check_nesting(text: str, context: ir.Context, name: str) -> None:
-    """MLIR's parser recurses at each bracket, and would overflow its stack."""
-    brackets = _STRING_OR_COMMENT.sub("", text).replace("->", "").encode().translate(None, _NOT_BRACKETS)
+    """MLIR recurses at each bracket and at each alias within an alias, and would overflow its stack."""
+    code = _STRING_OR_COMMENT.sub("", text).replace("->", "")
+    brackets = code.encode().translate(None, _NOT_BRACKETS)
     if max(itertools.accumulate(map(_BRACKET_DEPTH.__getitem__, brackets)), default=0) > MAX_INPUT_NESTING:
         raise _refusal(context, name, f"the input nests brackets deeper than the limit of {MAX_INPUT_NESTING}")
+    depths: dict[str, int] = {}
+    for alias, value in _ALIAS_DEFINITION.findall(code):
+        depths[alias] = 1 + max((depths.get(used, 0) for used in _ALIAS.findall(value)), default=0)
+    if max(depths.values(), default=0) > MAX_ALIAS_NESTING:
+        raise _refusal(context, name, f"the input nests aliases deeper than the limit of {MAX_ALIAS_NESTING}")
 
 
 @contextlib.contextmanager
