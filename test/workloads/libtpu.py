@@ -71,8 +71,8 @@ def compile_cases(
 ) -> Iterator[Compiled]:
     """Compiles the named entries of the module `suite`'s CASES, or all of them, and yields each result as it comes.
 
-    `through` is "smalti" or "google": whose layout passes run. With `dump_to`, each case gets a folder there with the IR
-    after each of Google's Mosaic passes and, with `count_bundles`, its final schedules.
+    `through` is "smalti" or "google": whose layout passes run. With `dump_to`, each case gets a folder there with the
+    IR after each of Google's Mosaic passes and, with `count_bundles`, its final schedules.
     """
     todo = list(importlib.import_module(suite).CASES if names is None else names)
     while todo:

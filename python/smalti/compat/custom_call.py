@@ -81,11 +81,12 @@ def backend_config(call: ir.Operation) -> dict[str, Any]:
 def read_kernel(call: ir.Operation) -> Kernel:
     """Decodes the call's kernel into the call's context. Raises `ValueError` if that cannot be done."""
     config = backend_config(call)
+    fields = config["custom_call_config"]
     try:
-        body = base64.b64decode(config["custom_call_config"].pop("body"), validate=True)
-    except ValueError:
+        body, locations = (base64.b64decode(fields.pop(key, ""), validate=True) for key in ("body", "debug_locations"))
+    except (ValueError, TypeError):
         raise ValueError("its body is not base64") from None
-    module, version = deserialize(body, call.context)
+    module, version = deserialize(body, call.context, locations)
     names = (
         op.attributes[key]
         for op, key in ((call, "kernel_name"), (module.operation, "sym_name"))
@@ -98,22 +99,27 @@ def write_kernel(kernel: Kernel) -> None:
     """Stores the kernel's module in its call again, in the same version. A lowered one skips the layout passes."""
     fields = kernel.config["custom_call_config"] | {"serialization_format": 1}
     fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
-    fields.pop("debug_locations", None)  # They are matched to the ops of the old body by position.
     if is_lowered(kernel.module):
         fields.pop("needs_layout_passes", None)
     text = json.dumps(kernel.config | {"custom_call_config": fields})
     kernel.call.attributes["backend_config"] = ir.StringAttr.get(text, kernel.call.context)
 
 
-def deserialize(body: bytes, context: ir.Context) -> tuple[ir.Module, int | None]:
-    """The module upgraded to this jaxlib's dialect, and the version that it was stored in."""
+def deserialize(body: bytes, context: ir.Context, locations: bytes | None = None) -> tuple[ir.Module, int | None]:
+    """The module upgraded to this jaxlib's dialect, and the version that it was stored in.
+
+    `locations` are the source locations, where JAX has stored them beside the body.
+    """
     version = None
     try:
         with _any_dialect(context):
             module = ir.Module.parse(body, context)
+            if locations:
+                _restore_locations(module, ir.Module.parse(locations, context))
             if _VERSION in module.operation.attributes:
                 version = ir.IntegerAttr(module.operation.attributes[_VERSION]).value
                 _run_serde(module.operation, "serialize=false")
+                del module.operation.attributes[_VERSION]
     except ir.MLIRError as error:
         raise ValueError(f"its body is not a Mosaic module that this jaxlib can read: {_reason(error)}") from None
     return module, version
@@ -147,6 +153,26 @@ def is_lowered(module: ir.Module) -> bool:
 def is_sparse_core(module: ir.Module) -> bool:
     cores = (op.attributes["tpu.core_type"] for op in module.body.operations if "tpu.core_type" in op.attributes)
     return any(str(core) != "#tpu.core_type<tc>" for core in cores)
+
+
+def _restore_locations(module: ir.Module, holder: ir.Module) -> None:
+    """The holder lists a location for each op, outer ones first, and after it those of its blocks' arguments."""
+    places: list[Any] = []
+
+    def visit(op: ir.Operation) -> ir.WalkResult:
+        places.extend([op, *(argument for region in op.regions for block in region for argument in block.arguments)])
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
+    stored = list(holder.operation.attributes.get("tpu.locs", ()))
+    if len(stored) != len(places):
+        raise ValueError(f"it has {len(stored)} debug_locations for {len(places)} ops and arguments")
+    for place, attribute in zip(places, stored, strict=True):
+        location = ir.Location.from_attr(attribute, module.context)
+        if isinstance(place, ir.Operation):
+            place.location = location
+        else:
+            place.set_location(location)
 
 
 def _run_serde(op: ir.Operation, options: str) -> None:

@@ -217,7 +217,7 @@ def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params:
     """The rule for `tpu_custom_call`, the primitive that `as_tpu_kernel` binds."""
     active, on_tpu = current(), "tpu" in (ctx.platforms or ctx.module_context.platforms)
     if active is not None and (on_tpu or active.everywhere):
-        module, _ = deserialize(config.lowered_module_asm, new_context())
+        module, _ = deserialize(config.lowered_module_asm, new_context(), getattr(config, "debug_locations", None))
         return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
     if not on_tpu:
         raise NotImplementedError("a Mosaic kernel needs a TPU; smalti.interpret runs it without one")

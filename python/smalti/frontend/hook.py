@@ -15,7 +15,7 @@ import smalti.frontend.gaps  # noqa: F401
 from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
 from smalti.compat.interception import Interceptor, KernelCall, ambient_target, current, intercept
 from smalti.cost import KernelCost, read_estimate
-from smalti.framework import Diagnostic, Instrumentation, Pass, Pipeline, Step
+from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
 from smalti.targets import Target, get_target
 
 __all__ = ["CompiledKernel", "Hook", "hook", "run_pipeline"]
@@ -82,8 +82,8 @@ def hook(
     """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
 
     The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback`
-    gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner hook
-    decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
+    gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner
+    hook decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
     """
     return _entered(
         None if target is None else get_target(target),
@@ -124,7 +124,7 @@ def run_pipeline(
         chip = getattr(step.action, "chip", target)
         if chip.name != target.name:
             raise ValueError(f"the target is {target.name}, but the pipeline's {step.name} is for {chip.name}")
-    dumps = [] if dump_to is None else [_Dump(dump_to, name, module)]
+    dumps = [] if dump_to is None else [_dump(dump_to, name, module)]
     diagnostics = parsed.run(module, dumps, verify_each=pipeline is not None)
     for diagnostic in diagnostics:
         if diagnostic.severity == "warning":
@@ -138,25 +138,14 @@ def _cost(module: ir.Module, target: Target) -> KernelCost:
     return read_estimate(annotated).kernels[0]
 
 
-class _Dump(Instrumentation):
-    """Writes a kernel's IR at each stage into a new folder, so that no earlier dump is lost."""
-
-    def __init__(self, root: Path, name: str, module: ir.Module) -> None:
-        stem = re.sub(r"[^\w-]", "_", name)[:100]
-        for number in itertools.count():
-            self.folder = root / f"{stem}.{number}"
-            with contextlib.suppress(FileExistsError):
-                self.folder.mkdir(parents=True)
-                break
-        self.stages = itertools.count()
-        self._write("input", module.operation)
-
-    def after_pass(self, step: Step, module: ir.Operation) -> None:
-        self._write(step.name, module)
-
-    def after_pass_failed(self, step: Step, module: ir.Operation) -> None:
-        self._write(f"{step.name}-failed", module)
-
-    def _write(self, stage: str, module: ir.Operation) -> None:
-        text = module.get_asm(enable_debug_info=True)
-        (self.folder / f"{next(self.stages):02}-{stage}.mlir").write_text(text, encoding="utf-8")
+def _dump(root: Path, name: str, module: ir.Module) -> PrintIR:
+    """Each kernel gets a new folder, so that no earlier dump is lost."""
+    stem = re.sub(r"[^\w-]", "_", name)[:100]
+    for number in itertools.count():
+        folder = root / f"{stem}.{number}"
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    dump = PrintIR(folder=folder, render=lambda op: op.get_asm(enable_debug_info=True))
+    (folder / "input.mlir").write_text(dump.render(module.operation), encoding="utf-8")
+    return dump

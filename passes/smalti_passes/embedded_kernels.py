@@ -1,0 +1,77 @@
+"""Passes on a StableHLO module that reach the Mosaic kernels inside its `tpu_custom_call`s."""
+
+from jaxlib.mlir import ir
+
+from smalti.compat.custom_call import Kernel, is_lowered, is_sparse_core, kernel_calls, read_kernel, write_kernel
+from smalti.framework import Pass, PassError, Pipeline, TargetPass, remark, warning
+
+
+class LowerKernels(TargetPass):
+    """Lowers the kernel in each tpu_custom_call, in place, and turns Google's layout passes off for it."""
+
+    name = "lower-kernels"
+    pipeline: str | None = None
+    """What to run on each kernel. By default, the `mosaic-pipeline` for the target."""
+
+    def __post_init__(self) -> None:
+        TargetPass.__post_init__(self)
+        if self.pipeline is not None:
+            Pipeline.parse(self.pipeline)
+
+    def run(self, op: ir.Operation) -> None:
+        pipeline = Pipeline.parse(self.pipeline or f"mosaic-pipeline{{target={self.chip.name}}}")
+        for kernel in _kernels(op):
+            if is_sparse_core(kernel.module):
+                warning(kernel.call, f"{kernel.name} is a SparseCore kernel, which is left to Google's passes")
+            elif not is_lowered(kernel.module):
+                for found in pipeline.run(kernel.module):
+                    (warning if found.severity == "warning" else remark)(found.location, found.message)
+                try:
+                    write_kernel(kernel)
+                except ValueError as error:
+                    raise PassError(kernel.call, str(error)) from None
+
+
+class ExtractKernels(Pass):
+    """Replaces a StableHLO module by the kernel in its tpu_custom_call, or by a nested module for each of several."""
+
+    name = "extract-kernels"
+    kernel: str | None = None
+    """Takes only the kernels of this name, or the one at this position, counting from 0."""
+
+    def run(self, op: ir.Operation) -> None:
+        kernels = _kernels(op)
+        chosen = [kernel for index, kernel in enumerate(kernels) if self.kernel in (None, kernel.name, str(index))]
+        if not chosen:
+            names = ", ".join(kernel.name for kernel in kernels)
+            raise PassError(op, f"there is no kernel '{self.kernel}'; the kernels are {names}")
+        body = op.regions[0].blocks[0]
+        for old in reversed(list(body)):
+            old.erase()
+        for attribute in list(op.attributes):
+            del op.attributes[attribute]
+        if len(chosen) == 1:
+            _move(chosen[0].module, op, chosen[0].name)
+            return
+        for index, kernel in enumerate(chosen):
+            nested = ir.Operation.create("builtin.module", regions=1, ip=ir.InsertionPoint(body))
+            nested.regions[0].blocks.append()
+            _move(kernel.module, nested, f"{kernel.name}.{index}")
+
+
+def _kernels(module: ir.Operation) -> list[Kernel]:
+    kernels = []
+    for call in kernel_calls(module):
+        try:
+            kernels.append(read_kernel(call))
+        except ValueError as error:
+            raise PassError(call, f"cannot read the kernel: {error}") from None
+    if not kernels:
+        raise PassError(module, "the module has no tpu_custom_call")
+    return kernels
+
+
+def _move(source: ir.Module, destination: ir.Operation, name: str) -> None:
+    for inner in list(source.body):
+        destination.regions[0].blocks[0].append(inner)
+    destination.attributes["sym_name"] = ir.StringAttr.get(name)
