@@ -97,6 +97,7 @@ def alias_chain(length):
         (lambda: "module {" * 100_000, "deeper than the limit of 200"),
         (lambda: "module attributes {t.a = " + "[" * 100_000, "deeper than the limit of 200"),
         (lambda: alias_chain(20_000), "deeper than the limit"),
+        (lambda: r'"arith.\FF"() : () -> ()', "not valid UTF-8"),
         (lambda: '"foo.bar"() : () -> ()', "unregistered dialect"),
     ],
 )

@@ -94,7 +94,10 @@ class Collector:
         """Takes what MLIR emits in this context, and what `warning` and `remark` emit in this thread."""
 
         def take(native: ir.Diagnostic) -> bool:
-            self.diagnostics.append(Diagnostic.from_mlir(native))
+            try:
+                self.diagnostics.append(Diagnostic.from_mlir(native))
+            except RuntimeError:  # The bindings cannot convert the message.
+                self.diagnostics.append(Diagnostic("error", "a name is not valid UTF-8", ir.Location.unknown(context)))
             return True
 
         token = _collector.set(self)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from jaxlib.mlir import ir
 
 from smalti.compat.dialects import deserialize_stablehlo, new_context
-from smalti.framework.diagnostics import CompileError, Diagnostic
+from smalti.framework.diagnostics import Collector, CompileError, Diagnostic
 from smalti.framework.passes import walk
 from smalti.framework.pipeline import Pipeline
 
@@ -53,18 +53,21 @@ def parse_module(
             raise _refusal(context, name, "the input is empty")
         serialized = '"stable_mosaic.' in source
         _check_nesting(source, context, name)
+    collector = Collector()
     try:
-        with _allowing_unregistered_dialects(context, serialized):
+        with _reading(context, serialized), collector.collecting(context):
             module = _parse(source, context, deserialize)
-            if name != _UNNAMED and isinstance(source, str):
-                _name_locations(module, name)
-            if deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
-                Pipeline.parse("mosaic-serde{serialize=false}").run(module)
-    except ir.MLIRError as error:
-        found = [_named(Diagnostic.from_mlir(native), name) for native in error.error_diagnostics]
-        if isinstance(source, bytes) and found and not found[0].source:
-            raise _refusal(context, name, f"cannot read the bytecode: {found[0].message}") from None
-        raise (CompileError(found) if found else _refusal(context, name, "the input is not valid MLIR")) from None
+    except ir.MLIRError:
+        found = [_named(diagnostic, name) for diagnostic in collector.diagnostics]
+        if isinstance(source, bytes) and not (found and found[0].source):
+            reason = found[0].message if found else "it is damaged"
+            raise _refusal(context, name, f"cannot read the bytecode: {reason}") from None
+        raise CompileError(found) from None
+    if name != _UNNAMED and isinstance(source, str):
+        _name_locations(module, name)
+    if serialized and deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
+        with _reading(context, serialized):
+            Pipeline.parse("mosaic-serde{serialize=false}").run(module)
     return module
 
 
@@ -111,13 +114,15 @@ def _check_nesting(text: str, context: ir.Context, name: str) -> None:
 
 
 @contextlib.contextmanager
-def _allowing_unregistered_dialects(context: ir.Context, allow: bool) -> Iterator[None]:
-    before = context.allow_unregistered_dialects
-    context.allow_unregistered_dialects = before or allow
+def _reading(context: ir.Context, serialized: bool) -> Iterator[None]:
+    """Sends errors to handlers: the bindings abort if they put one that quotes stray bytes into an exception."""
+    before = context.allow_unregistered_dialects, context.emit_error_diagnostics
+    context.allow_unregistered_dialects |= serialized
+    context.emit_error_diagnostics = True
     try:
         yield
     finally:
-        context.allow_unregistered_dialects = before
+        context.allow_unregistered_dialects, context.emit_error_diagnostics = before
 
 
 def _name_locations(module: ir.Module, name: str) -> None:
