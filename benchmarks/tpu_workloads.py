@@ -1,0 +1,139 @@
+"""The kernels that the time model, the VMEM model and the tuner are measured on, and the timing records as workloads."""
+
+import csv
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jax.experimental.pallas.ops.tpu import flash_attention, megablox, splash_attention
+
+Function = Callable[..., Any]
+
+
+def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def matmul(block_m: int, block_k: int, block_n: int, variant: str = "plain") -> Function:
+    """A blocked matrix product with a 32-bit accumulator. The variants are plain, transposed_rhs and relu."""
+    transposed = variant == "transposed_rhs"
+
+    def kernel(x, y, out, total):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            total[...] = jnp.zeros_like(total)
+
+        contraction = ((1,), (int(transposed),)), ((), ())
+        total[...] += lax.dot_general(x[...], y[...], contraction, preferred_element_type=total.dtype)
+
+        @pl.when(pl.program_id(2) == pl.num_programs(2) - 1)
+        def _():
+            out[...] = (jnp.maximum(total[...], 0) if variant == "relu" else total[...]).astype(out.dtype)
+
+    def product(x, y):
+        (m, k), n = x.shape, y.shape[0 if transposed else 1]
+        if m % block_m or k % block_k or n % block_n:
+            raise ValueError("the blocks must divide the matrices")
+        integers = jnp.issubdtype(x.dtype, jnp.integer)
+        rhs = (
+            pl.BlockSpec((block_n, block_k), lambda i, j, s: (j, s))
+            if transposed
+            else pl.BlockSpec((block_k, block_n), lambda i, j, s: (s, j))
+        )
+        return pl.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct((m, n), jnp.int32 if integers else x.dtype),
+            grid=(m // block_m, n // block_n, k // block_k),
+            in_specs=[pl.BlockSpec((block_m, block_k), lambda i, j, s: (i, s)), rhs],
+            out_specs=pl.BlockSpec((block_m, block_n), lambda i, j, s: (i, j)),
+            scratch_shapes=[pltpu.VMEM((block_m, block_n), jnp.int32 if integers else jnp.float32)],
+            compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
+        )(x, y)
+
+    return product
+
+
+def grouped_matmul(block_m: int, block_k: int, block_n: int, transpose_rhs: bool = False) -> Function:
+    tiling = block_m, block_k, block_n
+    return functools.partial(
+        megablox.gmm, preferred_element_type=jnp.bfloat16, tiling=tiling, transpose_rhs=transpose_rhs
+    )
+
+
+def flash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = True) -> Function:
+    blocks = flash_attention.BlockSizes(block_q=block_q, block_k_major=block_kv, block_k=block_kv_compute, block_b=1)
+    return functools.partial(flash_attention.flash_attention, causal=causal, block_sizes=blocks)
+
+
+def splash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = True) -> Function:
+    def attend(q, k, v):
+        lengths = q.shape[2], k.shape[2]
+        mask = splash_attention.CausalMask(lengths) if causal else splash_attention.FullMask(lengths)
+        blocks = splash_attention.BlockSizes(block_q, block_kv, block_kv_compute)
+        masks = splash_attention.MultiHeadMask([mask] * q.shape[1])
+        return jax.vmap(splash_attention.make_splash_mha_single_device(masks, block_sizes=blocks))(q, k, v)
+
+    return attend
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """One published timing: `make_fn(**config)(*args)` took `seconds` on `chip`."""
+
+    table: str
+    chip: str
+    shape: tuple[int, ...]
+    """The problem's sizes. Cross-validation holds out all the records that share them."""
+    make_fn: Function
+    config: dict[str, int]
+    args: tuple[Any, ...]
+    seconds: float
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    with path.open(newline="") as file:
+        for row in csv.DictReader(file):
+            yield {key: int(text) if text.isdigit() else text for key, text in row.items()}
+
+
+def grouped_matmul_records(folder: Path) -> Iterator[Record]:
+    """Group sizes that were not recorded are taken as equal."""
+    for row in _rows(folder / "tpu_grouped_matmul.csv"):
+        m, k, n, groups = shape = row["m"], row["k"], row["n"], row["groups"]
+        equal = row["group_sizes"] in ("equal", "unrecorded")
+        sizes = np.array([m // groups] * groups if equal else row["group_sizes"].split(), np.int32)
+        rhs = array(groups, n, k) if row["transpose_rhs"] else array(groups, k, n)
+        make_fn = functools.partial(grouped_matmul, transpose_rhs=bool(row["transpose_rhs"]))
+        config = {f"block_{axis}": row[f"tile_{axis}"] for axis in "mkn"}
+        args = array(m, k), rhs, sizes
+        yield Record("grouped matmul", row["chip"], shape, make_fn, config, args, float(row["ms"]) / 1e3)
+
+
+def attention_records(folder: Path) -> Iterator[Record]:
+    for row in _rows(folder / "tpu_attention.csv"):
+        q = array(row["batch"], row["q_heads"], row["q_len"], row["head_dim"])
+        k, v = (array(row["batch"], row["kv_heads"], row["kv_len"], row[size]) for size in ("head_dim", "v_head_dim"))
+        make_fn = functools.partial(splash, causal=bool(row["causal"]))
+        config = {name: row[name] for name in ("block_q", "block_kv", "block_kv_compute")}
+        yield Record("attention", row["chip"], q.shape, make_fn, config, (q, k, v), float(row["ms"]) / 1e3)
+
+
+def matmul_records(folder: Path) -> Iterator[Record]:
+    """These are wall-clock times, which include dispatch."""
+    for row in _rows(folder / "v5e_matmul.csv"):
+        x = array(row["size"], row["size"])
+        make_fn = functools.partial(matmul, variant=row["variant"])
+        config = {name: row[name] for name in ("block_m", "block_k", "block_n")}
+        yield Record("matmul", "v5e", x.shape, make_fn, config, (x, x), float(row["microseconds"]) / 1e6)
+
+
+def records(folder: Path) -> list[Record]:
+    return [*grouped_matmul_records(folder), *attention_records(folder), *matmul_records(folder)]

@@ -1,0 +1,77 @@
+"""Flops and transcendentals of one run of an op, on logical shapes."""
+
+import math
+import re
+from typing import NamedTuple
+
+from jaxlib.mlir import ir
+
+from smalti_passes.kernel_cost.shapes import is_vector, shape_of
+
+
+def _names(**dialects: str) -> frozenset[str]:
+    return frozenset(f"{dialect}.{name}" for dialect, names in dialects.items() for name in names.split())
+
+
+TRANSCENDENTAL = _names(
+    math="exp exp2 expm1 log log2 log10 log1p tanh sqrt rsqrt cbrt powf fpowi sin cos tan asin acos atan atan2"
+    " sinh cosh asinh acosh atanh erf erfc",
+    tpu="reciprocal",
+)
+CONVERSIONS = _names(
+    arith="extf truncf extsi extui trunci sitofp uitofp fptosi fptoui",
+    tpu="extf truncf sitofp uitofp fptosi fptoui stochastic_convert stochastic_convert_elementwise",
+)
+REDUCTIONS = _names(vector="multi_reduction reduction", tpu="all_reduce reduce_index reduce scan")
+PRODUCTS = _names(tpu="matmul", vector="contract")
+_NO_ARITHMETIC = _names(arith="constant bitcast index_cast index_castui")
+
+
+class Counts(NamedTuple):
+    flops: int = 0
+    matmul_flops: int = 0
+    transcendentals: int = 0
+
+
+class Product(NamedTuple):
+    """`batch` products of an m by k matrix with a k by n one."""
+
+    batch: int
+    m: int
+    k: int
+    n: int
+    transposed_lhs: bool = False
+    transposed_rhs: bool = False
+
+
+def is_elementwise(name: str) -> bool:
+    return name.startswith(("arith.", "math.")) or name in CONVERSIONS or name in TRANSCENDENTAL
+
+
+def product_of(op: ir.Operation) -> Product:
+    lhs, rhs, out = shape_of(op.operands[0]), shape_of(op.operands[1]), shape_of(op.results[0])
+    attributes = op.attributes
+    if "dimension_numbers" in attributes:
+        lists = re.findall(r"\[([\d, ]*)\]", str(attributes["dimension_numbers"]))
+        lhs_sum, rhs_sum, lhs_free, rhs_free = ([int(d) for d in re.findall(r"\d+", text)] for text in lists[:4])
+    else:
+        flipped = [name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs")]
+        lhs_sum, lhs_free = [len(lhs) - 1 - flipped[0]], [len(lhs) - 2 + flipped[0]]
+        rhs_sum, rhs_free = [len(rhs) - 2 + flipped[1]], [len(rhs) - 1 - flipped[1]]
+    m, k, n = (math.prod(shape[d] for d in dims) for shape, dims in ((lhs, lhs_free), (lhs, lhs_sum), (rhs, rhs_free)))
+    return Product(math.prod(out) // max(m * n, 1), m, k, n, len(lhs) - 1 not in lhs_sum, len(rhs) - 1 in rhs_sum)
+
+
+def counts_of(op: ir.Operation) -> Counts:
+    """Scalar ops compute addresses and conditions, and count as no flops."""
+    name = op.name
+    if name in PRODUCTS:
+        lowered = "smalti.matmul_flops" in op.attributes
+        flops = op.attributes["smalti.matmul_flops"].value if lowered else 2 * math.prod(product_of(op)[:4])
+        return Counts(flops, flops)
+    if name in REDUCTIONS:
+        return Counts(math.prod(shape_of(op.operands[0])))
+    if not is_elementwise(name) or name in _NO_ARITHMETIC or not is_vector(op.results[0]):
+        return Counts()
+    elements = math.prod(shape_of(op.results[0]))
+    return Counts(transcendentals=elements) if name in TRANSCENDENTAL else Counts(elements)

@@ -1,0 +1,139 @@
+"""A Mosaic kernel's signature: its grid, and what each argument is."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from jaxlib.mlir import ir
+
+from smalti.framework import PassError, walk
+from smalti_passes.kernel_cost.shapes import buffer_of
+
+# For each op that writes to memory, which operand it writes to.
+WRITES = {
+    "tpu.vector_store": 1,
+    "tpu.vector_store_idx": 1,
+    "tpu.store": 1,
+    "tpu.strided_store": 1,
+    "tpu.shuffled_store": 1,
+    "vector.store": 1,
+    "memref.store": 1,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """An input or an output, of which the kernel sees one block in each step.
+
+    Attributes:
+        position: Among the call's operands for an input, and among its results for an output.
+        index_map: None where the block is the whole array.
+        array_shape: None where only the kernel is known, and not its call.
+        element_indexed: Whether the index map gives elements and not blocks.
+        synchronous: Whether it has one buffer, so that the kernel waits while a block is copied.
+    """
+
+    argument: ir.BlockArgument
+    is_output: bool
+    position: int
+    index_map: ir.Operation | None
+    array_shape: tuple[int, ...] | None
+    element_indexed: bool
+    synchronous: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel:
+    """`bounds` has None for each axis whose size is an operand of the call."""
+
+    function: ir.Operation
+    bounds: tuple[int | None, ...]
+    parallel: tuple[bool, ...]
+    prefetched: tuple[ir.BlockArgument, ...]
+    windows: tuple[Window, ...]
+    scratch: tuple[ir.BlockArgument, ...]
+
+    @property
+    def name(self) -> str:
+        return str(self.function.attributes["sym_name"].value)
+
+    @property
+    def body(self) -> ir.Block:
+        return self.function.regions[0].blocks[0]
+
+    @property
+    def dynamic_axes(self) -> list[int]:
+        return [axis for axis, bound in enumerate(self.bounds) if bound is None]
+
+
+def kernel_function(module: ir.Operation) -> ir.Operation:
+    functions = _functions(module).values()
+    marks = "tpu.core_type", "dimension_semantics", "iteration_bounds", "window_params"
+    marked = [function for function in functions if any(mark in function.attributes for mark in marks)]
+    if not functions:
+        raise PassError(module, "the module has no function to cost")
+    return (marked or list(functions))[0]
+
+
+def dma_ends(dma: ir.Operation) -> tuple[ir.Value, ir.Value]:
+    """The source and the target of a `tpu.enqueue_dma`."""
+    return dma.opview.source, dma.opview.target
+
+
+def read_kernel(
+    module: ir.Operation, operand_types: Sequence[ir.Type] | None, result_types: Sequence[ir.Type] | None
+) -> Kernel:
+    """Without the call's types, a window counts as an output if the kernel writes to it."""
+    function = kernel_function(module)
+    attributes, arguments = function.attributes, list(function.regions[0].blocks[0].arguments)
+    sizes = attributes["iteration_bounds"] if "iteration_bounds" in attributes else ()  # noqa: SIM401
+    bounds = tuple(None if size < 0 else size for size in sizes)
+    semantics = list(attributes["dimension_semantics"]) if "dimension_semantics" in attributes else []
+    parallel = tuple(axis < len(semantics) and "parallel" in str(semantics[axis]) for axis in range(len(bounds)))
+    prefetch, scratch = (
+        attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")
+    )
+    first, last = len(bounds) + prefetch, len(arguments) - scratch
+    if first > last:
+        raise PassError(function, "the kernel has too few arguments for its grid, scalar prefetch and scratch")
+    params = list(attributes["window_params"]) if "window_params" in attributes else [{}] * (last - first)
+    if len(params) != last - first:
+        raise PassError(function, f"window_params has {len(params)} entries for {last - first} inputs and outputs")
+
+    skipped = bounds.count(None) + prefetch
+    written = _written_buffers(function) if operand_types is None else set()
+    functions, windows = _functions(module), list[Window]()
+    for index, (argument, entry) in enumerate(zip(arguments[first:last], params, strict=True)):
+        is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)
+        position = sum(window.is_output for window in windows) if is_output else skipped + index
+        types = result_types if is_output else operand_types
+        name = entry["transform_indices"].value if "transform_indices" in entry else None
+        if name is not None and name not in functions:
+            raise PassError(function, f"the index map @{name} is not in the module")
+        if isinstance(argument.type, ir.MemRefType):
+            window = Window(
+                argument,
+                is_output,
+                position,
+                index_map=functions[name] if name else None,
+                array_shape=tuple(types[position].shape) if types and position < len(types) else None,
+                element_indexed="window_kind" in entry,
+                synchronous="pipeline_mode" in entry and "synchronous" in str(entry["pipeline_mode"]),
+            )
+            windows.append(window)
+    prefetched = tuple(arguments[len(bounds) : first])
+    return Kernel(function, bounds, parallel, prefetched, tuple(windows), tuple(arguments[last:]))
+
+
+def _functions(module: ir.Operation) -> dict[str, ir.Operation]:
+    ops = (op.operation for op in module.regions[0].blocks[0])
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
+
+
+def _written_buffers(function: ir.Operation) -> set[ir.Value]:
+    written = set()
+    for op in walk(function):
+        if op.name in WRITES:
+            written.add(buffer_of(op.operands[WRITES[op.name]]))
+        elif op.name == "tpu.enqueue_dma":
+            written.add(buffer_of(dma_ends(op)[1]))
+    return written

@@ -1,0 +1,136 @@
+"""What one call of a kernel does, before any fitted parameter is applied."""
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.targets import Target
+from smalti_passes.kernel_cost.control import Evaluator, Findings, Tally
+from smalti_passes.kernel_cost.dma import Copy, copy_of
+from smalti_passes.kernel_cost.grid import Grid, Operands, Traffic
+from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.shapes import memory_space
+from smalti_passes.kernel_cost.timing import Schedule, unit_cycles
+from smalti_passes.kernel_cost.work import work_by_op
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """The lists have an entry for each block of the kernel's body.
+
+    Attributes:
+        work: The instructions of one run of each op.
+        runs: How often the block runs in the whole call.
+        copied: For each DMA, the bytes that it reads from and writes to HBM in the whole call.
+        sent: For each DMA to another chip, the bytes that it sends in the whole call.
+        window_bytes: What the pipeline reads from and writes to HBM.
+    """
+
+    grid: tuple[int, ...]
+    ops: list[list[ir.Operation]]
+    work: Mapping[ir.Operation, Counter[str]]
+    runs: list[float]
+    copied: Mapping[ir.Operation, int]
+    sent: Mapping[ir.Operation, int]
+    window_bytes: int
+    schedule: Schedule
+
+
+def profile_kernel(kernel: Kernel, chip: Target, name: str, operand: Operands, findings: Findings) -> Profile:
+    grid = Grid(kernel, name, operand, findings)
+    body = Evaluator(kernel.function, grid.sizes, findings)
+    ops = [[op.operation for op in block] for block in body.blocks]
+    work = work_by_op(kernel.function, chip, findings)
+    cycles = np.array([unit_cycles(_sum(work[op] for op in block if op in work), chip) for block in ops])
+    copies = [
+        (number, op, copy_of(op, block[position + 1 :], chip))
+        for number, block in enumerate(ops)
+        for position, op in enumerate(block)
+        if op.name == "tpu.enqueue_dma"
+    ]
+    prices: dict[Hashable, float] = dict(enumerate(cycles.max(axis=1)))
+    for number, _, copy in copies:
+        prices[number] += copy.padded_bytes / chip.hbm_bytes_per_second * chip.clock_hz
+    body.price = lambda key: prices.get(key, 0)
+    tally = grid.tally(body)
+
+    amounts = [(op, copy, tally.get(op, tally.get(number, 0))) for number, op, copy in copies]
+    sizes = [(op, copy, copy.bytes * grid.total(amount)) for op, copy, amount in amounts]
+    sent = {op: round(size) for op, copy, size in sizes if copy.remote}
+    moving = (window for window in kernel.windows if memory_space(window.argument.type) in ("vmem", "smem"))
+    traffic = [grid.traffic(window, chip) for window in moving]
+    return Profile(
+        grid.sizes,
+        ops,
+        work,
+        runs=[grid.total(tally.get(number, 0)) for number in range(len(ops))],
+        copied={op: round(size * copy.hbm_ends) for op, copy, size in sizes},
+        sent=sent,
+        window_bytes=sum(entry.logical_bytes for entry in traffic),
+        schedule=_schedule(grid, chip, cycles, tally, traffic, copies, sum(sent.values())),
+    )
+
+
+def _sum(works: Iterable[Counter[str]]) -> Counter[str]:
+    total = Counter[str]()
+    for work in works:
+        total.update(work)
+    return total
+
+
+def _schedule(
+    grid: Grid,
+    chip: Target,
+    cycles: np.ndarray,
+    tally: Tally,
+    traffic: list[Traffic],
+    copies: list[tuple[int, ir.Operation, Copy]],
+    remote: float,
+) -> Schedule:
+    """While a step computes, the next step's inputs come in and the last step's outputs go out."""
+    streamed, awaited, waits = np.zeros((3, *grid.shape))
+    exposed = 0.0
+    for number, op, copy in copies:
+        moved = tally.get(op, tally.get(number, 0)) * copy.padded_bytes * copy.hbm_ends
+        if copy.blocking:
+            awaited += moved
+            waits += tally.get(number, 0)
+        else:
+            streamed += moved
+    if started := sum(grid.total(tally.get(number, 0)) for number, _, copy in copies if not copy.blocking):
+        exposed = grid.total(streamed) / started
+    streamed, awaited, waits = (array.reshape(-1) for array in (streamed, awaited, waits))
+    for entry in traffic if grid.weights.size else ():
+        if entry.window.synchronous:
+            awaited += entry.moved
+            waits += entry.moved > 0
+        elif entry.window.is_output:
+            streamed[1:] += entry.moved[:-1]
+            exposed += entry.moved[-1]
+        else:
+            streamed[:-1] += entry.moved[1:]
+            exposed += entry.moved[0]
+
+    runs = [tally.get(number, 0) for number in range(len(cycles))]
+    columns = [*runs, *(array.reshape(grid.shape) for array in (streamed, awaited, waits))]
+    weights, table = _distinct_steps(grid, columns)
+    split = next(
+        (size for size, parallel in zip(grid.sizes, grid.kernel.parallel, strict=True) if parallel and size > 1), 1
+    )
+    cores = split / math.ceil(split / chip.cores)
+    return Schedule(chip, cores, cycles, weights, table[:, :-3], *table[:, -3:].T, float(exposed), remote)
+
+
+def _distinct_steps(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray]:
+    """How many steps have each distinct row of values, and the rows."""
+    digest = np.zeros(grid.shape)
+    for column, factor in zip(columns, np.random.default_rng(0).uniform(1, 2, len(columns)), strict=True):
+        if np.ndim(column):
+            digest += column * factor
+    _, firsts, kinds = np.unique(digest.reshape(-1), return_index=True, return_inverse=True)
+    rows = [np.broadcast_to(column, grid.shape).flat[firsts] for column in columns]
+    return np.bincount(kinds, grid.weights.reshape(-1), len(firsts)), np.stack(rows, axis=1).astype(float)

@@ -1,0 +1,50 @@
+"""How much VMEM a kernel takes."""
+
+import math
+
+from jaxlib.mlir import ir
+
+from smalti.cost.records import Buffer, KernelCost
+from smalti.framework import warning
+from smalti.targets import Target
+from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.shapes import buffer_bytes, memory_space
+
+WARNING_SHARE = 0.9
+
+
+def vmem_buffers(kernel: Kernel, grid: tuple[int, ...], chip: Target) -> tuple[Buffer, ...]:
+    def buffer(name: str, kind: str, value: ir.Value, copies: int = 1) -> list[Buffer]:
+        memref = value.type
+        if not isinstance(memref, ir.MemRefType) or memory_space(memref) != "vmem":
+            return []
+        size, shape, dtype = copies * buffer_bytes(memref, chip), tuple(memref.shape), str(memref.element_type)
+        return [Buffer(name=name, kind=kind, shape=shape, dtype=dtype, copies=copies, bytes=size)]
+
+    buffers = []
+    for window in kernel.windows:
+        kind = "output" if window.is_output else "input"
+        copies = 1 if window.synchronous or window.index_map is None or math.prod(grid) == 1 else 2
+        buffers += buffer(f"{kind} {window.position}", kind, window.argument, copies)
+    for number, argument in enumerate(kernel.scratch):
+        buffers += buffer(f"scratch {number}", "scratch", argument)
+    return tuple(buffers)
+
+
+def warn_about_vmem(culprit: ir.Operation, cost: KernelCost) -> None:
+    """Warns if the kernel is predicted to pass its limit, or to come closer than the prediction's error."""
+    if cost.vmem_bytes > WARNING_SHARE * cost.vmem_limit_bytes:
+        warning(culprit, describe_vmem(cost))
+
+
+def describe_vmem(cost: KernelCost) -> str:
+    largest = sorted(cost.vmem, key=lambda buffer: -buffer.bytes)[:3]
+    parts = ", ".join(f"{buffer.name} ({_mib(buffer.bytes)})" for buffer in largest)
+    return (
+        f"{cost.name} needs about {_mib(cost.vmem_bytes)} of VMEM, {'close to' if cost.fits else 'over'} its limit of "
+        f"{_mib(cost.vmem_limit_bytes)} on {cost.target}; the largest parts are {parts}"
+    )
+
+
+def _mib(size: int) -> str:
+    return f"{size / (1 << 20):.1f} MiB"
