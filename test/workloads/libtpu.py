@@ -57,6 +57,7 @@ class _Job:
     count_bundles: bool
     dump_to: str | None
     scratch: str
+    flags: list[str]
 
 
 def compile_cases(
@@ -68,16 +69,17 @@ def compile_cases(
     pipeline: str | None = None,
     count_bundles: bool = False,
     dump_to: Path | None = None,
+    flags: Iterable[str] = (),
 ) -> Iterator[Compiled]:
     """Compiles the named entries of the module `suite`'s CASES, or all of them, and yields each result as it comes.
 
     `through` is "smalti" or "google": whose layout passes run. With `dump_to`, each case gets a folder there with the
-    IR after each of Google's Mosaic passes and, with `count_bundles`, its final schedules.
+    IR after each of Google's Mosaic passes and, with `count_bundles`, its final schedules. `flags` go to libtpu.
     """
     todo = list(importlib.import_module(suite).CASES if names is None else names)
     while todo:
         with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-            job = _Job(suite, chip, through, pipeline, count_bundles, dump_to and str(dump_to), scratch)
+            job = _Job(suite, chip, through, pipeline, count_bundles, dump_to and str(dump_to), scratch, list(flags))
             command = [sys.executable, "-c", "from workloads.libtpu import _work; _work()"]
             with subprocess.Popen(
                 command, env=_environment(job), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
@@ -105,7 +107,7 @@ def _environment(job: _Job) -> dict[str, str]:
         "TPU_WORKER_HOSTNAMES": "localhost",
         "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
         "JAX_PLATFORMS": "cpu",
-        "LIBTPU_INIT_ARGS": " ".join(flags),
+        "LIBTPU_INIT_ARGS": " ".join([*flags, *job.flags]),
         "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
     }
 
@@ -157,7 +159,8 @@ def _bundles(dump: Path) -> int:
 
 
 def _vmem_bytes(hlo: str) -> int:
-    calls = "\n".join(line for line in hlo.splitlines() if '"tpu_custom_call"' in line)
+    """A call with metadata spans several lines."""
+    calls = "\n".join(op for op in re.split(r"\n +", hlo) if '"tpu_custom_call"' in op)
     return max(map(int, re.findall(r'used_scoped_memory_configs":\[[^\]]*"size":"(\d+)"', calls)), default=0)
 
 
