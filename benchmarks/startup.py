@@ -1,0 +1,58 @@
+"""How long `smalti-opt` takes on a small file, over the time to import the jaxlib modules that it loads.
+
+    python benchmarks/startup.py
+
+Each figure is the least CPU time of several fresh processes, taken in turn with those of the baseline.
+"""
+
+import argparse
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+KERNEL = str(Path(__file__).parents[1] / "examples" / "scale.mlir")
+RUNS = [[], ["--canonicalize", "--cse"], ["--infer-memref-layout"], ["--mosaic-pipeline"]]
+LIST_MODULES = """
+import sys
+from smalti_tools.opt import main
+assert main(sys.argv[1:]) == 0
+print(*sys.modules)
+"""
+# As for an installed package, modules are compiled once.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+
+
+def run(command: list[str]) -> str:
+    return subprocess.run(command, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def cpu_seconds(command: list[str]) -> float:
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
+    run(command)
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--repeats", type=int, default=15)
+    repeats = parser.parse_args().repeats
+    program = shutil.which("smalti-opt", path=sysconfig.get_path("scripts")) or sys.exit("smalti is not installed")
+    print("| Flags | smalti-opt | Importing jaxlib | Ratio | Loads JAX |\n|---|--:|--:|--:|---|")
+    for flags in RUNS:
+        arguments = [KERNEL, *flags, "-o", os.devnull]
+        modules = run([sys.executable, "-c", LIST_MODULES, *arguments]).split()
+        needed = [name for name in modules if name.startswith("jaxlib.")]
+        commands = [program, *arguments], [sys.executable, "-c", f"import {', '.join(needed)}"]
+        samples = [[cpu_seconds(command) for command in commands] for _ in range(repeats)]
+        ours, theirs = map(min, zip(*samples, strict=True))
+        label, loads = f"`{' '.join(flags)}`" if flags else "none", "yes" if "jax" in modules else "no"
+        print(f"| {label} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {ours / theirs:.2f} | {loads} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,20 @@
+"""`smalti`: reports on, runs and tunes a JAX function or a .mlir file."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from smalti_tools.cli.arguments import parse_arguments
+from smalti_tools.console import exit_status
+
+__all__ = ["main"]
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    def command() -> int:
+        arguments = parse_arguments(sys.argv[1:] if words is None else words)
+        # Each command has a module, imported only now: some load JAX, which takes a second.
+        importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").main(arguments)
+        return 0
+
+    return exit_status("smalti", command)

@@ -1,0 +1,130 @@
+"""The command line of `smalti`."""
+
+import argparse
+from collections.abc import Sequence
+
+from smalti.framework import load_plugin
+from smalti.framework.options import suggestion
+from smalti.targets import DEFAULT_TARGET, TARGETS
+from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
+
+_COMMANDS = {
+    "report": "predict the time and the VMEM, and show which lines cost most",
+    "run": "run the kernels on this machine, from their IR",
+    "tune": "rank block sizes, or any other keyword arguments, by predicted time",
+    "targets": "list the chips and their figures",
+    "explain-layout": "draw a vector layout, such as one from an error of Mosaic's",
+}
+_EXAMPLES = """examples:
+  smalti report examples/softmax.py:softmax 'f32[4096,1024]' --target v5e,v6e --html report.html
+  smalti run examples/softmax.py:softmax 'f32[64,256]' --reference jax.nn:softmax --checks
+  smalti tune examples/softmax.py:softmax 'f32[4096,1024]' --space rows=8,64,512
+  smalti explain-layout '16,{0,0},(16,128)' 'bf16[24,200]'"""
+
+
+def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
+    """Parses the words, and loads the plugins that they name."""
+    parser = ArgumentParser(
+        prog="smalti",
+        description="Costs, runs and tunes TPU programs without a TPU.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="print the version and exit")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    commands = {
+        name: subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        for name, summary in _COMMANDS.items()
+    }
+    _report(commands["report"])
+    _run(commands["run"])
+    _tune(commands["tune"])
+    _explain_layout(commands["explain-layout"])
+    commands["targets"].add_argument("--json", action="store_true", help="print every figure, as JSON")
+
+    name, *rest = words or ["--help"]
+    if name not in commands:
+        if name.startswith("-"):
+            parser.parse_args([name])
+        raise UsageError(f"unknown command '{name}'{suggestion(name, commands)} (there are {', '.join(commands)})")
+    arguments, unknown = commands[name].parse_known_intermixed_args(rest)
+    if unknown:
+        flags = [flag for action in commands[name]._actions for flag in action.option_strings]
+        hint = suggestion(unknown[0].partition("=")[0], flags)
+        raise UsageError(f"{name} does not take '{unknown[0]}'{hint} (see smalti {name} --help)")
+    arguments.command = name
+    for plugin in getattr(arguments, "load_pass_plugin", ()):
+        load_plugin(plugin)
+    return arguments
+
+
+def _program(parser: argparse.ArgumentParser, what: str) -> None:
+    add = parser.add_argument
+    add("program", metavar="PROGRAM", help=what)
+    add(
+        "arrays",
+        nargs="*",
+        metavar="ARRAY",
+        help="one for each argument: a shape such as 'bf16[1024,512]', values such as 'i32[2]=3,5', or a .npy file",
+    )
+    add("--set", action="append", default=[], metavar="NAME=VALUE", help="a keyword argument for the function")
+    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes or rules")
+    add("--traceback", action="store_true", help="if the function raises an exception, show it whole")
+
+
+def _target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-t", "--target", default=DEFAULT_TARGET, help=f"{', '.join(TARGETS)} (default: %(default)s)")
+
+
+def _pipeline(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
+
+
+def _report(parser: argparse.ArgumentParser) -> None:
+    _program(parser, "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)")
+    add = parser.add_argument
+    add(
+        "-t",
+        "--target",
+        action="extend",
+        type=lambda names: list(TARGETS) if names == "all" else names.split(","),
+        metavar="NAME,...",
+        help=f"one or more of {', '.join(TARGETS)}, or all, or a GPU from `smalti targets` (default: {DEFAULT_TARGET})",
+    )
+    add("--lines", type=_count, default=8, metavar="N", help="how many source lines to list (default: %(default)s)")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the figures as JSON (default: to stdout)")
+    add("--html", nargs="?", const="report.html", metavar="FILE", help="write a page (default: report.html)")
+
+
+def _run(parser: argparse.ArgumentParser) -> None:
+    _program(parser, "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)")
+    _target(parser)
+    _pipeline(parser)
+    add = parser.add_argument
+    add("--checks", action="store_true", help="stop at out-of-bounds accesses, uninitialised memory, races and more")
+    add("--no-lowering", action="store_true", help="run kernels as Pallas made them, which is quicker to start")
+    add("--seed", type=_count, default=0, help="for the arrays that are given as shapes (default: %(default)s)")
+    add("--reference", metavar="FUNCTION", help="fail unless the results are close to this function's")
+    add("--tolerance", type=float, metavar="T", help="of the largest reference value (default: by the element type)")
+    add("-o", dest="output", metavar="FILE", help="write the results to a .npz file")
+
+
+def _tune(parser: argparse.ArgumentParser) -> None:
+    _program(parser, "file.py:function or package.module:function")
+    _target(parser)
+    add = parser.add_argument
+    add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and its candidates")
+    add("--top", type=_count, default=10, metavar="N", help="how many configurations to list (default: %(default)s)")
+    add("--json", nargs="?", const="-", metavar="FILE", help="write the ranking as JSON (default: to stdout)")
+
+
+def _explain_layout(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("layout", metavar="LAYOUT", help="such as '32,{0,0},(8,128)', or a whole error message that holds layouts")
+    add("shape", nargs="*", metavar="SHAPE", help="such as 'f32[16,200]', 16x200 or 'vector<16x200xf32>'")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)

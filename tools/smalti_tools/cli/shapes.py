@@ -1,0 +1,153 @@
+"""Arrays and values as they are written on a command line.
+
+array := type "[" sizes "]" ("=" numbers)?  |  sizes  |  "vector<" sizes "x" type ">"  |  path ".npy"
+"""
+
+import ast
+import dataclasses
+import math
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from smalti.framework.options import suggestion
+from smalti_tools.console import UsageError
+
+MAX_RANK = 32
+MAX_ELEMENTS = 1 << 48
+
+_PREFIXES = {"bfloat": "bf", "float": "f", "uint": "u", "int": "i", "complex": "c"}
+_FULL_NAMES = [
+    *("bool", "float16", "float32", "float64", "complex64", "complex128"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *(name for name in ml_dtypes.__all__ if re.fullmatch(r"(b?float|u?int)\d\w*", name)),
+]
+_SIZES = r"\d{1,18}(?:\s*[,x]\s*\d{1,18})*"
+_BRACKETED = re.compile(rf"(?P<type>\w+)\[\s*(?P<sizes>{_SIZES})?\s*,?\s*\](?:=(?P<values>.*))?", re.A | re.S)
+_MLIR = re.compile(r"(?:vector|tensor|memref)<(?P<sizes>(?:\d{1,18}x)*)(?P<type>[a-wyz]\w*)>", re.A)
+_BARE = re.compile(rf"[\[(]?(?P<sizes>{_SIZES}),?[\])]?", re.A)
+
+
+def short_name(dtype: np.dtype | str) -> str:
+    """A type's name as JAX prints it: bf16, i32, f8_e5m2."""
+    return re.sub("|".join(_PREFIXES), lambda prefix: _PREFIXES[prefix[0]], str(dtype), count=1)
+
+
+def _type_names() -> dict[str, np.dtype]:
+    """The names of JAX and NumPy, then those of XLA (s32, pred) and MLIR (ui32, i1)."""
+    names = {spelling: np.dtype(name) for name in _FULL_NAMES for spelling in (short_name(name), name)}
+    for name, dtype in list(names.items()):
+        if integer := re.fullmatch(r"([iu])(\d+)", name):
+            names |= dict.fromkeys([f"s{integer[2]}", f"s{name}"] if integer[1] == "i" else [f"ui{integer[2]}"], dtype)
+        names[name.replace("_", "")] = dtype
+    return names | dict.fromkeys(["pred", "i1"], np.dtype(bool))
+
+
+_TYPES = _type_names()
+
+
+@dataclasses.dataclass(frozen=True)
+class Shape:
+    sizes: tuple[int, ...]
+    dtype: np.dtype | None
+
+    def __str__(self) -> str:
+        return f"{short_name(self.dtype) if self.dtype else ''}[{','.join(map(str, self.sizes))}]"
+
+
+def parse_arrays(words: Sequence[str]) -> list[Shape | np.ndarray]:
+    """A function's arguments: a shape for each that has no values."""
+    arrays = [_load(text) if text.endswith(".npy") else parse_array(text) for text in _joined(words)]
+    for array in arrays:
+        if isinstance(array, Shape) and array.dtype is None:
+            raise UsageError(f"the shape {array} needs an element type, as in 'f32{array}'")
+    return arrays
+
+
+def parse_array(text: str) -> Shape | np.ndarray:
+    found = next(filter(None, (form.fullmatch(text.strip()) for form in (_BRACKETED, _MLIR, _BARE))), None)
+    if not found:
+        raise UsageError(f"cannot read the shape {text[:60]!r}: write it like 'bf16[1024,512]'")
+    parts = found.groupdict()
+    sizes = tuple(map(int, re.findall(r"\d+", parts["sizes"] or "")))
+    if len(sizes) > MAX_RANK or math.prod(size or 1 for size in sizes) > MAX_ELEMENTS:
+        raise UsageError(f"the shape {text[:60]!r} is past the limits of {MAX_RANK} dimensions and 2^48 elements")
+    name = parts.get("type")
+    if name is not None and name.lower() not in _TYPES:
+        raise UsageError(f"unknown element type '{name[:60]}'{suggestion(name, _TYPES)}")
+    shape = Shape(sizes, None if name is None else _TYPES[name.lower()])
+    return shape if parts.get("values") is None else _filled(shape, parts["values"])
+
+
+def parse_value(text: str) -> Any:
+    """A Python literal, true or false, an element type, or else the text itself."""
+    try:
+        return ast.literal_eval(text.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return (_TYPES | {"true": True, "false": False}).get(text.strip(), text.strip())
+
+
+def parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
+    assignments = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not equals or not name.strip().isidentifier() or not value.strip():
+            raise UsageError(f"{flag} takes NAME=VALUE, not {word[:60]!r}")
+        if name.strip() in assignments:
+            raise UsageError(f"{flag} gives '{name}' twice")
+        assignments[name.strip()] = value
+    return assignments
+
+
+def parse_candidates(text: str) -> list[Any]:
+    """Values with commas between them. `(8,128),(16,128)` is two."""
+    return [parse_value(item) for item in _joined(text.split(","), ",") if item.strip()]
+
+
+def _joined(pieces: Sequence[str], separator: str = " ") -> Iterator[str]:
+    """Puts together again what was split inside brackets, as a shell splits f32[8, 128]."""
+    pending: list[str] = []
+    depth = 0
+    for piece in pieces:
+        pending.append(piece)
+        depth += sum(map(piece.count, "([")) - sum(map(piece.count, ")]"))
+        if depth <= 0:
+            yield separator.join(pending)
+            pending, depth = [], 0
+    if pending:
+        yield separator.join(pending)
+
+
+def _filled(shape: Shape, text: str) -> np.ndarray:
+    """One value is repeated; several fill the array in row-major order."""
+    values, count = parse_candidates(re.sub(r"[\[\]()]", "", text)), math.prod(shape.sizes)
+    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, count):
+        raise UsageError(f"{shape} takes one number or {count}, not {text[:60]!r}")
+    assert shape.dtype is not None
+    if is_integer(shape.dtype):
+        limits = (0, 1) if shape.dtype == bool else (ml_dtypes.iinfo(shape.dtype).min, ml_dtypes.iinfo(shape.dtype).max)
+    else:
+        limits = -float(ml_dtypes.finfo(shape.dtype).max), float(ml_dtypes.finfo(shape.dtype).max)
+    for value in values:
+        if not limits[0] <= value <= limits[1] or (is_integer(shape.dtype) and value % 1):
+            raise UsageError(f"{shape} cannot hold {str(value)[:60]}")
+    array = np.array([int(value) if is_integer(shape.dtype) else float(value) for value in values]).astype(shape.dtype)
+    return array.reshape(shape.sizes) if len(values) == count else np.broadcast_to(array[0], shape.sizes)
+
+
+def is_integer(dtype: np.dtype) -> bool:
+    return "int" in dtype.name or dtype == bool
+
+
+def _load(path: str) -> np.ndarray:
+    try:
+        array = np.load(path, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is not an array that np.save wrote"
+        raise UsageError(f"cannot read {path}: {reason}") from None
+    if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
+        raise UsageError(f"cannot read {path}: it must hold one array of numbers, of a type that NumPy itself has")
+    return np.asarray(array, array.dtype.newbyteorder("="))
