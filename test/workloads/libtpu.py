@@ -60,41 +60,61 @@ class _Job:
     flags: list[str]
 
 
-def compile_cases(
-    suite: str,
-    names: Iterable[str] | None = None,
-    *,
-    chip: str = "v5e",
-    through: str = "smalti",
-    pipeline: str | None = None,
-    count_bundles: bool = False,
-    dump_to: Path | None = None,
-    flags: Iterable[str] = (),
-) -> Iterator[Compiled]:
-    """Compiles the named entries of the module `suite`'s CASES, or all of them, and yields each result as it comes.
+class Compiler(contextlib.AbstractContextManager):
+    """Compiles entries of the module `suite`'s CASES in one worker, which is started again if libtpu aborts.
 
     `through` is "smalti" or "google": whose layout passes run. With `dump_to`, each case gets a folder there with the
     IR after each of Google's Mosaic passes and, with `count_bundles`, its final schedules. `flags` go to libtpu.
     """
-    todo = list(importlib.import_module(suite).CASES if names is None else names)
-    while todo:
-        with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile("w+") as log:
-            job = _Job(suite, chip, through, pipeline, count_bundles, dump_to and str(dump_to), scratch, list(flags))
-            command = [sys.executable, "-c", "from workloads.libtpu import _work; _work()"]
-            with subprocess.Popen(
-                command, env=_environment(job), stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True
-            ) as worker:
-                json.dump([dataclasses.asdict(job), todo], worker.stdin)
-                worker.stdin.close()
-                for line in worker.stdout:
-                    del todo[0]
-                    yield Compiled(**json.loads(line))
-            log.seek(0)
-            if worker.returncode >= 0 and todo:
-                raise RuntimeError(f"the libtpu worker failed:\n{log.read()}")
-            if todo:
-                fatal = re.search(r"^F\d{4} .*?\] (.*)", log.read(), re.MULTILINE)
-                yield Compiled(todo.pop(0), "compiler aborted", fatal[1] if fatal else f"signal {-worker.returncode}")
+
+    def __init__(
+        self,
+        suite: str,
+        *,
+        chip: str = "v5e",
+        through: str = "smalti",
+        pipeline: str | None = None,
+        count_bundles: bool = False,
+        dump_to: Path | None = None,
+        flags: Iterable[str] = (),
+    ) -> None:
+        self._scratch, self._worker = tempfile.TemporaryDirectory(), None
+        folders = dump_to and str(dump_to), self._scratch.name
+        self._job = _Job(suite, chip, through, pipeline, count_bundles, *folders, list(flags))
+
+    def compile(self, name: str) -> Compiled:
+        log = Path(self._scratch.name, "log")
+        if self._worker is None:
+            job = json.dumps(dataclasses.asdict(self._job))
+            command = [sys.executable, "-c", "from workloads.libtpu import _work; _work()", job]
+            with log.open("w") as errors:
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+                self._worker = subprocess.Popen(command, env=_environment(self._job), text=True, **pipes)
+        print(json.dumps(name), file=self._worker.stdin, flush=True)
+        if line := self._worker.stdout.readline():
+            return Compiled(**json.loads(line))
+        status, text = self._stop(), log.read_text(errors="replace")
+        if status >= 0:
+            raise RuntimeError(f"the libtpu worker failed:\n{text}")
+        fatal = re.search(r"^F\d{4} .*?\] (.*)", text, re.MULTILINE)
+        return Compiled(name, "compiler aborted", fatal[1] if fatal else f"signal {-status}")
+
+    def _stop(self) -> int:
+        with self._worker as worker:
+            self._worker = None
+        return worker.returncode
+
+    def __exit__(self, *_) -> None:
+        if self._worker:
+            self._worker.kill()
+            self._stop()
+        self._scratch.cleanup()
+
+
+def compile_cases(suite: str, names: Iterable[str] | None = None, **options) -> Iterator[Compiled]:
+    """Compiles the named cases, or all of them, and yields each result as it comes. The options are `Compiler`'s."""
+    with Compiler(suite, **options) as compiler:
+        yield from map(compiler.compile, importlib.import_module(suite).CASES if names is None else names)
 
 
 def _environment(job: _Job) -> dict[str, str]:
@@ -119,8 +139,7 @@ def _work() -> None:
     import smalti
     from smalti.compat.versions import serialize_for_installed_libtpu
 
-    fields, names = json.load(sys.stdin)
-    job, results = _Job(**fields), os.fdopen(os.dup(1), "w")
+    job, results = _Job(**json.loads(sys.argv[1])), os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # Nothing that a library prints may be taken for a result.
     if job.through == "google":
         serialize_for_installed_libtpu()
@@ -128,7 +147,7 @@ def _work() -> None:
     mesh = jax.sharding.Mesh([device], ("chip",))
     sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
     cases, folders = importlib.import_module(job.suite).CASES, [Path(job.scratch, name) for name in ("llo", "mosaic")]
-    for name in names:
+    for name in map(json.loads, sys.stdin):
         case = cases[name]()
         shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=sharding) for arg in case.args]
         for folder in folders:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -44,6 +44,18 @@ def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
     for index, case in enumerate(others, 1):
         chosen = lax.select(which == index, case, chosen)
     return chosen
+
+
+def _compare_masks(compare: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
+    return compare(widened(x), widened(y))
+
+
+def _masks_of_two_shapes(use: Use) -> bool:
+    return use.dtype == jnp.bool_ and use.inputs[0].shape != use.inputs[1].shape
+
+
+for _compare in (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge):
+    fills(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))
 
 
 def _free_axes(rank: int, *taken: Sequence[int]) -> list[int]:
