@@ -1,4 +1,7 @@
-"""Cost records, and reading them from annotated IR. Importing this package does not import JAX."""
+"""Cost records, and reading them from annotated IR. JAX is imported only for the functions that lower a program."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from smalti.cost.annotations import (
     read_cost,
@@ -8,20 +11,51 @@ from smalti.cost.annotations import (
     write_estimate,
     write_kernel_cost,
 )
-from smalti.cost.records import BOUNDS, Buffer, Cost, Estimate, KernelCost, LineCost, Unknown
+from smalti.cost.records import (
+    BOUNDS,
+    Buffer,
+    Cost,
+    CostWarning,
+    Estimate,
+    KernelCost,
+    LineCost,
+    RooflineResult,
+    Unknown,
+)
+from smalti.cost.rules import COST_RULES, OpInfo, Tensor
+
+if TYPE_CHECKING:
+    from smalti.cost.estimating import estimate, estimate_cost
+    from smalti.cost.rooflines import roofline, roofline_and_grad
 
 __all__ = [
     "BOUNDS",
+    "COST_RULES",
     "Buffer",
     "Cost",
+    "CostWarning",
     "Estimate",
     "KernelCost",
     "LineCost",
+    "OpInfo",
+    "RooflineResult",
+    "Tensor",
     "Unknown",
+    "estimate",
+    "estimate_cost",
     "read_cost",
     "read_estimate",
     "read_kernel_cost",
+    "roofline",
+    "roofline_and_grad",
     "write_cost",
     "write_estimate",
     "write_kernel_cost",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    home = "rooflines" if name.startswith("roofline") else "estimating"
+    return getattr(importlib.import_module(f"{__name__}.{home}"), name)

@@ -6,6 +6,11 @@ A record is a dictionary attribute with one entry for each field that differs fr
     smalti.kernel_cost  on a Mosaic kernel's function: a `KernelCost`, and the format's version
     smalti.estimate     on the module: an `Estimate`, and the format's version
 
+Two attributes go the other way, and tell `cost-annotate` what the IR does not:
+
+    smalti.given_cost   on an op: the `Cost` of one run
+    smalti.value        on an argument of the entry function: its value, as dense elements
+
 Readers skip entries that they do not know, so adding a field needs no new version; changing what one means does.
 """
 
@@ -23,6 +28,8 @@ VERSION = 1
 OP_COST = "smalti.cost"
 KERNEL_COST = "smalti.kernel_cost"
 ESTIMATE = "smalti.estimate"
+GIVEN_COST = "smalti.given_cost"
+VALUE = "smalti.value"
 
 Record = TypeVar("Record")
 
@@ -38,6 +45,25 @@ def write_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
 
 def read_cost(op: ir.Operation | ir.OpView) -> Cost:
     return _decode(op.attributes[OP_COST], Cost) if OP_COST in op.attributes else Cost()
+
+
+def write_given_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
+    with op.context:
+        op.attributes[GIVEN_COST] = ir.DictAttr.get(_entries(cost))
+
+
+def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
+    if GIVEN_COST not in op.attributes:
+        return None
+    try:
+        given = ir.DictAttr(op.attributes[GIVEN_COST])
+        if strange := [given[i].name for i in range(len(given)) if given[i].name not in _field_types(Cost)]:
+            raise ValueError(f"it has no field {strange[0]}")
+        return typing.cast(Cost, _decode(given, Cost))
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ValueError(
+            f"{GIVEN_COST} must be a dictionary such as {{flops = 8, bytes_accessed = 4}}: {error}"
+        ) from None
 
 
 def write_kernel_cost(function: ir.Operation | ir.OpView, cost: KernelCost) -> None:

@@ -4,20 +4,10 @@ Every field has a default, so that an annotation written by an earlier release s
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Self, TypeVar
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 BOUNDS = ("matrix", "vector", "transcendental", "cross-lane", "load/store", "HBM", "interconnect", "grid overhead")
-
-Number = TypeVar("Number", int, float)
-
-
-def add_maps(a: Mapping[str, Number], b: Mapping[str, Number]) -> dict[str, Number]:
-    return {key: a.get(key, 0) + b.get(key, 0) for key in {**a, **b}}
-
-
-def scale_map(a: Mapping[str, Number], times: int) -> dict[str, Number]:
-    return {key: value * times for key, value in a.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,32 +45,39 @@ class Cost:
     def __add__(self, other: "Cost") -> "Cost":
         if not isinstance(other, Cost):
             return NotImplemented
-        return Cost(
-            flops=self.flops + other.flops,
-            matmul_flops=self.matmul_flops + other.matmul_flops,
-            transcendentals=self.transcendentals + other.transcendentals,
-            bytes_accessed=self.bytes_accessed + other.bytes_accessed,
-            seconds=self.seconds + other.seconds,
-            work=add_maps(self.work, other.work),
-            unit_seconds=add_maps(self.unit_seconds, other.unit_seconds),
-            ici_bytes=add_maps(self.ici_bytes, other.ici_bytes),
-            ici_latency=add_maps(self.ici_latency, other.ici_latency),
-        )
+        return Cost.total([(self, 1), (other, 1)])
 
     def __mul__(self, times: int) -> "Cost":
-        return Cost(
-            flops=self.flops * times,
-            matmul_flops=self.matmul_flops * times,
-            transcendentals=self.transcendentals * times,
-            bytes_accessed=self.bytes_accessed * times,
-            seconds=self.seconds * times,
-            work=scale_map(self.work, times),
-            unit_seconds=scale_map(self.unit_seconds, times),
-            ici_bytes=scale_map(self.ici_bytes, times),
-            ici_latency=scale_map(self.ici_latency, times),
-        )
+        return Cost.total([(self, times)])
 
     __rmul__ = __mul__
+
+    @staticmethod
+    def total(terms: Iterable[tuple["Cost", int]]) -> "Cost":
+        """The sum of costs, each so many times."""
+        flops = matmul_flops = transcendentals = size = 0
+        seconds = 0.0
+        maps: tuple[dict, ...] = {}, {}, {}, {}
+        for cost, times in terms:
+            flops += cost.flops * times
+            matmul_flops += cost.matmul_flops * times
+            transcendentals += cost.transcendentals * times
+            size += cost.bytes_accessed * times
+            seconds += cost.seconds * times
+            for sums, part in zip(maps, (cost.work, cost.unit_seconds, cost.ici_bytes, cost.ici_latency), strict=True):
+                for key, value in part.items():
+                    sums[key] = sums.get(key, 0) + value * times
+        return Cost(
+            flops=flops,
+            matmul_flops=matmul_flops,
+            transcendentals=transcendentals,
+            bytes_accessed=size,
+            seconds=seconds,
+            work=maps[0],
+            unit_seconds=maps[1],
+            ici_bytes=maps[2],
+            ici_latency=maps[3],
+        )
 
     @classmethod
     def of(cls, cost: "Cost", **details: object) -> Self:
@@ -169,6 +166,8 @@ class Estimate(Cost):
     Attributes:
         unfused_bytes: The HBM traffic if every op read its operands and wrote its results.
         peak_hbm_bytes: The most that is live at once.
+        unfused_peak_bytes: The most that is live between two ops if every result goes to HBM.
+        product_bytes: The sizes of the "lhs", "rhs" and "result" of all matrix products, and what "kernels" move.
         devices: How many devices run the program.
         per_device: Whether the figures are for one of several devices.
         kernels: The Mosaic kernels, in program order.
@@ -181,6 +180,8 @@ class Estimate(Cost):
     target: str = ""
     unfused_bytes: int = 0
     peak_hbm_bytes: int = 0
+    unfused_peak_bytes: int = 0
+    product_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     devices: int = 1
     per_device: bool = False
     kernels: tuple[KernelCost, ...] = ()
@@ -192,3 +193,76 @@ class Estimate(Cost):
     def vmem_bytes(self) -> int:
         """The most VMEM that any one kernel needs."""
         return max((kernel.vmem_bytes for kernel in self.kernels), default=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RooflineResult:
+    """The fields of JAX's `RooflineResult`, and what they rest on. In a sum the peak is the larger of the two.
+
+    Attributes:
+        flops: Those of matrix products, convolutions and the products in kernels. All else is taken to be fused.
+        hbm_bytes: The operands and results of those products, and the traffic of kernels.
+        unfused_flops: All arithmetic, with a transcendental as one.
+        unfused_hbm_bytes: The traffic if every op read its operands and wrote its results.
+        peak_hbm_bytes: The most that is live between two ops.
+        ici_bytes: On the busiest link, by mesh axis.
+        ici_latency: In hops, by mesh axis.
+        seconds: As `Estimate` has it, with `per_device`, `unknowns` and `notes`.
+    """
+
+    flops: int = 0
+    unfused_flops: int = 0
+    ici_bytes: dict[str, int] = dataclasses.field(default_factory=dict)
+    ici_latency: dict[str, int] = dataclasses.field(default_factory=dict)
+    hbm_bytes: int = 0
+    peak_hbm_bytes: int = 0
+    unfused_hbm_bytes: int = 0
+    seconds: float = 0.0
+    per_device: bool = False
+    unknowns: tuple[Unknown, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @classmethod
+    def zeros(cls) -> Self:
+        return cls()
+
+    def __add__(self, other: "RooflineResult") -> "RooflineResult":
+        if not isinstance(other, RooflineResult):
+            return NotImplemented
+
+        def by_axis(a: dict[str, int], b: dict[str, int]) -> dict[str, int]:
+            return {axis: a.get(axis, 0) + b.get(axis, 0) for axis in a | b}
+
+        return RooflineResult(
+            flops=self.flops + other.flops,
+            unfused_flops=self.unfused_flops + other.unfused_flops,
+            ici_bytes=by_axis(self.ici_bytes, other.ici_bytes),
+            ici_latency=by_axis(self.ici_latency, other.ici_latency),
+            hbm_bytes=self.hbm_bytes + other.hbm_bytes,
+            peak_hbm_bytes=max(self.peak_hbm_bytes, other.peak_hbm_bytes),
+            unfused_hbm_bytes=self.unfused_hbm_bytes + other.unfused_hbm_bytes,
+            seconds=self.seconds + other.seconds,
+            per_device=self.per_device or other.per_device,
+            unknowns=tuple(dict.fromkeys(self.unknowns + other.unknowns)),
+            notes=tuple(dict.fromkeys(self.notes + other.notes)),
+        )
+
+    def __mul__(self, times: float) -> "RooflineResult":
+        """Scales every figure, the peak included, as JAX does."""
+        return dataclasses.replace(
+            self,
+            flops=int(self.flops * times),
+            unfused_flops=int(self.unfused_flops * times),
+            ici_bytes={axis: int(size * times) for axis, size in self.ici_bytes.items()},
+            ici_latency={axis: int(hops * times) for axis, hops in self.ici_latency.items()},
+            hbm_bytes=int(self.hbm_bytes * times),
+            peak_hbm_bytes=int(self.peak_hbm_bytes * times),
+            unfused_hbm_bytes=int(self.unfused_hbm_bytes * times),
+            seconds=self.seconds * times,
+        )
+
+    __rmul__ = __mul__
+
+
+class CostWarning(UserWarning):
+    """An estimate rests on a guess, or a kernel is close to its VMEM limit."""

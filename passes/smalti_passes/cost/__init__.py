@@ -1,0 +1,90 @@
+"""`cost-annotate`: counts, time and memory of a StableHLO program or a Mosaic kernel, written on its ops."""
+
+import dataclasses
+import functools
+
+from jaxlib.mlir import ir
+
+from smalti.cost import Estimate, write_estimate
+from smalti.framework import PassError, TargetPass, register_pipeline, walk, warning
+from smalti.targets import Target
+from smalti_passes.cost.findings import Findings, SuppliedTrips
+from smalti_passes.cost.machines import Machine, machine_for
+from smalti_passes.cost.program import estimate_program, report_kernel
+from smalti_passes.kernel_cost import annotate_kernel, warn_about_vmem
+from smalti_passes.kernel_cost.kernel import kernel_function
+
+__all__ = ["CostAnnotate"]
+
+
+class CostAnnotate(TargetPass):
+    """Annotates each op of a StableHLO program or Mosaic kernel with its cost, and the module with the total.
+
+    For a StableHLO program the target may be a GPU.
+    """
+
+    name = "cost-annotate"
+    trips: tuple[str, ...] = ()
+    """Trip counts that the IR does not give: FILE:LINE=COUNT for one loop, or COUNT for all such loops."""
+    entry: str | None = None
+    """The function that is the program. By default `main`, or else the first public one."""
+    only: str | None = None
+    """Counts nothing but the program's last call of this function."""
+    annotate_ops: bool = True
+    """If false, only the module is annotated."""
+
+    def __post_init__(self) -> None:
+        SuppliedTrips(self.trips)
+        _ = self.machine
+
+    @functools.cached_property
+    def machine(self) -> Machine:
+        if self.target is not None and (machine := machine_for(self.target)).chip is None:
+            return machine
+        return machine_for(super().chip)
+
+    @functools.cached_property
+    def chip(self) -> Target:
+        if self.machine.chip is None:
+            raise AttributeError(f"{self.machine.name} is not a TPU")
+        return self.machine.chip
+
+    def run(self, op: ir.Operation) -> None:
+        findings = Findings(SuppliedTrips(self.trips))
+        if _is_mosaic(op):
+            estimate = self._estimate_kernel(op, findings)
+        else:
+            estimate = estimate_program(op, self.machine, findings, self.entry, self.only, self.annotate_ops)
+        for key in sorted(findings.trips.unused):
+            warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
+        found = {"unknowns": tuple(findings.unknowns.values()), "notes": tuple(findings.notes)}
+        write_estimate(op, dataclasses.replace(estimate, **found))  # type: ignore[arg-type]
+
+    def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
+        function = kernel_function(module)
+        if self.machine.chip is None:
+            raise PassError(function, f"a Mosaic kernel needs a TPU target, and {self.machine.name} is a GPU")
+        name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
+        cost = annotate_kernel(module, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)
+        warn_about_vmem(function, cost)
+        report_kernel(function.location, cost, findings)
+        details = {"name": cost.name, "target": cost.target, "kernels": (cost,), "lines": cost.lines}
+        return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
+
+
+def _is_mosaic(module: ir.Operation) -> bool:
+    """A kernel works on memrefs, and a program on tensors."""
+    functions = [op for op in module.regions[0].blocks[0] if op.operation.name == "func.func"]
+    types = [kind for op in functions for kind in ir.FunctionType(op.attributes["function_type"].value).inputs]
+    if any(isinstance(kind, ir.MemRefType | ir.RankedTensorType) for kind in types):
+        return not any(isinstance(kind, ir.RankedTensorType) for kind in types)
+    return any(op.name.startswith(("tpu.", "vector.", "memref.")) for op in walk(module))
+
+
+def _cost_pipeline(
+    target: str | None = None, trips: tuple[str, ...] = (), entry: str | None = None, annotate_ops: bool = True
+) -> CostAnnotate:
+    return CostAnnotate(target=target, trips=trips, entry=entry, annotate_ops=annotate_ops)
+
+
+register_pipeline("cost-pipeline", "Costs a StableHLO program or a Mosaic kernel, at any stage.", _cost_pipeline)

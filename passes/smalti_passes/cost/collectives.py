@@ -1,0 +1,123 @@
+"""Traffic of collectives, with each mesh axis a ring of its own. The figures are defined as in JAX's roofline."""
+
+import math
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from smalti_passes.cost.counts import COUNT_RULES, Counts, Kind, Transfer
+from smalti_passes.cost.graph import Node
+from smalti_passes.cost.sharding import Mesh
+
+# The one axis of a program that names devices without a mesh.
+_UNNAMED = "devices"
+
+
+def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
+    """The mesh, and the devices' coordinates in it along a new first dimension."""
+    count = int(devices.max(initial=0)) + 1
+    mesh = node.site.mesh if node.site.mesh and math.prod(node.site.mesh.values()) >= count else {_UNNAMED: count}
+    return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
+
+
+def _rings(node: Node) -> dict[str, int]:
+    """The axes that one group of devices spans, with its extent along each."""
+    groups = node.attribute("replica_groups")
+    if groups is None and (config := node.attribute("mhlo.backend_config")) is not None:
+        groups = config["replica_groups"]
+    mesh = node.site.mesh or {}
+    if not isinstance(groups, ir.DenseElementsAttr):
+        names = [stablehlo.AxisRefAttr(axis).name for axis in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
+        return {name: mesh[name] for name in names if mesh[name] > 1}
+    if not len(groups):
+        return {name: size for name, size in mesh.items() if size > 1}
+    group = np.array(groups)[0]
+    mesh, coordinates = _coordinates(node, group[group >= 0])
+    extents = {name: len(np.unique(along)) for name, along in zip(mesh, coordinates, strict=True)}
+    rings = {name: extent for name, extent in extents.items() if extent > 1}
+    if math.prod(rings.values()) > coordinates.shape[1]:
+        return {max(rings, key=rings.__getitem__): coordinates.shape[1]}
+    return rings
+
+
+def _within_one_device(node: Node) -> Counts:
+    axes = tuple(name for name, size in (node.site.mesh or {}).items() if size == 1)
+    return Counts(Kind.ALIAS, transfer=Transfer(axes, 0, 0, 0))
+
+
+def _collective(*names: str) -> Callable[[Callable[[int, Mapping[str, int]], tuple[int, int]]], None]:
+    """Registers a function from the operands' bytes and the rings to the bytes on a link and the hops."""
+
+    def register(traffic: Callable[[int, Mapping[str, int]], tuple[int, int]]) -> None:
+        def rule(node: Node) -> Counts:
+            if not (rings := _rings(node)):
+                return _within_one_device(node)
+            sent = node.operands[:1] if node.name == "ragged_all_to_all" else node.operands
+            size, hops = traffic(sum(operand.bytes for operand in sent), rings)
+            return Counts(Kind.OPAQUE, transfer=Transfer(tuple(rings), size, hops, size / 2))
+
+        COUNT_RULES.register(*names)(rule)
+
+    return register
+
+
+def _gather(shard: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """The shard is cut into one part for each axis, and the parts go round the axes in different orders."""
+    return shard // len(rings) * (math.prod(rings.values()) - 1), max(rings.values()) * len(rings)
+
+
+def _scatter(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    return _gather(-(-size // math.prod(rings.values())), rings)
+
+
+_collective("stablehlo.all_gather")(_gather)
+_collective("stablehlo.reduce_scatter")(_scatter)
+
+
+@_collective("stablehlo.all_reduce", "stablehlo.cross-replica-sum")
+def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    sent, hops = _scatter(size, rings)
+    return 2 * sent, 2 * hops
+
+
+@_collective("stablehlo.all_to_all", "ragged_all_to_all")
+def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
+    shortest = min(rings.values())
+    links = shortest ** (len(rings) - 1) * (2 if shortest > 2 else 1)
+    return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
+
+
+@_collective("stablehlo.collective_broadcast")
+def _broadcast(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    return size, sum(extent // 2 for extent in rings.values())
+
+
+@COUNT_RULES.register("stablehlo.collective_permute")
+def _permute(node: Node) -> Counts:
+    """Each message takes the shorter way round one axis after another."""
+    mesh, ends = _coordinates(node, np.array(node.attribute("source_target_pairs")).reshape(-1, 2))
+    moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
+    if not moves.any():
+        return _within_one_device(node)
+    rings = {name: size for (name, size), moved in zip(mesh.items(), moves, strict=True) if moved}
+    sizes = tuple(rings.values())
+    routes = np.unique(np.concatenate([ends[moves, :, 0], ends[moves, :, 1]]), axis=1)
+    here, there = np.split(routes, 2)
+    loads = np.zeros((2, len(sizes), *sizes), np.int64)
+    hops = np.zeros(routes.shape[1], np.int64)
+    for axis, size in enumerate(sizes):
+        backwards = (there[axis] - here[axis]) % size > size // 2
+        while (moving := here[axis] != there[axis]).any():
+            # A link is named by its lower end. The two ways round a ring of two are the same link.
+            link = here[:, moving]
+            downwards = backwards[moving] if size > 2 else link[axis] == 1
+            link[axis] = (link[axis] - downwards) % size
+            np.add.at(loads, (downwards.astype(np.intp), axis, *link), 1)
+            here[axis, moving] = (here[axis, moving] + np.where(backwards[moving], -1, 1)) % size
+            hops += moving
+    size = node.operands[0].bytes
+    transfer = Transfer(tuple(rings), size * int(loads.sum(axis=0).max()), int(hops.max()), size * int(loads.max()))
+    return Counts(Kind.OPAQUE, transfer=transfer)

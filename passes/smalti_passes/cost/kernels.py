@@ -1,0 +1,64 @@
+"""The costs of a program's `tpu_custom_call`s. A kernel is read once, and costed once for each set of values."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from smalti.compat.custom_call import Kernel, is_sparse_core, read_kernel
+from smalti.cost import KernelCost
+from smalti.framework import PassError
+from smalti.targets import Target
+from smalti_passes.cost.findings import Findings
+from smalti_passes.cost.graph import Node
+from smalti_passes.kernel_cost import annotate_kernel
+
+
+@dataclasses.dataclass(eq=False)
+class _Body:
+    kernel: Kernel
+    costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
+    """By the operands that the kernel's cost depended on, and then by their values."""
+
+
+class Kernels:
+    def __init__(self, chip: Target | None, findings: Findings) -> None:
+        self._chip, self._findings = chip, findings
+        self._bodies: dict[Hashable, _Body] = {}
+
+    def cost(self, node: Node, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
+        """Of one call, or None if the kernel is not for this machine's TensorCores."""
+        body = self._body(node)
+        if self._chip is None or is_sparse_core(body.kernel.module):
+            return None
+        for indices, costs in body.costs.items():
+            if (key := tuple(_digest(operand(index)) for index in indices)) in costs:
+                return costs[key]
+        asked: dict[int, np.ndarray | None] = {}
+        cost = annotate_kernel(
+            body.kernel.module.operation,
+            self._chip,
+            name=body.kernel.name,
+            operand=lambda index: asked.setdefault(index, operand(index)),
+            operand_types=[value.type for value in node.op.operands],
+            result_types=[value.type for value in node.op.results],
+            trips=self._findings.trips,
+            vmem_limit_bytes=body.kernel.vmem_limit_bytes,
+            annotate_ops=False,
+        )
+        body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
+        return cost
+
+    def _body(self, node: Node) -> _Body:
+        types = (value.type for value in (*node.operands, *node.results))
+        key = node.attribute("backend_config"), node.attribute("kernel_name"), *types
+        if key not in self._bodies:
+            try:
+                self._bodies[key] = _Body(read_kernel(node.op))
+            except ValueError as error:
+                raise PassError(node.op, f"cannot read the kernel: {error}") from None
+        return self._bodies[key]
+
+
+def _digest(array: np.ndarray | None) -> bytes | None:
+    return None if array is None else array.tobytes()

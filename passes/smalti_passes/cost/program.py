@@ -1,0 +1,203 @@
+"""The estimate of a whole StableHLO module."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
+
+from jaxlib.mlir import ir
+
+from smalti.cost import Cost, Estimate, KernelCost, LineCost, Unknown, write_cost
+from smalti.cost.annotations import OP_COST, VALUE
+from smalti.framework import PassError, walk
+from smalti_passes.cost import sharding
+from smalti_passes.cost.blocks import Blocks
+from smalti_passes.cost.counts import Kind
+from smalti_passes.cost.findings import Findings
+from smalti_passes.cost.graph import Block, Graph, Node, Value, argument_attributes
+from smalti_passes.cost.kernels import Kernels
+from smalti_passes.cost.machines import Machine
+from smalti_passes.cost.meanings import NoValue, read_dense
+from smalti_passes.cost.memory import peak_bytes
+from smalti_passes.cost.runs import Call, Runs, Tally
+from smalti_passes.cost.values import FLOATS, INTEGERS, Known, Scope
+from smalti_passes.kernel_cost import warn_about_vmem
+
+_DONATED = "jax.buffer_donor", "tf.aliasing_output"
+_Term = tuple[Node, Cost, int]
+
+
+def entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
+    """The function of that name, or else `main`, or else the first public one."""
+    ops = (op.operation for op in module.regions[0].blocks[0])
+    functions = {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and op.regions[0].blocks}
+    if name is None:
+        public = [key for key, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
+        name = "main" if "main" in functions else next(iter([*public, *functions]), None)
+    if name is None:
+        raise PassError(module, "the module has no function to cost")
+    if name not in functions:
+        raise PassError(module, f"the module has no function @{name}; its functions are {', '.join(functions)}")
+    if len(functions[name].regions[0].blocks) > 1:
+        raise PassError(functions[name], "the function has several blocks, and costs need structured control flow")
+    return functions[name]
+
+
+def estimate_program(
+    module: ir.Operation, machine: Machine, findings: Findings, entry: str | None, only: str | None, annotate_ops: bool
+) -> Estimate:
+    meshes = sharding.read_meshes(module)
+    devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
+    propagated = sharding.Propagated(module) if devices > 1 and meshes else None
+    attributes = argument_attributes(entry_function(module, entry))
+    function = entry_function(propagated.module if propagated else module, entry)
+    graph = Graph(function, meshes, only)
+    block = graph.main if only is None else graph.focus
+    if block is None:
+        raise PassError(module, f"the program does not call a function @{only}")
+
+    blocks = Blocks(machine)
+    runs = Runs(blocks, Kernels(machine.chip, findings), findings)
+    arguments = list(zip(graph.main.arguments, attributes, strict=True))
+    tally = runs.tally(block, Scope(dict(_known_arguments(function, arguments))))
+    terms = list(_terms(tally, blocks))
+    _list_unknowns(block, tally, blocks, findings)
+    kernels = _kernels(block, tally, findings)
+    if annotate_ops:
+        _annotate(module, terms, propagated)
+
+    held = [value for value, given in arguments if not any(key in given for key in _DONATED)]
+    peak = peak_bytes(block, blocks.fused, held if only is None else ())
+    if peak > machine.hbm_bytes:
+        findings.note(
+            f"about {peak / 1e9:.1f} GB are live at once, and a {machine.name} has {machine.hbm_bytes / 1e9:.1f}"
+        )
+    costs = [(blocks.cost(key), times) for key, times in tally.items() if isinstance(key, Block)]
+    products = collections.Counter(kernels=sum(kernel.bytes_accessed * kernel.calls for kernel in kernels))
+    unfused_bytes = products["kernels"] + sum(cost.unfused_bytes * times for cost, times in costs)
+    for cost, times in costs:
+        products.update({key: size * times for key, size in cost.product_bytes.items()})
+    per_device = devices > 1 and _describe_sharding(block, blocks, devices, bool(meshes), findings)
+    return Estimate.of(
+        Cost.total((runs.cost_of(key), times) for key, times in tally.items()),
+        name=(module if "sym_name" in module.attributes else function).attributes["sym_name"].value,
+        target=machine.name,
+        unfused_bytes=unfused_bytes,
+        peak_hbm_bytes=peak,
+        unfused_peak_bytes=peak_bytes(block, blocks.unfused, between_ops=True),
+        product_bytes=dict(+products),
+        devices=devices,
+        per_device=per_device,
+        kernels=kernels,
+        lines=_by_line(terms),
+    )
+
+
+def _devices(module: ir.Operation) -> int:
+    names = "mhlo.num_partitions", "mhlo.num_replicas"
+    return math.prod(module.attributes[name].value for name in names if name in module.attributes)
+
+
+def _known_arguments(
+    function: ir.Operation, arguments: list[tuple[Value, dict[str, ir.Attribute]]]
+) -> Iterator[tuple[Value, Known]]:
+    for (value, attributes), argument in zip(arguments, function.regions[0].blocks[0].arguments, strict=True):
+        if (given := attributes.get(VALUE)) is None:
+            continue
+        if not isinstance(given, ir.DenseElementsAttr) or given.type != argument.type:
+            raise PassError(function, f"{VALUE} of argument {argument.arg_number} must be dense<...> : {argument.type}")
+        try:
+            array = read_dense(given, value.type)
+        except NoValue:
+            continue
+        yield value, Known(array, INTEGERS if array.dtype.kind in "iub" else FLOATS)
+
+
+def _terms(tally: Tally, blocks: Blocks) -> Iterator[_Term]:
+    for key, times in tally.items():
+        if isinstance(key, Block):
+            yield from ((node, cost, times) for node, cost in blocks.cost(key).nodes)
+        elif key.cost and times:
+            yield key.node, key.cost, times
+
+
+def _list_unknowns(main: Block, tally: Tally, blocks: Blocks, findings: Findings) -> None:
+    """Of every branch, since one that is cheap as far as is known may be the dearest."""
+    unread = {key.node for key in tally if isinstance(key, Call) and key.cost is None}
+    for node in main.walk():
+        if node in unread:
+            kind, key = "custom call", str(getattr(node.attribute("kernel_name"), "value", node.name))
+            message = f"the kernel {key!r} is not for this target's TensorCores, and counts as nothing"
+        elif blocks.counts(node).unknown:
+            kind, key = "custom call" if node.op.name == "stablehlo.custom_call" else "op", node.name
+            message = f"the {kind} {key!r} has an unknown cost, and counts as reading and writing its arrays"
+        else:
+            continue
+        file, line, _ = node.source
+        findings.unknown(node.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
+
+
+def _kernels(main: Block, tally: Tally, findings: Findings) -> tuple[KernelCost, ...]:
+    order = {node: position for position, node in enumerate(main.walk())}
+    calls = sorted((key for key in tally if isinstance(key, Call)), key=lambda call: order[call.node])
+    merged: dict[object, KernelCost] = {}
+    warned = set()
+    for call in calls:
+        if (cost := call.cost) is None:
+            continue
+        key = call.node.op, call.node.source, call.identity
+        merged[key] = dataclasses.replace(cost, calls=tally[call] + (merged[key].calls if key in merged else 0))
+        if (cost.name, cost.vmem_bytes) not in warned:
+            warned.add((cost.name, cost.vmem_bytes))
+            warn_about_vmem(call.node.location, cost)
+        if tally[call]:
+            report_kernel(call.node.location, cost, findings)
+    return tuple(merged.values())
+
+
+def report_kernel(where: ir.Location, cost: KernelCost, findings: Findings) -> None:
+    for unknown in cost.unknowns:
+        findings.unknown(where, unknown)
+    for note in cost.notes:
+        findings.note(note)
+
+
+def _annotate(module: ir.Operation, terms: Iterable[_Term], propagated: sharding.Propagated | None) -> None:
+    by_op = collections.defaultdict(list)
+    for node, cost, times in terms:
+        by_op[propagated.original(node.op) if propagated else node.op].append((cost, times))
+    for op in walk(module):
+        if op in by_op or OP_COST in op.attributes:
+            write_cost(op, Cost.total(by_op[op]))
+
+
+def _by_line(terms: Iterable[_Term]) -> tuple[LineCost, ...]:
+    grouped = collections.defaultdict(list)
+    for term in terms:
+        grouped[term[0].source[:2]].append(term)
+    lines = [
+        LineCost.of(
+            Cost.total(term[1:] for term in group),
+            file=file,
+            line=line,
+            ops=tuple(dict.fromkeys(node.name for node, _, _ in group)),
+        )
+        for (file, line), group in grouped.items()
+    ]
+    return tuple(sorted(lines, key=lambda line: -line.seconds))
+
+
+def _describe_sharding(main: Block, blocks: Blocks, devices: int, has_mesh: bool, findings: Findings) -> bool:
+    """Says which devices the figures are for and what they lack, and returns whether they are for one."""
+    nodes = list(main.walk())
+    if not has_mesh and not any(blocks.counts(node).transfer for node in nodes):
+        findings.note(f"the figures are for all {devices} devices together, without the partitioner's collectives")
+        return False
+    findings.note(f"the figures are for one of {devices} devices")
+    if any(value.axes for node in nodes if _is_work(node, blocks) for value in (*node.operands, *node.results)):
+        findings.note("the collectives that the partitioner will add are missing; those of a shard_map are counted")
+    return True
+
+
+def _is_work(node: Node, blocks: Blocks) -> bool:
+    return node.name == "sdy.reshard" or (blocks.counts(node).kind is not Kind.ALIAS and not node.steers)

@@ -1,0 +1,240 @@
+"""The values of small arrays, worked out when they are asked for, and the trip counts that follow from them."""
+
+import collections
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from smalti_passes.cost.graph import TO_LOCAL, WHILE, Block, Node, Value
+from smalti_passes.cost.meanings import COMPARISONS, IDENTITIES, NoValue, dtype_of, evaluate
+
+# How far a loop is followed step by step. A counter that goes in equal steps is never followed.
+MAX_STEPS = 4096
+MAX_KNOWN_ELEMENTS = 1 << 22
+
+# What a value changes with, as a set of bits: the device, an integer or a floating-point argument of the program, and
+# above these one bit for each enclosing loop.
+Causes: TypeAlias = int
+DEVICE, INTEGERS, FLOATS, _FIRST_LOOP = 1, 2, 4, 8
+
+# An integer as a sum of multiples of unknown values; the key None holds the constant.
+Linear: TypeAlias = dict[Value | None, int]
+
+
+class Known(NamedTuple):
+    array: np.ndarray
+    causes: Causes = 0
+    """What it changes with."""
+
+
+class Trips(NamedTuple):
+    count: int
+    causes: Causes = 0
+    exact: bool = True
+    """If not, the loop may stop earlier."""
+
+
+class Scope:
+    """The whole program, or one trip of a loop. In a scope with no `trip`, nothing that the loop carries is known."""
+
+    def __init__(
+        self, given: Mapping[Value, Known] | None = None, loop: "Loop | None" = None, trip: int | None = None
+    ) -> None:
+        self._loop, self._trip = loop, trip
+        self._chain: tuple[Scope, ...] = (*loop.scope._chain, self) if loop else (self,)
+        self._values: dict[Value, Known | None] = dict(given or {})
+        self._loops: dict[Node, Loop] = {}
+
+    def loop(self, node: Node) -> "Loop":
+        if node not in self._loops:
+            self._loops[node] = Loop(node, self)
+        return self._loops[node]
+
+    def get(self, wanted: Value) -> Known | None:
+        pending = [wanted]
+        while pending:
+            value = pending[-1]
+            home = self._home(value)
+            if value in home._values:
+                pending.pop()
+            elif value.type.size > MAX_KNOWN_ELEMENTS:
+                home._values[value] = None
+            elif value.node is None:
+                loop, trip = home._loop, home._trip
+                home._values[value] = loop.carried(value.index, trip) if loop and trip is not None else None
+            elif value.node.steers:
+                home._values[value] = home._control_flow(value.node, value.index)
+            elif missing := home._evaluate(value.node):
+                pending.append(missing)
+        return self._home(wanted)._values[wanted]
+
+    def _home(self, value: Value) -> "Scope":
+        return self._chain[value.depth]
+
+    def _evaluate(self, node: Node) -> Value | None:
+        """Settles the node's results, or returns an operand that must be settled first."""
+        operands: list[Known] = []
+        results: list[Known | None] = [None] * len(node.results)
+        for operand in node.operands:
+            values = self._home(operand)._values
+            if operand not in values:
+                return operand
+            if (known := values[operand]) is None:
+                break
+            operands.append(known)
+        else:
+            causes = functools.reduce(int.__or__, (known.causes for known in operands), 0)
+            if node.name == TO_LOCAL and node.operands[0].type != node.results[0].type:
+                causes |= DEVICE
+            try:
+                results = [Known(array, causes) for array in evaluate(node, [known.array for known in operands])]
+            except NoValue:
+                pass
+        self._values.update(zip(node.results, results, strict=True))
+        return None
+
+    def _control_flow(self, node: Node, index: int) -> Known | None:
+        if node.name == WHILE:
+            loop = self.loop(node)
+            if loop.trips is None or not loop.trips.exact:
+                return None
+            causes, known = loop.trips.causes, loop.carried(index, loop.trips.count)
+        elif choice := self.get(node.operands[0]):
+            causes, known = choice.causes, self.get(chosen_branch(node, choice.array).results[index])
+        else:
+            return None
+        return known and Known(known.array, (known.causes | causes) & ((_FIRST_LOOP << node.site.depth) - 1))
+
+
+def chosen_branch(node: Node, choice: np.ndarray) -> Block:
+    index = int(not choice) if node.name == "stablehlo.if" else int(choice)
+    return node.regions[index if 0 <= index < len(node.regions) else -1]
+
+
+class Loop:
+    """One run of a while loop."""
+
+    def __init__(self, node: Node, scope: Scope) -> None:
+        self.node, self.scope = node, scope
+        self.cause: Causes = _FIRST_LOOP << node.site.depth
+        self._condition, self._body = node.regions
+        self.any_trip = Scope(loop=self)
+        self._scopes: dict[int, Scope] = {}
+        self._followed: dict[int, list[Known | None]] = collections.defaultdict(list)
+        self._steps: dict[int, int | None] = {}
+        self._forms: dict[Value, Linear] = {}
+        self._causes: Causes = 0
+
+    def at(self, trip: int) -> Scope:
+        if trip not in self._scopes:
+            self._scopes[trip] = Scope(loop=self, trip=trip)
+        return self._scopes[trip]
+
+    def carried(self, index: int, trip: int) -> Known | None:
+        """One of the loop's arguments at the start of a trip."""
+        first = self.scope.get(self.node.operands[index])
+        if trip == 0:
+            return first and Known(first.array, first.causes | self.cause)
+        if first and (step := self._step(index)) is not None:
+            array = np.array((int(first.array) + step * trip) % (1 << 64), np.uint64).astype(first.array.dtype)
+            return Known(array, first.causes | self._causes | self.cause)
+        followed = self._followed[index]
+        while len(followed) < trip <= MAX_STEPS:
+            if followed and followed[-1] is None:
+                return None
+            followed.append(self.at(len(followed)).get(self._body.results[index]))
+        known = followed[trip - 1] if trip <= MAX_STEPS else None
+        return known and Known(known.array, known.causes | self.cause)
+
+    @functools.cached_property
+    def trips(self) -> Trips | None:
+        """A loop that floating-point arguments would stop is taken to be one that waits for convergence."""
+        solved = self._solve(self._condition.results[0], True)
+        if solved and solved.exact:
+            return Trips(solved.count, self._causes & ~self.cause)
+        causes = self._causes
+        for trip in range(MAX_STEPS + 1):
+            if (goes_on := self.at(trip).get(self._condition.results[0])) is None or goes_on.causes & FLOATS:
+                break
+            causes |= goes_on.causes
+            if not goes_on.array:
+                return Trips(trip, causes & ~self.cause)
+        return solved and Trips(solved.count, self._causes & ~self.cause, exact=False)
+
+    def _solve(self, condition: Value, wanted: bool) -> Trips | None:
+        """For how many trips from the first the condition is as wanted, if counters decide or limit that."""
+        node = condition.node
+        if node is None or condition.type.shape:
+            return None
+        if node.name in (*IDENTITIES, "stablehlo.convert") and node.operands[condition.index].type.dtype == "i1":
+            return self._solve(node.operands[condition.index], wanted)
+        if node.name == "stablehlo.not":
+            return self._solve(node.operands[0], not wanted)
+        if node.name == ("stablehlo.and" if wanted else "stablehlo.or"):
+            parts = [self._solve(operand, wanted) for operand in node.operands]
+            counts = [part.count for part in parts if part]
+            return Trips(min(counts), exact=all(part and part.exact for part in parts)) if counts else None
+        if node.name != "stablehlo.compare" or not _is_integer(node.operands[0]):
+            return None
+        start: Linear = {}
+        slope = 0
+        for term, factor in _sum(*map(self._linear, node.operands), -1).items():
+            if term in self._body.arguments and term and (step := self._step(term.index)) is not None:
+                start = _sum(start, self._linear(self.node.operands[term.index]), factor)
+                slope += factor * step
+            else:
+                start = _sum(start, {term: factor})
+        if start.keys() - {None}:
+            return None
+        # The difference of the two sides is linear in the trip, so the outcome changes only where that passes zero.
+        gap, holds = start.get(None, 0), COMPARISONS[node.keyword("comparison_direction")]
+        crossing = max(0, -gap // slope) if slope else 0
+        stops = (trip for trip in (0, crossing, crossing + 1) if holds(np.sign(float(gap + slope * trip)), 0) != wanted)
+        return next(map(Trips, stops), None)
+
+    def _step(self, index: int) -> int | None:
+        """What each trip adds to an argument, if it is a counter."""
+        if index not in self._steps:
+            argument = self._body.arguments[index]
+            change = _sum(self._linear(self._body.results[index]), {argument: 1}, -1)
+            self._steps[index] = change.get(None, 0) if _is_integer(argument) and change.keys() <= {None} else None
+        return self._steps[index]
+
+    def _linear(self, value: Value) -> Linear:
+        if value not in self._forms:
+            self._forms[value] = self._expand(value) if _is_integer(value) else {value: 1}
+        return self._forms[value]
+
+    def _expand(self, value: Value) -> Linear:
+        if known := self.any_trip.get(value):
+            self._causes |= known.causes
+            return {None: int(known.array)}
+        node = value.node
+        if node is None or not all(map(_is_integer, node.operands)):
+            return {value: 1}
+        if node.name in (*IDENTITIES, "stablehlo.broadcast_in_dim", "stablehlo.reshape"):
+            return self._linear(node.operands[value.index])
+        if node.name == "stablehlo.convert" and value.type.bitwidth >= node.operands[0].type.bitwidth:
+            return self._linear(node.operands[0])
+        if node.name in ("stablehlo.add", "stablehlo.subtract"):
+            left, right = map(self._linear, node.operands)
+            return _sum(left, right, 1 if node.name == "stablehlo.add" else -1)
+        if node.name == "stablehlo.multiply":
+            left, right = sorted(map(self._linear, node.operands), key=lambda form: len(form.keys() - {None}))
+            if left.keys() <= {None}:
+                return _sum({}, right, left.get(None, 0))
+        return {value: 1}
+
+
+def _is_integer(value: Value) -> bool:
+    try:
+        return not value.type.shape and dtype_of(value.type).kind in "iu"
+    except NoValue:
+        return False
+
+
+def _sum(left: Linear, right: Linear, factor: int = 1) -> Linear:
+    terms = {term: left.get(term, 0) + factor * right.get(term, 0) for term in {**left, **right}}
+    return {term: multiple for term, multiple in terms.items() if multiple}

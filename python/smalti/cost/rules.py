@@ -1,0 +1,86 @@
+"""Users' cost rules, and the view of an op that they get."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Self, TypeAlias
+
+from jaxlib.mlir import ir
+
+from smalti.cost.records import Cost
+from smalti.framework import Rules
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """The type of an operand or a result. `dtype` is spelled as in MLIR: "bf16", "i32", "complex<f32>"."""
+
+    shape: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def of(cls, kind: ir.Type) -> Self:
+        """A tuple counts as its bytes, and a token as none."""
+        if isinstance(kind, ir.TupleType):
+            return cls((sum(cls.of(kind.get_type(index)).bytes for index in range(kind.num_types)),), "i8")
+        if not isinstance(kind, ir.ShapedType):
+            return cls((0,), "i8")
+        if not kind.has_static_shape:
+            raise ValueError(f"{kind} has a dynamic shape, and costs need static ones")
+        return cls(tuple(kind.shape), str(kind.element_type))
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @functools.cached_property
+    def bitwidth(self) -> int:
+        """In memory, where a boolean takes a byte."""
+        digits = re.search(r"\d+", self.dtype)
+        bits = int(digits[0]) if digits else 64
+        return 8 if bits == 1 else 2 * bits if self.dtype.startswith("complex") else bits
+
+    @functools.cached_property
+    def bytes(self) -> int:
+        return -(-self.size * self.bitwidth // 8)
+
+
+@dataclasses.dataclass(frozen=True)
+class OpInfo:
+    """One op of a StableHLO module. The `name` of a custom call is its target, and that of a composite its own."""
+
+    name: str
+    operands: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    op: ir.Operation
+
+    @classmethod
+    def of(cls, op: ir.Operation) -> Self:
+        operands, results = (tuple(Tensor.of(value.type) for value in values) for values in (op.operands, op.results))
+        return cls(rule_name(op), operands, results, op)
+
+
+CostRule: TypeAlias = Callable[[OpInfo], Any]
+
+COST_RULES: Rules[CostRule] = Rules("cost")
+"""Rules that come before the built-in ones. Each returns a `Cost` or a `pl.CostEstimate` for one run of the op."""
+
+_NAMED_BY = {"stablehlo.custom_call": "call_target_name", "stablehlo.composite": "name"}
+
+
+def rule_name(op: ir.Operation) -> str:
+    """The name under which a rule for this op is registered."""
+    attribute = _NAMED_BY.get(op.name)
+    return op.attributes[attribute].value if attribute else op.name
+
+
+def apply_rule(rule: Any, op: OpInfo) -> Cost:
+    """The cost that a user gave for `op`, as a record or as a function that returns one."""
+    given = rule(op) if callable(rule) else rule
+    if isinstance(given, Cost):
+        return Cost.of(given)
+    if not hasattr(given, "bytes_accessed"):
+        raise TypeError(f"the cost of {op.name!r} must be a smalti.cost.Cost or a pl.CostEstimate, not {given!r}")
+    return Cost(flops=given.flops, transcendentals=given.transcendentals, bytes_accessed=given.bytes_accessed)

@@ -1,0 +1,31 @@
+"""The matmul model that Triton shipped, with its units: work in 2^30 flops and traffic in MiB, over decimal rates."""
+
+from smalti.gpu.devices import MIB, Device
+from smalti.gpu.records import Blocking, Breakdown, Matmul
+
+_REREAD_FROM_DRAM = 0.2
+_L2_SPEEDUP = 4
+_STORE_EFFICIENCY = 0.6
+
+
+def predict(matmul: Matmul, blocking: Blocking, device: Device) -> Breakdown:
+    rows, columns = -(-matmul.m // blocking.block_m), -(-matmul.n // blocking.block_n)
+    ctas = matmul.batch * rows * columns * blocking.split_k
+    if not ctas:
+        return Breakdown("classic", 0.0, "launch")
+    m, n, k = max(matmul.m, blocking.block_m), max(matmul.n, blocking.block_n), matmul.k
+    size = matmul.batch * matmul.element_bytes
+
+    busy = min(1, ctas * min(blocking.num_warps, 4) / (4 * device.sms))
+    compute = 2 * matmul.batch * m * n * k / 2**30 / (device.peak_tflops(matmul.dtype) * busy)
+
+    rate = device.dram_gbps * (0.95 * min(1, ctas / 32) + 0.05 * min(max((ctas - 32) / 76, 0), 1))
+    first, again = (m + n) * k * size, (m * (columns - 1) + n * (rows - 1)) * k * size
+    from_dram, from_l2 = first + _REREAD_FROM_DRAM * again, (1 - _REREAD_FROM_DRAM) * again
+    load = (from_dram + from_l2 / _L2_SPEEDUP) / MIB / rate
+
+    written = m * n * (size * blocking.split_k + 2 * matmul.batch * (blocking.split_k > 1))
+    store = written / MIB / (_STORE_EFFICIENCY * rate)
+    bound = "compute" if compute >= max(load, store) else "DRAM"
+    total = max(compute, load) + store
+    return Breakdown("classic", total, bound, compute, load, store, 0, from_dram + written, from_l2, ctas)

@@ -1,0 +1,75 @@
+"""The GPUs that the models know. docs/gpu.md gives the source of each figure."""
+
+import dataclasses
+import re
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """One GPU, at its boost clock. Rates are dense, in 10^12 flops and 10^9 bytes a second.
+
+    Attributes:
+        capability: CUDA's compute capability.
+        tensor_tflops: The tensor cores on 16-bit floats.
+        simd_tflops: The CUDA cores on f32, with a multiply-add as two.
+        shared_memory_bytes: The most that one CTA can have.
+        f64_tflops: By default half of `simd_tflops`.
+        link_gbps: To other GPUs, in one direction.
+    """
+
+    name: str
+    capability: tuple[int, int]
+    sms: int
+    clock_ghz: float
+    tensor_tflops: float
+    simd_tflops: float
+    dram_gbps: float
+    l2_bytes: int
+    shared_memory_bytes: int
+    dram_bytes: float = float("inf")
+    f64_tflops: float | None = None
+    link_gbps: float = 16
+    warps_per_sm: int = 64
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not value > 0:
+                raise ValueError(f"{self.name}: {name} must be positive, not {value}")
+        if not isinstance(self.capability, tuple) or len(self.capability) != 2:
+            raise ValueError(f"{self.name}: the capability is a pair such as (8, 0), not {self.capability!r}")
+
+    def peak_tflops(self, dtype: str) -> float:
+        """For a matrix product. From capability 8 on, f32 goes through the tensor cores as TF32."""
+        if dtype == "f64":
+            return self.f64_tflops or self.simd_tflops / 2
+        if dtype in ("f32", "i32"):
+            return self.tensor_tflops / 2 if self.capability >= (8, 0) else self.simd_tflops
+        doubled_from = {"i8": (7, 5), "f8": (8, 9)}.get(dtype)
+        return self.tensor_tflops * (2 if doubled_from and self.capability >= doubled_from else 1)
+
+
+DEVICES = {
+    device.name: device
+    for device in (
+        Device("v100", (7, 0), 80, 1.53, 125, 15.7, 900, 6 * MIB, 96 * KIB, 32e9, None, 150),
+        Device("t4", (7, 5), 40, 1.59, 65, 8.1, 320, 4 * MIB, 64 * KIB, 16e9, 0.254, 16, warps_per_sm=32),
+        Device("a100", (8, 0), 108, 1.41, 312, 19.5, 2039, 40 * MIB, 163 * KIB, 80e9, 19.5, 300),
+        Device("h100", (9, 0), 132, 1.98, 989, 67, 3350, 50 * MIB, 227 * KIB, 80e9, 67, 450),
+        Device("h200", (9, 0), 132, 1.98, 989, 67, 4800, 50 * MIB, 227 * KIB, 141e9, 67, 450),
+        Device("b200", (10, 0), 148, 1.965, 2250, 74, 8000, 126 * MIB, 227 * KIB, 192e9, None, 900),
+    )
+}
+"""By name."""
+DEFAULT_DEVICE = "h100"
+
+
+def get_device(device: str | Device = DEFAULT_DEVICE) -> Device:
+    """The GPU of that name, which may be the driver's: "NVIDIA A100-SXM4-80GB" is the a100."""
+    if isinstance(device, Device):
+        return device
+    words = re.findall(r"[a-z0-9]+", device.lower()) if isinstance(device, str) else []
+    if name := next((word for word in words if word in DEVICES), None):
+        return DEVICES[name]
+    raise ValueError(f"unknown GPU {device!r}; pass one of {', '.join(DEVICES)}, or a smalti.gpu.Device")
