@@ -1,7 +1,11 @@
 """An open Mosaic TPU compiler and cost model."""
 
 import importlib
+import os
 from typing import Any
+
+# JAX quiets XLA's log in this way, which is too late when jaxlib has been loaded first.
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 # Importing JAX takes far longer than a run of `smalti-opt`, so each name loads its subpackage on first use.
 _HOMES = {
