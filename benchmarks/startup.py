@@ -15,7 +15,7 @@ import sysconfig
 from pathlib import Path
 
 KERNEL = str(Path(__file__).parents[1] / "examples" / "scale.mlir")
-RUNS = [[], ["--canonicalize", "--cse"], ["--infer-memref-layout"], ["--mosaic-pipeline"]]
+RUNS = [[], ["--canonicalize", "--cse"], ["--cost-annotate"], ["--mosaic-pipeline"]]
 LIST_MODULES = """
 import sys
 from smalti_tools.opt import main

@@ -1,5 +1,6 @@
 """Plugins from files and from installed packages, and the tables of rules that they extend."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import sys
 import pytest
 
 from smalti.framework import PassError, Pipeline, PluginError, Rules, load_plugin, parse_module
+from smalti.framework.entry_points import entry_points
 
 PLUGIN = """
 from smalti.framework import Pass
@@ -60,6 +62,12 @@ def test_an_installed_plugin_is_found(tmp_path):
     source = PLUGIN.format(name="theirs") + "    def run(self, op): print('ran on', op.name)"
     result = opt_with_installed_plugin(tmp_path, source, "--theirs")
     assert (result.returncode, result.stdout.splitlines()[0]) == (0, "ran on builtin.module")
+
+
+@pytest.mark.parametrize("group", ["smalti.passes", "console_scripts", "pytest11", "absent"])
+def test_entry_points_are_those_that_the_standard_library_finds(group):
+    found = importlib.metadata.entry_points(group=group)
+    assert sorted(entry_points(group)) == sorted((each.name, each.value.split()[0]) for each in found)
 
 
 def test_a_clash_with_a_built_in_pass_that_is_not_loaded_yet_is_an_error(tmp_path):

@@ -40,10 +40,11 @@ def frames(location: ir.Location) -> Iterator[SourceLine]:
 
 def source_line(location: ir.Location) -> SourceLine | None:
     """The innermost frame outside JAX's core and smalti, if the location has one."""
-    for frame in frames(location):
-        if not frame.file.startswith(_SMALTI) and not _JAX_CORE.search(frame.file):
-            return frame
-    return None
+    return next((frame for frame in frames(location) if is_users(frame.file)), None)
+
+
+def is_users(file: str) -> bool:
+    return not file.startswith(_SMALTI) and not _JAX_CORE.search(file)
 
 
 def source_text(file: str) -> list[str]:

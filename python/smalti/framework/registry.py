@@ -2,7 +2,6 @@
 
 import difflib
 import importlib
-import importlib.metadata
 import importlib.util
 import os
 import pkgutil
@@ -14,6 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from smalti.framework.entry_points import entry_points
 from smalti.framework.syntax import NAME
 
 ENTRY_POINT_GROUP = "smalti.passes"
@@ -103,15 +103,15 @@ def load_installed_plugins() -> None:
     if _installed_plugins_loaded:
         return
     with _loading:
-        for entry_point in importlib.metadata.entry_points(group=ENTRY_POINT_GROUP):
-            if entry_point.value in _entry_points_seen:
+        for name, target in entry_points(ENTRY_POINT_GROUP):
+            if target in _entry_points_seen:
                 continue
-            _entry_points_seen.add(entry_point.value)
+            _entry_points_seen.add(target)
             try:
-                entry_point.load()
+                pkgutil.resolve_name(target if ":" in target else f"{target}:")
             except Exception as error:
-                _entry_points_seen.remove(entry_point.value)
-                raise _cannot_load(f"{entry_point.name} ({entry_point.value})", error) from error
+                _entry_points_seen.remove(target)
+                raise _cannot_load(f"{name} ({target})", error) from error
         _installed_plugins_loaded = True
 
 

@@ -1,5 +1,19 @@
 """`smalti-opt`: runs passes on MLIR files, as mlir-opt does."""
 
-from smalti_tools.opt.driver import main
+import gc
+import sys
+from collections.abc import Sequence
 
 __all__ = ["main"]
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    """Without `words` this is the whole process, which need not look for garbage while it starts or as it ends."""
+    if words is None:
+        gc.set_threshold(200_000)
+    from smalti_tools.opt.driver import run
+
+    status = run(sys.argv[1:] if words is None else words)
+    if words is None:
+        gc.freeze()
+    return status

@@ -30,8 +30,8 @@ from smalti_tools.opt.reproducer import Reproducer, split_reproducer
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$|^// -----// IR Dump .*$", re.M)
 
 
-def main(words: Sequence[str] | None = None) -> int:
-    return exit_status("smalti-opt", lambda: _run(parse_arguments(sys.argv[1:] if words is None else words)))
+def run(words: Sequence[str]) -> int:
+    return exit_status("smalti-opt", lambda: _run(parse_arguments(words)))
 
 
 def _run(arguments: argparse.Namespace) -> int:

@@ -1,0 +1,39 @@
+"""Finds the entry points of installed packages.
+
+`importlib.metadata` does the same, but importing and asking it takes a sixth of a whole run of `smalti-opt`.
+"""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+
+_ENTRY = re.compile(r"^\s*([^\s#;=][^=\n]*?)\s*=\s*([\w.]+(?::[\w.]+)?)", re.M)
+
+
+def entry_points(group: str) -> Iterator[tuple[str, str]]:
+    """The name and the `module` or `module:attribute` of each. As for imports, the first copy of a package wins."""
+    section = re.compile(rf"^\[{re.escape(group)}\]\s*$(.*?)(?=^\[|\Z)", re.M | re.S)
+    seen = set()
+    for folder in sys.path:
+        for name in sorted(os.listdir(folder or ".")) if _can_list(folder or ".") else ():
+            stem, extension = os.path.splitext(name)
+            if extension not in (".dist-info", ".egg-info"):
+                continue
+            package = re.sub(r"[._]+", "_", stem.partition("-")[0].lower())
+            if package not in seen:
+                seen.add(package)
+                for body in section.findall(_read(os.path.join(folder, name, "entry_points.txt"))):
+                    yield from _ENTRY.findall(body)
+
+
+def _can_list(folder: str) -> bool:
+    return os.path.isdir(folder) and os.access(folder, os.R_OK)
+
+
+def _read(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
