@@ -11,6 +11,8 @@ from typing import Any
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
+from smalti.compat.operand_types import retype_call, retype_refs
+
 __all__ = [
     "Kernel",
     "backend_config",
@@ -98,9 +100,11 @@ def read_kernel(call: ir.Operation) -> Kernel:
 def write_kernel(kernel: Kernel) -> None:
     """Stores the kernel's module in its call again, in the same version. A lowered one skips the layout passes."""
     fields = kernel.config["custom_call_config"] | {"serialization_format": 1}
-    fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
     if is_lowered(kernel.module):
         fields.pop("needs_layout_passes", None)
+        retype_refs(kernel.module)
+        retype_call(kernel.call)
+    fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
     text = json.dumps(kernel.config | {"custom_call_config": fields})
     kernel.call.attributes["backend_config"] = ir.StringAttr.get(text, kernel.call.context)
 

@@ -17,6 +17,7 @@ import jax
 from jaxlib.mlir import ir
 
 from smalti.compat.custom_call import copy_module, deserialize, is_lowered, serialize
+from smalti.compat.operand_types import retype_call, retype_refs
 from smalti.compat.versions import check_jax_version, libtpu_serde_version
 from smalti.framework import new_context
 from smalti.targets import TARGETS, Target
@@ -89,16 +90,18 @@ class KernelCall:
         The module is stored as JAX would store it: in a version that the back end knows, and perhaps without its source
         locations. With `for_reading` it is stored in the newest version, with them.
         """
-        version = tpu_custom_call.get_ir_version(self.ctx)
+        version, lowered = tpu_custom_call.get_ir_version(self.ctx), is_lowered(self.module)
+        if lowered:
+            changes["needs_layout_passes"] = False
+            retype_refs(self.module)
         if for_reading:
             stored = _stored_fields(serialize(self.module))
         else:
             stored = _store_as_jax_does(self.module, version or libtpu_serde_version(), self.ctx)
-        if is_lowered(self.module):
-            changes["needs_layout_passes"] = False
         # JAX downgrades a body whose version is not the one that it wants.
         config = dataclasses.replace(self.config, lowered_module_asm_version=version, **stored, **changes)
-        return tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
+        results = tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
+        return retype_call(results.owner.operation) if lowered else results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -213,21 +216,20 @@ def _take_pallas_kernel(
     return active.lower_kernel(KernelCall(ctx, operands, copy_module(module, new_context()), config, params))
 
 
+class _OurConfig(tpu_custom_call.CustomCallBackendConfig):
+    """Tells the kernels of `package` from those of JAX's own `as_tpu_kernel`."""
+
+
 def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params: Any) -> Sequence[ir.Value]:
     """The rule for `tpu_custom_call`, the primitive that `as_tpu_kernel` binds."""
     active, on_tpu = current(), "tpu" in (ctx.platforms or ctx.module_context.platforms)
-    if active is not None and (on_tpu or active.everywhere):
-        module, _ = deserialize(config.lowered_module_asm, new_context(), getattr(config, "debug_locations", None))
-        return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
-    if not on_tpu:
+    if not on_tpu and not (active and active.everywhere):
         raise NotImplementedError("a Mosaic kernel needs a TPU; smalti.interpret runs it without one")
-    if (
-        config.lowered_module_asm_version is None
-        and tpu_custom_call.get_ir_version(ctx) is None
-        and libtpu_serde_version()
-    ):
-        config = config.downgrade_lowered_module_asm(libtpu_serde_version())
-    return tpu_custom_call._tpu_custom_call_lowering(ctx, *operands, config=config, **params)
+    if active is None and not isinstance(config, _OurConfig):
+        return tpu_custom_call._tpu_custom_call_lowering(ctx, *operands, config=config, **params)
+    module, _ = deserialize(config.lowered_module_asm, new_context(), getattr(config, "debug_locations", None))
+    call = KernelCall(ctx, operands, module, config, params)
+    return call.emit() if active is None else active.lower_kernel(call)
 
 
 def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> None:
@@ -260,7 +262,7 @@ def package(module: ir.Module, out_type: Any, *, has_communication: bool | None,
     effect = effects.SIDE_EFFECTING if options.pop("has_side_effects") else effects.PURE
     config = tpu_custom_call._lower_to_custom_call_config(module, serialization_format=1, **options)
     config = dataclasses.replace(
-        config,
+        _OurConfig(**{field.name: getattr(config, field.name) for field in dataclasses.fields(config)}),
         **_stored_fields(serialize(module)),
         has_communication=config.has_communication if has_communication is None else has_communication,
         needs_layout_passes=config.needs_layout_passes and not is_lowered(module),

@@ -1,6 +1,7 @@
 """Adds to Pallas's TensorCore lowering while an interceptor is active, and only then."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -15,8 +16,10 @@ from smalti.compat.interception import current, wrap
 # isort: split
 from jax._src import core
 from jax._src.pallas import pallas_call
+from jax._src.pallas.core import Squeezed
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
+from jax._src.state.indexing import NDIndexer
 from jax._src.state.types import TransformedRef
 
 __all__ = ["Use", "fills", "view"]
@@ -87,6 +90,30 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
 
     return register
 
+
+def _squeezed(ref: Any, aval: Any, block_shape: Any) -> tuple[Any, Any]:
+    """A block keeps its squeezed dimensions until it is indexed, which Pallas's other uses of a ref overlook."""
+    if not isinstance(block_shape, tuple) or not any(isinstance(size, Squeezed) for size in block_shape):
+        return ref, block_shape
+    return lowering._slice_memref(ref, NDIndexer.make_trivial_indexer(aval.shape), aval, block_shape)
+
+
+def _view_squeezed(original: Callable[..., Any], _: Any, ref: ir.Value, transform: Any, aval: Any, shape: Any) -> Any:
+    ref, shape = _squeezed(ref, aval, shape)
+    return original(ref, transform, aval, shape)
+
+
+def _copy_squeezed(theirs: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+    whole = [leaf for leaf in params["tree"].unflatten(range(len(operands))) if isinstance(leaf, int)]
+    refs, shapes = list(operands), list(ctx.block_shapes)
+    for index in whole:
+        refs[index], shapes[index] = _squeezed(refs[index], ctx.avals_in[index], shapes[index])
+    return theirs(ctx.replace(block_shapes=shapes), *refs, **params)
+
+
+for _name in ("_bitcast_memref", "_reshape_memref"):
+    wrap(lowering, _name)(functools.partial(_view_squeezed, getattr(lowering, _name)))
+_Rules.ours.update(dma_start=_copy_squeezed, dma_wait=_copy_squeezed)
 
 _constant_p = Primitive("smalti_constant")
 _constant_p.def_abstract_eval(lambda *, words, shape, dtype: core.ShapedArray(shape, dtype))

@@ -45,7 +45,10 @@ def as_tpu_kernel(
         Pipeline.parse("hlo-to-mosaic").run(module)
     leaves, structure = jax.tree.flatten(out_type)
     aliases = tuple(dict(input_output_aliases).items())
-    name, operand_count = _signature(module, len(leaves))
+    function = _kernel_function(module)
+    if "tpu.core_type" not in function.attributes:  # The back end finds the kernel by it.
+        function.attributes["tpu.core_type"] = ir.Attribute.parse("#tpu.core_type<tc>", module.context)
+    name, operand_count = _signature(function, len(leaves))
     for operand, result in aliases:
         if operand not in range(operand_count) or result not in range(len(leaves)):
             raise ValueError(f"cannot alias operand {operand} of {operand_count} to result {result} of {len(leaves)}")
@@ -76,13 +79,17 @@ def as_tpu_kernel(
     return jax.jit(kernel)
 
 
-def _signature(module: ir.Module, result_count: int) -> tuple[str, int]:
-    """The kernel function's name, and the number of operands of a call."""
+def _kernel_function(module: ir.Module) -> ir.OpView:
     functions = [op for op in module.body.operations if op.operation.name == "func.func"]
     kernels = [op for op in functions if not ir.FunctionType(op.attributes["function_type"].value).results]
     if not kernels:
         raise ValueError("the module has no kernel, which is a func.func without results")
-    attributes = kernels[0].attributes
+    return next((op for op in kernels if "tpu.core_type" in op.attributes), kernels[0])
+
+
+def _signature(function: ir.OpView, result_count: int) -> tuple[str, int]:
+    """The kernel function's name, and the number of operands of a call."""
+    attributes = function.attributes
     name, arguments = attributes["sym_name"].value, ir.FunctionType(attributes["function_type"].value).inputs
     grid = list(attributes["iteration_bounds"]) if "iteration_bounds" in attributes else []
     scratch = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0

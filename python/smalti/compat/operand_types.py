@@ -1,0 +1,73 @@
+"""Passes off the floating-point types that libtpu refuses as a kernel's arguments as integers of the same width.
+
+A lowered kernel moves such elements as bits and converts them with integer arithmetic, so only the types of its refs
+and of its call have to change. Does not import JAX.
+"""
+
+from jaxlib.mlir import ir
+
+__all__ = ["retype_call", "retype_refs"]
+
+# By every supported libtpu. The one that goes with JAX 0.10.2 refuses f16.
+_ACCEPTED = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f8E8M0FNU", "f4E2M1FN"}
+
+
+def retype_refs(module: ir.Module) -> None:
+    """Gives each ref of a refused type an integer type. Kernels without such an argument are not walked."""
+    for function in module.body.operations:
+        if function.operation.name != "func.func" or not any(_is_refused(value.type) for value in function.arguments):
+            continue
+        with module.context:
+            function.operation.walk(_retype_op)
+            signature = ir.FunctionType.get([value.type for value in function.arguments], function.type.results)
+            function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def retype_call(call: ir.Operation) -> list[ir.Value]:
+    """Bitcasts such operands and results of a `tpu_custom_call`. Returns the results, with the types that they had."""
+    with call.context, call.location:
+        for index, operand in enumerate(call.operands):
+            if _is_refused(operand.type):
+                call.operands[index] = _cast(operand, _as_integers(operand.type), ir.InsertionPoint(call))
+        return [_retype_result(result) if _is_refused(result.type) else result for result in call.results]
+
+
+def _is_refused(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.MemRefType | ir.RankedTensorType) and _is_refused_scalar(type_.element_type)
+
+
+def _is_refused_scalar(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.FloatType) and str(type_) not in _ACCEPTED
+
+
+def _as_integers(type_: ir.Type) -> ir.Type:
+    element = ir.IntegerType.get_signless(type_.element_type.width)
+    if isinstance(type_, ir.MemRefType):
+        return ir.MemRefType.get(type_.shape, element, type_.layout, type_.memory_space)
+    return ir.RankedTensorType.get(type_.shape, element)
+
+
+def _cast(value: ir.Value, type_: ir.Type, place: ir.InsertionPoint) -> ir.Value:
+    name = "stablehlo.bitcast_convert" if isinstance(type_, ir.RankedTensorType) else "arith.bitcast"
+    return ir.Operation.create(name, [type_], [value], ip=place).result
+
+
+def _retype_result(result: ir.Value) -> ir.Value:
+    old = result.type
+    result.set_type(ir.IntegerType.get_signless(old.width) if isinstance(old, ir.FloatType) else _as_integers(old))
+    restored = _cast(result, old, ir.InsertionPoint.after(result.owner))
+    result.replace_all_uses_except(restored, restored.owner.operation)
+    return restored
+
+
+def _retype_op(op: ir.Operation) -> ir.WalkResult:
+    with op.location:
+        for value in (*op.results, *(value for region in op.regions for block in region for value in block.arguments)):
+            if _is_refused(value.type):
+                value.set_type(_as_integers(value.type))
+        if op.name == "memref.load" and _is_refused_scalar(op.result.type):
+            _retype_result(op.result)
+        elif op.name == "memref.store" and _is_refused_scalar(op.operands[0].type):
+            word = ir.IntegerType.get_signless(op.operands[0].type.width)
+            op.operands[0] = _cast(op.operands[0], word, ir.InsertionPoint(op))
+    return ir.WalkResult.ADVANCE
