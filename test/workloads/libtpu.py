@@ -143,12 +143,12 @@ def _work() -> None:
     os.dup2(2, 1)  # Nothing that a library prints may be taken for a result.
     if job.through == "google":
         serialize_for_installed_libtpu()
-    device = topologies.get_topology_desc(MACHINES[job.chip][0], "tpu").devices[0]
-    mesh = jax.sharding.Mesh([device], ("chip",))
-    sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
+    devices = topologies.get_topology_desc(MACHINES[job.chip][0], "tpu").devices
     cases, folders = importlib.import_module(job.suite).CASES, [Path(job.scratch, name) for name in ("llo", "mosaic")]
     for name in map(json.loads, sys.stdin):
         case = cases[name]()
+        mesh = jax.sharding.Mesh(devices[: getattr(case, "devices", 1)], ("chip",))
+        sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=sharding) for arg in case.args]
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
@@ -185,7 +185,7 @@ def _vmem_bytes(hlo: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Prints a line of JSON for each case. Fails if one does not compile.")
-    parser.add_argument("suite", choices=["kernels", "probes", "reports"])
+    parser.add_argument("suite", choices=["kernels", "probes", "reports", "features", "shipped"])
     parser.add_argument("--chip", choices=MACHINES, default="v5e")
     parser.add_argument("--through", choices=["smalti", "google"], default="smalti")
     parser.add_argument("--only", nargs="+", metavar="CASE")
