@@ -32,6 +32,7 @@ def annotate_kernel(
     trips: Mapping[str, int] | None = None,
     vmem_limit_bytes: int | None = None,
     annotate_ops: bool = True,
+    layouts: bool = True,
 ) -> KernelCost:
     """Costs one call of the kernel in `module`, which may be as Pallas made it, have layouts, or be lowered.
 
