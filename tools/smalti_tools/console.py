@@ -85,6 +85,12 @@ def write_output(path: str, content: bytes) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
 
 
+def write_json(path: str, content: object) -> None:
+    import json
+
+    write_output(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
+
+
 def _replace(file: Path, content: bytes) -> None:
     draft = file.with_name(f".smalti-{os.getpid()}.tmp")
     try:

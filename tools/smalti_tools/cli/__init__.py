@@ -1,6 +1,7 @@
 """`smalti`: reports on, runs and tunes a JAX function or a .mlir file."""
 
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,8 @@ __all__ = ["main"]
 def main(words: Sequence[str] | None = None) -> int:
     def command() -> int:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)
+        # Otherwise an installed libtpu would look for a chip, and take it from whoever is using it.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
         # Each command has a module, imported only now: some load JAX, which takes a second.
         importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").main(arguments)
         return 0

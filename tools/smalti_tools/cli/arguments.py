@@ -1,7 +1,9 @@
 """The command line of `smalti`."""
 
 import argparse
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from smalti.framework import load_plugin
 from smalti.framework.options import suggestion
@@ -53,6 +55,10 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         hint = suggestion(unknown[0].partition("=")[0], flags)
         raise UsageError(f"{name} does not take '{unknown[0]}'{hint} (see smalti {name} --help)")
     arguments.command = name
+    if name == "report":
+        arguments.target = arguments.target or [DEFAULT_TARGET]
+        if arguments.json is not None and arguments.json == arguments.html:
+            raise UsageError("--json and --html cannot write to the same place")
     for plugin in getattr(arguments, "load_pass_plugin", ()):
         load_plugin(plugin)
     return arguments
@@ -73,11 +79,18 @@ def _program(parser: argparse.ArgumentParser, what: str) -> None:
 
 
 def _target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-t", "--target", default=DEFAULT_TARGET, help=f"{', '.join(TARGETS)} (default: %(default)s)")
+    names = f"{', '.join(TARGETS)} (default: %(default)s)"
+    parser.add_argument("-t", "--target", type=_known, default=DEFAULT_TARGET, help=names)
 
 
-def _pipeline(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
+def _trips(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--trips",
+        action="append",
+        default=[],
+        metavar="[FILE:LINE=]COUNT",
+        help="the trip count of one loop that the report calls unknown, or of them all",
+    )
 
 
 def _report(parser: argparse.ArgumentParser) -> None:
@@ -87,20 +100,36 @@ def _report(parser: argparse.ArgumentParser) -> None:
         "-t",
         "--target",
         action="extend",
-        type=lambda names: list(TARGETS) if names == "all" else names.split(","),
+        type=_targets,
         metavar="NAME,...",
         help=f"one or more of {', '.join(TARGETS)}, or all, or a GPU from `smalti targets` (default: {DEFAULT_TARGET})",
     )
     add("--lines", type=_count, default=8, metavar="N", help="how many source lines to list (default: %(default)s)")
-    add("--json", nargs="?", const="-", metavar="FILE", help="write the figures as JSON (default: to stdout)")
-    add("--html", nargs="?", const="report.html", metavar="FILE", help="write a page (default: report.html)")
+    add(
+        "--json",
+        nargs="?",
+        type=_output,
+        const="-",
+        metavar="FILE",
+        help="write the figures as JSON (default: to stdout)",
+    )
+    add(
+        "--html",
+        nargs="?",
+        type=_output,
+        const="report.html",
+        metavar="FILE",
+        help="write a page (default: report.html)",
+    )
+    add("--dump-to", type=Path, metavar="FOLDER", help="write each kernel's IR after each pass")
+    _trips(parser)
 
 
 def _run(parser: argparse.ArgumentParser) -> None:
-    _program(parser, "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)")
+    _program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
     _target(parser)
-    _pipeline(parser)
     add = parser.add_argument
+    add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
     add("--checks", action="store_true", help="stop at out-of-bounds accesses, uninitialised memory, races and more")
     add("--no-lowering", action="store_true", help="run kernels as Pallas made them, which is quicker to start")
     add("--seed", type=_count, default=0, help="for the arrays that are given as shapes (default: %(default)s)")
@@ -114,8 +143,16 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     _target(parser)
     add = parser.add_argument
     add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and its candidates")
+    _trips(parser)
     add("--top", type=_count, default=10, metavar="N", help="how many configurations to list (default: %(default)s)")
-    add("--json", nargs="?", const="-", metavar="FILE", help="write the ranking as JSON (default: to stdout)")
+    add(
+        "--json",
+        nargs="?",
+        type=_output,
+        const="-",
+        metavar="FILE",
+        help="write the ranking as JSON (default: to stdout)",
+    )
 
 
 def _explain_layout(parser: argparse.ArgumentParser) -> None:
@@ -128,3 +165,22 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _known(text: str, names: Collection[str] = TARGETS) -> str:
+    if (name := text.strip().lower()) not in names:
+        raise UsageError(f"unknown target '{text}'{suggestion(name, names)} (there are {', '.join(names)})")
+    return name
+
+
+def _targets(text: str) -> list[str]:
+    from smalti.gpu import DEVICES
+
+    return list(TARGETS) if text == "all" else [_known(name, [*TARGETS, *DEVICES]) for name in text.split(",")]
+
+
+def _output(path: str) -> str:
+    """The flag's file name is optional, so a word that was meant for something else can end up as one."""
+    if re.search(r"^$|^\w+\[|\.(py|mlir|npy)$|\.py:", path):
+        raise argparse.ArgumentTypeError(f"took '{path}' as the file to write; put the flag last, or name a file")
+    return path

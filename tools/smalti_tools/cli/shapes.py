@@ -107,6 +107,14 @@ def parse_candidates(text: str) -> list[Any]:
     return [parse_value(item) for item in _joined(text.split(","), ",") if item.strip()]
 
 
+def parse_trips(words: list[str]) -> dict[str, int] | int | None:
+    entries = [word.rpartition("=") for word in words]
+    if not all(count.isdecimal() for _, _, count in entries) or (len(entries) > 1 and not all(e[0] for e in entries)):
+        raise UsageError("--trips takes one COUNT for all unknown loops, or FILE:LINE=COUNT for each")
+    trips = {key: int(count) for key, _, count in entries}
+    return trips.get("", trips or None)
+
+
 def _joined(pieces: Sequence[str], separator: str = " ") -> Iterator[str]:
     """Puts together again what was split inside brackets, as a shell splits f32[8, 128]."""
     pending: list[str] = []
@@ -128,7 +136,9 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
         raise UsageError(f"{shape} takes one number or {count}, not {text[:60]!r}")
     assert shape.dtype is not None
     if is_integer(shape.dtype):
-        limits = (0, 1) if shape.dtype == bool else (ml_dtypes.iinfo(shape.dtype).min, ml_dtypes.iinfo(shape.dtype).max)
+        limits = (
+            (0, 1) if shape.dtype.kind == "b" else (ml_dtypes.iinfo(shape.dtype).min, ml_dtypes.iinfo(shape.dtype).max)
+        )
     else:
         limits = -float(ml_dtypes.finfo(shape.dtype).max), float(ml_dtypes.finfo(shape.dtype).max)
     for value in values:
@@ -139,7 +149,7 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
 
 
 def is_integer(dtype: np.dtype) -> bool:
-    return "int" in dtype.name or dtype == bool
+    return "int" in dtype.name or dtype.kind == "b"
 
 
 def _load(path: str) -> np.ndarray:

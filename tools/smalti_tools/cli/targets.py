@@ -2,32 +2,34 @@
 
 import argparse
 import dataclasses
-import json
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
+from smalti.gpu import DEVICES
+from smalti.report.terminal import figure, table
 from smalti.targets import DEFAULT_TARGET, TARGETS
+from smalti_tools.console import write_json
 
 
 def main(arguments: argparse.Namespace) -> None:
     if arguments.json:
-        print(json.dumps({name: dataclasses.asdict(chip) for name, chip in TARGETS.items()}, indent=2))
+        families = {"tpus": TARGETS, "gpus": DEVICES}
+        chips = {key: [dataclasses.asdict(chip) for chip in some.values()] for key, some in families.items()}
+        write_json("-", {"schema": "smalti-targets", "version": 1, **chips})
         return
-    table = Table("TPU", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for heading in ("Cores", "bf16\nTFLOP/s", "int8\nTOP/s", "HBM\nGB", "HBM\nGB/s", "VMEM\nMiB", "Kernel's\nMiB"):
-        table.add_column(heading, justify="right")
+    headings = "cores", "bf16\nTFLOP/s", "int8\nTOP/s", "HBM\nGB", "HBM\nGB/s", "VMEM\nMiB", "kernel's\nlimit, MiB"
+    tpus = table("TPU", *map(figure, headings))
     for name, chip in TARGETS.items():
-        figures = (
-            chip.cores,
-            chip.bf16_flops_per_second / 1e12,
-            chip.int8_flops_per_second / 1e12,
-            chip.hbm_bytes / 1e9,
-            chip.hbm_bytes_per_second / 1e9,
-            chip.vmem_bytes >> 20,
-            chip.scoped_vmem_bytes >> 20,
-        )
+        rates = chip.bf16_flops_per_second / 1e12, chip.int8_flops_per_second / 1e12
+        memory = chip.hbm_bytes / 1e9, chip.hbm_bytes_per_second / 1e9, chip.vmem_bytes >> 20
         label = f"{name} (default)" if name == DEFAULT_TARGET else name
-        table.add_row(label, *(f"{figure:.0f}" if figure else "-" for figure in figures))
-    Console().print(table)
+        tpus.add_row(label, *map(_whole, (chip.cores, *rates, *memory, chip.scoped_vmem_bytes >> 20)))
+    gpus = table("GPU\n(report only)", *map(figure, ("SMs", "16-bit\nTFLOP/s", "DRAM\nGB", "DRAM\nGB/s", "L2\nMiB")))
+    for name, device in DEVICES.items():
+        memory = device.dram_bytes / 1e9, device.dram_gbps, device.l2_bytes >> 20
+        gpus.add_row(name, *map(_whole, (device.sms, device.tensor_tflops, *memory)))
+    Console().print(tpus, "", gpus)
+
+
+def _whole(number: float) -> str:
+    return f"{number:.0f}" if number else "-"

@@ -1,0 +1,51 @@
+"""What a report holds."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from rich.console import Console, RenderableType
+
+from smalti.cost import Estimate
+from smalti.report.lowering import Lowering
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    """One program's estimates, one for each target. A notebook shows it as the page."""
+
+    name: str
+    estimates: tuple[Estimate, ...]
+    lowerings: Mapping[str, tuple[Lowering, ...]] = dataclasses.field(default_factory=dict, repr=False)
+    """By target, one for each of the estimate's kernels."""
+
+    def lowerings_for(self, estimate: Estimate) -> list[Lowering]:
+        return list(self.lowerings.get(estimate.target) or [Lowering()] * len(estimate.kernels))
+
+    def show(self, lines: int = 8) -> None:
+        """Prints the verdict, and that many of the dearest source lines."""
+        from smalti.report.terminal import render
+
+        Console().print(render(self, lines))
+
+    def to_json(self) -> dict[str, Any]:
+        """The figures, in the versioned schema of docs/report-json.md."""
+        from smalti.report.schema import as_json
+
+        return as_json(self)
+
+    def to_html(self) -> str:
+        """A whole page, which loads nothing and runs no script."""
+        from smalti.report.page import render
+
+        return render(self, "page.html")
+
+    def __rich__(self) -> RenderableType:
+        from smalti.report.terminal import render
+
+        return render(self, 8)
+
+    def _repr_html_(self) -> str:
+        from smalti.report.page import render
+
+        return render(self, "fragment.html")

@@ -1,0 +1,68 @@
+"""A report as JSON. Each field is listed here and in docs/report-json.md, so that a change to a record stays inside.
+
+Adding a field keeps the version. Removing one, or changing what it means, raises it.
+"""
+
+from typing import Any
+
+from smalti.cost import Cost, Estimate, KernelCost, LineCost
+from smalti.report.lowering import Lowering
+from smalti.report.peaks import Peaks, peaks_of
+from smalti.report.records import Report
+
+VERSION = 1
+
+Json = dict[str, Any]
+
+
+def as_json(report: Report) -> Json:
+    targets = [_estimate(estimate, report.lowerings_for(estimate)) for estimate in report.estimates]
+    return {"schema": "smalti-report", "version": VERSION, "name": report.name, "targets": targets}
+
+
+def _estimate(estimate: Estimate, lowerings: list[Lowering]) -> Json:
+    peaks = peaks_of(estimate.target)
+    return {
+        "target": estimate.target,
+        **_whole(estimate, peaks),
+        **_fields(estimate, "unfused_bytes peak_hbm_bytes devices per_device"),
+        "ici_bytes": dict(estimate.ici_bytes),
+        "ici_latency": dict(estimate.ici_latency),
+        "kernels": [_kernel(*pair, peaks) for pair in zip(estimate.kernels, lowerings, strict=True)],
+    }
+
+
+def _kernel(kernel: KernelCost, lowering: Lowering, peaks: Peaks) -> Json:
+    return {
+        **_fields(kernel, "name file line calls grid"),
+        **_whole(kernel, peaks),
+        **_fields(kernel, "vmem_limit_bytes fits"),
+        "vmem": [_fields(buffer, "name kind shape dtype copies bytes") for buffer in kernel.vmem],
+        "relayouts": [_line(line) for line in kernel.relayouts],
+        "remarks": [_fields(remark, "severity message file line") for remark in lowering.remarks],
+    }
+
+
+def _whole(cost: Estimate | KernelCost, peaks: Peaks) -> Json:
+    return {
+        **_cost(cost),
+        "share_of_peak_flops": peaks.flops_share(cost),
+        "share_of_peak_bandwidth": peaks.bandwidth_share(cost),
+        **_fields(cost, "vmem_bytes notes"),
+        "lines": [_line(line) for line in cost.lines],
+        "unknowns": [_fields(unknown, "kind key message file line") for unknown in cost.unknowns],
+    }
+
+
+def _line(line: LineCost) -> Json:
+    return _fields(line, "file line ops") | _cost(line)
+
+
+def _cost(cost: Cost) -> Json:
+    figures = _fields(cost, "seconds bound flops matmul_flops transcendentals bytes_accessed")
+    return figures | {"unit_seconds": dict(cost.unit_seconds), "work": dict(cost.work)}
+
+
+def _fields(record: object, names: str) -> Json:
+    values = {name: getattr(record, name) for name in names.split()}
+    return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

@@ -1,0 +1,155 @@
+"""The program that a command works on: a Python function with its arrays, or an MLIR module."""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import importlib.util
+import inspect
+import linecache
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.framework import CompileError, parse_module
+from smalti.framework.locations import is_users
+from smalti.framework.options import suggestion
+from smalti_tools.cli.shapes import Shape, parse_arrays, parse_assignments, parse_value
+from smalti_tools.console import UsageError, input_name, read_input
+
+_MAX_MESSAGE_LINES = 8
+
+
+def names_function(program: str) -> bool:
+    return program.endswith(".py") or (":" in program and not os.path.exists(program))
+
+
+def load_program(arguments: argparse.Namespace) -> Callable[..., Any] | ir.Module:
+    """A function has what --set gives it bound already."""
+    if names_function(arguments.program):
+        return bind(load_function(arguments.program), settings(arguments))
+    if arguments.set:
+        raise UsageError(f"--set is for a Python function, and {arguments.program} is a module")
+    data, name = read_input(arguments.program), input_name(arguments.program)
+    if arguments.program == "-":
+        linecache.cache[name] = len(data), None, data.decode("utf-8-sig", "replace").split("\n"), name
+    return parse_module(data, name=name)
+
+
+def settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: parse_value(text) for name, text in parse_assignments("--set", arguments.set).items()}
+
+
+def bind(function: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
+    if not keywords:
+        return function
+    bound: Any = functools.partial(function, **keywords)
+    bound.__name__ = getattr(function, "__name__", "function")
+    return bound
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """`file.py:name` or `package.module:name`. The name may have dots."""
+    home, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+    found: Any = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
+    for part in name.split("."):
+        if not hasattr(found, part):
+            own = [key for key, value in vars(found).items() if getattr(value, "__module__", 0) == found.__name__]
+            problem = f"{home} has no '{name}'{suggestion(part, own)}" if name else f"name a function: {home}:NAME"
+            raise UsageError(f"{problem} (it defines {', '.join(own[:12]) or 'no function'})")
+        found = getattr(found, part)
+    if not callable(found):
+        raise UsageError(f"{reference} is not a function")
+    return found
+
+
+def arrays_for(function: Callable[..., Any], words: list[str]) -> list[Shape | np.ndarray]:
+    """Parses the arrays, and checks that the function takes that many."""
+    arrays = parse_arrays(words)
+    for array in arrays:
+        if isinstance(array, Shape) and (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
+            raise UsageError(f"JAX would make {array} a {Shape(array.sizes, narrowed)}, unless JAX_ENABLE_X64=1 is set")
+    original, keywords = (
+        (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
+    )
+    try:
+        signature = inspect.signature(original)
+    except ValueError:  # It is written in C.
+        return arrays
+    try:
+        signature.bind(*getattr(function, "args", ()), *arrays, **keywords)
+    except TypeError as error:
+        name = getattr(function, "__name__", "the function")
+        hint = next((suggestion(key, signature.parameters) for key in keywords if key not in signature.parameters), "")
+        advice = hint or "; give a shape such as 'f32[8,128]' for each array, and --set NAME=VALUE for the rest"
+        raise UsageError(f"{name}({', '.join(signature.parameters)}): {error}{advice}") from None
+    return arrays
+
+
+def abstract(arrays: list[Shape | np.ndarray]) -> list[Any]:
+    return [jax.ShapeDtypeStruct(each.sizes, each.dtype) if isinstance(each, Shape) else each for each in arrays]
+
+
+@contextlib.contextmanager
+def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False) -> Iterator[None]:
+    """Makes an exception a short message at the user's line, and keeps what their code prints out of our output."""
+    try:
+        with contextlib.redirect_stdout(sys.stdout if prints_to_stdout else sys.stderr):
+            yield
+    except (UsageError, CompileError, BrokenPipeError):
+        raise
+    except (Exception, SystemExit) as error:
+        if arguments.traceback:
+            traceback.print_exception(error)
+        raise UsageError(_describe(error) + ("" if arguments.traceback else " (--traceback shows more)")) from None
+
+
+def _describe(error: BaseException) -> str:
+    frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
+    frames = [(file, line) for file, line in frames if is_users(file) and not _is_library(file)]
+    where = "{}:{}: ".format(*frames[-1]) if frames else ""
+    lines = str(error).strip().split("\n")
+    return f"{where}{type(error).__name__}: " + "\n".join(line[:600] for line in lines[:_MAX_MESSAGE_LINES])
+
+
+def _is_library(file: str) -> bool:
+    homes = os.path.dirname(os.__file__), str(Path(__file__).parents[1])
+    return file.startswith(("<", *homes)) or {"site-packages", "smalti_passes"} & set(Path(file).parts) != set()
+
+
+def _import_file(file: Path) -> ModuleType:
+    """As `python file.py` would, but without running its main part. It may be loaded already, as a plugin."""
+    if not file.is_file():
+        raise UsageError(f"cannot read {file}: {'it is not a file' if file.exists() else 'no such file'}")
+    path = str(file.resolve())
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == path:
+            return module
+    name = file.stem.replace(".", "_")
+    while name in sys.modules or name == "__main__":
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.path.insert(0, os.path.dirname(path))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _import_module(name: str) -> ModuleType:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"cannot find '{name}': a function is file.py:name or package.module:name")
+    sys.path.append(os.getcwd())
+    return importlib.import_module(name)

@@ -1,0 +1,48 @@
+"""`smalti report`."""
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from jaxlib.mlir import ir
+
+import smalti
+from smalti.compat.custom_call import copy_module, is_sparse_core, kernel_calls, read_kernel
+from smalti.report import Report, report
+from smalti.targets import TARGETS
+from smalti_tools.cli.programs import abstract, arrays_for, load_program, users_code
+from smalti_tools.cli.shapes import parse_trips
+from smalti_tools.console import UsageError, write_json, write_output
+
+
+def main(arguments: argparse.Namespace) -> None:
+    trips = parse_trips(arguments.trips)
+    with users_code(arguments):
+        program = load_program(arguments)
+        if arguments.arrays and not callable(program):
+            raise UsageError(f"{arguments.program} is a module, which has its shapes already")
+        arrays = abstract(arrays_for(program, arguments.arrays)) if callable(program) else []
+        result = report(program, *arrays, target=arguments.target, trips=trips)
+        if arguments.dump_to:
+            _dump(arguments.dump_to, result, program, arrays)
+    if "-" not in (arguments.json, arguments.html):
+        result.show(arguments.lines)
+    if arguments.json:
+        write_json(arguments.json, result.to_json())
+    if arguments.html:
+        write_output(arguments.html, result.to_html().encode())
+        if arguments.html != "-":
+            print(f"Wrote {Path(arguments.html).resolve().as_uri()}", file=sys.stderr)
+
+
+def _dump(folder: Path, result: Report, program: Callable[..., Any] | ir.Module, arrays: list[Any]) -> None:
+    from smalti.frontend.hook import run_pipeline
+
+    for target in result.lowerings:
+        module = smalti.lower(program, *arrays, target=target).module if callable(program) else program
+        kernels = [(kernel.name, kernel.module) for kernel in map(read_kernel, kernel_calls(module))]
+        for name, kernel in kernels or [(result.name, copy_module(module))]:
+            if not is_sparse_core(kernel):
+                run_pipeline(kernel, TARGETS[target], dump_to=folder / target, name=name)

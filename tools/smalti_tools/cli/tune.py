@@ -1,0 +1,81 @@
+"""`smalti tune`."""
+
+import argparse
+import inspect
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column
+
+from smalti.cost import CostWarning
+from smalti.report.terminal import figure, table, text
+from smalti.report.wording import caveats, duration, plural, size
+from smalti.tuning import Ranking, tune
+from smalti.tuning.records import describe
+from smalti_tools.cli.programs import abstract, arrays_for, bind, load_function, names_function, settings, users_code
+from smalti_tools.cli.shapes import parse_assignments, parse_candidates, parse_trips
+from smalti_tools.console import UsageError, write_json
+
+
+def main(arguments: argparse.Namespace) -> None:
+    if not names_function(arguments.program):
+        raise UsageError(f"tune needs a Python function, and {arguments.program} is not file.py:name")
+    space = {name: parse_candidates(words) for name, words in parse_assignments("--space", arguments.space).items()}
+    if not space or not all(space.values()):
+        raise UsageError("say what to try, as in --space rows=8,64,512")
+    fixed, trips = settings(arguments), parse_trips(arguments.trips)
+    if both := sorted(space.keys() & fixed.keys()):
+        raise UsageError(f"both --set and --space give '{both[0]}'")
+    with users_code(arguments), warnings.catch_warnings():
+        warnings.simplefilter("ignore", CostWarning)  # The output says the same.
+        function = load_function(arguments.program)
+        is_factory = _takes_only(function, [*fixed, *space]) and bool(arguments.arrays)
+
+        def make_fn(**config: Any) -> Callable[..., Any]:
+            return function(**fixed, **config) if is_factory else bind(function, fixed | config)
+
+        first = {name: values[0] for name, values in space.items()}
+        arrays = arrays_for((lambda *_: None) if is_factory else make_fn(**first), arguments.arrays)
+        ranking = tune(make_fn, space, *abstract(arrays), target=arguments.target, trips=trips)
+    if not ranking:
+        raise UsageError(f"no configuration is left: {ranking}")
+    if arguments.json != "-":
+        _show(ranking, arguments.top)
+    if arguments.json:
+        write_json(arguments.json, _as_json(ranking, arguments.target))
+
+
+def _takes_only(function: Callable[..., Any], names: list[str]) -> bool:
+    """Whether these keywords leave no parameter for an array: then the function makes the one that takes them."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**dict.fromkeys(names))
+    except TypeError:
+        return False
+    return all(each.kind is not each.VAR_POSITIONAL for each in signature.parameters.values())
+
+
+def _show(ranking: Ranking, top: int) -> None:
+    headings = figure("predicted"), figure("of best"), Column("bound by", no_wrap=True), figure("VMEM")
+    grid = table(*headings, Column("configuration", overflow="fold"))
+    for each in ranking[:top]:
+        slower = each.seconds / ranking.best.seconds if ranking.best.seconds else 1
+        cells = duration(each.seconds), f"{slower:.2f}x", each.bound or "", size(each.vmem_bytes), describe(each.config)
+        grid.add_row(*map(text, cells), style="bold" if each is ranking.best else "")
+    notes = [f"and {plural(len(ranking) - top, 'slower configuration')}"] if len(ranking) > top else []
+    notes += [f"dropped {describe(each.config)}: {each.reason}" for each in ranking.rejected[:top]]
+    notes += [f"dropped {len(ranking.rejected) - top} more"] if len(ranking.rejected) > top else []
+    Console().print(grid, *(text(note, "dim") for note in (*notes, *caveats(ranking.best.estimate))), sep="\n")
+
+
+def _as_json(ranking: Ranking, target: str) -> dict[str, Any]:
+    fields = "config", "seconds", "bound", "vmem_bytes", "refined"
+    return {
+        "schema": "smalti-tune",
+        "version": 1,
+        "target": target,
+        "candidates": [{name: getattr(each, name) for name in fields} for each in ranking],
+        "rejected": [{"config": each.config, "kind": each.kind, "reason": each.reason} for each in ranking.rejected],
+    }
