@@ -24,7 +24,8 @@ class LowerKernels(TargetPass):
             if is_sparse_core(kernel.module):
                 warning(kernel.call, f"{kernel.name} is a SparseCore kernel, which is left to Google's passes")
             elif not is_lowered(kernel.module):
-                for found in pipeline.run(kernel.module):
+                has_hlo = kernel.config["custom_call_config"].pop("needs_hlo_passes", False)
+                for found in Pipeline.parse("hlo-to-mosaic" if has_hlo else "", pipeline).run(kernel.module):
                     (warning if found.severity == "warning" else remark)(found.location, found.message)
                 try:
                     write_kernel(kernel)

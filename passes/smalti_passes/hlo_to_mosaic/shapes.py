@@ -154,7 +154,10 @@ def _dot(source: Source) -> ir.Value:
     floats = kind(source.tensors[0]) == "float"
     type_ = shaped([*lhs.type.shape[:-1], rhs.type.shape[-1]], ir.F32Type.get() if floats else word)
     axes = "[2],[1],[1],[2],[0,0,0,1,1,2],[0],[0]" if batch[0] else "[1],[0],[0],[1],[0,0,1,1],[],[]"
-    attributes = {"dimension_numbers": ir.Attribute.parse(f"#tpu.dot_dimension_numbers<{axes}>")}
+    attributes = {
+        "dimension_numbers": ir.Attribute.parse(f"#tpu.dot_dimension_numbers<{axes}>"),
+        "transpose_lhs_hint": ir.BoolAttr.get(False),
+    }
     full_width = all(isinstance(value.type.element_type, ir.F32Type) for value in (lhs, rhs))
     if full_width and "HIGH" in str(source.op.attributes.get("precision_config")):
         attributes["precision"] = ir.Attribute.parse("#tpu.contract_precision<fp32>")

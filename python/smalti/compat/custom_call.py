@@ -27,6 +27,7 @@ __all__ = [
 ]
 
 _VERSION = "stable_mosaic.version"
+_OLDEST_WRITTEN = 11  # What `jax.export` writes in JAX 0.10.2. Older versions lack ops that the lowering emits.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,13 +99,17 @@ def read_kernel(call: ir.Operation) -> Kernel:
 
 
 def write_kernel(kernel: Kernel) -> None:
-    """Stores the kernel's module in its call again, in the same version. A lowered one skips the layout passes."""
+    """Stores the kernel's module in its call again. A lowered one skips the layout passes.
+
+    It keeps its version, unless that is older than any that a supported JAX writes.
+    """
+    version = kernel.version and max(kernel.version, _OLDEST_WRITTEN)
     fields = kernel.config["custom_call_config"] | {"serialization_format": 1}
     if is_lowered(kernel.module):
         fields.pop("needs_layout_passes", None)
         retype_refs(kernel.module)
         retype_call(kernel.call)
-    fields["body"] = base64.b64encode(serialize(kernel.module, kernel.version)).decode()
+    fields["body"] = base64.b64encode(serialize(kernel.module, version)).decode()
     text = json.dumps(kernel.config | {"custom_call_config": fields})
     kernel.call.attributes["backend_config"] = ir.StringAttr.get(text, kernel.call.context)
 
@@ -122,6 +127,8 @@ def deserialize(body: bytes, context: ir.Context, locations: bytes | None = None
                 _restore_locations(module, ir.Module.parse(locations, context))
             if _VERSION in module.operation.attributes:
                 version = ir.IntegerAttr(module.operation.attributes[_VERSION]).value
+                if version < _OLDEST_WRITTEN:
+                    module.operation.walk(_upgrade_wait)
                 _run_serde(module.operation, "serialize=false")
                 del module.operation.attributes[_VERSION]
     except ir.MLIRError as error:
@@ -157,6 +164,15 @@ def is_lowered(module: ir.Module) -> bool:
 def is_sparse_core(module: ir.Module) -> bool:
     cores = (op.attributes["tpu.core_type"] for op in module.body.operations if "tpu.core_type" in op.attributes)
     return any(str(core) != "#tpu.core_type<tc>" for core in cores)
+
+
+def _upgrade_wait(op: ir.Operation) -> ir.WalkResult:
+    """jaxlib no longer reads the first form of a DMA wait, which named one ref. Only that ref's size matters."""
+    if op.name == "stable_mosaic.tpu.wait_dma" and len(op.operands) == 2:
+        semaphore, ref = op.operands
+        ir.Operation.create(f"{op.name}2", [], [semaphore, ref, ref], loc=op.location, ip=ir.InsertionPoint(op))
+        op.erase()
+    return ir.WalkResult.ADVANCE
 
 
 def _restore_locations(module: ir.Module, holder: ir.Module) -> None:

@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from smalti.compat.custom_call import copy_module, deserialize, is_lowered, serialize
 from smalti.compat.operand_types import retype_call, retype_refs
 from smalti.compat.versions import check_jax_version, libtpu_serde_version
-from smalti.framework import new_context
+from smalti.framework import Pipeline, new_context
 from smalti.targets import TARGETS, Target
 
 check_jax_version()
@@ -228,6 +228,9 @@ def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params:
     if active is None and not isinstance(config, _OurConfig):
         return tpu_custom_call._tpu_custom_call_lowering(ctx, *operands, config=config, **params)
     module, _ = deserialize(config.lowered_module_asm, new_context(), getattr(config, "debug_locations", None))
+    if config.needs_hlo_passes:
+        Pipeline.parse("hlo-to-mosaic").run(module)
+        config = dataclasses.replace(config, needs_hlo_passes=False)
     call = KernelCall(ctx, operands, module, config, params)
     return call.emit() if active is None else active.lower_kernel(call)
 
