@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from jaxlib.mlir import ir
 
+from smalti.compat.custom_call import kernel_calls
 from smalti.cost import Cost, Estimate, KernelCost, LineCost, Unknown, write_cost
 from smalti.cost.annotations import OP_COST, VALUE
 from smalti.framework import PassError, walk
@@ -62,7 +63,7 @@ def estimate_program(
     tally = runs.tally(block, Scope(dict(_known_arguments(function, arguments))))
     terms = list(_terms(tally, blocks))
     _list_unknowns(block, tally, blocks, findings)
-    kernels = _kernels(block, tally, findings)
+    kernels = _kernels(block, tally, findings, module, propagated)
     if annotate_ops:
         _annotate(module, terms, propagated)
 
@@ -137,16 +138,21 @@ def _list_unknowns(main: Block, tally: Tally, blocks: Blocks, findings: Findings
         findings.unknown(node.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
 
 
-def _kernels(main: Block, tally: Tally, findings: Findings) -> tuple[KernelCost, ...]:
+def _kernels(
+    main: Block, tally: Tally, findings: Findings, module: ir.Operation, propagated: sharding.Propagated | None
+) -> tuple[KernelCost, ...]:
     order = {node: position for position, node in enumerate(main.walk())}
     calls = sorted((key for key in tally if isinstance(key, Call)), key=lambda call: order[call.node])
+    positions = {op: position for position, op in enumerate(kernel_calls(module) if calls else ())}
     merged: dict[object, KernelCost] = {}
     warned = set()
     for call in calls:
         if (cost := call.cost) is None:
             continue
         key = call.node.op, call.node.source, call.identity
-        merged[key] = dataclasses.replace(cost, calls=tally[call] + (merged[key].calls if key in merged else 0))
+        times = tally[call] + (merged[key].calls if key in merged else 0)
+        position = positions[propagated.original(call.node.op) if propagated else call.node.op]
+        merged[key] = dataclasses.replace(cost, calls=times, position=position)
         if (cost.name, cost.vmem_bytes) not in warned:
             warned.add((cost.name, cost.vmem_bytes))
             warn_about_vmem(call.node.location, cost)

@@ -1,6 +1,7 @@
 """The values of small arrays, worked out when they are asked for, and the trip counts that follow from them."""
 
 import collections
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
@@ -88,10 +89,8 @@ class Scope:
             causes = functools.reduce(int.__or__, (known.causes for known in operands), 0)
             if node.name == TO_LOCAL and node.operands[0].type != node.results[0].type:
                 causes |= DEVICE
-            try:
+            with contextlib.suppress(NoValue):
                 results = [Known(array, causes) for array in evaluate(node, [known.array for known in operands])]
-            except NoValue:
-                pass
         self._values.update(zip(node.results, results, strict=True))
         return None
 

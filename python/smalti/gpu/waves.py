@@ -22,13 +22,13 @@ class Parameters:
         latency_cycles: From asking for a tile to having it in shared memory.
     """
 
-    launch_seconds: float = 3e-6
-    drain_bytes: float = 37
-    epilogue_cycles: float = 17
-    latency_cycles: float = 800
+    launch_seconds: float
+    drain_bytes: float
+    epilogue_cycles: float
+    latency_cycles: float
 
 
-FITTED = Parameters()
+FITTED = Parameters(launch_seconds=1.69e-06, drain_bytes=36.2, epilogue_cycles=18.5, latency_cycles=378.0)
 
 # Assumed, since the measurements do not tell them.
 _DRAM_EFFICIENCY = 0.9
@@ -36,6 +36,7 @@ _L2_USABLE = 0.5
 _L2_BYTES_PER_SM_CYCLE = 48
 _SHARED_BYTES_PER_SM_CYCLE = 128
 _OTHER_REGISTERS = 48
+_OVERLAP = 5
 _WARP_LEVEL_SHARE = 0.6  # Of the peak, from capability 9 on, for tiles too small for a warp group's instructions.
 
 _REGISTERS_PER_SM, _REGISTERS_PER_THREAD, _CTAS_PER_SM, _SCHEDULERS = 65536, 255, 32, 4
@@ -73,7 +74,7 @@ def predict(matmul: Matmul, blocking: Blocking, device: Device, parameters: Para
     bound = max(times, key=times.__getitem__)
     return Breakdown(
         "default",
-        ms=(launch + times[bound]) * 1e3,
+        ms=(launch + _overlapped(compute, max(times["DRAM"], times["L2"]))) * 1e3,
         bound=bound if times[bound] > launch else "launch",
         compute_ms=compute * 1e3,
         load_ms=max(read / dram_rate, loaded / l2_rate) * 1e3,
@@ -97,9 +98,11 @@ def _on_tensor_cores(matmul: Matmul, device: Device) -> bool:
     return matmul.tensor_cores and (device.capability >= (8, 0) or matmul.dtype in ("f16", "i8"))
 
 
-def _registers(matmul: Matmul, blocking: Blocking) -> int:
+def _registers(matmul: Matmul, blocking: Blocking, device: Device) -> int:
     """Of one thread."""
     words = blocking.block_m * blocking.block_n * (2 if matmul.dtype == "f64" else 1)
+    if device.capability < (8, 0):
+        words += _tile_bytes(matmul, blocking) // 4
     return -(-words // (32 * blocking.num_warps)) + _OTHER_REGISTERS
 
 
@@ -110,7 +113,7 @@ def _register_limit(blocking: Blocking) -> int:
 def _occupancy(matmul: Matmul, blocking: Blocking, device: Device) -> int:
     reserved = KIB * (device.capability >= (8, 0))
     shared = blocking.shared_memory_bytes(matmul.element_bytes)
-    registers = min(_registers(matmul, blocking), _register_limit(blocking))
+    registers = min(_registers(matmul, blocking, device), _register_limit(blocking))
     return min(
         (device.shared_memory_bytes + reserved) // (shared + reserved),
         _REGISTERS_PER_SM // (32 * blocking.num_warps * registers),
@@ -134,15 +137,23 @@ def _wave(
     step = max(multiplying, sharing) * (1 + parameters.drain_bytes / (blocking.block_k * matmul.element_bytes))
     epilogue = area * parameters.epilogue_cycles / (32 * _SCHEDULERS * schedulers) / clock
 
-    # Before capability 8 tiles pass through registers, so no more than one is on its way.
-    ahead = min(blocking.num_stages - 1, math.inf if device.capability >= (8, 0) else 1)
-    latency = parameters.latency_cycles / clock
-    waiting_step = max(step, (latency + step) / (ahead + 1)) if ahead > 0 else latency + step
-    alone, together = steps * waiting_step + epilogue, ctas * (steps * step + epilogue)
-    if latency + alone > together:
-        is_waiting = latency + alone > 1.5 * together
-        return latency + alone, "latency" if is_waiting else "compute" if multiplying >= sharing else "shared memory"
-    return together, "compute" if multiplying >= sharing else "shared memory"
+    # A buffer is asked for, filled and used in turn. Before capability 8 tiles pass through registers, one at a time.
+    buffers = min(blocking.num_stages, math.inf if device.capability >= (8, 0) else 2)
+    filling = _tile_bytes(matmul, blocking) / _L2_BYTES_PER_SM_CYCLE
+    latency = (parameters.latency_cycles + filling) / clock
+    waiting_step = _overlapped(step, (latency + step) / buffers) if buffers > 1 else latency + step
+    alone, together = latency + steps * waiting_step + epilogue, ctas * (steps * step + epilogue)
+    busiest = "compute" if multiplying >= sharing else "shared memory"
+    return max(alone, together), "latency" if alone > 1.5 * together else busiest
+
+
+def _overlapped(*times: float) -> float:
+    """About the longest. Activities of like length get in each other's way."""
+    return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
+
+
+def _tile_bytes(matmul: Matmul, blocking: Blocking) -> int:
+    return (blocking.block_m + blocking.block_n) * blocking.block_k * matmul.element_bytes
 
 
 def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float:
@@ -158,7 +169,7 @@ def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float
         width = min(n, m * n / blocking.num_warps / height)
     elements = (m + n + m * n * (1 / height + 1 / width)) * blocking.block_k
     # An accumulator that outgrows the registers is read and written in the same memory, unless it has one of its own.
-    spilled = max(0, _registers(matmul, blocking) - _register_limit(blocking)) * 32 * blocking.num_warps * 4
+    spilled = max(0, _registers(matmul, blocking, device) - _register_limit(blocking)) * 32 * blocking.num_warps * 4
     return elements * matmul.element_bytes + (0 if device.capability[0] == 10 else 8 * spilled)
 
 
