@@ -28,6 +28,7 @@ class Target:
         clock_hz: The rate at which the matrix units reach `bf16_flops_per_second`.
         scoped_vmem_bytes: What libtpu lets a kernel use unless it sets `vmem_limit_bytes`.
         slots: As libtpu's schedules show them.
+        cross_lane_cycles: How long one instruction keeps its cross-lane unit busy, from the same schedules.
         ici_bytes_per_second: One link between chips, in one direction.
     """
 
@@ -49,6 +50,7 @@ class Target:
     clock_hz: float = 1.5e9
     scoped_vmem_bytes: int = 16 * MIB
     slots: Slots = Slots()
+    cross_lane_cycles: int = 8
     ici_bytes_per_second: float = 4.5e10
     ici_hop_seconds: float = 1e-6
 
@@ -81,9 +83,11 @@ TARGETS = {
         Target("v5p", "TPU v5", 5, 2, 128, 4, 64 * MIB, 103e9, 2.46e12, 4.59e14, 9.18e14, 0, 1.84e15,
                clock_hz=1.75e9, slots=Slots(cross_lane=3), ici_bytes_per_second=9e10),
         Target("v6e", "TPU v6 lite", 6, 1, 256, 2, 128 * MIB, 34.4e9, 1.64e12, 9.2e14, 1.84e15, 9.2e14, 3.68e15,
-               clock_hz=1.75e9, slots=Slots(store=2), ici_bytes_per_second=9e10, scoped_vmem_bytes=32 * MIB),
+               clock_hz=1.75e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
+               scoped_vmem_bytes=32 * MIB),
         Target("7x", "TPU7x", 7, 1, 256, 2, 64 * MIB, 103e9, 3.7e12, 1.155e15, 0, 2.3e15, 0,
-               clock_hz=2.2e9, slots=Slots(store=2), ici_bytes_per_second=9e10, scoped_vmem_bytes=32 * MIB),
+               clock_hz=2.2e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
+               scoped_vmem_bytes=32 * MIB),
     )
 }
 # fmt: on
