@@ -5,12 +5,14 @@ import contextlib
 import dataclasses
 import io
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
+from smalti.compat.dialects import load_dialects
 from smalti.compat.operand_types import retype_call, retype_refs
 
 __all__ = [
@@ -89,6 +91,7 @@ def read_kernel(call: ir.Operation) -> Kernel:
         body, locations = (base64.b64decode(fields.pop(key, ""), validate=True) for key in ("body", "debug_locations"))
     except (ValueError, TypeError):
         raise ValueError("its body is not base64") from None
+    load_dialects(call.context)  # JAX's contexts have the tpu dialect only once Pallas has lowered a kernel in them.
     module, version = deserialize(body, call.context, locations)
     names = (
         op.attributes[key]
@@ -184,15 +187,18 @@ def _restore_locations(module: ir.Module, holder: ir.Module) -> None:
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit, ir.WalkOrder.PRE_ORDER)
-    stored = list(holder.operation.attributes.get("tpu.locs", ()))
+    # The bindings cannot take a location out of an array attribute. In the text each has an alias, to put on an op.
+    text = holder.operation.get_asm(enable_debug_info=True)
+    aliases, listed = re.findall(r"^#loc.*\n?", text, re.M), re.search(r"^module.*tpu\.locs = \[(.*)\]", text, re.M)
+    carriers = [f"module {{}} loc({alias})\n" for alias in listed[1].split(", ")] if listed else []
+    stored = ir.Module.parse("".join([*aliases, "module {", *carriers, "}"]), module.context).body.operations
     if len(stored) != len(places):
         raise ValueError(f"it has {len(stored)} debug_locations for {len(places)} ops and arguments")
-    for place, attribute in zip(places, stored, strict=True):
-        location = ir.Location.from_attr(attribute, module.context)
+    for place, carrier in zip(places, stored, strict=True):
         if isinstance(place, ir.Operation):
-            place.location = location
+            place.location = carrier.location
         else:
-            place.set_location(location)
+            place.set_location(carrier.location)
 
 
 def _run_serde(op: ir.Operation, options: str) -> None:

@@ -10,6 +10,11 @@ def new_context() -> ir.Context:
     """A context with every dialect that a JAX program or a Mosaic kernel holds. This also registers MLIR's passes."""
     context = ir.Context()
     context.enable_multithreading(False)
+    load_dialects(context)
+    return context
+
+
+def load_dialects(context: ir.Context) -> None:
     upstream = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(upstream)
     context.append_dialect_registry(upstream)
@@ -17,4 +22,3 @@ def new_context() -> ir.Context:
     for extension in (_tpu_ext, _stablehlo, _chlo, _sdy):
         extension.register_dialect(context)
     _mlirHlo.register_mhlo_dialect(context)
-    return context

@@ -48,7 +48,9 @@ def as_tpu_kernel(
     function = _kernel_function(module)
     if "tpu.core_type" not in function.attributes:  # The back end finds the kernel by it.
         function.attributes["tpu.core_type"] = ir.Attribute.parse("#tpu.core_type<tc>", module.context)
-    name, operand_count = _signature(function, len(leaves))
+    (inputs, outputs), has_windows = _buffers(function, len(leaves)), "window_params" in function.attributes
+    name, operand_count = function.name.value, len(inputs)
+    _check("result", leaves, outputs, has_windows)
     for operand, result in aliases:
         if operand not in range(operand_count) or result not in range(len(leaves)):
             raise ValueError(f"cannot alias operand {operand} of {operand_count} to result {result} of {len(leaves)}")
@@ -74,6 +76,7 @@ def as_tpu_kernel(
     def kernel(*operands: jax.Array) -> Any:
         if len(operands) != operand_count:
             raise TypeError(f"the kernel {name} takes {operand_count} operands, but got {len(operands)}")
+        _check("operand", operands, inputs, has_windows)
         return structure.unflatten(call(*operands))
 
     return jax.jit(kernel)
@@ -87,16 +90,32 @@ def _kernel_function(module: ir.Module) -> ir.OpView:
     return next((op for op in kernels if "tpu.core_type" in op.attributes), kernels[0])
 
 
-def _signature(function: ir.OpView, result_count: int) -> tuple[str, int]:
-    """The kernel function's name, and the number of operands of a call."""
+def _buffers(function: ir.OpView, result_count: int) -> tuple[list[ir.MemRefType | None], list[ir.MemRefType]]:
+    """The ref of each operand and of each result. A grid bound, which is a scalar, has none."""
     attributes = function.attributes
-    name, arguments = attributes["sym_name"].value, ir.FunctionType(attributes["function_type"].value).inputs
     grid = list(attributes["iteration_bounds"]) if "iteration_bounds" in attributes else []
     scratch = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
-    buffers = sum(isinstance(argument, ir.MemRefType) for argument in arguments) - scratch
+    refs = [argument for argument in function.type.inputs if isinstance(argument, ir.MemRefType)]
+    buffers = len(refs) - scratch
     if buffers < result_count:
+        name = function.name.value
         raise ValueError(f"out_type has {result_count} arrays, but {name} has only {buffers} inputs and outputs")
-    return name, sum(map(ir.ShapedType.is_dynamic_size, grid)) + buffers - result_count
+    bounds = [None for bound in grid if ir.ShapedType.is_dynamic_size(bound)]
+    return [*bounds, *refs[: buffers - result_count]], refs[buffers - result_count : buffers]
+
+
+def _check(role: str, arrays: Sequence[Any], refs: Sequence[ir.MemRefType | None], has_windows: bool) -> None:
+    """A ref with a window holds only a block of its array. Only the width of the elements matters."""
+    for index, (array, ref) in enumerate(zip(arrays, refs, strict=True)):
+        if ref is None or not isinstance(ref.element_type, ir.IntegerType | ir.FloatType):
+            continue
+        fits = has_windows or list(array.shape) == ref.shape
+        if not fits or jax.dtypes.itemsize_bits(array.dtype) != ref.element_type.width:
+            wanted = f"{ref.element_type}[{','.join(map(str, ref.shape))}]"
+            given = jax.core.ShapedArray(array.shape, array.dtype).str_short(short_dtypes=True)
+            raise ValueError(
+                f"{role} {index} of the kernel must be {'in blocks of ' * has_windows}{wanted}, not {given}"
+            )
 
 
 def _counts(estimate: Any) -> dict[str, int]:
