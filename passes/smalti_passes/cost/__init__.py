@@ -9,6 +9,7 @@ from smalti.cost import Estimate, write_estimate
 from smalti.framework import PassError, TargetPass, register_pipeline, walk, warning
 from smalti.targets import Target
 from smalti_passes.cost.findings import Findings, SuppliedTrips
+from smalti_passes.cost.kernels import Kernels
 from smalti_passes.cost.machines import Machine, machine_for
 from smalti_passes.cost.program import estimate_program, report_kernel
 from smalti_passes.kernel_cost import annotate_kernel, warn_about_vmem
@@ -32,6 +33,8 @@ class CostAnnotate(TargetPass):
     """Counts nothing but the program's last call of this function."""
     annotate_ops: bool = True
     """If false, only the module is annotated."""
+    layouts: bool = True
+    """If false, kernels are costed without choosing vector layouts, which is quicker and leaves out relayouts."""
 
     def __post_init__(self) -> None:
         SuppliedTrips(self.trips)
@@ -54,7 +57,8 @@ class CostAnnotate(TargetPass):
         if _is_mosaic(op):
             estimate = self._estimate_kernel(op, findings)
         else:
-            estimate = estimate_program(op, self.machine, findings, self.entry, self.only, self.annotate_ops)
+            kernels = Kernels(self.machine.chip, findings, self.layouts)
+            estimate = estimate_program(op, self.machine, kernels, findings, self.entry, self.only, self.annotate_ops)
         for key in sorted(findings.trips.unused):
             warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
         found = {"unknowns": tuple(findings.unknowns.values()), "notes": tuple(findings.notes)}
@@ -65,7 +69,9 @@ class CostAnnotate(TargetPass):
         if self.machine.chip is None:
             raise PassError(function, f"a Mosaic kernel needs a TPU target, and {self.machine.name} is a GPU")
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
-        cost = annotate_kernel(module, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)
+        cost = annotate_kernel(
+            module, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops, layouts=self.layouts
+        )
         warn_about_vmem(function, cost)
         report_kernel(function.location, cost, findings)
         details = {"name": cost.name, "target": cost.target, "kernels": (cost,), "lines": cost.lines}

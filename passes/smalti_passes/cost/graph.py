@@ -2,16 +2,20 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
+import smalti
 from smalti.cost.annotations import GIVEN_COST
 from smalti.cost.rules import COST_RULES, Tensor, rule_name
 from smalti.framework import PassError, SourceLine, source_line
+from smalti.framework.locations import frames, is_users
 from smalti_passes.cost import sharding
 from smalti_passes.cost.sharding import Axes, Mesh
 
@@ -21,6 +25,9 @@ BRANCHES = ("stablehlo.case", "stablehlo.if")
 TO_LOCAL, TO_GLOBAL = "smalti.to_local", "smalti.to_global"
 
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
+_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
+# Frames from these outwards asked for the program, and are no part of it.
+_TRACERS = tuple(os.path.join(smalti.__path__[0], name) for name in ("cost", "tuning", "frontend/lower.py"))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -88,6 +95,14 @@ class Node:
     def source(self) -> SourceLine:
         return _line(self.location) or SourceLine("", 0, 0)
 
+    @property
+    def own_source(self) -> SourceLine:
+        """For an op of an installed library, the line outside libraries that leads to it."""
+        *inner, outermost = (op.location for op in (self.op, *self.site.calls))
+        # A function is traced once, so the further frames of its ops may be those of another call.
+        lines = (*map(_line, inner), _line_outside_libraries(outermost))
+        return next((line for line in lines if line and not _INSTALLED.search(line.file)), None) or self.source
+
     def captures(self) -> list[Value]:
         """The values from outside that its regions use."""
         inside: set[Value] = set()
@@ -124,6 +139,12 @@ def is_given(op: ir.Operation) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _line(location: ir.Location) -> SourceLine | None:
     return source_line(location)
+
+
+@functools.lru_cache(maxsize=4096)
+def _line_outside_libraries(location: ir.Location) -> SourceLine | None:
+    traced = itertools.takewhile(lambda frame: not frame.file.startswith(_TRACERS), frames(location))
+    return next((frame for frame in traced if is_users(frame.file) and not _INSTALLED.search(frame.file)), None)
 
 
 class Graph:

@@ -22,8 +22,8 @@ class _Body:
 
 
 class Kernels:
-    def __init__(self, chip: Target | None, findings: Findings) -> None:
-        self._chip, self._findings = chip, findings
+    def __init__(self, chip: Target | None, findings: Findings, layouts: bool) -> None:
+        self._chip, self._findings, self._layouts = chip, findings, layouts
         self._bodies: dict[Hashable, _Body] = {}
 
     def cost(self, node: Node, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
@@ -45,6 +45,7 @@ class Kernels:
             trips=self._findings.trips,
             vmem_limit_bytes=body.kernel.vmem_limit_bytes,
             annotate_ops=False,
+            layouts=self._layouts,
         )
         body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
         return cost

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
@@ -24,7 +23,7 @@ Meaning: TypeAlias = Callable[..., Any]
 MEANINGS: Rules[Meaning] = Rules("meaning")
 """Each takes the node and its operands' values, and returns the value of its result, or a list of them."""
 
-_DTYPES: dict[str, Any] = {"i1": np.bool_, "bf16": ml_dtypes.bfloat16}
+_DTYPES: dict[str, Any] = {"i1": np.bool_}
 _DTYPES |= {
     f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("ui", "uint")) for bits in (8, 16, 32, 64)
 }
@@ -36,6 +35,10 @@ class NoValue(Exception):
 
 
 def dtype_of(tensor: Tensor) -> np.dtype:
+    if tensor.dtype == "bf16":
+        import ml_dtypes  # It is slow to import.
+
+        return np.dtype(ml_dtypes.bfloat16)
     if tensor.dtype not in _DTYPES:
         raise NoValue
     return np.dtype(_DTYPES[tensor.dtype])

@@ -45,7 +45,13 @@ def entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
 
 
 def estimate_program(
-    module: ir.Operation, machine: Machine, findings: Findings, entry: str | None, only: str | None, annotate_ops: bool
+    module: ir.Operation,
+    machine: Machine,
+    kernel_costs: Kernels,
+    findings: Findings,
+    entry: str | None,
+    only: str | None,
+    annotate_ops: bool,
 ) -> Estimate:
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
@@ -58,7 +64,7 @@ def estimate_program(
         raise PassError(module, f"the program does not call a function @{only}")
 
     blocks = Blocks(machine)
-    runs = Runs(blocks, Kernels(machine.chip, findings), findings)
+    runs = Runs(blocks, kernel_costs, findings)
     arguments = list(zip(graph.main.arguments, attributes, strict=True))
     tally = runs.tally(block, Scope(dict(_known_arguments(function, arguments))))
     terms = list(_terms(tally, blocks))
@@ -180,7 +186,7 @@ def _annotate(module: ir.Operation, terms: Iterable[_Term], propagated: sharding
 def _by_line(terms: Iterable[_Term]) -> tuple[LineCost, ...]:
     grouped = collections.defaultdict(list)
     for term in terms:
-        grouped[term[0].source[:2]].append(term)
+        grouped[term[0].own_source[:2]].append(term)
     lines = [
         LineCost.of(
             Cost.total(term[1:] for term in group),

@@ -1,5 +1,6 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -62,7 +63,7 @@ def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """
     from jax.experimental import pallas as pl
 
-    annotate = cost_pass(DEFAULT_TARGET)
+    annotate = dataclasses.replace(cost_pass(DEFAULT_TARGET), layouts=False)
     module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.machine.chip)
     cost = run(annotate, module)
     arrays = jax.tree.leaves((lowered.args_info, lowered.out_info))

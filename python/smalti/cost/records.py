@@ -130,6 +130,7 @@ class KernelCost(Cost):
 
     Attributes:
         calls: How often the program calls it. The other figures are for one call.
+        position: Which of the module's `tpu_custom_call`s it is, and so which of `smalti.lower`'s kernels.
         vmem: What `vmem_bytes` is made of.
         vmem_limit_bytes: What the kernel may use.
         lines: Cost by source line, dearest first.
@@ -142,6 +143,7 @@ class KernelCost(Cost):
     file: str = ""
     line: int = 0
     calls: int = 1
+    position: int = 0
     grid: tuple[int, ...] = ()
     vmem: tuple[Buffer, ...] = ()
     vmem_limit_bytes: int = 0
