@@ -185,7 +185,7 @@ def _vmem_bytes(hlo: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Prints a line of JSON for each case. Fails if one does not compile.")
-    parser.add_argument("suite", choices=["kernels", "probes", "reports", "features", "shipped"])
+    parser.add_argument("suite", choices=["kernels", "probes", "reports", "features", "gaps", "shipped"])
     parser.add_argument("--chip", choices=MACHINES, default="v5e")
     parser.add_argument("--through", choices=["smalti", "google"], default="smalti")
     parser.add_argument("--only", nargs="+", metavar="CASE")

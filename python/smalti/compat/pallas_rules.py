@@ -61,13 +61,33 @@ class _Rules(dict):
         return super().__contains__(primitive) or (primitive.name in self.ours and current() is not None)
 
     def __getitem__(self, primitive: Any) -> Callable[..., Any]:
-        if primitive.name not in self.ours or current() is None:
+        if current() is None:
             return super().__getitem__(primitive)
-        ours, theirs = self.ours[primitive.name], self.get(primitive)
-        return lambda ctx, *operands, **params: ours(theirs, ctx, operands, params)
+        ours = self.ours.get(primitive.name)
+        theirs: Any = super().__getitem__(primitive) if ours is None else self.get(primitive)
+
+        def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
+            if not primitive.multiple_results and _is_empty(ctx.avals_out[0]):
+                return arith.constant(ir.IntegerType.get_signless(32), 0)
+            return theirs(ctx, *operands, **params) if ours is None else ours(theirs, ctx, operands, params)
+
+        return rule
 
 
 lowering.lowering_rules[tpu_core.CoreType.TC] = _Rules(lowering.lowering_rules[tpu_core.CoreType.TC])
+
+
+_jax_ir_type = lowering.aval_to_ir_type
+
+
+def _is_empty(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and 0 in aval.shape
+
+
+@wrap(lowering, "aval_to_ir_type")
+def _ir_type(_: Any, replace_dynamic: Any, aval: Any, **options: Any) -> ir.Type:
+    """No vector is empty, so a word stands in for an empty array. The rewrites that take one never read it."""
+    return ir.IntegerType.get_signless(32) if _is_empty(aval) else _jax_ir_type(replace_dynamic, aval, **options)
 
 
 def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_Rewrite], _Rewrite]:

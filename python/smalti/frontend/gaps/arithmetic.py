@@ -39,6 +39,11 @@ def _iota(*, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Arra
     return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)
 
 
+@fills("is_finite", when=lambda use: bits(use.dtype) < 32)
+def _is_finite(x: Array) -> Array:
+    return lax.is_finite(widened(x))
+
+
 @fills("select_n", when=lambda use: len(use.inputs) > 3)
 def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
     for index, case in enumerate(others, 1):

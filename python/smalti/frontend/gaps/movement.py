@@ -1,13 +1,14 @@
-"""Strided and dynamic slices, reversal, padding, and the corners of reshape and roll."""
+"""Strided and dynamic slices, reversal, padding, empty pieces, and the corners of reshape and roll."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.compat.pallas_rules import fills
+from smalti.compat.pallas_rules import Use, fills
 from smalti.frontend.gaps.types import bits, widened
 
 _REVERSED_AT_ONCE = 16
@@ -71,8 +72,20 @@ def _rev(x: Array, *, dimensions: Sequence[int]) -> Array:
     return x
 
 
-@fills("pad", when=lambda use: not use.output.shape or any(min(c) < 0 or c[2] for c in use.params["padding_config"]))
+@fills("concatenate", when=lambda use: any(0 in piece.shape for piece in use.inputs))
+def _concatenate(*pieces: Array, dimension: int) -> Array:
+    return lax.concatenate([piece for piece in pieces if piece.size], dimension)
+
+
+def _is_unusual_pad(use: Use) -> bool:
+    cuts_or_spreads = any(min(amounts) < 0 or amounts[2] for amounts in use.params["padding_config"])
+    return cuts_or_spreads or not use.output.shape or 0 in use.inputs[0].shape
+
+
+@fills("pad", when=_is_unusual_pad)
 def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
+    if not x.size:
+        return jnp.broadcast_to(value, jax.eval_shape(lambda: lax.pad(x, value, padding_config)).shape)
     for axis, (low, high, interior) in enumerate(padding_config):
         if interior and x.shape[axis] > 1:
             spread = _merged(_padded(_split(x, axis, 1), axis + 1, 0, interior, value), axis)
