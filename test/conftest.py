@@ -7,6 +7,7 @@ import hypothesis
 # Without these, an installed libtpu asks the cloud's metadata server which machine it is on.
 os.environ.update(
     JAX_PLATFORMS="cpu",
+    JAX_NUM_CPU_DEVICES="8",
     TPU_SKIP_MDS_QUERY="1",
     TPU_ACCELERATOR_TYPE="v5litepod-4",
     TPU_WORKER_HOSTNAMES="localhost",
