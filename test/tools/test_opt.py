@@ -189,6 +189,23 @@ def test_a_failure_is_short_and_leaves_the_output_alone(opt, words, stdin, messa
     assert (os.listdir(), Path("out.mlir").read_text()) == (["out.mlir"], "precious")
 
 
+def test_damaged_bytecode_never_takes_the_process_down(tmp_path):
+    script = """if True:
+        import random, sys
+        from smalti_tools.opt import main
+        assert main([sys.argv[1], "--emit-bytecode", "-o", "whole"]) == 0
+        whole, draw = open("whole", "rb").read(), random.Random(0)
+        for _ in range(60):
+            at = draw.randrange(4, len(whole))
+            open("damaged", "wb").write(whole[:at] + draw.randbytes(1) + whole[at + 1 :])
+            assert main(["damaged", "-o", "out"]) in (0, 1)
+    """
+    command = [sys.executable, "-c", script, Path(__file__).parents[2] / "examples/scale.mlir"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace")
+    assert result.returncode == 0, result.stderr
+    assert "error: " in result.stderr and "Traceback" not in result.stderr
+
+
 def test_output_goes_through_a_link_and_keeps_its_mode(opt):
     Path("real.mlir").write_text(TWICE)
     Path("real.mlir").chmod(0o640)

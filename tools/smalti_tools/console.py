@@ -1,17 +1,19 @@
 """What both commands share: reading input, replacing output, and turning failures into short messages."""
 
 import argparse
+import contextlib
 import os
 import shutil
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from smalti.framework import CompileError, PipelineError, PluginError
+from smalti.framework import CompileError, PipelineError, PluginError, parse_module
 from smalti.framework.locations import printable
-from smalti.framework.reading import MAX_INPUT_BYTES
+from smalti.framework.reading import BYTECODE_MAGIC, MAX_INPUT_BYTES
 
 
 class UsageError(Exception):
@@ -56,14 +58,30 @@ def print_failure(error: CompileError) -> None:
 
 
 def read_input(path: str) -> bytes:
-    """A file, or stdin for "-". It stops just past the size that the parser refuses."""
+    """An MLIR file, or stdin for "-". It stops just past the size that the parser refuses."""
     try:
-        if path == "-":
-            return sys.stdin.buffer.read(MAX_INPUT_BYTES + 1)
-        with open(path, "rb") as file:
-            return file.read(MAX_INPUT_BYTES + 1)
+        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
+            data = file.read(MAX_INPUT_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if data.startswith(BYTECODE_MAGIC) and _kills_its_reader(data):
+        raise UsageError(f"cannot read {input_name(path)}: the bytecode is damaged")
+    return data
+
+
+def _kills_its_reader(bytecode: bytes) -> bool:
+    """MLIR trusts the counts and indices in bytecode, and aborts on some that are wrong. So a child reads it first."""
+    if not hasattr(os, "fork"):
+        return False
+    with warnings.catch_warnings(action="ignore"):  # Of forking with threads. The child touches none of their state.
+        child = os.fork()
+    if child == 0:
+        try:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            str(parse_module(bytecode, deserialize=False))
+        finally:
+            os._exit(0)
+    return os.waitpid(child, 0)[1] != 0
 
 
 def input_name(path: str) -> str:

@@ -3,6 +3,7 @@
 from smalti.compat.dialects import new_context
 from smalti.framework.diagnostics import CompileError, Diagnostic, MissingPass, PassError, remark, warning
 from smalti.framework.instruments import PrintIR, Timing
+from smalti.framework.kernels import check_kernel
 from smalti.framework.locations import SourceLine, source_line
 from smalti.framework.passes import Pass, TargetPass, walk
 from smalti.framework.pipeline import Pipeline
@@ -28,6 +29,7 @@ __all__ = [
     "Step",
     "TargetPass",
     "Timing",
+    "check_kernel",
     "load_plugin",
     "new_context",
     "parse_module",

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import jinja2
 import markupsafe
@@ -15,7 +16,11 @@ from smalti.report.lowering import MAX_IR_LINES, Lowering, Value
 from smalti.report.pictures import picture
 from smalti.report.records import Report
 
+if TYPE_CHECKING:
+    from smalti.tuning import Ranking
+
 _KERNELS_IN_DETAIL = 12
+_CANDIDATES = 15
 
 Kind = tuple[tuple[int, ...], str, str]
 
@@ -30,6 +35,14 @@ def render_cost(cost: Estimate | KernelCost) -> str:
         whole = {"name": cost.name, "target": cost.target, "unknowns": cost.unknowns, "notes": cost.notes}
         cost = Estimate.of(cost, kernels=(cost,), **whole)
     return render(Report(cost.name.removeprefix("jit_"), (cost,)), "fragment.html")
+
+
+def render_ranking(ranking: "Ranking") -> str:
+    from smalti.tuning.records import describe
+
+    measured = any(each.measured_seconds is not None for each in ranking)
+    template = _environment().get_template("ranking.html")
+    return template.render(ranking=ranking, measured=measured, describe=describe, CANDIDATES=_CANDIDATES)
 
 
 def _kinds(values: Sequence[Value]) -> dict[Kind, list[Value]]:

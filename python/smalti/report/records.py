@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 
 from smalti.cost import Estimate
 from smalti.report.lowering import Lowering
@@ -24,9 +24,9 @@ class Report:
 
     def show(self, lines: int = 8) -> None:
         """Prints the verdict, and that many of the dearest source lines."""
-        from smalti.report.terminal import render
+        from smalti.report.terminal import render, show
 
-        Console().print(render(self, lines))
+        show(render(self, lines))
 
     def to_json(self) -> dict[str, Any]:
         """The figures, in the versioned schema of docs/report-json.md."""

@@ -1,10 +1,11 @@
 """A report for the terminal: the verdict, then the dearest lines. Targets stand side by side."""
 
 import collections
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
@@ -18,8 +19,24 @@ from smalti.report.wording import duration, percent, place, ratio
 
 _KERNELS_IN_DETAIL = 3
 _BAR_WIDTH = 10
+_WIDTH_OF_FILES = 160
 
 Item = TypeVar("Item")
+
+
+def show(*parts: RenderableType) -> None:
+    """Prints each part. In a pipe or a file, lines are long and do not end in blanks."""
+    console = Console()
+    if console.is_terminal or console.is_jupyter:
+        console.print(Group(*parts))
+        return
+    console.width = console.width if "COLUMNS" in os.environ else _WIDTH_OF_FILES
+    with console.capture() as capture:
+        console.print(Group(*parts))
+    encoding = console.encoding
+    print(
+        *(line.rstrip().encode(encoding, "replace").decode(encoding) for line in capture.get().splitlines()), sep="\n"
+    )
 
 
 def text(words: object, style: str = "") -> Text:
@@ -83,7 +100,7 @@ def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
         return None
     several = len(wholes) > 1
     figures = [figure(target) for target in wholes] if several else [figure("time"), figure("share"), figure("")]
-    grid = table(*figures, *([] if several else [Column("mostly", no_wrap=True)]), Column("line", overflow="fold"))
+    grid = table(*figures, *([] if several else [Column("mostly", no_wrap=True)]), Column("line"))
     for row in rows[:count]:
         line = next(iter(row.values()))
         if several:
@@ -165,7 +182,9 @@ def _aligned(items: Mapping[str, Iterable[Item]], key: Callable[[Item], Hashable
 
 
 def _source(line: LineCost) -> Text:
-    return text(f"{place(line.file, line.line)}  ", "cyan") + text(wording.code(line), "default")
+    words = text(f"{place(line.file, line.line)}  " if line.file else "", "cyan") + text(wording.code(line), "default")
+    words.no_wrap, words.overflow = True, "ellipsis"
+    return words
 
 
 def _time(cost: Cost | None) -> Text:
@@ -173,7 +192,7 @@ def _time(cost: Cost | None) -> Text:
 
 
 def _bar(share: float) -> Text:
-    return Text(("━" * round(min(share, 1) * _BAR_WIDTH)).ljust(_BAR_WIDTH, "\N{NO-BREAK SPACE}"), "yellow")
+    return Text(("━" * round(min(share, 1) * _BAR_WIDTH)).ljust(_BAR_WIDTH, " "), "yellow")
 
 
 def _rest(count: int, noun: str) -> list[Text]:

@@ -45,6 +45,11 @@ def place(file: str, line: int) -> str:
     return f"{os.path.basename(file)}:{line}" if file else "(no source)"
 
 
+def path(file: str) -> str:
+    """A file as its owner would name it: from the current folder, or from its package."""
+    return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+
+
 def code(line: LineCost) -> str:
     """The line's text, or where that cannot be read, its ops."""
     return "".join(source_text(line.file)[line.line - 1 : line.line]).strip() or ", ".join(line.ops)
@@ -101,7 +106,7 @@ def advice(kernel: KernelCost) -> str | None:
         )
     steps = math.prod(kernel.grid)
     if kernel.bound == "grid overhead" and steps > 1:
-        return f"Its {steps:,} grid steps cost more than their work. Use larger blocks: `smalti tune` ranks them."
+        return f"Its {steps:,} grid steps cost more than their work. Use larger blocks: 'smalti tune' ranks them."
     relayouts = ratio(sum(line.seconds for line in kernel.relayouts), kernel.seconds)
     if relayouts >= 0.2:
         first = kernel.relayouts[0]

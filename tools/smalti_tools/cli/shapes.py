@@ -148,6 +148,10 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
     return array.reshape(shape.sizes) if len(values) == count else np.broadcast_to(array[0], shape.sizes)
 
 
+def bit_width(dtype: np.dtype) -> int:
+    return int(found[0]) if (found := re.search(r"\d+", dtype.name)) else 1
+
+
 def is_integer(dtype: np.dtype) -> bool:
     return "int" in dtype.name or dtype.kind == "b"
 

@@ -3,10 +3,8 @@
 import argparse
 import dataclasses
 
-from rich.console import Console
-
 from smalti.gpu import DEVICES
-from smalti.report.terminal import figure, table
+from smalti.report.terminal import figure, show, table
 from smalti.targets import DEFAULT_TARGET, TARGETS
 from smalti_tools.console import write_json
 
@@ -28,7 +26,7 @@ def main(arguments: argparse.Namespace) -> None:
     for name, device in DEVICES.items():
         memory = device.dram_bytes / 1e9, device.dram_gbps, device.l2_bytes >> 20
         gpus.add_row(name, *map(_whole, (device.sms, device.tensor_tflops, *memory)))
-    Console().print(tpus, "", gpus)
+    show(tpus, "", gpus)
 
 
 def _whole(number: float) -> str:

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from rich.console import Console
 from rich.table import Column
 
 from smalti.cost import CostWarning
-from smalti.report.terminal import figure, table, text
+from smalti.report.terminal import figure, show, table, text
 from smalti.report.wording import caveats, duration, plural, size
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
@@ -67,7 +66,7 @@ def _show(ranking: Ranking, top: int) -> None:
     notes = [f"and {plural(len(ranking) - top, 'slower configuration')}"] if len(ranking) > top else []
     notes += [f"dropped {describe(each.config)}: {each.reason}" for each in ranking.rejected[:top]]
     notes += [f"dropped {len(ranking.rejected) - top} more"] if len(ranking.rejected) > top else []
-    Console().print(grid, *(text(note, "dim") for note in (*notes, *caveats(ranking.best.estimate))), sep="\n")
+    show(grid, *(text(note, "dim") for note in (*notes, *caveats(ranking.best.estimate))))
 
 
 def _as_json(ranking: Ranking, target: str) -> dict[str, Any]:

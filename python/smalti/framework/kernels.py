@@ -1,0 +1,54 @@
+"""What MLIR's verifier leaves unchecked in the attributes of a Mosaic kernel's function."""
+
+from jaxlib.mlir import ir
+
+from smalti.framework.diagnostics import PassError
+
+_KINDS = {
+    "iteration_bounds": (ir.DenseI64ArrayAttr, "an array<i64: ...>"),
+    "dimension_semantics": (ir.ArrayAttr, "a list"),
+    "scalar_prefetch": (ir.IntegerAttr, "an integer"),
+    "scratch_operands": (ir.IntegerAttr, "an integer"),
+    "window_params": (ir.ArrayAttr, "a list of dictionaries"),
+}
+
+
+def check_kernel(function: ir.Operation) -> None:
+    """Raises PassError unless the grid, the operand counts and the windows, where given, fit the function's arguments."""
+    attributes = function.attributes
+    for name, (kind, description) in _KINDS.items():
+        if name in attributes and not isinstance(attributes[name], kind):
+            raise PassError(function, f"{name} must be {description}")
+    bounds = list(attributes.get("iteration_bounds", ()))
+    counts = [attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")]
+    if min(counts) < 0 or any(bound < 0 and not ir.ShapedType.is_dynamic_size(bound) for bound in bounds):
+        raise PassError(function, "iteration_bounds, scalar_prefetch and scratch_operands cannot be negative")
+    arguments = ir.FunctionType(attributes["function_type"].value).inputs
+    first, last = len(bounds) + counts[0], len(arguments) - counts[1]
+    if first > last:
+        raise PassError(function, "the kernel has too few arguments for its grid, scalar prefetch and scratch")
+    if not all(isinstance(argument, ir.IntegerType | ir.IndexType) for argument in arguments[: len(bounds)]):
+        raise PassError(function, f"the kernel's first {len(bounds)} arguments must be its indices in the grid")
+    for argument in arguments:
+        if isinstance(argument, ir.MemRefType) and not argument.has_static_shape and "vmem" in str(argument):
+            raise PassError(function, f"a block in VMEM needs a static shape, and {argument} has none")
+    if "window_params" in attributes:
+        windows = list(attributes["window_params"])
+        if len(windows) != last - first:
+            raise PassError(function, f"window_params has {len(windows)} entries for {last - first} inputs and outputs")
+        for window, argument in zip(windows, arguments[first:last], strict=True):
+            _check_window(function, window, argument)
+
+
+def _check_window(function: ir.Operation, window: ir.Attribute, argument: ir.Type) -> None:
+    if not isinstance(window, ir.DictAttr) or not isinstance(argument, ir.MemRefType):
+        raise PassError(function, "each of window_params must be a dictionary, and be for a memref")
+    if "window_bounds" in window:
+        bounds = window["window_bounds"]
+        if not isinstance(bounds, ir.DenseI64ArrayAttr) or len(bounds) != argument.rank or min(bounds, default=1) == 0:
+            raise PassError(function, f"window_bounds = {bounds} is not the shape of a window for {argument}")
+    if "transform_indices" in window:
+        name, symbols = window["transform_indices"], ir.SymbolTable(function.parent)
+        known = isinstance(name, ir.FlatSymbolRefAttr) and name.value in symbols
+        if not known or not any(len(region.blocks) for region in symbols[name.value].regions):
+            raise PassError(function, f"the index map {name} is not in the module")
