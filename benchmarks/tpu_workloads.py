@@ -61,6 +61,65 @@ def matmul(block_m: int, block_k: int, block_n: int, variant: str = "plain") -> 
     return product
 
 
+def whole_k_matmul(block_m: int, block_n: int) -> Function:
+    """A matrix product with no accumulator: each step contracts all of k."""
+
+    def kernel(x, y, out):
+        out[...] = jnp.dot(x[...], y[...], preferred_element_type=jnp.float32).astype(out.dtype)
+
+    def product(x, y):
+        (m, k), n = x.shape, y.shape[1]
+        return pl.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct((m, n), x.dtype),
+            grid=(pl.cdiv(m, block_m), pl.cdiv(n, block_n)),
+            in_specs=[pl.BlockSpec((block_m, k), lambda i, j: (i, 0)), pl.BlockSpec((k, block_n), lambda i, j: (0, j))],
+            out_specs=pl.BlockSpec((block_m, block_n), lambda i, j: (i, j)),
+        )(x, y)
+
+    return product
+
+
+def in_place_matmul(block_m: int, block_k: int, block_n: int) -> Function:
+    """A matrix product that accumulates in its f32 output."""
+
+    def kernel(x, y, out):
+        @pl.when(pl.program_id(2) == 0)
+        def _():
+            out[...] = jnp.zeros_like(out)
+
+        out[...] += jnp.dot(x[...], y[...], preferred_element_type=jnp.float32)
+
+    def product(x, y):
+        (m, k), n = x.shape, y.shape[1]
+        return pl.pallas_call(
+            kernel,
+            jax.ShapeDtypeStruct((m, n), jnp.float32),
+            grid=(m // block_m, n // block_n, k // block_k),
+            in_specs=[
+                pl.BlockSpec((block_m, block_k), lambda i, j, s: (i, s)),
+                pl.BlockSpec((block_k, block_n), lambda i, j, s: (s, j)),
+            ],
+            out_specs=pl.BlockSpec((block_m, block_n), lambda i, j, s: (i, j)),
+        )(x, y)
+
+    return product
+
+
+def rowwise(block_rows: int, op: str) -> Function:
+    """`jax.nn`'s function of that name, over blocks of whole rows."""
+
+    def kernel(x, out):
+        out[...] = getattr(jax.nn, op)(x[...].astype(jnp.float32)).astype(out.dtype)
+
+    def apply(x):
+        spec = pl.BlockSpec((block_rows, x.shape[1]), lambda i: (i, 0))
+        grid = (pl.cdiv(x.shape[0], block_rows),)
+        return pl.pallas_call(kernel, array(*x.shape, dtype=x.dtype), grid=grid, in_specs=[spec], out_specs=spec)(x)
+
+    return apply
+
+
 def grouped_matmul(block_m: int, block_k: int, block_n: int, transpose_rhs: bool = False) -> Function:
     tiling = block_m, block_k, block_n
     return functools.partial(
@@ -71,6 +130,13 @@ def grouped_matmul(block_m: int, block_k: int, block_n: int, transpose_rhs: bool
 def flash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = True) -> Function:
     blocks = flash_attention.BlockSizes(block_q=block_q, block_k_major=block_kv, block_k=block_kv_compute, block_b=1)
     return functools.partial(flash_attention.flash_attention, causal=causal, block_sizes=blocks)
+
+
+def flash_gradient(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = True) -> Function:
+    q, major, minor = block_q, block_kv, block_kv_compute
+    blocks = flash_attention.BlockSizes(q, major, minor, 1, q, major, minor, q, major, minor, q)
+    attend = functools.partial(flash_attention.flash_attention, causal=causal, block_sizes=blocks)
+    return lambda q, k, v: jax.vjp(attend, q, k, v)[1](q)
 
 
 def splash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = True) -> Function:

@@ -2,7 +2,9 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
@@ -14,11 +16,14 @@ from smalti_passes.kernel_cost.control import Findings
 from smalti_passes.kernel_cost.counts import counts_of
 from smalti_passes.kernel_cost.grid import Operands
 from smalti_passes.kernel_cost.kernel import read_kernel
+from smalti_passes.kernel_cost.nodes import by_signature
 from smalti_passes.kernel_cost.profile import Profile, profile_kernel
 from smalti_passes.kernel_cost.timing import Timing, by_bound, predict, unit_cycles
 from smalti_passes.kernel_cost.vmem import vmem_buffers
 
 REMOTE = "remote DMA"
+_RELAYOUT = "tpu.assume_layout"
+_Alike = tuple[Cost, list[ir.Operation]]
 
 
 def annotate_kernel(
@@ -42,24 +47,23 @@ def annotate_kernel(
         trips: Trip counts that cannot be read from the IR, by their `Unknown.key`.
         vmem_limit_bytes: The call's own limit, if it sets one.
         annotate_ops: Whether each op gets its `Cost`. The function always gets the result.
+        layouts: Whether to choose layouts, on a copy, for a kernel that has none. Otherwise relayouts are left out.
     """
     kernel, findings = read_kernel(module, operand_types, result_types), Findings(trips or {})
     name = name or kernel.name
-    profile = profile_kernel(kernel, target, name, operand or (lambda _: None), findings)
+    profile = profile_kernel(kernel, target, name, operand or (lambda _: None), findings, {})
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
         _write(profile, costs)
 
-    places = (source_line(op.location) for op in (kernel.function, *(op for ops in profile.ops for op in ops)))
+    places = (source_line(op.location) for op in itertools.chain([kernel.function], _ops(profile)))
     file, line, _ = next(filter(None, places), ("", 0, 0))
-    body = sum((cost * len(ops) for cost, ops in costs), Cost())
+    body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
         bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0) for bound in ("HBM", "grid overhead")
     }
     pipeline = LineCost(
-        file=file,
-        line=line,
         ops=("the grid and its windows",),
         bytes_accessed=profile.window_bytes,
         seconds=max(timing.seconds - body.seconds, 0),
@@ -72,10 +76,10 @@ def annotate_kernel(
         file=file,
         line=line,
         grid=profile.grid,
-        vmem=vmem_buffers(kernel, profile.grid, target),
+        vmem=vmem_buffers(kernel, profile.grid, profile.pressures, target),
         vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
-        lines=_by_line(costs, [pipeline]),
-        relayouts=_by_line([(cost, ops) for cost, ops in costs if ops[0].name == "tpu.assume_layout"]),
+        lines=_dearest_first([*_by_line(costs), pipeline]),
+        relayouts=_dearest_first(_by_line(entry for entry in costs if entry[1][0].name == _RELAYOUT)),
         unknowns=tuple(findings.unknowns.values()),
         notes=tuple(findings.notes),
     )
@@ -83,49 +87,62 @@ def annotate_kernel(
     return cost
 
 
-def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[tuple[Cost, list[ir.Operation]]]:
+def _ops(profile: Profile) -> Iterator[ir.Operation]:
+    return (node.op for block in profile.nodes for node in block)
+
+
+def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike]:
     """Each cost, with the ops of one name and location that have it. A lowered kernel has thousands that are alike."""
-    for block, runs, seconds_per_cycle in zip(profile.ops, profile.runs, timing.seconds_per_cycle, strict=True):
-        alike = collections.defaultdict(list)
-        for op in block if runs else ():
-            work, moved = profile.work.get(op, {}), (profile.copied.get(op, 0), profile.sent.get(op, 0))
-            if any(counts := counts_of(op)) or work or any(moved):
-                alike[op.name, op.location, counts, tuple(work.items()), *moved].append(op)
-        for (_, _, counts, items, copied, sent), ops in alike.items():
-            cycles = unit_cycles(dict(items), chip) * runs
+    counts_for = by_signature(counts_of)
+    blocks = zip(profile.nodes, profile.work, profile.runs, timing.seconds_per_cycle, strict=True)
+    for nodes, works, runs, seconds_per_cycle in blocks:
+        alike: dict[tuple, dict[Hashable, list[ir.Operation]]] = collections.defaultdict(dict)
+        for node, work in zip(nodes, works, strict=True) if runs else ():
+            if any(counts := counts_for(node)) or work:
+                moved = profile.copied.get(node.op, 0), profile.sent.get(node.op, 0)
+                alike[counts, work, *moved].setdefault((node.name, node.op.location), []).append(node.op)
+        for (counts, work, copied, sent), groups in alike.items():
+            cycles, instructions = unit_cycles(work, chip) * runs, collections.Counter[str]()
+            for unit, count in work:
+                instructions[unit] += round(count * runs)
             cost = Cost(
                 flops=round(counts.flops * runs),
                 matmul_flops=round(counts.matmul_flops * runs),
                 transcendentals=round(counts.transcendentals * runs),
                 bytes_accessed=copied,
                 seconds=float(cycles @ seconds_per_cycle),
-                work={unit: round(count * runs) for unit, count in items if count},
+                work=dict(instructions),
                 unit_seconds=by_bound(cycles / chip.clock_hz / profile.schedule.cores),
                 ici_bytes={REMOTE: sent} if sent else {},
             )
-            yield cost, ops
+            yield from ((cost, ops) for ops in groups.values())
 
 
-def _write(profile: Profile, costs: list[tuple[Cost, list[ir.Operation]]]) -> None:
-    for op in (op for block in profile.ops for op in block if OP_COST in op.attributes):
-        del op.attributes[OP_COST]
+def _write(profile: Profile, costs: list[_Alike]) -> None:
+    for op in _ops(profile):
+        if OP_COST in op.attributes:
+            del op.attributes[OP_COST]
     for cost, (first, *others) in costs:
         write_cost(first, cost)
         for op in others if OP_COST in first.attributes else ():
             op.attributes[OP_COST] = first.attributes[OP_COST]
 
 
-def _by_line(costs: list[tuple[Cost, list[ir.Operation]]], others: Iterable[LineCost] = ()) -> tuple[LineCost, ...]:
-    lines = {(line.file, line.line): line for line in others}
+def _by_line(costs: Iterable[_Alike]) -> Iterator[LineCost]:
+    lines, line_of = collections.defaultdict(list), functools.cache(source_line)
     for cost, ops in costs:
-        file, number, _ = source_line(ops[0].location) or ("", 0, 0)
-        line = lines.get((file, number), LineCost())
-        names = tuple(dict.fromkeys([*line.ops, *map(_label, ops)]))
-        lines[file, number] = LineCost.of(line + cost * len(ops), file=file, line=number, ops=names)
-    return tuple(sorted(lines.values(), key=lambda line: -line.seconds))
+        lines[(line_of(ops[0].location) or ("", 0))[:2]].append((cost, ops))
+    for (file, line), entries in lines.items():
+        names = (_label(op) for _, ops in entries for op in (ops if ops[0].name == _RELAYOUT else ops[:1]))
+        total = Cost.total((cost, len(ops)) for cost, ops in entries)
+        yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(names)))
+
+
+def _dearest_first(lines: Iterable[LineCost]) -> tuple[LineCost, ...]:
+    return tuple(sorted(lines, key=lambda line: -line.seconds))
 
 
 def _label(op: ir.Operation) -> str:
-    if op.name == "tpu.assume_layout" and "smalti.in_layout" in op.attributes:
+    if op.name == _RELAYOUT and "smalti.in_layout" in op.attributes:
         return " -> ".join(op.attributes[name][0].value for name in ("smalti.in_layout", "smalti.out_layout"))
     return str(op.name)

@@ -24,6 +24,14 @@ CONVERSIONS = _names(
 )
 REDUCTIONS = _names(vector="multi_reduction reduction", tpu="all_reduce reduce_index reduce scan")
 PRODUCTS = _names(tpu="matmul", vector="contract")
+LOADS = _names(vector="load", tpu="vector_load load strided_load shuffled_load")
+STORES = _names(vector="store", tpu="vector_store store strided_store shuffled_store")
+# Ops whose results are, as a rule, the registers of their operands.
+ALIASES = _names(
+    vector="shape_cast broadcast extract_strided_slice",
+    tpu="reshape roll_vectors unroll_vectors bitcast bitcast_vreg concatenate repeat assume_layout",
+    arith="bitcast",
+)
 _NO_ARITHMETIC = _names(arith="constant bitcast index_cast index_castui")
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
-from smalti.framework import PassError, walk
+from smalti.framework import PassError, check_kernel, walk
 from smalti_passes.kernel_cost.shapes import buffer_of
 
 # For each op that writes to memory, which operand it writes to.
@@ -84,6 +84,7 @@ def read_kernel(
 ) -> Kernel:
     """Without the call's types, a window counts as an output if the kernel writes to it."""
     function = kernel_function(module)
+    check_kernel(function)
     attributes, arguments = function.attributes, list(function.regions[0].blocks[0].arguments)
     sizes = attributes["iteration_bounds"] if "iteration_bounds" in attributes else ()  # noqa: SIM401
     bounds = tuple(None if size < 0 else size for size in sizes)
@@ -93,11 +94,7 @@ def read_kernel(
         attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")
     )
     first, last = len(bounds) + prefetch, len(arguments) - scratch
-    if first > last:
-        raise PassError(function, "the kernel has too few arguments for its grid, scalar prefetch and scratch")
     params = list(attributes["window_params"]) if "window_params" in attributes else [{}] * (last - first)
-    if len(params) != last - first:
-        raise PassError(function, f"window_params has {len(params)} entries for {last - first} inputs and outputs")
 
     skipped = bounds.count(None) + prefetch
     written = _written_buffers(function) if operand_types is None else set()
@@ -107,8 +104,6 @@ def read_kernel(
         position = sum(window.is_output for window in windows) if is_output else skipped + index
         types = result_types if is_output else operand_types
         name = entry["transform_indices"].value if "transform_indices" in entry else None
-        if name is not None and name not in functions:
-            raise PassError(function, f"the index map @{name} is not in the module")
         if isinstance(argument.type, ir.MemRefType):
             window = Window(
                 argument,

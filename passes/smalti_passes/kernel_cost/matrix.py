@@ -1,11 +1,11 @@
 """The matrix units: what a product asks of them, and of the units that feed them.
 
 A matrix unit holds a square tile of the right operand, and the rows of the left operand stream through it. The next
-tile is pushed in while the rows stream, so a tile takes the longer of the two. The unit "matrix" counts passes of
-one vreg's rows, in bf16, through one tile.
+tile is pushed in while the rows stream. The unit "matrix" counts passes of one vreg's rows, in bf16, through one tile,
+and "weights" the vregs that are pushed.
 """
 
-from collections import Counter
+import math
 
 from jaxlib.mlir import ir
 
@@ -21,20 +21,37 @@ def passes_per_cycle(chip: Target) -> float:
     return chip.bf16_flops_per_second / (chip.cores * chip.clock_hz * 2 * chip.sublanes * chip.mxu_size**2)
 
 
-def matrix_work(op: ir.Operation, chip: Target) -> Counter[str]:
+def pushes_per_cycle(chip: Target) -> float:
+    """A narrow unit takes a vreg every four cycles, and a wide one every two."""
+    return chip.mxu_count * chip.mxu_size / 512
+
+
+def matrix_work(op: ir.Operation, chip: Target) -> dict[str, int]:
     batch, m, k, n, transposed_lhs, _ = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
-    depth, width = -(-k // chip.mxu_size), -(-n // chip.mxu_size)
-    rows, push = -(-m // chip.sublanes), chip.mxu_size // chip.sublanes // 2
+    depth, width = _tiles(k, n, chip)
     precise = "precision" in op.attributes and "fp32" in str(op.attributes["precision"]) and bitwidth(lhs) == 32
     repeats = _PASSES_AT_FULL_PRECISION if precise else 1
-    passes = depth * width * max(rows, push) * repeats / min(_speedup(lhs, chip), _speedup(rhs, chip))
+    speedup = min(_speedup(lhs, chip), _speedup(rhs, chip))
+    # From the seventh generation on, the matrix units add up their partial results themselves.
+    partial_sums = (depth if chip.generation < 7 else 1) * repeats
     work = {
-        "matrix": passes,
-        "vector": vregs((m, n), 32, chip) * (depth * repeats - 1),
+        "matrix": depth * width * -(-m // chip.sublanes) * repeats / speedup,
+        "weights": vregs((k, n), bitwidth(rhs) if speedup > 1 else max(bitwidth(rhs), 16), chip) * repeats,
+        "vector": vregs((m, n), 32, chip) * (partial_sums - 1),
         "cross-lane": vregs((m, k), bitwidth(lhs), chip) * transposed_lhs,
     }
-    return Counter({unit: round(batch * count) for unit, count in work.items() if count})
+    return {unit: math.ceil(batch * count) for unit, count in work.items()}
+
+
+def rereads_packed_lhs(op: ir.Operation, chip: Target) -> bool:
+    """Whether a 16-bit left operand is kept, once rearranged for the matrix units, to stream through further tiles."""
+    depth, width = _tiles(*product_of(op)[2:4], chip)
+    return bitwidth(op.operands[0].type) == 16 and depth > 2 and width > (1 if chip.generation < 7 else chip.mxu_count)
+
+
+def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
+    return -(-k // chip.mxu_size), -(-n // chip.mxu_size)
 
 
 def _speedup(kind: ir.Type, chip: Target) -> float:
@@ -44,3 +61,7 @@ def _speedup(kind: ir.Type, chip: Target) -> float:
         return 1
     integers = (bits < 8 and chip.int4_flops_per_second) or chip.int8_flops_per_second
     return max((integers if is_integer else chip.fp8_flops_per_second) / chip.bf16_flops_per_second, 1)
+
+
+def spans_tiles(op: ir.Operation, chip: Target) -> bool:
+    return math.prod(_tiles(*product_of(op)[2:4], chip)) > 1

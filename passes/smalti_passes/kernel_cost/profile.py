@@ -13,9 +13,11 @@ from smalti_passes.kernel_cost.control import Evaluator, Findings, Tally
 from smalti_passes.kernel_cost.dma import Copy, copy_of
 from smalti_passes.kernel_cost.grid import Grid, Operands, Traffic
 from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.nodes import Body, Node
 from smalti_passes.kernel_cost.shapes import memory_space
+from smalti_passes.kernel_cost.spills import FREE_REGISTERS, Pressure, pressures
 from smalti_passes.kernel_cost.timing import Schedule, unit_cycles
-from smalti_passes.kernel_cost.work import work_by_op
+from smalti_passes.kernel_cost.work import Work, body_work
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +25,7 @@ class Profile:
     """The lists have an entry for each block of the kernel's body.
 
     Attributes:
-        work: The instructions of one run of each op.
+        work: The instructions of one run of each op, with those that spill its results and load them again.
         runs: How often the block runs in the whole call.
         copied: For each DMA, the bytes that it reads from and writes to HBM in the whole call.
         sent: For each DMA to another chip, the bytes that it sends in the whole call.
@@ -31,8 +33,9 @@ class Profile:
     """
 
     grid: tuple[int, ...]
-    ops: list[list[ir.Operation]]
-    work: Mapping[ir.Operation, Counter[str]]
+    nodes: list[list[Node]]
+    work: list[list[Work]]
+    pressures: list[Pressure]
     runs: list[float]
     copied: Mapping[ir.Operation, int]
     sent: Mapping[ir.Operation, int]
@@ -40,17 +43,26 @@ class Profile:
     schedule: Schedule
 
 
-def profile_kernel(kernel: Kernel, chip: Target, name: str, operand: Operands, findings: Findings) -> Profile:
+def profile_kernel(
+    kernel: Kernel,
+    chip: Target,
+    name: str,
+    operand: Operands,
+    findings: Findings,
+    chosen: Mapping[ir.Operation, Mapping[str, int]],
+) -> Profile:
+    """`chosen` has the work of the ops that have layouts."""
     grid = Grid(kernel, name, operand, findings)
-    body = Evaluator(kernel.function, grid.sizes, findings)
-    ops = [[op.operation for op in block] for block in body.blocks]
-    work = work_by_op(kernel.function, chip, findings)
-    cycles = np.array([unit_cycles(_sum(work[op] for op in block if op in work), chip) for block in ops])
+    body, read = Evaluator(kernel.function, grid.sizes, findings), Body(kernel.function, chip)
+    ops, demands = [[node.op for node in block] for block in read.blocks], pressures(read, chip)
+    work = list(map(_with_spills, ops, body_work(read, chip, chosen), demands))
+    cycles = np.array([unit_cycles(_sum(block), chip) for block in work])
+    stages = np.array([pressure.stages for pressure in demands])
     copies = [
-        (number, op, copy_of(op, block[position + 1 :], chip))
-        for number, block in enumerate(ops)
-        for position, op in enumerate(block)
-        if op.name == "tpu.enqueue_dma"
+        (number, node.op, copy_of(node.op, ops[number][position + 1 :], chip))
+        for number, block in enumerate(read.blocks)
+        for position, node in enumerate(block)
+        if node.name == "tpu.enqueue_dma"
     ]
     prices: dict[Hashable, float] = dict(enumerate(cycles.max(axis=1)))
     for number, _, copy in copies:
@@ -65,27 +77,33 @@ def profile_kernel(kernel: Kernel, chip: Target, name: str, operand: Operands, f
     traffic = [grid.traffic(window, chip) for window in moving]
     return Profile(
         grid.sizes,
-        ops,
+        read.blocks,
         work,
+        demands,
         runs=[grid.total(tally.get(number, 0)) for number in range(len(ops))],
         copied={op: round(size * copy.hbm_ends) for op, copy, size in sizes},
         sent=sent,
         window_bytes=sum(entry.logical_bytes for entry in traffic),
-        schedule=_schedule(grid, chip, cycles, tally, traffic, copies, sum(sent.values())),
+        schedule=_schedule(grid, chip, cycles, stages, tally, traffic, copies, sum(sent.values())),
     )
 
 
-def _sum(works: Iterable[Counter[str]]) -> Counter[str]:
-    total = Counter[str]()
-    for work in works:
-        total.update(work)
-    return total
+def _with_spills(ops: list[ir.Operation], works: list[Work], pressure: Pressure) -> list[Work]:
+    if pressure.peak <= FREE_REGISTERS:
+        return works
+    sizes = (pressure.held.get(op) for op in ops)
+    return [(*work, ("store", size), ("load", size)) if size else work for work, size in zip(works, sizes, strict=True)]
+
+
+def _sum(works: Iterable[Work]) -> Work:
+    return tuple((unit, count * times) for work, times in Counter(works).items() for unit, count in work)
 
 
 def _schedule(
     grid: Grid,
     chip: Target,
     cycles: np.ndarray,
+    stages: np.ndarray,
     tally: Tally,
     traffic: list[Traffic],
     copies: list[tuple[int, ir.Operation, Copy]],
@@ -118,11 +136,19 @@ def _schedule(
     runs = [tally.get(number, 0) for number in range(len(cycles))]
     columns = [*runs, *(array.reshape(grid.shape) for array in (streamed, awaited, waits))]
     weights, table = _distinct_steps(grid, columns)
-    split = next(
-        (size for size, parallel in zip(grid.sizes, grid.kernel.parallel, strict=True) if parallel and size > 1), 1
-    )
-    cores = split / math.ceil(split / chip.cores)
-    return Schedule(chip, cores, cycles, weights, table[:, :-3], *table[:, -3:].T, float(exposed), remote)
+    cores = _cores(grid, chip)
+    return Schedule(chip, cores, cycles, stages, weights, table[:, :-3], *table[:, -3:].T, float(exposed), remote)
+
+
+def _cores(grid: Grid, chip: Target) -> float:
+    """The first parallel axis that can be is split between the cores."""
+    axes = zip(grid.sizes, grid.kernel.parallel, strict=True)
+    split = next((size for size, parallel in axes if parallel and size > 1), 1)
+    if chip.cores > 1 and split > 1 and grid.kernel.dynamic_axes:
+        text = "a grid of dynamic size counts as running on one core, as in all the timings that the model is fitted to"
+        grid.findings.note(grid.kernel.function, f"{text}; on both it would take as little as half the time")
+        return 1
+    return split / math.ceil(split / chip.cores)
 
 
 def _distinct_steps(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray]:

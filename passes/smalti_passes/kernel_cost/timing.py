@@ -1,23 +1,38 @@
 """From what a kernel does in each step to seconds."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable
 
 import numpy as np
 
 from smalti.targets import Target
-from smalti_passes.kernel_cost.matrix import passes_per_cycle
+from smalti_passes.kernel_cost.matrix import passes_per_cycle, pushes_per_cycle
 
-UNITS = "matrix", "vector", "transcendental", "cross-lane", "load", "store", "scalar"
+UNITS = "matrix", "weights", "vector", "transcendental", "cross-lane", "load", "store", "scalar"
 _SCALAR_SLOTS = 2
 
 
 @dataclasses.dataclass(frozen=True)
 class Parameters:
-    overlap: float = 2.0
-    step_seconds: float = 2e-7
-    dma_seconds: float = 3e-7
-    hbm_efficiency: float = 0.85
+    """What is fitted to measurements. All chips share them.
+
+    Attributes:
+        overlap: The p of the p-norm that combines the units' cycles in a block. At 1 they take turns, and as it grows
+            all hide behind the busiest.
+        step_cycles: The bookkeeping of one grid step.
+        stage_cycles: How long a block waits for the first result of a matrix product or a reduction.
+        dma_seconds: From the start of a copy to its first byte.
+        hbm_efficiency: The share of HBM's peak rate that copies reach.
+    """
+
+    overlap: float
+    step_cycles: float
+    stage_cycles: float
+    dma_seconds: float
+    hbm_efficiency: float
+
+
+FITTED = Parameters(overlap=3.0, step_cycles=200, stage_cycles=100, dma_seconds=3e-7, hbm_efficiency=0.85)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +42,7 @@ class Schedule:
     Attributes:
         cores: How many cores' worth of speed the grid gains by being split.
         cycles: For each block of the body and each of `UNITS`, how long one run keeps the unit busy.
+        stages: For each block, the longest chain of products and reductions.
         weights: For each kind of step, how many there are.
         runs: For each kind of step, how often each block runs.
         streamed: For each kind of step, the bytes that are copied while it computes.
@@ -39,6 +55,7 @@ class Schedule:
     chip: Target
     cores: float
     cycles: np.ndarray
+    stages: np.ndarray
     weights: np.ndarray
     runs: np.ndarray
     streamed: np.ndarray
@@ -57,35 +74,45 @@ class Timing:
     seconds_per_cycle: np.ndarray
 
 
-def unit_cycles(work: Mapping[str, float], chip: Target) -> np.ndarray:
-    slots = chip.slots
-    rates = passes_per_cycle(chip), slots.vector, slots.transcendental, slots.cross_lane, slots.load, slots.store
-    return np.array([work.get(unit, 0) / rate for unit, rate in zip(UNITS, (*rates, _SCALAR_SLOTS), strict=True)])
+def unit_cycles(work: Iterable[tuple[str, float]], chip: Target) -> np.ndarray:
+    """How long the instructions keep each of `UNITS` busy."""
+    counts, slots = dict.fromkeys(UNITS, 0.0), chip.slots
+    for unit, count in work:
+        counts[unit] += count
+    matrix = passes_per_cycle(chip), pushes_per_cycle(chip)
+    vector = slots.vector, slots.transcendental, slots.cross_lane / chip.cross_lane_cycles
+    return np.divide(list(counts.values()), (*matrix, *vector, slots.load, slots.store, _SCALAR_SLOTS))
 
 
 def by_bound(seconds: np.ndarray) -> dict[str, float]:
     """Times for each of `UNITS`, under the names of `smalti.cost.BOUNDS`."""
     times = dict(zip(UNITS, seconds.tolist(), strict=True))
+    times["matrix"] = max(times["matrix"], times.pop("weights"))
     times["load/store"] = max(times.pop("load"), times.pop("store"))
     times["grid overhead"] = times.pop("scalar")
     return {bound: time for bound, time in times.items() if time}
 
 
-def predict(schedule: Schedule, parameters: Parameters | None = None) -> Timing:
-    chip, weights, parameters = schedule.chip, schedule.weights, parameters or Parameters()
+def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
+    """A step takes the longer of its arithmetic and the copies beside it, and then the copies that it waits for."""
+    chip, cycle = schedule.chip, 1 / schedule.chip.clock_hz
     rate = chip.hbm_bytes_per_second / chip.cores * parameters.hbm_efficiency
-    cycles = np.linalg.norm(schedule.cycles, parameters.overlap, axis=1)
-    shares = (schedule.cycles / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
-    compute = schedule.runs @ cycles / chip.clock_hz + parameters.step_seconds
-    stalls = schedule.awaited / rate + schedule.waits * parameters.dma_seconds
-    streaming = schedule.streamed / rate + (schedule.streamed > 0) * parameters.dma_seconds
-    steps = float(weights @ (np.maximum(compute, streaming) + stalls)) / schedule.cores
-    sending = schedule.remote / chip.ici_bytes_per_second
-    ends = schedule.exposed / rate + 2 * parameters.dma_seconds * (schedule.exposed > 0)
 
-    busy = by_bound(weights @ schedule.runs @ schedule.cycles / chip.clock_hz / schedule.cores)
-    overhead = busy.get("grid overhead", 0) + float(weights.sum()) * parameters.step_seconds / schedule.cores
-    copied = float(weights @ (schedule.streamed + schedule.awaited)) / schedule.cores + schedule.exposed
-    busy |= {"HBM": copied / rate, "interconnect": sending, "grid overhead": overhead}
-    busy = {bound: time for bound, time in busy.items() if time}
-    return Timing(max(steps, sending) + ends, busy, shares / chip.clock_hz / schedule.cores)
+    def total(per_step: np.ndarray) -> float:
+        return float(schedule.weights @ per_step) / schedule.cores
+
+    cycles = np.linalg.norm(schedule.cycles, parameters.overlap, axis=1)
+    fixed = (schedule.runs @ schedule.stages * parameters.stage_cycles + parameters.step_cycles) * cycle
+    compute = schedule.runs @ cycles * cycle + fixed
+    streaming = schedule.streamed / rate
+    in_flight = np.maximum(compute, streaming + (streaming > 0) * parameters.dma_seconds)
+    latency = total(schedule.waits) * parameters.dma_seconds + 2 * parameters.dma_seconds * (schedule.exposed > 0)
+    waiting = (total(schedule.awaited) + schedule.exposed) / rate
+    sending = schedule.remote / chip.ici_bytes_per_second
+
+    busy = by_bound(schedule.weights @ schedule.runs @ schedule.cycles * cycle / schedule.cores)
+    overhead = busy.get("grid overhead", 0) + latency + total(fixed + in_flight - np.maximum(compute, streaming))
+    busy |= {"HBM": total(streaming) + waiting, "interconnect": sending, "grid overhead": overhead}
+    shares = (schedule.cycles / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
+    seconds = max(total(in_flight), sending) + waiting + latency
+    return Timing(seconds, {bound: time for bound, time in busy.items() if time}, shares * cycle / schedule.cores)

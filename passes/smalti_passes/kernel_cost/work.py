@@ -1,42 +1,84 @@
-"""The instructions that one run of each op takes, by hardware unit, where no layouts have been chosen or all is lowered.
+"""The instructions that one run of each op takes, by hardware unit.
 
-Vectors are taken to be in the native layout, in which an op that is already lowered is one instruction.
+Without layouts every vector is taken to be in the native one. In that, an op that is already lowered is one vreg.
 """
 
-from collections import Counter
+from collections.abc import Mapping
 
 from jaxlib.mlir import ir
 
-from smalti.framework import walk
 from smalti.targets import Target
-from smalti_passes.kernel_cost.control import Findings
-from smalti_passes.kernel_cost.counts import PRODUCTS, REDUCTIONS, TRANSCENDENTAL
+from smalti_passes.kernel_cost.counts import ALIASES, LOADS, PRODUCTS, REDUCTIONS, STORES
 from smalti_passes.kernel_cost.matrix import matrix_work
-from smalti_passes.kernel_cost.shapes import vregs_of
+from smalti_passes.kernel_cost.nodes import Body, by_signature
+from smalti_passes.kernel_cost.shapes import VIEWS, shape_of, vregs, vregs_of
+from smalti_passes.prices import work_of
 
-_LOADS = "vector.load", "tpu.vector_load", "tpu.load", "tpu.strided_load", "tpu.shuffled_load"
-_STORES = "vector.store", "tpu.vector_store", "tpu.store", "tpu.strided_store", "tpu.shuffled_store"
-_CROSS_LANE = "tpu.transpose", "vector.transpose", "tpu.dynamic_rotate", "tpu.rotate", "tpu.dynamic_gather"
-_FREE = (
-    *("arith.constant", "vector.shape_cast", "tpu.reshape", "tpu.roll_vectors", "tpu.unroll_vectors", "scf.yield"),
-    *("tpu.bitcast_vreg", "tpu.bitcast", "arith.bitcast", "tpu.concatenate", "tpu.repeat", "vector.broadcast"),
-)
+Work = tuple[tuple[str, int], ...]
+"""Pairs of a unit and its instructions."""
+
+_FREE = ALIASES | VIEWS | {"arith.constant", "arith.index_cast", "scf.yield", "scf.condition", "func.return"}
+_PRICED_AS = {
+    **dict.fromkeys(LOADS, "tpu.load"),
+    **dict.fromkeys(STORES, "tpu.store"),
+    **dict.fromkeys(("tpu.transpose", "vector.transpose"), "rotate-lanes"),
+}
+_ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
 
 
-def native_work(op: ir.Operation, chip: Target) -> Counter[str]:
+def body_work(body: Body, chip: Target, chosen: Mapping[ir.Operation, Mapping[str, int]]) -> list[list[Work]]:
+    """For each op of each block. `chosen` has the work of the ops that have layouts."""
+    native = by_signature(lambda op: _add(_native(op, chip)))
+
+    def work(op: ir.Operation, name: str, default: Work) -> Work:
+        if op not in chosen or default == (("scalar", 1),):
+            return default
+        return _add([(chosen[op], 1), (dict(default), name in PRODUCTS)])
+
+    if not chosen:
+        return [list(map(native, block)) for block in body.blocks]
+    return [[work(node.op, node.name, native(node)) for node in block] for block in body.blocks]
+
+
+def _add(terms: list[tuple[Mapping[str, int], int]]) -> Work:
+    total: dict[str, int] = {}
+    for work, times in terms:
+        for unit, count in work.items():
+            total[unit] = total.get(unit, 0) + count * times
+    return tuple((unit, count) for unit, count in total.items() if count)
+
+
+def _native(op: ir.Operation, chip: Target) -> list[tuple[Mapping[str, int], int]]:
     name = op.name
-    size = max((vregs_of(value, chip) for value in (*op.operands, *op.results)), default=0)
     if name in _FREE or len(op.regions):
-        return Counter()
-    if not size:
-        return Counter(scalar=1)
+        return []
+    if not (size := max((vregs_of(value, chip) for value in (*op.operands, *op.results)), default=0)):
+        return [({"scalar": 1}, 1)]
     if name in PRODUCTS:
-        return matrix_work(op, chip)
+        return [(matrix_work(op, chip), 1)]
     if name in REDUCTIONS:
-        return Counter({"vector": size, "cross-lane": vregs_of(op.results[0], chip)})
-    units = ("load", _LOADS), ("store", _STORES), ("cross-lane", _CROSS_LANE), ("transcendental", TRANSCENDENTAL)
-    return Counter({next((unit for unit, names in units if name in names), "vector"): size})
+        return _reduction(op, size, chip)
+    if name in _ALONG_AN_AXIS:
+        is_minor = len(shape_of(op.operands[0])) - 1 in _axes(op)
+        return [(work_of(f"{_ALONG_AN_AXIS[name]}-{'lanes' if is_minor else 'sublanes'}"), size)]
+    if name == "tpu.iota":
+        shape = shape_of(op.results[0])
+        size = vregs([extent if axis in _axes(op) else 1 for axis, extent in enumerate(shape)], 32, chip)
+    return [(work_of(_PRICED_AS.get(name, name)), size)]
 
 
-def work_by_op(function: ir.Operation, chip: Target, findings: Findings) -> dict[ir.Operation, Counter[str]]:
-    return {op: native_work(op, chip) for op in walk(function)}
+def _reduction(op: ir.Operation, size: int, chip: Target) -> list[tuple[Mapping[str, int], int]]:
+    """Vregs are combined elementwise first, and those that are left are reduced within themselves."""
+    shape, axes = shape_of(op.operands[0]), _axes(op)
+    left = min(vregs([1 if axis in axes else extent for axis, extent in enumerate(shape)], 32, chip), size)
+    within = {"reduce-lanes": len(shape) - 1, "reduce-sublanes": len(shape) - 2}
+    return [({"vector": 1}, size - left), *((work_of(kind), left) for kind, axis in within.items() if axis in axes)]
+
+
+def _axes(op: ir.Operation) -> list[int]:
+    """Those that the op works along; all, if it names none."""
+    for name in ("reduction_dims", "dimensions", "dimension", "dim", "axis"):
+        if name in op.attributes:
+            given = op.attributes[name]
+            return [given.value] if isinstance(given, ir.IntegerAttr) else list(given)
+    return list(range(len(shape_of((*op.operands, *op.results)[0]))))

@@ -1,0 +1,70 @@
+"""Spaces of block sizes to start from."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from smalti.tuning.records import Config
+
+Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+
+_LANES = 128
+
+
+def matmul_space(
+    m: int, k: int, n: int, *, names: Sequence[str] = ("block_m", "block_k", "block_n"), per_axis: int = 6
+) -> dict[str, list[int]]:
+    """Blocks for an m by k matrix times a k by n one, under `names`, with at most `per_axis` sizes for each axis."""
+    sizes = _blocks(m, 2048, per_axis), _blocks(k, 8192, per_axis), _blocks(n, 8192, per_axis)
+    return dict(zip(_three(names), sizes, strict=True))
+
+
+def attention_space(
+    q_len: int, kv_len: int, *, names: Sequence[str] = ("block_q", "block_kv", "block_kv_compute"), per_axis: int = 6
+) -> dict[str, list[int]]:
+    """Blocks of queries, of the keys that are fetched at once, and of those that are computed on at once."""
+    sizes = _blocks(q_len, 4096, per_axis), _blocks(kv_len, 4096, per_axis), _blocks(kv_len, 2048, per_axis)
+    return dict(zip(_three(names), sizes, strict=True))
+
+
+def configurations(space: Space) -> list[Config]:
+    """Every combination of a mapping's candidates, or else the configurations as they are listed."""
+    if isinstance(space, Mapping):
+        return [dict(zip(space, values, strict=True)) for values in itertools.product(*_candidates(space))]
+    configs = list(space) if isinstance(space, Iterable) else [space]
+    if not all(isinstance(config, Mapping) for config in configs):
+        raise TypeError(f"a space maps names to candidates, or lists configurations; {space!r} does neither")
+    if not configs:
+        raise ValueError("the space has no configurations")
+    return [dict(config) for config in configs]
+
+
+def _candidates(space: Mapping[str, Iterable[Any]]) -> Iterator[list[Any]]:
+    for name, values in space.items():
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise TypeError(f"the candidates for {name} must be a list, such as [{values!r}]")
+        # Pallas takes Python's integers as block sizes, and not always NumPy's.
+        if not (listed := values.tolist() if hasattr(values, "tolist") else list(values)):
+            raise ValueError(f"{name} has no candidates")
+        yield listed
+
+
+def _three(names: Sequence[str]) -> Sequence[str]:
+    if isinstance(names, str) or len(set(names)) != 3 or len(names) != 3:
+        raise ValueError(f"names must be three different names, not {names!r}")
+    return names
+
+
+def _blocks(size: int, largest: int, count: int) -> list[int]:
+    """Multiples of a vreg's width that divide the size, spread evenly. If none does, the last block is ragged."""
+    if operator.index(size) < 1 or count < 1:
+        raise ValueError(f"sizes and per_axis must be positive, not {min(size, count)}")
+    found = [block for block in range(_LANES, min(size, largest) + 1, _LANES) if size % block == 0]
+    if not found:
+        found = [_LANES << shift for shift in range(7) if _LANES << shift < size]
+        found = [block for block in (*found, size) if block <= largest]
+    while len(found) > count:
+        gaps = [above / below for below, above in zip(found, found[2:], strict=False)]
+        del found[1 + gaps.index(min(gaps)) if gaps else 0]
+    return found
