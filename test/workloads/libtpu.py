@@ -20,6 +20,8 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from workloads import SUITES
+
 AVAILABLE = importlib.util.find_spec("libtpu") is not None
 
 # The topology and the accelerator type of a small machine with each chip.
@@ -82,7 +84,7 @@ class Compiler(contextlib.AbstractContextManager):
         folders = dump_to and str(dump_to), self._scratch.name
         self._job = _Job(suite, chip, through, pipeline, count_bundles, *folders, list(flags))
 
-    def compile(self, name: str) -> Compiled:
+    def compile(self, name: str, suite: str | None = None) -> Compiled:
         log = Path(self._scratch.name, "log")
         if self._worker is None:
             job = json.dumps(dataclasses.asdict(self._job))
@@ -90,7 +92,7 @@ class Compiler(contextlib.AbstractContextManager):
             with log.open("w") as errors:
                 pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
                 self._worker = subprocess.Popen(command, env=_environment(self._job), text=True, **pipes)
-        print(json.dumps(name), file=self._worker.stdin, flush=True)
+        print(json.dumps([suite or self._job.suite, name]), file=self._worker.stdin, flush=True)
         if line := self._worker.stdout.readline():
             return Compiled(**json.loads(line))
         status, text = self._stop(), log.read_text(errors="replace")
@@ -144,9 +146,9 @@ def _work() -> None:
     if job.through == "google":
         serialize_for_installed_libtpu()
     devices = topologies.get_topology_desc(MACHINES[job.chip][0], "tpu").devices
-    cases, folders = importlib.import_module(job.suite).CASES, [Path(job.scratch, name) for name in ("llo", "mosaic")]
-    for name in map(json.loads, sys.stdin):
-        case = cases[name]()
+    folders = [Path(job.scratch, name) for name in ("llo", "mosaic")]
+    for suite, name in map(json.loads, sys.stdin):
+        case = importlib.import_module(suite).CASES[name]()
         mesh = jax.sharding.Mesh(devices[: getattr(case, "devices", 1)], ("chip",))
         sharding = jax.sharding.NamedSharding(mesh, jax.sharding.PartitionSpec())
         shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=sharding) for arg in case.args]
@@ -185,7 +187,7 @@ def _vmem_bytes(hlo: str) -> int:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description="Prints a line of JSON for each case. Fails if one does not compile.")
-    parser.add_argument("suite", choices=["kernels", "probes", "reports", "features", "gaps", "shipped"])
+    parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--chip", choices=MACHINES, default="v5e")
     parser.add_argument("--through", choices=["smalti", "google"], default="smalti")
     parser.add_argument("--only", nargs="+", metavar="CASE")

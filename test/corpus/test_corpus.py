@@ -1,0 +1,60 @@
+"""Every workload, through the executor and through libtpu. A slice runs by default, and the rest with `-m slow`."""
+
+import contextlib
+import importlib
+
+import jax
+import pytest
+
+from smalti.targets import TARGETS
+from workloads import SUITES, executor, libtpu
+
+CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in SUITES}
+CHIPS = ["v5e", "v6e"]
+
+# One case in so many is quick. The probes have nine for each op.
+INTERPRETED = {"kernels": 1, "probes": 10, "reports": 1, "features": 2, "gaps": 2, "shipped": 9}
+COMPILED = {"kernels": 3, "probes": 29, "reports": 3, "features": 7, "gaps": 13, "shipped": 19}
+
+
+def cases(chips, strides):
+    """By chip, so that one compiler serves many cases. The quick ones take the first two chips in turn."""
+    for turn, chip in enumerate(chips):
+        for suite, stride in strides.items():
+            for number, name in enumerate(CASES[suite]):
+                is_quick = number % stride == 0 and number // stride % 2 == turn
+                yield pytest.param(suite, name, chip, marks=[] if is_quick else [pytest.mark.slow])
+
+
+@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, INTERPRETED)))
+def test_values(suite, name, chip):
+    executor.check(CASES[suite][name](), chip)
+
+
+@pytest.fixture(scope="module")
+def compile_case():
+    compilers = {}
+
+    def compile_case(suite, name, chip, through="smalti"):
+        if (chip, through) not in compilers:
+            compilers[chip, through] = stack.enter_context(libtpu.Compiler("workloads", chip=chip, through=through))
+        return compilers[chip, through].compile(name, f"workloads.{suite}")
+
+    with contextlib.ExitStack() as stack:
+        yield compile_case
+
+
+@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
+@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(dict.fromkeys([*CHIPS, *TARGETS]), COMPILED)))
+def test_libtpu_compiles(compile_case, suite, name, chip):
+    """On the other three chips, whatever compiles through Google's passes must compile through ours."""
+    result = compile_case(suite, name, chip)
+    assert result.ok or (chip not in CHIPS and not compile_case(suite, name, chip, "google").ok), result.error
+
+
+@pytest.mark.parametrize("name", ["strided_slice-int8", "narrow_max-int8", "array_constant-float32"])
+def test_outside_smalti_pallas_keeps_its_gaps(name):
+    case = CASES["gaps"][name]()
+    executor.check(case, lowered=False)
+    with pytest.raises((NotImplementedError, ValueError)):
+        jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("tpu",))

@@ -1,0 +1,88 @@
+"""Whole programs that know nothing of smalti, each in a process of its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from workloads import libtpu
+
+PRELUDE = """
+import jax, jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+def kernel(x, o):
+    o[...] = x[...] / x[:, :1]
+
+x = jnp.full((10, 36), 4.0)
+normalize = jax.jit(pl.pallas_call(kernel, x, name="normalize"))
+"""
+
+IN_A_THREAD = """
+import concurrent.futures
+lower = lambda: normalize.trace(x).lower(lowering_platforms=("tpu",)).as_text()
+print("needs_layout_passes" in concurrent.futures.ThreadPoolExecutor().submit(lower).result())
+"""
+
+WITH_A_PERSISTENT_CACHE = """
+import contextlib, smalti
+from jax.experimental import topologies
+from smalti.compat.versions import serialize_for_installed_libtpu
+
+serialize_for_installed_libtpu()
+chip = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc("v5e:2x2", "tpu").devices[0])
+for hook in contextlib.nullcontext, smalti.hook, contextlib.nullcontext, smalti.hook:
+    jax.clear_caches()
+    with hook():
+        compiled = normalize.lower(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=chip)).compile()
+    print('"needs_layout_passes":true' in compiled.as_text().replace(" ", ""))
+"""
+
+
+def run(folder, program, *command, **variables):
+    (folder / "test_program.py").write_text(PRELUDE + program)
+    command = [sys.executable, *command, "test_program.py"]
+    return subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, text=True)
+
+
+def test_the_hook_reaches_every_thread_with_a_plugin_and_dumps(tmp_path):
+    done = run(
+        tmp_path,
+        IN_A_THREAD,
+        SMALTI_HOOK="v6e",
+        SMALTI_PLUGINS=str(Path(__file__).parents[2] / "examples" / "plugin.py"),
+        SMALTI_PIPELINE="divide-once,mosaic-pipeline{target=v6e}",
+        SMALTI_DUMP_TO="dumps",
+    )
+    assert done.stdout == "False\n", done.stderr
+    (dump,) = tmp_path.glob("dumps/normalize.0/*/0_divide-once.mlir")
+    assert "arith.mulf" in dump.read_text()
+
+
+def test_a_pytest_suite_runs_in_the_executor(tmp_path):
+    suite = "def test_values():\n    assert (normalize(x) == 1).all()\n"
+    done = run(tmp_path, suite, "-m", "pytest", "--smalti-interpret=v5e")
+    assert "1 passed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_a_program_runs_in_the_executor_only_when_asked(tmp_path):
+    assert run(tmp_path, "print(normalize(x).sum())", SMALTI_INTERPRET="v4").stdout == "360.0\n"
+    assert "Only interpret mode is supported on CPU" in run(tmp_path, "normalize(x)").stderr
+
+
+def test_a_switch_that_cannot_take_effect_stops_the_program(tmp_path):
+    done = run(tmp_path, "print('carried on')", SMALTI_HOOK="v9")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert "SMALTI_HOOK cannot take effect: unknown target 'v9'" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
+def test_the_persistent_cache_keeps_hooked_and_plain_programs_apart(tmp_path):
+    cache = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    done = run(tmp_path, WITH_A_PERSISTENT_CACHE, **cache)
+    assert done.stdout.split() == ["True", "False"] * 2, done.stderr
+    assert len(list(tmp_path.glob("cache/jit_wrapped*"))) == 2

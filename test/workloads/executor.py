@@ -1,0 +1,48 @@
+"""Runs workloads in smalti's executor and checks their values.
+
+PYTHONPATH=test python -m workloads.executor probes --chip v6e
+"""
+
+import argparse
+import contextlib
+import importlib
+import json
+import sys
+
+import jax
+
+import smalti
+from smalti.targets import TARGETS
+from workloads import SUITES
+
+
+def check(case, chip="v5e", **options):
+    """Raises AssertionError on a wrong value. The options are those of `smalti.interpret`."""
+    mesh = jax.sharding.Mesh(jax.devices()[: case.devices], ("chip",))
+    with jax.set_mesh(mesh) if case.devices > 1 else contextlib.nullcontext():
+        got = smalti.interpret(case.fn, target=chip, **options)(*case.args)
+    case.check(got)
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Prints a line of JSON for each case. Fails if one is not right.")
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--chip", choices=TARGETS, default="v5e")
+    parser.add_argument("--only", nargs="+", metavar="CASE")
+    parser.add_argument("--unlowered", action="store_true", help="run the kernels as Pallas made them")
+    options = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 4)
+    cases, failed = importlib.import_module(f"workloads.{options.suite}").CASES, False
+    for name in options.only or cases:
+        result = {"case": name, "status": "ok"}
+        try:
+            check(cases[name](), options.chip, lowered=not options.unlowered)
+        except Exception as error:
+            result |= {"status": type(error).__name__, "error": str(error).strip()[:1000]}
+            failed = True
+        print(json.dumps(result), flush=True)
+    return failed
+
+
+if __name__ == "__main__":
+    sys.exit(main())
