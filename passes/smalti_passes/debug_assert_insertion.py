@@ -1,13 +1,13 @@
 """Run-time checks on what a kernel's author promises: that accesses are in bounds, and that multiples are multiples."""
 
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from jaxlib.mlir import ir
 
 from smalti.framework import Pass, PassError, source_line, walk, warning
 
-Scalar = int | ir.Value
+Scalar: TypeAlias = int | ir.Value
 
 # The position of the ref among the operands. Its indices follow it, and what is stored comes first.
 _ACCESSES = {

@@ -120,6 +120,8 @@ def _squeezed(ref: Any, aval: Any, block_shape: Any) -> tuple[Any, Any]:
 
 def _view_squeezed(original: Callable[..., Any], _: Any, ref: ir.Value, transform: Any, aval: Any, shape: Any) -> Any:
     ref, shape = _squeezed(ref, aval, shape)
+    if aval.dtype == np.bool_:  # Memory holds a word for each, but Pallas would give the view single bits.
+        aval = aval.update(inner_aval=aval.inner_aval.update(dtype=np.dtype(np.int32)))
     return original(ref, transform, aval, shape)
 
 

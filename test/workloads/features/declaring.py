@@ -1,0 +1,36 @@
+"""What the kernels here are declared with."""
+
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+from workloads.case import Case, data
+
+f32, bf16, f16, i32, u32, i8 = jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, jnp.uint32, jnp.int8
+VMEM, SMEM, HBM = (pl.BlockSpec(memory_space=space) for space in (pltpu.VMEM, pltpu.SMEM, pl.ANY))
+DMA = pltpu.SemaphoreType.DMA
+
+CASES = {}
+
+
+def feature(reference, *inputs, tolerance=0.0, **options):
+    """Registers a kernel. An input is a shape and a type, for seeded data, or a list of integers, which go in SMEM."""
+
+    def register(kernel):
+        def build():
+            args = [jnp.array(a, i32) if isinstance(a, list) else data(*a, seed) for seed, a in enumerate(inputs)]
+            specs = {"in_specs": [SMEM if isinstance(a, list) else VMEM for a in inputs]}
+            fn = pl.pallas_call(kernel, jax.eval_shape(reference, *args), **specs | options)
+            return Case(fn, tuple(args), reference, tolerance)
+
+        CASES[kernel.__name__] = build
+        return kernel
+
+    return register
+
+
+def small(x):
+    """Integers, so that sums of them are exact in any order."""
+    return jnp.round(x * 4)
