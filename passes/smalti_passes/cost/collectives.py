@@ -1,7 +1,9 @@
 """Traffic of collectives, with each mesh axis a ring of its own. The figures are defined as in JAX's roofline."""
 
+import json
 import math
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -22,13 +24,19 @@ def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
     return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
 
 
+def _devices(node: Node, name: str) -> Any:
+    """An op's groups or pairs of devices. Custom calls keep theirs in one of two other places."""
+    if (config := node.attribute("mhlo.backend_config")) is not None and name in config:
+        return config[name]
+    if "async_collective_config" in (attributes := node.attribute("mhlo.frontend_attributes", {})):
+        return json.loads(attributes["async_collective_config"].value)[name]
+    return node.attribute(name)
+
+
 def _rings(node: Node) -> dict[str, int]:
     """The axes that one group of devices spans, with its extent along each."""
-    groups = node.attribute("replica_groups")
-    if groups is None and (config := node.attribute("mhlo.backend_config")) is not None:
-        groups = config["replica_groups"]
-    mesh = node.site.mesh or {}
-    if not isinstance(groups, ir.DenseElementsAttr):
+    groups, mesh = _devices(node, "replica_groups"), node.site.mesh or {}
+    if not isinstance(groups, ir.DenseElementsAttr | list):
         names = [stablehlo.AxisRefAttr(axis).name for axis in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
         return {name: mesh[name] for name in names if mesh[name] > 1}
     if not len(groups):
@@ -72,17 +80,17 @@ def _scatter(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return _gather(-(-size // math.prod(rings.values())), rings)
 
 
-_collective("stablehlo.all_gather")(_gather)
-_collective("stablehlo.reduce_scatter")(_scatter)
+_collective("stablehlo.all_gather", "all-gather-start")(_gather)
+_collective("stablehlo.reduce_scatter", "reduce-scatter-start")(_scatter)
 
 
-@_collective("stablehlo.all_reduce", "stablehlo.cross-replica-sum")
+@_collective("stablehlo.all_reduce", "stablehlo.cross-replica-sum", "all-reduce-start")
 def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     sent, hops = _scatter(size, rings)
     return 2 * sent, 2 * hops
 
 
-@_collective("stablehlo.all_to_all", "ragged_all_to_all")
+@_collective("stablehlo.all_to_all", "all-to-all-start", "ragged_all_to_all")
 def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
     shortest = min(rings.values())
@@ -90,15 +98,15 @@ def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
 
 
-@_collective("stablehlo.collective_broadcast")
+@_collective("stablehlo.collective_broadcast", "stablehlo.collective_reduce")
 def _broadcast(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return size, sum(extent // 2 for extent in rings.values())
 
 
-@COUNT_RULES.register("stablehlo.collective_permute")
+@COUNT_RULES.register("stablehlo.collective_permute", "collective-permute-start")
 def _permute(node: Node) -> Counts:
     """Each message takes the shorter way round one axis after another."""
-    mesh, ends = _coordinates(node, np.array(node.attribute("source_target_pairs")).reshape(-1, 2))
+    mesh, ends = _coordinates(node, np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2))
     moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
     if not moves.any():
         return _within_one_device(node)

@@ -198,8 +198,10 @@ class Graph:
             if self._focus_name and self._focus_name.fullmatch(op.attributes[_CALLEES[name]].value):
                 self.focus = Block(list(dict.fromkeys(operands)), nodes[first:], results)
             return results
-        if name == "sdy.named_computation":
+        if name in ("sdy.named_computation", "stablehlo.async_start"):
             return self._inline(op.regions[0].blocks[0], operands, names, site, nodes)
+        if name == "stablehlo.async_done" and len(operands) == len(op.results):
+            return operands
         if name == "sdy.manual_computation":
             return self._add_manual(op, operands, names, site, nodes)
         axes = [self._axes(each) for each in sharding.result_shardings(op)]

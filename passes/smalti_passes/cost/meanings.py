@@ -163,6 +163,7 @@ def _replicated(node: Node, x: Array) -> Array:
 
 @MEANINGS.register(*CONSTANTS)
 def _constant(node: Node) -> Array:
+    dtype_of(node.results[0].type)  # Attributes of some other types cannot be opened.
     return read_dense(node.attribute("value"), node.results[0].type)
 
 

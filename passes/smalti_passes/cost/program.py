@@ -14,6 +14,7 @@ from smalti.framework import PassError, walk
 from smalti_passes.cost import sharding
 from smalti_passes.cost.blocks import Blocks
 from smalti_passes.cost.counts import Kind
+from smalti_passes.cost.dead_code import remove_dead_code
 from smalti_passes.cost.findings import Findings
 from smalti_passes.cost.graph import Block, Graph, Node, Value, argument_attributes
 from smalti_passes.cost.kernels import Kernels
@@ -59,6 +60,7 @@ def estimate_program(
     attributes = argument_attributes(entry_function(module, entry))
     function = entry_function(propagated.module if propagated else module, entry)
     graph = Graph(function, meshes, only)
+    remove_dead_code(graph.main, graph.focus)
     block = graph.main if only is None else graph.focus
     if block is None:
         raise PassError(module, f"the program does not call a function @{only}")

@@ -58,11 +58,12 @@ def _applied(region: Block, times: int, kind: Kind, **details: object) -> Counts
 _each(
     _names(
         stablehlo="reshape bitcast_convert optimization_barrier get_tuple_element tuple after_all create_token"
-        " set_dimension_size async_done",
+        " set_dimension_size",
         sdy="sharding_constraint reshard propagation_barrier data_flow_edge sharding_group all_gather all_reduce"
         " all_slice all_to_all collective_permute reduce_scatter replicated_to_unreduced sharded_to_unreduced",
         call="Sharding SPMDFullToShardShape SPMDShardToFullShape LayoutConstraint annotate_device_placement Pin Unpin"
-        " shape_assertion xla.sdy.FuncResultSharding xla.sdy.ShardingGroup control_dep"
+        " shape_assertion xla.sdy.FuncResultSharding xla.sdy.ShardingGroup control_dep all-gather-done all-reduce-done"
+        " all-to-all-done collective-permute-done reduce-scatter-done"
         f" {TO_LOCAL} {TO_GLOBAL}",
     ),
     Kind.ALIAS,
@@ -90,7 +91,7 @@ _each(
     Kind.ELEMENTWISE,
     flops=1,
 )
-_each(_names(stablehlo="clamp"), Kind.ELEMENTWISE, flops=2)
+_each(_names(stablehlo="clamp fma"), Kind.ELEMENTWISE, flops=2)
 _each(_names(stablehlo="batch_norm_inference"), Kind.ELEMENTWISE, flops=4)
 _each(_names(stablehlo="batch_norm_training batch_norm_grad"), Kind.OPAQUE, flops=8)
 _each(
@@ -114,7 +115,11 @@ def _while(node: Node) -> Counts:
 
 @COUNT_RULES.register(*CONSTANTS)
 def _constant(node: Node) -> Counts:
-    return Counts(Kind.VIEW if getattr(node.attribute("value"), "is_splat", False) else Kind.LITERAL)
+    tensor = node.results[0].type
+    # jaxlib cannot open an attribute of complex numbers.
+    opens = not tensor.dtype.startswith("complex")
+    is_splat = tensor.size == 1 or (opens and getattr(node.attribute("value"), "is_splat", False))
+    return Counts(Kind.VIEW if is_splat else Kind.LITERAL)
 
 
 @COUNT_RULES.register("stablehlo.convert")
@@ -237,6 +242,14 @@ _factorization(
     _names(call="Qr ProductOfElementaryHouseholderReflectors cusolver_geqrf_ffi cusolver_orgqr_ffi"), 2, -2 / 3
 )
 _factorization(_names(call="Eigh cusolver_syevd_ffi"), 0, 9)
+_factorization(_names(call="cusolver_sytrd_ffi"), 0, 4 / 3)
+_factorization(_names(call="cusolver_gesvd_ffi cusolver_gesvdj_ffi"), 14, 8)
+_each(_names(call="cu_lu_pivots_to_permutation"), Kind.OPAQUE)
+
+
+@COUNT_RULES.register("cusolver_syrk_ffi")
+def _symmetric_product(node: Node) -> Counts:
+    return Counts(Kind.OPAQUE, flops=node.operands[0].type.size * node.results[0].type.shape[-1])
 
 
 @COUNT_RULES.register("stablehlo.triangular_solve")

@@ -175,7 +175,14 @@ class Loop:
             parts = [self._solve(operand, wanted) for operand in node.operands]
             counts = [part.count for part in parts if part]
             return Trips(min(counts), exact=all(part and part.exact for part in parts)) if counts else None
-        if node.name != "stablehlo.compare" or not _is_integer(node.operands[0]):
+        if node.name != "stablehlo.compare":
+            return None
+        holds = COMPARISONS[node.keyword("comparison_direction")]
+        if node.operands[0].type.dtype == "i1" and (other := self.any_trip.get(node.operands[1])):
+            self._causes |= other.causes
+            if holds(True, other.array) != holds(False, other.array):
+                return self._solve(node.operands[0], bool(holds(True, other.array)) == wanted)
+        if not _is_integer(node.operands[0]):
             return None
         start: Linear = {}
         slope = 0
@@ -188,7 +195,7 @@ class Loop:
         if start.keys() - {None}:
             return None
         # The difference of the two sides is linear in the trip, so the outcome changes only where that passes zero.
-        gap, holds = start.get(None, 0), COMPARISONS[node.keyword("comparison_direction")]
+        gap = start.get(None, 0)
         crossing = max(0, -gap // slope) if slope else 0
         stops = (trip for trip in (0, crossing, crossing + 1) if holds(np.sign(float(gap + slope * trip)), 0) != wanted)
         return next(map(Trips, stops), None)

@@ -13,6 +13,7 @@ from jaxlib.mlir import ir
 
 from smalti import gpu
 from smalti.compat.arguments import module_arguments
+from smalti.compat.callbacks import without_runtime
 from smalti.compat.custom_call import copy_module
 from smalti.cost.annotations import VALUE, read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
@@ -88,11 +89,8 @@ def lower_with_values(
     """The module, with the values of small arguments on it, and JAX's `Lowered`. With no chip it is for a GPU."""
     jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
     shapes, named_shapes = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
-    if chip is None:
-        lowered = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("cuda",))
-    else:
-        with lowering_for(chip):
-            lowered = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("tpu",))
+    with lowering_for(chip) if chip else without_runtime():
+        lowered = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("tpu" if chip else "cuda",))
     module = copy_module(lowered.compiler_ir())
     _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
     return module, lowered

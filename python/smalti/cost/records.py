@@ -160,6 +160,11 @@ class KernelCost(Cost):
     def fits(self) -> bool:
         return self.vmem_bytes <= self.vmem_limit_bytes
 
+    def _repr_html_(self) -> str:
+        from smalti.report.page import render_cost
+
+        return render_cost(self)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Estimate(Cost):
@@ -195,6 +200,11 @@ class Estimate(Cost):
     def vmem_bytes(self) -> int:
         """The most VMEM that any one kernel needs."""
         return max((kernel.vmem_bytes for kernel in self.kernels), default=0)
+
+    def _repr_html_(self) -> str:
+        from smalti.report.page import render_cost
+
+        return render_cost(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

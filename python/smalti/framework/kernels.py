@@ -14,7 +14,7 @@ _KINDS = {
 
 
 def check_kernel(function: ir.Operation) -> None:
-    """Raises PassError unless the grid, the operand counts and the windows, where given, fit the function's arguments."""
+    """Raises PassError unless the grid, the operand counts and the windows, where given, fit the arguments."""
     attributes = function.attributes
     for name, (kind, description) in _KINDS.items():
         if name in attributes and not isinstance(attributes[name], kind):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
+import smalti.compat.callbacks
 import smalti.frontend.gaps  # noqa: F401
 from smalti.compat.custom_call import Kernel, copy_module, kernel_calls, read_kernel
 from smalti.compat.interception import Interceptor, KernelCall, intercept

@@ -1,0 +1,179 @@
+"""Measures the lowering beside its peers, and prints Markdown tables.
+
+bundles   the length of libtpu's final schedules, through our passes over through Google's; needs libtpu
+time      CPU time of `mosaic-pipeline` with cold caches, over that of the C++ passes of jaxlib 0.5.3
+scaling   time and memory for ten times the vregs or the ops, and how soon a kernel past the budget is refused
+"""
+
+import argparse
+import functools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import venv
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+sys.path.insert(0, str(ROOT / "test"))
+os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", OPENBLAS_NUM_THREADS="1", PYTHONPATH=str(ROOT / "test"))
+
+import jax  # noqa: E402
+import jax.numpy as jnp  # noqa: E402
+from jax.experimental import pallas as pl  # noqa: E402
+from jax.experimental.pallas.ops.tpu import flash_attention as flash  # noqa: E402
+
+import smalti  # noqa: E402
+from workloads import SUITES, kernels, libtpu  # noqa: E402
+
+TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
+REPEATS = 3
+
+Program = tuple[Callable[..., Any], Sequence[Any]]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    print("\n| " + " | ".join(header) + " |\n|---" + "|--:" * (len(header) - 1) + "|")
+    for row in rows:
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def compare_bundles(suite: str, chip: str, pipeline: str | None) -> None:
+    """Lists each kernel, but only the worst of the probes."""
+    results = {}
+    for through in ("smalti", "google"):
+        options = {"chip": chip, "through": through, "pipeline": pipeline, "count_bundles": True}
+        results[through] = {result.case: result for result in libtpu.compile_cases(f"workloads.{suite}", **options)}
+    ours, theirs = results["smalti"], results["google"]
+    ratios = {name: ours[name].bundles / theirs[name].bundles for name in ours if ours[name].ok and theirs[name].ok}
+    worst = sorted(ratios, key=ratios.__getitem__, reverse=True)
+    shown = worst[:10] if suite == "probes" else ratios
+    rows = [[name, ours[name].bundles, theirs[name].bundles, f"{ratios[name]:.2f}"] for name in shown]
+    rows.append([f"Geometric mean of {len(ratios)}", "", "", f"{statistics.geometric_mean(ratios.values()):.3f}"])
+    rows.append([f"Compiled, of {len(ours)}", *(sum(r.ok for r in side.values()) for side in (ours, theirs)), ""])
+    table([f"Bundles of {suite}, {chip}", "smalti", "Google", "Ratio"], rows)
+
+
+def timer(python: object, *arguments: object) -> dict[str, Any]:
+    return json.loads(subprocess.check_output([str(part) for part in (python, TIMERS, *arguments)]))
+
+
+def measure(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    """The quickest of a few runs on the function's kernels, each in a new process, so that every cache is cold."""
+    with tempfile.TemporaryDirectory() as folder:
+        files = []
+        for number, kernel in enumerate(smalti.lower(fn, *args, target="v5e").kernels):
+            files.append(Path(folder, f"{number}.mlir"))
+            files[-1].write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        return min((timer(sys.executable, "smalti", "v5e", *files) for _ in range(REPEATS)), key=lambda r: r["seconds"])
+
+
+def measure_lowered(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
+    result = measure(fn, args)
+    if result["refusal"]:
+        sys.exit(result["refusal"])
+    return result
+
+
+def old_jax() -> Path:
+    """A Python with JAX 0.5.3, the last to ship Mosaic's passes. It is installed under build/ on first use."""
+    folder = ROOT / "build" / "jax-0.5.3"
+    if not list(folder.glob("lib/*/site-packages/jax-0.5.3.dist-info")):
+        venv.create(folder, with_pip=True)
+        subprocess.check_call([folder / "bin" / "python", "-m", "pip", "install", "-q", "jax==0.5.3", "absl-py"])
+    return folder / "bin" / "python"
+
+
+def compare_time(python: Path) -> None:
+    """The C++ passes run before and after ours, and get their better time."""
+    before, ours = timer(python, "c++"), {}
+    for name in before:
+        case = kernels.CASES[name]()
+        ours[name] = measure_lowered(case.fn, case.args)["seconds"]
+    theirs = {name: min(before[name], seconds) for name, seconds in timer(python, "c++").items()}
+    times = {name: (ours[name], theirs[name]) for name in ours}
+    times[f"All {len(ours)}"] = sum(ours.values()), sum(theirs.values())
+    rows = ([name, f"{a * 1e3:.1f}", f"{b * 1e3:.1f}", f"{a / b:.1f}"] for name, (a, b) in times.items())
+    table(["Pipeline time, v5e", "smalti, ms", "C++, ms", "Ratio"], rows)
+
+
+def whole(op: Callable[..., Any], *shapes: tuple[int, int], dtype: Any = jnp.float32) -> Program:
+    def kernel(*refs: Any) -> None:
+        refs[-1][...] = op(*(ref[...] for ref in refs[:-1]))
+
+    args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+    return pl.pallas_call(kernel, jax.eval_shape(op, *args)), args
+
+
+def matmul(size: int) -> Program:
+    dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+    return whole(dot, (size, size), (size, size), dtype=jnp.bfloat16)
+
+
+def attention(block: int) -> Program:
+    sizes = flash.BlockSizes(block_q=block, block_k_major=block, block_k=block, block_b=1)
+    qkv = [jax.ShapeDtypeStruct((1, 1, 2 * block, 128), jnp.bfloat16)] * 3
+    return functools.partial(flash.flash_attention, causal=True, block_sizes=sizes), qkv
+
+
+def shuffle(rows: int) -> Program:
+    return whole(lambda x: x[1:, 3:].T + x[:-1, :-3].T, (rows, 1000))
+
+
+def chain(steps: int) -> Program:
+    def op(x: jax.Array) -> jax.Array:
+        for step in range(steps):
+            x = jnp.roll(x, step + 1, step % 2) - x.max(1 - step % 2, keepdims=True)
+        return x
+
+    return whole(op, (40, 256))
+
+
+def compare_sizes() -> None:
+    pairs = {
+        "Matmul, 640 to 2048 wide (10.2 times the vregs)": (matmul, 640, 2048),
+        "Attention, blocks of 640 to 2048 (10.2 times)": (attention, 640, 2048),
+        "Unaligned slices and transposes, 10 times the rows": (shuffle, 256, 2560),
+        "Rolls and reductions, 10 times the ops": (chain, 20, 200),
+    }
+
+    def row(name: str, build: Callable[[int], Program], *sizes: int) -> list[str]:
+        small, large = (measure_lowered(*build(size)) for size in sizes)
+        cells = [name]
+        for key, unit in (("seconds", 1e-3), ("bytes", 1 << 20)):
+            cells += [f"{small[key] / unit:.1f} to {large[key] / unit:.1f}", f"{large[key] / max(small[key], 1e-9):.1f}"]
+        return cells
+
+    table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))
+    huge = measure(*whole(jnp.exp, (1 << 20, 1 << 14)))
+    print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {huge['refusal'].splitlines()[:1]}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parts = ["bundles", "time", "scaling"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=["kernels", "probes"])
+    parser.add_argument("--chips", nargs="+", choices=libtpu.MACHINES, default=["v5e", "v6e"])
+    parser.add_argument("--greedy", action="store_true", help="count bundles with layouts chosen first come")
+    parser.add_argument("--old-python", type=Path, help="one with jax==0.5.3 and absl-py (default: install one)")
+    options = parser.parse_args()
+    if "bundles" in options.only and not libtpu.AVAILABLE:
+        parser.error("counting bundles needs libtpu: pip install 'jax[tpu]', or pass --only time scaling")
+    print(f"JAX {jax.__version__}")
+    if "time" in options.only:
+        compare_time(options.old_python or old_jax())
+    if "scaling" in options.only:
+        compare_sizes()
+    if "bundles" in options.only:
+        for suite in options.suites:
+            for chip in options.chips:
+                compare_bundles(suite, chip, f"mosaic-pipeline{{target={chip} greedy=true}}" if options.greedy else None)
+
+
+if __name__ == "__main__":
+    main()

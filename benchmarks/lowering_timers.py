@@ -1,0 +1,67 @@
+"""The two timers of `lowering.py`, each for a process of its own. They print JSON, with CPU seconds.
+
+python lowering_timers.py smalti CHIP KERNEL.mlir...    # in the project's environment; JAX is not imported
+python lowering_timers.py c++                           # with jax==0.5.3, and test/ on PYTHONPATH
+"""
+
+import json
+import re
+import sys
+import time
+from pathlib import Path
+
+
+def peak_bytes() -> int:
+    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+
+def time_smalti(chip: str, *files: str) -> dict[str, object]:
+    """One run of `mosaic-pipeline` on each file. An empty kernel goes first, which loads the passes and plans nothing."""
+    from smalti.framework import CompileError, Pipeline, parse_module
+
+    pipeline = Pipeline.parse(f"mosaic-pipeline{{target={chip}}}")
+    pipeline.run(parse_module("func.func @nothing() { return }"))
+    modules = [parse_module(Path(file).read_bytes()) for file in files]
+    refusal, memory, start = "", peak_bytes(), time.process_time()
+    try:
+        for module in modules:
+            pipeline.run(module, verify_each=False)
+    except CompileError as error:
+        refusal = str(error)
+    return {"seconds": time.process_time() - start, "bytes": peak_bytes() - memory, "refusal": refusal}
+
+
+def time_cpp() -> dict[str, float]:
+    """jaxlib's passes for a v5e, the best of three runs, on each of the kernels that so old a JAX can lower."""
+    import jax
+    from jax._src import tpu_custom_call
+    from jaxlib.mlir import ir
+
+    from workloads import kernels
+
+    modules, serialize = [], tpu_custom_call._lower_mosaic_module_to_asm
+
+    def keep(module: ir.Module, **options: object) -> object:
+        modules.append((module.operation.get_asm(binary=True, enable_debug_info=True), module.context))
+        return serialize(module, **options)
+
+    def run(bytecode: bytes, context: ir.Context) -> float:
+        with context, ir.Location.unknown():
+            module, start = ir.Module.parse(bytecode), time.process_time()
+            tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
+            return time.process_time() - start
+
+    tpu_custom_call._lower_mosaic_module_to_asm, seconds = keep, {}
+    for name, build in kernels.CASES.items():
+        modules.clear()
+        try:
+            case = build()
+            jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("tpu",))
+            seconds[name] = sum(min(run(*module) for _ in range(3)) for module in modules)
+        except Exception as error:
+            print(f"JAX {jax.__version__} cannot lower {name}: {type(error).__name__}", file=sys.stderr)
+    return seconds
+
+
+if __name__ == "__main__":
+    print(json.dumps(time_cpp() if sys.argv[1] == "c++" else time_smalti(*sys.argv[2:])))

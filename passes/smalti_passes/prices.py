@@ -1,0 +1,44 @@
+"""What each vreg-level op takes of the core's units. The layout solver and the cost model share this table."""
+
+from collections.abc import Mapping
+
+from smalti.framework import Rules
+
+Work = Mapping[str, int]
+"""Instructions by unit: "vector", "transcendental", "cross-lane", "load" or "store"."""
+
+PRICES: Rules[Work] = Rules("price")
+
+# How dear an instruction is when choosing between plans: scarce units, and those that take long, weigh more.
+WEIGHTS = {"vector": 1.0, "transcendental": 3.0, "cross-lane": 4.0, "load": 1.0, "store": 2.5}
+
+_ONE_INSTRUCTION: Work = {"vector": 1}
+_TABLE: dict[str, Work] = {
+    "arith.constant tpu.bitcast_vreg arith.bitcast tpu.roll_vectors tpu.unroll_vectors tpu.matmul": {},
+    "tpu.load tpu.shuffled_load": {"load": 1},
+    "tpu.store tpu.shuffled_store": {"store": 1},
+    "rotate-lanes gather-lanes tpu.broadcast_in_sublanes reduce-lanes vector.extract": {"cross-lane": 1},
+    "reduce-sublanes": {"vector": 6},
+    "math.exp math.log math.log1p": {"vector": 1, "transcendental": 1},
+    "math.exp2 math.tanh math.rsqrt tpu.reciprocal": {"transcendental": 1},
+    "arith.divf math.sqrt": {"vector": 4, "transcendental": 1},
+    "math.powf arith.remf": {"vector": 12, "transcendental": 2},
+    "math.erf math.atan2": {"vector": 20, "transcendental": 1},
+    "math.sin math.cos math.tan": {"vector": 60, "transcendental": 1},
+    "arith.divsi arith.divui arith.remsi arith.remui": {"vector": 24, "transcendental": 1},
+    "arith.muli": {"vector": 3},
+}
+for _names, _work in _TABLE.items():
+    PRICES.register(*_names.split())(_work)
+
+
+def work_of(kind: str) -> Work:
+    """`kind` is an op's name, or one such as "rotate-lanes" where the unit depends on the op's dimension.
+
+    Every op not in the table is one instruction of the vector unit.
+    """
+    return PRICES.get(kind, _ONE_INSTRUCTION)
+
+
+def price_of(kind: str) -> float:
+    return sum(WEIGHTS[unit] * count for unit, count in work_of(kind).items())

@@ -1,0 +1,162 @@
+"""A function read once into plain Python objects, which are far cheaper to visit than MLIR's bindings."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from smalti.framework import PassError
+from smalti.layout import VectorLayout
+
+LOOPS = "scf.for", "scf.while"
+_UNKNOWN_TRIPS = 16
+MAX_RANK = 16
+
+
+@functools.cache
+def bitwidth(element: str) -> int:
+    """Of an element type as MLIR spells it. A mask counts as a word."""
+    digits = re.search(r"\d+", element)
+    return int(digits[0]) if digits and element != "i1" else 32
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Scope:
+    """A block. `weight` is how often it is expected to run."""
+
+    owner: "Op | None"
+    block: ir.Block
+    weight: float
+    ops: list["Op"] = dataclasses.field(default_factory=list)
+    arguments: list["Value"] = dataclasses.field(default_factory=list)
+    visible: set["Scope"] = dataclasses.field(default_factory=set)
+    is_loop: bool = False
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Value:
+    """`shape` is None unless the value is a vector. `element` is the type's text, of the elements for a vector."""
+
+    ir: ir.Value
+    shape: Any
+    element: str
+    scope: Scope
+    producer: "Op | None" = None
+    uses: list[tuple["Op", int]] = dataclasses.field(default_factory=list)
+    layout: Any = None
+
+    @property
+    def bits(self) -> int:
+        return bitwidth(self.element)
+
+    @property
+    def constant(self) -> int | None:
+        """The value of an integer scalar that a constant op defines."""
+        op = self.producer
+        if op is None or op.name != "arith.constant" or self.shape is not None or self.element[0] != "i":
+            return None
+        return int(op.ir.attributes["value"].value)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Op:
+    ir: ir.Operation
+    name: str
+    scope: Scope
+    order: int
+    operands: list[Value]
+    results: list[Value] = dataclasses.field(default_factory=list)
+    regions: list[Scope] = dataclasses.field(default_factory=list)
+    in_layouts: list[VectorLayout | None] = dataclasses.field(default_factory=list)
+    has_vectors: bool = False
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    def has(self, attribute: str) -> bool:
+        return attribute in self.ir.attributes
+
+    def integer(self, attribute: str) -> int:
+        return int(self.ir.attributes[attribute].value)
+
+    def integers(self, attribute: str) -> list[int]:
+        return [getattr(entry, "value", entry) for entry in self.ir.attributes[attribute]]
+
+    def text(self, attribute: str) -> str:
+        return str(self.ir.attributes[attribute])
+
+    def attributes(self) -> tuple[tuple[str, ir.Attribute], ...]:
+        """All but those that smalti has added."""
+        own = self.ir.attributes
+        return tuple((name, own[name]) for name in own if not name.startswith("smalti."))
+
+    def segments(self) -> list[list[Value]]:
+        """The operands in the groups that the op declares."""
+        operands = iter(self.operands)
+        return [[next(operands) for _ in range(size)] for size in self.integers("operandSegmentSizes")]
+
+
+class Graph:
+    """`ops` has every op of the function, an op with regions before those inside it."""
+
+    def __init__(self, function: ir.Operation) -> None:
+        self.function = function
+        self.ops: list[Op] = []
+        self._values: dict[ir.Value, Value] = {}
+        self._types: dict[ir.Type, tuple[Any, str]] = {}
+        if len(function.regions[0].blocks) != 1:
+            raise PassError(function, "a kernel must be one block: write its branches and loops with the scf dialect")
+        self.body = self._read(function.regions[0].blocks[0], None, 1.0)
+        if any(argument.shape is not None for argument in self.body.arguments):
+            raise PassError(function, "a kernel's arguments are memrefs and scalars, not vectors")
+
+    def vector_ops(self) -> Iterator[Op]:
+        return (op for op in self.ops if op.has_vectors)
+
+    def _read(self, block: ir.Block, owner: Op | None, weight: float) -> Scope:
+        scope = Scope(owner, block, weight, is_loop=owner is not None and owner.name in LOOPS)
+        scope.visible = {scope, *(owner.scope.visible if owner else ())}
+        scope.arguments = [self._define(argument, scope, None) for argument in block.arguments]
+        for view in block:
+            native = view.operation
+            op = Op(native, native.name, scope, len(self.ops), [self._values[value] for value in native.operands])
+            self.ops.append(op)
+            scope.ops.append(op)
+            for position, operand in enumerate(op.operands):
+                operand.uses.append((op, position))
+            op.results = [self._define(result, scope, op) for result in native.results]
+            op.has_vectors = any(value.shape is not None for value in (*op.operands, *op.results))
+            for region in native.regions:
+                op.regions += [self._read(inner, op, weight * _runs(op)) for inner in region]
+        return scope
+
+    def _define(self, native: ir.Value, scope: Scope, producer: Op | None) -> Value:
+        kind = native.type
+        if kind not in self._types:
+            self._types[kind] = _describe(kind, producer.ir if producer else native)
+        value = self._values[native] = Value(native, *self._types[kind], scope, producer)
+        return value
+
+
+def _describe(kind: ir.Type, culprit: Any) -> tuple[Any, str]:
+    if not isinstance(kind, ir.VectorType):
+        return None, str(kind)
+    element = kind.element_type
+    if kind.scalable or kind.rank > MAX_RANK:
+        raise PassError(culprit, f"a vector needs a fixed shape of rank {MAX_RANK} or less, unlike {kind}")
+    if not isinstance(element, ir.IntegerType | ir.FloatType) or element.width not in (1, 2, 4, 8, 16, 32):
+        raise PassError(culprit, f"a vreg cannot hold elements of type {element}")
+    return tuple(kind.shape), str(element)
+
+
+def _runs(op: Op) -> float:
+    """How often a region runs for each run of its op."""
+    if op.name == "scf.for":
+        start, stop, step = (bound.constant for bound in op.operands[:3])
+        if start is not None and stop is not None and step:
+            return max((stop - start) / step, 1)
+    return _UNKNOWN_TRIPS if op.name in LOOPS else 1

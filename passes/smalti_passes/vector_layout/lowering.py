@@ -1,0 +1,91 @@
+"""Rewrites a function whose layouts are chosen into ops on vregs."""
+
+from collections.abc import Iterable
+
+from smalti.framework import PassError
+from smalti.layout import VectorLayout
+from smalti.targets import Target
+from smalti_passes.vector_layout.graph import Graph, Op, Scope, Value
+from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, can_hold, materialize
+from smalti_passes.vector_layout.program import Node
+from smalti_passes.vector_layout.rule import Option, Setting, rule_for, vectors, vreg_count
+from smalti_passes.vector_layout.vregs import Vregs
+
+DEFAULT_BUDGET = 1_000_000
+DEEPEST_VIEW = 24
+"""A longer chain of movements is cut by putting it in vregs."""
+
+
+class Lowering(Setting):
+    """What a rule lowers with. Every vector has a view; `operand` puts one in vregs."""
+
+    def __init__(self, graph: Graph, chip: Target, budget: int = DEFAULT_BUDGET) -> None:
+        super().__init__(chip)
+        self.vregs = Vregs(chip, budget)
+        self.views: dict[Value, View] = {}
+        self.flat_views: dict[tuple[Value, str], Node] = {}
+        self.graph = graph
+        self._tensors: dict[tuple[View, VectorLayout], tuple[Scope, Tensor]] = {}
+        self._movers: dict[Value, Op] = {}
+
+    def run(self) -> Vregs:
+        self.lower_ops(self.graph.body.ops)
+        return self.vregs
+
+    def lower_ops(self, ops: Iterable[Op]) -> None:
+        for op in ops:
+            if not op.has_vectors:
+                for scope in op.regions:
+                    self.lower_ops(scope.ops)
+                continue
+            rule = rule_for(op)
+            self.enter(op)
+            chosen = Option(tuple(filter(None, op.in_layouts)), tuple(value.layout for value in vectors(op.results)))
+            try:
+                for value in vectors(op.results):
+                    self.vregs.reserve(vreg_count(value.shape, value.layout))
+                if not rule.accepts(op, self, chosen):
+                    spelled = (", ".join(map(str, layouts)) or "nothing" for layouts in chosen[:2])
+                    raise PassError(op.ir, "the op cannot go from the layouts {} to {}".format(*spelled))
+                self.vregs.drop(op)
+                rule.lower(op, self)
+            except Unmappable as error:
+                raise PassError(op.ir, str(error)) from None
+
+    def enter(self, op: Op) -> None:
+        self.vregs.site = self.vregs.cause = op
+
+    def operand(self, op: Op, position: int) -> Tensor:
+        """The operand in the layout that the op takes it in."""
+        return self.tensor(op.operands[position], op.in_layouts[position])  # type: ignore[arg-type]
+
+    def tensor(self, value: Value, layout: VectorLayout) -> Tensor:
+        view, vregs = self.views[value], self.vregs
+        first = view.sources[0]
+        if view.move.name == "source" and first.placement == layout:
+            return first  # type: ignore[no-any-return]
+        scope, tensor = self._tensors.get((view, layout), (None, None))
+        if tensor is None or scope not in vregs.site.scope.visible:
+            if not can_hold(view.move, tuple(source.placement for source in view.sources), layout):
+                raise PassError(vregs.site.ir, f"an operand is not replicated as the layout {layout} says")
+            vregs.reserve(vreg_count(value.shape, layout))
+            user, vregs.cause = vregs.cause, self._movers.get(value, vregs.cause)
+            tensor, vregs.cause = materialize(vregs, view, layout), user
+            self._tensors[view, layout] = vregs.site.scope, tensor
+        return tensor
+
+    def scalar(self, value: Value) -> Node:
+        return self.vregs.given(value)
+
+    def define(self, value: Value, vregs: list[Node]) -> None:
+        """Gives a vector its vregs, in its chosen layout."""
+        self.views[value] = Tensor(value.shape, value.element, value.layout, vregs).view
+
+    def define_view(self, value: Value, view: View) -> None:
+        op = self.vregs.site
+        self.views[value] = view
+        # A relayout or a change of shape is charged for the movement only if no op before it moves anything.
+        earlier = self._movers.get(op.operands[0]) if op.name in ("tpu.assume_layout", "vector.shape_cast") else None
+        self._movers[value] = earlier or op
+        if view.move.depth > DEEPEST_VIEW:
+            self.views[value] = self.tensor(value, value.layout).view

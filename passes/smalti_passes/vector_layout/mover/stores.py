@@ -1,0 +1,165 @@
+"""The mover's other direction: the stores that put the vregs of a vector at given addresses."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from smalti.layout import VectorLayout
+from smalti_passes.prices import price_of
+from smalti_passes.vector_layout.mover import patterns
+from smalti_passes.vector_layout.mover.moves import NOWHERE, Buffer, Move, View, addresses, total
+from smalti_passes.vector_layout.mover.planner import progression
+from smalti_passes.vector_layout.mover.replay import Memory, blend, materialize
+from smalti_passes.vector_layout.mover.schedule import Rows, lay_out
+from smalti_passes.vector_layout.program import Node
+from smalti_passes.vector_layout.vregs import Vregs, element_of
+
+
+class Store(NamedTuple):
+    """One instruction. `words` masks whole words; `bits` is for words that are only partly written."""
+
+    row: int
+    stride: int
+    sublanes: tuple[bool, ...]
+    words: patterns.Recipe | None
+    bits: patterns.Recipe | None
+    rotation: int
+
+
+class Stores(NamedTuple):
+    """For each vreg, its stores and the row that theirs count from."""
+
+    stores: list[tuple[Store, ...]]
+    anchors: list[int]
+    price: float
+
+
+@functools.lru_cache(1 << 10)
+def plan_stores(target: Move, buffer: Buffer, layout: VectorLayout) -> Stores | None:
+    """None unless every element is already in the lane and the subelement where it is to go."""
+    if None in layout.offsets:
+        return None
+    return _planned(lay_out(addresses(target, (buffer,)), target.shape, layout), layout)
+
+
+def matching_layout(target: Move, buffer: Buffer, native: VectorLayout) -> VectorLayout:
+    """The native layout, with the offsets that put the first element where it is to go."""
+    first = sum(int(term.flat[0]) for term in addresses(target, (buffer,)))
+    row, lane = divmod(first, native.lanes)
+    if len(target.shape) == 1:
+        return native._replace(offsets=(0, first % (native.lanes * native.packing)), tiling=(1, native.lanes))
+    return native._replace(offsets=(row % native.packing, lane))
+
+
+def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: VectorLayout) -> None:
+    """Writes a value to a view of memory, from this layout if that needs no more movement.
+
+    Only the elements are written where `mask`, of 32-bit integers, is 1.
+    """
+    memory: Memory = target.sources[0]
+    native = VectorLayout.native(layout.bitwidth, len(value.shape), layout.sublanes, layout.lanes)
+    planned = plan_stores(target.move, memory.placement, layout)
+    if planned is None:
+        layout = matching_layout(target.move, memory.placement, native)
+        planned = plan_stores(target.move, memory.placement, layout)
+    if planned is None:
+        layout = native._replace(implicit=())
+        order, planned = _scattered(target.move, memory.placement, layout)
+        value = _in_order(value, order, layout.lanes)
+        mask = mask and _in_order(mask, order, layout.lanes)
+    values = materialize(vregs, value, layout).vregs
+    narrow = f"i{layout.bitwidth}" if layout.packing > 1 else ""
+    masks = materialize(vregs, mask, layout, narrow).vregs if mask else [None] * len(values)
+    for vreg, enabled, stores, anchor in zip(values, masks, planned.stores, planned.anchors, strict=True):
+        for one in stores:
+            _emit(vregs, memory, one._replace(row=one.row + anchor), vreg, enabled, layout.bitwidth)
+
+
+def _emit(vregs: Vregs, memory: Memory, one: Store, vreg: Node, enabled: Node | None, bitwidth: int) -> None:
+    def words(node: Node, type_: str) -> Node:
+        node = vregs.cast(node, type_)
+        return vregs.rotate(node, one.rotation, 0) if one.rotation else node
+
+    vreg = words(vreg, vregs.f32 if "xf32" in memory.flat.type else vregs.i32)
+    row = memory.row(vregs, one.row)
+    mask = None if one.words is None else patterns.build(vregs, one.words)
+    bits = None if one.bits is None else patterns.build(vregs, one.bits)
+    if enabled is not None and bitwidth == 32:
+        enabled = vregs.cast(words(enabled, vregs.i32), vregs.mask)
+        mask = enabled if mask is None else vregs.op("arith.andi", mask, enabled)
+    elif enabled is not None:
+        ones = sum(1 << shift for shift in range(0, 32, bitwidth))
+        enabled = vregs.arith("muli", vregs.arith("andi", words(enabled, vregs.i32), ones), (1 << bitwidth) - 1)
+        bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
+    if bits is not None:
+        old = vregs.load(memory.flat, row, one.stride, one.sublanes, fresh=True)
+        vreg = blend(vregs, bits, vregs.cast(vreg, vregs.i32), vregs.cast(old, vregs.i32))
+        vreg = vregs.cast(vreg, vregs.type(element_of(old.type)))
+    vregs.store(vreg, memory.flat, row, one.stride, one.sublanes, mask)
+
+
+def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:
+    word_row = layout.lanes * layout.packing
+    least = rows.bases.view(np.uint64).min(1).view(np.int64)
+    anchors = np.maximum(least, 0) // word_row
+    relative = rows._replace(bases=np.where(rows.bases < 0, NOWHERE, rows.bases - (anchors * word_row)[:, None]))
+    signatures, size = np.concatenate(relative[:2], 1).tobytes(), 16 * layout.rows
+    found: dict[bytes, tuple[Store, ...] | None] = {}
+    planned = []
+    for vreg, anchor in enumerate(anchors.tolist()):
+        signature = signatures[vreg * size : (vreg + 1) * size]
+        if signature not in found:
+            found[signature] = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, None)
+        stores = found[signature]
+        if stores and any(one.row + anchor < 0 for one in stores):
+            stores = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, -anchor)
+        if stores is None:
+            return None
+        planned.append(stores)
+    each = price_of("tpu.store")
+    price = sum(each + 4 * (one.bits is not None) + bool(one.rotation) for stores in planned for one in stores)
+    return Stores(planned, anchors.tolist(), price)
+
+
+@functools.lru_cache(1 << 10)
+def _stores_of(addresses_: bytes, layout: VectorLayout, lowest_row: int | None) -> tuple[Store, ...] | None:
+    packing, lanes = layout.packing, layout.lanes
+    where = np.frombuffer(addresses_, np.int64).reshape(layout.sublanes, packing * lanes)
+    rows = where.max(1) // (packing * lanes)
+    written = where >= 0
+    if (where != rows[:, None] * (packing * lanes) + np.arange(packing * lanes))[written].any():
+        return None
+    fields = ((1 << layout.bitwidth) - 1) << np.arange(packing) * layout.bitwidth
+    bits = (written.reshape(-1, packing, lanes) * fields[:, None]).sum(1)
+    remaining, stores = rows.tolist(), []
+    while max(remaining) >= 0:
+        row, stride, done = progression(remaining, least_stride=1)
+        remaining = [-1 if taken else rest for rest, taken in zip(remaining, done, strict=True)]
+        skipped = done.index(True) if lowest_row is not None and row < lowest_row else 0
+        done = done[skipped:] + done[:skipped]
+        own, used = np.roll(bits, -skipped, 0), np.array(done)[:, None].repeat(lanes, 1)
+        words = patterns.mask_recipe(used & (own != 0), used & (own == 0)) if (own[used] == 0).any() else None
+        partial = (used & (own != 0) & (own != 0xFFFFFFFF)).any()
+        blended = patterns.table_recipe(own, used & (own != 0)) if partial else None
+        stores.append(Store(row + skipped * stride, stride, tuple(done), words, blended, -skipped % layout.sublanes))
+    return tuple(stores)
+
+
+@functools.lru_cache(16)
+def _scattered(target: Move, buffer: Buffer, native: VectorLayout) -> tuple[tuple[int, ...], Stores]:
+    """For any addresses: which element goes to each place of the rows of words that are touched, and their stores."""
+    word_row = native.lanes * native.packing
+    where = np.broadcast_to(total(addresses(target, (buffer,)), len(target.shape)), target.shape).ravel()
+    rows, row_of = np.unique(where // word_row, return_inverse=True)
+    order = np.full((len(rows), word_row), -1)
+    order[row_of, where % word_row] = np.arange(len(where))
+    spread = np.where(order < 0, NOWHERE, rows[:, None] * word_row + np.arange(word_row)).reshape(-1, native.lanes)
+    planned = _planned(lay_out((spread,), spread.shape, native), native)
+    assert planned is not None
+    return tuple(order.ravel().tolist()), planned
+
+
+def _in_order(view: View, order: tuple[int, ...], lanes: int) -> View:
+    flat = view.reshape([int(np.prod(view.shape))])
+    return flat.take(0, order).reshape([len(order) // lanes, lanes])

@@ -1,0 +1,212 @@
+"""The vreg-level program while it is being built: shared, hoisted and pruned before any IR is made."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from smalti.framework import PassError
+from smalti_passes.prices import work_of
+from smalti_passes.vector_layout.graph import Op, Scope, Value
+
+Attributes = tuple[tuple[str, Any], ...]
+"""Names with attributes, or with their text."""
+
+
+class Node:
+    """An op to be, or one result of it. It goes before `site`, and takes the location of `cause`.
+
+    `type` is the result's type as text, or a tuple of types if there is not exactly one result.
+    """
+
+    __slots__ = ("attributes", "cause", "kind", "live", "name", "operands", "scope", "site", "type", "value")
+
+    def __init__(self, name: str, type_: Any, operands: tuple["Node", ...], attributes: Any, site: Any) -> None:
+        self.name = self.kind = name
+        self.type = type_
+        self.operands = operands
+        self.attributes = attributes
+        self.site = site
+        self.live = False
+        self.value: Any = None
+        self.scope: Scope
+        self.cause: Op
+
+
+class Program:
+    """Equal pure ops are one node, which sits outside every loop that does not change its operands.
+
+    Attributes:
+        site: The op being lowered.
+        cause: The op that new nodes are charged to.
+    """
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.nodes: list[Node] = []
+        self.site: Op
+        self.cause: Op
+        self._shared: dict[Any, Node] = {}
+        self._given: dict[Value, Node] = {}
+        self._replacements: list[tuple[Value, Node]] = []
+        self._replaced: list[Op] = []
+        self._arguments: list[Node] = []
+
+    def given(self, value: Value) -> Node:
+        """A scalar or a memref of the input program."""
+        node = self._given.get(value)
+        if node is None:
+            node = self._given[value] = Node("given", value.element, (), value, None)
+            node.scope, node.value = value.scope, value.ir
+        return node
+
+    def pure(self, name: str, type_: Any, operands: tuple[Node, ...], attributes: Any = (), kind: str = "") -> Node:
+        """`kind` is the op's entry in the price table, if that is not its name."""
+        key = name, type_, operands, attributes
+        site = self.site
+        node = self._shared.get(key)
+        if node is not None and node.scope in site.scope.visible:
+            if node.site.order > site.order:
+                self._advance(node, site)
+            return node
+        while site.scope.is_loop and all(operand.scope is not site.scope for operand in operands):
+            site = site.scope.owner  # type: ignore[assignment]
+        node = self._shared[key] = self._add(Node(name, type_, operands, attributes, site))
+        if kind:
+            node.kind = kind
+        return node
+
+    def read(self, name: str, type_: Any, operands: tuple[Node, ...], attributes: Any = ()) -> Node:
+        """An op that depends on memory. It stays at the site, is shared only there, and is dropped if unused."""
+        key = name, type_, operands, attributes, self.site
+        node = self._shared.get(key)
+        if node is None:
+            node = self._shared[key] = self._add(Node(name, type_, operands, attributes, self.site))
+        return node
+
+    def effect(self, name: str, type_: Any, operands: Sequence[Node], attributes: Any = ()) -> Node:
+        """An op that always runs, at the site, after the effects added before it."""
+        node = self._add(Node(name, type_, tuple(operands), attributes, self.site))
+        node.live = True
+        return node
+
+    def rebuild(self, op: Op, types: Sequence[str], operands: Sequence[Node]) -> Node:
+        """The op again, with its attributes and regions, but other operands and results."""
+        return self.effect("rebuilt", tuple(types), operands, op)
+
+    def results(self, node: Node) -> list[Node]:
+        results = [Node("result", type_, (node,), position, node.site) for position, type_ in enumerate(node.type)]
+        return [self._add(result) for result in results]
+
+    def argument(self, scope: Scope, type_: str) -> Node:
+        """A new last argument of a block, whose vector arguments will be erased."""
+        node = Node("given", type_, (), None, None)
+        node.scope = scope
+        self._arguments.append(node)
+        return node
+
+    def replace(self, value: Value, node: Node) -> None:
+        """Gives a scalar result of a lowered op its new definition."""
+        node.live = True
+        self._given[value] = node
+        self._replacements.append((value, node))
+
+    def drop(self, op: Op) -> None:
+        self._replaced.append(op)
+
+    def reserve(self, count: int) -> None:
+        """Refuses to go on if so many more ops would pass the budget."""
+        if len(self.nodes) + count > self.budget:
+            raise over_budget(self.cause, self.budget)
+
+    def _add(self, node: Node) -> Node:
+        node.scope, node.cause = node.site.scope, self.cause
+        self.nodes.append(node)
+        if len(self.nodes) > self.budget:
+            raise over_budget(self.cause, self.budget)
+        return node
+
+    def _advance(self, node: Node, site: Op) -> None:
+        """Moves a node up so that it is defined by the time of `site`. Loads are emitted late, at early sites."""
+        if node.site is not None and node.site.order > site.order:
+            while site.scope is not node.scope:
+                site = site.scope.owner  # type: ignore[assignment]
+            node.site = site
+            for operand in node.operands:
+                self._advance(operand, site)
+
+    def live_nodes(self) -> list[Node]:
+        for node in reversed(self.nodes):
+            if node.live:
+                for operand in node.operands:
+                    operand.live = True
+        return [node for node in self.nodes if node.live]
+
+    def work_by_op(self) -> dict[Op, Counter[str]]:
+        """Instructions on vregs for each run of each op of the input program."""
+        kinds: dict[Op, Counter[str]] = defaultdict(Counter)
+        for node in self.live_nodes():
+            touches_vregs = any(str(value.type).startswith("vector") for value in (node, *node.operands))
+            if touches_vregs and node.name not in ("result", "rebuilt"):
+                # What was hoisted runs as often as the loop's op, not as the op that asked for it.
+                kinds[node.cause if node.cause.scope is node.scope else node.site][node.kind] += 1
+        work: dict[Op, Counter[str]] = defaultdict(Counter)
+        for op, counts in kinds.items():
+            for kind, count in counts.items():
+                work[op].update({unit: count * each for unit, each in work_of(kind).items()})
+        return dict(work)
+
+    def write(self, order: Sequence[Node]) -> None:
+        """Turns these nodes into IR, and erases the ops that they replace."""
+        types = _Parsed(ir.Type.parse)
+        result_types = _Parsed(lambda text: [types[one] for one in ((text,) if isinstance(text, str) else text)])
+        parsed = _Parsed(lambda attribute: ir.Attribute.parse(attribute) if isinstance(attribute, str) else attribute)
+        attributes = _Parsed(lambda pairs: {name: parsed[attribute] for name, attribute in pairs})
+        points, locations = _Parsed(lambda op: ir.InsertionPoint(op.ir)), _Parsed(lambda op: op.ir.location)
+        for node in self._arguments:
+            node.value = node.scope.block.add_argument(types[node.type], locations[node.scope.owner])
+        create = ir.Operation.create
+        for node in order:
+            name = node.name
+            if name == "result":
+                node.value = node.operands[0].value[node.attributes]
+                continue
+            operands = [operand.value for operand in node.operands]
+            results, location, point = result_types[node.type], locations[node.cause], points[node.site]
+            if name == "rebuilt":
+                op = _rebuilt(node.attributes.ir, results, operands, point)
+            else:
+                op = create(name, results, operands, attributes[node.attributes], None, 0, location, point)
+            node.value = op.result if node.type.__class__ is str else op.results
+        for value, node in self._replacements:
+            value.ir.replace_all_uses_with(node.value)
+        for replaced in reversed(self._replaced):
+            for scope in replaced.regions:
+                for position in reversed(range(len(scope.arguments))):
+                    if scope.arguments[position].shape is not None:
+                        scope.block.erase_argument(position)
+            replaced.ir.erase()
+
+
+def over_budget(op: Op, budget: int) -> PassError:
+    advice = "use smaller blocks, put the work in a loop, or raise the option op-budget"
+    return PassError(op.ir, f"the kernel would take more than {budget:,} vreg-level ops; {advice}")
+
+
+class _Parsed(dict[Any, Any]):
+    def __init__(self, make: Any) -> None:
+        self.make = make
+
+    def __missing__(self, key: Any) -> Any:
+        made = self[key] = self.make(key)
+        return made
+
+
+def _rebuilt(old: ir.Operation, types: list[ir.Type], operands: list[ir.Value], point: ir.InsertionPoint) -> Any:
+    kept = {name: old.attributes[name] for name in old.attributes if not name.endswith("_layout")}
+    new = ir.Operation.create(old.name, types, operands, kept, None, len(old.regions), old.location, point)
+    for source, target in zip(old.regions, new.regions, strict=True):
+        for block in list(source):
+            block.append_to(target)
+    return new

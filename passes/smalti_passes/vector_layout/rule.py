@@ -1,0 +1,96 @@
+"""One record for each op: the layouts that it can take, and how it is lowered in exactly those."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from smalti.framework import Rules
+from smalti.layout import VectorLayout
+from smalti.targets import Target
+from smalti_passes.vector_layout.graph import Op, Value
+from smalti_passes.vector_layout.mover import View
+
+if TYPE_CHECKING:
+    from smalti_passes.vector_layout.lowering import Lowering
+    from smalti_passes.vector_layout.refs import Ref
+
+
+class Option(NamedTuple):
+    """A layout for each vector operand and each vector result, and the price of the op in them."""
+
+    operands: tuple[VectorLayout, ...]
+    results: tuple[VectorLayout, ...]
+    price: float = 0.0
+
+
+class Setting:
+    """What a rule may ask while layouts are chosen, and again while they are applied."""
+
+    def __init__(self, chip: Target) -> None:
+        self.chip = chip
+        self.refs: dict[Value, Ref] = {}
+
+    def native(self, value: Value) -> VectorLayout:
+        return VectorLayout.native(value.bits, len(value.shape), self.chip.sublanes, self.chip.lanes)
+
+
+class Rule:
+    """By default an op takes and gives native layouts. The first line of the docstring goes in the table of ops."""
+
+    @classmethod
+    def of(cls, op: Op) -> "Rule":
+        """The rule for this instance of the op, where some forms of it need another."""
+        return cls()
+
+    def options(
+        self, op: Op, setting: Setting, offered: Sequence[VectorLayout], wanted: Sequence[VectorLayout]
+    ) -> Iterable[Option]:
+        """The op's legal layouts, among them those that its operands have `offered` or its users have `wanted`.
+
+        Operands can be brought into any layout that is not replicated, and at least one option must ask for no other.
+        """
+        return [Option(*(tuple(map(setting.native, vectors(values))) for values in (op.operands, op.results)))]
+
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        return any(option[:2] == chosen[:2] for option in self.options(op, setting, chosen.operands, chosen.results))
+
+    def lower(self, op: Op, lowering: "Lowering") -> None:
+        raise NotImplementedError
+
+
+class Movement(Rule):
+    """An op that only moves elements. It is done when some other op needs the result, in the layout needed."""
+
+    def view(self, op: Op, operands: Sequence[View]) -> View:
+        raise NotImplementedError
+
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        return True
+
+    def lower(self, op: Op, lowering: "Lowering") -> None:
+        lowering.define_view(op.result, self.view(op, [lowering.views[value] for value in vectors(op.operands)]))
+
+
+LAYOUT_RULES: Rules[type[Rule]] = Rules("layout")
+
+
+def rule_for(op: Op) -> Rule:
+    return (LAYOUT_RULES.get(op.name) or LAYOUT_RULES.for_op(op.ir)).of(op)
+
+
+def vectors(values: Iterable[Value]) -> list[Value]:
+    return [value for value in values if value.shape is not None]
+
+
+def vreg_count(shape: Sequence[int], layout: VectorLayout) -> int:
+    return math.prod(layout.vreg_grid(shape))
+
+
+def with_bitwidth(layout: VectorLayout, bits: int, keep_tiling: bool = False) -> VectorLayout:
+    """The nearest layout for elements of another width. A native tiling stays native unless it is to be kept."""
+    rows, height = layout.sublanes * 32 // bits, layout.tiling[0]
+    if layout.offsets[0] is None or height > rows or (height == layout.rows and not keep_tiling):
+        height = rows
+    span = height, rows * layout.lanes // height
+    row, column = (offset and offset % size for offset, size in zip(layout.offsets, span, strict=True))
+    return layout._replace(bitwidth=bits, offsets=(row, column), tiling=(height, layout.lanes))

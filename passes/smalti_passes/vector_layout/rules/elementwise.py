@@ -1,0 +1,110 @@
+"""Ops that treat each element alone, and so work in any layout."""
+
+from collections.abc import Iterable, Sequence
+
+from smalti.framework import MissingPass
+from smalti.layout import VectorLayout
+from smalti_passes.prices import price_of
+from smalti_passes.vector_layout.graph import Op
+from smalti_passes.vector_layout.lowering import Lowering
+from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
+from smalti_passes.vector_layout.mover.shifts import as_type
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
+
+_ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi andi ori xori
+shli shrsi shrui cmpf cmpi select"""
+_MATH = "absf absi atan2 ceil cos ctlz ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt tan tanh trunc"
+_TPU = "sitofp uitofp fptosi fptoui reciprocal weird logistic stochastic_convert_elementwise"
+ELEMENTWISE = tuple(
+    f"{dialect}.{name}" for dialect, names in (("arith", _ARITH), ("math", _MATH), ("tpu", _TPU)) for name in names.split()
+)
+Layouts = Sequence[VectorLayout]
+
+
+@LAYOUT_RULES.register(*ELEMENTWISE)
+class Elementwise(Rule):
+    """Any shape and layout."""
+
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        values = *op.operands, op.result
+        sized = [value for value in values if value.element != "i1"]
+        if any(value.shape is None for value in values) or len({value.bits for value in sized}) > 1:
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        layouts = [*offered, *wanted, setting.native(sized[0] if sized else op.result)]
+        if sized:
+            bits = sized[0].bits
+            layouts = [layout if layout.bitwidth == bits else with_bitwidth(layout, bits) for layout in layouts]
+        each, shape = price_of(op.name), op.result.shape
+        return [
+            Option((layout,) * len(op.operands), (layout,), each * vreg_count(shape, layout))
+            for layout in dict.fromkeys(layouts)
+        ]
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        operands = [lowering.operand(op, position).vregs for position in range(len(op.operands))]
+        make, type_ = lowering.vregs.pure, lowering.vregs.type(op.result.element, op.result.layout.bitwidth)
+        attributes = op.attributes()
+        lowering.define(op.result, [make(op.name, type_, vregs, attributes) for vregs in zip(*operands, strict=True)])
+
+
+@LAYOUT_RULES.register("arith.bitcast", "tpu.bitcast")
+class Bitcast(Elementwise):
+    """Between any widths; adjacent rows share a word."""
+
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        if op.operands[0].bits == op.result.bits:
+            return [option._replace(price=0) for option in super().options(op, setting, offered, wanted)]
+        return Rule.options(self, op, setting, offered, wanted)
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        type_ = lowering.vregs.type(op.result.element)
+        lowering.define(op.result, [lowering.vregs.cast(vreg, type_) for vreg in lowering.operand(op, 0).vregs])
+
+
+@LAYOUT_RULES.register("arith.extf", "arith.extsi", "arith.extui", "arith.truncf", "arith.trunci", "tpu.extf", "tpu.truncf")
+class Convert(Rule):
+    """Between any widths."""
+
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        source, result = op.operands[0], op.result
+        if "i1" in (source.element, result.element):
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        pairs = [(setting.native(source), setting.native(result))]
+        pairs += [(layout, with_bitwidth(layout, result.bits)) for layout in offered if layout.bitwidth == source.bits]
+        pairs += [(with_bitwidth(layout, source.bits), layout) for layout in wanted if layout.bitwidth == result.bits]
+        same = View.of(None, source.shape).move
+        return [
+            Option((before,), (after,), schedule(same, (before,), after, setting.chip, True).price)
+            for before, after in dict.fromkeys(pairs)
+        ]
+
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        same = View.of(None, op.result.shape).move
+        return "i1" not in (op.operands[0].element, op.result.element) and can_hold(same, chosen.operands, *chosen.results)
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        source, result = lowering.operand(op, 0), op.result
+        tensor = materialize(lowering.vregs, source.view, result.layout, result.element, op.name == "arith.extui")
+        lowering.define(result, tensor.vregs)
+
+
+@LAYOUT_RULES.register("tpu.pack_elementwise")
+class PackElementwise(Elementwise):
+    """The first operand goes in the lowest bits."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, element = lowering.vregs, op.text("target_type")
+        operands = [lowering.operand(op, position).vregs for position in range(len(op.operands))]
+        packed = [vregs.pack(parts, element, "interleaved") for parts in zip(*operands, strict=True)]
+        lowering.define(op.result, [vregs.cast(vreg, vregs.i32) for vreg in packed])
+
+
+@LAYOUT_RULES.register("tpu.unpack_elementwise")
+class UnpackElementwise(Elementwise):
+    """Index 0 is the lowest bits."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, index = lowering.vregs, op.integer("index")
+        packed = as_type(vregs, lowering.operand(op, 0), "i32").vregs
+        packed = [vregs.cast(vreg, vregs.type(op.text("source_type"))) for vreg in packed]
+        lowering.define(op.result, [vregs.unpack(vreg, index, op.result.element, form="interleaved") for vreg in packed])

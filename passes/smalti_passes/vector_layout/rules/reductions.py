@@ -1,0 +1,155 @@
+"""Reductions, and gathers by indices that are known only at run time."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from smalti.framework import MissingPass, PassError
+from smalti.layout import VectorLayout
+from smalti_passes.prices import price_of
+from smalti_passes.vector_layout.graph import Op
+from smalti_passes.vector_layout.lowering import Lowering
+from smalti_passes.vector_layout.mover import Tensor
+from smalti_passes.vector_layout.program import Node
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.rules.movement import scalar_of
+from smalti_passes.vector_layout.vregs import Vregs
+
+Layouts = Sequence[VectorLayout]
+
+# For each element type and kind: the op, its identity, and its name in `tpu.all_reduce` if it has one.
+COMBINERS: dict[tuple[str, str], tuple[str, Any, str | None]] = {
+    ("f32", "add"): ("arith.addf", "0.0", "sum"),
+    ("f32", "mul"): ("arith.mulf", "1.0", None),
+    ("f32", "maximumf"): ("arith.maximumf", "0xFF800000", "max"),
+    ("f32", "minimumf"): ("arith.minimumf", "0x7F800000", "min"),
+    ("i32", "add"): ("arith.addi", 0, "sum"),
+    ("i32", "mul"): ("arith.muli", 1, None),
+    ("i32", "maxsi"): ("arith.maxsi", -(1 << 31), "max"),
+    ("i32", "minsi"): ("arith.minsi", (1 << 31) - 1, "min"),
+    ("i32", "and"): ("arith.andi", -1, None),
+    ("i32", "or"): ("arith.ori", 0, None),
+    ("i32", "xor"): ("arith.xori", 0, None),
+}
+
+
+@LAYOUT_RULES.register("vector.multi_reduction")
+class Reduction(Rule):
+    """Any kind, over any axes."""
+
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        source, native = op.operands[0], setting.native(op.operands[0])
+        accumulator = op.operands[1]
+        options = []
+        for layout in dict.fromkeys([native, *offered[:4]]):
+            if layout.bitwidth != 32 or len(source.shape) + len(layout.implicit) < 2:
+                continue
+            layout = with_bitwidth(layout._replace(tiling=native.tiling), 32)
+            reduced = self.axes(op, layout)[1]
+            row, column = (offset or 0 if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True))
+            before = layout._replace(offsets=(row, column))
+            after = self.result_layout(before, reduced)
+            count = vreg_count(op.result.shape or (), after)
+            price = vreg_count(source.shape, before) + count * price_of("reduce-sublanes") * reduced[0]
+            price += count * price_of("reduce-lanes") * reduced[1]
+            results = (after,) * (accumulator.shape is not None)
+            # The accumulator is nearly always a constant, which costs nothing in any layout.
+            options.append(Option((before, *results), results, price))
+        return options
+
+    def axes(self, op: Op, layout: VectorLayout) -> tuple[list[int], list[bool]]:
+        """The reduced axes of the vreg grid, and whether each of the last two is one."""
+        dimensions = op.integers("reduction_dims")
+        grid = layout.expand(range(len(op.operands[0].shape)), None)
+        return [at for at, axis in enumerate(grid) if axis in dimensions], [axis in dimensions for axis in grid[-2:]]
+
+    def result_layout(self, layout: VectorLayout, reduced: list[bool]) -> VectorLayout:
+        row, column = (None if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True))
+        implicit = tuple(axis for axis, gone in zip((-2, -1), reduced, strict=True) if gone or axis in layout.implicit)
+        return layout._replace(offsets=(row, column), implicit=implicit)
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, source = lowering.vregs, lowering.operand(op, 0)
+        found = COMBINERS.get((source.element, re.sub(r".*<|>", "", op.text("kind"))))
+        if found is None:
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        name, literal, across = found
+        identity, combine = vregs.splat(vregs.type(source.element), literal), functools.partial(vregs.op, name)
+        (axes, reduced), grid = self.axes(op, source.layout), source.grid
+        sizes = source.layout.expand(source.shape)[-2:]
+        for axis in reversed(axes):
+            dimension = axis - grid.ndim + 2
+            if dimension >= 0:
+                _hide_padding(vregs, grid, dimension, source.layout.offsets[dimension] or 0, sizes[dimension], identity)
+            lines = np.moveaxis(grid, axis, -1)
+            grid = np.empty(lines.shape[:-1], object)
+            grid.flat = [_fold(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
+            grid = np.expand_dims(grid, axis)
+        made = grid.ravel().tolist()
+        for dimension in (dimension for dimension in (0, 1) if reduced[dimension]):
+            made = [_across(vregs, vreg, dimension, across, combine) for vreg in made]
+        if op.result.shape is None:
+            view = Tensor((), source.element, self.result_layout(source.layout, reduced), made).view
+            total, start = scalar_of(view, op, lowering), op.operands[1]
+            vregs.replace(op.result, combine(total, lowering.scalar(start)))
+            return
+        starts = lowering.operand(op, 1).vregs
+        same = _is_identity(starts[0], literal) and len(set(starts)) == 1
+        lowering.define(op.result, made if same else [combine(*pair) for pair in zip(made, starts, strict=True)])
+
+
+def _is_identity(vreg: Node, literal: Any) -> bool:
+    if vreg.name != "arith.constant":
+        return False
+    text = vreg.attributes[0][1].partition("<")[2].partition(">")[0]
+    return text == str(literal) or (not text.startswith("0x") and str(literal)[1:2] == "." and float(text) == float(literal))
+
+
+def _hide_padding(vregs: Vregs, grid: np.ndarray, dimension: int, offset: int, size: int, identity: Node) -> None:
+    extents = vregs.chip.sublanes, vregs.chip.lanes
+    lines = np.moveaxis(grid, dimension - 2, 0)
+    for position in {0, len(lines) - 1}:
+        low, high = [0, 0], list(extents)
+        low[dimension] = max(offset - position * extents[dimension], 0)
+        high[dimension] = min(offset + size - position * extents[dimension], extents[dimension])
+        if (*low, *high) != (0, 0, *extents):
+            mask, line = vregs.rectangle(*low, *high), lines[position]
+            line.flat = [vregs.select(mask, vreg, identity) for vreg in line.flat]
+
+
+def _fold(combine: Callable[..., Node], vregs: list[Node]) -> Node:
+    return functools.reduce(combine, vregs)
+
+
+def _across(vregs: Vregs, vreg: Node, dimension: int, kind: str | None, combine: Callable[..., Node]) -> Node:
+    if kind:
+        return vregs.all_reduce(vreg, dimension, kind)
+    for bit in range((vregs.chip.sublanes, vregs.chip.lanes)[dimension].bit_length() - 1):
+        vreg = combine(vreg, vregs.rotate(vreg, 1 << bit, dimension))
+    return vreg
+
+
+@LAYOUT_RULES.register("tpu.dynamic_gather")
+class Gather(Rule):
+    """Along any one axis, across any number of vregs."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, source, indices = lowering.vregs, lowering.operand(op, 0), lowering.operand(op, 1)
+        dimensions, rank = op.integers("dimensions"), len(source.shape)
+        if source.element not in ("f32", "i32") or indices.element != "i32":
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        others = [[size for axis, size in enumerate(t.shape) if axis not in dimensions] for t in (source, indices)]
+        if len(dimensions) != 1 or others[0] != others[1]:
+            raise PassError(op.ir, "it gathers along one axis, and the indices have the source's size along the others")
+        axis = dimensions[0] - rank
+        extent = {-2: vregs.chip.sublanes, -1: vregs.chip.lanes}.get(axis, 1)
+        sources, wanted, made = np.moveaxis(source.grid, axis, -1), indices.grid, []
+        for place in np.ndindex(wanted.shape):
+            index, line = wanted[place], sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
+            if extent > 1:
+                line = [vregs.gather(vreg, vregs.arith("andi", index, extent - 1), axis + 2) for vreg in line]
+            made.append(vregs.choose(vregs.arith("shrui", index, extent.bit_length() - 1), line))
+        lowering.define(op.result, made)

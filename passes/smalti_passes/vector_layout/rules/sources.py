@@ -1,0 +1,133 @@
+"""Ops that make a vector out of scalars or of nothing."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.framework import MissingPass, PassError
+from smalti.layout import VectorLayout
+from smalti_passes.vector_layout.graph import Op
+from smalti_passes.vector_layout.lowering import Lowering
+from smalti_passes.vector_layout.mover import View, patterns
+from smalti_passes.vector_layout.mover.moves import Terms, along
+from smalti_passes.vector_layout.mover.schedule import lay_out
+from smalti_passes.vector_layout.program import Node
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule, Setting, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.vregs import Vregs
+
+Layouts = Sequence[VectorLayout]
+
+
+class Splat(Rule):
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        everywhere = setting.native(op.result)._replace(offsets=(None, None))
+        widths = (32, 16, 8) if op.result.element == "i1" and op.name == "arith.constant" else (everywhere.bitwidth,)
+        return [Option((), (with_bitwidth(everywhere, bits),)) for bits in widths]
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, result = lowering.vregs, op.result
+        type_ = vregs.type(result.element, result.layout.bitwidth)
+        if op.name == "arith.constant":
+            literal = op.text("value").partition("<")[2].partition(">")[0]
+            vreg = vregs.splat(type_, literal)
+        elif result.element in ("f32", "i32"):
+            vreg = vregs.spread(lowering.scalar(op.operands[0]))
+        else:
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        lowering.define(result, [vreg] * vreg_count(result.shape, result.layout))
+
+
+@LAYOUT_RULES.register("vector.broadcast")
+class Broadcast(Movement):
+    """Of a scalar, or along any axes."""
+
+    @classmethod
+    def of(cls, op: Op) -> Rule:
+        return Splat() if op.operands[0].shape is None else cls()
+
+    def view(self, op: Op, operands: Sequence[View]) -> View:
+        return operands[0].broadcast(op.result.shape)
+
+
+class Table(Rule):
+    """A vector of 32-bit numbers that are known now, computed from the numbers of the sublanes and lanes."""
+
+    def terms(self, op: Op) -> Terms:
+        raise NotImplementedError
+
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        shape, terms, native = op.result.shape, self.terms(op), setting.native(op.result)
+        if op.result.bits != 32 or op.result.element == "i1":
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        layouts = []
+        for layout in (native, *(layout for layout in wanted if layout.bitwidth == 32)):
+            axes = layout.expand(range(len(shape)), None)[-2:]
+            same = [axis is None or all(term.shape[axis] == 1 for term in terms) for axis in axes]
+            row = None if same[0] and layout.tiling == native.tiling else layout.offsets[0] or 0
+            layouts.append(layout._replace(offsets=(row, None if same[1] else layout.offsets[1] or 0)))
+        return [Option((), (layout,), vreg_count(shape, layout)) for layout in dict.fromkeys(layouts)]
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, result = lowering.vregs, op.result
+        made = _tabulate(vregs, self.terms(op), result.shape, result.layout)
+        lowering.define(result, [vregs.cast(vreg, vregs.type(result.element)) for vreg in made])
+
+
+def _tabulate(vregs: Vregs, terms: Terms, shape: Sequence[int], layout: VectorLayout) -> list[Node]:
+    rows = lay_out(terms, shape, layout)
+    least = np.maximum(rows.bases.view(np.uint64).min(1).view(np.int64), 0)
+    relative = rows._replace(bases=rows.bases - least[:, None])
+    tables: dict[bytes, Node] = {}
+    made = []
+    for vreg, start in enumerate(least.tolist()):
+        signature = np.maximum(relative.bases[vreg], -1).tobytes() + rows.numbers[vreg].tobytes()
+        if signature not in tables:
+            numbers = relative.spelled(vreg)
+            tables[signature] = patterns.build(vregs, patterns.table_recipe(numbers, numbers >= 0))
+        made.append(vregs.arith("addi", tables[signature], start))
+    return made
+
+
+@LAYOUT_RULES.register("tpu.iota")
+class Iota(Table):
+    """Along any axes."""
+
+    def terms(self, op: Op) -> Terms:
+        shape, axes = op.result.shape, op.integers("dimensions")
+        if len(set(axes)) != len(axes) or not all(0 <= axis < len(shape) for axis in axes):
+            raise PassError(op.ir, f"{axes} are not different dimensions of a vector of rank {len(shape)}")
+        steps = [math.prod(shape[inner] for inner in axes[position + 1 :]) for position in range(len(axes))]
+        return tuple(along(np.arange(shape[axis]) * step, axis, len(shape)) for axis, step in zip(axes, steps, strict=True))
+
+
+@LAYOUT_RULES.register("arith.constant")
+class Constant(Table):
+    """Splat or not."""
+
+    @classmethod
+    def of(cls, op: Op) -> Rule:
+        value = op.ir.attributes["value"]
+        if not isinstance(value, ir.DenseElementsAttr):
+            raise PassError(op.ir, "a vector constant must be written with `dense<...>`")
+        return Splat() if value.is_splat else cls()
+
+    def terms(self, op: Op) -> Terms:
+        if op.result.element not in ("f32", "i32"):
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        numbers = np.array(op.ir.attributes["value"]).view(np.uint32).astype(np.int64).reshape(op.result.shape)
+        for axis in range(numbers.ndim):
+            first = numbers.take([0], axis)
+            numbers = first if (numbers == first).all() else numbers
+        return (numbers,)
+
+
+@LAYOUT_RULES.register("tpu.prng_random_bits")
+class RandomBits(Rule):
+    """Any shape."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, count = lowering.vregs, vreg_count(op.result.shape, op.result.layout)
+        made = [vregs.effect(op.name, vregs.i32, ()) for _ in range(count)]
+        lowering.define(op.result, [vregs.cast(vreg, vregs.type(op.result.element)) for vreg in made])

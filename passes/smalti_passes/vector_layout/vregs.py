@@ -1,0 +1,197 @@
+"""The ops on single vregs and scalars that the lowering is made of."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from smalti.compat.op_forms import sublane_mask_is_attribute
+from smalti.targets import Target
+from smalti_passes.vector_layout.graph import bitwidth
+from smalti_passes.vector_layout.program import Attributes, Node, Program
+
+_PREDICATES = {name: code for code, name in enumerate(["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule"])}
+_FOLDS = {
+    "addi": int.__add__,
+    "subi": int.__sub__,
+    "muli": int.__mul__,
+    "andi": int.__and__,
+    "shrui": int.__rshift__,
+    "shli": int.__lshift__,
+}
+
+
+def array(element: str, entries: Sequence[Any]) -> str:
+    return f"array<{element}{':' * bool(entries)} {', '.join(str(entry).lower() for entry in entries)}>"
+
+
+@functools.cache
+def element_of(type_: str) -> str:
+    return type_[type_.rindex("x") + 1 : -1]
+
+
+class Vregs(Program):
+    """Data moves as 32-bit words. `cast` turns any vreg into words and back, for free unless it is a mask."""
+
+    def __init__(self, chip: Target, budget: int) -> None:
+        super().__init__(budget)
+        self.chip = chip
+        self._prefix = f"vector<{chip.sublanes}x{chip.lanes}x"
+        self.i32, self.f32, self.mask = self.type("i32"), self.type("f32"), self.type("i1")
+        self._numbers: dict[Node, int] = {}
+
+    def type(self, element: str, bits: int | None = None) -> str:
+        """Of a vreg. Only a mask needs `bits`."""
+        packing = 32 // (bits or bitwidth(element))
+        return f"{self._prefix}{packing}x{element}>" if packing > 1 else f"{self._prefix}{element}>"
+
+    def packing(self, type_: str) -> int:
+        rest = type_[len(self._prefix) :]
+        return int(rest.partition("x")[0]) if rest[0].isdigit() else 1
+
+    def op(self, name: str, *operands: Node, type_: str | None = None, **attributes: Any) -> Node:
+        """By default the result has the type of the last operand."""
+        return self.pure(name, type_ or operands[-1].type, operands, tuple(attributes.items()))
+
+    def splat(self, type_: str, literal: Any) -> Node:
+        return self.pure("arith.constant", type_, (), (("value", f"dense<{literal}> : {type_}"),))
+
+    def zero(self, type_: str) -> Node:
+        if element_of(type_) == "i1":
+            return self.splat(type_, "false")
+        return self.splat(type_, "0.0") if type_ == self.f32 else self.cast(self.splat(self.i32, 0), type_)
+
+    def word(self, bits: int) -> Node:
+        """A vreg with these 32 bits in every word."""
+        return self.splat(self.i32, (bits + (1 << 31)) % (1 << 32) - (1 << 31))
+
+    def scalar(self, number: int, type_: str = "i32") -> Node:
+        node = self.pure("arith.constant", type_, (), (("value", f"{number} : {type_}"),))
+        self._numbers[node] = number
+        return node
+
+    def arith(self, name: str, left: Node | int, right: Node | int) -> Node:
+        """Integer arithmetic on scalars or on vregs of words; a number is a constant of the other's type."""
+        known = [self._numbers.get(side) if isinstance(side, Node) else side for side in (left, right)]
+        type_ = next((side.type for side in (left, right) if isinstance(side, Node)), "i32")
+        if known[0] is not None and known[1] is not None and name in _FOLDS:
+            return self.scalar(_FOLDS[name](known[0], known[1]), type_)
+        make = self.word if type_ == self.i32 else functools.partial(self.scalar, type_=type_)
+        if known[1] == (1 if name == "muli" else 0) and name in ("addi", "subi", "muli", "shli", "shrui", "ori"):
+            return left  # type: ignore[return-value]
+        if known[0] == 0 and name == "addi" and isinstance(right, Node):
+            return right
+        return self.op(f"arith.{name}", *(side if isinstance(side, Node) else make(side) for side in (left, right)))
+
+    def compare(self, predicate: str, left: Node, right: Node | int) -> Node:
+        right = right if isinstance(right, Node) else self.word(right)
+        mask = self.type("i1", 32 // self.packing(left.type))
+        return self.op("arith.cmpi", left, right, type_=mask, predicate=f"{_PREDICATES[predicate]} : i64")
+
+    def select(self, mask: Node, chosen: Node, other: Node) -> Node:
+        return chosen if chosen is other else self.pure("arith.select", chosen.type, (mask, chosen, other))
+
+    def spread(self, scalar: Node) -> Node:
+        """A 32-bit scalar in every word."""
+        return self.pure("vector.broadcast", self.type(scalar.type), (scalar,))
+
+    def cast(self, vreg: Node, type_: str) -> Node:
+        """The same bits under another type. A mask's bits are the integers 0 and 1."""
+        if vreg.type == type_:
+            return vreg
+        if vreg.name == "tpu.bitcast_vreg":
+            return self.cast(vreg.operands[0], type_)
+        if vreg.kind == "mask-to-bits" and vreg.operands[0].type == type_:
+            return vreg.operands[0]
+        if element_of(vreg.type) == "i1":
+            bits = self.type(f"i{32 // self.packing(vreg.type)}")
+            choices = vreg, self.splat(bits, 1), self.splat(bits, 0)
+            return self.cast(self.pure("arith.select", bits, choices, kind="mask-to-bits"), type_)
+        if element_of(type_) == "i1":
+            bits = self.type(f"i{32 // self.packing(type_)}")
+            return self.compare("ne", self.cast(vreg, bits), self.splat(bits, 0))
+        return self.pure("tpu.bitcast_vreg", type_, (vreg,))
+
+    def iota(self, dimension: int) -> Node:
+        return self.pure("tpu.iota", self.i32, (), (("dimensions", f"array<i32: {dimension}>"),))
+
+    def rectangle(self, top: int, left: int, bottom: int, right: int) -> Node:
+        bounds = tuple(self.scalar(bound, "index") for bound in (top, left, bottom, right))
+        return self.pure("tpu.create_mask", self.mask, bounds)
+
+    def rotate(self, vreg: Node, amount: Node | int, dimension: int) -> Node:
+        """Sublane or lane `i` moves to `i + amount`."""
+        amount = amount if isinstance(amount, Node) else self.scalar(amount)
+        kind = "rotate-lanes" if dimension else "rotate-sublanes"
+        return self.pure("tpu.dynamic_rotate", vreg.type, (vreg, amount), (("dimension", f"{dimension} : si32"),), kind)
+
+    def pick_sublanes(self, vreg: Node, sources: Sequence[int]) -> Node:
+        return self.pure("tpu.gather", vreg.type, (vreg,), (("indices", array("i32", sources)), ("dimension", "0 : i32")))
+
+    def gather(self, vreg: Node, indices: Node, dimension: int) -> Node:
+        """Each word comes from the sublane or lane that `indices` holds there."""
+        if dimension == 0 and self.chip.generation < 5:
+            rows = [self.pick_sublanes(vreg, [row] * self.chip.sublanes) for row in range(self.chip.sublanes)]
+            return self.choose(indices, rows)
+        attributes = (("dimensions", f"array<i32: {dimension}>"),)
+        kind = "gather-lanes" if dimension else "gather-sublanes"
+        return self.pure("tpu.dynamic_gather", vreg.type, (vreg, indices), attributes, kind)
+
+    def choose(self, indices: Node, choices: Sequence[Node]) -> Node:
+        """Each word comes from the vreg that `indices` names there."""
+        result = choices[0]
+        for number, choice in enumerate(choices[1:], 1):
+            result = self.select(self.compare("eq", indices, number), choice, result)
+        return result
+
+    def all_reduce(self, vreg: Node, dimension: int, kind: str) -> Node:
+        attributes = ("dim", f"{dimension} : i64"), ("kind", f"#tpu.reduction_kind<{kind}>")
+        return self.pure("tpu.all_reduce", vreg.type, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension])
+
+    def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
+        """One part of a packed vreg, widened. A compressed part is adjacent rows; an interleaved one, a subelement."""
+        attributes: Attributes = ("index", f"{part} : i32"), ("pack_format", f"#tpu.pack_format<{form}>")
+        attributes += (("unsigned_integers", "true"),) * unsigned
+        return self.pure("tpu.unpack_subelements", self.type(element), (vreg,), attributes)
+
+    def pack(self, parts: Sequence[Node | None], element: str, form: str = "compressed") -> Node:
+        """The reverse of `unpack`. Floats are rounded and integers cut; where a part is None there is garbage."""
+        positions = [position for position, part in enumerate(parts) if part is not None]
+        attributes = ("positions", array("i32", positions)), ("pack_format", f"#tpu.pack_format<{form}>")
+        return self.pure("tpu.pack_subelements", self.type(element), tuple(filter(None, parts)), attributes)
+
+    def load(self, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], fresh: bool = False) -> Node:
+        """Sublane `i`, if it is enabled, gets row `row + i * stride` of a buffer that is one vreg wide.
+
+        A `fresh` load sees the stores that the same op has made so far.
+        """
+        operands, attributes = self._access(flat, row, stride, sublanes)
+        type_ = self.f32 if "xf32" in flat.type else self.i32
+        return (self.effect if fresh else self.read)("tpu.load", type_, operands, attributes)
+
+    def store(
+        self, vreg: Node, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], mask: Node | None
+    ) -> None:
+        operands, attributes = self._access(flat, row, stride, sublanes)
+        segments = [1, 1, 2, *[1] * (len(operands) - 3), int(mask is not None)]
+        attributes += (("operandSegmentSizes", array("i32", segments)),)
+        self.effect("tpu.store", (), (vreg, *operands, *filter(None, [mask])), attributes)
+
+    def _access(
+        self, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...]
+    ) -> tuple[tuple[Node, ...], Attributes]:
+        operands = flat, row, self.scalar(0, "index")
+        attributes = _access_attributes(stride, sublanes)
+        if sublane_mask_is_attribute():
+            return operands, attributes
+        return (*operands, self.splat(f"vector<{len(sublanes)}xi1>", _literal(sublanes))), attributes
+
+
+@functools.cache
+def _literal(sublanes: tuple[bool, ...]) -> str:
+    return str(list(sublanes)).lower()
+
+
+@functools.cache
+def _access_attributes(stride: int, sublanes: tuple[bool, ...]) -> Attributes:
+    mask = (("sublane_mask", array("i1", sublanes)),) * sublane_mask_is_attribute()
+    return ("sublane_stride", f"{stride} : i32"), *mask

@@ -1,0 +1,49 @@
+"""How a run fails."""
+
+from collections.abc import Iterable
+
+from jaxlib.mlir import ir
+
+from smalti.framework import CompileError, Diagnostic
+
+Note = tuple[ir.Location, str]
+
+
+class Unsupported(CompileError):
+    """The kernel holds something that the executor cannot run."""
+
+    def __init__(self, location: ir.Location, message: str) -> None:
+        super().__init__([Diagnostic("error", message, location)])
+
+
+class KernelError(Exception):
+    """A kernel did something that has no defined result on a chip.
+
+    Attributes:
+        kind: A name for the fault, such as "out-of-bounds".
+        diagnostic: The message. Its `source` is the kernel's Python line.
+        grid_point: The step in which it happened, or None if the fault is that something never happened.
+        buffer: The buffer's name, such as "input 0" or "scratch 1".
+        device: The logical device, in a kernel that runs on several.
+    """
+
+    def __init__(
+        self,
+        kind: str,
+        message: str,
+        location: ir.Location,
+        *,
+        grid_point: tuple[int, ...] | None = None,
+        buffer: str | None = None,
+        device: int | None = None,
+        notes: Iterable[Note] = (),
+    ) -> None:
+        self.kind, self.grid_point, self.buffer, self.device = kind, grid_point, buffer, device
+        remarks = tuple(Diagnostic("note", text, at) for at, text in notes)
+        self.diagnostic = Diagnostic("error", f"{message}{place(grid_point, device)} [{kind}]", location, remarks)
+        super().__init__(str(self.diagnostic))
+
+
+def place(grid_point: tuple[int, ...] | None, device: int | None) -> str:
+    """A clause for the end of a message."""
+    return (f", at grid point {grid_point}" if grid_point else "") + ("" if device is None else f", on device {device}")

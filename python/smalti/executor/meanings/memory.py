@@ -1,0 +1,199 @@
+"""Views, loads, stores, DMAs and semaphores."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from smalti.executor.arrays import Array, Arrays
+from smalti.executor.meanings.arithmetic import narrow, widen
+from smalti.executor.meanings.table import EFFECTS, MEANINGS
+from smalti.executor.meanings.vregs import from_words, packing, to_words
+from smalti.executor.program import DYNAMIC, Op
+from smalti.executor.refs import LANES, Recast, Ref, Rows, Tiled
+
+if TYPE_CHECKING:
+    from smalti.executor.machine import Machine
+
+ALLOCATIONS = ("memref.alloca", "tpu.alloca_union", "tpu.internal_scratch", "tpu.sem_alloc", "tpu.sem_barrier")
+VREG_LOADS = ("tpu.load", "tpu.shuffled_load")
+VREG_STORES = ("tpu.store", "tpu.shuffled_store")
+STORES = ("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store", *VREG_STORES)
+
+
+@EFFECTS.register(*ALLOCATIONS)
+def allocate(machine: "Machine", op: Op) -> Any:
+    refs = [machine.kernel.roots[result].ref for result in op.results]
+    return refs if len(refs) > 1 else refs[0]
+
+
+@MEANINGS.register("tpu.erase_memref_layout", "memref.cast", "memref.memory_space_cast", "tpu.annotate")
+def same_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
+    return ref
+
+
+def _sizes(op: Op, dynamic: Sequence[Array]) -> list[Any]:
+    rest = iter(dynamic)
+    return [next(rest) if size == DYNAMIC else size for size in op.type.shape]
+
+
+@MEANINGS.register("tpu.memref_slice")
+def slice_ref(xp: Arrays, op: Op, ref: Ref, *operands: Array) -> Ref:
+    offsets, dynamic = operands[: len(ref.axes)], operands[len(ref.axes) :]
+    part = ref.part(offsets, _sizes(op, dynamic))
+    part.sized_at_run_time |= bool(dynamic)
+    return part
+
+
+@MEANINGS.register("tpu.memref_squeeze")
+def squeeze_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
+    """Where that is ambiguous, the leading axes go."""
+    wanted, kept = list(op.type.shape), []
+    for axis, size in zip(reversed(ref.axes), reversed(op.operand_types[0].shape), strict=True):
+        if wanted and wanted[-1] == size:
+            kept.append(axis)
+            wanted.pop()
+    return dataclasses.replace(ref, axes=kept[::-1])
+
+
+@MEANINGS.register("tpu.memref_reshape", "tpu.memref_bitcast", "tpu.reinterpret_cast")
+def recast_ref(xp: Arrays, op: Op, ref: Ref, *dynamic: Array) -> Ref:
+    """With a tiling, these are the same words under another layout. Without one, they mean what they do for values."""
+    if dynamic:
+        raise NotImplementedError("a run-time offset, size or stride")
+    if op.type.tiling and isinstance(ref.frame, Tiled):
+        return Ref.of(ref.buffer, Tiled(op.type.tiling, op.type.bits, ref.frame.locate(ref.starts)[0]), op.type)
+    if op.type.shape == op.operand_types[0].shape and op.type.bits == ref.bits:
+        return ref
+    return Ref.of(ref.buffer, Recast(ref, op.type), op.type)
+
+
+@MEANINGS.register("tpu.memref_pad")
+def pad_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
+    padded = ref.part([0] * len(ref.axes), op.type.shape)
+    padded.sized_at_run_time = True
+    return padded
+
+
+@MEANINGS.register("memref.dim")
+def ref_size(xp: Arrays, op: Op, ref: Ref, axis: Array) -> Array:
+    return xp.asarray(ref.shape[int(axis)], np.int32)
+
+
+@MEANINGS.register("tpu.memref_memory_space_is")
+def memory_space_is(xp: Arrays, op: Op, ref: Ref) -> Array:
+    return np.bool_(ref.buffer.type.space.replace("any", "hbm") == op["memory_space"].partition(",")[0])  # type: ignore[union-attr]
+
+
+@EFFECTS.register("vector.load", "memref.load", "tpu.vector_load", "tpu.strided_load")
+def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
+    xp, type, rank = machine.xp, op.type, len(ref.axes)
+    bits = machine.read(op, ref.part(operands[:rank], type.shape, op.get("strides", ()))).reshape(type.shape)
+    for mask in operands[rank:]:
+        bits = xp.where(mask, bits, xp.poison_bits(type.shape, type.bits))
+    return xp.from_bits(bits, type.dtype)
+
+
+@EFFECTS.register("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store")
+def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
+    xp, rank = machine.xp, len(ref.axes)
+    part = ref.part(operands[:rank], x.shape, op.get("strides", ()))
+    if op.get("add"):
+        old = xp.from_bits(machine.read(op, part), x.dtype).reshape(x.shape)
+        x = narrow(xp, widen(xp, old) + widen(xp, x), x.dtype)
+    masks = [xp.to_bits(narrow(xp, widen(xp, mask), np.dtype(f"int{max(ref.bits, 8)}"))) for mask in operands[rank:]]
+    machine.write(op, part, xp.to_bits(x).reshape(part.shape), *(mask.reshape(part.shape) for mask in masks))
+
+
+def sublanes(op: Op) -> tuple[np.ndarray, np.ndarray]:
+    """The sublanes that a vreg-level access enables, and the row of each from the first."""
+    enabled = np.flatnonzero(op["sublane_mask"]).astype(np.int32)
+    offsets = op.get("sublane_offsets")
+    return enabled, np.array(offsets, np.int32)[enabled] if offsets else enabled * op.get("sublane_stride", 1)
+
+
+def first_row(ref: Ref, indices: Sequence[Array]) -> Array:
+    if not isinstance(ref.frame, Tiled):
+        raise NotImplementedError("a memref that has no tiling")
+    word, _ = ref.frame.locate(ref.part(indices).starts)
+    if isinstance(word, int) and word % LANES:
+        raise NotImplementedError("an address that is not at the start of a sublane")
+    return word // LANES
+
+
+def spread(xp: Arrays, op: Op, enabled: np.ndarray, words: Array) -> Array:
+    """The vreg that has these words in its enabled sublanes, and poison in the others."""
+    shape = op.type.shape[:2]
+    if len(enabled) < shape[0]:
+        words = xp.put_at(xp.array(xp.poison_bits(shape, 32)), enabled, words)
+    return from_words(xp, words, op.type)
+
+
+def mask_words(xp: Arrays, mask: Array) -> Array:
+    """All ones in the bits of each subelement that the mask enables."""
+    bits = 32 // packing(mask.shape)
+    ones = xp.where(mask, np.uint32((1 << bits) - 1), np.uint32(0))
+    return ones if mask.ndim == 2 else xp.join(ones.astype(f"uint{max(bits, 8)}"), bits)
+
+
+@EFFECTS.register(*VREG_LOADS)
+def load_vreg(machine: "Machine", op: Op, ref: Ref, *indices: Array) -> Array:
+    enabled, offsets = sublanes(op)
+    return spread(machine.xp, op, enabled, machine.read(op, Rows(ref.buffer, first_row(ref, indices) + offsets)))
+
+
+@EFFECTS.register(*VREG_STORES)
+def store_vreg(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
+    xp, rank, (enabled, offsets) = machine.xp, len(ref.axes), sublanes(op)
+    if op.get("add"):
+        raise NotImplementedError("an accumulating store")
+    rows = Rows(ref.buffer, first_row(ref, operands[:rank]) + offsets)
+    machine.write(op, rows, to_words(xp, x)[enabled], *(mask_words(xp, mask)[enabled] for mask in operands[rank:]))
+
+
+def size_in_bytes(ref: Ref) -> Any:
+    """What a DMA adds to its semaphores."""
+    return math.prod(ref.shape) * ref.bits // 8
+
+
+def named(op: Op, operands: Sequence[Any], *names: str) -> list[Any]:
+    """The op's operands, with None for those that are absent."""
+    given = dict(zip(_OPERANDS[op.name].split(), op.segments(operands), strict=False))
+    return [given[name][0] if given.get(name) else None for name in names]
+
+
+_OPERANDS = {
+    "tpu.enqueue_dma": "source source_semaphore target target_semaphore device core",
+    "tpu.wait_dma": "source source_semaphore target target_semaphore device core",
+    "tpu.wait_dma2": "target_semaphore source target device core",
+    "tpu.sem_signal": "target_semaphore amount device core",
+}
+
+
+@EFFECTS.register("tpu.enqueue_dma")
+def start_dma(machine: "Machine", op: Op, *operands: Any) -> None:
+    machine.copy(op, *named(op, operands, "source", "target", "source_semaphore", "target_semaphore", "device", "core"))
+
+
+@EFFECTS.register("tpu.wait_dma", "tpu.wait_dma2")
+def wait_for_dma(machine: "Machine", op: Op, *operands: Any) -> None:
+    side = "target" if op.get("wait_target", True) else "source"
+    ref, semaphore = named(op, operands, side, f"{side}_semaphore")
+    machine.wait(op, semaphore, size_in_bytes(ref))
+
+
+@EFFECTS.register("tpu.sem_signal")
+def signal(machine: "Machine", op: Op, *operands: Any) -> None:
+    machine.signal(op, *named(op, operands, "target_semaphore", "amount", "device", "core"))
+
+
+@EFFECTS.register("tpu.sem_wait")
+def wait(machine: "Machine", op: Op, semaphore: Ref, amount: Array) -> None:
+    machine.wait(op, semaphore, amount)
+
+
+@EFFECTS.register("tpu.sem_read")
+def read_semaphore(machine: "Machine", op: Op, semaphore: Ref) -> Array:
+    return machine.count(op, semaphore)

@@ -1,0 +1,202 @@
+"""A Mosaic module decoded into plain Python, so that running it never calls into MLIR."""
+
+import ast
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.executor.errors import Unsupported
+from smalti.executor.tiling import Tiling
+
+_DTYPES: dict[str, Any] = {
+    "i1": np.bool_,
+    "index": np.int32,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+    **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "u", "s") for bits in (2, 4, 8, 16, 32, 64)},
+    **dict.fromkeys(("!tpu.semaphore", "!tpu.dma_semaphore"), np.int32),
+}
+DYNAMIC = -1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Type:
+    """A scalar, vector or memref. Integers are held signed: the ops say how to read them."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...] = ()
+    space: str | None = None
+    """A memref's memory space."""
+    tiling: Tiling | None = None
+
+    @functools.cached_property
+    def bits(self) -> int:
+        return bit_width(self.dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Op:
+    """Operands and results are numbers: the places of their values in a list."""
+
+    name: str
+    operands: list[int]
+    results: list[int]
+    types: list[Type]
+    """Of the results."""
+    operand_types: list[Type]
+    attributes: dict[str, Any]
+    blocks: list["Block"]
+    location: ir.Location
+
+    @property
+    def type(self) -> Type:
+        return self.types[0]
+
+    def __getitem__(self, attribute: str) -> Any:
+        return self.attributes[attribute]
+
+    def get(self, attribute: str, default: Any = None) -> Any:
+        return self.attributes.get(attribute, default)
+
+    def segments(self, operands: Any) -> list[Any]:
+        """Splits the operands of an op that has several optional or variadic ones."""
+        groups, start = [], 0
+        for count in self["operandSegmentSizes"]:
+            groups.append(operands[start : start + count])
+            start += count
+        return groups
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Block:
+    arguments: list[int]
+    ops: list[Op]
+    """Without the terminator."""
+    yields: list[int]
+
+    def walk(self) -> Iterator[Op]:
+        for op in self.ops:
+            yield op
+            for block in op.blocks:
+                yield from block.walk()
+
+
+@functools.cache
+def bit_width(dtype: np.dtype) -> int:
+    if dtype == np.bool_:
+        return 1
+    return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
+
+
+@functools.cache
+def is_float(dtype: np.dtype) -> bool:
+    return "float" in dtype.name
+
+
+class Decoder:
+    """Numbers the values of the ops that it is given."""
+
+    def __init__(self) -> None:
+        self.types: list[Type] = []
+        """Of each value."""
+        self._numbers: dict[ir.Value, int] = {}
+        self._type = functools.cache(_decode_type)
+        self._attribute = functools.cache(_decode_attribute)
+
+    def op(self, op: ir.Operation) -> Op:
+        try:
+            attributes = {name: self._attribute(op.attributes[name]) for name in op.attributes}
+            results = self._define(op.results)
+            blocks = [self._block(block) for region in op.regions for block in region.blocks]
+        except ValueError as error:
+            raise Unsupported(op.location, f"'{op.name}' cannot be executed: {error}") from None
+        if len(blocks) > len(op.regions):
+            raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has a region of several blocks")
+        operands = [self._numbers[value] for value in op.operands]
+        types, operand_types = ([self.types[value] for value in values] for values in (results, operands))
+        return Op(op.name, operands, results, types, operand_types, attributes, blocks, op.location)
+
+    def _block(self, block: ir.Block) -> Block:
+        arguments = self._define(block.arguments)
+        *ops, terminator = (self.op(op.operation) for op in block.operations)
+        return Block(arguments, ops, terminator.operands)
+
+    def _define(self, values: Any) -> list[int]:
+        first = len(self.types)
+        for value in values:
+            self._numbers[value] = len(self.types)
+            self.types.append(self._type(value.type))
+        return list(range(first, len(self.types)))
+
+
+def _decode_type(type: ir.Type) -> Type:
+    if not isinstance(type, ir.VectorType | ir.MemRefType):
+        return Type(_dtype(str(type)))
+    dtype, shape = _dtype(str(type.element_type)), tuple(max(size, DYNAMIC) for size in type.shape)
+    if isinstance(type, ir.VectorType):
+        return Type(dtype, shape)
+    space = re.search(r"<(\w+)", str(type.memory_space))
+    return Type(dtype, shape, space[1] if space else "vmem", Tiling.parse(str(type.layout)))
+
+
+def _dtype(name: str) -> np.dtype:
+    small_float = re.fullmatch(r"f(\d)(E\w+)", name)
+    found = getattr(ml_dtypes, f"float{small_float[1]}_{small_float[2].lower()}", None) if small_float else None
+    if found is None and name not in _DTYPES:
+        raise ValueError(f"the executor has no values of type {name}")
+    return np.dtype(found or _DTYPES[name])
+
+
+def _decode_attribute(attribute: ir.Attribute) -> Any:
+    match attribute:
+        case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.FlatSymbolRefAttr():
+            return attribute.value
+        case ir.StringAttr():
+            return attribute.value_bytes.decode(errors="replace")
+        case ir.DenseI32ArrayAttr() | ir.DenseI64ArrayAttr() | ir.DenseBoolArrayAttr():
+            return tuple(attribute)
+        case ir.ArrayAttr():
+            return tuple(map(_decode_attribute, attribute))
+        case ir.DictAttr():
+            return {entry.name: _decode_attribute(entry.attr) for entry in attribute}
+        case ir.TypeAttr():
+            return None if isinstance(attribute.value, ir.FunctionType) else _decode_type(attribute.value)
+        case ir.DenseElementsAttr():
+            return _decode_elements(attribute)
+    text = str(attribute)
+    inside = text[text.find("<") + 1 : -1]
+    return ast.literal_eval(f"({inside},)") if re.fullmatch(r"[][\d, ]*\]", inside) else inside
+
+
+def _decode_elements(attribute: ir.DenseElementsAttr) -> np.ndarray:
+    """Through the text, because the buffer protocol has no narrow types."""
+    type = _decode_type(attribute.type)
+    if attribute.is_splat:
+        return np.broadcast_to(np.array(attribute.get_splat_value().value).astype(type.dtype), type.shape)
+    text = str(attribute).partition("<")[2].partition(">")[0]
+    unsigned = np.dtype(f"u{type.dtype.itemsize}")
+    if text.startswith('"0x'):
+        raw = np.frombuffer(bytes.fromhex(text[3:-1]), unsigned)
+        if len(raw) != type.size:  # Some versions of MLIR store eight booleans in a byte.
+            raw = np.unpackbits(raw, bitorder="little")[: type.size]
+        return (raw != 0 if type.bits == 1 else raw.view(type.dtype)).reshape(type.shape)
+
+    def element(word: str) -> np.ndarray:
+        if word.startswith("0x"):
+            return np.array(int(word, 16), unsigned).view(type.dtype)
+        return np.array(ast.literal_eval(word.capitalize())).astype(type.dtype)
+
+    return np.array([element(word) for word in re.findall(r"[\w.+-]+", text)], type.dtype).reshape(type.shape)

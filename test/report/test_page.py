@@ -1,0 +1,110 @@
+"""The HTML report, as text and in Chromium, wide and narrow."""
+
+import importlib.util
+import re
+import shutil
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import smalti
+from smalti.report import report
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+SOURCE = f'''
+import jax, jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+def kernel(x_ref, out_ref):
+    x = x_ref[...]  # </code></pre><script>alert(2)</script> {"unbroken" * 30}
+    out_ref[...] = jnp.exp(x[3:] + x[:-3])
+
+def program(x):
+    out_shape = jax.ShapeDtypeStruct((x.shape[0] - 3, x.shape[1]), x.dtype)
+    return pl.pallas_call(kernel, out_shape=out_shape, name="{HOSTILE}")(x) @ x.T
+'''
+X = jax.ShapeDtypeStruct((67, 256), jnp.float32)
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    file = tmp_path_factory.mktemp("page") / "<b>&größe.py"
+    file.write_text(SOURCE, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location("program", file)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    module.program.__name__ = HOSTILE
+    return module.program
+
+
+@pytest.fixture(scope="module")
+def result(program):
+    return report(program, X, target=["v5e", "v6e"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    path = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+    if path is None:
+        pytest.skip("Chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-background-networking"])
+
+
+@pytest.fixture(params=[1280, 360], ids=["wide", "narrow"])
+def page(request, browser, result, tmp_path):
+    file = tmp_path / "report.html"
+    file.write_text(result.to_html(), encoding="utf-8")
+    page = browser.new_page(viewport={"width": request.param, "height": 800}, offline=True)
+    events = []
+    for event in ("request", "console", "dialog", "pageerror"):
+        page.on(event, lambda what: events.append(getattr(what, "url", what)))
+    page.goto(file.as_uri())
+    yield page
+    page.close()
+    assert events == [file.as_uri()]
+
+
+def test_the_page_is_whole_and_runs_nothing(result):
+    html = result.to_html()
+    assert not re.search(r"<script|<img|<b>&|url\(|@import|https?:", html)
+    assert set(re.findall(r'href="#([^"]+)', html)) <= set(re.findall(r'id="([^"]+)', html))
+
+
+def test_a_notebook_shows_reports_estimates_and_rankings(result, program):
+    estimate = smalti.estimate(program, X)
+    ranking = smalti.tune(lambda label: program, {"label": [HOSTILE]}, X)
+    for shown in (result, estimate, estimate.kernels[0], ranking):
+        html = shown._repr_html_()
+        assert html.startswith('<div class="smalti">') and "<img" not in html and re.search(r"\d [nµ]s", html)
+        rules = re.findall(r"^\s*([^@\s}][^{\n]*)\{", re.search("<style>(.*)</style>", html, re.S)[1], re.M)
+        assert rules and all(rule.startswith(".smalti") for rule in rules)
+
+
+def test_the_verdict_is_on_the_first_screen_and_nothing_sticks_out(page):
+    verdict = page.locator(".verdict").first
+    assert "Predicted time" in verdict.inner_text() and "of 16 MiB" in verdict.inner_text()
+    assert verdict.bounding_box()["y"] + verdict.bounding_box()["height"] < 800
+    assert page.locator(".roofline polyline").count() == 2
+    page.evaluate("document.querySelectorAll('details').forEach(details => details.open = true)")
+    assert page.evaluate("document.documentElement.scrollWidth") == page.viewport_size["width"]
+
+
+def test_a_line_leads_to_a_picture_of_its_values_and_the_ir(page):
+    kernel = page.locator(".kernel").first
+    line = kernel.locator(".source details", has_text="x[3:] + x[:-3]")
+    assert "relayout" in line.locator("summary").inner_text()
+    assert kernel.locator(".vreg:visible").count() == 0
+    line.locator("summary").click()
+    line.locator("a").first.click()
+    assert "[0, 0:128]" in kernel.locator(".vreg:visible").first.inner_text()
+    stage = kernel.locator(".ir", has=page.locator("summary", has_text="apply-vector-layout"))
+    stage.locator("summary").click()
+    assert "vector<8x128xf32>" in stage.locator("pre").inner_text()
+
+
+def test_names_and_source_stay_text(page):
+    text = page.inner_text("body")
+    assert "</code></pre><script>alert(2)</script>" in text and "<b>&größe.py" in text and "onerror" in text
+    assert page.locator("img, script").count() == 0

@@ -1,0 +1,257 @@
+"""The `smalti` command, run in this process so that JAX is imported once."""
+
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+
+from smalti_tools.cli import main
+
+ROOT = Path(__file__).parents[2]
+SOFTMAX = f"{ROOT / 'examples/softmax.py'}:softmax"
+SCALE = ROOT / "examples/scale.mlir"
+PROGRAMS = """
+import jax, jax.numpy as jnp
+from jax.experimental import pallas as pl
+print("loading")
+
+def mlp(x, w):
+    return jnp.tanh(x @ w)
+
+def double(x):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = x_ref[...] * 2
+    return pl.pallas_call(kernel, out_shape=jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+def pick(x, row):
+    def kernel(row_ref, x_ref, out_ref):
+        out_ref[...] = x_ref[pl.ds(row_ref[0], 1), :]
+    from jax.experimental.pallas import tpu
+    specs = [pl.BlockSpec(memory_space=tpu.SMEM), pl.BlockSpec(memory_space=tpu.VMEM)]
+    return pl.pallas_call(kernel, in_specs=specs, out_shape=jax.ShapeDtypeStruct((1, 128), x.dtype))(row, x)
+
+def halve(x):
+    return jax.lax.while_loop(lambda y: y.sum() > 1, lambda y: y @ y / 2, x)
+
+def make(width):
+    return lambda x: x[:, :width] @ x[:width]
+
+def broken(x):
+    raise ValueError("no good")
+
+constant = 3
+"""
+
+
+@pytest.fixture(scope="module")
+def programs(tmp_path_factory):
+    file = tmp_path_factory.mktemp("programs") / "prögrams.py"
+    file.write_text(PROGRAMS, encoding="utf-8")
+    return file
+
+
+@pytest.fixture
+def smalti(capfd, monkeypatch, tmp_path, programs):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setenv("COLUMNS", "160")
+
+    def run(*words, stdin=b""):
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        status = main([re.sub("^@", f"{programs}:", str(word)) for word in words])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(
+            status=status, out=out, err=err, lines=[" ".join(line.split()) for line in out.split("\n")]
+        )
+
+    return run
+
+
+def test_the_verdict_comes_before_the_lines(smalti):
+    lines = smalti("report", SOFTMAX, "f32[4096,1024]").lines
+    assert lines[0] == "softmax on v5e"
+    assert lines[1].startswith("Predicted time") and lines[2] == "Bound by grid overhead"
+    assert re.fullmatch(r"VMEM \d+ KiB of 16 MiB", lines[5])
+    assert any(line.endswith("softmax.py:14 weights = jnp.exp(x - peak)") for line in lines[6:])
+    assert any("512 grid steps" in line for line in lines)
+
+
+def test_targets_stand_side_by_side(smalti):
+    lines = smalti("report", "@mlp", "bf16[4096,4096]", "bf16[4096,4096]", "-t", "v5e,V6E", "-t", "h100").lines
+    assert (lines[1], lines[3]) == ("v5e v6e h100", "Bound by matrix matrix matrix")
+
+
+def test_a_kernel_that_does_not_fit_says_so(smalti):
+    out = smalti("report", SOFTMAX, "f32[4096,1024]", "--set", "rows=2048").out
+    assert "is over 16 MiB" in out and "does not fit in VMEM" in out
+
+
+def test_json_is_all_that_goes_to_stdout(smalti):
+    report = json.loads(smalti("report", "@mlp", "f32[64,256]", "f32[256,32]", "--json").out)
+    (target,) = report["targets"]
+    assert (report["schema"], report["version"], report["name"]) == ("smalti-report", 1, "mlp")
+    assert (target["matmul_flops"], target["transcendentals"]) == (2 * 64 * 256 * 32, 64 * 32)
+
+
+def keys(value):
+    if isinstance(value, list):
+        return set().union(*map(keys, value))
+    by_name = ("unit_seconds", "work", "config", "ici_bytes", "ici_latency")
+    return (
+        set(value).union(*(keys(value[key]) for key in value if key not in by_name))
+        if isinstance(value, dict)
+        else set()
+    )
+
+
+def test_every_field_of_the_json_is_documented(smalti):
+    documented = set(re.findall(r"`(\w+)`", (ROOT / "docs/report-json.md").read_text(encoding="utf-8")))
+    commands = ["report", SCALE], ["report", "@halve", "f32[8,8]"], ["tune", "@make", "f32[8,8]", "--space=width=4,x"]
+    assert keys([json.loads(smalti(*words, "--json").out) for words in commands]) - documented == set()
+
+
+def test_a_loop_of_unknown_length_is_flagged_until_it_has_a_count(smalti):
+    assert "Incomplete 1 unknown" in smalti("report", "@halve", "f32[8,8]").lines
+    (target,) = json.loads(smalti("report", "@halve", "f32[8,8]", "--trips=7", "--json").out)["targets"]
+    assert (target["unknowns"], target["matmul_flops"]) == ([], 7 * 2 * 8**3)
+
+
+def test_a_file_reads_the_same_however_it_is_saved(smalti):
+    def figures(data):
+        (target,) = json.loads(smalti("report", "-", "--json", stdin=data).out)["targets"]
+        return target
+
+    clean = figures(SCALE.read_bytes())
+    assert clean["bytes_accessed"] == 2 * 64 * 256 * 4
+    assert figures(SCALE.read_text().replace("\n", "\r\n").encode("utf-8-sig")) == clean
+
+
+def test_names_cannot_drive_the_terminal(smalti):
+    hostile = SCALE.read_text().replace("@scale", r'@"[bold]\1B[2J核"').replace("%wide :", "%wide // [/x]\x1b[H\n:")
+    out = smalti("report", "-", stdin=hostile.encode()).out
+    assert "\x1b" not in out and r"[bold]\x1b[2J核" in out and r"[/x]\x1b[H" in out
+
+
+def test_the_ir_after_each_pass_goes_to_a_folder(smalti):
+    assert smalti("report", SOFTMAX, "f32[8,128]", "--dump-to", "ir", "-t", "v6e").status == 0
+    (last,) = Path("ir/v6e").rglob("*apply-vector-layout.mlir")
+    assert "vector<8x128xf32>" in last.read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-lowering"], ["--checks", "-t", "v6e"]])
+def test_run_gives_the_numbers(smalti, flags):
+    x = np.random.default_rng(0).normal(size=(12, 200)).astype(np.float32)
+    np.save("x.npy", x)
+    result = smalti("run", SOFTMAX, "x.npy", "-o", "y.npz", "--reference", "jax.nn:softmax", *flags)
+    assert result.status == 0 and result.lines[1].startswith("0 f32[12,200]")
+    np.testing.assert_allclose(np.load("y.npz")["arr_0"], jax.nn.softmax(x), rtol=1e-5)
+
+
+def test_run_takes_a_mosaic_file(smalti):
+    assert smalti("run", SCALE, "f32[64,256]=2").lines[1] == "0 f32[64,256] 1024 1024 1024 0"
+    assert smalti("run", SCALE).lines[1].startswith("0 f32[64,256]")
+
+
+def test_run_repeats_for_a_seed(smalti):
+    first, again, other = (smalti("run", "@double", "bf16[16,128]", f"--seed={seed}").out for seed in (1, 1, 2))
+    assert first == again != other
+
+
+def test_run_with_checks_names_the_line(smalti):
+    assert smalti("run", "@pick", "f32[8,128]", "i32[1]=7", "--checks").status == 0
+    result = smalti("run", "@pick", "f32[8,128]", "i32[1]=8", "--checks")
+    assert result.status == 1 and "prögrams.py:16" in result.err and "Traceback" not in result.err
+
+
+def test_tune_ranks_and_says_what_it_dropped(smalti):
+    result = smalti("tune", SOFTMAX, "f32[4096,1024]", "--space", "rows=8,7,256,4096", "--json", "t.json")
+    ranking = json.loads(Path("t.json").read_text())
+    assert [each["config"]["rows"] for each in ranking["candidates"]] == [256, 8]
+    assert [(each["config"]["rows"], each["kind"]) for each in ranking["rejected"]] == [(7, "kernel"), (4096, "vmem")]
+    assert result.lines[1].endswith("rows=256") and result.lines[3].startswith("dropped rows=7: ")
+
+
+def test_tune_takes_a_function_that_makes_functions(smalti):
+    assert smalti("tune", "@make", "f32[2048,2048]", "--space", "width=2048,128").lines[1].endswith("width=128")
+
+
+def test_targets_are_listed(smalti):
+    assert "v5e (default) 1 197 394 17 820 128 16" in smalti("targets").lines
+    assert [chip["name"] for chip in json.loads(smalti("targets", "--json").out)["tpus"]][:2] == ["v4", "v5e"]
+
+
+def test_every_layout_in_an_error_is_drawn_for_its_vector(smalti):
+    error = 'relayout of vector<3x130xf32>: #tpu.vpad<"32,{6,0},(8,128)"> to #tpu.vpad<"32,{*,0},(8,128)">'
+    lines = smalti("explain-layout", error).lines
+    assert lines[0] == "32,{6,0},(8,128) for f32[3,130]: 4 vregs, 9.5% full"
+    assert "32,{*,0},(8,128) for f32[3,130]: 2 vregs, 51% full" in lines
+    assert f"0 |={'.' * 47}| [2, 128:130]" in lines
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["repot"], "did you mean 'report'?"),
+        (["report"], "required: PROGRAM"),
+        (["report", SCALE, "--jsno"], "did you mean '--json'?"),
+        (["report", SCALE, "-t", "v6"], "did you mean 'v6e'?"),
+        (["report", SCALE, "-t", "h100"], "needs a TPU target"),
+        (["report", SCALE, "f32[8]"], "has its shapes already"),
+        (["report", SCALE, "--trips=many"], "--trips takes"),
+        (["report", SCALE, "--json", "absent/r.json"], "cannot write absent/r.json"),
+        (["report", "@mlp", "--html", "f32[8,8]"], "as the file to write"),
+        (["report", "absent.mlir"], "cannot read absent.mlir"),
+        (["report", "-"], "the input is empty"),
+        (["report", sys.executable], "neither UTF-8 text nor MLIR bytecode"),
+        (["report", "absent.py:f"], "no such file"),
+        (["report", "absent.module:f"], "No module named 'absent'"),
+        (["report", "@mpl"], "did you mean 'mlp'?"),
+        (["report", "@constant"], "is not a function"),
+        (["report", "@mlp", "f32[8,8]"], "missing a required argument: 'w'"),
+        (["report", "@mlp", "f33[8,8]"], "unknown element type 'f33'"),
+        (["report", "@double", "f64[8,8]"], "JAX_ENABLE_X64"),
+        (["report", "@mlp", "f32[8,8]", "f32[9,9]"], "prögrams.py:7: TypeError"),
+        (["report", "@broken", "f32[]"], "ValueError: no good"),
+        (["report", SOFTMAX, "f32[8,8]", "--set", "row=8"], "did you mean 'rows'?"),
+        (["report", SCALE, "--load-pass-plugin", "absent.py"], "cannot load the plugin"),
+        (["run", "@double", "f32[8,128]", "--reference", "jax.numpy:sin"], "over the tolerance"),
+        (["run", "@double", "f32[8,128]", "--reference", "jax.numpy:transpose"], "the reference's have [128,8]"),
+        (["run", "@double", "f32[100000,100000]"], "past the limit"),
+        (["run", "@double", "absent.npy"], "cannot read absent.npy"),
+        (["run", "@double", "f32[8,128]", "--pipeline", "csee"], "did you mean 'cse'?"),
+        (["run", SCALE, "f32[8,8]", "f32[8,8]"], "takes"),
+        (["tune", SOFTMAX, "f32[64,128]"], "say what to try"),
+        (["tune", SOFTMAX, "f32[64,128]", "--space", "rows=7"], "no configuration is left"),
+        (["tune", SCALE, "--space", "rows=8"], "needs a Python function"),
+        (["explain-layout", "32,{9,0},(8,128)"], "offsets must lie within"),
+        (["explain-layout", "32,{0,0},(8,128)", "f32[8]"], "rank 1"),
+    ],
+)
+def test_a_failure_is_short_and_leaves_the_output_alone(smalti, words, message):
+    Path("out").write_text("precious")
+    output = {"report": ["--html=out"], "run": ["-o", "out"], "tune": ["--json=out"]}.get(words[0], [])
+    result = smalti(words[0], *output, *words[1:])
+    assert result.status == 1
+    assert message in result.err and len(result.err.splitlines()) <= 5
+    assert (os.listdir(), Path("out").read_text()) == (["out"], "precious")
+
+
+def test_commands_that_need_no_jax_do_not_load_it():
+    script = """if True:
+        import sys
+        from smalti_tools.cli import main
+        for words in ["targets"], ["explain-layout", "32,{0,0},(8,128)"]:
+            assert main(words) == 0
+        assert "jax" not in sys.modules
+    """
+    environment = os.environ | {"PYTHONIOENCODING": "ascii"}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

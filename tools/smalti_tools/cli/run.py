@@ -1,0 +1,100 @@
+"""`smalti run`."""
+
+import argparse
+import io
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import ml_dtypes
+import numpy as np
+
+import smalti
+from smalti.report.terminal import figure, show, table, text
+from smalti_tools.cli.programs import arrays_for, load_function, load_program, users_code
+from smalti_tools.cli.shapes import Shape, is_integer
+from smalti_tools.console import UsageError, write_output
+
+_MAX_BYTES = 4 << 30
+_INTEGERS = 8
+
+
+def main(arguments: argparse.Namespace) -> None:
+    with users_code(arguments, prints_to_stdout=True):
+        program = load_program(arguments)
+        reference = load_function(arguments.reference) if arguments.reference else None
+        function, given = (
+            (program, arrays_for(program, arguments.arrays)) if callable(program) else _call(program, arguments)
+        )
+        arrays = _filled(given, np.random.default_rng(arguments.seed))
+        options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
+        results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*arrays))
+        expected = _leaves(reference(*arrays)) if reference else None
+    if expected is not None and (shapes := _shapes(expected)) != _shapes(results):
+        raise UsageError(f"the results have the shapes {_shapes(results)}, and the reference's have {shapes}")
+    errors = None if expected is None else list(map(_error, results, expected))
+    _show(results, errors)
+    for number, error in enumerate(errors or ()):
+        limit = _tolerance(results[number].dtype) if arguments.tolerance is None else arguments.tolerance
+        if not error <= limit:
+            raise UsageError(f"result {number} is {error:.3g} from the reference, over the tolerance of {limit:.3g}")
+    if arguments.output:
+        buffer = io.BytesIO()
+        np.savez(buffer, *(each if each.dtype.isbuiltin == 1 else _wide(each) for each in results))
+        write_output(arguments.output, buffer.getvalue())
+
+
+def _call(module: Any, arguments: argparse.Namespace) -> tuple[Callable[..., Any], list[Shape | np.ndarray]]:
+    raise NotImplementedError
+
+
+def _filled(arrays: Sequence[Shape | np.ndarray], random: np.random.Generator) -> list[np.ndarray]:
+    """Floats are standard normal, and integers small and not negative, so that they can serve as indices."""
+
+    def fill(shape: Shape) -> np.ndarray:
+        assert shape.dtype is not None
+        if np.prod(shape.sizes, dtype=object) * 4 > _MAX_BYTES:
+            raise UsageError(f"{shape} is past the limit of {_MAX_BYTES >> 30} GiB for running; report takes any size")
+        if not is_integer(shape.dtype):
+            return np.asarray(random.standard_normal(shape.sizes, np.float32)).astype(shape.dtype)
+        end = 2 if shape.dtype.kind == "b" else min(_INTEGERS, int(ml_dtypes.iinfo(shape.dtype).max) + 1)
+        return np.asarray(random.integers(end, size=shape.sizes, dtype=np.int32)).astype(shape.dtype)
+
+    return [fill(each) if isinstance(each, Shape) else each for each in arrays]
+
+
+def _leaves(tree: Any) -> list[np.ndarray]:
+    return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+def _shapes(arrays: list[np.ndarray]) -> str:
+    return " ".join(str(Shape(array.shape, None)) for array in arrays)
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    """A type that NumPy can compute in and store, and that holds every value."""
+    return array.astype(np.int32 if is_integer(array.dtype) else np.float32) if array.itemsize < 4 else array
+
+
+def _error(result: np.ndarray, expected: np.ndarray) -> float:
+    """The largest difference, over the largest finite expected value. NaN and infinities must be in the same places."""
+    ours, theirs = (_wide(each) * np.float64(1) for each in (result, expected))
+    differ = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
+    scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) or 1
+    return float(np.abs(ours[differ] - theirs[differ]).max(initial=0) / scale)
+
+
+def _tolerance(dtype: np.dtype) -> float:
+    return 0 if is_integer(dtype) else max(4 * float(ml_dtypes.finfo(dtype).eps), 1e-4)
+
+
+def _show(results: list[np.ndarray], errors: list[float] | None) -> None:
+    headings = ["least", "mean", "greatest", "not finite", *(["error"] if errors else [])]
+    grid = table("result", "shape", *map(figure, headings))
+    for number, result in enumerate(results):
+        values = np.abs(result) if result.dtype.kind == "c" else _wide(result)
+        finite = values[np.isfinite(values)].astype(np.float64)
+        figures = [f"{summary(finite):.6g}" if finite.size else "-" for summary in (np.min, np.mean, np.max)]
+        cells = [number, Shape(result.shape, result.dtype), *figures, values.size - finite.size]
+        grid.add_row(*map(text, cells + ([f"{errors[number]:.2g}"] if errors else [])))
+    show(grid)
