@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
@@ -160,3 +160,31 @@ def _runs(op: Op) -> float:
         if start is not None and stop is not None and step:
             return max((stop - start) / step, 1)
     return _UNKNOWN_TRIPS if op.name in LOOPS else 1
+
+
+class Carry(NamedTuple):
+    """Vectors that control flow hands on, and so share a layout; and the operands that it takes them from."""
+
+    values: list[Value]
+    uses: list[tuple[Op, int]]
+
+
+def carried(op: Op) -> list[Carry]:
+    def operands(user: Op, skipped: int = 0) -> list[tuple[Op, int]]:
+        return [(user, position) for position in range(skipped, len(user.operands))]
+
+    ends = [scope.ops[-1] for scope in op.regions]
+    if op.name == "scf.for":
+        groups = [([op.regions[0].arguments[1:], op.results], [operands(op, 3), operands(ends[0])])]
+    elif op.name == "scf.while":
+        before, after = op.regions
+        groups = [([before.arguments], [operands(op), operands(ends[1])])]
+        groups += [([after.arguments, op.results], [operands(ends[0], 1)])]
+    else:
+        groups = [([op.results], [operands(end) for end in ends])]
+    return [
+        Carry([own[at] for own in values], [own[at] for own in uses])
+        for values, uses in groups
+        for at, value in enumerate(values[0])
+        if value.shape is not None
+    ]

@@ -23,7 +23,6 @@ class Lowering(Setting):
         super().__init__(chip)
         self.vregs = Vregs(chip, budget)
         self.views: dict[Value, View] = {}
-        self.flat_views: dict[tuple[Value, str], Node] = {}
         self.graph = graph
         self._tensors: dict[tuple[View, VectorLayout], tuple[Scope, Tensor]] = {}
         self._movers: dict[Value, Op] = {}

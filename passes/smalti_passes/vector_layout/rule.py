@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from smalti.framework import Rules
 from smalti.layout import VectorLayout
@@ -29,6 +29,7 @@ class Setting:
     def __init__(self, chip: Target) -> None:
         self.chip = chip
         self.refs: dict[Value, Ref] = {}
+        self.accesses: dict[Op, Any] = {}
 
     def native(self, value: Value) -> VectorLayout:
         return VectorLayout.native(value.bits, len(value.shape), self.chip.sublanes, self.chip.lanes)
@@ -51,6 +52,10 @@ class Rule:
         """
         return [Option(*(tuple(map(setting.native, vectors(values))) for values in (op.operands, op.results)))]
 
+    def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View | None:
+        """The result, if it is only elements of the operands or of memory. Such an op needs no options."""
+        return None
+
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return any(option[:2] == chosen[:2] for option in self.options(op, setting, chosen.operands, chosen.results))
 
@@ -63,6 +68,9 @@ class Movement(Rule):
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         raise NotImplementedError
+
+    def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View | None:
+        return None if op.result.shape is None else self.view(op, operands)
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return True

@@ -77,6 +77,11 @@ class VectorLayout(NamedTuple):
         """The rows and columns of the vector that one vreg covers."""
         return self.tiling[0], self.rows * self.lanes // self.tiling[0]
 
+    @property
+    def concrete(self) -> "VectorLayout":
+        """With no dimension replicated."""
+        return self._replace(offsets=(self.offsets[0] or 0, self.offsets[1] or 0)) if None in self.offsets else self
+
     def expand(self, entries: Sequence[Any], filler: Any = 1) -> tuple[Any, ...]:
         """A shape or an index with the implicit dimensions put in."""
         if len(entries) + len(self.implicit) < 2:

@@ -43,6 +43,13 @@ class Buffer(NamedTuple):
 Placement = VectorLayout | Buffer
 
 
+@dataclasses.dataclass(eq=False, slots=True)
+class Placed:
+    """A source of which only the placement is known, which is enough to price a view."""
+
+    placement: Placement
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Move:
     """A chain of movements from some sources. Equal chains are the same object, whatever their sources' layouts."""
@@ -78,6 +85,8 @@ class View(NamedTuple):
         return inner if tuple(shape) == inner.shape else inner._then("reshape", shape)
 
     def transpose(self, order: Sequence[int]) -> "View":
+        if list(order) == sorted(order):
+            return self
         return self._then("transpose", [self.shape[axis] for axis in order], tuple(order))
 
     def broadcast(self, shape: Sequence[int]) -> "View":

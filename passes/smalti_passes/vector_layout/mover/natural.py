@@ -1,0 +1,54 @@
+"""The layouts in which a view is likely to cost little, read off the addresses of its first elements."""
+
+import functools
+
+from smalti.layout import VectorLayout
+from smalti_passes.vector_layout.mover.moves import SOURCE_SHIFT, Buffer, Move, Placement, Terms, addresses
+
+
+@functools.lru_cache(1 << 12)
+def natural_layouts(chain: Move, placements: tuple[Placement, ...], native: VectorLayout) -> tuple[VectorLayout, ...]:
+    """The last is the native layout. All of them can hold the view."""
+    terms, shape, source = addresses(chain, placements), chain.shape, placements[0]
+    if source.bitwidth != native.bitwidth:
+        return (native,)
+    first = sum(int(term.flat[0]) for term in terms) & (1 << SOURCE_SHIFT) - 1
+    choices = [native.implicit]
+    for implicit in ((-1,), (-2,), (-2, -1)):
+        moves_rows = _step(terms, native._replace(implicit=implicit), len(shape), -2) == native.lanes
+        if len(shape) + len(implicit) >= 2 and isinstance(source, VectorLayout):
+            if implicit == source.implicit or (implicit == (-1,) and moves_rows):
+                choices.insert(0, implicit)
+    found = [_fitted(terms, shape, first, source, native._replace(implicit=implicit)) for implicit in choices]
+    return tuple(dict.fromkeys([*(layout for layouts in found for layout in layouts), native]))
+
+
+def _step(terms: Terms, layout: VectorLayout, rank: int, dimension: int, index: int = 1) -> int | None:
+    """How far an entry along a minor dimension is from the first. None if all entries are the same."""
+    axis = layout.expand(range(rank), None)[dimension] if rank + len(layout.implicit) >= 2 else None
+    varying = [term for term in terms if axis is not None and term.shape[axis] > index]
+    if axis is None or not varying:
+        return None
+    place = (0,) * axis + (index,) + (0,) * (rank - axis - 1)
+    return sum(int(term[place] - term.flat[0]) for term in varying)
+
+
+def _fitted(terms: Terms, shape: tuple[int, ...], first: int, source: Placement, layout: VectorLayout) -> list[VectorLayout]:
+    lanes, rank, in_memory = layout.lanes, len(shape), isinstance(source, Buffer)
+    rows, columns = layout.expand(shape)[-2:]
+    down, across = _step(terms, layout, rank, -2), _step(terms, layout, rank, -1)
+    row, lane = divmod(first % (layout.rows * lanes), lanes)
+    # A load starts at any sublane, but cannot move a row within its word.
+    row = row % layout.packing if in_memory else row
+    spread = (False, False) if isinstance(source, Buffer) else (source.offsets[0] is None, source.offsets[1] is None)
+    same_rows = down is None and (rows > 1 or spread[0] or (in_memory and layout.packing == 1))
+    same_lanes = across is None and (columns > 1 or spread[1])
+    column = None if same_lanes else lane if across in (1, None) else 0
+    layouts = [layout._replace(offsets=(None if same_rows else row if down in (lanes, None) else 0, column))]
+    if across == 1 and columns > lanes and not (down is None and rows > 1):
+        # Shorter tiles, where the source has them or where they spare vregs.
+        height = (_step(terms, layout, rank, -1, lanes) or 0) // lanes
+        for own in dict.fromkeys([height, 1 << (rows - 1).bit_length()]):
+            if 0 < own < layout.rows and own.bit_count() == 1 and (own >= layout.packing or own == height):
+                layouts.append(layout._replace(offsets=(row % own, lane + row // own * lanes), tiling=(own, lanes)))
+    return layouts

@@ -1,0 +1,5 @@
+"""The built-in rules. Importing them registers them."""
+
+from smalti_passes.vector_layout.rules import control, elementwise, matrix, memory, movement, reductions, sources
+
+__all__ = ["control", "elementwise", "matrix", "memory", "movement", "reductions", "sources"]

@@ -1,0 +1,71 @@
+"""Loops and branches that carry vectors. Each carries their vregs instead, after its scalars."""
+
+from collections.abc import Sequence
+
+from smalti.framework import PassError
+from smalti_passes.vector_layout.graph import Op, Scope, Value, carried
+from smalti_passes.vector_layout.lowering import Lowering
+from smalti_passes.vector_layout.program import Node
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
+from smalti_passes.vector_layout.vregs import Vregs
+
+
+def _types(vregs: Vregs, value: Value) -> list[str]:
+    """A mask cannot leave a region, so it goes as words."""
+    return [vregs.i32 if value.element == "i1" else vregs.type(value.element)] * vreg_count(value.shape, value.layout)
+
+
+def _flat_operands(op: Op, lowering: Lowering) -> list[Node]:
+    vregs, flat = lowering.vregs, [lowering.scalar(value) for value in op.operands if value.shape is None]
+    for position, value in enumerate(op.operands):
+        if value.shape is not None:
+            own = lowering.operand(op, position).vregs
+            flat += [vregs.cast(vreg, vregs.i32) for vreg in own] if value.element == "i1" else own
+    return flat
+
+
+def _define(lowering: Lowering, value: Value, flat: Sequence[Node]) -> None:
+    type_ = lowering.vregs.type(value.element, value.layout.bitwidth)
+    lowering.define(value, [lowering.vregs.cast(vreg, type_) for vreg in flat])
+
+
+@LAYOUT_RULES.register("scf.yield", "scf.condition", "tpu.yield")
+class Yield(Rule):
+    """Vectors of any shape."""
+
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        return True
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        lowering.vregs.rebuild(op, (), _flat_operands(op, lowering))
+
+
+@LAYOUT_RULES.register("scf.for", "scf.while", "scf.if", "scf.index_switch", "scf.execute_region", "tpu.region")
+class Region(Yield):
+    """Carrying vectors of any shape."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs = lowering.vregs
+        for carry in carried(op):
+            layouts = {value.layout for value in carry.values} | {user.in_layouts[at] for user, at in carry.uses}
+            if len(layouts) > 1:
+                spelled = " and ".join(sorted(map(str, layouts)))
+                raise PassError(op.ir, f"a carried vector must keep one layout, but has {spelled}")
+        operands = _flat_operands(op, lowering)
+        for scope in op.regions:
+            self.enter(scope, lowering)
+            lowering.lower_ops(scope.ops)
+        lowering.enter(op)
+        scalars = [value for value in op.results if value.shape is None]
+        types = [value.element for value in scalars] + [one for v in vectors(op.results) for one in _types(vregs, v)]
+        results = iter(vregs.results(vregs.rebuild(op, types, operands)))
+        for value in scalars:
+            vregs.replace(value, next(results))
+        for value in vectors(op.results):
+            _define(lowering, value, [next(results) for _ in _types(vregs, value)])
+
+    def enter(self, scope: Scope, lowering: Lowering) -> None:
+        vregs = lowering.vregs
+        vregs.site = scope.ops[0]
+        for value in vectors(scope.arguments):
+            _define(lowering, value, [vregs.argument(scope, type_) for type_ in _types(vregs, value)])
