@@ -1,6 +1,7 @@
 """Rewrites a function whose layouts are chosen into ops on vregs."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 
 from smalti.framework import PassError
 from smalti.layout import VectorLayout
@@ -9,11 +10,10 @@ from smalti_passes.vector_layout.graph import Graph, Op, Scope, Value
 from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, can_hold, materialize
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import Option, Setting, rule_for, vectors, vreg_count
+from smalti_passes.vector_layout.slow_paths import SlowPath, is_slow
 from smalti_passes.vector_layout.vregs import Vregs
 
 DEFAULT_BUDGET = 1_000_000
-DEEPEST_VIEW = 24
-"""A longer chain of movements is cut by putting it in vregs."""
 
 
 class Lowering(Setting):
@@ -24,6 +24,7 @@ class Lowering(Setting):
         self.vregs = Vregs(chip, budget)
         self.views: dict[Value, View] = {}
         self.graph = graph
+        self.slow_paths: list[SlowPath] = []
         self._tensors: dict[tuple[View, VectorLayout], tuple[Scope, Tensor]] = {}
         self._movers: dict[Value, Op] = {}
 
@@ -67,9 +68,8 @@ class Lowering(Setting):
         if tensor is None or scope not in vregs.site.scope.visible:
             if not can_hold(view.move, tuple(source.placement for source in view.sources), layout):
                 raise PassError(vregs.site.ir, f"an operand is not replicated as the layout {layout} says")
-            vregs.reserve(vreg_count(value.shape, layout))
-            user, vregs.cause = vregs.cause, self._movers.get(value, vregs.cause)
-            tensor, vregs.cause = materialize(vregs, view, layout), user
+            with self.moving(self._movers.get(value, vregs.cause), vreg_count(value.shape, layout)):
+                tensor = materialize(vregs, view, layout)
             self._tensors[view, layout] = vregs.site.scope, tensor
         return tensor
 
@@ -83,8 +83,18 @@ class Lowering(Setting):
     def define_view(self, value: Value, view: View) -> None:
         op = self.vregs.site
         self.views[value] = view
-        # A relayout or a change of shape is charged for the movement only if no op before it moves anything.
-        earlier = self._movers.get(op.operands[0]) if op.name in ("tpu.assume_layout", "vector.shape_cast") else None
+        # A relayout, or a reshape that keeps the last dimension, is charged only if no op before it moves anything.
+        keeps = op.name in ("tpu.assume_layout", "vector.shape_cast") and op.operands[0].shape[-1:] == value.shape[-1:]
+        earlier = self._movers.get(op.operands[0]) if keeps else None
         self._movers[value] = earlier or op
-        if view.move.depth > DEEPEST_VIEW:
-            self.views[value] = self.tensor(value, value.layout).view
+
+    @contextlib.contextmanager
+    def moving(self, op: Op, count: int) -> Iterator[None]:
+        """Charges what is made meanwhile, to move so many vregs, to this op; and notes it if it is slow."""
+        vregs, start = self.vregs, len(self.vregs.nodes)
+        user, vregs.cause = vregs.cause, op
+        vregs.reserve(count)
+        yield
+        vregs.cause = user
+        if is_slow(len(vregs.nodes) - start, count):
+            self.slow_paths.append(SlowPath(op, count, vregs.nodes[start:]))

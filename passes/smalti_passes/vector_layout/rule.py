@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from smalti_passes.vector_layout.refs import Ref
 
 
+_LONGEST_CHAIN = 24
+
+
 class Option(NamedTuple):
     """A layout for each vector operand and each vector result, and the price of the op in them."""
 
@@ -30,13 +33,28 @@ class Setting:
         self.chip = chip
         self.refs: dict[Value, Ref] = {}
         self.accesses: dict[Op, Any] = {}
+        self._chains: dict[Value, int] = {}
+
+    def cuts(self, op: Op) -> bool:
+        """Whether this movement ends so long a chain of them that its result is put in vregs."""
+        length = max(self._chains.get(value, 0) for value in op.operands) + (op.name != "tpu.assume_layout")
+        self._chains[op.result] = length % _LONGEST_CHAIN
+        return length == _LONGEST_CHAIN
 
     def native(self, value: Value) -> VectorLayout:
         return VectorLayout.native(value.bits, len(value.shape), self.chip.sublanes, self.chip.lanes)
 
 
 class Rule:
-    """By default an op takes and gives native layouts. The first line of the docstring goes in the table of ops."""
+    """By default an op takes and gives native layouts. The first line of the docstring goes in the table of ops.
+
+    Attributes:
+        adapts: Whether `options` makes use of the layouts offered.
+        passes_wishes: Whether the layouts that suit its results, or its memory, say which would suit its operands.
+    """
+
+    adapts = True
+    passes_wishes = False
 
     @classmethod
     def of(cls, op: Op) -> "Rule":
@@ -66,17 +84,21 @@ class Rule:
 class Movement(Rule):
     """An op that only moves elements. It is done when some other op needs the result, in the layout needed."""
 
+    adapts = False
+
     def view(self, op: Op, operands: Sequence[View]) -> View:
         raise NotImplementedError
 
     def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View | None:
-        return None if op.result.shape is None else self.view(op, operands)
+        return None if op.result.shape is None or setting.cuts(op) else self.view(op, operands)
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return True
 
     def lower(self, op: Op, lowering: "Lowering") -> None:
         lowering.define_view(op.result, self.view(op, [lowering.views[value] for value in vectors(op.operands)]))
+        if lowering.cuts(op):
+            lowering.define(op.result, lowering.tensor(op.result, op.result.layout).vregs)
 
 
 LAYOUT_RULES: Rules[type[Rule]] = Rules("layout")

@@ -3,7 +3,7 @@
 from smalti_passes.vector_layout.mover.moves import Buffer, Placed, Unmappable, View
 from smalti_passes.vector_layout.mover.natural import natural_layouts
 from smalti_passes.vector_layout.mover.replay import Memory, Tensor, materialize
-from smalti_passes.vector_layout.mover.schedule import can_hold, schedule
+from smalti_passes.vector_layout.mover.schedule import can_hold, price_of_view, schedule
 
 __all__ = [
     "Buffer",
@@ -15,5 +15,6 @@ __all__ = [
     "can_hold",
     "materialize",
     "natural_layouts",
+    "price_of_view",
     "schedule",
 ]

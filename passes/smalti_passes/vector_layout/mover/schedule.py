@@ -47,6 +47,13 @@ def can_hold(chain: Move, placements: tuple[Placement, ...], layout: VectorLayou
     return all(term.shape[axis] == 1 for term in addresses(chain, placements) for axis in replicated)
 
 
+def price_of_view(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target) -> float:
+    if chain.name == "source" and isinstance(source := placements[0], VectorLayout):
+        if source == layout or (source.offsets == (None, None) and source.bitwidth == layout.bitwidth and len(chain.shape) < 3):
+            return 0.0
+    return schedule(chain, placements, layout, chip).price if can_hold(chain, placements, layout) else math.inf
+
+
 def lay_out(terms: Terms, shape: Sequence[int], layout: VectorLayout) -> Rows:
     *major, rows, columns = layout.expand(shape)
     rank, lanes, (height, width) = len(major) + 2, layout.lanes, layout.span

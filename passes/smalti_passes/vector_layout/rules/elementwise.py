@@ -25,6 +25,8 @@ Layouts = Sequence[VectorLayout]
 class Elementwise(Rule):
     """Any shape and layout."""
 
+    passes_wishes = True
+
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         values = *op.operands, op.result
         sized = [value for value in values if value.element != "i1"]
@@ -64,6 +66,8 @@ class Bitcast(Elementwise):
 @LAYOUT_RULES.register("arith.extf", "arith.extsi", "arith.extui", "arith.truncf", "arith.trunci", "tpu.extf", "tpu.truncf")
 class Convert(Rule):
     """Between any widths."""
+
+    passes_wishes = True
 
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         source, result = op.operands[0], op.result

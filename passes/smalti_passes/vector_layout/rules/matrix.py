@@ -60,6 +60,8 @@ def _without_padding(vregs: Vregs, tensor: Tensor, dimension: int) -> np.ndarray
 class Matmul(Rule):
     """Any shapes, batches and contractions."""
 
+    adapts = False
+
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, chip, product = lowering.vregs, lowering.chip, Product.of(op.ir)
         if not product.is_plain or op.result.element not in ("f32", "i32"):

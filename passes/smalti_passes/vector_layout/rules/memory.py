@@ -167,6 +167,8 @@ class Load(Rule):
 class Store(Rule):
     """At any offsets, fixed or not, with any strides or mask, through any view of a ref."""
 
+    passes_wishes = True
+
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         access = Access.of(op, setting)
         if op.has("add") and op.text("add") == "true":
