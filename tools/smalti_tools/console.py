@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from smalti.framework import CompileError, PipelineError, PluginError, parse_module
+from smalti.framework import CompileError, PipelineError, PluginError, new_context, parse_module
 from smalti.framework.locations import printable
 from smalti.framework.reading import BYTECODE_MAGIC, MAX_INPUT_BYTES
 
@@ -64,24 +64,39 @@ def read_input(path: str) -> bytes:
             data = file.read(MAX_INPUT_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if data.startswith(BYTECODE_MAGIC) and _kills_its_reader(data):
-        raise UsageError(f"cannot read {input_name(path)}: the bytecode is damaged")
+    if data.startswith(BYTECODE_MAGIC) and (problem := _trial_read(data)):
+        raise UsageError(f"cannot read the bytecode in {input_name(path)}: {problem}")
     return data
 
 
-def _kills_its_reader(bytecode: bytes) -> bool:
-    """MLIR trusts the counts and indices in bytecode, and aborts on some that are wrong. So a child reads it first."""
+def _trial_read(bytecode: bytes) -> str | None:
+    """What is wrong with the bytecode, as a child process finds it.
+
+    MLIR trusts the counts and indices in bytecode. On wrong ones it may abort, or report an error and spoil its heap.
+    """
     if not hasattr(os, "fork"):
-        return False
+        return None
+    reading, writing = os.pipe()
     with warnings.catch_warnings(action="ignore"):  # Of forking with threads. The child touches none of their state.
         child = os.fork()
     if child == 0:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-            str(parse_module(bytecode, deserialize=False))
-        finally:
+            context = new_context()
+            context.allow_unregistered_dialects = True
+            parse_module(bytecode, context, deserialize=False).operation.get_asm(enable_debug_info=True)
             os._exit(0)
-    return os.waitpid(child, 0)[1] != 0
+        except CompileError as error:
+            first = error.diagnostics[0]
+            where = f"{first.source}: " if first.source and first.source.file != "-" else ""
+            reason = first.message.removeprefix("cannot read the bytecode: ")
+            os.write(writing, (where + reason)[:1000].encode(errors="replace"))
+        finally:
+            os._exit(1)
+    os.close(writing)
+    with open(reading, encoding="utf-8", errors="replace") as pipe:
+        problem = pipe.read()
+    return (problem or "it is damaged") if os.waitpid(child, 0)[1] else None
 
 
 def input_name(path: str) -> str:

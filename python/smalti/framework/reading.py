@@ -63,6 +63,10 @@ def parse_module(
             reason = found[0].message if found else "it is damaged"
             raise _refusal(context, name, f"cannot read the bytecode: {reason}") from None
         raise CompileError(found) from None
+    except (ValueError, MemoryError):  # C++'s own errors, when MLIR makes room for a count that is wrong.
+        if isinstance(source, str):
+            raise
+        raise _refusal(context, name, "cannot read the bytecode: it is damaged") from None
     if name != _UNNAMED and isinstance(source, str):
         _name_locations(module, name)
     if serialized and deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
