@@ -32,7 +32,10 @@ def bf16(*dims):
 def test_every_op_with_static_shapes_has_a_rule():
     ops = {op.OPERATION_NAME for d in (stablehlo, chlo) for op in vars(d).values() if hasattr(op, "OPERATION_NAME")}
     inlined = {"async_start", "async_done", "composite", "custom_call", "return"}
-    dynamic = {"real_dynamic_slice", *(f"dynamic_{op}" for op in "broadcast_in_dim conv gather iota pad reshape".split())}
+    dynamic = {
+        "real_dynamic_slice",
+        *(f"dynamic_{op}" for op in ["broadcast_in_dim", "conv", "gather", "iota", "pad", "reshape"]),
+    }
     retired = {"einsum", "unary_einsum"}
     assert {op.removeprefix("stablehlo.") for op in ops - set(COUNT_RULES)} <= inlined | dynamic | retired
 
@@ -66,7 +69,8 @@ def test_indexing_moves_only_the_rows_that_it_touches():
     table, rows = shape(100_000, 256), 10 * 256 * 4
     gather = smalti.estimate(lambda t, i: t.at[i].get(mode="promise_in_bounds"), table, ROWS)
     scatter = smalti.estimate(lambda t, i, u: t.at[i].add(u), table, ROWS, shape(10, 256))
-    assert (gather.bytes_accessed, scatter.bytes_accessed, scatter.flops) == (2 * rows + 40, 3 * rows + 40, 2560)
+    assert (gather.bytes_accessed, scatter.bytes_accessed) == (2 * rows + 40, 3 * rows + 40)
+    assert scatter.flops in (2560, 2570)  # Newer JAX also clamps the indices.
 
 
 def test_a_scan_reads_each_layers_weights_once():

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
+from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
 
 from smalti.cost import Estimate, write_estimate
 from smalti.framework import PassError, TargetPass, register_pipeline, walk, warning
-from smalti.targets import Target
+from smalti.targets import TARGETS, Target
 from smalti_passes.cost.findings import Findings, SuppliedTrips
-from smalti_passes.cost.kernels import Kernels
-from smalti_passes.cost.machines import Machine, machine_for
-from smalti_passes.cost.program import estimate_program, report_kernel
 from smalti_passes.kernel_cost import annotate_kernel, warn_about_vmem
 from smalti_passes.kernel_cost.kernel import kernel_function
+
+# All that only programs need is imported on use, so that costing a kernel starts quickly.
+if TYPE_CHECKING:
+    from smalti_passes.cost.machines import Machine
 
 __all__ = ["CostAnnotate"]
 
@@ -38,42 +40,52 @@ class CostAnnotate(TargetPass):
 
     def __post_init__(self) -> None:
         SuppliedTrips(self.trips)
-        _ = self.machine
+        _ = self.tpu
 
     @functools.cached_property
-    def machine(self) -> Machine:
-        if self.target is not None and (machine := machine_for(self.target)).chip is None:
-            return machine
-        return machine_for(super().chip)
+    def tpu(self) -> Target | None:
+        """None for a GPU."""
+        if self.target is None or isinstance(self.target, Target) or self.target in TARGETS:
+            return super().chip
+        return self._machine(self.target).chip
 
     @functools.cached_property
     def chip(self) -> Target:
-        if self.machine.chip is None:
-            raise AttributeError(f"{self.machine.name} is not a TPU")
-        return self.machine.chip
+        if self.tpu is None:
+            raise AttributeError(f"{self.target} is not a TPU")
+        return self.tpu
 
     def run(self, op: ir.Operation) -> None:
         findings = Findings(SuppliedTrips(self.trips))
-        if _is_mosaic(op):
-            estimate = self._estimate_kernel(op, findings)
-        else:
-            kernels = Kernels(self.machine.chip, findings, self.layouts)
-            estimate = estimate_program(op, self.machine, kernels, findings, self.entry, self.only, self.annotate_ops)
+        estimate = (self._estimate_kernel if _is_mosaic(op) else self._estimate_program)(op, findings)
         for key in sorted(findings.trips.unused):
             warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
         found = {"unknowns": tuple(findings.unknowns.values()), "notes": tuple(findings.notes)}
         write_estimate(op, dataclasses.replace(estimate, **found))  # type: ignore[arg-type]
 
+    @staticmethod
+    def _machine(target: Any) -> "Machine":
+        from smalti_passes.cost.machines import machine_for
+
+        return machine_for(target)
+
+    def _estimate_program(self, module: ir.Operation, findings: Findings) -> Estimate:
+        from smalti_passes.cost.program import estimate_program
+
+        machine = self._machine(self.tpu or self.target)
+        return estimate_program(module, machine, findings, self.entry, self.only, self.annotate_ops, self.layouts)
+
     def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
         function = kernel_function(module)
-        if self.machine.chip is None:
-            raise PassError(function, f"a Mosaic kernel needs a TPU target, and {self.machine.name} is a GPU")
+        if self.tpu is None:
+            gpu = self._machine(self.target).name
+            raise PassError(function, f"a Mosaic kernel needs a TPU target, and {gpu} is a GPU")
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         cost = annotate_kernel(
             module, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops, layouts=self.layouts
         )
         warn_about_vmem(function, cost)
-        report_kernel(function.location, cost, findings)
+        findings.kernel(function.location, cost)
         details = {"name": cost.name, "target": cost.target, "kernels": (cost,), "lines": cost.lines}
         return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
 

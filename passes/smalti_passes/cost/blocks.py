@@ -117,14 +117,13 @@ class Blocks:
         machine, transfer = self._machine, self.counts(node).transfer
         assert transfer
         size = sum(value.bytes for value in (*node.operands, *node.results)) if transfer.hops else 0
-        split = _split(node, self.counts(node))
-        on_links = transfer.one_way_bytes / split / machine.link_rate + transfer.hops * machine.hop_seconds
+        on_links = transfer.one_way_bytes / machine.link_rate + transfer.hops * machine.hop_seconds
         busy = {"interconnect": on_links, "HBM": size / machine.hbm_rate} if transfer.hops else {}
         return Cost(
             bytes_accessed=size,
             seconds=max(busy.values(), default=0),
             unit_seconds=busy,
-            ici_bytes=dict.fromkeys(transfer.axes, transfer.bytes // split),
+            ici_bytes=dict.fromkeys(transfer.axes, transfer.bytes),
             ici_latency=dict.fromkeys(transfer.axes, transfer.hops),
         )
 

@@ -11,10 +11,18 @@ from jaxlib.mlir.dialects import stablehlo
 
 from smalti_passes.cost.counts import COUNT_RULES, Counts, Kind, Transfer
 from smalti_passes.cost.graph import Node
-from smalti_passes.cost.sharding import Mesh
+from smalti_passes.cost.sharding import Mesh, named_axes
 
 # The one axis of a program that names devices without a mesh.
 _UNNAMED = "devices"
+# Shardy's collectives, with the attribute that names the axes of each.
+_SHARDY_AXES = {
+    "sdy.all_gather": "gathering_axes",
+    "sdy.reduce_scatter": "reduce_scatter_axes",
+    "sdy.all_reduce": "reduction_axes",
+    "sdy.all_to_all": "params",
+    "sdy.collective_permute": "out_sharding",
+}
 
 
 def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
@@ -35,6 +43,8 @@ def _devices(node: Node, name: str) -> Any:
 
 def _rings(node: Node) -> dict[str, int]:
     """The axes that one group of devices spans, with its extent along each."""
+    if node.name in _SHARDY_AXES:
+        return named_axes(node.attribute(_SHARDY_AXES[node.name]), node.site.mesh or {})
     groups, mesh = _devices(node, "replica_groups"), node.site.mesh or {}
     if not isinstance(groups, ir.DenseElementsAttr | list):
         names = [stablehlo.AxisRefAttr(axis).name for axis in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
@@ -80,17 +90,17 @@ def _scatter(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return _gather(-(-size // math.prod(rings.values())), rings)
 
 
-_collective("stablehlo.all_gather", "all-gather-start")(_gather)
-_collective("stablehlo.reduce_scatter", "reduce-scatter-start")(_scatter)
+_collective("stablehlo.all_gather", "sdy.all_gather", "all-gather-start")(_gather)
+_collective("stablehlo.reduce_scatter", "sdy.reduce_scatter", "reduce-scatter-start")(_scatter)
 
 
-@_collective("stablehlo.all_reduce", "stablehlo.cross-replica-sum", "all-reduce-start")
+@_collective("stablehlo.all_reduce", "sdy.all_reduce", "stablehlo.cross-replica-sum", "all-reduce-start")
 def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     sent, hops = _scatter(size, rings)
     return 2 * sent, 2 * hops
 
 
-@_collective("stablehlo.all_to_all", "all-to-all-start", "ragged_all_to_all")
+@_collective("stablehlo.all_to_all", "sdy.all_to_all", "all-to-all-start", "ragged_all_to_all")
 def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
     shortest = min(rings.values())
@@ -98,8 +108,9 @@ def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
 
 
-@_collective("stablehlo.collective_broadcast", "stablehlo.collective_reduce")
-def _broadcast(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+@_collective("stablehlo.collective_broadcast", "stablehlo.collective_reduce", "sdy.collective_permute")
+def _across(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """One message goes to the far side of the mesh."""
     return size, sum(extent // 2 for extent in rings.values())
 
 

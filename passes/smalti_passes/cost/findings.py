@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
-from smalti.cost import Unknown
+from smalti.cost import KernelCost, Unknown
 from smalti.framework import SourceLine, warning
 
 EVERY_LOOP = "*"
@@ -43,6 +43,12 @@ class Findings:
 
     def note(self, text: str) -> None:
         self.notes[text] = None
+
+    def kernel(self, where: ir.Location, cost: KernelCost) -> None:
+        for unknown in cost.unknowns:
+            self.unknown(where, unknown)
+        for note in cost.notes:
+            self.note(note)
 
     def unknown(self, where: ir.Location, unknown: Unknown) -> None:
         """Lists it and warns, once."""

@@ -124,7 +124,7 @@ class Site:
     calls: tuple[ir.Operation, ...] = ()
     """Innermost first."""
     mesh: Mesh | None = None
-    """That of the enclosing shard_map."""
+    """That of the enclosing shard_map, or of a collective of Shardy's."""
 
 
 def ways(axes: Axes) -> int:
@@ -208,6 +208,8 @@ class Graph:
         results = [self._value(result, site.depth, split) for result, split in zip(op.results, axes, strict=True)]
         if name == WHILE:
             return self._add_loop(op, operands, results, names, site, nodes)
+        if "out_sharding" in op.attributes and name.startswith("sdy."):
+            site = dataclasses.replace(site, mesh=sharding.mesh_of([op.attributes["out_sharding"]], self._meshes))
         node = _append(nodes, Node(op, rule_name(op), operands, site), results)
         blocks = [block for region in op.regions for block in region.blocks]
         node.regions = [self._block(b, [self._value(a, site.depth) for a in b.arguments], names, site) for b in blocks]

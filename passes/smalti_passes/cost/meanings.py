@@ -133,7 +133,10 @@ COMPARISONS = {
 IDENTITIES = (
     "stablehlo.optimization_barrier",
     "sdy.sharding_constraint",
-    "sdy.reshard",
+    *(f"sdy.{op}" for op in ("reshard", "all_gather", "all_slice", "all_to_all", "collective_permute")),
+    # Before these, the one array stands for the sum of the devices' parts.
+    "sdy.all_reduce",
+    "sdy.reduce_scatter",
     "Sharding",
     "LayoutConstraint",
 )

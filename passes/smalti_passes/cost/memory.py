@@ -19,9 +19,9 @@ def peak_bytes(
     end = len(schedule.fusions)
     last_use = {value: step for step, fusion in enumerate(schedule.fusions) for value in fusion.reads}
     last_use |= dict.fromkeys([*schedule.results, *kept], end)
-    peak = sum(argument.bytes for argument in block.arguments)
     live = {argument for argument in block.arguments if argument in last_use}
     held = sum(argument.bytes for argument in live)
+    peak = held if between_ops else sum(argument.bytes for argument in block.arguments)
     for step, fusion in enumerate(schedule.fusions):
         node = fusion.root
         dying = {value for value in fusion.reads if value in live and last_use[value] == step}

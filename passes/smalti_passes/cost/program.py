@@ -26,6 +26,11 @@ from smalti_passes.cost.values import FLOATS, INTEGERS, Known, Scope
 from smalti_passes.kernel_cost import warn_about_vmem
 
 _DONATED = "jax.buffer_donor", "tf.aliasing_output"
+_MISSING = "the collectives that the partitioner will add are missing; those of a shard_map are counted"
+_PREDICTED = (
+    "the partitioner's collectives are those that Shardy puts between ops; XLA may choose others, and those that it"
+    " adds within an op, such as a convolution's halos, are missing"
+)
 _Term = tuple[Node, Cost, int]
 
 
@@ -48,17 +53,17 @@ def entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
 def estimate_program(
     module: ir.Operation,
     machine: Machine,
-    kernel_costs: Kernels,
     findings: Findings,
     entry: str | None,
     only: str | None,
     annotate_ops: bool,
+    layouts: bool,
 ) -> Estimate:
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
-    propagated = sharding.Propagated(module) if devices > 1 and meshes else None
+    partitioned = sharding.Partitioned(module) if devices > 1 and meshes else None
     attributes = argument_attributes(entry_function(module, entry))
-    function = entry_function(propagated.module if propagated else module, entry)
+    function = entry_function(partitioned.module if partitioned else module, entry)
     graph = Graph(function, meshes, only)
     remove_dead_code(graph.main, graph.focus)
     block = graph.main if only is None else graph.focus
@@ -66,14 +71,14 @@ def estimate_program(
         raise PassError(module, f"the program does not call a function @{only}")
 
     blocks = Blocks(machine)
-    runs = Runs(blocks, kernel_costs, findings)
+    runs = Runs(blocks, Kernels(machine.chip, findings, layouts), findings)
     arguments = list(zip(graph.main.arguments, attributes, strict=True))
     tally = runs.tally(block, Scope(dict(_known_arguments(function, arguments))))
     terms = list(_terms(tally, blocks))
     _list_unknowns(block, tally, blocks, findings)
-    kernels = _kernels(block, tally, findings, module, propagated)
+    kernels = _kernels(block, tally, findings, module, partitioned)
     if annotate_ops:
-        _annotate(module, terms, propagated)
+        _annotate(module, terms, partitioned)
 
     held = [value for value, given in arguments if not any(key in given for key in _DONATED)]
     peak = peak_bytes(block, blocks.fused, held if only is None else ())
@@ -86,7 +91,7 @@ def estimate_program(
     unfused_bytes = products["kernels"] + sum(cost.unfused_bytes * times for cost, times in costs)
     for cost, times in costs:
         products.update({key: size * times for key, size in cost.product_bytes.items()})
-    per_device = devices > 1 and _describe_sharding(block, blocks, devices, bool(meshes), findings)
+    per_device = devices > 1 and _describe_sharding(block, blocks, devices, partitioned, findings)
     return Estimate.of(
         Cost.total((runs.cost_of(key), times) for key, times in tally.items()),
         name=(module if "sym_name" in module.attributes else function).attributes["sym_name"].value,
@@ -147,7 +152,7 @@ def _list_unknowns(main: Block, tally: Tally, blocks: Blocks, findings: Findings
 
 
 def _kernels(
-    main: Block, tally: Tally, findings: Findings, module: ir.Operation, propagated: sharding.Propagated | None
+    main: Block, tally: Tally, findings: Findings, module: ir.Operation, partitioned: sharding.Partitioned | None
 ) -> tuple[KernelCost, ...]:
     order = {node: position for position, node in enumerate(main.walk())}
     calls = sorted((key for key in tally if isinstance(key, Call)), key=lambda call: order[call.node])
@@ -159,27 +164,20 @@ def _kernels(
             continue
         key = call.node.op, call.node.source, call.identity
         times = tally[call] + (merged[key].calls if key in merged else 0)
-        position = positions[propagated.original(call.node.op) if propagated else call.node.op]
+        position = positions[partitioned.original(call.node.op) if partitioned else call.node.op]
         merged[key] = dataclasses.replace(cost, calls=times, position=position)
         if (cost.name, cost.vmem_bytes) not in warned:
             warned.add((cost.name, cost.vmem_bytes))
             warn_about_vmem(call.node.location, cost)
         if tally[call]:
-            report_kernel(call.node.location, cost, findings)
+            findings.kernel(call.node.location, cost)
     return tuple(merged.values())
 
 
-def report_kernel(where: ir.Location, cost: KernelCost, findings: Findings) -> None:
-    for unknown in cost.unknowns:
-        findings.unknown(where, unknown)
-    for note in cost.notes:
-        findings.note(note)
-
-
-def _annotate(module: ir.Operation, terms: Iterable[_Term], propagated: sharding.Propagated | None) -> None:
+def _annotate(module: ir.Operation, terms: Iterable[_Term], partitioned: sharding.Partitioned | None) -> None:
     by_op = collections.defaultdict(list)
     for node, cost, times in terms:
-        by_op[propagated.original(node.op) if propagated else node.op].append((cost, times))
+        by_op[partitioned.original(node.op) if partitioned else node.op].append((cost, times))
     for op in walk(module):
         if op in by_op or OP_COST in op.attributes:
             write_cost(op, Cost.total(by_op[op]))
@@ -201,15 +199,17 @@ def _by_line(terms: Iterable[_Term]) -> tuple[LineCost, ...]:
     return tuple(sorted(lines, key=lambda line: -line.seconds))
 
 
-def _describe_sharding(main: Block, blocks: Blocks, devices: int, has_mesh: bool, findings: Findings) -> bool:
+def _describe_sharding(
+    main: Block, blocks: Blocks, devices: int, partitioned: sharding.Partitioned | None, findings: Findings
+) -> bool:
     """Says which devices the figures are for and what they lack, and returns whether they are for one."""
     nodes = list(main.walk())
-    if not has_mesh and not any(blocks.counts(node).transfer for node in nodes):
+    if not partitioned and not any(blocks.counts(node).transfer for node in nodes):
         findings.note(f"the figures are for all {devices} devices together, without the partitioner's collectives")
         return False
     findings.note(f"the figures are for one of {devices} devices")
     if any(value.axes for node in nodes if _is_work(node, blocks) for value in (*node.operands, *node.results)):
-        findings.note("the collectives that the partitioner will add are missing; those of a shard_map are counted")
+        findings.note(_PREDICTED if partitioned and partitioned.has_collectives else _MISSING)
     return True
 
 

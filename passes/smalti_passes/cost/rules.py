@@ -59,8 +59,8 @@ _each(
     _names(
         stablehlo="reshape bitcast_convert optimization_barrier get_tuple_element tuple after_all create_token"
         " set_dimension_size",
-        sdy="sharding_constraint reshard propagation_barrier data_flow_edge sharding_group all_gather all_reduce"
-        " all_slice all_to_all collective_permute reduce_scatter replicated_to_unreduced sharded_to_unreduced",
+        sdy="sharding_constraint reshard propagation_barrier data_flow_edge sharding_group all_slice"
+        " replicated_to_unreduced sharded_to_unreduced",
         call="Sharding SPMDFullToShardShape SPMDShardToFullShape LayoutConstraint annotate_device_placement Pin Unpin"
         " shape_assertion xla.sdy.FuncResultSharding xla.sdy.ShardingGroup control_dep all-gather-done all-reduce-done"
         " all-to-all-done collective-permute-done reduce-scatter-done"

@@ -15,6 +15,7 @@ from smalti import gpu
 from smalti.compat.arguments import module_arguments
 from smalti.compat.callbacks import without_runtime
 from smalti.compat.custom_call import copy_module
+from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import VALUE, read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
@@ -49,7 +50,7 @@ def estimate(
         target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
     annotate = cost_pass(target, trips)
     if callable(fn):
-        module, _ = lower_with_values(fn, args, kwargs, annotate.machine.chip)
+        module, _ = lower_with_values(fn, args, kwargs, annotate.tpu)
     elif args or kwargs:
         raise TypeError("only a function takes arguments, and this is a module")
     else:
@@ -65,7 +66,7 @@ def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from jax.experimental import pallas as pl
 
     annotate = dataclasses.replace(cost_pass(DEFAULT_TARGET), layouts=False)
-    module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.machine.chip)
+    module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.tpu)
     cost = run(annotate, module)
     arrays = jax.tree.leaves((lowered.args_info, lowered.out_info))
     size = sum(int(np.prod(array.shape, dtype=object)) * array.dtype.itemsize for array in arrays)
@@ -84,13 +85,17 @@ def cost_pass(target: Any, trips: Mapping[str, int] | int | None = None, only: s
 
 
 def lower_with_values(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | None
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | None, whole: bool = False
 ) -> tuple[ir.Module, Any]:
-    """The module, with the values of small arguments on it, and JAX's `Lowered`. With no chip it is for a GPU."""
+    """The module, with the values of small arguments on it, and JAX's `Lowered`. With no chip it is for a GPU.
+
+    With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
+    """
     jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
     shapes, named_shapes = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
     with lowering_for(chip) if chip else without_runtime():
-        lowered = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("tpu" if chip else "cuda",))
+        traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if chip else "cuda"
+        lowered = lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
     module = copy_module(lowered.compiler_ir())
     _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
     return module, lowered

@@ -45,13 +45,15 @@ def roofline(
     def wrapped(*args: Any) -> tuple[Any, RooflineResult]:
         fn = jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs) if is_mapped else f
         fn = _gradient(fn) if vjp else fn
-        module, lowered = lower_with_values(fn, args, {}, annotate.machine.chip)
+        if is_mapped and mesh.explicit_axes:
+            args = _placed(args, mesh, in_specs)
+        module, lowered = lower_with_values(fn, args, {}, annotate.tpu, whole=True)
         if print_jaxpr:
-            with lowering_for(annotate.machine.chip or DEFAULT_TARGET):
+            with lowering_for(annotate.tpu or DEFAULT_TARGET):
                 print(jax.make_jaxpr(fn)(*args))
         shapes = jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
         if mesh is not None and (specs := in_specs if vjp else out_specs) is not None:
-            shapes = _sharded(shapes, mesh, tuple(specs) if vjp and isinstance(specs, list) else specs)
+            shapes = _placed(shapes, mesh, specs)
         return shapes, _result(run(annotate, module, costs), pinned)
 
     return wrapped
@@ -93,12 +95,20 @@ def _cotangent(result: Any) -> Any:
     return result if jnp.issubdtype(result.dtype, jnp.inexact) else np.zeros(result.shape, jax.dtypes.float0)
 
 
-def _sharded(shapes: Any, mesh: Any, specs: Any) -> Any:
-    def shard(spec: PartitionSpec | None, part: Any) -> Any:
-        sharding = NamedSharding(mesh, PartitionSpec() if spec is None else spec)
-        return jax.tree.map(lambda shape: jax.ShapeDtypeStruct(shape.shape, shape.dtype, sharding=sharding), part)
+def _placed(tree: Any, mesh: Any, specs: Any) -> Any:
+    """Gives a sharding to each bare shape in the tree. `specs` is a prefix of it."""
 
-    return jax.tree.map(shard, specs, shapes, is_leaf=lambda spec: spec is None or isinstance(spec, PartitionSpec))
+    def place(spec: PartitionSpec | None, leaf: Any) -> Any:
+        if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is not None:
+            return leaf
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec or PartitionSpec()))
+
+    return jax.tree.map(
+        lambda spec, part: jax.tree.map(functools.partial(place, spec), part),
+        tuple(specs) if isinstance(specs, list) and isinstance(tree, tuple) else specs,
+        tree,
+        is_leaf=lambda spec: spec is None or isinstance(spec, PartitionSpec),
+    )
 
 
 def _result(estimate: Estimate, pinned: tuple[str, ...]) -> RooflineResult:
