@@ -153,6 +153,20 @@ def test_a_reproducer_fails_in_the_same_way(opt, flags, adds):
     assert Path("r.mlir").read_text().count("arith.addi") == adds
 
 
+def test_verification_can_wait_for_the_last_pass(opt):
+    words = PLUGIN, "--test-break", "--strip-debuginfo", "--mlir-disable-threading", "--mlir-print-ir-module-scope"
+    assert "does not verify after test-break" in opt(*words).err
+    assert "does not verify after the pipeline" in opt(*words, "--verify-each=false").err
+
+
+@pytest.mark.parametrize(("stream", "message"), [("stdin", "the input is empty"), ("stdout", "stdout is closed")])
+def test_a_closed_stream_is_an_error(stream, message, capsys, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, stream, None)
+        assert main([]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_success_leaves_no_reproducer(opt):
     assert (opt("--cse", "--mlir-pass-pipeline-crash-reproducer=r.mlir").status, os.listdir()) == (0, [])
 
@@ -162,6 +176,9 @@ def test_success_leaves_no_reproducer(opt):
     [
         (["--canonicalise"], TWICE, "did you mean '--canonicalize'?"),
         (["--split-input"], TWICE, "did you mean '--split-input-file'?"),
+        (["--mlir-timming=0"], TWICE, "did you mean '--mlir-timing'?"),
+        (["--canonicalize{top-down=true}"], TWICE, "--PASS='option=value ...'"),
+        (["--verify-execution", "--verify-each=0"], TWICE, "only IR that verifies"),
         (["--test-complain=wrod=x", PLUGIN], TWICE, "did you mean 'word'?"),
         (["--pass-pipeline=builtin.module(cse"], TWICE, "expected ',' or ')'"),
         (["--pass-pipeline=cse", "--cse"], TWICE, "give only one of"),

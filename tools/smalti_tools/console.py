@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import os
 import shutil
 import sys
@@ -35,7 +36,10 @@ class ShowVersion(argparse.Action):
 
 def exit_status(program: str, command: Callable[[], int]) -> int:
     """Runs a command, and reports the failures that are not bugs without a traceback."""
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())  # Python has None for a stream that was closed.
     try:
+        if sys.stdout is None:
+            raise UsageError("stdout is closed")
         status = command()
         sys.stdout.flush()
         return status

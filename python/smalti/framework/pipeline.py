@@ -24,12 +24,6 @@ _ANCHORS = (MODULE, "func.func")
 _scratch_context = functools.cache(new_context)
 
 
-class UnknownPass(PipelineError):
-    def __init__(self, name: str, known: list[str]) -> None:
-        super().__init__(f"unknown pass '{name}'{suggestion(name, known)}")
-        self.name, self.known = name, known
-
-
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
     """An immutable sequence of steps. Each step runs on the whole module before the next begins.
@@ -96,6 +90,16 @@ class Pipeline:
         return type(self)((*self.steps[:start], *_steps(piece), *self.steps[stop:]))
 
 
+def is_known(name: str) -> bool:
+    """Whether a pass or a pipeline has this name, in Python or in jaxlib."""
+    try:
+        if not registry.lookup(name):
+            PassManager(MODULE, _scratch_context()).add(name)
+    except ValueError as error:
+        return "does not refer to a registered pass" not in str(error)
+    return True
+
+
 def _format(steps: Iterable[Step], depth: int) -> str:
     parts = []
     for nest, group in itertools.groupby(steps, lambda step: step.nesting[depth : depth + 1]):
@@ -144,8 +148,9 @@ def _native(element: Element) -> Step:
     try:
         PassManager(MODULE, _scratch_context()).add(str(step))
     except ValueError as error:
-        if "does not refer to a registered pass" in str(error):
-            raise UnknownPass(element.name, [*registry.registered(), *registry.NATIVE_PASSES]) from None
+        if not is_known(element.name):
+            hint = suggestion(element.name, [*registry.registered(), *registry.NATIVE_PASSES])
+            raise PipelineError(f"unknown pass '{element.name}'{hint}") from None
         reason = re.sub(r"^<Pass-Options-Parser>: ", "", str(error).strip().partition("\n")[0])
         raise PipelineError(f"{step.action}: {reason}") from None
     return step

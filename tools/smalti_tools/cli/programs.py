@@ -19,7 +19,7 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti.framework import CompileError, parse_module
+from smalti.framework import CompileError, PipelineError, PluginError, parse_module
 from smalti.framework.locations import is_users
 from smalti.framework.options import suggestion
 from smalti_tools.cli.shapes import Shape, parse_arrays, parse_assignments, parse_value
@@ -104,7 +104,7 @@ def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False)
     try:
         with contextlib.redirect_stdout(sys.stdout if prints_to_stdout else sys.stderr):
             yield
-    except (UsageError, CompileError, BrokenPipeError):
+    except (UsageError, CompileError, PipelineError, PluginError, BrokenPipeError):
         raise
     except (Exception, SystemExit) as error:
         if arguments.traceback:

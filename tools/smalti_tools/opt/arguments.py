@@ -6,7 +6,7 @@ from pathlib import Path
 
 from smalti.framework import Pipeline, load_plugin
 from smalti.framework.options import REQUIRED, describe, format_value, options_of, suggestion
-from smalti.framework.pipeline import UnknownPass
+from smalti.framework.pipeline import is_known
 from smalti.framework.registry import NATIVE_PASSES, registered
 from smalti.framework.syntax import NAME
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
@@ -29,6 +29,9 @@ _SWITCHES = {
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print locations and attributes in place, without aliases",
     "--mlir-timing": "print the time that each pass takes",
+    "--verify-each": "verify the IR after each pass (the default); with =false, only after the last",
+    "--mlir-disable-threading": "for mlir-opt's scripts: passes always run on one thread",
+    "--mlir-print-ir-module-scope": "for mlir-opt's scripts: dumps always show the whole module",
 }
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
@@ -37,23 +40,25 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     """Parses the flags and loads the plugins. `.pipeline` is what the flags ask to run."""
     parser = _parser()
     flags = [flag for action in parser._actions for flag in action.option_strings]
-    own, passes = [], []
+    own, passes, switches = [], [], {"--verify-each": True}
     for word in words:
         name, equals, value = word.lstrip("-").partition("=")
         flag = f"-{name}" if len(name) == 1 else f"--{name}"
         if not word.startswith("-") or not name:
             own.append(word)
         elif flag in _SWITCHES and value.lower() in _BOOLEANS:
-            own += [flag] if _BOOLEANS[value.lower()] else []
+            switches[flag] = _BOOLEANS[value.lower()]
         elif flag in flags:
             own.append(flag + equals + value)
         else:
             passes.append((name, value))
-    arguments = parser.parse_args(own)
+    arguments = parser.parse_args([flag for flag, on in switches.items() if on] + own)
     if arguments.mlir_pass_pipeline_local_reproducer and not arguments.reproducer:
         raise UsageError("--mlir-pass-pipeline-local-reproducer needs --mlir-pass-pipeline-crash-reproducer=FILE")
     if arguments.emit_bytecode and arguments.split_input_file:
         raise UsageError("--emit-bytecode writes one module, so it cannot be used with --split-input-file")
+    if arguments.verify_execution and not arguments.verify_each:
+        raise UsageError("--verify-execution runs only IR that verifies, so it cannot be used with --verify-each=false")
     if bool(passes) + (arguments.pass_pipeline is not None) + arguments.run_reproducer > 1:
         raise UsageError("give only one of: flags that name passes, --pass-pipeline, --run-reproducer")
     for plugin in arguments.load_pass_plugin:
@@ -77,14 +82,12 @@ def pass_listing() -> str:
 
 def _named_by_flag(name: str, options: str, flags: Sequence[str]) -> Pipeline:
     if not NAME.fullmatch(name):
-        raise UsageError(f"unknown flag or pass '--{name}'")
-    try:
-        return Pipeline.parse(f"{name}{{{options}}}")
-    except UnknownPass as error:
-        if error.name != name:
-            raise
-        known = [*flags, *(f"--{known}" for known in error.known)]
-        raise UsageError(f"unknown flag or pass '--{name}'{suggestion(f'--{name}', known)}") from None
+        hint = "; a flag gives options as --PASS='option=value ...'" if "{" in name else ""
+        raise UsageError(f"unknown flag or pass '--{name}'{hint}")
+    if not is_known(name):
+        known = [*flags, *(f"--{known}" for known in (*registered(), *NATIVE_PASSES))]
+        raise UsageError(f"unknown flag or pass '--{name}'{suggestion(f'--{name}', known)}")
+    return Pipeline.parse(f"{name}{{{options}}}")
 
 
 def _parser() -> ArgumentParser:

@@ -111,7 +111,8 @@ class _Driver:
                 from smalti.executor import VerifyExecution  # It loads the whole executor.
 
                 instruments.append(VerifyExecution())
-            return self.pipeline.run(module, [*instruments, self.printer, self.timing])
+            instruments += self.printer, self.timing
+            return self.pipeline.run(module, instruments, verify_each=arguments.verify_each)
 
     def _printer(self) -> PrintIR:
         arguments = self.arguments
