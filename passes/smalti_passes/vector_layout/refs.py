@@ -10,15 +10,16 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, PassError
-from smalti.layout import Tiling
+from smalti.layout import Tiling, kept_axes
 from smalti.targets import Target
 from smalti_passes.vector_layout.graph import Op, Value, bitwidth
 from smalti_passes.vector_layout.mover.moves import Buffer, Move, Unmappable, View, addresses, total
 
 VIEW_OPS = tuple(
-    f"tpu.{name}" for name in ("memref_slice", "memref_squeeze", "memref_reshape", "memref_bitcast", "erase_memref_layout")
+    f"tpu.{name}"
+    for name in ("memref_slice", "memref_squeeze", "memref_reshape", "memref_bitcast", "erase_memref_layout")
 )
-_TRANSPARENT = "tpu.erase_memref_layout", "memref.cast", "tpu.annotate", "tpu.assume_layout", "memref.memory_space_cast"
+_TRANSPARENT = "tpu.erase_memref_layout", "memref.cast", "tpu.annotate", "tpu.memref_pad", "memref.memory_space_cast"
 _ANY_MULTIPLE = 1 << 20
 
 
@@ -84,7 +85,15 @@ def congruence(value: Value, depth: int = 12) -> tuple[int, int]:
         return max((math.gcd(op.integer("multiple"), _ANY_MULTIPLE), 0), congruence(op.operands[0], depth - 1))
     if op.name in ("arith.index_cast", "arith.index_castui"):
         return congruence(op.operands[0], depth - 1)
-    if op.name not in ("arith.addi", "arith.subi", "arith.muli", "arith.shli", "arith.minsi", "arith.maxsi", "arith.select"):
+    if op.name not in (
+        "arith.addi",
+        "arith.subi",
+        "arith.muli",
+        "arith.shli",
+        "arith.minsi",
+        "arith.maxsi",
+        "arith.select",
+    ):
         return 1, 0
     (left, first), (right, second) = (congruence(operand, depth // 2) for operand in op.operands[-2:])
     if op.name == "arith.shli":
@@ -119,11 +128,15 @@ def _root(value: Value, chip: Target) -> Ref:
         raise PassError(culprit, f"tiles must be {lanes} lanes wide and hold whole words, unlike those of {kind}")
     size = math.prod(tile)
     steps = (*((1, 0),) * (len(shape) - len(tile)), *((tile[0], lanes),) * (len(tile) - 1), (tile[-1], 1))
-    axes = tuple((step, (stride or 0) * size, within) for (step, within), stride in zip(steps, tiling.strides, strict=True))
+    axes = tuple(
+        (step, (stride or 0) * size, within) for (step, within), stride in zip(steps, tiling.strides, strict=True)
+    )
     counts = tiling.tile_counts(shape)
     padded = tuple(count * axis[0] for count, axis in zip(counts, axes, strict=True))
     rows = (size + sum((count - 1) * axis[1] for count, axis in zip(counts, axes, strict=True))) // (lanes * packing)
-    return Ref(value, rows, Buffer(bits, axes), View.of(None, padded), tuple(range(len(shape))), (Offset(),) * len(shape))
+    return Ref(
+        value, rows, Buffer(bits, axes), View.of(None, padded), tuple(range(len(shape))), (Offset(),) * len(shape)
+    )
 
 
 def _viewed(ref: Ref, op: Op, chip: Target) -> Ref:
@@ -146,15 +159,6 @@ def _viewed(ref: Ref, op: Op, chip: Target) -> Ref:
     view = view.reshape(after.shape) if old == new else view.repack(32 // old, 32 // new, chip.lanes)
     buffer, rank = ref.buffer._replace(bitwidth=new), len(after.shape)
     return Ref(ref.root, ref.rows, buffer, view, tuple(range(rank)), (Offset(),) * rank, (*ref.slides, *slides))
-
-
-def kept_axes(before: Sequence[int], after: Sequence[int]) -> list[int]:
-    """Those that a squeeze leaves, matching from the minor end."""
-    kept: list[int] = []
-    for axis in reversed(range(len(before))):
-        if len(kept) < len(after) and before[axis] == after[-1 - len(kept)]:
-            kept.insert(0, axis)
-    return kept
 
 
 def moved(ref: Ref, indices: Sequence[Value]) -> Ref:
@@ -190,7 +194,9 @@ def window(ref: Ref, sizes: Sequence[int], steps: Sequence[int], op: Op, chip: T
 
 
 @functools.lru_cache(1 << 10)
-def _slide(chain: Move, buffer: Buffer, axis: int, multiple: int, residue: int, reach: int, lanes: int) -> tuple[int, ...]:
+def _slide(
+    chain: Move, buffer: Buffer, axis: int, multiple: int, residue: int, reach: int, lanes: int
+) -> tuple[int, ...]:
     """The finest granule by which a window of this reach can slide with no change but to its first address."""
     extent, word_row = chain.shape[axis], lanes * 32 // buffer.bitwidth
     varying = total([term for term in addresses(chain, (buffer,)) if term.shape[axis] > 1], len(chain.shape))

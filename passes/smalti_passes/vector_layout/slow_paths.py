@@ -13,7 +13,9 @@ _USUAL_INSTRUCTIONS = 4
 """For each vreg made."""
 _SETTING_UP = 8
 
-_ACCESS = "start at a multiple of 128 lanes and of the tile's rows, say so with pl.multiple_of, and stride over rows only"
+_ACCESS = (
+    "start at a multiple of 128 lanes and of the tile's rows, say so with pl.multiple_of, and stride over rows only"
+)
 _ADVICE = {
     "vector.shape_cast tpu.reshape": "keep the last dimension, or keep it a multiple of 128 on both sides",
     "vector.extract_strided_slice tpu.concatenate": "cut and join at multiples of 8 rows and 128 lanes",
@@ -40,7 +42,9 @@ def remark_on(paths: Sequence[SlowPath]) -> None:
             work.update({unit: count * each for unit, each in work_of(kind).items()})
         if is_slow(work.total(), vregs):
             units = ", ".join(f"{count:,} {unit}" for unit, count in work.most_common())
-            advice = "".join(f"; to make it cheap, {text}" for names, text in _ADVICE.items() if op.name in names.split())
+            advice = "".join(
+                f"; to make it cheap, {text}" for names, text in _ADVICE.items() if op.name in names.split()
+            )
             what = "a change of layout" if op.name == "tpu.assume_layout" else f"'{op.name}'"
             price = f"{work.total():,} instructions ({units}) for {vregs:,} vreg{'s' * (vregs > 1)}"
             remark(op.ir, f"slow path: {what} takes {price}{advice}")

@@ -130,7 +130,9 @@ class Solver(Setting):
 
     def rank(self, op: Op, rule: Rule, choice: _Choice, wanted: Sequence[VectorLayout]) -> None:
         operands, weight = vectors(op.operands), choice.weight
-        offered = list(dict.fromkeys(layout for value in operands for layout in self.offers(value))) if rule.adapts else []
+        offered = (
+            list(dict.fromkeys(layout for value in operands for layout in self.offers(value))) if rule.adapts else []
+        )
         options = list(rule.options(op, self, offered, wanted))
         costs = [option.price * weight for option in options]
         for position, value in enumerate(operands if len(options) > 1 else ()):
@@ -240,7 +242,12 @@ def _carriable(layouts: Sequence[VectorLayout], shape: Sequence[int]) -> list[Ve
     for layout in layouts:
         (rows, columns), (row, column) = layout.expand(shape)[-2:], layout.concrete.offsets
         spreads = rows == 1 and layout.tiling[0] == layout.rows
-        found += [layout._replace(offsets=(None if spreads else row, None if columns == 1 else column)), layout.concrete]
+        found += [
+            layout._replace(offsets=(None if spreads else row, None if columns == 1 else column)),
+            layout.concrete,
+        ]
         if len(shape) == 1:
-            found.append(VectorLayout.native(layout.bitwidth, 2, *layout[-2:])._replace(offsets=(0, None), implicit=(-1,)))
+            found.append(
+                VectorLayout.native(layout.bitwidth, 2, *layout[-2:])._replace(offsets=(0, None), implicit=(-1,))
+            )
     return list(dict.fromkeys(found))

@@ -125,7 +125,9 @@ class Vregs(Program):
         return self.pure("tpu.dynamic_rotate", vreg.type, (vreg, amount), (("dimension", f"{dimension} : si32"),), kind)
 
     def pick_sublanes(self, vreg: Node, sources: Sequence[int]) -> Node:
-        return self.pure("tpu.gather", vreg.type, (vreg,), (("indices", array("i32", sources)), ("dimension", "0 : i32")))
+        return self.pure(
+            "tpu.gather", vreg.type, (vreg,), (("indices", array("i32", sources)), ("dimension", "0 : i32"))
+        )
 
     def gather(self, vreg: Node, indices: Node, dimension: int) -> Node:
         """Each word comes from the sublane or lane that `indices` holds there."""
@@ -145,7 +147,9 @@ class Vregs(Program):
 
     def all_reduce(self, vreg: Node, dimension: int, kind: str) -> Node:
         attributes = ("dim", f"{dimension} : i64"), ("kind", f"#tpu.reduction_kind<{kind}>")
-        return self.pure("tpu.all_reduce", vreg.type, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension])
+        return self.pure(
+            "tpu.all_reduce", vreg.type, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension]
+        )
 
     def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
         """One part of a packed vreg, widened. A compressed part is adjacent rows; an interleaved one, a subelement."""

@@ -59,3 +59,12 @@ class Tiling(NamedTuple):
             tiles += [(self.tile[0] // packing,)] * (len(self.tile) == 1) + [(packing, 1)]
         strides = ",".join("?" if stride is None else str(stride) for stride in self.strides)
         return f"#tpu.tiled<{''.join('(' + ','.join(map(str, tile)) + ')' for tile in tiles)},[{strides}]>"
+
+
+def kept_axes(before: Sequence[int], after: Sequence[int]) -> list[int]:
+    """The axes that a squeeze leaves, matching from the minor end."""
+    kept: list[int] = []
+    for axis in reversed(range(len(before))):
+        if len(kept) < len(after) and before[axis] == after[-1 - len(kept)]:
+            kept.insert(0, axis)
+    return kept

@@ -33,7 +33,9 @@ def _step(terms: Terms, layout: VectorLayout, rank: int, dimension: int, index: 
     return sum(int(term[place] - term.flat[0]) for term in varying)
 
 
-def _fitted(terms: Terms, shape: tuple[int, ...], first: int, source: Placement, layout: VectorLayout) -> list[VectorLayout]:
+def _fitted(
+    terms: Terms, shape: tuple[int, ...], first: int, source: Placement, layout: VectorLayout
+) -> list[VectorLayout]:
     lanes, rank, in_memory = layout.lanes, len(shape), isinstance(source, Buffer)
     rows, columns = layout.expand(shape)[-2:]
     down, across = _step(terms, layout, rank, -2), _step(terms, layout, rank, -1)

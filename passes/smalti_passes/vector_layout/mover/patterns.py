@@ -144,7 +144,10 @@ def _straight_pieces(places: np.ndarray, numbers: np.ndarray, iota: Recipe, modu
                 stop += 1
         if slope and stop - start <= 2 < len(xs) and abs(slope) > 1:
             stop, slope = start + 1, 0
-        yield xs[start], _add(_times(iota, slope if stop > start + 1 else 0), ys[start] - slope * xs[start] * (stop > start + 1))
+        yield (
+            xs[start],
+            _add(_times(iota, slope if stop > start + 1 else 0), ys[start] - slope * xs[start] * (stop > start + 1)),
+        )
         start = stop
 
 
@@ -198,7 +201,11 @@ def _times(recipe: Recipe, factor: int) -> Recipe:
         return recipe if factor else 0
     if factor in (-1, (1 << 32) - 1):
         return "subi", 0, recipe
-    return ("shli", recipe, factor.bit_length() - 1) if factor > 0 and factor.bit_count() == 1 else ("muli", recipe, factor)
+    return (
+        ("shli", recipe, factor.bit_length() - 1)
+        if factor > 0 and factor.bit_count() == 1
+        else ("muli", recipe, factor)
+    )
 
 
 def _divided(recipe: Recipe, divisor: int) -> Recipe:

@@ -164,7 +164,9 @@ class _Planner:
         """Each layer is a step and the area where it is right."""
         result, filled = -1, None
         for step, area in layers:
-            result, filled = (step, area) if filled is None else (self.select(step, area, result, filled), filled | area)
+            result, filled = (
+                (step, area) if filled is None else (self.select(step, area, result, filled), filled | area)
+            )
         return result
 
     def words(self, rows: np.ndarray, lanes: np.ndarray) -> int:
@@ -233,7 +235,11 @@ class _Planner:
         while max(rows) >= 0:
             first = next(row for row in rows if row >= 0)
             in_memory = self.setting.sources[first >> SOURCE_SHIFT].in_memory
-            start = min(row for row in rows if abs(row - first) < self.sublanes) if in_memory else first - first % self.sublanes
+            start = (
+                min(row for row in rows if abs(row - first) < self.sublanes)
+                if in_memory
+                else first - first % self.sublanes
+            )
             near = [row - start if row >= 0 and 0 <= row - start < self.sublanes else -1 for row in rows]
             done = [source >= 0 for source in near]
             base, stride, strided = progression(rows) if in_memory else (0, 0, [])
@@ -256,7 +262,11 @@ class _Planner:
         packing = 32 // kind.bitwidth
         vreg, part = divmod((row & (1 << SOURCE_SHIFT) - 1) // self.sublanes, packing if self.unpacks else 1)
         step = self.plan.add("take", (), (source, vreg - BIAS // (self.lanes * self.sublanes * packing)))
-        return self.plan.add("unpack", (step,), (source, part * (not kind.any_row))) if self.unpacks and packing > 1 else step
+        return (
+            self.plan.add("unpack", (step,), (source, part * (not kind.any_row)))
+            if self.unpacks and packing > 1
+            else step
+        )
 
     def load(self, source: int, row: int, stride: int, sublanes: list[bool]) -> int:
         anchor = (source << SOURCE_SHIFT) + BIAS * self.setting.sources[source].bitwidth // (32 * self.lanes)

@@ -11,7 +11,16 @@ import numpy as np
 from smalti.layout import VectorLayout
 from smalti.targets import Target
 from smalti_passes.vector_layout.mover import patterns, planner
-from smalti_passes.vector_layout.mover.moves import NOWHERE, SOURCE_SHIFT, Move, Placement, Terms, Buffer, addresses, total
+from smalti_passes.vector_layout.mover.moves import (
+    NOWHERE,
+    SOURCE_SHIFT,
+    Move,
+    Placement,
+    Terms,
+    Buffer,
+    addresses,
+    total,
+)
 from smalti_passes.vector_layout.mover.planner import BIAS, Kind, Plan, Setting
 
 _OFFSET = (1 << SOURCE_SHIFT) - 1
@@ -43,13 +52,17 @@ def can_hold(chain: Move, placements: tuple[Placement, ...], layout: VectorLayou
     if None not in layout.offsets:
         return True
     axes = layout.expand(range(len(chain.shape)), None)[-2:]
-    replicated = [axis for axis, offset in zip(axes, layout.offsets, strict=True) if offset is None and axis is not None]
+    replicated = [
+        axis for axis, offset in zip(axes, layout.offsets, strict=True) if offset is None and axis is not None
+    ]
     return all(term.shape[axis] == 1 for term in addresses(chain, placements) for axis in replicated)
 
 
 def price_of_view(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target) -> float:
     if chain.name == "source" and isinstance(source := placements[0], VectorLayout):
-        if source == layout or (source.offsets == (None, None) and source.bitwidth == layout.bitwidth and len(chain.shape) < 3):
+        if source == layout or (
+            source.offsets == (None, None) and source.bitwidth == layout.bitwidth and len(chain.shape) < 3
+        ):
             return 0.0
     return schedule(chain, placements, layout, chip).price if can_hold(chain, placements, layout) else math.inf
 

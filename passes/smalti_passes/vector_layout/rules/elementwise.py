@@ -16,7 +16,9 @@ shli shrsi shrui cmpf cmpi select"""
 _MATH = "absf absi atan2 ceil cos ctlz ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt tan tanh trunc"
 _TPU = "sitofp uitofp fptosi fptoui reciprocal weird logistic stochastic_convert_elementwise"
 ELEMENTWISE = tuple(
-    f"{dialect}.{name}" for dialect, names in (("arith", _ARITH), ("math", _MATH), ("tpu", _TPU)) for name in names.split()
+    f"{dialect}.{name}"
+    for dialect, names in (("arith", _ARITH), ("math", _MATH), ("tpu", _TPU))
+    for name in names.split()
 )
 Layouts = Sequence[VectorLayout]
 
@@ -63,7 +65,9 @@ class Bitcast(Elementwise):
         lowering.define(op.result, [lowering.vregs.cast(vreg, type_) for vreg in lowering.operand(op, 0).vregs])
 
 
-@LAYOUT_RULES.register("arith.extf", "arith.extsi", "arith.extui", "arith.truncf", "arith.trunci", "tpu.extf", "tpu.truncf")
+@LAYOUT_RULES.register(
+    "arith.extf", "arith.extsi", "arith.extui", "arith.truncf", "arith.trunci", "tpu.extf", "tpu.truncf"
+)
 class Convert(Rule):
     """Between any widths."""
 
@@ -84,7 +88,9 @@ class Convert(Rule):
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         same = View.of(None, op.result.shape).move
-        return "i1" not in (op.operands[0].element, op.result.element) and can_hold(same, chosen.operands, *chosen.results)
+        return "i1" not in (op.operands[0].element, op.result.element) and can_hold(
+            same, chosen.operands, *chosen.results
+        )
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         source, result = lowering.operand(op, 0), op.result
@@ -111,4 +117,6 @@ class UnpackElementwise(Elementwise):
         vregs, index = lowering.vregs, op.integer("index")
         packed = as_type(vregs, lowering.operand(op, 0), "i32").vregs
         packed = [vregs.cast(vreg, vregs.type(op.text("source_type"))) for vreg in packed]
-        lowering.define(op.result, [vregs.unpack(vreg, index, op.result.element, form="interleaved") for vreg in packed])
+        lowering.define(
+            op.result, [vregs.unpack(vreg, index, op.result.element, form="interleaved") for vreg in packed]
+        )

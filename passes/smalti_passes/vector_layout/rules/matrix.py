@@ -11,7 +11,7 @@ from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor, View, materialize
 from smalti_passes.vector_layout.mover.shifts import as_type, narrowed, native_layout, widened
-from smalti_passes.vector_layout.products import FLOPS, Product
+from smalti_passes.products import FLOPS, Product
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Rule
 from smalti_passes.vector_layout.vregs import Vregs

@@ -82,7 +82,10 @@ class Access:
         lanes, space = vregs.chip.lanes, refs.memory_space(self.ref.root.ir.type)
         type_ = f"memref<{self.ref.rows}x{lanes}x{word}, #tpu.tiled<(1,{lanes}),[1,1]>, {space}>"
         segments = (("operandSegmentSizes", reinterpret_cast_segments()),)
-        flat = vregs.pure("tpu.reinterpret_cast", type_, (vregs.given(self.ref.root),), segments)
+        root, cast = self.ref.root, "tpu.reinterpret_cast"
+        if root.producer and root.producer.name == cast and len(root.producer.operands) == 1:
+            root = root.producer.operands[0]
+        flat = vregs.pure(cast, type_, (vregs.given(root),), segments)
         base, remaining = None, iter(starts)
         for slide in (*self.ref.slides, *self.slides):
             start = next(remaining) if slide.rest else _offset(vregs, slide, slide.offset.residue % slide.granule)
@@ -228,7 +231,9 @@ def _store_loosely(vregs: Vregs, access: Access, value: View, mask: View | None)
         places[slide.rest : slide.rest + access.reach(axis) : step] = range(size)
         amount = vregs.arith("subi", slide.rest, _rest(vregs, slide))
         value = shift(vregs, value.take(axis, places), axis, amount, slide.rest, length)
-        parts = [part.broadcast([*mask.shape[:axis], n, *mask.shape[axis + 1 :]]) for part, n in ((mask, size), (zero, 1))]
+        parts = [
+            part.broadcast([*mask.shape[:axis], n, *mask.shape[axis + 1 :]]) for part, n in ((mask, size), (zero, 1))
+        ]
         padded = View.concatenate(parts, axis).take(axis, [size if place < 0 else place for place in places])
         mask = shift(vregs, padded, axis, amount, slide.rest, length)
     mask = mask.broadcast(value.shape)

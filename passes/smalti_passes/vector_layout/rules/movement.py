@@ -81,7 +81,9 @@ def scalar_of(view: View, op: Op, lowering: Lowering) -> Node:
     """The one element of a view."""
     vregs = lowering.vregs
     if op.result.element not in ("f32", "i32"):
-        raise PassError(op.ir, f"a scalar of type {op.result.element} cannot leave a vreg: run canonicalize-mosaic first")
+        raise PassError(
+            op.ir, f"a scalar of type {op.result.element} cannot leave a vreg: run canonicalize-mosaic first"
+        )
     (vreg,) = materialize(vregs, view.reshape((1, 1)), native_layout(vregs, 32, 2)).vregs
     return vregs.op("vector.extract", vreg, type_=op.result.element, static_position="array<i64: 0, 0>")
 

@@ -49,7 +49,9 @@ class Reduction(Rule):
                 continue
             layout = with_bitwidth(layout._replace(tiling=native.tiling), 32)
             reduced = self.axes(op, layout)[1]
-            row, column = (offset or 0 if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True))
+            row, column = (
+                offset or 0 if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True)
+            )
             before = layout._replace(offsets=(row, column))
             after = self.result_layout(before, reduced)
             count = vreg_count(op.result.shape or (), after)
@@ -105,7 +107,9 @@ def _is_identity(vreg: Node, literal: Any) -> bool:
     if vreg.name != "arith.constant":
         return False
     text = vreg.attributes[0][1].partition("<")[2].partition(">")[0]
-    return text == str(literal) or (not text.startswith("0x") and str(literal)[1:2] == "." and float(text) == float(literal))
+    return text == str(literal) or (
+        not text.startswith("0x") and str(literal)[1:2] == "." and float(text) == float(literal)
+    )
 
 
 def _hide_padding(vregs: Vregs, grid: np.ndarray, dimension: int, offset: int, size: int, identity: Node) -> None:

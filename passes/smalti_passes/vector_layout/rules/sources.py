@@ -99,7 +99,9 @@ class Iota(Table):
         if len(set(axes)) != len(axes) or not all(0 <= axis < len(shape) for axis in axes):
             raise PassError(op.ir, f"{axes} are not different dimensions of a vector of rank {len(shape)}")
         steps = [math.prod(shape[inner] for inner in axes[position + 1 :]) for position in range(len(axes))]
-        return tuple(along(np.arange(shape[axis]) * step, axis, len(shape)) for axis, step in zip(axes, steps, strict=True))
+        return tuple(
+            along(np.arange(shape[axis]) * step, axis, len(shape)) for axis, step in zip(axes, steps, strict=True)
+        )
 
 
 @LAYOUT_RULES.register("arith.constant")

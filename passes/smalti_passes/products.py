@@ -38,7 +38,9 @@ class Product(NamedTuple):
         if "dimension_numbers" in op.attributes:
             lists = _lists(str(op.attributes["dimension_numbers"]))
         else:
-            turned = [name in op.attributes and op.attributes[name].value for name in ("transpose_lhs", "transpose_rhs")]
+            turned = [
+                name in op.attributes and op.attributes[name].value for name in ("transpose_lhs", "transpose_rhs")
+            ]
             lists = _lists(spelled(0, *turned))
         sides = Side(left, lists[5], lists[2], lists[0]), Side(right, lists[6], lists[3], lists[1])
         first, second = sides

@@ -1,0 +1,22 @@
+"""Narrows a kernel to the ops and types that the chip has, by emulating the others."""
+
+from jaxlib.mlir import ir
+
+from smalti.framework import TargetPass, walk
+from smalti_passes.canonicalize_mosaic import arithmetic, casts, matmuls, structure  # noqa: F401
+from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder
+
+__all__ = ["REWRITES", "Builder", "CanonicalizeMosaic"]
+
+
+class CanonicalizeMosaic(TargetPass):
+    """Rewrites the ops and element types that the chip lacks into those that it has."""
+
+    name = "canonicalize-mosaic"
+    anchor = "func.func"
+
+    def run(self, op: ir.Operation) -> None:
+        if "smalti.lowered" not in op.attributes:
+            builder = Builder(self.chip)
+            for inner in walk(op):
+                builder.legalized(inner)

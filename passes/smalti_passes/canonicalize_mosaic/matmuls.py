@@ -1,0 +1,103 @@
+"""Matmuls: any contraction becomes a stack of matrix products, in types that the matrix unit takes."""
+
+import itertools
+import math
+
+from jaxlib.mlir import ir
+
+from smalti.targets import Target
+from smalti_passes.canonicalize_mosaic.building import (
+    REWRITES,
+    Builder,
+    attributes_of,
+    element,
+    is_float,
+    like,
+    shape,
+    width,
+)
+from smalti_passes.products import FLOPS, Product, spelled
+
+_EXACT_SUM = 1 << 24
+"""Sums of integers are exact in f32 up to here."""
+
+
+@REWRITES.register("tpu.matmul")
+def _matmul(b: Builder, op: ir.Operation) -> ir.Value | None:
+    product, (left, right, start) = Product.of(op), op.operands
+    if not product.is_plain:
+        return _as_matrices(b, op, product)
+    if width(start) < 32:
+        wide = b.widened(start)
+        return b.narrowed(b.again(op, wide.type, left, right, wide), element(start))
+    if not is_float(start) and (is_float(left) or is_float(right)):
+        zero = b.constant(like(start, "f32"), 0)
+        return b("addi", start, b.cast("fptosi", b.again(op, zero.type, left, right, zero), "i32"))
+    kinds = _float_types(op, b.chip) if is_float(start) else _integer_types(left, right, b.chip)
+    if kinds is None:
+        return _by_bytes(b, op, product)
+    if kinds == (str(element(left)), str(element(right))):
+        return None
+    return b.again(op, start.type, _converted(b, left, kinds[0]), _converted(b, right, kinds[1]), start)
+
+
+def _float_types(op: ir.Operation, chip: Target) -> tuple[str, str]:
+    """The narrowest that hold the operands exactly."""
+    left, right = (str(element(side)) for side in op.operands[:2])
+    if "precision" in op.attributes and "fp32" in str(op.attributes["precision"]):
+        return "f32", "f32"
+    if chip.generation >= 7 and {left, right} <= {"f8E5M2", "f8E4M3FN"}:
+        return left, right
+    left, right = ("bf16" if width(side) <= 8 or str(element(side)) == "bf16" else "f32" for side in op.operands[:2])
+    return "f32" if right == "f32" else left, right
+
+
+def _integer_types(left: ir.Value, right: ir.Value, chip: Target) -> tuple[str, str] | None:
+    bits = max(width(left), width(right), 4)
+    return (f"i{bits}",) * 2 if bits <= 8 and chip.generation in (5, 6) else None  # type: ignore[return-value]
+
+
+def _converted(b: Builder, value: ir.Value, kind: str) -> ir.Value:
+    return b.cast("extf" if is_float(value) else "extsi" if kind[0] == "i" else "sitofp", value, kind)
+
+
+def _as_matrices(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
+    (first, second, order), turned = product, product.transposes_rhs
+    batch = first.sizes(first.batch)
+
+    def stacked(value: ir.Value, *groups: tuple[int, ...]) -> ir.Value:
+        sizes = [math.prod(shape(value)[axis] for axis in group) for group in groups[1:]]
+        return b.reshape(b.transpose(value, [axis for group in groups for axis in group]), [*batch, *sizes])
+
+    places, split = [order.index(at) for at in range(len(order))], len(batch) + len(first.free)
+    left = stacked(op.operands[0], first.batch, first.free, first.contracted)
+    right = stacked(op.operands[1], second.batch, *(second.contracted, second.free)[:: -1 if turned else 1])
+    start = stacked(op.operands[2], *map(tuple, (places[: len(batch)], places[len(batch) : split], places[split:])))
+    attributes = {name: value for name, value in attributes_of(op).items() if not name.startswith("transpose")}
+    attributes |= {"dimension_numbers": spelled(len(batch), False, turned), "transpose_lhs_hint": "false"}
+    result = b.op(op.name, start.type, left, right, start, **attributes)
+    return b.transpose(b.reshape(result, [*batch, *first.sizes(first.free), *second.sizes(second.free)]), order)
+
+
+def _by_bytes(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
+    """Exactly, with no integer matmul: a byte is exact in bf16, and a short enough sum of their products in f32."""
+    (left, right, total), depth = op.operands, shape(op.operands[0])[-1]
+    lefts, rights = _bytes(b, left), _bytes(b, right)
+    step = _EXACT_SUM >> (14 if len(lefts) == len(rights) == 1 else 16)
+    zero = b.constant(like(total, "f32"), 0)
+    attributes = {name: value for name, value in attributes_of(op).items() if name != "precision"}
+    for (i, x), (j, y), start in itertools.product(enumerate(lefts), enumerate(rights), range(0, depth, step)):
+        if i + j < 4:
+            stop = min(start + step, depth)
+            parts = b.slice(x, -1, start, stop), b.slice(y, -1 if product.transposes_rhs else -2, start, stop)
+            attributes[FLOPS] = f"{product.flops // depth * (stop - start) * (i + j == 0)} : i64"
+            part = b.cast("fptosi", b.op(op.name, zero.type, *parts, zero, **attributes), "i32")
+            total = b("addi", total, b("shli", part, 8 * (i + j)) if i + j else part)
+    return total
+
+
+def _bytes(b: Builder, value: ir.Value) -> list[ir.Value]:
+    """From the lowest. Only the last has a sign."""
+    word, shifts = b.widened(value), range(0, width(value), 8)
+    parts = [b("shrsi", word, shift) if shift else word for shift in shifts]
+    return [b.cast("sitofp", part, "bf16") for part in (*(b("andi", part, 255) for part in parts[:-1]), parts[-1])]

@@ -1,0 +1,174 @@
+"""Gives every memref its tiling."""
+
+from collections.abc import Iterator
+
+from jaxlib.mlir import ir
+
+from smalti.compat.op_forms import reinterpret_cast_segments
+from smalti.framework import PassError, TargetPass, walk
+from smalti.layout import Tiling, kept_axes
+
+_ALLOCATIONS = {"memref.alloca", "memref.alloc"} | {
+    f"tpu.{name}" for name in ("sem_alloc", "sem_barrier", "internal_scratch", "alloca_union", "reinterpret_cast")
+}
+_SAME_TILING = {"tpu.memref_slice", "tpu.memref_pad", "tpu.annotate", "memref.cast", "memref.memory_space_cast"}
+_VIEWS = _SAME_TILING | {"tpu.memref_squeeze", "tpu.memref_reshape", "tpu.memref_bitcast"}
+_UNTILED_ONLY = "vector.load", "vector.store"
+_ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
+_ERASE = "tpu.erase_memref_layout"
+_ANY = "#tpu.memory_space<any>"
+
+
+class InferMemrefLayout(TargetPass):
+    """Tiles each buffer as XLA does, or scratch as suits its use, and carries that through views."""
+
+    name = "infer-memref-layout"
+    anchor = "func.func"
+
+    def run(self, op: ir.Operation) -> None:
+        if not len(op.regions[0].blocks):
+            return
+        block = op.regions[0].blocks[0]
+        allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS]
+        scratch = op.attributes["scratch_operands"].value if "scratch_operands" in op.attributes else 0
+        _mark_operands(op, block)
+        for argument in block.arguments:
+            self.tile(
+                argument, argument.arg_number >= len(block.arguments) - scratch, ir.InsertionPoint.at_block_begin(block)
+            )
+        for allocation in allocations:
+            for result in allocation.results:
+                self.tile(result, allocation.name == "memref.alloca", ir.InsertionPoint.after(allocation))
+        results = op.attributes["function_type"].value.results
+        op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, results))
+
+    def tile(self, buffer: ir.Value, is_scratch: bool, point: ir.InsertionPoint) -> None:
+        kind, chip = buffer.type, self.chip
+        if not isinstance(kind, ir.MemRefType):
+            return
+        tiling, shape, bits = Tiling.parse(str(kind)), kind.shape, _bits(kind)
+        if tiling is not None:
+            return _carry(buffer, tiling)
+        if kind.layout != ir.MemRefType.get(shape, kind.element_type).layout:
+            raise PassError(buffer, f"a buffer's layout must be #tpu.tiled or absent, unlike that of {kind}")
+        semaphores = "semaphore" in str(kind.element_type)
+        if 0 in shape or (bits not in (2, 4, 8, 16, 32) and not semaphores):
+            raise PassError(buffer, f"a buffer cannot be empty, and its elements take 2 to 32 bits, unlike {kind}")
+        space = str(kind.memory_space or f"#tpu.memory_space<{'semaphore_mem' if semaphores else 'vmem'}>")
+        users, rows = list(_users(buffer)), chip.sublanes * 32 // bits
+        tiling = Tiling.dense(shape, ()) if semaphores else Tiling.of_operand(shape, bits, chip.sublanes, chip.lanes)
+        # Whole vregs load at once, but DMAs and reshapes rely on XLA's tiles, and a run-time row on short ones.
+        if is_scratch and bits < 32 and len(shape) > 1 and shape[-2] % rows == 0 and all(map(_has_fixed_rows, users)):
+            tiling = Tiling.dense(shape, (rows, chip.lanes))
+        buffer.set_type(_tiled(kind, tiling, ir.Attribute.parse(space.replace(_ANY, "#tpu.memory_space<hbm>"))))
+        # A DMA moves whole tiles. One tile wide, the same words are also tiles of one row, of which it can move any.
+        copied = any("dma" in user.name for user in users)
+        if copied and bits == 32 and len(tiling.tile) == 2 and tiling.tile[0] > 1 and 0 < shape[-1] <= chip.lanes:
+            strides = *(stride and stride * tiling.tile[0] for stride in tiling.strides[:-2]), 1, 1
+            tiling, segments = Tiling((1, chip.lanes), strides), ir.Attribute.parse(reinterpret_cast_segments())
+            result, attributes = _tiled(kind, tiling, buffer.type.memory_space), {"operandSegmentSizes": segments}
+            cast = ir.Operation.create(
+                "tpu.reinterpret_cast", [result], [buffer], attributes, loc=buffer.location, ip=point
+            )
+            buffer.replace_all_uses_except(cast.result, cast)
+            buffer = cast.result
+        _carry(buffer, tiling)
+
+
+def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
+    """XLA hands over what is in no particular memory as it is, with no copy; the back end takes it as HBM."""
+    marks = ["llo.passthrough_operand", "llo.unspecified_memory_space"]
+    unplaced = [_ANY in str(kind) and Tiling.parse(str(kind)) is None for kind in block.arguments.types]
+    if any(unplaced):
+        old = function.attributes["arg_attrs"] if "arg_attrs" in function.attributes else [()] * len(unplaced)
+        new = [
+            {named.name: named.attr for named in own} | dict.fromkeys(marks * marked, ir.UnitAttr.get())
+            for own, marked in zip(old, unplaced, strict=True)
+        ]
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in new])
+
+
+def _bits(kind: ir.MemRefType) -> int:
+    element = kind.element_type
+    return (
+        element.width if isinstance(element, ir.IntegerType | ir.FloatType) else 1 + 31 * ("semaphore" in str(element))
+    )
+
+
+def _tiled(kind: ir.MemRefType, tiling: Tiling | None, space: ir.Attribute) -> ir.Type:
+    layout = tiling and ir.Attribute.parse(tiling.spelled(_bits(kind)))
+    return ir.MemRefType.get(kind.shape, kind.element_type, layout, space)
+
+
+def _users(memref: ir.Value) -> Iterator[ir.Operation]:
+    for use in memref.uses:
+        user = use.owner.operation
+        yield user
+        if user.name in _VIEWS:
+            yield from _users(user.result)
+
+
+def _has_fixed_rows(user: ir.Operation) -> bool:
+    if user.name == "tpu.memref_squeeze":
+        return bool(user.result.type.shape[-2:] == user.operands[0].type.shape[-2:])
+    if user.name not in (*_ACCESSES, "tpu.memref_slice"):
+        return False
+    first = user.name.endswith("store")
+    row = user.operands[first + user.operands[first].type.rank - 1].owner
+    return not isinstance(row, ir.Block) and row.name == "arith.constant"
+
+
+def _carry(memref: ir.Value, tiling: Tiling | None) -> None:
+    """A view that no tiling describes goes on without one. Loads and stores look through it all the same."""
+    space = memref.type.memory_space
+    for user, position in [(use.owner.operation, use.operand_number) for use in memref.uses]:
+        if user.name in _VIEWS and position == 0:
+            kind, own = user.result.type, tiling and _viewed(user, tiling)
+            own_space = kind.memory_space if user.name == "memref.memory_space_cast" else space
+            user.result.set_type(_tiled(kind, own, own_space))
+            if tiling and not (own and _verifies(user)):
+                own = None
+                _erase_layout(user, position)
+                user.result.set_type(_tiled(kind, None, own_space))
+            _carry(user.result, own)
+        elif user.name in _UNTILED_ONLY and tiling:
+            _erase_layout(user, position)
+        elif user.name.startswith(("scf.", "func.")) or user.name in ("arith.select", "tpu.yield"):
+            raise PassError(user, "a ref cannot be passed on or chosen at run time; index one larger ref instead")
+
+
+def _viewed(view: ir.Operation, tiling: Tiling) -> Tiling | None:
+    before, after, tile = view.operands[0].type, view.result.type, tiling.tile
+    if view.name in _SAME_TILING:
+        return tiling
+    if view.name == "tpu.memref_squeeze":
+        kept, first = kept_axes(before.shape, after.shape), before.rank - len(tile)
+        if len(tile) > 1 and any(size > 1 and axis not in kept for axis, size in enumerate(tile, first)):
+            return None
+        tile = tuple(size for axis, size in enumerate(tile, first) if axis in kept)
+        return Tiling(tile, tuple(tiling.strides[axis] for axis in kept))
+    if view.name == "tpu.memref_bitcast":
+        rows, rest = divmod(tile[0] * _bits(before), _bits(after)) if tile else (0, 1)
+        return None if rest else tiling._replace(tile=(rows, *tile[1:]))
+    same_order = tiling == Tiling.dense(before.shape, tile) and len(tile) <= after.rank
+    whole_tiles = len(tile) == 2 and all(shape[-2] % tile[0] == 0 for shape in (before.shape, after.shape) if shape[1:])
+    keeps_tiles = before.shape[-len(tile) :] == after.shape[-len(tile) :] or not tile
+    keeps_rows = whole_tiles and (before.shape[-1:] == after.shape[-1:] or tile[0] == 1 and _fills_lanes(view, tile[1]))
+    return Tiling.dense(after.shape, tile) if same_order and (keeps_tiles or keeps_rows) else None
+
+
+def _fills_lanes(view: ir.Operation, lanes: int) -> bool:
+    return all(value.type.shape[-1] % lanes == 0 for value in (view.operands[0], view.result))
+
+
+def _verifies(op: ir.Operation) -> bool:
+    try:
+        return bool(op.verify())
+    except ir.MLIRError:
+        return False
+
+
+def _erase_layout(user: ir.Operation, position: int) -> None:
+    memref = user.operands[position]
+    plain, point = _tiled(memref.type, None, memref.type.memory_space), ir.InsertionPoint(user)
+    user.operands[position] = ir.Operation.create(_ERASE, [plain], [memref], loc=user.location, ip=point).result

@@ -1,0 +1,41 @@
+"""The named pipelines of the lowering."""
+
+from collections.abc import Callable
+
+from smalti.framework import register_pipeline
+from smalti.framework.options import format_value
+from smalti.framework.syntax import format_element
+
+
+def _spelled(name: str, **options: object) -> str:
+    given = {key.replace("_", "-"): format_value(value) for key, value in options.items() if value is not None}
+    return format_element(name, given)
+
+
+def _pipeline(last: int | None) -> Callable[..., str]:
+    def build(
+        target: str | None = None,
+        hardware_generation: int | None = None,
+        sublane_count: int | None = None,
+        lane_count: int | None = None,
+        greedy: bool = False,
+        op_budget: int | None = None,
+    ) -> str:
+        chip = {"hardware_generation": hardware_generation, "sublane_count": sublane_count, "lane_count": lane_count}
+        passes = [
+            _spelled("canonicalize-mosaic", target=target, **chip),
+            "cse",
+            _spelled("infer-memref-layout", target=target, **chip),
+            _spelled("infer-vector-layout", target=target, **chip, greedy=greedy or None, op_budget=op_budget),
+            _spelled("insert-relayouts", target=target, **chip),
+            _spelled("apply-vector-layout", target=target, **chip, op_budget=op_budget),
+        ]
+        return f"canonicalize,cse,func.func({','.join(passes[:last])})"
+
+    return build
+
+
+register_pipeline("mosaic-pipeline", "Lowers Mosaic kernels to vregs.", _pipeline(None))
+register_pipeline(
+    "mosaic-layout-pipeline", "Chooses the layouts of Mosaic kernels, but does not apply them.", _pipeline(-1)
+)
