@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from smalti.compat.op_forms import sublane_mask_is_attribute
+from smalti.compat.op_forms import reduction_kind, sublane_mask_is_attribute
 from smalti.targets import Target
 from smalti_passes.vector_layout.graph import bitwidth
 from smalti_passes.vector_layout.program import Attributes, Node, Program
@@ -146,7 +146,7 @@ class Vregs(Program):
         return result
 
     def all_reduce(self, vreg: Node, dimension: int, kind: str) -> Node:
-        attributes = ("dim", f"{dimension} : i64"), ("kind", f"#tpu.reduction_kind<{kind}>")
+        attributes = ("dim", f"{dimension} : i64"), ("kind", reduction_kind(kind, element_of(vreg.type)))
         return self.pure(
             "tpu.all_reduce", vreg.type, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension]
         )

@@ -31,3 +31,13 @@ def reinterpret_cast_segments() -> str:
     if _verifies(f'%0 = "tpu.reinterpret_cast"(%m) <{{operandSegmentSizes = {short}}}> : {types}'):
         return short
     return "array<i32: 1, 0, 0, 0>"
+
+
+@functools.cache
+def reduction_kind(kind: str, element: str) -> str:
+    """The attribute of `tpu.all_reduce` for "sum", "max" or "min" of f32 or i32."""
+    plain, vreg = f"#tpu.reduction_kind<{kind}>", f"vector<8x128x{element}>"
+    reduction = f'%1 = "tpu.all_reduce"(%0) <{{dim = 0, kind = {plain}}}> : ({vreg}) -> {vreg}'
+    if _verifies(f"%0 = arith.constant dense<0x0> : {vreg}\n{reduction}"):
+        return plain
+    return f"#tpu.reduction_kind<{kind}{'f' if element == 'f32' else 'si'}>"
