@@ -1,9 +1,11 @@
 """jaxlib's dialects, loaded from its extension modules: the public wrappers cost as much again to import."""
 
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlirHlo, _sdy, _stablehlo, _tpu_ext
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _sdy, _stablehlo, _tpu_ext
 
 deserialize_stablehlo = _stablehlo.deserialize_portable_artifact
+
+_mlir.globals.append_dialect_search_prefix(__package__)  # See tpu.py.
 
 
 def new_context() -> ir.Context:
