@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from jaxlib.mlir import ir
 
 from smalti.compat.op_forms import reinterpret_cast_segments
-from smalti.framework import PassError, TargetPass, walk
+from smalti.framework import PassError, TargetPass, check_kernel, walk
 from smalti.layout import Tiling, kept_axes
 
 _ALLOCATIONS = {"memref.alloca", "memref.alloc"} | {
@@ -28,6 +28,7 @@ class InferMemrefLayout(TargetPass):
     def run(self, op: ir.Operation) -> None:
         if not len(op.regions[0].blocks):
             return
+        check_kernel(op)
         block = op.regions[0].blocks[0]
         allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS]
         scratch = op.attributes["scratch_operands"].value if "scratch_operands" in op.attributes else 0

@@ -30,6 +30,8 @@ def check_kernel(function: ir.Operation) -> None:
     if not all(isinstance(argument, ir.IntegerType | ir.IndexType) for argument in arguments[: len(bounds)]):
         raise PassError(function, f"the kernel's first {len(bounds)} arguments must be its indices in the grid")
     for argument in arguments:
+        if isinstance(argument, ir.RankedTensorType | ir.UnrankedTensorType | ir.UnrankedMemRefType):
+            raise PassError(function, f"a kernel takes its arrays as ranked memrefs, not as a {argument}")
         if isinstance(argument, ir.MemRefType) and not argument.has_static_shape and "vmem" in str(argument):
             raise PassError(function, f"a block in VMEM needs a static shape, and {argument} has none")
     if "window_params" in attributes:

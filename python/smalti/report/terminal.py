@@ -99,8 +99,8 @@ def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
     if not rows[:count]:
         return None
     several = len(wholes) > 1
-    figures = [figure(target) for target in wholes] if several else [figure("time"), figure("share"), figure("")]
-    grid = table(*figures, *([] if several else [Column("mostly", no_wrap=True)]), Column("line"))
+    alone = figure("time"), figure("share"), Column(min_width=_BAR_WIDTH, no_wrap=True), Column("mostly", no_wrap=True)
+    grid = table(*(map(figure, wholes) if several else alone), Column("line"))
     for row in rows[:count]:
         line = next(iter(row.values()))
         if several:
@@ -192,7 +192,7 @@ def _time(cost: Cost | None) -> Text:
 
 
 def _bar(share: float) -> Text:
-    return Text(("━" * round(min(share, 1) * _BAR_WIDTH)).ljust(_BAR_WIDTH, " "), "yellow")
+    return Text("━" * round(min(share, 1) * _BAR_WIDTH), "yellow")
 
 
 def _rest(count: int, noun: str) -> list[Text]:

@@ -16,7 +16,7 @@ class Finding(NamedTuple):
 
 
 def duration(seconds: float) -> str:
-    return _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
+    return "<1 ns" if 0 < seconds < 1e-9 else _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
 
 
 def size(count: float) -> str:
