@@ -21,7 +21,7 @@ class Lowering(Setting):
 
     def __init__(self, graph: Graph, chip: Target, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(chip)
-        self.vregs = Vregs(chip, budget)
+        self.vregs = Vregs(graph.body, chip, budget)
         self.views: dict[Value, View] = {}
         self.graph = graph
         self.slow_paths: list[SlowPath] = []
@@ -49,6 +49,7 @@ class Lowering(Setting):
                     raise PassError(op.ir, "the op cannot go from the layouts {} to {}".format(*spelled))
                 self.vregs.drop(op)
                 rule.lower(op, self)
+                self.vregs.reserve(0)
             except Unmappable as error:
                 raise PassError(op.ir, str(error)) from None
 

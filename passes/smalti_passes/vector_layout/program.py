@@ -1,5 +1,6 @@
 """The vreg-level program while it is being built: shared, hoisted and pruned before any IR is made."""
 
+import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,9 @@ Attributes = tuple[tuple[str, Any], ...]
 """Names with attributes, or with their text."""
 
 
+_VALUE = operator.attrgetter("value")
+
+
 class Node:
     """An op to be, or one result of it. It goes before `site`, and takes the location of `cause`.
 
@@ -22,16 +26,18 @@ class Node:
 
     __slots__ = ("attributes", "cause", "kind", "live", "name", "operands", "scope", "site", "type", "value")
 
-    def __init__(self, name: str, type_: Any, operands: tuple["Node", ...], attributes: Any, site: Any) -> None:
+    def __init__(
+        self, name: str, type_: Any, operands: tuple["Node", ...], attributes: Any, site: Any, cause: Any
+    ) -> None:
         self.name = self.kind = name
         self.type = type_
         self.operands = operands
         self.attributes = attributes
         self.site = site
+        self.cause: Op = cause
+        self.scope: Scope = site and site.scope
         self.live = False
         self.value: Any = None
-        self.scope: Scope
-        self.cause: Op
 
 
 class Program:
@@ -42,11 +48,10 @@ class Program:
         cause: The op that new nodes are charged to.
     """
 
-    def __init__(self, budget: int) -> None:
+    def __init__(self, body: Scope, budget: int) -> None:
         self.budget = budget
         self.nodes: list[Node] = []
-        self.site: Op
-        self.cause: Op
+        self.site = self.cause = self._entry = body.ops[0]
         self._shared: dict[Any, Node] = {}
         self._given: dict[Value, Node] = {}
         self._replacements: list[tuple[Value, Node]] = []
@@ -57,8 +62,17 @@ class Program:
         """A scalar or a memref of the input program."""
         node = self._given.get(value)
         if node is None:
-            node = self._given[value] = Node("given", value.element, (), value, None)
+            node = self._given[value] = Node("given", value.element, (), value, None, None)
             node.scope, node.value = value.scope, value.ir
+        return node
+
+    def constant(self, type_: str, literal: str) -> Node:
+        """At the start of the function."""
+        node = self._shared.get((type_, literal))
+        if node is None:
+            attributes = (("value", f"{literal} : {type_}"),)
+            node = self._shared[type_, literal] = Node("arith.constant", type_, (), attributes, self._entry, self.cause)
+            self.nodes.append(node)
         return node
 
     def pure(self, name: str, type_: Any, operands: tuple[Node, ...], attributes: Any = (), kind: str = "") -> Node:
@@ -70,9 +84,10 @@ class Program:
             if node.site.order > site.order:
                 self._advance(node, site)
             return node
-        while site.scope.is_loop and all(operand.scope is not site.scope for operand in operands):
+        while site.scope.is_loop and site.scope not in [operand.scope for operand in operands]:
             site = site.scope.owner  # type: ignore[assignment]
-        node = self._shared[key] = self._add(Node(name, type_, operands, attributes, site))
+        node = self._shared[key] = Node(name, type_, operands, attributes, site, self.cause)
+        self.nodes.append(node)
         if kind:
             node.kind = kind
         return node
@@ -82,12 +97,14 @@ class Program:
         key = name, type_, operands, attributes, self.site
         node = self._shared.get(key)
         if node is None:
-            node = self._shared[key] = self._add(Node(name, type_, operands, attributes, self.site))
+            node = self._shared[key] = Node(name, type_, operands, attributes, self.site, self.cause)
+            self.nodes.append(node)
         return node
 
     def effect(self, name: str, type_: Any, operands: Sequence[Node], attributes: Any = ()) -> Node:
         """An op that always runs, at the site, after the effects added before it."""
-        node = self._add(Node(name, type_, tuple(operands), attributes, self.site))
+        node = Node(name, type_, tuple(operands), attributes, self.site, self.cause)
+        self.nodes.append(node)
         node.live = True
         return node
 
@@ -96,12 +113,13 @@ class Program:
         return self.effect("rebuilt", tuple(types), operands, op)
 
     def results(self, node: Node) -> list[Node]:
-        results = [Node("result", type_, (node,), position, node.site) for position, type_ in enumerate(node.type)]
-        return [self._add(result) for result in results]
+        results = [Node("result", type_, (node,), at, node.site, self.cause) for at, type_ in enumerate(node.type)]
+        self.nodes += results
+        return results
 
     def argument(self, scope: Scope, type_: str) -> Node:
         """A new last argument of a block, whose vector arguments will be erased."""
-        node = Node("given", type_, (), None, None)
+        node = Node("given", type_, (), None, None, None)
         node.scope = scope
         self._arguments.append(node)
         return node
@@ -119,13 +137,6 @@ class Program:
         """Refuses to go on if so many more ops would pass the budget."""
         if len(self.nodes) + count > self.budget:
             raise over_budget(self.cause, self.budget)
-
-    def _add(self, node: Node) -> Node:
-        node.scope, node.cause = node.site.scope, self.cause
-        self.nodes.append(node)
-        if len(self.nodes) > self.budget:
-            raise over_budget(self.cause, self.budget)
-        return node
 
     def _advance(self, node: Node, site: Op) -> None:
         """Moves a node up so that it is defined by the time of `site`. Loads are emitted late, at early sites."""
@@ -166,19 +177,21 @@ class Program:
         points, locations = _Parsed(lambda op: ir.InsertionPoint(op.ir)), _Parsed(lambda op: op.ir.location)
         for node in self._arguments:
             node.value = node.scope.block.add_argument(types[node.type], locations[node.scope.owner])
-        create = ir.Operation.create
+        create, site, cause, point, location = ir.Operation.create, None, None, None, None
         for node in order:
-            name = node.name
+            name, type_ = node.name, node.type
             if name == "result":
                 node.value = node.operands[0].value[node.attributes]
                 continue
-            operands = [operand.value for operand in node.operands]
-            results, location, point = result_types[node.type], locations[node.cause], points[node.site]
+            if node.site is not site or node.cause is not cause:
+                site, cause = node.site, node.cause
+                point, location = points[site], locations[cause]
+            operands = list(map(_VALUE, node.operands))
             if name == "rebuilt":
-                op = _rebuilt(node.attributes.ir, results, operands, point)
+                op = _rebuilt(node.attributes.ir, result_types[type_], operands, point)
             else:
-                op = create(name, results, operands, attributes[node.attributes], None, 0, location, point)
-            node.value = op.result if node.type.__class__ is str else op.results
+                op = create(name, result_types[type_], operands, attributes[node.attributes], None, 0, location, point)
+            node.value = op.result if type_.__class__ is str else type_ and op.results
         for value, node in self._replacements:
             value.ir.replace_all_uses_with(node.value)
         for replaced in reversed(self._replaced):

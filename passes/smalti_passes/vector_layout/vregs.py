@@ -6,7 +6,7 @@ from typing import Any
 
 from smalti.compat.op_forms import reduction_kind, sublane_mask_is_attribute
 from smalti.targets import Target
-from smalti_passes.vector_layout.graph import bitwidth
+from smalti_passes.vector_layout.graph import Scope, bitwidth
 from smalti_passes.vector_layout.program import Attributes, Node, Program
 
 _PREDICATES = {name: code for code, name in enumerate(["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule"])}
@@ -32,17 +32,17 @@ def element_of(type_: str) -> str:
 class Vregs(Program):
     """Data moves as 32-bit words. `cast` turns any vreg into words and back, for free unless it is a mask."""
 
-    def __init__(self, chip: Target, budget: int) -> None:
-        super().__init__(budget)
+    def __init__(self, body: Scope, chip: Target, budget: int) -> None:
+        super().__init__(body, budget)
         self.chip = chip
         self._prefix = f"vector<{chip.sublanes}x{chip.lanes}x"
         self.i32, self.f32, self.mask = self.type("i32"), self.type("f32"), self.type("i1")
         self._numbers: dict[Node, int] = {}
+        self._accesses: dict[Any, tuple[tuple[Node, ...], Attributes]] = {}
 
     def type(self, element: str, bits: int | None = None) -> str:
         """Of a vreg. Only a mask needs `bits`."""
-        packing = 32 // (bits or bitwidth(element))
-        return f"{self._prefix}{packing}x{element}>" if packing > 1 else f"{self._prefix}{element}>"
+        return _vreg_type(self._prefix, element, bits)
 
     def packing(self, type_: str) -> int:
         rest = type_[len(self._prefix) :]
@@ -53,7 +53,7 @@ class Vregs(Program):
         return self.pure(name, type_ or operands[-1].type, operands, tuple(attributes.items()))
 
     def splat(self, type_: str, literal: Any) -> Node:
-        return self.pure("arith.constant", type_, (), (("value", f"dense<{literal}> : {type_}"),))
+        return self.constant(type_, f"dense<{literal}>")
 
     def zero(self, type_: str) -> Node:
         if element_of(type_) == "i1":
@@ -65,7 +65,7 @@ class Vregs(Program):
         return self.splat(self.i32, (bits + (1 << 31)) % (1 << 32) - (1 << 31))
 
     def scalar(self, number: int, type_: str = "i32") -> Node:
-        node = self.pure("arith.constant", type_, (), (("value", f"{number} : {type_}"),))
+        node = self.constant(type_, str(number))
         self._numbers[node] = number
         return node
 
@@ -153,49 +153,64 @@ class Vregs(Program):
 
     def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
         """One part of a packed vreg, widened. A compressed part is adjacent rows; an interleaved one, a subelement."""
-        attributes: Attributes = ("index", f"{part} : i32"), ("pack_format", f"#tpu.pack_format<{form}>")
-        attributes += (("unsigned_integers", "true"),) * unsigned
-        return self.pure("tpu.unpack_subelements", self.type(element), (vreg,), attributes)
+        return self.pure("tpu.unpack_subelements", self.type(element), (vreg,), _unpacking(part, form, unsigned))
 
     def pack(self, parts: Sequence[Node | None], element: str, form: str = "compressed") -> Node:
         """The reverse of `unpack`. Floats are rounded and integers cut; where a part is None there is garbage."""
-        positions = [position for position, part in enumerate(parts) if part is not None]
-        attributes = ("positions", array("i32", positions)), ("pack_format", f"#tpu.pack_format<{form}>")
-        return self.pure("tpu.pack_subelements", self.type(element), tuple(filter(None, parts)), attributes)
+        positions = tuple([position for position, part in enumerate(parts) if part])
+        return self.pure(
+            "tpu.pack_subelements", self.type(element), tuple(filter(None, parts)), _packing(positions, form)
+        )
 
     def load(self, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], fresh: bool = False) -> Node:
         """Sublane `i`, if it is enabled, gets row `row + i * stride` of a buffer that is one vreg wide.
 
         A `fresh` load sees the stores that the same op has made so far.
         """
-        operands, attributes = self._access(flat, row, stride, sublanes)
+        rest, attributes = self._access(stride, sublanes, None)
         type_ = self.f32 if "xf32" in flat.type else self.i32
-        return (self.effect if fresh else self.read)("tpu.load", type_, operands, attributes)
+        return (self.effect if fresh else self.read)("tpu.load", type_, (flat, row, *rest), attributes)
 
     def store(
         self, vreg: Node, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], mask: Node | None
     ) -> None:
-        operands, attributes = self._access(flat, row, stride, sublanes)
-        segments = [1, 1, 2, *[1] * (len(operands) - 3), int(mask is not None)]
-        attributes += (("operandSegmentSizes", array("i32", segments)),)
-        self.effect("tpu.store", (), (vreg, *operands, *filter(None, [mask])), attributes)
+        rest, attributes = self._access(stride, sublanes, mask is not None)
+        self.effect("tpu.store", (), (vreg, flat, row, *rest, mask) if mask else (vreg, flat, row, *rest), attributes)
 
     def _access(
-        self, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...]
+        self, stride: int, sublanes: tuple[bool, ...], masked: bool | None
     ) -> tuple[tuple[Node, ...], Attributes]:
-        operands = flat, row, self.scalar(0, "index")
-        attributes = _access_attributes(stride, sublanes)
-        if sublane_mask_is_attribute():
-            return operands, attributes
-        return (*operands, self.splat(f"vector<{len(sublanes)}xi1>", _literal(sublanes))), attributes
+        """The operands that follow the row, and the attributes. `masked` is None for a load."""
+        key = stride, sublanes, masked
+        if key not in self._accesses:
+            operands, attributes = [self.scalar(0, "index")], [("sublane_stride", f"{stride} : i32")]
+            if sublane_mask_is_attribute():
+                attributes.append(("sublane_mask", array("i1", sublanes)))
+            else:
+                operands.append(self.splat(f"vector<{len(sublanes)}xi1>", str(list(sublanes)).lower()))
+            if masked is not None:
+                attributes.append(
+                    ("operandSegmentSizes", array("i32", [1, 1, 2, *[1] * (len(operands) - 1), int(masked)]))
+                )
+            self._accesses[key] = tuple(operands), tuple(attributes)
+        return self._accesses[key]
 
 
 @functools.cache
-def _literal(sublanes: tuple[bool, ...]) -> str:
-    return str(list(sublanes)).lower()
+def _unpacking(part: int, form: str, unsigned: bool) -> Attributes:
+    return (
+        ("index", f"{part} : i32"),
+        ("pack_format", f"#tpu.pack_format<{form}>"),
+        *[("unsigned_integers", "true")] * unsigned,
+    )
 
 
 @functools.cache
-def _access_attributes(stride: int, sublanes: tuple[bool, ...]) -> Attributes:
-    mask = (("sublane_mask", array("i1", sublanes)),) * sublane_mask_is_attribute()
-    return ("sublane_stride", f"{stride} : i32"), *mask
+def _packing(positions: tuple[int, ...], form: str) -> Attributes:
+    return ("positions", array("i32", positions)), ("pack_format", f"#tpu.pack_format<{form}>")
+
+
+@functools.cache
+def _vreg_type(prefix: str, element: str, bits: int | None) -> str:
+    packing = 32 // (bits or bitwidth(element))
+    return f"{prefix}{packing}x{element}>" if packing > 1 else f"{prefix}{element}>"

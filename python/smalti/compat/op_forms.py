@@ -1,15 +1,13 @@
-"""The vreg-level ops whose form differs between the JAX lines. Each form is found by trying it."""
+"""The vreg-level ops whose form differs between the JAX lines. Each form is found by trying it in the current context."""
 
 import functools
 
 from jaxlib.mlir import ir
 
-from smalti.compat.dialects import new_context
-
 
 def _verifies(body: str) -> bool:
     try:
-        ir.Module.parse(f"func.func @f(%m: memref<8x128xi32>, %i: index) {{\n{body}\nreturn\n}}", new_context())
+        ir.Module.parse(f"func.func @f(%m: memref<8x128xi32>, %i: index) {{\n{body}\nreturn\n}}")
     except ir.MLIRError:
         return False
     return True

@@ -66,6 +66,7 @@ def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "
     if view.move.name == "source" and first.placement == layout and not converts:
         return first  # type: ignore[no-any-return]
     found = schedule(view.move, tuple(source.placement for source in view.sources), layout, vregs.chip, converts)
+    vregs.reserve(found.steps)
     replay = _Replay(vregs, view.sources, layout, element, unsigned)
     made = [replay.run(plan, anchor) for plan, anchor in zip(found.plans, found.anchors, strict=True)]
     return Tensor(view.shape, element or first.element, layout, made)

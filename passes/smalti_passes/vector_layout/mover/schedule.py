@@ -28,11 +28,15 @@ _MOST_PLANS = 1 << 12
 
 
 class Schedule(NamedTuple):
-    """For each vreg, its plan (None if it holds nothing) and the address that the plan's sources count from."""
+    """For each vreg, its plan (None if it holds nothing) and the address that the plan's sources count from.
+
+    `steps` is a low estimate of how many ops it takes.
+    """
 
     plans: list[Plan | None]
     anchors: list[int]
     price: float
+    steps: int
 
 
 class Rows(NamedTuple):
@@ -113,9 +117,10 @@ def schedule(
             found[signature] = _plan(relative.spelled(vreg), setting) if least[vreg] >= 0 else None
         plans.append(found[signature])
     starts = anchors.tolist()
-    price = math.fsum(plan.price for plan, _ in set(zip(plans, starts, strict=True)) if plan)
+    distinct = [plan for plan, _ in set(zip(plans, starts, strict=True)) if plan]
     recipes = set(itertools.chain.from_iterable(plan.recipes for plan in found.values() if plan))
-    return Schedule(plans, starts, price + sum(map(patterns.size, recipes)) / 2)
+    price = math.fsum([plan.price for plan in distinct]) + sum(map(patterns.size, recipes)) / 2
+    return Schedule(plans, starts, price, sum([len(plan.steps) - 2 for plan in distinct]) // 2)
 
 
 def _plan(where: np.ndarray, setting: Setting) -> Plan:

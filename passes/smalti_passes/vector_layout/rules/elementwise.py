@@ -20,6 +20,7 @@ ELEMENTWISE = tuple(
     for dialect, names in (("arith", _ARITH), ("math", _MATH), ("tpu", _TPU))
     for name in names.split()
 )
+_BITWISE = "arith.andi", "arith.ori", "arith.xori"
 Layouts = Sequence[VectorLayout]
 
 
@@ -44,10 +45,18 @@ class Elementwise(Rule):
             for layout in dict.fromkeys(layouts)
         ]
 
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        if len({*chosen.operands, *chosen.results}) == 1 and len(chosen.operands) == len(op.operands):
+            return True
+        return super().accepts(op, setting, chosen)
+
     def lower(self, op: Op, lowering: Lowering) -> None:
         operands = [lowering.operand(op, position).vregs for position in range(len(op.operands))]
         make, type_ = lowering.vregs.pure, lowering.vregs.type(op.result.element, op.result.layout.bitwidth)
-        attributes = op.attributes()
+        attributes, cast, word = op.attributes(), lowering.vregs.cast, lowering.vregs.i32
+        if op.name in _BITWISE and op.result.bits < 32:
+            words = (tuple(cast(vreg, word) for vreg in vregs) for vregs in zip(*operands, strict=True))
+            return lowering.define(op.result, [cast(make(op.name, word, pair), type_) for pair in words])
         lowering.define(op.result, [make(op.name, type_, vregs, attributes) for vregs in zip(*operands, strict=True)])
 
 

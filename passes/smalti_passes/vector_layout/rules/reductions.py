@@ -151,6 +151,7 @@ class Gather(Rule):
         axis = dimensions[0] - rank
         extent = {-2: vregs.chip.sublanes, -1: vregs.chip.lanes}.get(axis, 1)
         sources, wanted, made = np.moveaxis(source.grid, axis, -1), indices.grid, []
+        vregs.reserve(wanted.size * sources.shape[-1])
         for place in np.ndindex(wanted.shape):
             index, line = wanted[place], sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
             if extent > 1:
