@@ -1,19 +1,20 @@
-"""Host callbacks in programs that are lowered only to be read.
+"""Host callbacks: the executor's own, and those in programs that are lowered only to be read.
 
 JAX needs the device's runtime to lower a callback. Where that is missing, a custom call stands in for it.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax._src import callback
+from jax._src import callback, config, core
+from jax._src.interpreters import mlir
 from jaxlib.mlir import ir
 
 from smalti.compat.interception import current
 
-__all__ = ["STAND_IN", "without_runtime"]
+__all__ = ["STAND_IN", "call_host", "mesh_axes", "without_runtime"]
 
 STAND_IN = "host_callback"
 
@@ -37,3 +38,32 @@ def _emit(
 
 
 callback.emit_python_callback = _emit
+
+_host_call = core.Primitive("smalti_host_call")
+_host_call.multiple_results = True
+_host_call.def_abstract_eval(lambda *operands, fn, results, has_side_effect: results)
+
+
+def call_host(fn: Callable[..., Sequence[Any]], results: Sequence[Any], *operands: Any, has_side_effect: bool) -> Any:
+    """For use while a primitive is lowered. Unlike JAX's callbacks, `fn` gets NumPy arrays, and may raise quietly."""
+    avals = tuple(core.ShapedArray(result.shape, result.dtype) for result in results)
+    return _host_call.bind(*operands, fn=fn, results=avals, has_side_effect=has_side_effect)
+
+
+def _lower_host_call(ctx: Any, *operands: ir.Value, fn: Any, results: Any, has_side_effect: bool) -> Any:
+    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, results)
+    options = {"has_side_effect": has_side_effect, "returns_token": False, "sharding": sharding}
+    return _emit(ctx, lambda *arrays: tuple(fn(*arrays)), None, list(operands), ctx.avals_in, results, **options)[0]
+
+
+mlir.register_lowering(_host_call, _lower_host_call, cacheable=False)
+
+
+@contextlib.contextmanager
+def mesh_axes(ctx: Any) -> Any:
+    """Yields the size of each axis of the enclosing `shard_map`, and lets collectives over them be traced."""
+    axes = ctx.module_context.axis_context
+    manual = getattr(axes, "manual_axes", ())
+    sizes = {name: size for name, size in axes.mesh.shape.items() if name in manual} if manual else {}
+    with core.extend_axis_env_nd(sizes.items()), config._check_vma(False):
+        yield sizes

@@ -10,7 +10,7 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -31,6 +31,8 @@ from jax._src.pallas import mpmd, pallas_call  # noqa: E402
 from jax._src.pallas.mosaic import core as tpu_core  # noqa: E402
 from jax._src.pallas.mosaic import pallas_call_registration, tpu_info  # noqa: E402
 from jax.experimental import mosaic  # noqa: E402
+
+from smalti.compat import tags  # noqa: E402
 
 __all__ = [
     "Interceptor",
@@ -121,12 +123,14 @@ _ACTIVE = jax.make_user_context(None)
 
 
 def current() -> Interceptor | None:
-    return _ACTIVE.value
+    return tags.tagged() or _ACTIVE.value
 
 
-def intercept(interceptor: Interceptor | None) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def intercept(interceptor: Interceptor | None) -> Iterator[None]:
     """Makes `interceptor` the active one, in this thread."""
-    return _ACTIVE(interceptor)
+    with _ACTIVE(interceptor), tags.untagged():
+        yield
 
 
 def intercept_everything(interceptor: Interceptor | None) -> None:
@@ -244,7 +248,8 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
         for_tpu = isinstance(params["compiler_params"], tpu_core.CompilerParams | None)
         if active is None or not active.everywhere or not for_tpu:
             return original(ctx, *operands, **params)
-        results = tpu_rule(ctx, *operands, **params)
+        with intercept(active):  # Pallas clears the tags.
+            results = tpu_rule(ctx, *operands, **params)
         if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.
             ctx.set_tokens_out(ctx.tokens_in)
         return results

@@ -34,6 +34,10 @@ class Arrays:
         """Between types of one width."""
         return np.asarray(x).view(dtype)
 
+    def own(self, x: Array) -> Array:
+        """An array that a `put_` may change."""
+        return np.array(x, order="C")
+
     def cast(self, x: Array, dtype: Any) -> Array:
         return x if x.dtype == dtype else x.astype(dtype)
 
@@ -50,6 +54,12 @@ class Arrays:
         x[index] = value
         return x
 
+    def rows(self, x: Array, first: Any, offsets: np.ndarray) -> Array:
+        return x.take(offsets + first, 0)
+
+    def put_rows(self, x: Array, first: Any, offsets: np.ndarray, value: Array) -> Array:
+        return self.put_at(x, offsets + first, value)
+
     def put_sum(self, x: Array, index: Array, value: Array) -> Array:
         """Adds at each index, as often as it occurs."""
         np.add.at(x, np.ravel(index), np.ravel(value))
@@ -58,6 +68,9 @@ class Arrays:
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         """A batched matrix product, accumulated in `dtype`."""
         return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+
+    def roll(self, x: Array, amount: Any, axis: int) -> Array:
+        return x.take(_rotation(x.shape[axis], int(amount) % x.shape[axis]), axis)
 
     def erf(self, x: Array) -> Array:
         return np.vectorize(math.erf, otypes=[x.dtype])(x)
@@ -122,7 +135,7 @@ class Arrays:
 
     def pad_with(self, x: Array, filling: Array, starts: Sequence[int] | None = None) -> Array:
         """`filling`, with `x` placed in it."""
-        return x if x.shape == filling.shape else self.put_window(self.array(filling), starts or [0] * x.ndim, x)
+        return x if x.shape == filling.shape else self.put_window(self.own(filling), starts or [0] * x.ndim, x)
 
     def iota(self, shape: Sequence[int], axis: int) -> Array:
         """Broadcasts to `shape`."""
@@ -141,6 +154,11 @@ def make_poison_bits(xp: Arrays, shape: tuple[int, ...], bits: int) -> Array:
 
 
 NUMPY = Arrays()
+
+
+@functools.lru_cache(512)
+def _rotation(size: int, amount: int) -> np.ndarray:
+    return np.roll(np.arange(size), amount)
 
 
 @functools.lru_cache(256)

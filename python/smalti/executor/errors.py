@@ -1,5 +1,8 @@
 """How a run fails."""
 
+import collections
+import itertools
+import re
 from collections.abc import Iterable
 
 from jaxlib.mlir import ir
@@ -9,14 +12,32 @@ from smalti.framework import CompileError, Diagnostic
 Note = tuple[ir.Location, str]
 
 
-class Unsupported(CompileError):
+_IN_TRANSIT: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=64)
+_NUMBERS = itertools.count()
+
+
+class _Portable(Exception):
+    def in_transit(self) -> Exception:
+        """What to raise in a host callback. XLA keeps only an exception's text, by which `arrived` finds this one."""
+        number = next(_NUMBERS)
+        _IN_TRANSIT.append((number, self))
+        return RuntimeError(f"smalti's executor stopped (fault {number})\n{self}")
+
+
+def arrived(error: Exception) -> Exception | None:
+    """The executor's error that caused one of XLA's."""
+    found = re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error))
+    return next((sent for number, sent in list(_IN_TRANSIT) if found and number == int(found[1])), None)
+
+
+class Unsupported(CompileError, _Portable):
     """The kernel holds something that the executor cannot run."""
 
     def __init__(self, location: ir.Location, message: str) -> None:
         super().__init__([Diagnostic("error", message, location)])
 
 
-class KernelError(Exception):
+class KernelError(_Portable):
     """A kernel did something that has no defined result on a chip.
 
     Attributes:
@@ -47,3 +68,7 @@ class KernelError(Exception):
 def place(grid_point: tuple[int, ...] | None, device: int | None) -> str:
     """A clause for the end of a message."""
     return (f", at grid point {grid_point}" if grid_point else "") + ("" if device is None else f", on device {device}")
+
+
+class ExecutorWarning(UserWarning):
+    """A kernel runs on the NumPy executor, because the compiled mode cannot express it."""

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -26,6 +26,8 @@ _DTYPES: dict[str, Any] = {
     **dict.fromkeys(("!tpu.semaphore", "!tpu.dma_semaphore"), np.int32),
 }
 DYNAMIC = -1
+_NOT_FOR_RUNNING = ("smalti.", "arg_attrs", "res_attrs", "fastmath", "overflowFlags", "in_layout", "out_layout")
+_LARGEST = 1 << 34
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,6 +48,9 @@ class Type:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def __str__(self) -> str:
+        return "semaphore" if self.space == "semaphore_mem" else f"{self.dtype}{list(self.shape)}"
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Op:
@@ -60,6 +65,9 @@ class Op:
     attributes: dict[str, Any]
     blocks: list["Block"]
     location: ir.Location
+    rule: Any = None
+    """Its meaning or its effect."""
+    pure: bool = False
 
     @property
     def type(self) -> Type:
@@ -86,6 +94,8 @@ class Block:
     ops: list[Op]
     """Without the terminator."""
     yields: list[int]
+    allocations: list[Any] = dataclasses.field(default_factory=list)
+    """The buffers that live until the block ends."""
 
     def walk(self) -> Iterator[Op]:
         for op in self.ops:
@@ -107,9 +117,10 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 class Decoder:
-    """Numbers the values of the ops that it is given."""
+    """Numbers the values of the ops that it is given. A call gets a copy of its callee's body as a block."""
 
-    def __init__(self) -> None:
+    def __init__(self, functions: Mapping[str, ir.Operation]) -> None:
+        self._functions, self._callers = functions, set[str]()
         self.types: list[Type] = []
         """Of each value."""
         self._numbers: dict[ir.Value, int] = {}
@@ -117,17 +128,37 @@ class Decoder:
         self._attribute = functools.cache(_decode_attribute)
 
     def op(self, op: ir.Operation) -> Op:
+        name, types = op.name, self.types
         try:
-            attributes = {name: self._attribute(op.attributes[name]) for name in op.attributes}
-            results = self._define(op.results)
-            blocks = [self._block(block) for region in op.regions for block in region.blocks]
+            given = op.attributes
+            attributes = {key: self._attribute(given[key]) for key in given if not key.startswith(_NOT_FOR_RUNNING)}
+            operands, results = [self._numbers[value] for value in op.operands], self._define(op.results)
+            blocks = self._callee(attributes["callee"]) if name == "func.call" else self._regions(op)
         except ValueError as error:
-            raise Unsupported(op.location, f"'{op.name}' cannot be executed: {error}") from None
-        if len(blocks) > len(op.regions):
-            raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has a region of several blocks")
-        operands = [self._numbers[value] for value in op.operands]
-        types, operand_types = ([self.types[value] for value in values] for values in (results, operands))
-        return Op(op.name, operands, results, types, operand_types, attributes, blocks, op.location)
+            raise Unsupported(op.location, f"'{name}' cannot be executed: {error}") from None
+        return Op(
+            name,
+            operands,
+            results,
+            [types[k] for k in results],
+            [types[k] for k in operands],
+            attributes,
+            blocks,
+            op.location,
+        )
+
+    def _regions(self, op: ir.Operation) -> list[Block]:
+        if any(len(region.blocks) > 1 for region in op.regions):
+            raise ValueError("it has a region of several blocks")
+        return [self._block(block) for region in op.regions for block in region.blocks]
+
+    def _callee(self, name: str) -> list[Block]:
+        if name in self._callers or name not in self._functions:
+            raise ValueError(f"@{name} is recursive or has no body")
+        self._callers.add(name)
+        blocks = self._regions(self._functions[name])
+        self._callers.remove(name)
+        return blocks
 
     def _block(self, block: ir.Block) -> Block:
         arguments = self._define(block.arguments)
@@ -146,10 +177,13 @@ def _decode_type(type: ir.Type) -> Type:
     if not isinstance(type, ir.VectorType | ir.MemRefType):
         return Type(_dtype(str(type)))
     dtype, shape = _dtype(str(type.element_type)), tuple(max(size, DYNAMIC) for size in type.shape)
+    if math.prod(shape) > _LARGEST or (isinstance(type, ir.VectorType) and type.scalable):
+        raise ValueError(f"the executor cannot hold a {type}")
     if isinstance(type, ir.VectorType):
         return Type(dtype, shape)
     space = re.search(r"<(\w+)", str(type.memory_space))
-    return Type(dtype, shape, space[1] if space else "vmem", Tiling.parse(str(type.layout)))
+    default = "semaphore_mem" if "semaphore" in str(type.element_type) else "vmem"
+    return Type(dtype, shape, space[1] if space else default, Tiling.parse(str(type.layout)))
 
 
 def _dtype(name: str) -> np.dtype:
@@ -174,6 +208,8 @@ def _decode_attribute(attribute: ir.Attribute) -> Any:
             return {entry.name: _decode_attribute(entry.attr) for entry in attribute}
         case ir.TypeAttr():
             return None if isinstance(attribute.value, ir.FunctionType) else _decode_type(attribute.value)
+        case ir.AffineMapAttr():
+            return attribute.value
         case ir.DenseElementsAttr():
             return _decode_elements(attribute)
     text = str(attribute)

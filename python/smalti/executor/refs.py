@@ -17,7 +17,7 @@ from smalti.executor.arrays import Array, Arrays
 from smalti.executor.program import Type
 from smalti.executor.tiling import Tiling
 
-LANES = 128
+SUBLANES, LANES = 8, 128
 
 
 @dataclasses.dataclass(eq=False)
@@ -32,6 +32,12 @@ class Buffer:
     overrun: bool = False
     """Held with room up to whole tiles, to which `emit_pipeline` rounds its last DMA."""
     written: bool = False
+    remote: bool = False
+    """Another device or core may access it."""
+
+    @property
+    def is_semaphore(self) -> bool:
+        return self.type.space == "semaphore_mem"
 
     @property
     def bits(self) -> int:
@@ -53,7 +59,7 @@ class Buffer:
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
-        return (-(-math.prod(self.extent) * self.type.bits // (32 * LANES)) * LANES,) if self.physical else self.extent
+        return (-(-math.prod(self.extent) * self.type.bits // (32 * LANES)), LANES) if self.physical else self.extent
 
     @functools.cached_property
     def ref(self) -> "Ref":
@@ -78,15 +84,17 @@ class Buffer:
             return x
         counts, order = self._tiling.counts(self.type.shape), self._digit_order()
         flat = x.reshape([counts[k] for k in order]).transpose(np.argsort(order).tolist()).reshape(-1)
-        if flat.size * bits != self.stored_shape[0] * 32:
-            flat = xp.pad_with(flat, filling((self.stored_shape[0] * 32 // bits,), bits))
-        return xp.repack(flat, bits, 32, 0)
+        if flat.size != (size := math.prod(self.stored_shape) * 32 // bits):
+            flat = xp.pad_with(flat, filling((size,), bits))
+        return xp.repack(flat, bits, 32, 0).reshape(self.stored_shape)
 
     def fetch(self, xp: Arrays, data: Array) -> Array:
         """The inverse of `store`."""
         if self.physical:
-            flat = xp.repack(data, 32, self.type.bits, 0)[: math.prod(self.extent)]
-            data = flat.reshape(self._tiling.counts(self.type.shape)).transpose(self._digit_order()).reshape(self.extent)
+            flat = xp.repack(data.reshape(-1), 32, self.type.bits, 0)[: math.prod(self.extent)]
+            data = (
+                flat.reshape(self._tiling.counts(self.type.shape)).transpose(self._digit_order()).reshape(self.extent)
+            )
         return data if data.shape == self.type.shape else xp.window(data, [0] * data.ndim, self.type.shape)
 
 
@@ -121,6 +129,8 @@ class Dense:
 
     def read(self, xp: Arrays, data: Array, box: Box) -> Array:
         starts, sizes, steps = box
+        if 0 in sizes:
+            return xp.zeros(sizes, data.dtype)
         if all(step == 1 for step in steps):
             return xp.window(data, starts, sizes)
         if all(step > 0 for step in steps):
@@ -154,15 +164,16 @@ class Tiled(Dense):
 
     def read(self, xp: Arrays, data: Array, box: Box) -> Array:
         word, shift = self._fields(xp, box)
-        words = xp.asarray(data)[word]
+        words = data.reshape(-1)[word]
         return words if self.bits == 32 else (words >> shift & (1 << self.bits) - 1).astype(f"uint{max(self.bits, 8)}")
 
     def write(self, xp: Arrays, data: Array, box: Box, value: Array) -> Array:
         word, shift = self._fields(xp, box)
         if self.bits == 32:
-            return xp.put_at(data, word, value)
+            return xp.put_at(data.reshape(-1), word, value).reshape(data.shape)
         # Several elements share a word, and each adds the change in its own field.
-        return xp.put_sum(data, word, value.astype(np.uint32) - self.read(xp, data, box).astype(np.uint32) << shift)
+        change = value.astype(np.uint32) - self.read(xp, data, box).astype(np.uint32) << shift
+        return xp.put_sum(data.reshape(-1), word, change).reshape(data.shape)
 
 
 @dataclasses.dataclass
@@ -210,12 +221,17 @@ class Ref:
     def shape(self) -> tuple[Any, ...]:
         return tuple(self.sizes[axis] for axis in self.axes)
 
-    def part(self, offsets: Sequence[Any], shape: Sequence[Any] = (), steps: Sequence[int] = ()) -> "Ref":
-        """`shape` and `steps` are for the last axes, and are 1 for the others."""
-        starts, sizes, strides = list(self.starts), [1] * len(self.starts), [1] * len(self.starts)
+    def moved(self, offsets: Sequence[Any]) -> list[Any]:
+        """Where an element is in the frame. Indices that are known become Python's integers."""
+        starts = list(self.starts)
         for axis, offset in zip(self.axes, offsets, strict=True):
             offset = int(offset) if isinstance(offset, np.generic | np.ndarray) else offset
             starts[axis] = offset if isinstance(starts[axis], int) and not starts[axis] else starts[axis] + offset
+        return starts
+
+    def part(self, offsets: Sequence[Any], shape: Sequence[Any] = (), steps: Sequence[int] = ()) -> "Ref":
+        """`shape` and `steps` are for the last axes, and are 1 for the others."""
+        starts, sizes, strides = self.moved(offsets), [1] * len(self.starts), [1] * len(self.starts)
         for values, given in ((sizes, shape), (strides, steps)):
             for axis, value in zip(reversed(self.axes), reversed(given), strict=False):
                 values[axis] = int(value) if isinstance(value, np.generic | np.ndarray) else value
@@ -229,7 +245,9 @@ class Ref:
 
     def spans(self) -> list[tuple[int, int]]:
         """The half-open range along each of the frame's axes."""
-        ends = (start + (size - 1) * step for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True))
+        ends = (
+            start + (size - 1) * step for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True)
+        )
         return [(min(start, end), max(start, end) + 1) for start, end in zip(self.starts, ends, strict=True)]
 
     def _ancestors(self) -> Iterator["Ref"]:
@@ -258,16 +276,19 @@ class Rows:
     """What a vreg-level load or store accesses: rows of one word for each lane."""
 
     buffer: Buffer
-    rows: Array
+    first: Any
+    offsets: np.ndarray
     bits = 32
 
     def read(self, xp: Arrays, data: Array) -> Array:
-        return xp.take(data.reshape(-1, LANES), self.rows, 0)
+        return xp.rows(data, self.first, self.offsets)
 
     def write(self, xp: Arrays, data: Array, value: Array) -> Array:
-        return xp.put_at(data.reshape(-1, LANES), self.rows, value).reshape(-1)
+        return xp.put_rows(data, self.first, self.offsets, value)
 
     def trespass(self) -> str | None:
-        count = self.buffer.stored_shape[0] // LANES
-        outside = [row for row in self.rows.tolist() if not 0 <= row < count]
-        return f"sublane {outside[0]} is outside an allocation of {count}" if outside else None
+        count, offsets = self.buffer.stored_shape[0], self.offsets.tolist()
+        if offsets and not -min(offsets) <= self.first < count - max(offsets):
+            low, high = self.first + min(offsets), self.first + max(offsets) + 1
+            return f"the sublanes {low}:{high} are outside an allocation of {count}"
+        return None

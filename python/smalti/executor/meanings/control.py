@@ -27,9 +27,9 @@ def ignore(machine: "Machine", op: Op, *operands: Any) -> None:
     pass
 
 
-@EFFECTS.register("tpu.region", "tpu.trace", "scf.execute_region")
-def region(machine: "Machine", op: Op) -> Any:
-    return _results(machine.scope(op))
+@EFFECTS.register("tpu.region", "tpu.trace", "scf.execute_region", "func.call")
+def region(machine: "Machine", op: Op, *arguments: Any) -> Any:
+    return _results(machine.run(op.blocks[0], arguments))
 
 
 @EFFECTS.register("scf.if")

@@ -1,6 +1,7 @@
 """Views, loads, stores, DMAs and semaphores."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,8 +12,8 @@ from smalti.executor.arrays import Array, Arrays
 from smalti.executor.meanings.arithmetic import narrow, widen
 from smalti.executor.meanings.table import EFFECTS, MEANINGS
 from smalti.executor.meanings.vregs import from_words, packing, to_words
-from smalti.executor.program import DYNAMIC, Op
-from smalti.executor.refs import LANES, Recast, Ref, Rows, Tiled
+from smalti.executor.program import DYNAMIC, Op, Type
+from smalti.executor.refs import LANES, SUBLANES, Recast, Ref, Rows, Tiled
 
 if TYPE_CHECKING:
     from smalti.executor.machine import Machine
@@ -20,12 +21,16 @@ if TYPE_CHECKING:
 ALLOCATIONS = ("memref.alloca", "tpu.alloca_union", "tpu.internal_scratch", "tpu.sem_alloc", "tpu.sem_barrier")
 VREG_LOADS = ("tpu.load", "tpu.shuffled_load")
 VREG_STORES = ("tpu.store", "tpu.shuffled_store")
-STORES = ("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store", *VREG_STORES)
+VREG_ACCESSES = (*VREG_LOADS, *VREG_STORES)
+LOADS = ("vector.load", "memref.load", "tpu.vector_load", "tpu.strided_load")
+STORES = ("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store")
+READS = (*LOADS, *VREG_LOADS, "tpu.log_buffer", "tpu.sem_read")
+WAITS = ("tpu.wait_dma", "tpu.wait_dma2")
 
 
 @EFFECTS.register(*ALLOCATIONS)
 def allocate(machine: "Machine", op: Op) -> Any:
-    refs = [machine.kernel.roots[result].ref for result in op.results]
+    refs = [machine.kernel.roots[result][0].ref for result in op.results]
     return refs if len(refs) > 1 else refs[0]
 
 
@@ -87,7 +92,7 @@ def memory_space_is(xp: Arrays, op: Op, ref: Ref) -> Array:
     return np.bool_(ref.buffer.type.space.replace("any", "hbm") == op["memory_space"].partition(",")[0])  # type: ignore[union-attr]
 
 
-@EFFECTS.register("vector.load", "memref.load", "tpu.vector_load", "tpu.strided_load")
+@EFFECTS.register(*LOADS)
 def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
     xp, type, rank = machine.xp, op.type, len(ref.axes)
     bits = machine.read(op, ref.part(operands[:rank], type.shape, op.get("strides", ()))).reshape(type.shape)
@@ -96,7 +101,7 @@ def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
     return xp.from_bits(bits, type.dtype)
 
 
-@EFFECTS.register("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store")
+@EFFECTS.register(*STORES)
 def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
     xp, rank = machine.xp, len(ref.axes)
     part = ref.part(operands[:rank], x.shape, op.get("strides", ()))
@@ -107,28 +112,41 @@ def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> N
     machine.write(op, part, xp.to_bits(x).reshape(part.shape), *(mask.reshape(part.shape) for mask in masks))
 
 
-def sublanes(op: Op) -> tuple[np.ndarray, np.ndarray]:
-    """The sublanes that a vreg-level access enables, and the row of each from the first."""
-    enabled = np.flatnonzero(op["sublane_mask"]).astype(np.int32)
-    offsets = op.get("sublane_offsets")
-    return enabled, np.array(offsets, np.int32)[enabled] if offsets else enabled * op.get("sublane_stride", 1)
+def sublanes(op: Op, operands: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The sublanes that a vreg-level access enables, and the row of each from the first.
+
+    The mask is an attribute in JAX 0.10, and later the operand that follows the indices.
+    """
+    mask = op.get("sublane_mask")
+    if mask is None:
+        given = operands[0] if operands and operands[0].ndim == 1 else np.ones(SUBLANES, bool)
+        if not isinstance(given, np.ndarray):
+            raise NotImplementedError("a sublane mask that is not a constant")
+        mask = given.tobytes()
+    return _sublanes(mask, op.get("sublane_offsets"), op.get("sublane_stride", 1))
+
+
+@functools.lru_cache(1 << 12)
+def _sublanes(mask: Sequence[int], offsets: Sequence[int] | None, stride: int) -> tuple[np.ndarray, np.ndarray]:
+    enabled = np.flatnonzero(list(mask)).astype(np.int32)
+    return enabled, np.array(offsets, np.int32)[enabled] if offsets else enabled * stride
 
 
 def first_row(ref: Ref, indices: Sequence[Array]) -> Array:
     if not isinstance(ref.frame, Tiled):
         raise NotImplementedError("a memref that has no tiling")
-    word, _ = ref.frame.locate(ref.part(indices).starts)
-    if isinstance(word, int) and word % LANES:
+    word, subelement = ref.frame.locate(ref.moved(indices))
+    if isinstance(word, int) and isinstance(subelement, int) and (word % LANES or subelement):
         raise NotImplementedError("an address that is not at the start of a sublane")
     return word // LANES
 
 
-def spread(xp: Arrays, op: Op, enabled: np.ndarray, words: Array) -> Array:
+def spread(xp: Arrays, type: Type, enabled: np.ndarray, words: Array) -> Array:
     """The vreg that has these words in its enabled sublanes, and poison in the others."""
-    shape = op.type.shape[:2]
+    shape = type.shape[:2]
     if len(enabled) < shape[0]:
-        words = xp.put_at(xp.array(xp.poison_bits(shape, 32)), enabled, words)
-    return from_words(xp, words, op.type)
+        words = xp.put_at(xp.own(xp.poison_bits(shape, 32)), enabled, words)
+    return from_words(xp, words, type)
 
 
 def mask_words(xp: Arrays, mask: Array) -> Array:
@@ -139,18 +157,24 @@ def mask_words(xp: Arrays, mask: Array) -> Array:
 
 
 @EFFECTS.register(*VREG_LOADS)
-def load_vreg(machine: "Machine", op: Op, ref: Ref, *indices: Array) -> Array:
-    enabled, offsets = sublanes(op)
-    return spread(machine.xp, op, enabled, machine.read(op, Rows(ref.buffer, first_row(ref, indices) + offsets)))
+def load_vreg(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
+    rank = len(ref.axes)
+    enabled, offsets = sublanes(op, operands[rank:])
+    return spread(
+        machine.xp, op.type, enabled, machine.read(op, Rows(ref.buffer, first_row(ref, operands[:rank]), offsets))
+    )
 
 
 @EFFECTS.register(*VREG_STORES)
 def store_vreg(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
-    xp, rank, (enabled, offsets) = machine.xp, len(ref.axes), sublanes(op)
+    xp, rank = machine.xp, len(ref.axes)
+    enabled, offsets = sublanes(op, operands[rank:])
+    rows = Rows(ref.buffer, first_row(ref, operands[:rank]), offsets)
     if op.get("add"):
-        raise NotImplementedError("an accumulating store")
-    rows = Rows(ref.buffer, first_row(ref, operands[:rank]) + offsets)
-    machine.write(op, rows, to_words(xp, x)[enabled], *(mask_words(xp, mask)[enabled] for mask in operands[rank:]))
+        old = spread(xp, op.operand_types[0], enabled, machine.read(op, rows))
+        x = narrow(xp, widen(xp, old) + widen(xp, x), x.dtype)
+    parts = [to_words(xp, x), *(mask_words(xp, mask) for mask in operands[rank:] if mask.ndim > 1)]
+    machine.write(op, rows, *(parts if len(enabled) == SUBLANES else [part[enabled] for part in parts]))
 
 
 def size_in_bytes(ref: Ref) -> Any:
@@ -177,7 +201,7 @@ def start_dma(machine: "Machine", op: Op, *operands: Any) -> None:
     machine.copy(op, *named(op, operands, "source", "target", "source_semaphore", "target_semaphore", "device", "core"))
 
 
-@EFFECTS.register("tpu.wait_dma", "tpu.wait_dma2")
+@EFFECTS.register(*WAITS)
 def wait_for_dma(machine: "Machine", op: Op, *operands: Any) -> None:
     side = "target" if op.get("wait_target", True) else "source"
     ref, semaphore = named(op, operands, side, f"{side}_semaphore")

@@ -65,7 +65,7 @@ def extract(xp: Arrays, op: Op, x: Array, *dynamic: Array) -> Array:
 
 @MEANINGS.register("vector.insert")
 def insert(xp: Arrays, op: Op, part: Array, x: Array, *dynamic: Array) -> Array:
-    return xp.put_at(xp.array(x), _position(op, dynamic), part)
+    return xp.put_at(xp.own(x), _position(op, dynamic), part)
 
 
 @MEANINGS.register("vector.from_elements")
@@ -182,7 +182,9 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes if a_batch else sizes[1:])
 
-    product = _product(xp, matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free), op.type.dtype)
+    product = _product(
+        xp, matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free), op.type.dtype
+    )
     axes = [(0, axis) for axis in a_batch + a_free] + [(1, axis) for axis in b_free]
     product = product.reshape([(a, b)[side].shape[axis] for side, axis in axes])
     as_left = {(1, right): (0, left) for left, right in zip(a_batch, b_batch, strict=True)}
@@ -207,9 +209,19 @@ def convolution(xp: Arrays, op: Op, x: Array, kernel: Array, accumulator: Array)
         for d, size in enumerate(sizes):
             step = kernel.shape[3 + d] - 1 - tap[d] if any(op.get("window_reversal", ())[d : d + 1]) else tap[d]
             place = np.arange(size) * (op.get("window_strides") or ones)[d] - padding[2 * d]
-            source, gap = divmod(place + step * (op.get("rhs_dilation") or ones)[d], (op.get("lhs_dilation") or ones)[d])
+            source, gap = divmod(
+                place + step * (op.get("rhs_dilation") or ones)[d], (op.get("lhs_dilation") or ones)[d]
+            )
             real = (gap == 0) & (source >= 0) & (source < x.shape[3 + d])
             seen = xp.where(real.reshape(-1, *ones[d + 1 :]), xp.take(seen, source * real, 3 + d), 0)
         total = total + xp.einsum(f"gbi{letters},igo->bgo{letters}", seen, kernel[(..., *tap)])
     merged = xp.reshape(total, (x.shape[1], -1, *sizes)).transpose(np.argsort([out_batch, out_feature, *out_spatial]))
     return narrow(xp, widen(xp, accumulator) + merged, op.type.dtype)
+
+
+def matmul_flops(op: Op) -> int:
+    """Two for each term of each sum in a `tpu.matmul` or a `tpu.conv`."""
+    left, right, _ = op.operand_types
+    if op.name == "tpu.conv":
+        return 2 * op.type.size * right.size // right.shape[op["dimension_numbers"][4]]
+    return 2 * op.type.size * math.prod(left.shape[axis] for axis in matmul_dimensions(op)[0])

@@ -1,0 +1,6 @@
+"""Runs Mosaic kernels without a TPU, from any stage of the pipeline. Importing this does not import JAX."""
+
+from smalti.executor.errors import ExecutorWarning, KernelError, Unsupported
+from smalti.executor.meanings import EFFECTS, MEANINGS
+
+__all__ = ["EFFECTS", "MEANINGS", "ExecutorWarning", "KernelError", "Unsupported"]

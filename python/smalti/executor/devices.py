@@ -1,0 +1,111 @@
+"""Runs a kernel on NumPy, on one core or on several that communicate.
+
+Each core has a thread, but only one runs at a time, until it must wait. So a run is repeatable, and a deadlock is found
+exactly: it is when no core can go on.
+"""
+
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from smalti.executor.arrays import Array
+from smalti.executor.eager import EagerMachine
+from smalti.executor.errors import Note, place
+from smalti.executor.kernel import Kernel
+from smalti.executor.program import Op
+
+MakeMachine = Callable[[Kernel, Sequence[Array], "Cluster", int, int], EagerMachine]
+
+
+class _Abandoned(Exception):
+    """Another core has failed."""
+
+
+class Cluster:
+    """One run. `operands` has those of each device that takes part, by its logical id, out of `devices` in all."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        operands: dict[int, Sequence[Array]],
+        make: MakeMachine = EagerMachine,
+        devices: int = 1,
+        show: Callable[[str], object] = functools.partial(print, flush=True),
+    ) -> None:
+        self.devices, self.print = devices, show
+        self.size = len(operands) * kernel.cores
+        self.machines: dict[tuple[int, int], EagerMachine] = {}
+        for device, given in operands.items():
+            for core in range(kernel.cores):
+                machine = self.machines[device, core] = make(kernel, given, self, device, core)
+                if core:
+                    machine.share_arrays(self.machines[device, 0])
+        self._started: set[EagerMachine] = set()
+        self._waits: dict[EagerMachine, tuple[Op | None, Callable[[], bool]]] = {}
+        self._turns: dict[EagerMachine, threading.Semaphore] = {}
+        self._failure: BaseException | None = None
+
+    def run(self) -> list[list[Array]]:
+        """The results of each device."""
+        machines = list(self.machines.values())
+        self._turns = {machine: threading.Semaphore(0) for machine in machines}
+        self._waits = dict.fromkeys(machines[1:], (None, lambda: True))
+        threads = [threading.Thread(target=self._follow, args=[machine], daemon=True) for machine in machines[1:]]
+        for thread in threads:
+            thread.start()
+        self._lead(machines[0])
+        for thread in threads:
+            thread.join()
+        if self._failure:
+            raise self._failure
+        for machine in machines:
+            machine.finish()
+        return [machine.results() for machine in machines if machine.core == 0]
+
+    def start(self, machine: EagerMachine) -> None:
+        """No core's first step begins until every core has its first blocks."""
+        if machine not in self._started:
+            self._started.add(machine)
+            self.wait_until(machine, None, lambda: len(self._started) == self.size)
+
+    def wait_until(self, machine: EagerMachine, op: Op | None, ready: Callable[[], bool]) -> bool:
+        """Lets the others run. Returns False if that did not help."""
+        if not ready():
+            self._waits[machine] = op, ready
+            self._pass_turn()
+            self._take_turn(machine)
+        return ready()
+
+    def other_waits(self, machine: EagerMachine) -> list[Note]:
+        return [
+            (op.location, f"another core waits here{place(tuple(map(int, other.point)), int(other.device))}")
+            for other, (op, _) in self._waits.items()
+            if op and other is not machine
+        ]
+
+    def _follow(self, machine: EagerMachine) -> None:
+        self._lead(machine, waiting=True)
+
+    def _lead(self, machine: EagerMachine, waiting: bool = False) -> None:
+        try:
+            if waiting:
+                self._take_turn(machine)
+            with np.errstate(all="ignore"):
+                machine.run_grid()
+        except BaseException as error:
+            self._failure = self._failure or error
+        self._pass_turn()
+
+    def _take_turn(self, machine: EagerMachine) -> None:
+        self._turns[machine].acquire()
+        del self._waits[machine]
+        if self._failure:
+            raise _Abandoned
+
+    def _pass_turn(self) -> None:
+        """To the core that has waited longest among those that can go on, or else to one that will report why not."""
+        ready = (machine for machine, (_, can_go_on) in self._waits.items() if can_go_on())
+        if chosen := next(ready, None) or next(iter(self._waits), None):
+            self._turns[chosen].release()
