@@ -21,7 +21,15 @@ import smalti
 from smalti.cost import CostWarning
 from smalti_passes.kernel_cost import annotate, timing
 
-GUESS = timing.Parameters(overlap=3, step_cycles=200, stage_cycles=100, dma_seconds=3e-7, hbm_efficiency=0.85)
+GUESS = timing.Parameters(
+    overlap=3,
+    step_cycles=200,
+    stage_cycles=100,
+    dma_seconds=3e-7,
+    hbm_efficiency=0.85,
+    core_bytes_per_second=1.5e12,
+    wide_efficiency=1,
+)
 DISPATCH_GUESS = 1e-4
 FOLDS = 10
 

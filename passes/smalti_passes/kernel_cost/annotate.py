@@ -12,17 +12,17 @@ from smalti.cost.annotations import OP_COST, write_cost, write_kernel_cost
 from smalti.cost.records import Cost, KernelCost, LineCost
 from smalti.framework import source_line
 from smalti.targets import Target
-from smalti_passes.kernel_cost.control import Findings
 from smalti_passes.kernel_cost.counts import counts_of
+from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.grid import Operands
 from smalti_passes.kernel_cost.kernel import read_kernel
 from smalti_passes.kernel_cost.nodes import by_signature
 from smalti_passes.kernel_cost.profile import Profile, profile_kernel
-from smalti_passes.kernel_cost.timing import Timing, by_bound, predict, unit_cycles
+from smalti_passes.kernel_cost.timing import Timing, by_bound, predict, sustained, unit_cycles
 from smalti_passes.kernel_cost.vmem import vmem_buffers
+from smalti_passes.kernel_cost.work import Work
 
 REMOTE = "remote DMA"
-_RELAYOUT = "tpu.assume_layout"
 _Alike = tuple[Cost, list[ir.Operation]]
 
 
@@ -51,7 +51,7 @@ def annotate_kernel(
     """
     kernel, findings = read_kernel(module, operand_types, result_types), Findings(trips or {})
     name = name or kernel.name
-    profile = profile_kernel(kernel, target, name, operand or (lambda _: None), findings, {})
+    profile = profile_kernel(kernel, target, name, operand or (lambda _: None), findings, layouts)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
@@ -76,10 +76,10 @@ def annotate_kernel(
         file=file,
         line=line,
         grid=profile.grid,
-        vmem=vmem_buffers(kernel, profile.grid, profile.pressures, target),
+        vmem=vmem_buffers(kernel, profile, target),
         vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
-        lines=_dearest_first([*_by_line(costs), pipeline]),
-        relayouts=_dearest_first(_by_line(entry for entry in costs if entry[1][0].name == _RELAYOUT)),
+        lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
+        relayouts=_dearest_first(_relayouts(profile, timing, target)),
         unknowns=tuple(findings.unknowns.values()),
         notes=tuple(findings.notes),
     )
@@ -94,28 +94,42 @@ def _ops(profile: Profile) -> Iterator[ir.Operation]:
 def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike]:
     """Each cost, with the ops of one name and location that have it. A lowered kernel has thousands that are alike."""
     counts_for = by_signature(counts_of)
-    blocks = zip(profile.nodes, profile.work, profile.runs, timing.seconds_per_cycle, strict=True)
-    for nodes, works, runs, seconds_per_cycle in blocks:
+    for block, (nodes, works, runs) in enumerate(zip(profile.nodes, profile.work, profile.runs, strict=True)):
         alike: dict[tuple, dict[Hashable, list[ir.Operation]]] = collections.defaultdict(dict)
         for node, work in zip(nodes, works, strict=True) if runs else ():
             if any(counts := counts_for(node)) or work:
-                moved = profile.copied.get(node.op, 0), profile.sent.get(node.op, 0)
+                is_copy = node.name == "tpu.enqueue_dma"
+                moved = (profile.copied[node.op], profile.sent.get(node.op, 0)) if is_copy else (0, 0)
                 alike[counts, work, *moved].setdefault((node.name, node.op.location), []).append(node.op)
         for (counts, work, copied, sent), groups in alike.items():
-            cycles, instructions = unit_cycles(work, chip) * runs, collections.Counter[str]()
-            for unit, count in work:
-                instructions[unit] += round(count * runs)
-            cost = Cost(
+            cost = dataclasses.replace(
+                _cost_of_work(work, block, profile, timing, chip),
                 flops=round(counts.flops * runs),
                 matmul_flops=round(counts.matmul_flops * runs),
                 transcendentals=round(counts.transcendentals * runs),
                 bytes_accessed=copied,
-                seconds=float(cycles @ seconds_per_cycle),
-                work=dict(instructions),
-                unit_seconds=by_bound(cycles / chip.clock_hz / profile.schedule.cores),
                 ici_bytes={REMOTE: sent} if sent else {},
             )
             yield from ((cost, ops) for ops in groups.values())
+
+
+def _relayouts(profile: Profile, timing: Timing, chip: Target) -> Iterator[LineCost]:
+    blocks = {node.op: block for block, nodes in enumerate(profile.nodes) for node in nodes if profile.relayouts}
+    return _by_line(
+        (_cost_of_work(tuple(work.items()), blocks[op], profile, timing, chip), [op], change)
+        for op, change, work in profile.relayouts
+        if profile.runs[blocks[op]]
+    )
+
+
+def _cost_of_work(work: Work, block: int, profile: Profile, timing: Timing, chip: Target) -> Cost:
+    """Of all the runs of the block."""
+    runs, instructions = profile.runs[block], collections.Counter[str]()
+    for unit, count in work:
+        instructions[unit] += round(count * runs)
+    cycles = sustained(unit_cycles(work, chip), chip) * runs
+    busy = by_bound(cycles / chip.clock_hz / profile.schedule.cores)
+    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[block]), work=dict(instructions), unit_seconds=busy)
 
 
 def _write(profile: Profile, costs: list[_Alike]) -> None:
@@ -128,21 +142,15 @@ def _write(profile: Profile, costs: list[_Alike]) -> None:
             op.attributes[OP_COST] = first.attributes[OP_COST]
 
 
-def _by_line(costs: Iterable[_Alike]) -> Iterator[LineCost]:
+def _by_line(costs: Iterable[tuple[Cost, list[ir.Operation], str]]) -> Iterator[LineCost]:
+    """Sums costs, each of which comes with the ops that have it and a name for them."""
     lines, line_of = collections.defaultdict(list), functools.cache(source_line)
-    for cost, ops in costs:
-        lines[(line_of(ops[0].location) or ("", 0))[:2]].append((cost, ops))
+    for cost, ops, name in costs:
+        lines[(line_of(ops[0].location) or ("", 0))[:2]].append((cost, len(ops), name))
     for (file, line), entries in lines.items():
-        names = (_label(op) for _, ops in entries for op in (ops if ops[0].name == _RELAYOUT else ops[:1]))
-        total = Cost.total((cost, len(ops)) for cost, ops in entries)
-        yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(names)))
+        total = Cost.total((cost, times) for cost, times, _ in entries)
+        yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(name for *_, name in entries)))
 
 
 def _dearest_first(lines: Iterable[LineCost]) -> tuple[LineCost, ...]:
     return tuple(sorted(lines, key=lambda line: -line.seconds))
-
-
-def _label(op: ir.Operation) -> str:
-    if op.name == _RELAYOUT and "smalti.in_layout" in op.attributes:
-        return " -> ".join(op.attributes[name][0].value for name in ("smalti.in_layout", "smalti.out_layout"))
-    return str(op.name)

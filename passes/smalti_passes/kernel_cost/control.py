@@ -8,18 +8,17 @@ state. Stepping burns fuel; once that is spent, the trips seen so far stand for 
 import collections
 import dataclasses
 import math
-import os
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti.cost.records import Unknown
-from smalti.framework import source_line
+from smalti_passes.kernel_cost.findings import Findings
+from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import MAX_POINTS, sample
 from smalti_passes.kernel_cost.scalars import Value, anywhere, meaning, where
-from smalti_passes.kernel_cost.shapes import buffer_of, shape_of
-from smalti_passes.kernel_cost.steering import Steering, address, blocks_of, dynamic_sizes, near_end, terminator
+from smalti_passes.kernel_cost.shapes import buffer_of, producer, shape_of
+from smalti_passes.kernel_cost.steering import Steering, address, dynamic_sizes, near_end, terminator
 
 FUEL = 600_000  # In scalar ops: about half a second.
 _ELEMENTS_PER_FUEL = 100
@@ -27,33 +26,6 @@ _ELEMENTS_PER_FUEL = 100
 # How often each block runs and, for each DMA with dynamic sizes, the sum of their product.
 Tally = dict[Hashable, Value]
 Step = Callable[[Tally, Value], None]
-
-
-@dataclasses.dataclass
-class Findings:
-    """What an evaluation was told, and what it had to assume."""
-
-    trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
-    unknowns: dict[str, Unknown] = dataclasses.field(default_factory=dict)
-    notes: dict[str, None] = dataclasses.field(default_factory=dict)
-
-    def note(self, op: ir.Operation, text: str) -> None:
-        self.notes[f"{place(op)}: {text}"] = None
-
-    def unknown(self, op: ir.Operation, kind: str, key: str, message: str) -> None:
-        file, line, _ = source_line(op.location) or ("", 0, 0)
-        self.unknowns.setdefault(key, Unknown(kind=kind, key=key, message=message, file=file, line=line))
-
-    def assume_trips(self, loop: ir.Operation) -> int:
-        key = place(loop)
-        if key not in self.trips:
-            self.unknown(loop, "trip count", key, "a loop in the kernel has an unknown trip count, and counts once")
-        return self.trips.get(key, 1)
-
-
-def place(op: ir.Operation) -> str:
-    line = source_line(op.location)
-    return f"{os.path.basename(line.file)}:{line.line}" if line else op.name
 
 
 class Memory:
@@ -112,20 +84,22 @@ class Evaluator:
     """A function, compiled to closures over one list of slots.
 
     Attributes:
-        blocks: The function's blocks. A tally's key for a block is its position here, and for a DMA the op.
+        body: A tally's key for a block is its position here, and for a DMA the op.
         price: How dear one run of a block is, to choose between the sides of an unknown branch.
     """
 
-    def __init__(self, function: ir.Operation, grid: Sequence[int], findings: Findings) -> None:
-        self.steering, self.grid, self.findings = Steering(function), grid, findings
-        self.blocks: list[ir.Block] = []
+    def __init__(self, body: Body, grid: Sequence[int], findings: Findings) -> None:
+        self.body, self.steering, self.grid, self.findings = body, Steering(body), grid, findings
         self.price: Callable[[Hashable], float] = lambda key: 1.0
         self.fuel: float = FUEL
         self._rank = len(grid)
         # Slot 0 takes every value that does not steer, and slot 1 stays unknown.
         self._slots = {value: slot for slot, value in enumerate(self.steering.values, 2)}
         self._env: list[Value] = [None] * (len(self._slots) + 2)
-        self._code = self._compile(blocks_of(function)[0])
+        for value, slot in self._slots.items():
+            if (op := producer(value)) is not None and op.name == "arith.constant" and (constant := meaning(op)):
+                self._env[slot] = constant()
+        self._code = self._compile(0)
 
     def __call__(self, arguments: Sequence[Value], tally: Tally) -> list[Value]:
         return self._run(self._code, arguments, tally, True)
@@ -162,13 +136,14 @@ class Evaluator:
             if memory is not None:
                 memory.store(None, None)
 
-    def _compile(self, block: ir.Block) -> _Code:
-        code = _Code(len(self.blocks), self._to(block.arguments), self._from(terminator(block).operands))
-        self.blocks.append(block)
+    def _compile(self, number: int) -> _Code:
+        block = self.body.native[number]
+        code = _Code(number, self._to(block.arguments), self._from(terminator(block).operands))
         code.reads.update(code.results)
-        for view in block:
-            op = view.operation
-            inner = [self._compile(child) for child in blocks_of(op)]
+        for node in self.body.blocks[number]:
+            if (node.operands or node.results) and not node.blocks:
+                continue
+            op, inner = node.op, [self._compile(child) for child in node.blocks]
             if step := self._control(op, inner) if inner else self._simple(op, code):
                 code.steps.append(step)
                 code.reads.update(self._from(op.operands), *(child.reads for child in inner))
@@ -196,9 +171,6 @@ class Evaluator:
         elif name == "tpu.iteration_bound":
             bound = self.grid[op.attributes["dim"].value]
             function = lambda: bound  # noqa: E731
-        if name == "arith.constant" and function:
-            env[result] = function()
-            return None
         return function and _assignment(env, result, function, operands)
 
     def _address(self, op: ir.Operation, position: int, code: _Code) -> Callable[[], list[Value] | None]:

@@ -9,8 +9,10 @@ from jaxlib.mlir import ir
 
 from smalti.framework import walk
 from smalti.targets import Target
-from smalti_passes.kernel_cost.control import Evaluator, Findings, Memory, Tally
+from smalti_passes.kernel_cost.control import Evaluator, Memory, Tally
+from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.kernel import Kernel, Window
+from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import sample_grid
 from smalti_passes.kernel_cost.scalars import Value
 from smalti_passes.kernel_cost.shapes import bitwidth, memory_space, padded_bytes, producer, shape_of
@@ -36,8 +38,8 @@ class Grid:
         weights: How many steps each visited one stands for.
     """
 
-    def __init__(self, kernel: Kernel, name: str, operand: Operands, findings: Findings) -> None:
-        self.kernel, self.operand, self.findings = kernel, operand, findings
+    def __init__(self, kernel: Kernel, chip: Target, name: str, operand: Operands, findings: Findings) -> None:
+        self.kernel, self.chip, self.operand, self.findings = kernel, chip, operand, findings
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.bounds)))
         samples = sample_grid(self.sizes)
         self.shape = tuple(len(points.indices) for points in samples)
@@ -61,7 +63,7 @@ class Grid:
         body(arguments, tally)
         return tally
 
-    def traffic(self, window: Window, chip: Target) -> Traffic:
+    def traffic(self, window: Window) -> Traffic:
         """An input block is fetched, and an output block written back, once for each run of steps that share it."""
         block, bits = shape_of(window.argument), bitwidth(window.argument.type)
         origin, depends_on = self._origin(window)
@@ -80,7 +82,7 @@ class Grid:
         elements = math.prod(extent * 1.0 for extent in extents)
         logical = self.total(is_new.reshape(self.shape) * elements) * bits / 8
         moves = np.roll(is_new, -1) if window.is_output else is_new
-        padded = elements * padded_bytes(block, bits, chip) / max(math.prod(block), 1)
+        padded = elements * padded_bytes(block, bits, self.chip) / max(math.prod(block), 1)
         return Traffic(window, (moves.reshape(self.shape) * padded).ravel(), round(logical))
 
     @property
@@ -136,8 +138,8 @@ class Grid:
         block = shape_of(window.argument)
         if window.index_map is None:
             return [0] * len(block), []
-        index_map = Evaluator(window.index_map, self.sizes, self.findings)
-        parameters = list(index_map.blocks[0].arguments)
+        index_map = Evaluator(Body(window.index_map, self.chip), self.sizes, self.findings)
+        parameters = list(index_map.body.native[0].arguments)
         tables = [self._memory(parameter, index_map) for parameter in parameters[len(self.sizes) :]]
         indices = index_map([*self._indices, *tables], {})
         depends_on = [index for index in indices if index is not None]

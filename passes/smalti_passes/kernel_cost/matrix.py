@@ -26,6 +26,11 @@ def pushes_per_cycle(chip: Target) -> float:
     return chip.mxu_count * chip.mxu_size / 512
 
 
+def adds_partial_sums(chip: Target) -> bool:
+    """Whether the matrix units add up the results of successive tiles, or leave that to the vector unit."""
+    return chip.generation >= 7
+
+
 def matrix_work(op: ir.Operation, chip: Target) -> dict[str, int]:
     batch, m, k, n, transposed_lhs, _ = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
@@ -33,8 +38,7 @@ def matrix_work(op: ir.Operation, chip: Target) -> dict[str, int]:
     precise = "precision" in op.attributes and "fp32" in str(op.attributes["precision"]) and bitwidth(lhs) == 32
     repeats = _PASSES_AT_FULL_PRECISION if precise else 1
     speedup = min(_speedup(lhs, chip), _speedup(rhs, chip))
-    # From the seventh generation on, the matrix units add up their partial results themselves.
-    partial_sums = (depth if chip.generation < 7 else 1) * repeats
+    partial_sums = (1 if adds_partial_sums(chip) else depth) * repeats
     work = {
         "matrix": depth * width * -(-m // chip.sublanes) * repeats / speedup,
         "weights": vregs((k, n), bitwidth(rhs) if speedup > 1 else max(bitwidth(rhs), 16), chip) * repeats,

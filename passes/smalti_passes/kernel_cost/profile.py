@@ -9,10 +9,12 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
-from smalti_passes.kernel_cost.control import Evaluator, Findings, Tally
+from smalti_passes.kernel_cost.control import Evaluator, Tally
 from smalti_passes.kernel_cost.dma import Copy, copy_of
+from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.grid import Grid, Operands, Traffic
 from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.layouts import Relayout, chosen_work
 from smalti_passes.kernel_cost.nodes import Body, Node
 from smalti_passes.kernel_cost.shapes import memory_space
 from smalti_passes.kernel_cost.spills import FREE_REGISTERS, Pressure, pressures
@@ -36,6 +38,7 @@ class Profile:
     nodes: list[list[Node]]
     work: list[list[Work]]
     pressures: list[Pressure]
+    relayouts: list[Relayout]
     runs: list[float]
     copied: Mapping[ir.Operation, int]
     sent: Mapping[ir.Operation, int]
@@ -44,18 +47,14 @@ class Profile:
 
 
 def profile_kernel(
-    kernel: Kernel,
-    chip: Target,
-    name: str,
-    operand: Operands,
-    findings: Findings,
-    chosen: Mapping[ir.Operation, Mapping[str, int]],
+    kernel: Kernel, chip: Target, name: str, operand: Operands, findings: Findings, layouts: bool
 ) -> Profile:
-    """`chosen` has the work of the ops that have layouts."""
-    grid = Grid(kernel, name, operand, findings)
-    body, read = Evaluator(kernel.function, grid.sizes, findings), Body(kernel.function, chip)
+    """With `layouts`, they are chosen for a kernel that has none."""
+    grid, read = Grid(kernel, chip, name, operand, findings), Body(kernel.function, chip)
+    body = Evaluator(read, grid.sizes, findings)
     ops, demands = [[node.op for node in block] for block in read.blocks], pressures(read, chip)
-    work = list(map(_with_spills, ops, body_work(read, chip, chosen), demands))
+    chosen = chosen_work(kernel.function, read, chip, findings, layouts)
+    work = list(map(_with_spills, ops, body_work(read, chip, chosen and chosen.work), demands))
     cycles = np.array([unit_cycles(_sum(block), chip) for block in work])
     stages = np.array([pressure.stages for pressure in demands])
     copies = [
@@ -74,12 +73,13 @@ def profile_kernel(
     sizes = [(op, copy, copy.bytes * grid.total(amount)) for op, copy, amount in amounts]
     sent = {op: round(size) for op, copy, size in sizes if copy.remote}
     moving = (window for window in kernel.windows if memory_space(window.argument.type) in ("vmem", "smem"))
-    traffic = [grid.traffic(window, chip) for window in moving]
+    traffic = [grid.traffic(window) for window in moving]
     return Profile(
         grid.sizes,
         read.blocks,
         work,
         demands,
+        chosen.relayouts if chosen else [],
         runs=[grid.total(tally.get(number, 0)) for number in range(len(ops))],
         copied={op: round(size * copy.hbm_ends) for op, copy, size in sizes},
         sent=sent,

@@ -52,6 +52,10 @@ class _Analysis:
         self.body, self.found = body, dict[int, Pressure]()
         self._rereads = by_signature(lambda op: rereads_packed_lhs(op, chip))
         self._spans_tiles = by_signature(lambda op: spans_tiles(op, chip))
+        self._nodes = [
+            [node for node in block if (node.operands or node.results or node.blocks) and node.name not in ALIASES]
+            for block in body.blocks
+        ]
         self._aliased: dict[int, list[int]] = {}
         for node in itertools.chain(*body.blocks):
             if node.name in ALIASES:
@@ -59,15 +63,17 @@ class _Analysis:
 
     def _stored(self, values: list[int]) -> list[int]:
         """The vectors whose registers hold these."""
-        vectors = (value for value in values if self.body.vregs[value])
-        return list(dict.fromkeys(source for value in vectors for source in self._aliased.get(value, (value,))))
+        return list({source: None for value in values for source in self._aliased.get(value, (value,))})
 
     def _reads(self, node: Node) -> list[int]:
-        inner = (value for block in node.blocks for child in self.body.blocks[block] for value in self._reads(child))
-        return self._stored([*node.operands, *inner])
+        values = list(node.operands)
+        for block in node.blocks:
+            values += [value for child in self._nodes[block] for value in child.operands]
+            values += [value for child in self._nodes[block] if child.blocks for value in self._reads(child)]
+        return self._stored(values)
 
     def visit(self, block: int, outside: int) -> None:
-        nodes = [node for node in self.body.blocks[block] if node.name not in ALIASES]
+        nodes = self._nodes[block]
         reads = [self._reads(node) for node in nodes]
         makers = {value: position for position, node in enumerate(nodes) for value in node.results}
         makers |= dict.fromkeys(self.body.arguments[block], -1)
@@ -76,6 +82,11 @@ class _Analysis:
             for value in values:
                 users.get(value, []).append(position)
         ends = [int(node.name in PRODUCTS or node.name in REDUCTIONS or bool(node.blocks)) for node in nodes]
+
+        for node in nodes:
+            # The tiles of a lowered product hand on their sum, and together are one stage.
+            if node.name in PRODUCTS and (maker := makers.get(node.operands[-1], -1)) >= 0:
+                ends[maker] &= nodes[maker].name not in PRODUCTS or len(users[node.operands[-1]]) > 1
 
         earliest: list[int] = []
         for values in reads:

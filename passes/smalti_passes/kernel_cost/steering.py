@@ -1,12 +1,13 @@
 """Finds the scalar values that steer a function: those behind its branches, its loops and the sizes of its DMAs."""
 
 import collections
+import itertools
 from collections.abc import Iterable
 
 from jaxlib.mlir import ir
 
-from smalti.framework import walk
 from smalti_passes.kernel_cost.kernel import WRITES, dma_ends
+from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.shapes import VIEWS, buffer_of, in_hbm, is_vector, producer, shape_of
 
 _SAME_INDICES = "tpu.erase_memref_layout", "tpu.assume_layout", "tpu.annotate", "memref.cast"
@@ -64,13 +65,12 @@ class Steering:
         opaque: The buffers that a DMA or a vector store writes, whose contents we therefore do not follow.
     """
 
-    def __init__(self, function: ir.Operation) -> None:
+    def __init__(self, body: Body) -> None:
         self.values: set[ir.Value] = set()
         self.stores: dict[ir.Value, list[ir.Operation]] = collections.defaultdict(list)
         self.opaque: set[ir.Value] = set()
-        pending = list(terminator(blocks_of(function)[0]).operands)
-        for op in walk(function):
-            name = op.name
+        pending = list(body.blocks[0][-1].op.operands)
+        for op, name, *_ in itertools.chain(*body.blocks):
             if name in ("scf.if", "scf.condition"):
                 pending.append(op.operands[0])
             elif name == "scf.for":

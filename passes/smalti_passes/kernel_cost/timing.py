@@ -9,6 +9,7 @@ from smalti.targets import Target
 from smalti_passes.kernel_cost.matrix import passes_per_cycle, pushes_per_cycle
 
 UNITS = "matrix", "weights", "vector", "transcendental", "cross-lane", "load", "store", "scalar"
+_MATRIX_UNITS = "matrix", "weights"
 _SCALAR_SLOTS = 2
 
 
@@ -23,6 +24,8 @@ class Parameters:
         stage_cycles: How long a block waits for the first result of a matrix product or a reduction.
         dma_seconds: From the start of a copy to its first byte.
         hbm_efficiency: The share of HBM's peak rate that copies reach.
+        core_bytes_per_second: The most that the copies of one core reach, however fast HBM is.
+        wide_efficiency: The share of their peak rate that matrix units of 256 by 256 sustain.
     """
 
     overlap: float
@@ -30,9 +33,20 @@ class Parameters:
     stage_cycles: float
     dma_seconds: float
     hbm_efficiency: float
+    core_bytes_per_second: float
+    wide_efficiency: float
 
 
-FITTED = Parameters(overlap=3.0, step_cycles=200, stage_cycles=100, dma_seconds=3e-7, hbm_efficiency=0.85)
+FITTED = Parameters(
+    overlap=5.42,
+    step_cycles=171,
+    stage_cycles=386,
+    dma_seconds=2.95e-7,
+    hbm_efficiency=0.822,
+    core_bytes_per_second=1.65e12,
+    wide_efficiency=0.798,
+)
+"""By `benchmarks/calibrate_tpu.py`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +81,7 @@ class Schedule:
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """`seconds_per_cycle` has what a busy cycle of each unit adds to one run of each block."""
+    """`seconds_per_cycle` has what a sustained cycle of each unit adds to one run of each block."""
 
     seconds: float
     unit_seconds: dict[str, float]
@@ -84,6 +98,12 @@ def unit_cycles(work: Iterable[tuple[str, float]], chip: Target) -> np.ndarray:
     return np.divide(list(counts.values()), (*matrix, *vector, slots.load, slots.store, _SCALAR_SLOTS))
 
 
+def sustained(cycles: np.ndarray, chip: Target, parameters: Parameters = FITTED) -> np.ndarray:
+    """Cycles for each of `UNITS`, at the rates that the units keep up and not at their peaks."""
+    efficiency = parameters.wide_efficiency if chip.mxu_size > chip.lanes else 1
+    return cycles / [efficiency if unit in _MATRIX_UNITS else 1 for unit in UNITS]
+
+
 def by_bound(seconds: np.ndarray) -> dict[str, float]:
     """Times for each of `UNITS`, under the names of `smalti.cost.BOUNDS`."""
     times = dict(zip(UNITS, seconds.tolist(), strict=True))
@@ -96,12 +116,13 @@ def by_bound(seconds: np.ndarray) -> dict[str, float]:
 def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     """A step takes the longer of its arithmetic and the copies beside it, and then the copies that it waits for."""
     chip, cycle = schedule.chip, 1 / schedule.chip.clock_hz
-    rate = chip.hbm_bytes_per_second / chip.cores * parameters.hbm_efficiency
+    rate = min(chip.hbm_bytes_per_second / schedule.cores * parameters.hbm_efficiency, parameters.core_bytes_per_second)
+    by_unit = sustained(schedule.cycles, chip, parameters)
 
     def total(per_step: np.ndarray) -> float:
         return float(schedule.weights @ per_step) / schedule.cores
 
-    cycles = np.linalg.norm(schedule.cycles, parameters.overlap, axis=1)
+    cycles = np.linalg.norm(by_unit, parameters.overlap, axis=1)
     fixed = (schedule.runs @ schedule.stages * parameters.stage_cycles + parameters.step_cycles) * cycle
     compute = schedule.runs @ cycles * cycle + fixed
     streaming = schedule.streamed / rate
@@ -110,9 +131,9 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     waiting = (total(schedule.awaited) + schedule.exposed) / rate
     sending = schedule.remote / chip.ici_bytes_per_second
 
-    busy = by_bound(schedule.weights @ schedule.runs @ schedule.cycles * cycle / schedule.cores)
+    busy = by_bound(schedule.weights @ schedule.runs @ by_unit * cycle / schedule.cores)
     overhead = busy.get("grid overhead", 0) + latency + total(fixed + in_flight - np.maximum(compute, streaming))
     busy |= {"HBM": total(streaming) + waiting, "interconnect": sending, "grid overhead": overhead}
-    shares = (schedule.cycles / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
+    shares = (by_unit / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
     seconds = max(total(in_flight), sending) + waiting + latency
     return Timing(seconds, {bound: time for bound, time in busy.items() if time}, shares * cycle / schedule.cores)

@@ -5,18 +5,19 @@ import math
 from jaxlib.mlir import ir
 
 from smalti.cost.records import Buffer, KernelCost
-from smalti.framework import walk, warning
+from smalti.framework import warning
 from smalti.targets import Target
 from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.profile import Profile
 from smalti_passes.kernel_cost.shapes import buffer_bytes, memory_space
-from smalti_passes.kernel_cost.spills import FREE_REGISTERS, Pressure
+from smalti_passes.kernel_cost.spills import FREE_REGISTERS
 
 WARNING_SHARE = 0.9
 RUN_AHEAD = 0.9
-"""The share of `Pressure.ahead` that libtpu takes, by `benchmarks/vmem.py`."""
+"""The share of `Pressure.ahead` that is taken to be held. `benchmarks/vmem.py` checks it, given libtpu."""
 
 
-def vmem_buffers(kernel: Kernel, grid: tuple[int, ...], pressures: list[Pressure], chip: Target) -> tuple[Buffer, ...]:
+def vmem_buffers(kernel: Kernel, profile: Profile, chip: Target) -> tuple[Buffer, ...]:
     def buffer(name: str, kind: str, value: ir.Value, copies: int = 1) -> list[Buffer]:
         memref = value.type
         if not isinstance(memref, ir.MemRefType) or memory_space(memref) != "vmem":
@@ -27,13 +28,13 @@ def vmem_buffers(kernel: Kernel, grid: tuple[int, ...], pressures: list[Pressure
     buffers = []
     for window in kernel.windows:
         kind = "output" if window.is_output else "input"
-        copies = 1 if window.synchronous or window.index_map is None or math.prod(grid) == 1 else 2
+        copies = 1 if window.synchronous or window.index_map is None or math.prod(profile.grid) == 1 else 2
         buffers += buffer(f"{kind} {window.position}", kind, window.argument, copies)
     for number, argument in enumerate(kernel.scratch):
         buffers += buffer(f"scratch {number}", "scratch", argument)
-    for number, op in enumerate(op for op in walk(kernel.function) if op.name == "memref.alloca"):
+    for number, op in enumerate(node.op for block in profile.nodes for node in block if node.name == "memref.alloca"):
         buffers += buffer(f"scoped {number}", "scratch", op.results[0])
-    held = max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in pressures)
+    held = max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in profile.pressures)
     if (spilled := round(held - FREE_REGISTERS)) > 0:
         buffers.append(Buffer(name="spills", kind="spill", bytes=spilled * chip.vreg_bytes))
     return tuple(buffers)

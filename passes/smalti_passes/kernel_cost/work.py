@@ -3,14 +3,15 @@
 Without layouts every vector is taken to be in the native one. In that, an op that is already lowered is one vreg.
 """
 
+import itertools
 from collections.abc import Mapping
 
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
 from smalti_passes.kernel_cost.counts import ALIASES, LOADS, PRODUCTS, REDUCTIONS, STORES
-from smalti_passes.kernel_cost.matrix import matrix_work
-from smalti_passes.kernel_cost.nodes import Body, by_signature
+from smalti_passes.kernel_cost.matrix import adds_partial_sums, matrix_work
+from smalti_passes.kernel_cost.nodes import Body, Node, by_signature
 from smalti_passes.kernel_cost.shapes import VIEWS, shape_of, vregs, vregs_of
 from smalti_passes.prices import work_of
 
@@ -26,18 +27,24 @@ _PRICED_AS = {
 _ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
 
 
-def body_work(body: Body, chip: Target, chosen: Mapping[ir.Operation, Mapping[str, int]]) -> list[list[Work]]:
-    """For each op of each block. `chosen` has the work of the ops that have layouts."""
+def body_work(body: Body, chip: Target, chosen: Mapping[ir.Operation, Mapping[str, int]] | None) -> list[list[Work]]:
+    """For each op of each block. `chosen` has the work of the ops on vectors, if they have layouts."""
     native = by_signature(lambda op: _add(_native(op, chip)))
 
-    def work(op: ir.Operation, name: str, default: Work) -> Work:
-        if op not in chosen or default == (("scalar", 1),):
-            return default
-        return _add([(chosen[op], 1), (dict(default), name in PRODUCTS)])
+    nodes = list(itertools.chain(*body.blocks))
+    used = {value for node in nodes for value in node.operands}
+    sums = {node.results[0] for node in nodes if node.name in PRODUCTS}
 
-    if not chosen:
-        return [list(map(native, block)) for block in body.blocks]
-    return [[work(node.op, node.name, native(node)) for node in block] for block in body.blocks]
+    def work(node: Node) -> Work:
+        if chosen is not None and (node.operands or node.results or node.op in chosen):
+            return tuple(chosen.get(node.op, {}).items())
+        if node.results and used.isdisjoint(node.results):  # Pallas loads whatever it overwrites.
+            return ()
+        if node.name in PRODUCTS and node.operands[-1] in sums and not adds_partial_sums(chip):
+            return *native(node), ("vector", body.vregs[node.results[0]])
+        return native(node)
+
+    return [list(map(work, block)) for block in body.blocks]
 
 
 def _add(terms: list[tuple[Mapping[str, int], int]]) -> Work:
