@@ -1,7 +1,10 @@
 """jaxlib's dialects, loaded from its extension modules: the public wrappers cost as much again to import."""
 
 from jaxlib.mlir import ir
-from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _sdy, _stablehlo, _tpu_ext
+from jaxlib.mlir._mlir_libs import _chlo, _jax_mlir_ext, _mlir, _mlirHlo, _stablehlo, _tpu_ext
+
+# In 0.12 this extension imports its wrapper, which would be left without its classes if the extension came first.
+from jaxlib.mlir.dialects import sdy
 
 deserialize_stablehlo = _stablehlo.deserialize_portable_artifact
 
@@ -21,6 +24,6 @@ def load_dialects(context: ir.Context) -> None:
     _jax_mlir_ext.register_dialects(upstream)
     context.append_dialect_registry(upstream)
     context.load_all_available_dialects()
-    for extension in (_tpu_ext, _stablehlo, _chlo, _sdy):
+    for extension in (_tpu_ext, _stablehlo, _chlo, sdy):
         extension.register_dialect(context)
     _mlirHlo.register_mhlo_dialect(context)
