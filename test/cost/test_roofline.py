@@ -54,8 +54,9 @@ def add_rows(x, rows, updates):
 
 UNARY = """abs acos asin atan cbrt ceil cos cosh exp expm1 floor is_finite log log1p neg round rsqrt sign sin sinh sqrt
 square tan digamma erf erf_inv erfc lgamma bessel_i1e logistic bessel_i0e"""
+BINARY = "add", "sub", "mul", "div", "rem", "gt", "le", "eq", "min", "max"
 AGREEING = {name: (getattr(lax, name), (X,)) for name in UNARY.split()}
-AGREEING |= {name: (getattr(lax, name), (X, X)) for name in ["add", "sub", "mul", "div", "rem", "gt", "le", "eq", "min", "max"]}
+AGREEING |= {name: (getattr(lax, name), (X, X)) for name in BINARY}
 AGREEING |= {
     "chain": (lambda x, y: jnp.sin(x) * y + jnp.cos(y), (X, X)),
     "scalar": (lambda x: x * 2, (X,)),

@@ -1,7 +1,10 @@
 """`cost-annotate`: counts, time and memory of a StableHLO program or a Mosaic kernel, written on its ops."""
 
+import contextlib
 import dataclasses
 import functools
+import gc
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
@@ -73,7 +76,8 @@ class CostAnnotate(TargetPass):
         from smalti_passes.cost.program import estimate_program
 
         machine = self._machine(self.tpu or self.target)
-        return estimate_program(module, machine, findings, self.entry, self.only, self.annotate_ops, self.layouts)
+        with _without_collection():
+            return estimate_program(module, machine, findings, self.entry, self.only, self.annotate_ops, self.layouts)
 
     def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
         function = kernel_function(module)
@@ -88,6 +92,18 @@ class CostAnnotate(TargetPass):
         findings.kernel(function.location, cost)
         details = {"name": cost.name, "target": cost.target, "kernels": (cost,), "lines": cost.lines}
         return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """A program's graph is many objects that all live to the end, and Python would scan them again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _is_mosaic(module: ir.Operation) -> bool:

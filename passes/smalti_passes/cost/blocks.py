@@ -28,18 +28,16 @@ class Blocks:
 
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self._counts: dict[Node, Counts] = {}
+        self.counts = functools.cache(self._counts)
         self._by_op: dict[tuple[ir.Operation, int], Counts] = {}
         self.fused = functools.cache(lambda block: fusion.schedule(block, self.counts))
         self.unfused = functools.cache(lambda block: unfused.schedule(block, self.counts))
         self.cost = functools.cache(self._cost)
 
-    def counts(self, node: Node) -> Counts:
-        if (counts := self._counts.get(node)) is None:
-            key = node.op, id(node.site.mesh)
-            if (counts := self._by_op.get(key)) is None:
-                counts = self._by_op[key] = count(node)
-            self._counts[node] = counts
+    def _counts(self, node: Node) -> Counts:
+        key = node.op, id(node.site.mesh)
+        if (counts := self._by_op.get(key)) is None:
+            counts = self._by_op[key] = count(node)
         return counts
 
     def is_kernel(self, node: Node) -> bool:

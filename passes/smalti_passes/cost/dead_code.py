@@ -3,6 +3,7 @@
 from smalti_passes.cost.graph import BRANCHES, WHILE, Block, Node, Value
 
 _TRANSFERS = ("stablehlo.send", "stablehlo.recv", "stablehlo.infeed", "stablehlo.outfeed", "func.call")
+_BARRIER = "stablehlo.optimization_barrier"
 _PURE_DIALECTS = ("stablehlo.", "chlo.", "sdy.", "arith.")
 
 
@@ -47,12 +48,16 @@ def _always_needed(node: Node) -> list[Value]:
         return [*node.regions[0].results]
     if node.name in BRANCHES:
         return [*node.operands]
+    if node.name == _BARRIER:
+        return []
     return [*node.operands, *(result for region in node.regions for result in region.results)]
 
 
 def _needed_for(node: Node, index: int) -> list[Value]:
     if node.name == WHILE:
         return [node.operands[index], node.results[index], node.regions[1].results[index]]
+    if node.name == _BARRIER:
+        return [node.operands[index]]
     return [region.results[index] for region in node.regions] if node.name in BRANCHES else []
 
 
@@ -61,7 +66,7 @@ def _sweep(block: Block, nodes: set[Node], values: set[Value]) -> None:
     for node in block.nodes:
         for region in node.regions:
             _sweep(region, nodes, values)
-        if node.steers:
+        if node.steers or node.name == _BARRIER:
             _keep_results(node, [result.index for result in node.results if result in values])
 
 
@@ -69,9 +74,10 @@ def _keep_results(node: Node, kept: list[int]) -> None:
     node.results = [node.results[index] for index in kept]
     for region in node.regions[node.name == WHILE :]:
         region.results = [region.results[index] for index in kept]
-    if node.name == WHILE:
+    if node.name not in BRANCHES:
         node.operands = [node.operands[index] for index in kept]
+    if node.name == WHILE:
         node.regions[0].arguments = node.regions[1].arguments = [node.regions[1].arguments[index] for index in kept]
-    for values in (node.results, node.regions[0].arguments):
+    for values in (node.results, *(region.arguments for region in node.regions)):
         for index, value in enumerate(values):
             value.index = index

@@ -39,11 +39,11 @@ class Value:
     """The mesh axes over which the partitioner splits it. Inside a shard_map `type` is one device's already."""
     node: "Node | None" = None
     index: int = 0
+    bytes: int = dataclasses.field(init=False)
+    """On one device."""
 
-    @property
-    def bytes(self) -> int:
-        """On one device."""
-        return -(-self.type.bytes // ways(self.axes)) if self.axes else self.type.bytes
+    def __post_init__(self) -> None:
+        self.bytes = -(-self.type.bytes // ways(self.axes))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -127,6 +127,7 @@ class Site:
     """That of the enclosing shard_map, or of a collective of Shardy's."""
 
 
+@functools.lru_cache(maxsize=1024)
 def ways(axes: Axes) -> int:
     return math.prod(size for _, size in axes)
 
@@ -155,6 +156,7 @@ class Graph:
         self._meshes = meshes
         self._focus_name = focus and re.compile(rf"{re.escape(focus)}(_\d+)*")  # Copies of a function are numbered.
         self._types: dict[ir.Type, Tensor] = {}
+        self._facts: dict[ir.Operation, tuple[str, list[tuple[Tensor, Axes]]]] = {}
         self._axes = functools.cache(functools.partial(sharding.split_axes, meshes=meshes))
         self.focus: Block | None = None
         body = function.regions[0].blocks[0]
@@ -163,13 +165,16 @@ class Graph:
         self.main = self._block(body, arguments, {}, Site())
 
     def _value(self, value: ir.Value, depth: int, axes: Axes = frozenset()) -> Value:
+        return Value(self._type(value), depth, axes)
+
+    def _type(self, value: ir.Value) -> Tensor:
         kind = value.type
         if kind not in self._types:
             try:
                 self._types[kind] = Tensor.of(kind)
             except ValueError as error:
                 raise PassError(value, str(error)) from None
-        return Value(self._types[kind], depth, axes)
+        return self._types[kind]
 
     def _block(self, source: ir.Block, arguments: Sequence[Value], names: dict[ir.Value, Value], site: Site) -> Block:
         block = Block(arguments)
@@ -204,15 +209,19 @@ class Graph:
             return operands
         if name == "sdy.manual_computation":
             return self._add_manual(op, operands, names, site, nodes)
-        axes = [self._axes(each) for each in sharding.result_shardings(op)]
-        results = [self._value(result, site.depth, split) for result, split in zip(op.results, axes, strict=True)]
+        if op not in self._facts:
+            axes = map(self._axes, sharding.result_shardings(op))
+            self._facts[op] = rule_name(op), list(zip((self._type(r) for r in op.results), axes, strict=True))
+        rule, kinds = self._facts[op]
+        results = [Value(kind, site.depth, split) for kind, split in kinds]
         if name == WHILE:
             return self._add_loop(op, operands, results, names, site, nodes)
-        if "out_sharding" in op.attributes and name.startswith("sdy."):
+        if name.startswith("sdy.") and "out_sharding" in op.attributes:
             site = dataclasses.replace(site, mesh=sharding.mesh_of([op.attributes["out_sharding"]], self._meshes))
-        node = _append(nodes, Node(op, rule_name(op), operands, site), results)
-        blocks = [block for region in op.regions for block in region.blocks]
-        node.regions = [self._block(b, [self._value(a, site.depth) for a in b.arguments], names, site) for b in blocks]
+        node = _append(nodes, Node(op, rule, operands, site), results)
+        if len(op.regions):
+            blocks = [(b, [self._value(a, site.depth) for a in b.arguments]) for r in op.regions for b in r.blocks]
+            node.regions = [self._block(block, arguments, names, site) for block, arguments in blocks]
         return results
 
     def _callee(self, call: ir.Operation, site: Site) -> ir.Block | None:

@@ -152,12 +152,7 @@ def _identity(node: Node, *operands: Array) -> list[Array]:
     return list(operands)
 
 
-@MEANINGS.register(TO_LOCAL)
-def _first_shard(node: Node, x: Array) -> Array:
-    return x[tuple(slice(size) for size in _shape(node))]
-
-
-@MEANINGS.register(TO_GLOBAL)
+@MEANINGS.register(TO_LOCAL, TO_GLOBAL)
 def _replicated(node: Node, x: Array) -> Array:
     if x.shape != _shape(node):
         raise NoValue

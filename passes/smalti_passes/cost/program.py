@@ -22,7 +22,7 @@ from smalti_passes.cost.machines import Machine
 from smalti_passes.cost.meanings import NoValue, read_dense
 from smalti_passes.cost.memory import peak_bytes
 from smalti_passes.cost.runs import Call, Runs, Tally
-from smalti_passes.cost.values import FLOATS, INTEGERS, Known, Scope
+from smalti_passes.cost.values import FLOATS, INTEGERS, Known
 from smalti_passes.kernel_cost import warn_about_vmem
 
 _DONATED = "jax.buffer_donor", "tf.aliasing_output"
@@ -73,7 +73,7 @@ def estimate_program(
     blocks = Blocks(machine)
     runs = Runs(blocks, Kernels(machine.chip, findings, layouts), findings)
     arguments = list(zip(graph.main.arguments, attributes, strict=True))
-    tally = runs.tally(block, Scope(dict(_known_arguments(function, arguments))))
+    tally = runs.tally(block, dict(_known_arguments(function, arguments)), devices)
     terms = list(_terms(tally, blocks))
     _list_unknowns(block, tally, blocks, findings)
     kernels = _kernels(block, tally, findings, module, partitioned)

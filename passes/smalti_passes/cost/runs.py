@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -10,9 +11,9 @@ import numpy as np
 from smalti.cost import Cost, KernelCost, Unknown
 from smalti_passes.cost.blocks import Blocks
 from smalti_passes.cost.findings import Findings, place
-from smalti_passes.cost.graph import WHILE, Block, Node
+from smalti_passes.cost.graph import WHILE, Block, Node, Value
 from smalti_passes.cost.kernels import Kernels
-from smalti_passes.cost.values import DEVICE, FLOATS, INTEGERS, Causes, Loop, Scope, Trips, chosen_branch
+from smalti_passes.cost.values import DEVICE, FLOATS, INTEGERS, Causes, Known, Loop, Scope, Trips, chosen_branch
 
 # How many trips that differ are costed one by one, over a whole nest of loops. A longer loop is sampled.
 _TRIPS, _TRIPS_OF_KERNELS, _FEWEST_TRIPS = 2048, 128, 8
@@ -38,11 +39,14 @@ class Runs:
         self._blocks, self._kernels, self._findings = blocks, kernels, findings
         self._active = functools.cache(self._find_active)
 
-    def tally(self, block: Block, scope: Scope) -> Tally:
+    def tally(self, block: Block, given: Mapping[Value, Known], devices: int) -> Tally:
         """Kernels that are never reached are listed too, since they are compiled."""
-        tally = Tally()
-        if self._block(block, scope, tally, _TRIPS) & DEVICE:
-            self._findings.note("the work differs between devices, and is counted for the first")
+        tally, last = Tally(), Tally()
+        if self._block(block, Scope(given), tally, _TRIPS) & DEVICE and devices > 1:
+            self._block(block, Scope(given, device=devices - 1), last, _TRIPS)
+            which = "last" if self._price(last) > self._price(tally) else "first"
+            self._findings.note(f"devices may differ in their work; of the first and the last, the {which} is counted")
+            tally = last if which == "last" else tally
         reached = {key.node for key in tally if isinstance(key, Call)}
         for node in block.walk():
             if node.name == "tpu_custom_call" and node not in reached and self._blocks.is_kernel(node):

@@ -1,6 +1,5 @@
 """Meshes, and how Shardy splits each value over them."""
 
-import contextlib
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
@@ -15,10 +14,11 @@ Mesh: TypeAlias = Mapping[str, int]
 Axes: TypeAlias = frozenset[tuple[str, int]]
 
 _ORIGIN = "smalti.origin"
+_PROPAGATE = "sdy-propagation-pipeline"
 # The last step makes a reduce-scatter of an all-reduce that is then sliced.
-_ADD_COLLECTIVES = """builtin.module(func.func(
+_ADD_COLLECTIVES = """func.func(
     sdy-insert-explicit-reshards{enable-full-version=true}, sdy-reshard-to-collectives,
-    canonicalize{enable-patterns=sdy-collective region-simplify=disabled}))"""
+    canonicalize{enable-patterns=sdy-collective region-simplify=disabled})"""
 _AXIS = re.compile(r'"([^"]*)"(?::\(\d+\)(\d+))?')
 
 
@@ -36,26 +36,33 @@ class Partitioned:
 
     def __init__(self, module: ir.Operation) -> None:
         self._originals = list(walk(module))
-        self._by_location = {op.location: op for op in self._originals if op.results}
-        self.module = module.clone(ip=False).operation
-        number = ir.IntegerType.get_signless(64)
-        for index, op in enumerate(walk(self.module)):
-            op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
         try:
-            PassManager.parse("builtin.module(sdy-propagation-pipeline)").run(self.module)
-        except ir.MLIRError as error:
-            raise PassError(module, f"Shardy cannot propagate the program's shardings: {error}") from None
-        self.has_collectives = False
-        with contextlib.suppress(ir.MLIRError):
-            copy = self.module.clone(ip=False).operation
-            PassManager.parse(_ADD_COLLECTIVES).run(copy)
-            self.module, self.has_collectives = copy, True
+            self.module, self.has_collectives = _run_on_copy(module, _PROPAGATE, _ADD_COLLECTIVES), True
+        except ir.MLIRError:
+            try:
+                self.module, self.has_collectives = _run_on_copy(module, _PROPAGATE), False
+            except ir.MLIRError as error:
+                raise PassError(module, f"Shardy cannot propagate the program's shardings: {error}") from None
 
     def original(self, op: ir.Operation) -> ir.Operation | None:
-        """A collective that Shardy added has the location of the op that needs it."""
-        if _ORIGIN in op.attributes:
-            return self._originals[op.attributes[_ORIGIN].value]
-        return self._by_location.get(op.location)
+        """An op that Shardy added belongs to the op whose partial sums it adds up, or else to one that it feeds."""
+        backwards = op.name in ("sdy.all_reduce", "sdy.reduce_scatter")
+        while _ORIGIN not in op.attributes:
+            near = [op.operands[0].owner] if backwards else [use.owner for each in op.results for use in each.uses]
+            if not near or isinstance(near[0], ir.Block):
+                return None
+            op = near[0].operation
+        return self._originals[op.attributes[_ORIGIN].value]
+
+
+def _run_on_copy(module: ir.Operation, *passes: str) -> ir.Operation:
+    copy, number = module.clone(ip=False).operation, ir.IntegerType.get_signless(64)
+    for index, op in enumerate(walk(copy)):
+        op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
+    manager = PassManager.parse(f"builtin.module({', '.join(passes)})")
+    manager.enable_verifier(False)  # It would take twice as long as the passes.
+    manager.run(copy)
+    return copy
 
 
 def listed_shardings(attribute: ir.Attribute) -> list[ir.Attribute]:

@@ -38,12 +38,20 @@ class Trips(NamedTuple):
 
 
 class Scope:
-    """The whole program, or one trip of a loop. In a scope with no `trip`, nothing that the loop carries is known."""
+    """The whole program, or one trip of a loop. In a scope with no `trip`, nothing that the loop carries is known.
+
+    `device` is the number of the device whose values these are, which must be the first or the last.
+    """
 
     def __init__(
-        self, given: Mapping[Value, Known] | None = None, loop: "Loop | None" = None, trip: int | None = None
+        self,
+        given: Mapping[Value, Known] | None = None,
+        loop: "Loop | None" = None,
+        trip: int | None = None,
+        device: int = 0,
     ) -> None:
         self._loop, self._trip = loop, trip
+        self._device: int = loop.scope._device if loop else device
         self._chain: tuple[Scope, ...] = (*loop.scope._chain, self) if loop else (self,)
         self._values: dict[Value, Known | None] = dict(given or {})
         self._loops: dict[Node, Loop] = {}
@@ -67,6 +75,12 @@ class Scope:
                 home._values[value] = loop.carried(value.index, trip) if loop and trip is not None else None
             elif value.node.steers:
                 home._values[value] = home._control_flow(value.node, value.index)
+            elif value.node.name in IDENTITIES:  # A barrier passes each operand on, whatever the others are.
+                source = value.node.operands[value.index]
+                if source in (values := self._home(source)._values):
+                    home._values[value] = values[source]
+                else:
+                    pending.append(source)
             elif missing := home._evaluate(value.node):
                 pending.append(missing)
         return self._home(wanted)._values[wanted]
@@ -87,12 +101,22 @@ class Scope:
             operands.append(known)
         else:
             causes = functools.reduce(int.__or__, (known.causes for known in operands), 0)
-            if node.name == TO_LOCAL and node.operands[0].type != node.results[0].type:
-                causes |= DEVICE
+            arrays = [known.array for known in operands]
             with contextlib.suppress(NoValue):
-                results = [Known(array, causes) for array in evaluate(node, [known.array for known in operands])]
+                if (own := self._on_this_device(node, arrays)) is not None:
+                    results = [Known(own, causes | DEVICE)]
+                else:
+                    results = [Known(array, causes) for array in evaluate(node, arrays)]
         self._values.update(zip(node.results, results, strict=True))
         return None
+
+    def _on_this_device(self, node: Node, operands: list[np.ndarray]) -> np.ndarray | None:
+        """The result, if it is the device's number or its shard of an array."""
+        if node.name in ("stablehlo.partition_id", "stablehlo.replica_id"):
+            return np.array(self._device, np.uint32)
+        if node.name != TO_LOCAL or operands[0].shape == (shape := node.results[0].type.shape):
+            return None
+        return operands[0][tuple(slice(-size, None) if self._device else slice(size) for size in shape)]
 
     def _control_flow(self, node: Node, index: int) -> Known | None:
         if node.name == WHILE:

@@ -201,6 +201,11 @@ class Estimate(Cost):
         """The most VMEM that any one kernel needs."""
         return max((kernel.vmem_bytes for kernel in self.kernels), default=0)
 
+    def __str__(self) -> str:
+        from smalti.cost.summary import summarize
+
+        return summarize(self)
+
     def _repr_html_(self) -> str:
         from smalti.report.page import render_cost
 

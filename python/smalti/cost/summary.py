@@ -1,0 +1,41 @@
+"""What `print` shows of an estimate."""
+
+from collections.abc import Iterator
+
+from smalti.cost.records import Estimate
+from smalti.framework.locations import printable
+from smalti.report import wording
+from smalti.report.wording import duration, percent, place, plural, quantity, ratio, size
+
+_DEAREST = 5
+
+
+def summarize(estimate: Estimate) -> str:
+    rows = list(_rows(estimate))
+    width = max(len(label) for label, _ in rows)
+    lines = (f"  {label:{width}}  {text}" for label, text in rows)
+    return "\n".join(printable(line) for line in (f"{estimate.name} on {estimate.target}", *lines))
+
+
+def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
+    def share(seconds: float) -> str:
+        return f"{percent(ratio(seconds, whole.seconds)):>5}"
+
+    busy = sorted(((seconds, unit) for unit, seconds in whole.unit_seconds.items() if seconds), reverse=True)
+    yield "time", f"{duration(whole.seconds)}, bound by {whole.bound or 'nothing'}"
+    yield "busy", ", ".join(f"{unit} {duration(seconds)}" for seconds, unit in busy[:3]) or "nothing"
+    yield "flops", f"{quantity(whole.flops)}, of which matmul {quantity(whole.matmul_flops)}"
+    yield "transcendentals", quantity(whole.transcendentals)
+    yield "HBM", f"{size(whole.bytes_accessed)} moved, {size(whole.peak_hbm_bytes)} at the peak"
+    if sent := [f"{axis} {size(count)}" for axis, count in whole.ici_bytes.items() if count]:
+        yield "interconnect", ", ".join(sent)
+    kernels = sorted(whole.kernels, key=lambda kernel: -kernel.seconds * kernel.calls)
+    for number, kernel in enumerate(kernels[:_DEAREST]):
+        facts = f"{kernel.name}: {plural(kernel.calls, 'call')}, VMEM {wording.vmem(kernel)}"
+        yield "" if number else "kernels", f"{share(kernel.seconds * kernel.calls)}  {facts}"
+    if len(kernels) > _DEAREST:
+        yield "", f"and {len(kernels) - _DEAREST} more"
+    for number, line in enumerate(line for line in whole.lines[:_DEAREST] if line.seconds):
+        yield "" if number else "dearest lines", f"{share(line.seconds)}  {place(line.file, line.line)} ({line.bound})"
+    for number, caveat in enumerate(wording.caveats(whole)):
+        yield "" if number else "assumptions", caveat
