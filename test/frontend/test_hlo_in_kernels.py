@@ -8,16 +8,17 @@ import pytest
 from jax import lax
 
 import smalti
-from smalti.framework import Pipeline, parse_module
+from smalti.framework import parse_module
 from workloads.case import Case, data
 
 f32, bf16, i32, u32, i8, u8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.uint32, jnp.int8, jnp.uint8
+EVEN = lax.RoundingMethod.TO_NEAREST_EVEN
 
 # Each has an input type, and gives a matrix.
 FUNCTIONS = {
     "softmax": (f32, jax.nn.softmax),
     "activations": (f32, lambda x: jax.nn.sigmoid(x) + jnp.tanh(x) * jnp.sign(x) - lax.clamp(-1.0, -x, 2.0)),
-    "rounding": (f32, lambda x: jnp.floor(x / 3) + jnp.round(x / 2) + lax.round(x / 2) * jnp.isfinite(1 / x)),
+    "rounding": (f32, lambda x: jnp.floor(x / 3) + lax.round(x / 2, EVEN) + lax.round(x / 2) * jnp.isfinite(1 / x)),
     "signed": (i32, lambda x: lax.div(x, 3) * lax.rem(x, 5) + (~x >> 1) + (abs(x) << 2)),
     "unsigned": (u32, lambda x: lax.div(x, u32(3)) + (x >> 3) + jnp.maximum(x, 5) + (x > 5)),
     "casts": (i8, lambda x: x.astype(u8).astype(f32) + x.astype(bf16) + x.astype(bool)),
@@ -36,7 +37,6 @@ FUNCTIONS = {
 def kernel_around(fn, x):
     """A kernel that loads `x`, applies the StableHLO of `fn` and stores the result."""
     program = parse_module(jax.jit(fn).lower(x).as_text())
-    Pipeline.parse("inline").run(program)
     block = program.body.operations[0].entry_block
     *body, returned = block
     result = returned.operands[0]

@@ -10,7 +10,7 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 import smalti
-from smalti.compat.custom_call import is_lowered, kernel_calls, read_kernel
+from smalti.compat.custom_call import is_lowered, read_kernels
 from smalti.framework import CompileError, Pass, PassError, Pipeline, walk
 
 X = jax.ShapeDtypeStruct((32, 256), jnp.float32)
@@ -25,8 +25,7 @@ def exponential(name="exponential", dtype=jnp.float32, **options):
 
 def sent_to_xla(fn, x=X):
     """The kernels in what JAX hands to XLA for a TPU."""
-    module = fn.trace(x).lower(lowering_platforms=("tpu",)).compiler_ir()
-    return [read_kernel(call) for call in kernel_calls(module)]
+    return read_kernels(fn.trace(x).lower(lowering_platforms=("tpu",)).compiler_ir())
 
 
 def is_ours(fn):

@@ -1,4 +1,5 @@
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.compat import versions
-from smalti.compat.custom_call import kernel_calls, read_kernel
+from smalti.compat.custom_call import read_kernels
 from smalti.framework import source_line, walk
 
 X = jax.ShapeDtypeStruct((8, 128), jnp.float32)
@@ -31,7 +32,7 @@ def test_kernels_come_in_order_with_their_source_lines():
 
 def test_source_lines_are_read_back_from_jaxs_own_lowering():
     module = jax.jit(scale).trace(X).lower(lowering_platforms=("tpu",)).compiler_ir()
-    (kernel,) = map(read_kernel, kernel_calls(module))
+    (kernel,) = read_kernels(module)
     (product,) = (op for op in walk(kernel.module) if op.name == "arith.mulf")
     assert source_line(product.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
 
@@ -42,6 +43,12 @@ def test_the_modules_are_the_callers_own():
     text = str(first.module)
     first.module.body.operations[0].erase()
     assert str(smalti.lower(fn, X).module) == text
+
+
+def test_a_kernel_outlives_the_result_that_it_came_in():
+    (kernel,) = smalti.lower(scale, X).kernels
+    gc.collect()
+    assert kernel.call.parent.verify()
 
 
 def test_static_and_keyword_arguments():

@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.compat.custom_call import is_lowered, kernel_calls, read_kernel
+from smalti.compat.custom_call import is_lowered, read_kernels
 from smalti.framework import CompileError, Pipeline, parse_module
 from workloads import libtpu
 from workloads.case import Case, data
@@ -54,8 +54,8 @@ CASES = {
 
 
 def sent_to_xla(fn):
-    (call,) = kernel_calls(fn.trace(X).lower(lowering_platforms=("tpu",)).compiler_ir())
-    return read_kernel(call)
+    (kernel,) = read_kernels(fn.trace(X).lower(lowering_platforms=("tpu",)).compiler_ir())
+    return kernel
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -24,6 +24,7 @@ __all__ = [
     "is_sparse_core",
     "kernel_calls",
     "read_kernel",
+    "read_kernels",
     "serialize",
     "write_kernel",
 ]
@@ -43,6 +44,8 @@ class Kernel:
     call: ir.Operation = dataclasses.field(repr=False)
     version: int | None = None
     """The `mosaic-serde` version in which the module was stored, if it was serialised."""
+    owner: ir.Module | None = dataclasses.field(default=None, repr=False)
+    """The module that holds `call`. An op does not keep its module alive, and to use one that was freed crashes."""
 
     @property
     def vmem_limit_bytes(self) -> int | None:
@@ -99,6 +102,11 @@ def read_kernel(call: ir.Operation) -> Kernel:
         if key in op.attributes
     )
     return Kernel(next((ir.StringAttr(name).value for name in names), "kernel"), module, config, call, version)
+
+
+def read_kernels(module: ir.Module) -> list[Kernel]:
+    """Each of the module's kernels, in order. They may outlive the caller's reference to it."""
+    return [dataclasses.replace(read_kernel(call), owner=module) for call in kernel_calls(module)]
 
 
 def write_kernel(kernel: Kernel) -> None:

@@ -55,7 +55,7 @@ class KernelCall:
     operands: Sequence[ir.Value]
     """Dynamic grid bounds, scalar prefetch, inputs."""
     module: ir.Module
-    """Not serialised, and in a context of its own."""
+    """Not serialised, and in a context of its own if the interceptor changes kernels."""
     config: Any
     """JAX's `CustomCallBackendConfig`: the compiler parameters."""
     params: dict[str, Any]
@@ -114,6 +114,8 @@ class Interceptor:
 
     everywhere: ClassVar[bool] = False
     """Also take kernels that are lowered for a CPU or GPU, or that ask for one of JAX's interpreters."""
+    changes_kernels: ClassVar[bool] = True
+    """If not, a kernel need not be copied out of JAX's context."""
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         raise NotImplementedError
@@ -217,7 +219,8 @@ def _take_pallas_kernel(
         "input_output_aliases": input_output_aliases,
         "metadata": metadata,
     }
-    return active.lower_kernel(KernelCall(ctx, operands, copy_module(module, new_context()), config, params))
+    module = copy_module(module, new_context()) if active.changes_kernels else module
+    return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
 
 
 class _OurConfig(tpu_custom_call.CustomCallBackendConfig):

@@ -9,7 +9,7 @@ from jaxlib.mlir import ir
 
 import smalti.compat.callbacks
 import smalti.frontend.gaps  # noqa: F401
-from smalti.compat.custom_call import Kernel, copy_module, kernel_calls, read_kernel
+from smalti.compat.custom_call import Kernel, copy_module, read_kernels
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
@@ -30,6 +30,7 @@ class Lowered:
 @dataclasses.dataclass(frozen=True)
 class _Reader(Interceptor):
     everywhere = True
+    changes_kernels = False
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         return call.emit(for_reading=True)
@@ -49,4 +50,4 @@ def lower(fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_
     with lowering_for(target):
         cached = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",)).compiler_ir()
     module = copy_module(cached)
-    return Lowered(module, [read_kernel(call) for call in kernel_calls(module)], get_target(target))
+    return Lowered(module, read_kernels(module), get_target(target))
