@@ -9,7 +9,10 @@ import jax.numpy as jnp
 import pytest
 
 import smalti
+from smalti.cost import LineCost
 from smalti.report import report
+from smalti.report.listing import listing
+from smalti.report.lowering import Lowering
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 SOURCE = f'''
@@ -70,6 +73,14 @@ def test_the_page_is_whole_and_runs_nothing(result):
     html = result.to_html()
     assert not re.search(r"<script|<img|<b>&|url\(|@import|https?:", html)
     assert set(re.findall(r'href="#([^"]+)', html)) <= set(re.findall(r'id="([^"]+)', html))
+
+
+def test_every_cost_has_a_row_even_without_a_line(result):
+    (kernel,) = result.estimates[0].kernels
+    lines = [*kernel.lines, LineCost(file="", line=0, ops=("arith.addi",), seconds=1e-9)]
+    rows = [row for _, rows in listing(lines, (), Lowering()) for row in rows]
+    assert sorted(id(row.cost) for row in rows if row.cost) == sorted(map(id, lines))
+    assert sum(not line.file for line in lines) >= 2
 
 
 def test_a_notebook_shows_reports_estimates_and_rankings(result, program):

@@ -40,7 +40,7 @@ def listing(
     marked = [*costs, *((each.file, each.line) for each in (*lowering.remarks, *lowering.values))]
     for file in dict.fromkeys(file for file, _ in marked):
         source = source_text(file)
-        numbers = _with_context(sorted({line for name, line in marked if name == file}), len(source))
+        numbers = _with_context(sorted({line for name, line in marked if name == file}), source)
         tokens = _tokens(source[: numbers[-1]], os.path.splitext(file)[1] != ".mlir")
         rows = {
             number: Row(
@@ -58,15 +58,20 @@ def listing(
             rows[remark.line].remarks.append(remark)
         for value in (each for each in lowering.values if each.file == file):
             rows[value.line].values.append(value)
-        yield file, list(rows.values())
+        # Several costs may have no line: the grid's, and that of ops without a location.
+        others = [line for line in lines if line.file == file and line is not costs[file, line.line]]
+        yield file, [*(Row(line.line, [], False, line, None, [], []) for line in others), *rows.values()]
 
 
-def _with_context(numbers: list[int], length: int) -> list[int]:
-    shown = set(numbers)
+def _with_context(numbers: list[int], source: list[str]) -> list[int]:
+    """Adds the lines around these, and those that fill a short gap. No stretch starts or ends with a blank line."""
+    shown, length = set(numbers), len(source)
     for number, following in zip(numbers, [*numbers[1:], None], strict=True):
         near = following is not None and following - number <= _LONGEST_GAP + 2 * _CONTEXT
         last = following if following is not None and near else number + _CONTEXT
-        shown.update(range(max(number - _CONTEXT, 1), min(last, length) + 1) if 0 < number <= length else ())
+        around = range(max(number - _CONTEXT, 1), min(last, length) + 1) if 0 < number <= length else ()
+        if written := [each for each in around if source[each - 1].strip()]:
+            shown.update(range(written[0], written[-1] + 1))
     return sorted(shown)
 
 

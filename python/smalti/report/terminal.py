@@ -94,7 +94,7 @@ def _verdict(report: Report) -> RenderableType:
 
 
 def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> RenderableType | None:
-    rows = _aligned({target: whole.lines for target, whole in wholes.items()}, lambda line: (line.file, line.line))
+    rows = _aligned({target: whole.lines for target, whole in wholes.items()}, _identity)
     rows.sort(key=lambda row: -max(ratio(line.seconds, wholes[target].seconds) for target, line in row.items()))
     if not rows[:count]:
         return None
@@ -128,7 +128,7 @@ def _kernels(
 
 
 def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType | None:
-    rows = _aligned({target: cost.relayouts for target, cost in kernels.items()}, lambda line: (line.file, line.line))
+    rows = _aligned({target: cost.relayouts for target, cost in kernels.items()}, _identity)
     grid = table(
         *(figure(target if len(kernels) > 1 else "time") for target in kernels), Column("line", overflow="fold")
     )
@@ -179,6 +179,10 @@ def _aligned(items: Mapping[str, Iterable[Item]], key: Callable[[Item], Hashable
             seen[key(item)] += 1
             rows.setdefault((key(item), seen[key(item)]), {})[target] = item
     return list(rows.values())
+
+
+def _identity(line: LineCost) -> Hashable:
+    return (line.file, line.line) if line.file else line.ops
 
 
 def _source(line: LineCost) -> Text:
