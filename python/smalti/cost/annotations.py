@@ -23,6 +23,7 @@ from typing import Any, TypeVar
 from jaxlib.mlir import ir
 
 from smalti.cost.records import Cost, Estimate, KernelCost
+from smalti.cost.rules import checked
 
 VERSION = 1
 OP_COST = "smalti.cost"
@@ -59,7 +60,7 @@ def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
         given = ir.DictAttr(op.attributes[GIVEN_COST])
         if strange := [given[i].name for i in range(len(given)) if given[i].name not in _field_types(Cost)]:
             raise ValueError(f"it has no field {strange[0]}")
-        return typing.cast(Cost, _decode(given, Cost))
+        return checked(_decode(given, Cost))
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{GIVEN_COST} must be a dictionary such as {{flops = 8, bytes_accessed = 4}}: {error}"

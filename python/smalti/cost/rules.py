@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import numbers
 import re
 from collections.abc import Callable
 from typing import Any, Self, TypeAlias
@@ -80,7 +81,16 @@ def apply_rule(rule: Any, op: OpInfo) -> Cost:
     """The cost that a user gave for `op`, as a record or as a function that returns one."""
     given = rule(op) if callable(rule) else rule
     if isinstance(given, Cost):
-        return Cost.of(given)
+        return checked(Cost.of(given))
     if not hasattr(given, "bytes_accessed"):
         raise TypeError(f"the cost of {op.name!r} must be a smalti.cost.Cost or a pl.CostEstimate, not {given!r}")
-    return Cost(flops=given.flops, transcendentals=given.transcendentals, bytes_accessed=given.bytes_accessed)
+    return checked(Cost(flops=given.flops, transcendentals=given.transcendentals, bytes_accessed=given.bytes_accessed))
+
+
+def checked(cost: Cost) -> Cost:
+    """A user's cost with whole counts, so that 2e9 will do for one."""
+    counts = "flops", "matmul_flops", "transcendentals", "bytes_accessed"
+    for name in (*counts, "seconds"):
+        if not isinstance(figure := getattr(cost, name), numbers.Real) or not 0 <= float(figure) < math.inf:
+            raise ValueError(f"{name} must be a number from 0 up, not {figure!r}")
+    return dataclasses.replace(cost, **{name: round(getattr(cost, name)) for name in counts})
