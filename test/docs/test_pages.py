@@ -5,7 +5,7 @@ A fenced block's language says what happens to it:
     python                  runs, in one namespace for the page
     text, after python      must be in what that block printed
     console                 each `$ ` line runs, and the lines under it must be in its output
-    any, with title="name"  is written to that file
+    any, with title="name"  is written to that file; a diff there replaces each `-` line by the `+` line under it
     sh, py and all others   is only shown
 
 In shown output, `...` stands for anything, and a time or a percentage for any other. A command must succeed unless its
@@ -55,6 +55,14 @@ def run_command(command):
     return status, output.buffer.getvalue().decode()
 
 
+def patched(file, diff):
+    text = Path(file).read_text(encoding="utf-8")
+    for old, new in re.findall(r"^-(.*\n)\+(.*\n)", diff, re.M):
+        assert text.count(old) == 1, f"{file} has {text.count(old)} lines {old!r}"
+        text = text.replace(old, new)
+    return text
+
+
 def run_page(page):
     text, printed = page.read_text(encoding="utf-8"), None
     namespace = {"__name__": "__main__"}
@@ -64,7 +72,7 @@ def run_page(page):
         where, previous, printed = f"{page.name}:{start}", printed, None
         if title:
             Path(title).parent.mkdir(parents=True, exist_ok=True)
-            Path(title).write_text(body, encoding="utf-8")
+            Path(title).write_text(patched(title, body) if language == "diff" else body, encoding="utf-8")
             for name, module in list(sys.modules.items()):
                 if getattr(module, "__dict__", {}).get("__file__") == os.path.abspath(title):
                     del sys.modules[name]
