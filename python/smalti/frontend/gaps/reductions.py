@@ -18,7 +18,7 @@ def _in_signed_order(x: Array) -> Array:
     return widened(x ^ jnp.uint32(1 << 31) if x.dtype == jnp.uint32 else x)
 
 
-def _reduce_integers(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int], **_: Any) -> Array:
     if not axes:
         return x
     if x.dtype != jnp.uint32 or reduce is lax.reduce_sum:
@@ -60,8 +60,9 @@ def _scan(combine: Combine, x: Array, *, axis: int, reverse: bool) -> Array:
     return x.astype(dtype)
 
 
-def _unusual_integers(use: Use) -> bool:
-    return not use.params["axes"] or not (is_float(use.dtype) or use.dtype == jnp.int32)
+def _unusual_type(use: Use) -> bool:
+    """Pallas starts a maximum from minus infinity, which most 8-bit floats lack."""
+    return not use.params["axes"] or not (bits(use.dtype) > 8 if is_float(use.dtype) else use.dtype == jnp.int32)
 
 
 def _not_native_index(use: Use) -> bool:
@@ -69,7 +70,7 @@ def _not_native_index(use: Use) -> bool:
 
 
 for _reduce in (lax.reduce_sum, lax.reduce_max, lax.reduce_min):
-    fills(_reduce.__name__, when=_unusual_integers)(functools.partial(_reduce_integers, _reduce))
+    fills(_reduce.__name__, when=_unusual_type)(functools.partial(_reduce_widened, _reduce))
 
 for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():
     fills(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))
