@@ -90,12 +90,12 @@ class Lowering(Setting):
         self._movers[value] = earlier or op
 
     @contextlib.contextmanager
-    def moving(self, op: Op, count: int) -> Iterator[None]:
+    def moving(self, op: Op, count: int, slow: bool = False) -> Iterator[None]:
         """Charges what is made meanwhile, to move so many vregs, to this op; and notes it if it is slow."""
         vregs, start = self.vregs, len(self.vregs.nodes)
         user, vregs.cause = vregs.cause, op
         vregs.reserve(count)
         yield
         vregs.cause = user
-        if is_slow(len(vregs.nodes) - start, count):
-            self.slow_paths.append(SlowPath(op, count, vregs.nodes[start:]))
+        if slow or is_slow(len(vregs.nodes) - start, count):
+            self.slow_paths.append(SlowPath(op, count, vregs.nodes[start:], slow))

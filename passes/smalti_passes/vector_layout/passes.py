@@ -96,9 +96,10 @@ class ApplyVectorLayout(_BudgetedPass):
         if not awaits_lowering(op):
             return
         lowering = _lowered(op, self.chip, self.op_budget)
+        nodes = lowering.vregs.live_nodes()
         remark_on(lowering.slow_paths)
         views = [inner.ir for inner in lowering.graph.ops if inner.name in VIEW_OPS]
-        lowering.vregs.write(lowering.vregs.live_nodes())
+        lowering.vregs.write(nodes)
         for view in reversed(views):
             if next(iter(view.result.uses), None) is None:
                 view.erase()

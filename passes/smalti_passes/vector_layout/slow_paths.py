@@ -29,18 +29,24 @@ class SlowPath(NamedTuple):
     op: Op
     vregs: int
     nodes: Sequence[Node]
+    avoidable: bool
+    """Whether it is worth a remark however small it is."""
 
 
 def is_slow(instructions: int, vregs: int) -> bool:
     return instructions > _USUAL_INSTRUCTIONS * vregs + _SETTING_UP
 
 
+def _is_instruction(node: Node) -> bool:
+    return node.live and node.name != "result" and (node.name == "tpu.store" or str(node.type).startswith("vector"))
+
+
 def remark_on(paths: Sequence[SlowPath]) -> None:
-    for op, vregs, nodes in paths:
+    for op, vregs, nodes, avoidable in paths:
         work: Counter[str] = Counter()
-        for kind, count in Counter(node.kind for node in nodes if not str(node.type).startswith("i")).items():
+        for kind, count in Counter(node.kind for node in nodes if _is_instruction(node)).items():
             work.update({unit: count * each for unit, each in work_of(kind).items()})
-        if is_slow(work.total(), vregs):
+        if avoidable or is_slow(work.total(), vregs):
             units = ", ".join(f"{count:,} {unit}" for unit, count in work.most_common())
             advice = "".join(
                 f"; to make it cheap, {text}" for names, text in _ADVICE.items() if op.name in names.split()

@@ -207,10 +207,10 @@ def _reshaped(term: np.ndarray, groups: list[tuple[Shape, Shape]]) -> np.ndarray
 def _repacked(terms: Terms, shape: Shape, old: int, new: int, lanes: int) -> Terms:
     by_row = total([term for term in terms if term.shape[-2] > 1], len(shape))
     words = [term for term in terms if term.shape[-2] == 1]
-    whole = by_row.shape[-2] % old == 0 and all(
-        (by_row[..., part::old, :] == by_row[..., ::old, :] + part * lanes).all() for part in range(old)
-    )
-    words.append(by_row[..., ::old, :].repeat(new, -2))
+    starts = by_row[..., ::old, :]
+    places = along(np.arange(by_row.shape[-2]) % old * lanes, len(shape) - 2, len(shape))
+    whole = (starts.repeat(old, -2)[..., : by_row.shape[-2], :] + places == by_row).all()
+    words.append(starts.repeat(new, -2)[..., : shape[-2], :])
     if not whole or any((term // lanes % old).any() for term in words):
         raise Unmappable("the ref's rows do not fill whole 32-bit words of its buffer, as a bitcast needs")
     subelements = along(np.arange(shape[-2]) % new * lanes, len(shape) - 2, len(shape))

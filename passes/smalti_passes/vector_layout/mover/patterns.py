@@ -95,8 +95,10 @@ def _table(number_bytes: bytes, needed_bytes: bytes, shape: tuple[int, int], mod
     if split := _as_sum(numbers, needed, rows, modulus):
         by_sublane, by_lane = _line(rows, split[0], 0, shape, modulus), _line(*split[1:], 1, shape, modulus)
         total = _add(by_lane, by_sublane)
-        in_range = not modulus or isinstance(total, int) or total in (LANE, SUBLANE)
-        return (total % modulus if modulus and isinstance(total, int) else total) if in_range else _wrap(total, modulus)
+        if modulus and isinstance(total, int):
+            return total % modulus
+        in_range = not modulus or (total in (SUBLANE, LANE) and shape[total[1]] <= modulus)
+        return total if in_range else _wrap(total, modulus)
     lines = [_line(np.flatnonzero(needed[row]), numbers[row][needed[row]], 1, shape, modulus) for row in rows]
     total = _runs([(int(row), line) for row, line in zip(rows, lines, strict=True)], 0, shape)
     return _wrap(total, modulus) if modulus else total

@@ -16,7 +16,7 @@ from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shi
 from smalti_passes.vector_layout.mover.stores import plan_stores, store
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.refs import Slide
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
 from smalti_passes.vector_layout.vregs import Vregs
 
 Layouts = Sequence[VectorLayout]
@@ -71,6 +71,9 @@ class Access:
     @property
     def sizes(self) -> list[int]:
         return [size for size, _ in self.spans]
+
+    def vreg_count(self, setting: Setting) -> int:
+        return vreg_count(self.vector.shape, setting.native(self.vector))
 
     def reach(self, axis: int) -> int:
         size, step = self.spans[axis]
@@ -159,10 +162,11 @@ class Load(Rule):
             return View.concatenate([joined((*chosen, piece)) for piece in access.pieces(vregs, slide)], slide.axis)
 
         view = joined(())
-        for slide in access.loose:
-            reach = access.reach(slide.axis)
-            view = shift(vregs, view, slide.axis, _rest(vregs, slide), slide.rest, reach)
-            view = view.take(slide.axis, range(0, reach, access.spans[slide.axis][1]))
+        with lowering.moving(op, access.vreg_count(lowering), bool(access.loose)):
+            for slide in access.loose:
+                reach = access.reach(slide.axis)
+                view = shift(vregs, view, slide.axis, _rest(vregs, slide), slide.rest, reach)
+                view = view.take(slide.axis, range(0, reach, access.spans[slide.axis][1]))
         lowering.define_view(op.result, view.reshape(op.result.shape))
 
 
@@ -196,10 +200,11 @@ class Store(Rule):
         if op.operands[last].shape is not None:
             words = as_type(vregs, widened(vregs, lowering.operand(op, last).view), "i32")
             mask = _extended(words.view, access.shape)
-        if access.loose:
-            _store_loosely(vregs, access, value.reshape(access.sizes), mask and mask.reshape(access.sizes))
-        else:
-            store(vregs, value, mask, access.part(vregs, ()).reshape(access.shape), source.layout.concrete)
+        with lowering.moving(op, access.vreg_count(lowering), bool(access.loose)):
+            if access.loose:
+                _store_loosely(vregs, access, value.reshape(access.sizes), mask and mask.reshape(access.sizes))
+            else:
+                store(vregs, value, mask, access.part(vregs, ()).reshape(access.shape), source.layout.concrete)
 
 
 def _with_padding(ref: refs.Ref, sizes: Sequence[int], steps: Sequence[int], rank: int, lanes: int) -> list[int]:
