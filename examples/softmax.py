@@ -30,14 +30,16 @@ def softmax(x, rows=8):
 
 
 def main():
+    from smalti.framework import Pipeline
     from smalti.report import report
 
     x = np.random.default_rng(0).normal(size=(64, 256)).astype(np.float32)
 
-    with smalti.hook(target="v5e"):
-        (kernel,) = smalti.lower(softmax, x, target="v5e").kernels
+    (kernel,) = smalti.lower(softmax, x, target="v5e").kernels
+    Pipeline.parse("mosaic-pipeline{target=v5e},check-lowered{target=v5e}").run(kernel.module)
     vreg_ops = [line.strip() for line in str(kernel.module).splitlines() if "vector<8x128xf32>" in line]
-    print(f"1. Lowered '{kernel.name}' to {len(vreg_ops)} ops on vregs, such as:", *vreg_ops[-4:-1], sep="\n     ")
+    some = [line for line in vreg_ops if "all_reduce" in line or "math.exp" in line]
+    print(f"1. Lowered '{kernel.name}' to {len(vreg_ops)} ops on vregs, such as:", *some, sep="\n     ")
 
     result = smalti.interpret(softmax, target="v5e")(x)
     np.testing.assert_allclose(result, jax.nn.softmax(x), rtol=1e-5)

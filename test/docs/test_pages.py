@@ -9,7 +9,7 @@ A fenced block's language says what happens to it:
     sh, py and all others   is only shown
 
 In shown output, `...` stands for anything, and a time or a percentage for any other. A command must succeed unless its
-shown output has "error" in it.
+shown output has "error:" in it.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 FENCE = re.compile(r'^```(\w*)(?: +title="([^"]+)")?[^\n]*\n(.*?)^```$', re.M | re.S)
-FIGURE = re.compile(r"<?\d[\d,.]*(?:e-?\d+)? ?(?:[nµum]?s\b|%)|━+")
+FIGURE = re.compile(r"<?\d[\d,.]*(?:e-?\d+)?(?: ?[nµum]?s\b|%)|━+")
 
 
 def check_shown(shown, printed, where):
@@ -86,7 +86,7 @@ def run_page(page):
             for entry in re.split(r"^\$ ", body.replace("\\\n", " "), flags=re.M)[1:]:
                 command, *shown = entry.splitlines()
                 status, output = run_command(command)
-                assert bool(status) == any("error" in line for line in shown), f"{where}: {command}:\n{output}"
+                assert bool(status) == any("error:" in line for line in shown), f"{where}: {command}:\n{output}"
                 check_shown(shown, output, where)
 
 
@@ -97,7 +97,7 @@ def test_the_examples_run(page, tmp_path):
         pytest.skip("the page has no examples")
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"]])
-    environment = os.environ | {"PATH": path, "COLUMNS": "120", "PYTHONPATH": str(tmp_path), "PYTHONUTF8": "1"}
+    environment = os.environ | {"PATH": path, "COLUMNS": "160", "PYTHONPATH": str(tmp_path), "PYTHONUTF8": "1"}
     command = [sys.executable, __file__, str(page)]
     result = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, encoding="utf-8")
     assert result.returncode == 0, result.stderr

@@ -1,6 +1,7 @@
 """Every form in which a module reaches users reads as the clean one does."""
 
 import base64
+import gc
 import io
 import json
 
@@ -138,3 +139,9 @@ def test_bytecode_cut_at_any_length_gets_a_diagnostic():
     for length in range(len(whole)):
         with pytest.raises(CompileError):
             parse_module(whole[:length], CONTEXT)
+
+
+def test_walking_keeps_a_temporary_module_alive():
+    ops = walk(parse_module(FUNCTION))
+    gc.collect()
+    assert "vector.load" in [str(op) for op in ops][1]

@@ -5,6 +5,7 @@ These need a package index and take minutes: `pytest -m slow test/install`. The 
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -56,7 +57,7 @@ def test_an_installed_copy_works(source, tmp_path):
     run("pip", "install", "-q", "--no-compile", source(tmp_path))
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
     assert run("python", "-c", "import smalti; print(smalti.__file__)").startswith(str(tmp_path / "env"))
-    assert "Predicted time" in run("python", "examples/softmax.py")
+    assert re.search("ops on vregs.*8x128xf32.*Predicted time", run("python", "examples/softmax.py"), re.S)
     assert "vector<8x128xf32>" in run("smalti-opt", "examples/scale.mlir", "--mosaic-pipeline", "--verify-execution")
     report = run("smalti", "report", "examples/softmax.py:softmax", "f32[64,256]", "--html", "--json")
     assert json.loads(report)["targets"][0]["transcendentals"] >= 64 * 256

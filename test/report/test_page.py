@@ -21,10 +21,10 @@ from jax.experimental import pallas as pl
 
 def kernel(x_ref, out_ref):
     x = x_ref[...]  # </code></pre><script>alert(2)</script> {"unbroken" * 30}
-    out_ref[...] = jnp.exp(x[:, 3:] + x[:, :-3])
+    out_ref[...] = jnp.exp(x.sum(axis=1))
 
 def program(x):
-    out_shape = jax.ShapeDtypeStruct((x.shape[0], x.shape[1] - 3), x.dtype)
+    out_shape = jax.ShapeDtypeStruct(x.shape[:1], x.dtype)
     return x.T @ pl.pallas_call(kernel, out_shape=out_shape, name="{HOSTILE}")(x)
 '''
 X = jax.ShapeDtypeStruct((67, 256), jnp.float32)
@@ -104,12 +104,12 @@ def test_the_verdict_is_on_the_first_screen_and_nothing_sticks_out(page):
 
 def test_a_line_leads_to_a_picture_of_its_values_and_the_ir(page):
     kernel = page.locator(".kernel").first
-    line = kernel.locator(".source details", has_text="x[:, 3:] + x[:, :-3]")
+    line = kernel.locator(".source details", has_text="x.sum(axis=1)")
     assert "relayout" in line.locator("summary").inner_text()
     assert kernel.locator(".vreg:visible").count() == 0
     line.locator("summary").click()
     line.locator("a").first.click()
-    assert re.search(r"\[0, 0:12\d\]", kernel.locator(".vreg:visible").first.inner_text())
+    assert re.search(r"sublanes down.*\[[\d*]", kernel.locator(".vreg:visible").first.inner_text(), re.S)
     stage = kernel.locator(".ir", has=page.locator("summary", has_text="apply-vector-layout"))
     stage.locator("summary").click()
     assert "vector<8x128xf32>" in stage.locator("pre").inner_text()

@@ -83,4 +83,9 @@ def walk(op: "ir.Operation | ir.OpView | ir.Module") -> Iterator[ir.Operation]:
         return ir.WalkResult.ADVANCE
 
     op.operation.walk(add, ir.WalkOrder.PRE_ORDER)
-    return iter(ops)
+    return _holding(op, ops)
+
+
+def _holding(root: object, ops: list[ir.Operation]) -> Iterator[ir.Operation]:
+    """Inner ops do not keep their module alive, and the caller's may be a temporary."""
+    yield from ops

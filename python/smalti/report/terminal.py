@@ -99,7 +99,8 @@ def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
     if not rows[:count]:
         return None
     several = len(wholes) > 1
-    alone = figure("time"), figure("share"), Column(min_width=_BAR_WIDTH, no_wrap=True), Column("mostly", no_wrap=True)
+    bar = Column(min_width=_BAR_WIDTH, no_wrap=True)
+    alone = figure("time"), figure("share"), bar, Column("busiest unit", no_wrap=True)
     grid = table(*(map(figure, wholes) if several else alone), Column("line"))
     for row in rows[:count]:
         line = next(iter(row.values()))
@@ -107,7 +108,7 @@ def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
             cells = [_time(row.get(target)) for target in wholes]
         else:
             share = ratio(line.seconds, next(iter(wholes.values())).seconds)
-            cells = [_time(line), text(percent(share)), _bar(share), text(line.bound or "")]
+            cells = [_time(line), text(percent(share)), _bar(share), _busiest(line)]
         grid.add_row(*cells, _source(line))
     return Group(grid, *_rest(len(rows) - count, "more line"))
 
@@ -129,13 +130,16 @@ def _kernels(
 
 def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType | None:
     rows = _aligned({target: cost.relayouts for target, cost in kernels.items()}, _identity)
-    grid = table(
-        *(figure(target if len(kernels) > 1 else "time") for target in kernels), Column("line", overflow="fold")
-    )
+    several = len(kernels) > 1
+    alone = figure("time"), Column("busiest unit", no_wrap=True)
+    grid = table(*(map(figure, kernels) if several else alone), Column("line", overflow="fold"))
     for row in rows[:count]:
-        changes = dict.fromkeys(change for line in row.values() for change in line.ops)
-        description = [_source(next(iter(row.values()))), *(text(f"  {change}", "dim") for change in changes)]
-        grid.add_row(*(_time(row.get(target)) for target in kernels), Text("\n").join(description))
+        line = next(iter(row.values()))
+        changes = dict.fromkeys(change for each in row.values() for change in each.ops)
+        description = Text("\n").join([_source(line), *(text(f"  {change}", "dim") for change in changes)])
+        grid.add_row(
+            *(_time(row.get(target)) for target in kernels), *([] if several else [_busiest(line)]), description
+        )
     return Group(grid, *_rest(len(rows) - count, "more line")) if rows[:count] else None
 
 
@@ -193,6 +197,11 @@ def _source(line: LineCost) -> Text:
 
 def _time(cost: Cost | None) -> Text:
     return text("-" if cost is None else duration(cost.seconds))
+
+
+def _busiest(line: LineCost) -> Text:
+    """It can work for longer than the line's time, behind a unit that other lines keep busier."""
+    return text(f"{line.bound} {duration(line.unit_seconds[line.bound])}" if line.bound else "")
 
 
 def _bar(share: float) -> Text:
