@@ -57,6 +57,9 @@ def test_closed_forms(name):
         (1, lambda i: i < 1000, lambda i: i * 2),
         (27, lambda i: i > 1, lambda i: i // 2),
         (0.0, lambda t: t < 2.0, lambda t: t + 0.25),
+        (np.float32(0), lambda t: t < 1000, lambda t: t + np.float32(0.1)),
+        (np.float32(900), lambda t: t > 0, lambda t: t - np.float32(0.125)),
+        (0, lambda i: i * i < 10**8, lambda i: i + 1),
         (np.uint8(250), lambda i: i > 100, lambda i: i + np.uint8(1)),
         (np.int8(120), lambda i: i > 0, lambda i: i + np.int8(3)),
     ],
@@ -127,6 +130,11 @@ def test_a_loop_that_may_converge_counts_as_its_limit():
         assert layers(solve) == 50
 
 
+def test_a_limit_that_is_the_largest_integer_is_none():
+    with pytest.warns(CostWarning, match="counts once"):
+        assert smalti.estimate(lambda key: jax.random.poisson(key, 2.0, (64,)), jax.random.key(0)).seconds < 1e-3
+
+
 def test_the_dearest_branch_counts():
     def fn(x, w, which):
         return lax.switch(which, [lambda x: layer(x, w), lambda x: repeat(0, 3, x, w), jnp.sin], x)
@@ -134,11 +142,26 @@ def test_the_dearest_branch_counts():
     assert layers(fn, COUNT) == layers(fn, 0) == 3
 
 
-def test_a_branch_on_the_loop_counter_counts_when_it_is_taken():
-    def fn(x, w):
-        return lax.fori_loop(0, 30, lambda i, x: lax.cond(i % 10 == 0, layer, lambda x, w: x, x, w), x)
+def sometimes(taken, x, w):
+    return lax.cond(taken, layer, lambda x, w: x, x, w)
 
-    assert layers(fn) == 3
+
+@pytest.mark.parametrize("trips", [30, 10**6])
+def test_branches_on_the_loop_counter_count_when_they_are_taken(trips):
+    def step(w, i, x):
+        x = lax.cond(i % 2 == 1, lambda: lax.fori_loop(0, 3, lambda _, x: sometimes(i < 8, x, w), x), lambda: x)
+        return sometimes(i % 1000 == 0, x, w)
+
+    found = smalti.estimate(lambda x, w: lax.fori_loop(0, trips, lambda i, x: step(w, i, x), x), X, W)
+    assert (found.matmul_flops / LAYER, found.notes) == (4 * 3 + -(-trips // 1000), ())
+
+
+def test_branches_on_two_counters_or_a_table():
+    def causal(x, w):
+        return lax.fori_loop(0, 20, lambda i, x: lax.fori_loop(0, 20, lambda j, x: sometimes(j <= i, x, w), x), x)
+
+    assert layers(causal) == 20 * 21 / 2
+    assert layers(lambda x, w: lax.scan(lambda x, on: (sometimes(on, x, w), None), x, jnp.arange(9) % 4 == 0)[0]) == 3
 
 
 def test_a_function_counts_at_each_call():

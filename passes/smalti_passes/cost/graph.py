@@ -34,7 +34,7 @@ _TRACERS = tuple(os.path.join(smalti.__path__[0], name) for name in ("cost", "tu
 class Value:
     type: Tensor
     depth: int
-    """How many loops are around its definition."""
+    """How many loops would be around its definition, if it were moved out of those in which it cannot change."""
     axes: Axes = frozenset()
     """The mesh axes over which the partitioner splits it. Inside a shard_map `type` is one device's already."""
     node: "Node | None" = None
@@ -213,7 +213,9 @@ class Graph:
             axes = map(self._axes, sharding.result_shardings(op))
             self._facts[op] = rule_name(op), list(zip((self._type(r) for r in op.results), axes, strict=True))
         rule, kinds = self._facts[op]
-        results = [Value(kind, site.depth, split) for kind, split in kinds]
+        steers = name == WHILE or name in BRANCHES
+        depth = site.depth if steers else max((operand.depth for operand in operands), default=0)
+        results = [Value(kind, depth, split) for kind, split in kinds]
         if name == WHILE:
             return self._add_loop(op, operands, results, names, site, nodes)
         if name.startswith("sdy.") and "out_sharding" in op.attributes:

@@ -53,6 +53,15 @@ def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
         return [np.asarray(x).astype(dtype_of(r.type), copy=False) for x, r in zip(listed, node.results, strict=True)]
 
 
+def evaluate_each(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """Runs an op of scalars on arrays of them."""
+    if node.regions or any(value.type.shape for value in (*node.operands, *node.results)):
+        raise NoValue
+    if node.name in ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose"):
+        return list(operands)
+    return evaluate(node, operands)
+
+
 def read_dense(attribute: Any, tensor: Tensor) -> Array:
     dtype = dtype_of(tensor)
     if not isinstance(attribute, ir.DenseElementsAttr):
@@ -70,8 +79,7 @@ def _apply(region: Block, *arguments: Array) -> list[Array]:
     try:
         for node in region.nodes:
             operands = [values[operand] for operand in node.operands]
-            scalar_view = node.name in ("stablehlo.broadcast_in_dim", "stablehlo.reshape")
-            values.update(zip(node.results, operands if scalar_view else evaluate(node, operands), strict=True))
+            values.update(zip(node.results, evaluate_each(node, operands), strict=True))
         return [np.broadcast_to(values[result], arguments[0].shape) for result in region.results]
     except KeyError:
         raise NoValue from None

@@ -139,6 +139,8 @@ def _list_unknowns(main: Block, tally: Tally, blocks: Blocks, findings: Findings
     """Of every branch, since one that is cheap as far as is known may be the dearest."""
     unread = {key.node for key in tally if isinstance(key, Call) and key.cost is None}
     for node in main.walk():
+        if node.name == "annotate_device_placement" and "host" in str(node.attribute("mhlo.frontend_attributes")):
+            findings.note("copies to and from host memory take no time here, and what is kept there counts as HBM")
         if node in unread:
             kind, key = "custom call", str(getattr(node.attribute("kernel_name"), "value", node.name))
             message = f"the kernel {key!r} is not for this target's TensorCores, and counts as nothing"

@@ -13,10 +13,23 @@ from smalti_passes.cost.blocks import Blocks
 from smalti_passes.cost.findings import Findings, place
 from smalti_passes.cost.graph import WHILE, Block, Node, Value
 from smalti_passes.cost.kernels import Kernels
-from smalti_passes.cost.values import DEVICE, FLOATS, INTEGERS, Causes, Known, Loop, Scope, Trips, chosen_branch
+from smalti_passes.cost.values import (
+    DEVICE,
+    FLOATS,
+    INTEGERS,
+    MAX_TRIPS_AT_ONCE,
+    Causes,
+    Known,
+    Loop,
+    Scope,
+    Trips,
+    chosen_branch,
+)
 
 # How many trips that differ are costed one by one, over a whole nest of loops. A longer loop is sampled.
 _TRIPS, _TRIPS_OF_KERNELS, _FEWEST_TRIPS = 2048, 128, 8
+# Fewer are, if following the values that steer them would take more ops than this.
+_EVALUATIONS = 20_000
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -38,6 +51,8 @@ class Runs:
     def __init__(self, blocks: Blocks, kernels: Kernels, findings: Findings) -> None:
         self._blocks, self._kernels, self._findings = blocks, kernels, findings
         self._active = functools.cache(self._find_active)
+        self._consulted: set[tuple[Value | None, Causes]] = set()
+        """What has steered the tally: each branch's choice, and as None the values of kernels and loops."""
 
     def tally(self, block: Block, given: Mapping[Value, Known], devices: int) -> Tally:
         """Kernels that are never reached are listed too, since they are compiled."""
@@ -82,12 +97,14 @@ class Runs:
 
         cost = self._kernels.cost(node, operand)
         tally[Call(node, id(cost), cost)] += 1
+        self._consulted.add((None, causes))
         return causes
 
     def _branch(self, node: Node, scope: Scope, tally: Tally, budget: int) -> Causes:
         """The dearest branch, unless constants and loop counters alone choose another."""
         choice = scope.get(node.operands[0])
         if choice and not choice.causes & (DEVICE | INTEGERS | FLOATS):
+            self._consulted.add((node.operands[0], choice.causes))
             return choice.causes | self._block(chosen_branch(node, choice.array), scope, tally, budget)
         causes, options = 0, [Tally() for _ in node.regions]
         for region, option in zip(node.regions, options, strict=True):
@@ -102,6 +119,7 @@ class Runs:
     def _loop(self, node: Node, scope: Scope, tally: Tally, budget: int) -> Causes:
         loop = scope.loop(node)
         trips, causes, _ = self._trips(loop)
+        self._consulted.add((None, causes))
         condition, body = node.regions
         for region, count in ((condition, trips + 1), (body, trips)):
             if count:
@@ -115,8 +133,15 @@ class Runs:
         if not causes & loop.cause:
             tally.update({key: times * count for key, times in first.items()})
             return causes
+        if (by_path := self._by_path(loop, block, count, inner_budget)) is not None:
+            tally.update(by_path[0])
+            return by_path[1]
         tally.update(first)
-        most = min(budget, _TRIPS_OF_KERNELS) if any(isinstance(key, Call) for key in first) else budget
+        before = loop.scope.evaluations
+        self._block(block, loop.at(min(2, count - 1)), Tally(), inner_budget)
+        most = min(budget, max(_FEWEST_TRIPS, _EVALUATIONS // max(1, loop.scope.evaluations - before)))
+        if any(isinstance(key, Call) for key in first):
+            most = min(budget, _TRIPS_OF_KERNELS)
         if count > most:
             where = place(loop.node.source, WHILE)
             self._findings.note(f"{where}: the loop's {count} trips differ, and {most} of them stand for all")
@@ -125,6 +150,32 @@ class Runs:
             causes |= self._block(block, loop.at(trip), each, inner_budget)
             tally.update({key: times * weight for key, times in each.items()})
         return causes
+
+    def _by_path(self, loop: Loop, block: Block, count: int, budget: int) -> tuple[Tally, Causes] | None:
+        """If trips differ only in branches that the counters choose, one trip stands for all that take its way."""
+        if count > MAX_TRIPS_AT_ONCE:
+            return None
+        tally, causes = Tally(), 0
+        in_each_trip = functools.cache(lambda choice: loop.in_each_trip(choice, count))
+        left = np.ones(count, bool)
+        for _ in range(_TRIPS_OF_KERNELS):
+            outer, self._consulted = self._consulted, set()
+            trip, each = int(left.argmax()), Tally()
+            causes |= self._block(block, loop.at(trip), each, budget)
+            choices = [choice and in_each_trip(choice) for choice, why in self._consulted if why & loop.cause]
+            outer |= self._consulted
+            self._consulted = outer
+            alike = left.copy()
+            for choice in choices:
+                if choice is None:
+                    return None
+                alike &= choice == choice[trip]
+            left &= ~alike
+            weight = int(np.count_nonzero(alike))
+            tally.update({key: times * weight for key, times in each.items()})
+            if not left.any():
+                return tally, causes
+        return None
 
     def _trips(self, loop: Loop) -> Trips:
         if loop.trips and loop.trips.exact:

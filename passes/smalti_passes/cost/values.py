@@ -9,11 +9,16 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from smalti_passes.cost.graph import TO_LOCAL, WHILE, Block, Node, Value
-from smalti_passes.cost.meanings import COMPARISONS, IDENTITIES, NoValue, dtype_of, evaluate
+from smalti_passes.cost.meanings import COMPARISONS, IDENTITIES, NoValue, dtype_of, evaluate, evaluate_each
 
 # How far a loop is followed step by step. A counter that goes in equal steps is never followed.
 MAX_STEPS = 4096
+# For how many trips what depends on counters alone is worked out, as one array.
+MAX_TRIPS_AT_ONCE = 1 << 21
 MAX_KNOWN_ELEMENTS = 1 << 22
+
+# A limit as high as this is there for form's sake, and says nothing of how long a loop runs.
+_NO_LIMIT = (1 << 31) - 2
 
 # What a value changes with, as a set of bits: the device, an integer or a floating-point argument of the program, and
 # above these one bit for each enclosing loop.
@@ -55,6 +60,12 @@ class Scope:
         self._chain: tuple[Scope, ...] = (*loop.scope._chain, self) if loop else (self,)
         self._values: dict[Value, Known | None] = dict(given or {})
         self._loops: dict[Node, Loop] = {}
+        self._evaluations = 0
+
+    @property
+    def evaluations(self) -> int:
+        """How many ops have been worked out so far, in the whole program."""
+        return self._chain[0]._evaluations
 
     def loop(self, node: Node) -> "Loop":
         if node not in self._loops:
@@ -102,6 +113,7 @@ class Scope:
         else:
             causes = functools.reduce(int.__or__, (known.causes for known in operands), 0)
             arrays = [known.array for known in operands]
+            self._chain[0]._evaluations += 1
             with contextlib.suppress(NoValue):
                 if (own := self._on_this_device(node, arrays)) is not None:
                     results = [Known(own, causes | DEVICE)]
@@ -177,6 +189,11 @@ class Loop:
         solved = self._solve(self._condition.results[0], True)
         if solved and solved.exact:
             return Trips(solved.count, self._causes & ~self.cause)
+        for count in (MAX_STEPS, MAX_TRIPS_AT_ONCE):
+            if (each := self.in_each_trip(self._condition.results[0], count)) is None:
+                break
+            if not each.all():
+                return Trips(int(each.argmin()), self._causes & ~self.cause)
         causes = self._causes
         for trip in range(MAX_STEPS + 1):
             if (goes_on := self.at(trip).get(self._condition.results[0])) is None or goes_on.causes & FLOATS:
@@ -184,7 +201,56 @@ class Loop:
             causes |= goes_on.causes
             if not goes_on.array:
                 return Trips(trip, causes & ~self.cause)
-        return solved and Trips(solved.count, self._causes & ~self.cause, exact=False)
+        if solved is None or solved.count >= _NO_LIMIT:
+            return None
+        return Trips(solved.count, self._causes & ~self.cause, exact=False)
+
+    def in_each_trip(self, wanted: Value, count: int) -> np.ndarray | None:
+        """A scalar's value in each of the first trips, if that follows from the counters."""
+        values: dict[Value, np.ndarray] = {}
+        pending = [wanted]
+        try:
+            while pending:
+                value = pending[-1]
+                if value.depth <= self.node.site.depth:
+                    values[pending.pop()] = self._invariant(value)
+                elif (node := value.node) is None:
+                    values[pending.pop()] = self._counter(value, count)
+                elif node.steers:
+                    return None
+                elif missing := [operand for operand in node.operands if operand not in values]:
+                    pending.append(missing[0])
+                else:
+                    results = evaluate_each(node, [values[operand] for operand in node.operands])
+                    values[pending.pop()] = results[value.index]
+        except NoValue:
+            return None
+        return np.broadcast_to(values[wanted], (count,))
+
+    def _invariant(self, value: Value) -> np.ndarray:
+        known = self.scope.get(value) if value.depth <= self.node.site.depth and not value.type.shape else None
+        if known is None:
+            raise NoValue
+        self._causes |= known.causes
+        return known.array
+
+    def _counter(self, argument: Value, count: int) -> np.ndarray:
+        """Sums in the argument's own type, so that they round or wrap as the program's do."""
+        if argument not in self._body.arguments:
+            raise NoValue
+        first, update = self._invariant(self.node.operands[argument.index]), self._body.results[argument.index].node
+        if (whole := self._step(argument.index)) is not None:
+            step = np.array(whole % (1 << 64), np.uint64).astype(first.dtype)
+        elif update and update.name == "stablehlo.add" and argument in update.operands:
+            step = self._invariant(update.operands[update.operands[0] is argument])
+        elif update and update.name == "stablehlo.subtract" and update.operands[0] is argument:
+            step = -self._invariant(update.operands[1])
+        else:
+            raise NoValue
+        terms = np.full(count, step, first.dtype)
+        terms[0] = first
+        with np.errstate(all="ignore"):
+            return np.add.accumulate(terms, dtype=first.dtype)
 
     def _solve(self, condition: Value, wanted: bool) -> Trips | None:
         """For how many trips from the first the condition is as wanted, if counters decide or limit that."""

@@ -1,6 +1,7 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
 import dataclasses
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -49,6 +50,8 @@ def estimate(
     if target is None:
         target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
     annotate = cost_pass(target, trips)
+    if isinstance(fn, jax.stages.Traced):
+        raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
     if callable(fn):
         module, _ = lower_with_values(fn, args, kwargs, annotate.tpu)
     elif args or kwargs:
@@ -91,6 +94,8 @@ def lower_with_values(
 
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
+    if not hasattr(fn, "trace"):
+        fn, args, kwargs = _over_arrays(fn, args, kwargs)
     jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
     shapes, named_shapes = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
     with lowering_for(chip) if chip else without_runtime():
@@ -115,6 +120,8 @@ def _module(source: Any) -> ir.Module:
         return copy_module(source)
     if isinstance(getattr(source, "module", None), ir.Module):
         return copy_module(source.module)
+    if isinstance(source, jax.export.Exported):
+        return parse_module(source.mlir_module())
     if hasattr(source, "compiler_ir"):
         return copy_module(source.compiler_ir())
     if isinstance(source, os.PathLike) or (isinstance(source, str) and source.endswith((".mlir", ".mlirbc"))):
@@ -122,6 +129,24 @@ def _module(source: Any) -> ir.Module:
     if isinstance(source, str | bytes):
         return parse_module(source)
     raise TypeError(f"expected a function or a module to estimate, not {source!r}")
+
+
+def _over_arrays(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+    """The same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
+    leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+    traced = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
+    if all(traced):
+        return fn, args, kwargs
+
+    def fixed(*arrays: Any) -> Any:
+        given = iter(arrays)
+        args, kwargs = tree.unflatten(next(given) if each else leaf for leaf, each in zip(leaves, traced, strict=True))
+        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+
+    fixed.__name__ = getattr(fn, "__name__", "function")
+    return fixed, list(itertools.compress(leaves, traced)), {}
 
 
 def _untraced(leaf: Any) -> Any:
