@@ -2,8 +2,8 @@
 
     python benchmarks/calibrate_tpu.py FOLDER
 
-FOLDER holds tpu_grouped_matmul.csv, tpu_attention.csv and v5e_matmul.csv. The last has wall-clock times, so one constant
-for dispatch is fitted with the parameters.
+FOLDER holds tpu_grouped_matmul.csv, tpu_attention.csv and v5e_matmul.csv. The last has wall-clock times, so one
+constant for dispatch is fitted with the parameters.
 """
 
 import argparse
@@ -66,8 +66,16 @@ def ratios(rows: list[Row], fitted: Fit) -> np.ndarray:
     return np.array([seconds(row) / row.measured_seconds for row in rows])
 
 
+def is_possible(row: Row) -> bool:
+    """Some records are faster than the matrix units' peak allows with their tiles. They are scored but not fitted."""
+    schedule = row.schedule
+    cycles = schedule.weights @ schedule.runs @ schedule.cycles[:, timing.UNITS.index("matrix")]
+    return cycles / schedule.cores / schedule.chip.clock_hz <= row.measured_seconds
+
+
 def fit(rows: list[Row]) -> Fit:
     """Starts from round guesses and is drawn weakly to them, so that what the rows do not tell stays plausible."""
+    rows = list(filter(is_possible, rows))
     guess = np.array([*dataclasses.astuple(GUESS), DISPATCH_GUESS])
 
     def at(logs: np.ndarray) -> Fit:
@@ -94,18 +102,19 @@ def report(rows: list[Row]) -> None:
     fitted = fit(rows)
     rounded = timing.Parameters(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted.parameters)))
     print(f"fitted:  {rounded}\nshipped: {timing.FITTED}\ndispatch: {fitted.dispatch_seconds * 1e6:.0f} µs\n")
+    print(f"{len(rows) - sum(map(is_possible, rows))} of {len(rows)} records are faster than their tiles allow\n")
     shapes = list(dict.fromkeys((row.table, row.shape) for row in rows))
     results = {
         "as shipped": ratios(rows, fitted._replace(parameters=timing.FITTED)),
         "shapes held out": held_out(rows, [shapes.index((row.table, row.shape)) % FOLDS for row in rows]),
         "chip held out": held_out(rows, [row.chip for row in rows]),
     }
-    print(f"{'median (worst) error':24}{'rows':>5}" + "".join(f"{name:>18}" for name in results))
+    print(f"{'median (9th decile)':24}{'rows':>5}" + "".join(f"{name:>18}" for name in results))
     for table in dict.fromkeys(row.table for row in rows):
         for chip in ["", *sorted({row.chip for row in rows if row.table == table})]:
             chosen = [row.table == table and chip in ("", row.chip) for row in rows]
             errors = (abs(found[chosen] - 1) for found in results.values())
-            cells = "".join(f"{f'{np.median(error):.1%} ({error.max():.0%})':>18}" for error in errors)
+            cells = "".join("{:.1%} ({:.0%})".format(*np.quantile(error, [0.5, 0.9])).rjust(18) for error in errors)
             print(f"{f'  {chip}' if chip else table:24}{sum(chosen):5}{cells}")
 
 

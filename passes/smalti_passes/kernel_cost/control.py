@@ -18,7 +18,7 @@ from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import MAX_POINTS, sample
 from smalti_passes.kernel_cost.scalars import Value, anywhere, meaning, where
 from smalti_passes.kernel_cost.shapes import buffer_of, producer, shape_of
-from smalti_passes.kernel_cost.steering import Steering, address, dynamic_sizes, near_end, terminator
+from smalti_passes.kernel_cost.steering import Steering, address, dynamic_sizes, near_end, share_of_trips, terminator
 
 FUEL = 600_000  # In scalar ops: about half a second.
 _ELEMENTS_PER_FUEL = 100
@@ -231,7 +231,10 @@ class Evaluator:
     def _for(self, op: ir.Operation, inner: list[_Code], operands: list, tally: Tally, active: Value) -> list[Value]:
         (body,), (start, stop, stride, *carried) = inner, operands
         is_known = not (start is None or stop is None or stride is None)
-        trips = -((start - stop) // (stride + (stride == 0))) if is_known else self.findings.assume_trips(op)
+        if is_known:
+            trips = -((start - stop) // (stride + (stride == 0)))
+        else:
+            trips = share_of_trips(op, self.findings.assume_trips(op))
         trips = trips * (trips > 0)
         if isinstance(trips, np.ndarray):
             trips = trips * active

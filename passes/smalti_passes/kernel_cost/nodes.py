@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 from jaxlib.mlir import ir
 
+from smalti.framework import PassError
 from smalti.targets import Target
 from smalti_passes.kernel_cost.shapes import bitwidth, vregs
 
@@ -78,6 +79,8 @@ class Body:
                 continue
             operands = [number for number in map(number_of, op.operands) if number is not None]
             if not name.startswith(_HAVE_NO_BLOCKS):
+                if len(op.successors):
+                    raise PassError(op, "to cost a kernel, write its branches and loops with the scf dialect")
                 inner = [self._read(child) for region in op.regions for child in region.blocks]
             results = self._define(op.results)
             signature = name, len(operands), *[self._type_of[value] for value in operands + results]

@@ -56,6 +56,28 @@ def dynamic_sizes(memref: ir.Value) -> list[tuple[ir.Value, int]]:
     return []
 
 
+def share_of_trips(loop: ir.Operation, trips: int) -> int:
+    """How many times an `scf.for` runs if the loop in the source has so many trips.
+
+    Pallas makes two of a loop with a dynamic bound: one up to the last multiple of the unrolling, and one for the rest.
+    """
+    start, stop = (_rounded_down_to(bound) for bound in list(loop.operands)[:2])
+    return trips % start if start else trips // stop if stop else trips
+
+
+def _rounded_down_to(bound: ir.Value) -> int | None:
+    """The m of a bound that is n / m * m, perhaps added to something."""
+    op = producer(bound)
+    if op is not None and op.name == "arith.addi":
+        op = producer(op.operands[1])
+    if op is None or op.name != "arith.muli":
+        return None
+    quotient, factor = map(producer, op.operands)
+    if quotient is None or quotient.name != "arith.divsi" or quotient.operands[1] != op.operands[1]:
+        return None
+    return int(factor.attributes["value"].value) if factor is not None and factor.name == "arith.constant" else None
+
+
 class Steering:
     """The values that must be evaluated to know what the function does, and the buffers that they are read from.
 

@@ -38,13 +38,13 @@ class Parameters:
 
 
 FITTED = Parameters(
-    overlap=5.42,
-    step_cycles=171,
-    stage_cycles=386,
-    dma_seconds=2.95e-7,
-    hbm_efficiency=0.822,
-    core_bytes_per_second=1.65e12,
-    wide_efficiency=0.798,
+    overlap=5.86,
+    step_cycles=124,
+    stage_cycles=395,
+    dma_seconds=2.68e-7,
+    hbm_efficiency=0.809,
+    core_bytes_per_second=1.72e12,
+    wide_efficiency=0.759,
 )
 """By `benchmarks/calibrate_tpu.py`."""
 

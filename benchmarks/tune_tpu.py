@@ -1,0 +1,118 @@
+"""Checks the tuner against published autotuning records, and times it.
+
+python benchmarks/tune_tpu.py records FOLDER   # how close each recorded configuration is predicted to our best
+python benchmarks/tune_tpu.py speed            # 200 configurations of flash attention, beside JAX's own lowering
+python benchmarks/tune_tpu.py compile          # whether libtpu compiles the best three for 20 shapes
+"""
+
+import argparse
+import itertools
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import jax
+import numpy as np
+import tpu_workloads
+import vmem_cases
+from tpu_workloads import Record, array
+
+import smalti
+from smalti.cost import CostWarning
+from smalti.tuning import attention_space, matmul_space
+from smalti.tuning.records import describe
+from smalti.tuning.spaces import configurations
+
+CLOSE = 1.1
+
+
+def space_for(record: Record) -> list[dict[str, int]]:
+    """The suggested space, as thin as leaves 50 configurations. Short sequences have fewer blocks that divide them."""
+    for per_axis in range(4, 9):
+        if record.table == "attention":
+            space = configurations(attention_space(record.shape[2], record.shape[2], per_axis=per_axis))
+            space = [config for config in space if config["block_kv"] % config["block_kv_compute"] == 0]
+        else:
+            space = configurations(matmul_space(*record.shape[:3], per_axis=per_axis))
+        if len(space) >= 50:
+            break
+    return space
+
+
+def slowdown(record: Record) -> float:
+    """The predicted time of the recorded configuration, over that of the tuner's pick."""
+    space = space_for(record)
+    best = smalti.tune(record.make_fn, space, *record.args, target=record.chip, top=1).best
+    recorded = smalti.estimate(record.make_fn(**record.config), *record.args, target=record.chip)
+    ratio = recorded.seconds / best.seconds
+    print(f"{record.table}, {record.chip}, {record.shape}: {ratio:.2f} of the best of {len(space)}", end="; ")
+    print(f"recorded {describe(record.config)}; picked {describe(best.config)}", flush=True)
+    jax.clear_caches()
+    return ratio
+
+
+def records(folder: Path, every: int) -> None:
+    chosen = [*tpu_workloads.grouped_matmul_records(folder), *tpu_workloads.attention_records(folder)][::every]
+    close = np.array([slowdown(record) <= CLOSE for record in chosen])
+    print()
+    for table, chip in dict.fromkeys((record.table, record.chip) for record in chosen):
+        own = close[[(record.table, record.chip) == (table, chip) for record in chosen]]
+        print(f"{table}, {chip}: {own.sum()} of {len(own)}")
+    print(f"within {CLOSE - 1:.0%} of our best: {close.sum()} of {len(close)} ({close.mean():.0%})")
+
+
+def speed() -> None:
+    blocks, q = [128 << shift for shift in range(6)], array(4, 16, 8192, 128)
+    space = configurations(dict.fromkeys(("block_q", "block_kv", "block_kv_compute"), blocks))
+    start = time.process_time()
+    ranking = smalti.tune(tpu_workloads.flash, space, q, q, q, progress=False)
+    ours = time.process_time() - start
+    refused = [rejection.config for rejection in ranking.rejected if rejection.kind == "kernel"]
+    jax.clear_caches()
+    start = time.process_time()
+    for config in space:
+        if config not in refused:
+            jax.jit(tpu_workloads.flash(**config)).trace(q, q, q).lower(lowering_platforms=("tpu",))
+    theirs = time.process_time() - start
+    print(f"{len(space)} configurations, {len(refused)} refused by the kernel, {len(ranking)} ranked")
+    print(f"smalti.tune: {ours:.1f} s of CPU, {ours / theirs:.2f} times JAX's tracing and lowering alone")
+
+
+def compile_picks(chip: str) -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "test"))
+    from workloads import libtpu
+
+    if not libtpu.AVAILABLE:
+        sys.exit("this needs libtpu")
+    problems = [
+        ("matmul", matmul_space(m, k, n), (array(m, k), array(k, n)))
+        for m, k, n in itertools.product((2048, 16384), (1024, 8192), (1536, 4096, 14336))
+    ]
+    for kernel, length, width in itertools.product(("flash", "splash"), (2048, 8192), (128, 256)):
+        problems.append((kernel, attention_space(length, length), (array(8, 16, length, width),) * 3))
+    names = [
+        vmem_cases.name_of(kernel, pick.config, *args)
+        for kernel, space, args in problems
+        for pick in smalti.tune(getattr(tpu_workloads, kernel), space, *args, target=chip)[:3]
+    ]
+    failed = [each for each in libtpu.compile_cases("vmem_cases", names, chip=chip, through="google") if not each.ok]
+    print(*failed, f"{len(names) - len(failed)} of {len(names)} picks compile", sep="\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    command = parser.add_subparsers(required=True).add_parser
+    (checking := command("records")).set_defaults(run=records)
+    checking.add_argument("folder", type=Path)
+    checking.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth record")
+    command("speed").set_defaults(run=speed)
+    (compiling := command("compile")).set_defaults(run=compile_picks)
+    compiling.add_argument("--chip", default="v5e")
+    options = vars(parser.parse_args())
+    warnings.simplefilter("ignore", CostWarning)  # Some records were made with a raised VMEM limit.
+    options.pop("run")(**options)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+"""The time model's bounds and floors, and the parts of a kernel's VMEM."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+
+import smalti
+from smalti.cost import CostWarning
+from smalti.targets import TARGETS
+
+MIB = 1 << 20
+
+
+def cost_of(op, block, steps=512, dtype=jnp.float32, target="v5e", buffers=None, scratch=(), **params):
+    """Of `op` on each block of rows."""
+
+    def kernel(x, out, *_):
+        out[...] = op(x[...]).astype(dtype)
+
+    x = jax.ShapeDtypeStruct((steps * block[0], block[1]), dtype)
+    spec = pl.BlockSpec(block, lambda i: (i, 0), pipeline_mode=buffers and pl.Buffered(buffers))
+    options = {"scratch_shapes": scratch, "compiler_params": pltpu.CompilerParams(**params)}
+    call = pl.pallas_call(kernel, x, grid=(steps,), in_specs=[spec], out_specs=spec, **options)
+    return smalti.estimate(call, x, target=target).kernels[0]
+
+
+def repeated(op, times):
+    return lambda x: x if not times else repeated(op, times - 1)(op(x))
+
+
+def power(x):
+    return repeated(lambda y: jnp.dot(y, x, preferred_element_type=jnp.float32).astype(x.dtype), 8)(x)
+
+
+@pytest.mark.parametrize(
+    ("bound", "op", "block"),
+    [
+        ("HBM", jnp.negative, (256, 512)),
+        ("grid overhead", jnp.negative, (8, 128)),
+        ("vector", repeated(lambda x: x * x + x, 40), (128, 512)),
+        ("transcendental", repeated(jnp.tanh, 30), (128, 512)),
+        ("cross-lane", repeated(lambda x: x + pltpu.roll(x, 1, 1), 12), (512, 128)),
+        ("matrix", power, (512, 512)),
+    ],
+)
+def test_the_bound_is_named(bound, op, block):
+    cost = cost_of(op, block)
+    assert cost.bound == bound
+    assert max(cost.unit_seconds.values()) <= cost.seconds <= sum(cost.unit_seconds.values()) * 1.001
+
+
+@pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
+def test_no_kernel_beats_the_roofline_and_a_good_one_comes_close(chip):
+    options = {"target": chip.name, "dimension_semantics": ("parallel",), "dtype": jnp.bfloat16}
+    product, stream = cost_of(power, (512, 512), **options), cost_of(jnp.negative, (512, 2048), **options)
+    assert 1 <= product.seconds / (product.matmul_flops / chip.bf16_flops_per_second) < 4
+    assert 1 <= stream.seconds / (stream.bytes_accessed / chip.hbm_bytes_per_second) < 3
+
+
+def test_copies_hide_behind_arithmetic_only_with_two_buffers():
+    both, single = (cost_of(repeated(jnp.tanh, 20), (128, 512), buffers=count) for count in (2, 1))
+    assert both.seconds < both.unit_seconds["transcendental"] + both.unit_seconds["HBM"] <= single.seconds
+    assert [buffer.copies for buffer in single.vmem] == [1, 1]
+
+
+def test_two_cores_share_a_parallel_axis():
+    one, two = (
+        cost_of(power, (256, 256), target="v5p", dimension_semantics=(kind,)) for kind in ("arbitrary", "parallel")
+    )
+    assert two.seconds == pytest.approx(one.seconds / 2, rel=0.02)
+    assert two.matmul_flops == one.matmul_flops
+
+
+def test_vmem_counts_padding_both_buffers_and_scratch():
+    scratch = [pltpu.VMEM((3, 20, 130), jnp.bfloat16), pltpu.SMEM((64,), jnp.int32), pltpu.SemaphoreType.DMA]
+    cost = cost_of(jnp.negative, (16, 200), scratch=scratch)
+    window = 2 * 16 * 256 * 4
+    parts = [("input", window), ("output", window), ("scratch", 3 * 24 * 256 * 2)]
+    assert [(buffer.kind, buffer.bytes) for buffer in cost.vmem] == parts
+
+
+def test_a_value_that_outlives_a_reduction_is_spilled():
+    def spills(op):
+        return sum(buffer.bytes for buffer in cost_of(op, (256, 1024)).vmem if buffer.kind == "spill")
+
+    assert spills(lambda x: jnp.exp(x) * 2 + 1) == 0
+    assert spills(jax.nn.softmax) == pytest.approx(256 * 1024 * 4, rel=0.15)
+
+
+def test_the_warning_comes_before_the_limit_and_follows_the_kernels_own():
+    with pytest.warns(CostWarning, match=r"32\.0 MiB of VMEM, over its limit of 16\.0 MiB on v5e.*input 0"):
+        assert not cost_of(jnp.negative, (2048, 1024)).fits
+    with pytest.warns(CostWarning, match="close to its limit"):
+        assert cost_of(jnp.negative, (960, 1024)).fits
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", CostWarning)
+        assert cost_of(jnp.negative, (2048, 1024), vmem_limit_bytes=64 * MIB).fits
