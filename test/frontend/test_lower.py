@@ -30,6 +30,18 @@ def test_kernels_come_in_order_with_their_source_lines():
     assert source_line(product.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
 
 
+def test_the_ops_of_jaxs_own_functions_have_the_line_of_each_call():
+    def kernel(x, o):
+        y = jnp.where(x[...] > 0, jax.nn.logsumexp(x[...]), x[...])
+        o[...] = jnp.where(y > 0, jax.nn.logsumexp(y.T), y)
+
+    (lowered,) = smalti.lower(pl.pallas_call(kernel, X), X).kernels
+    for name in "math.exp", "arith.select":
+        lines = [source_line(op.location).line for op in walk(lowered.module) if op.name == name]
+        first = kernel.__code__.co_firstlineno + 1
+        assert lines and lines == [first] * (len(lines) // 2) + [first + 1] * (len(lines) // 2)
+
+
 def test_source_lines_are_read_back_from_jaxs_own_lowering():
     module = jax.jit(scale).trace(X).lower(lowering_platforms=("tpu",)).compiler_ir()
     (kernel,) = read_kernels(module)

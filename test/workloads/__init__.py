@@ -5,4 +5,4 @@ the values of cases, `workloads.libtpu` compiles them with Google's compiler, an
 random ones.
 """
 
-SUITES = ["kernels", "probes", "reports", "features", "gaps", "shipped"]
+SUITES = ["kernels", "probes", "reports", "features", "gaps", "primitives", "shipped"]

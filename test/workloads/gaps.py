@@ -22,6 +22,16 @@ def offset(x):
     return x[0, 0].astype(i32) % 3 + 2
 
 
+def lowest(x):
+    return x.dtype.type(jnp.iinfo(x.dtype).min if x.dtype == i8 else -np.inf)
+
+
+def convolve(x, shape, window, *geometry, **groups):
+    weights = x.reshape(-1)[: np.prod(window)].reshape(window)
+    options = {"dimension_numbers": ("NHWC", "HWIO", "NCHW"), "preferred_element_type": i32 if x.dtype == i8 else f32}
+    return lax.conv_general_dilated(x.reshape(shape), weights, *geometry, **options, **groups)
+
+
 # A name, the types to try, and a function of a 10 x 36 array of small integers.
 OPS = {
     "strided_slice": ([bf16, i8], lambda x: lax.slice(x, (1, 2), (10, 35), (4, 3))),
@@ -57,6 +67,29 @@ OPS = {
     "two_contractions": ([f32], lambda x: jnp.einsum("abc,dbc->ad", *[x.reshape(10, 4, 9)] * 2)),
     "inner_batch": ([f32], lambda x: jnp.einsum("qhd,khd->hqk", *[x.reshape(10, 4, 9)] * 2)),
     "unsigned_product": ([u8], lambda x: jnp.dot(x, x.T, preferred_element_type=i32)),
+    "sort": ([f32, u32], lambda x: jnp.sort(x, 0)),
+    "argsort": ([bf16, i8], lambda x: jnp.argsort(x, descending=True)),
+    "sort_by_two_keys": ([f32], lambda x: lax.sort([x > 0, x / x[::-1], x], num_keys=2)[2]),
+    "top_k": ([bf16, i32], lambda x: jnp.concatenate([y.astype(f32) for y in lax.top_k(x, 5)])),
+    "max_pool": ([bf16, i8], lambda x: lax.reduce_window(x, lowest(x), lax.max, (2, 3), (2, 2), "SAME")),
+    "sum_of_windows": ([f32], lambda x: lax.reduce_window(x, 0.0, lax.add, (3, 2), (1, 3), "VALID", (2, 1), (1, 2))),
+    "convolution": ([f32], lambda x: convolve(x, (2, 5, 6, 6), (2, 3, 6, 4), (1, 2), "SAME", None, (2, 1))),
+    "transposed_convolution": (
+        [bf16],
+        lambda x: convolve(x, (2, 5, 6, 6), (2, 2, 6, 3), (1, 1), [(1, -1)] * 2, (2, 3)),
+    ),
+    "grouped_convolution": (
+        [i8],
+        lambda x: convolve(x, (2, 5, 6, 6), (1, 3, 2, 6), (1, 1), "VALID", feature_group_count=3),
+    ),
+    "depthwise_convolution": (
+        [f32],
+        lambda x: convolve(x, (2, 5, 6, 6), (3, 3, 1, 6), (1, 1), "SAME", feature_group_count=6),
+    ),
+    "batch_grouped_convolution": (
+        [f32],
+        lambda x: convolve(x, (4, 5, 3, 6), (2, 1, 6, 4), (1, 1), "SAME", batch_group_count=2),
+    ),
     "array_constant": ([f32, i8], lambda x: x + (np.arange(360).reshape(10, 36) ** 2 % 23).astype(x.dtype)),
 }
 

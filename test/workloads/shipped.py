@@ -1,5 +1,6 @@
 """The Pallas TPU kernels that JAX ships, in the forms that `workloads.kernels` leaves out."""
 
+import dataclasses
 import functools
 
 import jax
@@ -153,7 +154,7 @@ CASES = {
     "splash_sequence_minor": splash_with_sequence_minor,
     "paged_int8": lambda: paged(quantized=True),
     "paged_soft_cap": lambda: paged(attn_logits_soft_cap=5.0, inline_seq_dim=False),
-    "paged_megacore": lambda: paged(megacore_mode="batch"),
+    "paged_megacore": lambda: dataclasses.replace(paged(megacore_mode="batch"), chip="v5p"),
     "ragged_paged_window": lambda: ragged_paged(f32, sliding_window=20, soft_cap=5.0),
     "ragged_paged_fp8": lambda: ragged_paged(jnp.float8_e4m3fn, k_scale=0.5, v_scale=2.0),
     "grouped_matmul_transposed": lambda: grouped_matmul(transpose_rhs=True),

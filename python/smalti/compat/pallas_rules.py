@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+import smalti.compat.source_lines  # noqa: F401
 from smalti.compat.interception import current, wrap
 
 # isort: split
@@ -19,10 +20,11 @@ from jax._src.pallas import pallas_call
 from jax._src.pallas.core import Squeezed
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
+from jax._src.state.discharge import transform_array, transform_swap_array
 from jax._src.state.indexing import NDIndexer
-from jax._src.state.types import TransformedRef
+from jax._src.state.types import TransformedRef, TransposeTransform
 
-__all__ = ["Use", "fills", "view"]
+__all__ = ["Use", "fills", "split_transforms", "transform_array", "transform_swap_array", "view"]
 
 _Rewrite = TypeVar("_Rewrite", bound=Callable[..., Any])
 
@@ -50,6 +52,15 @@ class Use:
 def view(ref: Any, transforms: Sequence[Any]) -> Any:
     """`ref` seen through the indexers, reshapes and bitcasts that a load or store carries."""
     return TransformedRef(ref, tuple(transforms)) if transforms else ref
+
+
+def split_transforms(transforms: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    """Those that a view of memory can express, and the rest: from the first transpose or array of indices on."""
+    for count, transform in enumerate(transforms):
+        gathers = isinstance(transform, NDIndexer) and any(getattr(index, "shape", ()) for index in transform.indices)
+        if gathers or isinstance(transform, TransposeTransform):
+            return transforms[:count], transforms[count:]
+    return transforms, ()
 
 
 class _Rules(dict):
@@ -99,7 +110,8 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
 
     def register(rewrite: _Rewrite) -> _Rewrite:
         def rule(theirs: Callable[..., Any] | None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-            if theirs is not None and not (when and when(Use(ctx.avals_in, ctx.avals_out[0], params, operands))):
+            output = ctx.avals_out[0] if ctx.avals_out else None
+            if theirs is not None and not (when and when(Use(ctx.avals_in, output, params, operands))):
                 return theirs(ctx, *operands, **params)
             values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
             with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
@@ -126,10 +138,11 @@ def _view_squeezed(original: Callable[..., Any], _: Any, ref: ir.Value, transfor
 
 
 def _copy_squeezed(theirs: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    whole = [leaf for leaf in params["tree"].unflatten(range(len(operands))) if isinstance(leaf, int)]
-    refs, shapes = list(operands), list(ctx.block_shapes)
-    for index in whole:
-        refs[index], shapes[index] = _squeezed(refs[index], ctx.avals_in[index], shapes[index])
+    refs, shapes, index = list(operands), list(ctx.block_shapes), 0
+    for part in params["tree"].children():
+        if part.num_nodes == part.num_leaves == 1:
+            refs[index], shapes[index] = _squeezed(refs[index], ctx.avals_in[index], shapes[index])
+        index += part.num_leaves
     return theirs(ctx.replace(block_shapes=shapes), *refs, **params)
 
 

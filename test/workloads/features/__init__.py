@@ -1,6 +1,6 @@
 """Small kernels, each of which uses one of Pallas's features for memory, control or communication."""
 
-from workloads.features import control, memory  # noqa: F401
+from workloads.features import control, memory, refs, special  # noqa: F401
 from workloads.features.declaring import CASES
 
 __all__ = ["CASES"]

@@ -1,6 +1,5 @@
 """Views of refs, loads and stores, scoped allocations, DMAs and semaphores."""
 
-
 import jax
 import jax.numpy as jnp
 from jax import lax

@@ -20,7 +20,7 @@ def executor_failure(source, chip, **options):
 
     case = case_of(source)
     try:
-        got = smalti.interpret(case.fn, target=chip, **options)(*case.args)
+        got = smalti.interpret(case.fn, target=chip, compiled=False, **options)(*case.args)
     except Exception as error:
         return f"{type(error).__name__}: {error}"
     try:

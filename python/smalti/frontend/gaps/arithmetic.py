@@ -44,6 +44,25 @@ def _is_finite(x: Array) -> Array:
     return lax.is_finite(widened(x))
 
 
+def _as_vector(op: Callable[..., Array], x: Array, **params: Any) -> Array:
+    return op(x.reshape(1, 1), **params).reshape(())
+
+
+for _primitive in (lax.logistic_p, lax.population_count_p, lax.reduce_precision_p):
+    fills(_primitive.name, when=lambda use: not use.output.shape)(functools.partial(_as_vector, _primitive.bind))
+
+fills("max", when=lambda use: use.dtype == jnp.bool_)(lax.bitwise_or)
+fills("min", when=lambda use: use.dtype == jnp.bool_)(lax.bitwise_and)
+
+
+@fills("expm1")
+def _expm1(x: Array, **_: Any) -> Array:
+    """Near zero, where exp(x) - 1 cancels, tanh(x / 2) * (exp(x) + 1) is the same and does not."""
+    wide = widened(x)
+    power = jnp.exp(wide)
+    return jnp.where(abs(wide) > 0.5, power - 1, jnp.tanh(wide / 2) * (power + 1)).astype(x.dtype)
+
+
 @fills("select_n", when=lambda use: len(use.inputs) > 3)
 def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
     for index, case in enumerate(others, 1):

@@ -1,4 +1,4 @@
-"""Masked loads, masked stores of any type and stride, and stores of scalars to VMEM."""
+"""Masked loads, masked stores of any type and stride, stores of scalars to VMEM, and accesses that no view expresses."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from smalti.compat.pallas_rules import Use, fills, view
+from smalti.compat.pallas_rules import Use, fills, split_transforms, transform_array, transform_swap_array, view
 from smalti.frontend.gaps.types import bits
 
 
@@ -40,8 +40,31 @@ def _masked_swap(*flat: Any, args_tree: Any, **_: Any) -> Array:
     return jax.ref.swap(window, None, jnp.where(mask, value, jax.ref.get(window)))
 
 
-@fills("swap", when=lambda use: not use.output.shape and use.inputs[0].shape and use.in_vmem)
-def _swap_scalar(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
-    *transforms, last = tree.unflatten(flat)
+def _needs_values(use: Use) -> bool:
+    tree = use.params["tree"]
+    return bool(split_transforms(tree.unflatten(use.inputs[len(use.inputs) - tree.num_leaves :]))[1])
+
+
+@fills("get", when=_needs_values)
+def _get(ref: Any, *flat: Any, tree: Any) -> Array:
+    on_memory, on_values = split_transforms(tree.unflatten(flat))
+    return transform_array(jax.ref.get(view(ref, on_memory)), on_values)
+
+
+@fills("swap", when=lambda use: _needs_values(use) or (not use.output.shape and use.inputs[0].shape and use.in_vmem))
+def _swap(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
+    on_memory, on_values = split_transforms(tree.unflatten(flat))
+    if on_values:
+        old, whole = transform_swap_array(jax.ref.get(view(ref, on_memory)), on_values, value)
+        jax.ref.set(view(ref, on_memory), None, whole)
+        return old
+    *transforms, last = on_memory  # It picks one element, which VMEM takes only as a window.
     window = tuple(pl.ds(index, 1) for index in last.indices)
     return jax.ref.swap(view(ref, transforms), window, value.reshape((1,) * len(window))).reshape(())
+
+
+@fills("addupdate")
+def _add_update(ref: Any, value: Array, *flat: Any, tree: Any) -> list[Array]:
+    window = view(ref, tree.unflatten(flat))
+    jax.ref.set(window, None, jax.ref.get(window) + value)
+    return []

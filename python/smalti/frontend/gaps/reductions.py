@@ -8,14 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from smalti.compat.pallas_rules import Use, fills
-from smalti.frontend.gaps.types import bits, is_float, widened
+from smalti.frontend.gaps.types import bits, in_signed_order, is_float, widened
 
 Combine = Callable[[Array, Array], Array]
-
-
-def _in_signed_order(x: Array) -> Array:
-    """As int32s that compare as the integers `x` do. For uint32, applied twice it gives the same bits back."""
-    return widened(x ^ jnp.uint32(1 << 31) if x.dtype == jnp.uint32 else x)
 
 
 def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int], **_: Any) -> Array:
@@ -23,7 +18,7 @@ def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[in
         return x
     if x.dtype != jnp.uint32 or reduce is lax.reduce_sum:
         return reduce(widened(x), axes).astype(x.dtype)
-    return _in_signed_order(reduce(_in_signed_order(x), axes).astype(x.dtype)).astype(x.dtype)
+    return in_signed_order(reduce(in_signed_order(x), axes).astype(x.dtype)).astype(x.dtype)
 
 
 def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
@@ -45,7 +40,7 @@ def _index_of(
     (axis,) = axes
     if is_float(x.dtype) or bits(x.dtype) < 32:  # These are exact in float32.
         return native(x.astype(jnp.float32), axis, jnp.int32).astype(index_dtype)
-    x, position = _in_signed_order(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    x, position = in_signed_order(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
     return jnp.where(x == extreme(x, axis, keepdims=True), position, x.shape[axis]).min(axis).astype(index_dtype)
 
 

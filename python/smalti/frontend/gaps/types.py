@@ -21,3 +21,8 @@ def word_type(dtype: Any) -> Any:
 
 def widened(x: jax.Array) -> jax.Array:
     return x.astype(word_type(x.dtype))
+
+
+def in_signed_order(x: jax.Array) -> jax.Array:
+    """As int32s that compare as the integers `x` do. For uint32, applied twice it gives the same bits back."""
+    return widened(x ^ jnp.uint32(1 << 31) if x.dtype == jnp.uint32 else x)
