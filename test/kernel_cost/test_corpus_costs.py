@@ -36,6 +36,20 @@ def test_every_stage_costs_the_same(name, target):
         assert cost.work["vector"] == pytest.approx(first.work["vector"], rel=0.05)
 
 
+def test_a_kernel_that_cannot_be_lowered_is_still_costed_and_says_so():
+    kind = "vector<8x128xf64>"
+    text = f"""func.func @wide(%ref: memref<8x128xf64>) {{
+      %c0 = arith.constant 0 : index
+      %x = vector.load %ref[%c0, %c0] : memref<8x128xf64>, {kind}
+      %y = arith.mulf %x, %x : {kind}
+      vector.store %y, %ref[%c0, %c0] : memref<8x128xf64>, {kind}
+      return
+    }}"""
+    (kernel,) = smalti.estimate(text).kernels
+    assert kernel.flops == 8 * 128 and kernel.work["vector"] > 0
+    assert any("cannot be lowered" in note for note in kernel.notes)
+
+
 def test_the_lines_add_up_to_the_kernel():
     case = kernels.CASES["flash_fwd"]()
     (kernel,) = smalti.estimate(case.fn, *case.args).kernels

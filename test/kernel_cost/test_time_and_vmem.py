@@ -83,6 +83,25 @@ def test_vmem_counts_padding_both_buffers_and_scratch():
     assert [(buffer.kind, buffer.bytes) for buffer in cost.vmem] == parts
 
 
+def test_scopes_that_follow_one_another_share_vmem():
+    def through(rows, x, inside=jnp.negative):
+        def body(ref):
+            ref[:8] = inside(x)
+            return ref[:8]
+
+        return pl.run_scoped(body, pltpu.VMEM((rows, 128), jnp.float32))
+
+    cost = cost_of(lambda x: through(16, through(64, x), lambda y: through(56, y)), (8, 128))
+    assert [buffer.shape[0] for buffer in cost.vmem if buffer.kind == "scratch"] == [16, 56]
+
+
+def test_an_unrolled_loop_waits_less_for_its_reductions():
+    def loop(unroll):
+        return lambda x: jax.lax.fori_loop(0, 64, lambda i, y: y + (x * i).sum(1, keepdims=True), x, unroll=unroll)
+
+    assert cost_of(loop(8), (8, 128)).seconds < cost_of(loop(1), (8, 128)).seconds / 3
+
+
 def test_a_value_that_outlives_a_reduction_is_spilled():
     def spills(op):
         return sum(buffer.bytes for buffer in cost_of(op, (256, 1024)).vmem if buffer.kind == "spill")

@@ -17,8 +17,8 @@ X = jax.ShapeDtypeStruct((8192, 1024), jnp.float32)
 
 
 def doubling(rows):
-    if X.shape[0] % rows:
-        raise ValueError("rows must divide the array")
+    if rows > X.shape[0]:
+        raise ValueError("the block is larger than the array")
 
     def kernel(x, out):
         out[...] = x[...] * 2
@@ -46,13 +46,13 @@ def matmul(block_m, block_k, block_n):
 
 
 def test_each_configuration_is_ranked_or_dropped_with_a_reason():
-    ranking = smalti.tune(doubling, {"rows": [8, 4, 64, 100, 4096]}, X)
+    ranking = smalti.tune(doubling, {"rows": [8, 12, 64, 10000, 4096]}, X)
     assert [each.config["rows"] for each in ranking] == [64, 8]
     assert ranking.best.seconds == smalti.estimate(doubling(64), X).seconds < ranking[1].seconds
     assert (ranking.best.bound, ranking.best.vmem_bytes) == ("HBM", 4 * 64 * 1024 * 4)
     reasons = {each.config["rows"]: (each.kind, each.reason) for each in ranking.rejected}
-    assert reasons[100] == ("kernel", "ValueError: rows must divide the array")
-    assert reasons[4][0] == "kernel" and "divisible by 8" in reasons[4][1]
+    assert reasons[10000] == ("kernel", "ValueError: the block is larger than the array")
+    assert reasons[12][0] == "kernel" and "divisible by 8" in reasons[12][1]
     assert reasons[4096][0] == "vmem" and "64.0 MiB" in reasons[4096][1]
     assert "rows=64" in str(ranking).splitlines()[1]
 

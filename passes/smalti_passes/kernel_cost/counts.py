@@ -16,14 +16,16 @@ def _names(**dialects: str) -> frozenset[str]:
 TRANSCENDENTAL = _names(
     math="exp exp2 expm1 log log2 log10 log1p tanh sqrt rsqrt cbrt powf fpowi sin cos tan asin acos atan atan2"
     " sinh cosh asinh acosh atanh erf erfc",
-    tpu="reciprocal",
+    tpu="reciprocal logistic",
 )
 CONVERSIONS = _names(
     arith="extf truncf extsi extui trunci sitofp uitofp fptosi fptoui",
     tpu="extf truncf sitofp uitofp fptosi fptoui stochastic_convert stochastic_convert_elementwise",
 )
 REDUCTIONS = _names(vector="multi_reduction reduction", tpu="all_reduce reduce_index reduce scan")
-PRODUCTS = _names(tpu="matmul", vector="contract")
+PRODUCTS = _names(tpu="matmul conv")
+# Ops that drive a matrix unit by hand: rows stream through a square tile that was pushed before.
+STREAMS, PUSH = _names(tpu="matmul_acc_lhs matmul_lhs_fifo"), "tpu.matmul_push_rhs"
 LOADS = _names(vector="load", tpu="vector_load load strided_load shuffled_load")
 STORES = _names(vector="store", tpu="vector_store store strided_store shuffled_store")
 # Ops whose results are, as a rule, the registers of their operands.
@@ -33,6 +35,8 @@ ALIASES = _names(
     arith="bitcast",
 )
 _NO_ARITHMETIC = _names(arith="constant bitcast index_cast index_castui")
+
+_KERNEL_OUTPUT_FEATURES = 4  # Among a convolution's dimension numbers.
 
 
 class Counts(NamedTuple):
@@ -59,6 +63,10 @@ def is_elementwise(name: str) -> bool:
 def product_of(op: ir.Operation) -> Product:
     lhs, rhs, out = shape_of(op.operands[0]), shape_of(op.operands[1]), shape_of(op.results[0])
     attributes = op.attributes
+    if op.name == "tpu.conv":
+        fields = re.findall(r"\[[^]]*\]|\d+", str(attributes["dimension_numbers"]))
+        features = rhs[int(fields[_KERNEL_OUTPUT_FEATURES])]
+        return Product(1, math.prod(out) // features, math.prod(rhs) // features, features)
     if "dimension_numbers" in attributes:
         lists = re.findall(r"\[([\d, ]*)\]", str(attributes["dimension_numbers"]))
         lhs_sum, rhs_sum, lhs_free, rhs_free = ([int(d) for d in re.findall(r"\d+", text)] for text in lists[:4])
@@ -76,6 +84,9 @@ def counts_of(op: ir.Operation) -> Counts:
     if name in PRODUCTS:
         lowered = "smalti.matmul_flops" in op.attributes
         flops = op.attributes["smalti.matmul_flops"].value if lowered else 2 * math.prod(product_of(op)[:4])
+        return Counts(flops, flops)
+    if name in STREAMS:
+        flops = 2 * math.prod(rows := shape_of(op.operands[0])) * rows[-1]
         return Counts(flops, flops)
     if name in REDUCTIONS:
         return Counts(math.prod(shape_of(op.operands[0])))

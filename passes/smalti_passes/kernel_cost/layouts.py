@@ -14,10 +14,9 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, PassError, Pipeline, walk
 from smalti.framework.locations import frames
 from smalti.targets import TARGETS, Target
-from smalti_passes.kernel_cost.counts import PRODUCTS
 from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.kernel import kernel_function
-from smalti_passes.kernel_cost.matrix import matrix_work
+from smalti_passes.kernel_cost.matrix import MATRIX_OPS, matrix_work
 from smalti_passes.kernel_cost.nodes import Body
 
 MAX_VREGS = 100_000
@@ -83,7 +82,7 @@ def _work_of_copy(originals: list[ir.Operation], copy: ir.Operation, pipeline: P
         found = work_by_op(function, chip)
     work, relayouts = defaultdict[ir.Operation, Counter[str]](Counter), []
     for op in walk(function):
-        own = found.get(op, Counter()) + Counter(matrix_work(op, chip) if op.name in PRODUCTS else ())
+        own = found.get(op, Counter()) + Counter(matrix_work(op, chip) if op.name in MATRIX_OPS else ())
         if own and (origin := _origin(op.location, originals)) is not None:
             work[origin] += own
             if op.name == _RELAYOUT:

@@ -10,9 +10,10 @@ import math
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
-from smalti_passes.kernel_cost.counts import product_of
-from smalti_passes.kernel_cost.shapes import bitwidth, element_type, vregs
+from smalti_passes.kernel_cost.counts import PRODUCTS, PUSH, STREAMS, product_of
+from smalti_passes.kernel_cost.shapes import bitwidth, element_type, shape_of, vregs, vregs_of
 
+MATRIX_OPS = PRODUCTS | STREAMS | {PUSH}
 _PASSES_AT_FULL_PRECISION = 6
 
 
@@ -32,6 +33,11 @@ def adds_partial_sums(chip: Target) -> bool:
 
 
 def matrix_work(op: ir.Operation, chip: Target) -> dict[str, int]:
+    """Of one of `MATRIX_OPS`."""
+    if op.name == PUSH:
+        return {"weights": vregs_of(op.operands[0], chip)}
+    if op.name in STREAMS:
+        return {"matrix": math.ceil(shape_of(op.operands[0])[0] / chip.sublanes / _speedup(op.operands[0].type, chip))}
     batch, m, k, n, transposed_lhs, _ = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)

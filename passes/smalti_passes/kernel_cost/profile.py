@@ -56,7 +56,9 @@ def profile_kernel(
     chosen = chosen_work(kernel.function, read, chip, findings, layouts)
     work = list(map(_with_spills, ops, body_work(read, chip, chosen and chosen.work), demands))
     cycles = np.array([unit_cycles(_sum(block), chip) for block in work])
-    stages = np.array([pressure.stages for pressure in demands])
+    stages = np.array(
+        [pressure.stages / _unrolling(block) for pressure, block in zip(demands, read.native, strict=True)]
+    )
     copies = [
         (number, node.op, copy_of(node.op, ops[number][position + 1 :], chip))
         for number, block in enumerate(read.blocks)
@@ -86,6 +88,12 @@ def profile_kernel(
         window_bytes=sum(entry.logical_bytes for entry in traffic),
         schedule=_schedule(grid, chip, cycles, stages, tally, traffic, copies, sum(sent.values())),
     )
+
+
+def _unrolling(block: ir.Block) -> int:
+    """How many trips of a loop overlap, where Pallas has left unrolling it to the back end."""
+    factor = block.owner.attributes.get("tpu.late_unroll")
+    return max(factor.value, 1) if isinstance(factor, ir.IntegerAttr) else 1
 
 
 def _with_spills(ops: list[ir.Operation], works: list[Work], pressure: Pressure) -> list[Work]:

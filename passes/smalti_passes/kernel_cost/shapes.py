@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
+from smalti.layout import Tiling
 from smalti.targets import Target
 
 # Ops whose result is another view of the memory of their first operand.
@@ -74,20 +75,12 @@ def vregs_of(value: ir.Value, chip: Target) -> int:
     return vregs(shape_of(value), bitwidth(value.type), chip) if is_vector(value) else 0
 
 
-def padded_bytes(shape: Sequence[int], bits: int, chip: Target, tile: Sequence[int] = ()) -> int:
-    """The size of a buffer made of whole tiles. Without a tile, of those that XLA would choose."""
-    packing = max(32 // bits, 1)
-    if not tile and len(shape) < 2:
-        tile = (chip.lanes * packing,)
-    elif not tile:
-        tile = max(packing, min(chip.sublanes, 1 << (shape[-2] - 1).bit_length())), chip.lanes
-    sizes = (1,) * (len(tile) - len(shape)) + tuple(shape)
-    steps = (1,) * (len(sizes) - len(tile)) + tuple(tile)
-    return math.prod(-(-size // step) * step for size, step in zip(sizes, steps, strict=True)) * bits // 8
+def padded_bytes(shape: Sequence[int], bits: int, chip: Target, tiling: Tiling | None = None) -> int:
+    """The size of a buffer made of whole tiles. Without a tiling, in the one that XLA would choose."""
+    tiling = tiling or Tiling.of_operand(shape, min(bits, 32), chip.sublanes, chip.lanes)
+    return math.prod(tiling.tile_counts(shape)) * math.prod(tiling.tile) * bits // 8
 
 
 def buffer_bytes(kind: ir.MemRefType, chip: Target) -> int:
     """The padded size of a memref, counting each dynamic dimension as 1."""
-    shape = [max(size, 1) for size in kind.shape]
-    found = re.search(r"tiled<\(([\d, ]+)\)", str(kind))
-    return padded_bytes(shape, bitwidth(kind), chip, [int(size) for size in found[1].split(",")] if found else ())
+    return padded_bytes([max(size, 1) for size in kind.shape], bitwidth(kind), chip, Tiling.parse(str(kind)))

@@ -8,6 +8,7 @@ from smalti.cost.records import Buffer, KernelCost
 from smalti.framework import warning
 from smalti.targets import Target
 from smalti_passes.kernel_cost.kernel import Kernel
+from smalti_passes.kernel_cost.nodes import Node
 from smalti_passes.kernel_cost.profile import Profile
 from smalti_passes.kernel_cost.shapes import buffer_bytes, memory_space
 from smalti_passes.kernel_cost.spills import FREE_REGISTERS
@@ -32,12 +33,20 @@ def vmem_buffers(kernel: Kernel, profile: Profile, chip: Target) -> tuple[Buffer
         buffers += buffer(f"{kind} {window.position}", kind, window.argument, copies)
     for number, argument in enumerate(kernel.scratch):
         buffers += buffer(f"scratch {number}", "scratch", argument)
-    for number, op in enumerate(node.op for block in profile.nodes for node in block if node.name == "memref.alloca"):
-        buffers += buffer(f"scoped {number}", "scratch", op.results[0])
+    for number, allocation in enumerate(_scoped(profile.nodes, 0, chip)):
+        buffers += buffer(f"scoped {number}", "scratch", allocation)
     held = max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in profile.pressures)
     if (spilled := round(held - FREE_REGISTERS)) > 0:
         buffers.append(Buffer(name="spills", kind="spill", bytes=spilled * chip.vreg_bytes))
     return tuple(buffers)
+
+
+def _scoped(blocks: list[list[Node]], block: int, chip: Target) -> list[ir.Value]:
+    """The allocations that live together when they take the most. Scopes that follow one another share memory."""
+    own = [node.op.results[0] for node in blocks[block] if node.name == "memref.alloca"]
+    inner = (_scoped(blocks, child, chip) for node in blocks[block] for child in node.blocks)
+    largest = max(inner, key=lambda values: sum(buffer_bytes(value.type, chip) for value in values), default=[])
+    return [value for value in own if memory_space(value.type) == "vmem"] + largest
 
 
 def warn_about_vmem(culprit: ir.Operation, cost: KernelCost) -> None:

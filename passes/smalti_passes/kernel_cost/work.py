@@ -10,7 +10,7 @@ from jaxlib.mlir import ir
 
 from smalti.targets import Target
 from smalti_passes.kernel_cost.counts import ALIASES, LOADS, PRODUCTS, REDUCTIONS, STORES
-from smalti_passes.kernel_cost.matrix import adds_partial_sums, matrix_work
+from smalti_passes.kernel_cost.matrix import MATRIX_OPS, adds_partial_sums, matrix_work
 from smalti_passes.kernel_cost.nodes import Body, Node, by_signature
 from smalti_passes.kernel_cost.shapes import VIEWS, shape_of, vregs, vregs_of
 from smalti_passes.prices import work_of
@@ -61,7 +61,7 @@ def _native(op: ir.Operation, chip: Target) -> list[tuple[Mapping[str, int], int
         return []
     if not (size := max((vregs_of(value, chip) for value in (*op.operands, *op.results)), default=0)):
         return [({"scalar": 1}, 1)]
-    if name in PRODUCTS:
+    if name in MATRIX_OPS:
         return [(matrix_work(op, chip), 1)]
     if name in REDUCTIONS:
         return _reduction(op, size, chip)
