@@ -80,6 +80,15 @@ def test_each_trip_of_a_scan_has_its_own_table():
     assert (found.matmul_flops, sum(kernel.calls for kernel in found.kernels)) == (21 * STEP, 6)
 
 
+def test_a_long_loop_whose_tables_differ_is_sampled():
+    def growing(x):
+        return lax.fori_loop(0, 8000, lambda i, x: powers(i // 1000 - jnp.arange(8), x), x)
+
+    found = smalti.estimate(growing, X)
+    assert found.matmul_flops == pytest.approx(28_000 * STEP, rel=0.05)
+    assert "16 of them stand for all" in found.notes[0]
+
+
 @pytest.mark.parametrize(("sign", "which"), [(1, "last"), (-1, "first")])
 def test_the_dearer_of_the_first_and_the_last_device_counts(sign, which):
     def by_index(x):

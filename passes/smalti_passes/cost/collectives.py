@@ -9,6 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from smalti.framework import PassError
 from smalti_passes.cost.counts import COUNT_RULES, Counts, Kind, Transfer
 from smalti_passes.cost.graph import Node
 from smalti_passes.cost.sharding import Mesh, named_axes
@@ -33,11 +34,14 @@ def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
 
 
 def _devices(node: Node, name: str) -> Any:
-    """An op's groups or pairs of devices. Custom calls keep theirs in one of two other places."""
-    if (config := node.attribute("mhlo.backend_config")) is not None and name in config:
-        return config[name]
+    """An op's groups or pairs of devices. Custom calls keep theirs in other places."""
+    for key in ("mhlo.backend_config", "backend_config"):
+        if isinstance(config := node.attribute(key), ir.DictAttr) and name in config:
+            return config[name]
     if "async_collective_config" in (attributes := node.attribute("mhlo.frontend_attributes", {})):
         return json.loads(attributes["async_collective_config"].value)[name]
+    if node.attribute(name) is None:
+        raise PassError(node.op, f"the collective has no {name}")
     return node.attribute(name)
 
 

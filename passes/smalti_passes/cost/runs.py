@@ -27,9 +27,12 @@ from smalti_passes.cost.values import (
 )
 
 # How many trips that differ are costed one by one, over a whole nest of loops. A longer loop is sampled.
-_TRIPS, _TRIPS_OF_KERNELS, _FEWEST_TRIPS = 2048, 128, 8
+_TRIPS, _FEWEST_TRIPS = 2048, 8
 # Fewer are, if following the values that steer them would take more ops than this.
 _EVALUATIONS = 20_000
+# Costing a kernel is dear. A loop over a model's layers is taken whole, and a longer one is sampled thinly.
+_TRIPS_OF_KERNELS, _SAMPLES_OF_KERNELS = 128, 16
+_PATHS = 128
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -137,11 +140,12 @@ class Runs:
             tally.update(by_path[0])
             return by_path[1]
         tally.update(first)
-        before = loop.scope.evaluations
-        self._block(block, loop.at(min(2, count - 1)), Tally(), inner_budget)
-        most = min(budget, max(_FEWEST_TRIPS, _EVALUATIONS // max(1, loop.scope.evaluations - before)))
         if any(isinstance(key, Call) for key in first):
-            most = min(budget, _TRIPS_OF_KERNELS)
+            most = min(budget, count if count <= _TRIPS_OF_KERNELS else _SAMPLES_OF_KERNELS)
+        else:
+            before = loop.scope.evaluations
+            self._block(block, loop.at(min(2, count - 1)), Tally(), inner_budget)
+            most = min(budget, max(_FEWEST_TRIPS, _EVALUATIONS // max(1, loop.scope.evaluations - before)))
         if count > most:
             where = place(loop.node.source, WHILE)
             self._findings.note(f"{where}: the loop's {count} trips differ, and {most} of them stand for all")
@@ -158,7 +162,7 @@ class Runs:
         tally, causes = Tally(), 0
         in_each_trip = functools.cache(lambda choice: loop.in_each_trip(choice, count))
         left = np.ones(count, bool)
-        for _ in range(_TRIPS_OF_KERNELS):
+        for _ in range(_PATHS):
             outer, self._consulted = self._consulted, set()
             trip, each = int(left.argmax()), Tally()
             causes |= self._block(block, loop.at(trip), each, budget)

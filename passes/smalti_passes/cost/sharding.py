@@ -61,7 +61,9 @@ def _run_on_copy(module: ir.Operation, *passes: str) -> ir.Operation:
         op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
     manager = PassManager.parse(f"builtin.module({', '.join(passes)})")
     manager.enable_verifier(False)  # It would take twice as long as the passes.
-    manager.run(copy)
+    # Shardy warns of each custom call that it has no rule for, which XLA does not show either.
+    with copy.context.attach_diagnostic_handler(lambda found: found.severity != ir.DiagnosticSeverity.ERROR):
+        manager.run(copy)
     return copy
 
 

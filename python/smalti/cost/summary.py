@@ -1,8 +1,9 @@
 """What `print` shows of an estimate."""
 
+import collections
 from collections.abc import Iterator
 
-from smalti.cost.records import Estimate
+from smalti.cost.records import Estimate, KernelCost
 from smalti.framework.locations import printable
 from smalti.report import wording
 from smalti.report.wording import duration, percent, place, plural, quantity, ratio, size
@@ -17,6 +18,10 @@ def summarize(estimate: Estimate) -> str:
     return "\n".join(printable(line) for line in (f"{estimate.name} on {estimate.target}", *lines))
 
 
+def _seconds(kernels: list[KernelCost]) -> float:
+    return sum(kernel.seconds * kernel.calls for kernel in kernels)
+
+
 def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
     def share(seconds: float) -> str:
         return f"{percent(ratio(seconds, whole.seconds)):>5}"
@@ -29,10 +34,13 @@ def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
     yield "HBM", f"{size(whole.bytes_accessed)} moved, {size(whole.peak_hbm_bytes)} at the peak"
     if sent := [f"{axis} {size(count)}" for axis, count in whole.ici_bytes.items() if count]:
         yield "interconnect", ", ".join(sent)
-    kernels = sorted(whole.kernels, key=lambda kernel: -kernel.seconds * kernel.calls)
-    for number, kernel in enumerate(kernels[:_DEAREST]):
-        facts = f"{kernel.name}: {plural(kernel.calls, 'call')}, VMEM {wording.vmem(kernel)}"
-        yield "" if number else "kernels", f"{share(kernel.seconds * kernel.calls)}  {facts}"
+    alike = collections.defaultdict(list)
+    for kernel in whole.kernels:
+        alike[kernel.name, kernel.file, kernel.line, kernel.vmem].append(kernel)
+    kernels = sorted(alike.values(), key=_seconds, reverse=True)
+    for number, group in enumerate(kernels[:_DEAREST]):
+        facts = f"{group[0].name}: {plural(sum(each.calls for each in group), 'call')}, VMEM {wording.vmem(group[0])}"
+        yield "" if number else "kernels", f"{share(_seconds(group))}  {facts}"
     if len(kernels) > _DEAREST:
         yield "", f"and {len(kernels) - _DEAREST} more"
     for number, line in enumerate(line for line in whole.lines[:_DEAREST] if line.seconds):
