@@ -154,7 +154,9 @@ def _viewed(view: ir.Operation, tiling: Tiling) -> Tiling | None:
     same_order = tiling == Tiling.dense(before.shape, tile) and len(tile) <= after.rank
     whole_tiles = len(tile) == 2 and all(shape[-2] % tile[0] == 0 for shape in (before.shape, after.shape) if shape[1:])
     keeps_tiles = before.shape[-len(tile) :] == after.shape[-len(tile) :] or not tile
-    keeps_rows = whole_tiles and (before.shape[-1:] == after.shape[-1:] or tile[0] == 1 and _fills_lanes(view, tile[1]))
+    keeps_rows = whole_tiles and (
+        before.shape[-1:] == after.shape[-1:] or (tile[0] == 1 and _fills_lanes(view, tile[1]))
+    )
     return Tiling.dense(after.shape, tile) if same_order and (keeps_tiles or keeps_rows) else None
 
 

@@ -91,7 +91,7 @@ def _to_integer(b: Builder, op: ir.Operation) -> ir.Value | None:
     if bits < 32:
         least = 0 if unsigned else -(1 << bits - 1)
         source = b("minimumf", b("maximumf", source, least), least + (1 << bits) - 1)
-    mode = op.attributes["rounding_mode"] if "rounding_mode" in op.attributes else "#tpu.rounding_mode<towards_zero>"
+    mode = op.attributes.get("rounding_mode", "#tpu.rounding_mode<towards_zero>")
     return b.narrowed(b.op(name, like(source, "i32"), source, rounding_mode=mode), element(op.result))
 
 

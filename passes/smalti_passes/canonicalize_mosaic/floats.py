@@ -62,7 +62,7 @@ def decoded(b: Builder, bits: ir.Value, form: Format) -> ir.Value:
 
 
 def encoded(b: Builder, value: ir.Value, form: Format) -> ir.Value:
-    """The bits nearest to an f32, ties to even. What is too large becomes infinity, or else NaN, or else the largest."""
+    """The bits nearest to an f32, ties to even. Too large a number becomes infinity, else NaN, else the largest."""
     word = b.cast("bitcast", value, "i32")
     magnitude = b("andi", word, _MAGNITUDE)
     if form.specials == "FNU":

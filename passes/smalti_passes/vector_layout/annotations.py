@@ -1,4 +1,4 @@
-"""Layouts as attributes: an op has one string for each operand and one for each result, "none" for what is no vector."""
+"""Layouts as attributes: an op has a string for each operand and each result, "none" for what is no vector."""
 
 import functools
 from collections.abc import Sequence

@@ -175,7 +175,7 @@ def spans(ref: Ref, sizes: Sequence[int], steps: Sequence[int]) -> list[tuple[in
 
 
 def window(ref: Ref, sizes: Sequence[int], steps: Sequence[int], op: Op, chip: Target) -> tuple[View, list[Slide]]:
-    """The elements at the ref's offsets, as they lie if the slides add nothing. An axis whose slide has a rest is whole."""
+    """The elements at the ref's offsets, if the slides add nothing. An axis whose slide has a rest is whole."""
     view, slides = ref.view, []
     for axis, (offset, (size, step)) in enumerate(zip(ref.offsets, spans(ref, sizes, steps), strict=True)):
         start, reach = offset.static, (size - 1) * step + 1

@@ -32,7 +32,7 @@ class Setting:
     def __init__(self, chip: Target) -> None:
         self.chip = chip
         self.refs: dict[Value, Ref] = {}
-        self.accesses: dict[Op, Any] = {}
+        self.accesses: dict[tuple[Op, bool], Any] = {}
         self._chains: dict[Value, int] = {}
 
     def cuts(self, op: Op) -> bool:
@@ -68,7 +68,8 @@ class Rule:
 
         Operands can be brought into any layout that is not replicated, and at least one option must ask for no other.
         """
-        return [Option(*(tuple(map(setting.native, vectors(values))) for values in (op.operands, op.results)))]
+        operands, results = (tuple(map(setting.native, vectors(values))) for values in (op.operands, op.results))
+        return [Option(operands, results)]
 
     def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View | None:
         """The result, if it is only elements of the operands or of memory. Such an op needs no options."""

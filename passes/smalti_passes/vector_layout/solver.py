@@ -100,7 +100,7 @@ class Solver(Setting):
             return
         if op.name in ("vector.shape_cast", "tpu.reshape"):
             layouts = wanted if operands[0].shape[-2:] == results[0].shape[-2:] else []
-            wishes = [(layout,) for layout in layouts]
+            wishes: list[tuple[VectorLayout, ...]] = [(layout,) for layout in layouts]
         elif rule.passes_wishes:
             options = sorted(rule.options(op, self, (), wanted), key=lambda option: option.price)
             wishes = [option.operands for option in options[: _MOST_OFFERS if op.results else 1]]

@@ -1,4 +1,4 @@
-"""The vreg-level ops whose form differs between the JAX lines. Each form is found by trying it in the current context."""
+"""The vreg-level ops whose form differs between the JAX lines. Each is found by trying, in the current context."""
 
 import functools
 

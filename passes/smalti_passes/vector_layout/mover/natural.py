@@ -4,22 +4,29 @@ import functools
 
 from smalti.layout import VectorLayout
 from smalti_passes.vector_layout.mover.moves import SOURCE_SHIFT, Buffer, Move, Placement, Terms, addresses
+from smalti_passes.vector_layout.mover.schedule import is_splat
 
 
 @functools.lru_cache(1 << 12)
 def natural_layouts(chain: Move, placements: tuple[Placement, ...], native: VectorLayout) -> tuple[VectorLayout, ...]:
     """The last is the native layout. All of them can hold the view."""
-    terms, shape, source = addresses(chain, placements), chain.shape, placements[0]
+    shape, source = chain.shape, placements[0]
     if source.bitwidth != native.bitwidth:
         return (native,)
+    if is_splat(chain, placements, native):
+        return native._replace(offsets=(None, None)), native
+    terms = addresses(chain, placements)
     first = sum(int(term.flat[0]) for term in terms) & (1 << SOURCE_SHIFT) - 1
     choices = [native.implicit]
-    for implicit in ((-1,), (-2,), (-2, -1)):
-        moves_rows = _step(terms, native._replace(implicit=implicit), len(shape), -2) == native.lanes
-        if len(shape) + len(implicit) >= 2 and isinstance(source, VectorLayout):
-            if implicit == source.implicit or (implicit == (-1,) and moves_rows):
-                choices.insert(0, implicit)
-    found = [_fitted(terms, shape, first, source, native._replace(implicit=implicit)) for implicit in choices]
+    if isinstance(source, VectorLayout):
+        # Implicit dimensions may stay so, and a column may stay one when it becomes the last dimension.
+        if source.implicit and len(shape) + len(source.implicit) >= 2:
+            choices.insert(0, source.implicit)
+        if shape and _step(terms, native._replace(implicit=(-1,)), len(shape), -2) == native.lanes:
+            choices.insert(0, (-1,))
+    found = [
+        _fitted(terms, shape, first, source, native._replace(implicit=implicit)) for implicit in dict.fromkeys(choices)
+    ]
     return tuple(dict.fromkeys([*(layout for layouts in found for layout in layouts), native]))
 
 

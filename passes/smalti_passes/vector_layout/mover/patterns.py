@@ -5,6 +5,7 @@ expression over the sublane and lane numbers.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -93,7 +94,7 @@ def _table(number_bytes: bytes, needed_bytes: bytes, shape: tuple[int, int], mod
     if not len(rows):
         return 0
     if split := _as_sum(numbers, needed, rows, modulus):
-        by_sublane, by_lane = _line(rows, split[0], 0, shape, modulus), _line(*split[1:], 1, shape, modulus)
+        by_sublane, by_lane = _line(rows, split[0], 0, shape, modulus), _line(split[1], split[2], 1, shape, modulus)
         total = _add(by_lane, by_sublane)
         if modulus and isinstance(total, int):
             return total % modulus
@@ -186,7 +187,7 @@ def _runs(pieces: list[tuple[int, Recipe]], dimension: int, shape: tuple[int, in
     """Each piece holds from its place until the next one's."""
     later = tuple(
         (("rectangle", start * (1 - dimension), start * dimension, *shape), recipe)
-        for (_, before), (start, recipe) in zip(pieces, pieces[1:], strict=False)
+        for (_, before), (start, recipe) in itertools.pairwise(pieces)
         if recipe != before
     )
     return ("runs", pieces[0][1], later) if later else pieces[0][1]

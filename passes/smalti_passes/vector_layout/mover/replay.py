@@ -1,6 +1,7 @@
 """Carries out the mover's plans."""
 
 import dataclasses
+import math
 from typing import Any
 
 import numpy as np
@@ -8,9 +9,9 @@ import numpy as np
 from smalti.layout import VectorLayout
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.mover import patterns
-from smalti_passes.vector_layout.mover.moves import Shape, View, Buffer
+from smalti_passes.vector_layout.mover.moves import Buffer, Shape, View
 from smalti_passes.vector_layout.mover.planner import Plan
-from smalti_passes.vector_layout.mover.schedule import schedule
+from smalti_passes.vector_layout.mover.schedule import is_splat, schedule
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.vregs import Vregs
 
@@ -65,7 +66,10 @@ def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "
     first, converts = view.sources[0], bool(element)
     if view.move.name == "source" and first.placement == layout and not converts:
         return first  # type: ignore[no-any-return]
-    found = schedule(view.move, tuple(source.placement for source in view.sources), layout, vregs.chip, converts)
+    placements = tuple(source.placement for source in view.sources)
+    if not converts and is_splat(view.move, placements, layout):
+        return Tensor(view.shape, first.element, layout, first.vregs * math.prod(layout.vreg_grid(view.shape)))
+    found = schedule(view.move, placements, layout, vregs.chip, converts)
     vregs.reserve(found.steps)
     replay = _Replay(vregs, view.sources, layout, element, unsigned)
     made = [replay.run(plan, anchor) for plan, anchor in zip(found.plans, found.anchors, strict=True)]

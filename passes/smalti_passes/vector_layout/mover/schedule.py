@@ -14,10 +14,10 @@ from smalti_passes.vector_layout.mover import patterns, planner
 from smalti_passes.vector_layout.mover.moves import (
     NOWHERE,
     SOURCE_SHIFT,
+    Buffer,
     Move,
     Placement,
     Terms,
-    Buffer,
     addresses,
     total,
 )
@@ -53,7 +53,7 @@ class Rows(NamedTuple):
 
 def can_hold(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout) -> bool:
     """A replicated layout holds only what is the same all along the dimension."""
-    if None not in layout.offsets:
+    if None not in layout.offsets or is_splat(chain, placements, layout):
         return True
     axes = layout.expand(range(len(chain.shape)), None)[-2:]
     replicated = [
@@ -62,12 +62,20 @@ def can_hold(chain: Move, placements: tuple[Placement, ...], layout: VectorLayou
     return all(term.shape[axis] == 1 for term in addresses(chain, placements) for axis in replicated)
 
 
+def is_splat(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout) -> bool:
+    """Whether every vreg of the view is its one source's only vreg."""
+    source = placements[0]
+    if len(placements) > 1 or isinstance(source, Buffer) or source.offsets != (None, None):
+        return False
+    while chain.inputs:
+        chain = chain.inputs[0]
+    return source.bitwidth == layout.bitwidth and math.prod(source.vreg_grid(chain.shape)) == 1
+
+
+@functools.lru_cache(1 << 12)
 def price_of_view(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target) -> float:
-    if chain.name == "source" and isinstance(source := placements[0], VectorLayout):
-        if source == layout or (
-            source.offsets == (None, None) and source.bitwidth == layout.bitwidth and len(chain.shape) < 3
-        ):
-            return 0.0
+    if is_splat(chain, placements, layout) or (chain.name == "source" and placements[0] == layout):
+        return 0.0
     return schedule(chain, placements, layout, chip).price if can_hold(chain, placements, layout) else math.inf
 
 

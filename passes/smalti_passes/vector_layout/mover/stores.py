@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.layout import VectorLayout
+from smalti.targets import Target
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.mover import patterns
 from smalti_passes.vector_layout.mover.moves import NOWHERE, Buffer, Move, View, addresses, total
 from smalti_passes.vector_layout.mover.planner import progression
-from smalti_passes.vector_layout.mover.replay import Memory, blend, materialize
-from smalti_passes.vector_layout.mover.schedule import Rows, lay_out
+from smalti_passes.vector_layout.mover.replay import Memory, Tensor, blend, materialize
+from smalti_passes.vector_layout.mover.schedule import Rows, lay_out, price_of_view
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.vregs import Vregs, element_of
 
@@ -50,6 +51,27 @@ def matching_layout(target: Move, buffer: Buffer, native: VectorLayout) -> Vecto
     if len(target.shape) == 1:
         return native._replace(offsets=(0, first % (native.lanes * native.packing)), tiling=(1, native.lanes))
     return native._replace(offsets=(row % native.packing, lane))
+
+
+def moved_by_storing(
+    value: View, target: View, layout: VectorLayout, chip: Target
+) -> tuple[View, View, VectorLayout] | None:
+    """A value before its last reshapes and transposes, and the target rearranged to match, if that is cheaper."""
+    source, buffer, chain = value.sources[0], target.sources[0].placement, value.move
+    usual = plan_stores(target.move, buffer, layout) if isinstance(source, Tensor) else None
+    while usual and chain.name in ("reshape", "transpose"):
+        before = chain.inputs[0]
+        target = (
+            target.reshape(before.shape)
+            if chain.name == "reshape"
+            else target.transpose(np.argsort(chain.argument).tolist())
+        )
+        chain = before
+    if not usual or chain.name != "source":
+        return None
+    price = price_of_view(value.move, (source.layout,), layout, chip)
+    planned = price and plan_stores(target.move, buffer, source.layout.concrete)
+    return (source.view, target, source.layout.concrete) if planned and planned.price < usual.price + price else None
 
 
 def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: VectorLayout) -> None:
@@ -118,7 +140,9 @@ def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:
             return None
         planned.append(stores)
     each = price_of("tpu.store")
-    price = sum(each + 4 * (one.bits is not None) + bool(one.rotation) for stores in planned for one in stores)
+    price = sum(
+        each * (1 + (one.stride > 1)) + 4 * bool(one.bits) + bool(one.rotation) for stores in planned for one in stores
+    )
     return Stores(planned, anchors.tolist(), price)
 
 

@@ -11,9 +11,10 @@ from smalti_passes.vector_layout.mover import View, can_hold, materialize, sched
 from smalti_passes.vector_layout.mover.shifts import as_type
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
 
-_ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi andi ori xori
-shli shrsi shrui cmpf cmpi select"""
-_MATH = "absf absi atan2 ceil cos ctlz ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt tan tanh trunc"
+_ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
+    andi ori xori shli shrsi shrui cmpf cmpi select"""
+_MATH = """absf absi atan2 ceil cos ctlz ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt
+    tan tanh trunc"""
 _TPU = "sitofp uitofp fptosi fptoui reciprocal weird logistic stochastic_convert_elementwise"
 ELEMENTWISE = tuple(
     f"{dialect}.{name}"

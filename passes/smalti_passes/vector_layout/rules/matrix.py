@@ -7,11 +7,11 @@ import numpy as np
 
 from smalti.framework import MissingPass
 from smalti_passes.prices import price_of
+from smalti_passes.products import FLOPS, Product
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor, View, materialize
 from smalti_passes.vector_layout.mover.shifts import as_type, narrowed, native_layout, widened
-from smalti_passes.products import FLOPS, Product
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Rule
 from smalti_passes.vector_layout.vregs import Vregs
@@ -34,7 +34,7 @@ def _rolled(vregs: Vregs, tile: np.ndarray, element: str) -> Node:
 
 
 def _unroll(vregs: Vregs, rolled: Node, tile: np.ndarray, type_: str) -> None:
-    tile.flat = vregs.results(vregs.read("tpu.unroll_vectors", (type_,) * tile.size, (rolled,)))
+    tile.flat[:] = vregs.results(vregs.read("tpu.unroll_vectors", (type_,) * tile.size, (rolled,)))
 
 
 def _without_padding(vregs: Vregs, tensor: Tensor, dimension: int) -> np.ndarray:

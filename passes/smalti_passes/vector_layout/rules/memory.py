@@ -13,7 +13,7 @@ from smalti_passes.vector_layout.graph import Op, Value
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Memory, Placed, Tensor, View, natural_layouts
 from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shift, widened
-from smalti_passes.vector_layout.mover.stores import plan_stores, store
+from smalti_passes.vector_layout.mover.stores import moved_by_storing, plan_stores, store
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.refs import Slide
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
@@ -45,8 +45,9 @@ class Access:
     spans: list[tuple[int, int]]
 
     @classmethod
-    def of(cls, op: Op, setting: Setting) -> "Access":
-        if op not in setting.accesses:
+    def of(cls, op: Op, setting: Setting, exact: bool = False) -> "Access":
+        """Unless it is to be `exact`, a store takes in padding where that is cheaper."""
+        if (op, exact) not in setting.accesses:
             vector, (memref, *rest) = (op.result, op.operands) if op.results else (op.operands[0], op.operands[1:])
             ref, kind = refs.trace(memref, setting.chip, setting.refs), memref.ir.type
             if "vmem" not in refs.memory_space(kind):
@@ -56,12 +57,12 @@ class Access:
                 raise PassError(op.ir, f"a {vector.ir.type} cannot be a part of a {kind}")
             sizes, steps = (1,) * (rank - len(vector.shape)) + vector.shape, strides or (1,) * rank
             ref = refs.moved(ref, rest[:rank])
-            if not op.results:
+            if not op.results and not exact:
                 sizes = _with_padding(ref, sizes, steps, len(vector.shape), setting.chip.lanes)
             window, slides = refs.window(ref, sizes, steps, op, setting.chip)
             shape = tuple(sizes[rank - len(vector.shape) :])
-            setting.accesses[op] = cls(op, vector, shape, ref, window, slides, refs.spans(ref, sizes, steps))
-        return setting.accesses[op]  # type: ignore[no-any-return]
+            setting.accesses[op, exact] = cls(op, vector, shape, ref, window, slides, refs.spans(ref, sizes, steps))
+        return setting.accesses[op, exact]  # type: ignore[no-any-return]
 
     @property
     def loose(self) -> list[Slide]:
@@ -195,16 +196,22 @@ class Store(Rule):
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, access, last = lowering.vregs, Access.of(op, lowering), len(op.operands) - 1
-        source, mask = lowering.operand(op, 0), None
-        value = _extended(source.view, access.shape)
+        layout, mask = op.operands[0].layout.concrete, None
         if op.operands[last].shape is not None:
             words = as_type(vregs, widened(vregs, lowering.operand(op, last).view), "i32")
             mask = _extended(words.view, access.shape)
-        with lowering.moving(op, access.vreg_count(lowering), bool(access.loose)):
-            if access.loose:
-                _store_loosely(vregs, access, value.reshape(access.sizes), mask and mask.reshape(access.sizes))
-            else:
-                store(vregs, value, mask, access.part(vregs, ()).reshape(access.shape), source.layout.concrete)
+        if access.loose:
+            value = _extended(lowering.operand(op, 0).view, access.shape).reshape(access.sizes)
+            with lowering.moving(op, access.vreg_count(lowering), slow=True):
+                return _store_loosely(vregs, access, value, mask and mask.reshape(access.sizes))
+        found, view = None, lowering.views[access.vector]
+        if mask is None and view.move.name in ("reshape", "transpose"):
+            target = Access.of(op, lowering, exact=True).part(vregs, ()).reshape(view.shape)
+            found = moved_by_storing(view, target, layout, vregs.chip)
+        target = access.part(vregs, ()).reshape(access.shape)
+        value, target, layout = found or (_extended(lowering.operand(op, 0).view, access.shape), target, layout)
+        with lowering.moving(op, access.vreg_count(lowering)):
+            store(vregs, value, mask, target, layout)
 
 
 def _with_padding(ref: refs.Ref, sizes: Sequence[int], steps: Sequence[int], rank: int, lanes: int) -> list[int]:
@@ -248,4 +255,4 @@ def _store_loosely(vregs: Vregs, access: Access, value: View, mask: View | None)
             start = own[0].length * number
             views = [view.take(slide.axis, range(start, start + piece.length)) for view in views]
         target = access.part(vregs, [piece for _, piece in chosen])
-        store(vregs, *views, target, native_layout(vregs, access.vector.bits, rank))
+        store(vregs, views[0], views[1], target, native_layout(vregs, access.vector.bits, rank))

@@ -88,7 +88,7 @@ class Reduction(Rule):
                 _hide_padding(vregs, grid, dimension, source.layout.offsets[dimension] or 0, sizes[dimension], identity)
             lines = np.moveaxis(grid, axis, -1)
             grid = np.empty(lines.shape[:-1], object)
-            grid.flat = [_fold(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
+            grid.flat[:] = [_fold(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
             grid = np.expand_dims(grid, axis)
         made = grid.ravel().tolist()
         for dimension in (dimension for dimension in (0, 1) if reduced[dimension]):
@@ -153,7 +153,8 @@ class Gather(Rule):
         sources, wanted, made = np.moveaxis(source.grid, axis, -1), indices.grid, []
         vregs.reserve(wanted.size * sources.shape[-1])
         for place in np.ndindex(wanted.shape):
-            index, line = wanted[place], sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
+            index: Any = wanted[place]
+            line = sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
             if extent > 1:
                 line = [vregs.gather(vreg, vregs.arith("andi", index, extent - 1), axis + 2) for vreg in line]
             made.append(vregs.choose(vregs.arith("shrui", index, extent.bit_length() - 1), line))

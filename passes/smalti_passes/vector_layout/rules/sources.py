@@ -10,33 +10,41 @@ from smalti.framework import MissingPass, PassError
 from smalti.layout import VectorLayout
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
-from smalti_passes.vector_layout.mover import View, patterns
+from smalti_passes.vector_layout.mover import Placed, Tensor, View, patterns
 from smalti_passes.vector_layout.mover.moves import Terms, along
 from smalti_passes.vector_layout.mover.schedule import lay_out
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule, Setting, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule, Setting, vreg_count
 from smalti_passes.vector_layout.vregs import Vregs
 
 Layouts = Sequence[VectorLayout]
 
 
 class Splat(Rule):
-    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
-        everywhere = setting.native(op.result)._replace(offsets=(None, None))
-        widths = (32, 16, 8) if op.result.element == "i1" and op.name == "arith.constant" else (everywhere.bitwidth,)
-        return [Option((), (with_bitwidth(everywhere, bits),)) for bits in widths]
+    """One vreg, broadcast."""
+
+    def layout(self, op: Op, setting: Setting) -> VectorLayout:
+        return VectorLayout.native(op.result.bits, 0, setting.chip.sublanes, setting.chip.lanes)._replace(
+            offsets=(None, None)
+        )
+
+    def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View:
+        return View.of(Placed(self.layout(op, setting)), ()).broadcast(op.result.shape)
+
+    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+        return True
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, result = lowering.vregs, op.result
-        type_ = vregs.type(result.element, result.layout.bitwidth)
         if op.name == "arith.constant":
-            literal = op.text("value").partition("<")[2].partition(">")[0]
-            vreg = vregs.splat(type_, literal)
+            vreg = vregs.splat(vregs.type(result.element), op.text("value").partition("<")[2].partition(">")[0])
         elif result.element in ("f32", "i32"):
             vreg = vregs.spread(lowering.scalar(op.operands[0]))
         else:
             raise MissingPass(op.ir, "canonicalize-mosaic")
-        lowering.define(result, [vreg] * vreg_count(result.shape, result.layout))
+        lowering.define_view(
+            result, Tensor((), result.element, self.layout(op, lowering), [vreg]).view.broadcast(result.shape)
+        )
 
 
 @LAYOUT_RULES.register("vector.broadcast")
