@@ -45,7 +45,7 @@ def check(seed):
     passes = ",".join(
         f"{name}{{target={chip}}}" for name in ("infer-memref-layout", "insert-relayouts", "apply-vector-layout")
     )
-    got = smalti.interpret(kernel, chip, compiled=False, pipeline=f"{passes},check-lowered")(x)
+    got = smalti.interpret(kernel, chip, compiled=False, pipeline=f"{passes},check-lowered{{target={chip}}}")(x)
     np.testing.assert_array_equal(np.asarray(got).astype(int), x.astype(int), f"{shape}: {a} to {b} to {c}")
 
 

@@ -100,7 +100,8 @@ def lay_out(terms: Terms, shape: Sequence[int], layout: VectorLayout) -> Rows:
     both[0] = NOWHERE
     both[0, ..., top : top + rows, :] = least.reshape(chunks) + total([t for t in terms if t.shape[-1] == 1], rank)
     both[1, ..., top : top + rows, :] = np.array(found).reshape(chunks)
-    both = both.reshape(2, -1, height, across, width // lanes).transpose(0, 1, 3, 4, 2).reshape(2, -1, layout.rows)
+    both = both.reshape(2, -1, height, across, width // layout.tiling[1], layout.tiling[1] // lanes)
+    both = both.transpose(0, 1, 3, 4, 2, 5).reshape(2, -1, layout.rows)
     return Rows(both[0], np.where(both[0] < 0, 0, both[1]), list(lines))
 
 
