@@ -1,12 +1,15 @@
 """Measures the lowering beside its peers, and prints Markdown tables.
 
-bundles   the length of libtpu's final schedules, through our passes over through Google's; needs libtpu
 time      CPU time of `mosaic-pipeline` with cold caches, over that of the C++ passes of jaxlib 0.5.3
 scaling   time and memory for ten times the vregs or the ops, and how soon a kernel past the budget is refused
+layouts   instructions with layouts chosen over the whole kernel, over those with layouts chosen greedily. The count
+          is smalti's own, so it shows what the solver gains, and nothing about Google's passes.
+bundles   the length of libtpu's final schedules, through our passes over through Google's; only with libtpu
 """
 
 import argparse
 import functools
+import importlib
 import json
 import os
 import statistics
@@ -14,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import venv
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +32,11 @@ from jax.experimental import pallas as pl  # noqa: E402
 from jax.experimental.pallas.ops.tpu import flash_attention as flash  # noqa: E402
 
 import smalti  # noqa: E402
+from smalti.compat.custom_call import copy_module  # noqa: E402
+from smalti.framework import Pipeline  # noqa: E402
+from smalti.targets import get_target  # noqa: E402
+from smalti_passes.prices import WEIGHTS  # noqa: E402
+from smalti_passes.vector_layout import work_by_op  # noqa: E402
 from workloads import SUITES, kernels, libtpu  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
@@ -56,6 +65,37 @@ def compare_bundles(suite: str, chip: str, pipeline: str | None) -> None:
     rows.append([f"Geometric mean of {len(ratios)}", "", "", f"{statistics.geometric_mean(ratios.values()):.3f}"])
     rows.append([f"Compiled, of {len(ours)}", *(sum(r.ok for r in side.values()) for side in (ours, theirs)), ""])
     table([f"Bundles of {suite}, {chip}", "smalti", "Google", "Ratio"], rows)
+
+
+def instructions(modules: Iterable[Any], chip: str, greedy: bool) -> Counter[str]:
+    """By unit, as the listing has them: a loop's body counts once."""
+    total: Counter[str] = Counter()
+    for module in map(copy_module, modules):
+        Pipeline.parse(f"mosaic-layout-pipeline{{target={chip} greedy={str(greedy).lower()}}}").run(module)
+        for function in module.body.operations:
+            for work in work_by_op(function.operation, get_target(chip)).values():
+                total.update(work)
+    return total
+
+
+def compare_layouts(suite: str, chip: str) -> None:
+    """Weighted, an instruction counts as it does in the solver's prices. Of a long suite, lists only the extremes."""
+    counts, ratios = {}, {}
+    for name, build in importlib.import_module(f"workloads.{suite}").CASES.items():
+        if (case := build()).devices > 1:
+            continue
+        modules = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
+        sides = [instructions(modules, chip, greedy) for greedy in (False, True)]
+        if all(sides):
+            counts[name] = [side.total() for side in sides]
+            weighted = [sum(WEIGHTS[unit] * count for unit, count in side.items()) for side in sides]
+            ratios[name] = counts[name][0] / counts[name][1], weighted[0] / weighted[1]
+    ranked = sorted(ratios, key=ratios.__getitem__)
+    shown = ranked[:5] + ranked[-5:] if len(ranked) > 30 else list(ratios)
+    rows = [[name, *counts[name], *(f"{ratio:.2f}" for ratio in ratios[name])] for name in shown]
+    means = (f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios.values(), strict=True))
+    rows.append([f"Geometric mean of {len(ratios)}", "", "", *means])
+    table([f"Instructions of {suite}, {chip}", "Whole kernel", "Greedy", "Ratio", "Weighted"], rows)
 
 
 def timer(python: object, *arguments: object) -> dict[str, Any]:
@@ -155,24 +195,29 @@ def compare_sizes() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = ["bundles", "time", "scaling"]
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parts = ["time", "scaling", "layouts", "bundles"]
+    parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["kernels", "probes"])
     parser.add_argument("--chips", nargs="+", choices=libtpu.MACHINES, default=["v5e", "v6e"])
     parser.add_argument("--greedy", action="store_true", help="count bundles with layouts chosen first come")
     parser.add_argument("--old-python", type=Path, help="one with jax==0.5.3 and absl-py (default: install one)")
     options = parser.parse_args()
-    if "bundles" in options.only and not libtpu.AVAILABLE:
-        parser.error("counting bundles needs libtpu: pip install 'jax[tpu]', or pass --only time scaling")
+    if "bundles" in (options.only or ()) and not libtpu.AVAILABLE:
+        parser.error("counting bundles needs libtpu: pip install 'jax[tpu]'")
+    chosen, runs = options.only or parts, [(suite, chip) for suite in options.suites for chip in options.chips]
     print(f"JAX {jax.__version__}")
-    if "time" in options.only:
+    if "time" in chosen:
         compare_time(options.old_python or old_jax())
-    if "scaling" in options.only:
+    if "scaling" in chosen:
         compare_sizes()
-    if "bundles" in options.only:
-        for suite in options.suites:
-            for chip in options.chips:
-                compare_bundles(suite, chip, f"mosaic-pipeline{{target={chip} greedy=true}}" if options.greedy else None)
+    if "layouts" in chosen:
+        for suite, chip in runs:
+            compare_layouts(suite, chip)
+    if "bundles" in chosen and not libtpu.AVAILABLE:
+        print("\nBundles were not counted: libtpu is not installed.")
+    elif "bundles" in chosen:
+        for suite, chip in runs:
+            compare_bundles(suite, chip, f"mosaic-pipeline{{target={chip} greedy=true}}" if options.greedy else None)
 
 
 if __name__ == "__main__":

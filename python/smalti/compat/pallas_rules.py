@@ -20,11 +20,9 @@ from jax._src.pallas import pallas_call
 from jax._src.pallas.core import Squeezed
 from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
-from jax._src.state.discharge import transform_array, transform_swap_array
 from jax._src.state.indexing import NDIndexer
-from jax._src.state.types import TransformedRef, TransposeTransform
 
-__all__ = ["Use", "fills", "split_transforms", "transform_array", "transform_swap_array", "view"]
+__all__ = ["Use", "fills"]
 
 _Rewrite = TypeVar("_Rewrite", bound=Callable[..., Any])
 
@@ -47,20 +45,6 @@ class Use:
     def in_vmem(self) -> bool:
         """Whether the first operand, a ref, lies in VMEM."""
         return str(self.operands[0].type.memory_space) == "#tpu.memory_space<vmem>"
-
-
-def view(ref: Any, transforms: Sequence[Any]) -> Any:
-    """`ref` seen through the indexers, reshapes and bitcasts that a load or store carries."""
-    return TransformedRef(ref, tuple(transforms)) if transforms else ref
-
-
-def split_transforms(transforms: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    """Those that a view of memory can express, and the rest: from the first transpose or array of indices on."""
-    for count, transform in enumerate(transforms):
-        gathers = isinstance(transform, NDIndexer) and any(getattr(index, "shape", ()) for index in transform.indices)
-        if gathers or isinstance(transform, TransposeTransform):
-            return transforms[:count], transforms[count:]
-    return transforms, ()
 
 
 class _Rules(dict):

@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from smalti.compat.pallas_rules import Use, fills, split_transforms, transform_array, transform_swap_array, view
+from smalti.compat.pallas_rules import Use, fills
+from smalti.compat.ref_transforms import part_of, split_transforms, view, with_part
 from smalti.frontend.gaps.types import bits
 
 
@@ -48,16 +49,16 @@ def _needs_values(use: Use) -> bool:
 @fills("get", when=_needs_values)
 def _get(ref: Any, *flat: Any, tree: Any) -> Array:
     on_memory, on_values = split_transforms(tree.unflatten(flat))
-    return transform_array(jax.ref.get(view(ref, on_memory)), on_values)
+    return part_of(jax.ref.get(view(ref, on_memory)), on_values)
 
 
 @fills("swap", when=lambda use: _needs_values(use) or (not use.output.shape and use.inputs[0].shape and use.in_vmem))
 def _swap(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
     on_memory, on_values = split_transforms(tree.unflatten(flat))
     if on_values:
-        old, whole = transform_swap_array(jax.ref.get(view(ref, on_memory)), on_values, value)
-        jax.ref.set(view(ref, on_memory), None, whole)
-        return old
+        whole = jax.ref.get(view(ref, on_memory))
+        jax.ref.set(view(ref, on_memory), None, with_part(whole, on_values, value))
+        return part_of(whole, on_values)
     *transforms, last = on_memory  # It picks one element, which VMEM takes only as a window.
     window = tuple(pl.ds(index, 1) for index in last.indices)
     return jax.ref.swap(view(ref, transforms), window, value.reshape((1,) * len(window))).reshape(())
