@@ -248,7 +248,7 @@ class Evaluator:
         elif count and body.arguments[0]:
             self._spread(op, body, index, trips, count, tally, active)
         elif count:
-            self._run(body, (), part := {}, active)
+            self._run(body, (), part := Tally(), active)
             self._add(tally, part, trips * 1.0)
         if not is_known:
             self._forget(body.writes)
@@ -267,7 +267,7 @@ class Evaluator:
         self._rank += 1
         for first in range(0, len(points.indices), room):
             trip, weight = (array[first : first + room].reshape(-1, *(1,) * (self._rank - 1)) for array in points)
-            self._run(body, [index(trip)], part := {}, active & (trip < trips))
+            self._run(body, [index(trip)], part := Tally(), active & (trip < trips))
             weight = weight * (trip < trips)
             for key, runs in part.items():
                 part[key] = (runs * weight).sum(0) if np.ndim(runs) == self._rank else runs * weight.sum(0)
@@ -299,7 +299,7 @@ class Evaluator:
         """One trip, of the steps for which the loop is still alive."""
         if not _is_array(alive):
             return self._run(body, arguments, tally, active)
-        new = self._run(body, arguments, part := {}, active & alive)
+        new = self._run(body, arguments, part := Tally(), active & alive)
         self._add(tally, part, alive)
         return [where(alive, a, b) for a, b in zip(new, old, strict=True)]
 
@@ -320,7 +320,7 @@ class Evaluator:
             self._add(tally, seen, 1 + left / trips)
         else:
             self._add(tally, seen, 1)
-            self._run(after, passed if going is not None else [None] * len(passed), part := {}, active)
+            self._run(after, passed if going is not None else [None] * len(passed), part := Tally(), active)
             self._add(tally, part, alive * max(self.findings.assume_trips(op) - trips, 0))
         self._forget(before.writes | after.writes)
         return [None] * len(passed)

@@ -54,7 +54,7 @@ def profile_kernel(
     body = Evaluator(read, grid.sizes, findings)
     ops, demands = [[node.op for node in block] for block in read.blocks], pressures(read, chip)
     chosen = chosen_work(kernel.function, read, chip, findings, layouts)
-    work = list(map(_with_spills, ops, body_work(read, chip, chosen and chosen.work), demands))
+    work = list(map(_with_spills, ops, body_work(read, chip, chosen.work if chosen else None), demands))
     cycles = np.array([unit_cycles(_sum(block), chip) for block in work])
     stages = np.array(
         [pressure.stages / _unrolling(block) for pressure, block in zip(demands, read.native, strict=True)]
@@ -121,7 +121,7 @@ def _schedule(
     streamed, awaited, waits = np.zeros((3, *grid.shape))
     exposed = 0.0
     for number, op, copy in copies:
-        moved = tally.get(op, tally.get(number, 0)) * copy.padded_bytes * copy.hbm_ends
+        moved = (tally[op] if op in tally else tally.get(number, 0)) * copy.padded_bytes * copy.hbm_ends
         if copy.blocking:
             awaited += moved
             waits += tally.get(number, 0)
@@ -145,7 +145,8 @@ def _schedule(
     columns = [*runs, *(array.reshape(grid.shape) for array in (streamed, awaited, waits))]
     weights, table = _distinct_steps(grid, columns)
     cores = _cores(grid, chip)
-    return Schedule(chip, cores, cycles, stages, weights, table[:, :-3], *table[:, -3:].T, float(exposed), remote)
+    counts, (streamed, awaited, waits) = table[:, :-3], table[:, -3:].T
+    return Schedule(chip, cores, cycles, stages, weights, counts, streamed, awaited, waits, float(exposed), remote)
 
 
 def _cores(grid: Grid, chip: Target) -> float:

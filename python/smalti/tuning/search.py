@@ -91,7 +91,7 @@ class _Search:
             self._refuse(config, "kernel", error)
             return None
         estimate = self._estimate(config, module, dataclasses.replace(self.annotate, layouts=False))
-        return estimate and _Entry(Candidate(config, estimate), fn, module)
+        return _Entry(Candidate(config, estimate), fn, module) if estimate else None
 
     def refine(self, entries: list[_Entry], top: int) -> None:
         """Sorts the entries, and costs them in full until the first `top` all have been."""
