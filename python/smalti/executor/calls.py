@@ -1,4 +1,4 @@
-"""A kernel as a JAX function: compiled, or a call to the NumPy executor on the host. Importing this imports JAX."""
+"""The NumPy executor as a JAX function, which calls the host. Importing this imports JAX."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,13 +12,12 @@ from jax import lax
 from smalti.compat.callbacks import call_host
 from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.compiled import JAX
-from smalti.executor.errors import KernelError, Unsupported
+from smalti.executor.devices import Outcome
+from smalti.executor.errors import deliver, send
 from smalti.executor.kernel import Kernel
 
-Run = Callable[[dict[int, Sequence[Array]], int], list[list[Array]]]
-"""From the operands of some devices, and the number of devices, to the results of each."""
-
-_STATUS = jax.ShapeDtypeStruct((), np.int32)
+Run = Callable[[dict[int, Sequence[Array]], int], Outcome]
+"""Takes the operands of some devices, and the number of devices."""
 
 
 def device_id(axes: dict[str, int]) -> Array:
@@ -26,69 +25,62 @@ def device_id(axes: dict[str, int]) -> Array:
     return lax.axis_index(tuple(axes)) if axes else np.int32(0)
 
 
-def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[str, int]) -> list[Array]:
-    """To be traced by JAX."""
-    devices, signature = math.prod(axes.values()), kernel.signature
+def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool) -> list[Array]:
+    """To be traced by JAX.
+
+    If the kernel talks to other devices, device 0 gathers the operands of all and runs them together. If that fails,
+    every device raises the error, since any that went on would wait for the others for ever.
+    """
+    devices, signature, me = math.prod(axes.values()), kernel.signature, device_id(axes)
     together = kernel.talks_to_devices and devices > 1
-    prints = any(op.name in ("tpu.log", "tpu.log_buffer") for op in kernel.body.walk())
+    has_effect = together or not signature.results or any("tpu.log" in op.name for op in kernel.body.walk())
     # Callbacks do not take elements of less than a byte, and collectives add only integers exactly.
     as_bits = [together or type.bits < 8 for type in signature.results]
-    results = [
-        jax.ShapeDtypeStruct(type.shape, unsigned(type.bits) if raw else type.dtype)
+    stacks = [
+        jax.ShapeDtypeStruct((devices,) * together + type.shape, unsigned(type.bits) if raw else type.dtype)
         for type, raw in zip(signature.results, as_bits, strict=True)
     ]
+    status = jax.ShapeDtypeStruct((len(stacks) + 1,), np.int32)  # The fault of each result, then that of the run.
 
-    def run_all(given: dict[int, Sequence[Array]]) -> list[list[Array]]:
-        typed = {
-            device: [
-                x if t.bits >= 8 else NUMPY.from_bits(x, t.dtype) for x, t in zip(xs, signature.operands, strict=True)
-            ]
-            for device, xs in given.items()
-        }
-        return [
-            [NUMPY.to_bits(x) if raw else x for x, raw in zip(xs, as_bits, strict=True)] for xs in run(typed, devices)
-        ]
+    def typed(arrays: Sequence[np.ndarray]) -> list[Array]:
+        pairs = zip(arrays, signature.operands, strict=True)
+        return [x if type.bits >= 8 else NUMPY.from_bits(x, type.dtype) for x, type in pairs]
 
-    def run_one(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
-        try:
-            return [np.array(x, order="C", copy=None) for x in run_all({int(device): arrays})[0]]
-        except (KernelError, Unsupported) as error:
-            raise error.in_transit() from None
+    def on_host(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
+        numbers = np.zeros(status.shape, np.int32)
+        if not together or device == 0:
+            given = {k: [x[k] for x in arrays] for k in range(devices)} if together else {int(device): list(arrays)}
+            try:
+                results, faults = run({k: typed(own) for k, own in given.items()}, devices)
+            except Exception as error:
+                numbers[-1] = send(error)
+                deliver(0 if together else numbers[-1])
+            else:
+                numbers[list(faults)] = list(map(send, faults.values()))
+                found = [np.stack(xs) if together else xs[0] for xs in zip(*results, strict=True)]
+                return [numbers, *(NUMPY.to_bits(x) if raw else x for x, raw in zip(found, as_bits, strict=True))]
+        return [numbers, *(np.zeros(stack.shape, stack.dtype) for stack in stacks)]
 
     operands = [x if type.bits >= 8 else JAX.to_bits(x) for x, type in zip(operands, signature.operands, strict=True)]
     if together:
-        found = _run_together(run_all, results, operands, axes)
+        gathered = [lax.all_gather(x, tuple(axes)) for x in operands]
+        numbers, *found = lax.psum(
+            call_host(on_host, [status, *stacks], me, *gathered, has_side_effect=True), tuple(axes)
+        )
+        found = _unless(numbers[-1], [jnp.take(stack, me, 0) for stack in found], has_side_effect=True)
     else:
-        found = call_host(run_one, results, device_id(axes), *operands, has_side_effect=prints or not results)
-    return [
-        JAX.from_bits(x, t.dtype) if raw else x for x, t, raw in zip(found, signature.results, as_bits, strict=True)
-    ]
+        numbers, *found = call_host(on_host, [status, *stacks], me, *operands, has_side_effect=has_effect)
+    if (
+        checks
+    ):  # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
+        found = [_unless(numbers[k], [x], has_side_effect=False)[0] for k, x in enumerate(found)]
+    pairs = zip(found, signature.results, as_bits, strict=True)
+    return [JAX.from_bits(x, type.dtype) if raw else x for x, type, raw in pairs]
 
 
-def _run_together(run: Any, results: Sequence[Any], operands: Sequence[Array], axes: dict[str, int]) -> list[Array]:
-    """Device 0 gathers every device's operands and runs them all. If that fails, each device raises the error."""
-    names, devices, me = tuple(axes), math.prod(axes.values()), device_id(axes)
-    stacks = [jax.ShapeDtypeStruct((devices, *result.shape), result.dtype) for result in results]
-    failures: list[Exception] = []
+def _unless(fault: Array, values: Sequence[Array], has_side_effect: bool) -> Any:
+    def check(number: np.ndarray, *arrays: np.ndarray) -> Sequence[np.ndarray]:
+        deliver(int(number))
+        return arrays
 
-    def run_if_first(device: np.ndarray, *gathered: np.ndarray) -> list[Array]:
-        status = 0
-        try:
-            if device == 0:
-                found = run({other: [x[other] for x in gathered] for other in range(devices)})
-                return [np.int32(0), *map(np.stack, zip(*found, strict=True))]
-        except Exception as error:
-            failures.append(error.in_transit() if isinstance(error, KernelError | Unsupported) else error)
-            status = len(failures)
-        return [np.int32(status), *(np.zeros(stack.shape, stack.dtype) for stack in stacks)]
-
-    def raise_failure(status: np.ndarray) -> list[Array]:
-        if status:
-            raise failures[status - 1]
-        return [status]
-
-    gathered = [lax.all_gather(x, names) for x in operands]
-    status, *found = lax.psum(call_host(run_if_first, [_STATUS, *stacks], me, *gathered, has_side_effect=True), names)
-    status, found = lax.optimization_barrier((status, found))
-    (zero,) = call_host(raise_failure, [_STATUS], status, has_side_effect=True)
-    return [jnp.take(stack, me + zero, 0) for stack in found]
+    return call_host(check, values, fault, *values, has_side_effect=has_side_effect)

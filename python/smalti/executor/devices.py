@@ -4,9 +4,9 @@ Each core has a thread, but only one runs at a time, until it must wait. So a ru
 exactly: it is when no core can go on.
 """
 
-import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +17,17 @@ from smalti.executor.kernel import Kernel
 from smalti.executor.program import Op
 
 MakeMachine = Callable[[Kernel, Sequence[Array], "Cluster", int, int], EagerMachine]
+
+
+class Outcome(NamedTuple):
+    results: list[list[Array]]
+    """Of each device."""
+    faults: dict[int, Exception]
+    """The first that spoils each result, by the result's index."""
+
+
+def _show(text: str) -> None:
+    print(text, flush=True)
 
 
 class _Abandoned(Exception):
@@ -32,7 +43,7 @@ class Cluster:
         operands: dict[int, Sequence[Array]],
         make: MakeMachine = EagerMachine,
         devices: int = 1,
-        show: Callable[[str], object] = functools.partial(print, flush=True),
+        show: Callable[[str], object] = _show,
     ) -> None:
         self.devices, self.print = devices, show
         self.size = len(operands) * kernel.cores
@@ -42,13 +53,13 @@ class Cluster:
                 machine = self.machines[device, core] = make(kernel, given, self, device, core)
                 if core:
                     machine.share_arrays(self.machines[device, 0])
+        self.faults: dict[int, Exception] = {}
         self._started: set[EagerMachine] = set()
         self._waits: dict[EagerMachine, tuple[Op | None, Callable[[], bool]]] = {}
         self._turns: dict[EagerMachine, threading.Semaphore] = {}
         self._failure: BaseException | None = None
 
-    def run(self) -> list[list[Array]]:
-        """The results of each device."""
+    def run(self) -> Outcome:
         machines = list(self.machines.values())
         self._turns = {machine: threading.Semaphore(0) for machine in machines}
         self._waits = dict.fromkeys(machines[1:], (None, lambda: True))
@@ -62,7 +73,7 @@ class Cluster:
             raise self._failure
         for machine in machines:
             machine.finish()
-        return [machine.results() for machine in machines if machine.core == 0]
+        return Outcome([machine.results() for machine in machines if machine.core == 0], self.faults)
 
     def start(self, machine: EagerMachine) -> None:
         """No core's first step begins until every core has its first blocks."""

@@ -118,7 +118,7 @@ class EagerMachine(Machine):
 
     # Memory.
 
-    def access(self, op: Op, region: Region, writes: bool) -> None:
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
         if problem := region.trespass():
             message = f"'{op.name}' is out of bounds in {region.buffer.name}: {problem}"
             raise self.fault("out-of-bounds", message, op.location, region.buffer)
@@ -129,8 +129,13 @@ class EagerMachine(Machine):
         return bits.copy() if region.buffer.written and bits.base is not None else bits
 
     def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
-        self.access(op, region, True)
+        self.access(op, region, True, mask)
         super().write(op, region, bits, mask)
+
+    def release(self, buffer: Buffer) -> None:
+        """Another core may be a scope ahead, and have signalled already."""
+        if not (buffer.remote and buffer.is_semaphore):
+            super().release(buffer)
 
     def peer(self, op: Op, device: Array, core: Array) -> "EagerMachine":
         place = int(self.device if device is None else device), int(self.core if core is None else core)
@@ -190,9 +195,12 @@ class EagerMachine(Machine):
     def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
         while True:
             condition, *carried = self.run(op.blocks[0], carried)
-            if not condition:
+            if not self.decide(op, condition):
                 return carried
             carried = self.run(op.blocks[1], carried)
+
+    def decide(self, op: Op, condition: Array) -> bool:
+        return bool(condition)
 
     def require(self, op: Op, condition: Array) -> None:
         if not condition:

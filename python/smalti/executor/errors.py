@@ -12,32 +12,38 @@ from smalti.framework import CompileError, Diagnostic
 Note = tuple[ir.Location, str]
 
 
-_IN_TRANSIT: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=64)
-_NUMBERS = itertools.count()
+_SENT: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=256)
+_NUMBERS = itertools.count(1)
 
 
-class _Portable(Exception):
-    def in_transit(self) -> Exception:
-        """What to raise in a host callback. XLA keeps only an exception's text, by which `arrived` finds this one."""
-        number = next(_NUMBERS)
-        _IN_TRANSIT.append((number, self))
-        return RuntimeError(f"smalti's executor stopped (fault {number})\n{self}")
+def send(error: Exception) -> int:
+    """Gives an error a number, which can pass through a JAX program."""
+    number = next(_NUMBERS)
+    _SENT.append((number, error))
+    return number
+
+
+def deliver(number: int) -> None:
+    """In a host callback, fails unless the number is zero. XLA keeps only the text, by which `arrived` goes."""
+    if number:
+        error = dict(_SENT).get(number)
+        raise RuntimeError(f"smalti's executor stopped (fault {number})\n{type(error).__name__}: {error}") from None
 
 
 def arrived(error: Exception) -> Exception | None:
     """The executor's error that caused one of XLA's."""
     found = re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error))
-    return next((sent for number, sent in list(_IN_TRANSIT) if found and number == int(found[1])), None)
+    return dict(_SENT).get(int(found[1])) if found else None
 
 
-class Unsupported(CompileError, _Portable):
+class Unsupported(CompileError):
     """The kernel holds something that the executor cannot run."""
 
     def __init__(self, location: ir.Location, message: str) -> None:
         super().__init__([Diagnostic("error", message, location)])
 
 
-class KernelError(_Portable):
+class KernelError(Exception):
     """A kernel did something that has no defined result on a chip.
 
     Attributes:

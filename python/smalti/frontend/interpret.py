@@ -19,6 +19,7 @@ from smalti.compat.custom_call import is_lowered, is_sparse_core
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.executor.arrays import Array
 from smalti.executor.calls import device_id, run_on_host
+from smalti.executor.checked import run_checked
 from smalti.executor.compiled import run_compiled
 from smalti.executor.devices import Cluster
 from smalti.executor.eager import CountingMachine, EagerMachine
@@ -76,20 +77,22 @@ class Interpreter(Interceptor):
                         str(dataclasses.replace(found, severity="warning", message=message)), ExecutorWarning, 1
                     )
             run = functools.partial(self._run, kernel, source)
-            return call.lower_with(lambda *operands: run_on_host(kernel, run, operands, axes))
+            return call.lower_with(lambda *operands: run_on_host(kernel, run, operands, axes, self.checks))
 
     def _run(self, kernel: Kernel, source: Kernel | None, operands: dict[int, Sequence[Array]], devices: int) -> Any:
         """Checks see the kernel as it was written: a lowered one touches more memory than it uses."""
         if self.checks:
-            from smalti.executor.checked import run_checked
-
-            results = run_checked(source or kernel, operands, devices, self.nans)
-            return Cluster(kernel, operands, devices=devices, show=lambda text: None).run() if source else results
+            outcome = run_checked(source or kernel, operands, devices, self.nans)
+            if source:
+                return outcome._replace(
+                    results=Cluster(kernel, operands, devices=devices, show=lambda text: None).run().results
+                )
+            return outcome
         cluster = Cluster(kernel, operands, CountingMachine if self.count_flops else EagerMachine, devices)
-        results = cluster.run()
+        outcome = cluster.run()
         if self.count_flops:
             self.count_flops(sum(getattr(machine, "matmul_flops", 0) for machine in cluster.machines.values()))
-        return results
+        return outcome
 
 
 def _types(avals: Sequence[Any]) -> list[Type]:

@@ -29,7 +29,8 @@ def run_compiled(kernel: Kernel, operands: Sequence[Array], device: Array) -> li
     machine = TracingMachine(kernel, kernel.bounds(operands), device)
     for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
         machine.memory[buffer] = machine.contents(buffer, x)
-    _Grid(machine).run()
+    with np.errstate(all="ignore"):
+        _Grid(machine).run()
     return machine.results()
 
 

@@ -13,7 +13,7 @@ from jax import lax
 from smalti.compat.callbacks import call_host
 from smalti.executor.arrays import Array
 from smalti.executor.compiled.arrays import JAX
-from smalti.executor.errors import KernelError
+from smalti.executor.errors import KernelError, deliver, send
 from smalti.executor.kernel import Kernel
 from smalti.executor.machine import Machine, Memory
 from smalti.executor.meanings.memory import size_in_bytes
@@ -162,7 +162,7 @@ class TracingMachine(Machine):
 
     def require(self, op: Op, condition: Array) -> None:
         def fail(*point: np.ndarray) -> None:
-            raise KernelError("assertion", op["msg"], op.location, grid_point=tuple(map(int, point))).in_transit()
+            deliver(send(KernelError("assertion", op["msg"], op.location, grid_point=tuple(map(int, point)))))
 
         def report(trip: Array) -> Sequence[Any]:
             self.to_host(fail, self.point)

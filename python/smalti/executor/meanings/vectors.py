@@ -117,8 +117,8 @@ def dynamic_gather(xp: Arrays, op: Op, x: Array, indices: Array) -> Array:
 
 _REDUCTIONS = {
     **dict.fromkeys(("add", "sum"), "sum"),
-    **dict.fromkeys(("max", "maximumf", "maxsi", "maxui"), "max"),
-    **dict.fromkeys(("min", "minimumf", "minsi", "minui"), "min"),
+    **dict.fromkeys(("max", "maxf", "maximumf", "maxsi", "maxui"), "max"),
+    **dict.fromkeys(("min", "minf", "minimumf", "minsi", "minui"), "min"),
     **{"mul": "prod", "maxnumf": "nanmax", "minnumf": "nanmin", "arg_max": "argmax", "arg_min": "argmin"},
 }
 

@@ -1,0 +1,314 @@
+"""The machine of the checked mode: undefined values, output blocks, semaphores and races."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.executor.arrays import NUMPY, Array, unsigned
+from smalti.executor.checked.shadows import SHADOW, Origins, Tainted, ones, origins_of, plain, shadow_of, smear, spread
+from smalti.executor.checked.synchronization import SynchronizedMachine
+from smalti.executor.devices import Cluster, Outcome
+from smalti.executor.eager import Index
+from smalti.executor.errors import KernelError
+from smalti.executor.kernel import Kernel, Window, attempt
+from smalti.executor.machine import Memory, blend
+from smalti.executor.meanings import control, memory
+from smalti.executor.program import Op, is_float
+from smalti.executor.refs import Buffer, Ref, Region
+
+_LOADS, _STORES = {*memory.LOADS, *memory.VREG_LOADS}, {*memory.STORES, *memory.VREG_STORES}
+_CARRIED = {"scf.for": 3, "scf.while": 0, "func.call": 0}
+"""The first operand that an op only passes on."""
+_HARMLESS = {"tpu.log", *control.IGNORED}
+
+
+class _Undefined(Exception):
+    """Undefined bits have had an effect. `suspects` are the buffers that they may have come from."""
+
+    def __init__(self, error: KernelError, suspects: Sequence[Buffer]) -> None:
+        self.error, self.suspects = error, suspects
+
+
+def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: int, nans: bool) -> Outcome:
+    """Raises `KernelError` at the first fault, unless the fault only spoils a result."""
+
+    def traced_back(error: Exception, result: int | None) -> Exception:
+        """A shadow does not say which buffer each of its bits came from. So if there are several suspects, the kernel
+        runs again for each in turn, with only that one's undefined bits followed."""
+        if not isinstance(error, _Undefined):
+            return error
+        for suspect in error.suspects if len(error.suspects) > 1 else ():
+            cluster = Cluster(
+                kernel, operands, functools.partial(CheckedMachine, only=suspect), devices, lambda text: None
+            )
+            try:
+                again = cluster.run().faults.get(result)
+            except (_Undefined, KernelError) as stopped:
+                again = stopped
+            if isinstance(again, _Undefined):
+                return again.error
+        return error.error
+
+    try:
+        results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
+    except _Undefined as error:
+        raise traced_back(error, None) from None
+    return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})
+
+
+@dataclasses.dataclass
+class _Shadows:
+    """Stands in for the machine, so that a load's or a store's own effect moves the shadows."""
+
+    memory: Memory
+    accumulates: bool = False
+    xp = SHADOW
+
+    def read(self, op: Op, region: Region) -> Array:
+        return region.read(SHADOW, self.memory[region.buffer])
+
+    def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
+        bits = bits | self.read(op, region) if self.accumulates else bits
+        blend(SHADOW, region, self.memory[region.buffer], bits, mask)
+
+
+class CheckedMachine(SynchronizedMachine):
+    def __init__(self, kernel: Kernel, *arguments: Any, nans: bool = False, only: Buffer | None = None) -> None:
+        super().__init__(kernel, *arguments)
+        self.nans, self.only = nans, only
+        self.shadows = Memory(self.fresh_shadow)
+        self.origins: dict[Buffer, Origins] = collections.defaultdict(dict)
+        self.spoilers: dict[Buffer, Op] = {}
+        """The last op that put undefined bits in each buffer."""
+        self.outputs = {window.buffer: window for window in kernel.windows if window.is_output}
+        self.visits: dict[tuple[Window, Index], Index] = {}
+        """The step at which each output block was last left."""
+        self.writers: dict[tuple[Window, Index], Index] = {}
+        """The first step that wrote each."""
+        self.revisited: dict[Buffer, Index] = {}
+        self.last_writes: dict[Buffer, ir.Location] = {}
+        self.unwritten: dict[Buffer, _Undefined] = {}
+        self.parallel = [axis for axis, kind in enumerate(kernel.semantics) if kind != "arbitrary"]
+
+    def share_arrays(self, first: Any) -> None:
+        super().share_arrays(first)
+        for buffer in (*self.kernel.operands, *self.kernel.results):
+            self.shadows[buffer], self.origins[buffer] = first.shadows[buffer], first.origins[buffer]
+
+    # Undefined values.
+
+    def filling(self, buffer: Buffer) -> Callable[..., Array]:
+        return ones if self.only in (None, buffer) else lambda shape, bits: np.zeros(shape, unsigned(bits))
+
+    def fresh_shadow(self, buffer: Buffer) -> Array:
+        if buffer in self.kernel.operands:
+            return buffer.store(NUMPY, np.zeros(buffer.type.shape, unsigned(buffer.type.bits)), self.filling(buffer))
+        return self.filling(buffer)(buffer.stored_shape, buffer.bits)
+
+    def apply(self, ops: Sequence[Op]) -> None:
+        values = self.values
+        for op in ops:
+            operands = [values[number] for number in op.operands]
+            tainted = Tainted in map(type, operands)
+            if op.name in _LOADS:
+                result = self.load(op, operands)
+            elif op.name in _STORES:
+                result = self.store(op, operands)
+            elif not tainted:
+                result = attempt(op, NUMPY if op.pure else self, operands)
+            else:
+                result = self.apply_to_tainted(op, operands)
+            results = [result] if len(op.results) == 1 else result if op.results else ()
+            for number, value in zip(op.results, results, strict=True):
+                values[number] = value
+            if self.nans and not op.blocks:
+                self.look_for_nans(op, results)
+
+    def apply_to_tainted(self, op: Op, operands: list[Any]) -> Any:
+        if op.pure and not op.type.space:
+            result = attempt(op, NUMPY, list(map(plain, operands)))
+            return spread(op, operands, [result])[0] if len(op.results) == 1 else spread(op, operands, result)
+        if op.name in _HARMLESS:
+            return attempt(op, self, list(map(plain, operands)))
+        self.must_be_defined(op, operands[: _CARRIED.get(op.name)])
+        return attempt(op, self, operands)
+
+    def must_be_defined(self, op: Op, values: Sequence[Any]) -> None:
+        if origins := origins_of(values):
+            use = "decides control flow" if op.blocks else f"is an index or an amount for '{op.name}'"
+            raise _Undefined(self.undefined(origins, use, op), list(origins))
+
+    def decide(self, op: Op, condition: Any) -> bool:
+        self.must_be_defined(op, [condition])
+        return bool(condition)
+
+    def block_index(self, window: Window) -> list[Array]:
+        return list(map(plain, super().block_index(window)))
+
+    def undefined(self, origins: Origins, effect: str, user: Op | None) -> KernelError:
+        source, reader = next(iter(origins.items()))
+        is_input = any(window.buffer is source and not window.is_output for window in self.kernel.windows)
+        kind, what = (
+            ("padding", "the padding")
+            if is_input or source in self.kernel.operands
+            else ("uninitialised", "an uninitialised part")
+        )
+        notes = [(user.location, "it has that effect here")] if user else []
+        return self.fault(kind, f"this reads {what} of {source.name}, which {effect}", reader.location, source, notes)
+
+    def origins_in(self, buffer: Buffer, reader: Op) -> Origins:
+        own = {buffer: reader} if self.only in (None, buffer) else {}
+        return {**self.origins[buffer], **own, **self.origins[buffer]}
+
+    def load(self, op: Op, operands: list[Any]) -> Any:
+        ref, given = operands[0], list(map(plain, operands))
+        self.must_be_defined(op, operands[1 : 1 + len(ref.axes)])
+        value = attempt(op, self, given)
+        shadow = NUMPY.to_bits(op.rule(_Shadows(self.shadows), op, *given))
+        for mask in operands[1 + len(ref.axes) :]:
+            shadow = shadow | smear(mask.shadow, op.type) if type(mask) is Tainted else shadow
+        if not shadow.any():
+            return value
+        return Tainted(value, shadow.copy(), self.origins_in(ref.buffer, op) | origins_of(operands))
+
+    def store(self, op: Op, operands: list[Any]) -> None:
+        (x, ref), given = operands[:2], list(map(plain, operands))
+        self.must_be_defined(op, operands[2 : 2 + len(ref.axes)])
+        attempt(op, self, given)
+        shadow, type, buffer = shadow_of(x), op.operand_types[0], ref.buffer
+        if isinstance(mask := operands[-1], Tainted):
+            doubt = (mask.shadow != 0).reshape(*mask.shadow.shape, *[1] * (shadow.ndim - mask.shadow.ndim))
+            shadow, given[-1] = shadow | smear(doubt, type), np.logical_or(mask.value, mask.shadow)
+        origins = origins_of(operands)
+        if op.get("add"):
+            origins = self.origins_in(buffer, op) | origins if self.shadows[buffer].any() else origins
+            op = dataclasses.replace(op, attributes=op.attributes | {"add": False, "was_add": True})
+        op.rule(_Shadows(self.shadows, op.get("was_add")), op, NUMPY.from_bits(shadow, type.dtype), *given[1:])
+        self.spoil(op, buffer, origins)
+
+    def spoil(self, op: Op, buffer: Buffer, origins: Origins) -> None:
+        if origins:
+            self.origins[buffer].update(origins)
+            self.spoilers[buffer] = op
+
+    def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
+        super().transfer(op, source, target, sent, received, peer)
+        if peer is self:
+            self.use_output(op, target.buffer, True)
+        shadow = source.read(NUMPY, self.shadows[source.buffer])
+        origins = self.origins_in(source.buffer, op) if shadow.any() else {}
+        target.write(NUMPY, peer.shadows[target.buffer], shadow)
+        peer.spoil(op, target.buffer, origins)
+
+    def release(self, buffer: Buffer) -> None:
+        super().release(buffer)
+        if buffer not in self.memory:
+            self.shadows.pop(buffer, None)
+            self.origins.pop(buffer, None)
+
+    def look_for_nans(self, op: Op, results: Sequence[Any]) -> None:
+        for x, type in zip(results, op.types, strict=True):
+            if is_float(type.dtype) and not type.space and (nans := np.isnan(plain(x)) & (shadow_of(x) == 0)).any():
+                buffer = self.values[op.operands[0]].buffer if op.name in _LOADS else None
+                action = f"reads a NaN from {buffer.name}" if buffer else "makes a NaN"
+                raise self.fault("nan", f"'{op.name}' {action}, at index {_first(nans)}", op.location, buffer)
+
+    def assume_multiple(self, op: Op, value: Array) -> None:
+        if op["multiple"] and value % op["multiple"]:
+            raise self.fault("false-multiple", f"{value} is not a multiple of {op['multiple']}", op.location)
+
+    # Output blocks.
+
+    def enter(self, window: Window, index: Index) -> None:
+        super().enter(window, index)
+        if not window.is_output or window.revisitable:
+            self.fetch(window, self.shadows, self.filling(window.buffer))
+            self.origins[window.buffer] = dict(self.origins[window.array])
+        elif (window, index) in self.visits:
+            self.revisited[window.buffer] = self.visits[window, index]
+
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
+        super().access(op, region, writes, mask)
+        self.use_output(op, region.buffer, writes)
+
+    def use_output(self, op: Op, buffer: Buffer, writes: bool) -> None:
+        if writes:
+            self.last_writes[buffer] = op.location
+        if (window := self.outputs.get(buffer)) and self.is_sound(window.array):
+            point, index = tuple(map(int, self.point)), self.blocks[window]
+            first = self.writers.setdefault((window, index), point) if writes else point
+            for axis in self.parallel:
+                if first[axis] != point[axis]:
+                    message = f"block {list(index)} of {buffer.name} is written at {first} too, though axis {axis} is parallel"
+                    self.spoiled(window.array, self.fault("parallel-write", message, op.location, buffer))
+            if buffer in self.revisited:
+                self.spoiled(window.array, self.revisit(window, op))
+
+    def revisit(self, window: Window, op: Op | None) -> KernelError:
+        buffer, left = window.buffer, self.revisited[window.buffer]
+        message = f"block {list(self.blocks[window])} of {buffer.name} was left after {left} and is revisited"
+        advice = "an output block is not read back: the steps that share it must follow each other"
+        return self.fault(
+            "revisit", message, op.location if op else window.location, buffer, [(window.location, advice)]
+        )
+
+    def spoiled(self, array: Buffer, error: Exception) -> None:
+        self.cluster.faults.setdefault(self.kernel.results.index(array), error)
+
+    def is_sound(self, array: Buffer) -> bool:
+        return self.kernel.results.index(array) not in self.cluster.faults
+
+    def leave(self, window: Window) -> None:
+        if not window.is_output or window not in self.blocks:
+            return
+        buffer, index, (part, start) = window.buffer, self.blocks[window], self.overlap(window)
+        if buffer in self.revisited:
+            self.spoiled(window.array, self.revisit(window, None))
+            del self.revisited[buffer]
+        self.must_be_idle(buffer, "its block is written back")
+        shadow = NUMPY.window(buffer.fetch(NUMPY, self.shadows[buffer]), start, part.shape)
+        if self.is_sound(window.array) and shadow.any():
+            self.report(buffer, shadow, f"block {list(index)} of {buffer.name}", window.array)
+        part.write(NUMPY, self.shadows[window.array], np.zeros_like(shadow))
+        self.visits[window, index] = tuple(map(int, self.point))
+        del self.shadows[buffer]
+        self.origins.pop(buffer, None)
+        super().leave(window)
+
+    def report(self, buffer: Buffer, shadow: Array, name: str, array: Buffer) -> None:
+        """A block that is left unwritten may turn out to be revisited, which says more, so that fault waits."""
+        origins, location = self.origins[buffer], self.kernel.location
+        suspects = list(dict.fromkeys([*origins, buffer]))
+        if origins:
+            error = self.undefined(origins, f"reaches {name} at index {_first(shadow)}", self.spoilers.get(buffer))
+            self.spoiled(array, _Undefined(error, suspects))
+        elif array not in self.unwritten:
+            part = name if shadow.all() else f"index {_first(shadow)} of {name}"
+            error = self.fault("unwritten", f"{part} is never written", self.last_writes.get(buffer, location), buffer)
+            self.unwritten[array] = _Undefined(error, suspects)
+
+    def finish(self) -> None:
+        super().finish()
+        self.point = ()
+        for array in self.kernel.results:
+            shadow = array.fetch(NUMPY, self.shadows[array])
+            window = next((window for window in self.outputs.values() if window.array is array), None)
+            if array.is_semaphore or not shadow.any():
+                continue
+            if window is None:
+                self.report(array, shadow, array.name, array)
+            elif array not in self.unwritten:
+                block = [at // size for at, size in zip(_first(shadow), window.shape, strict=True)]
+                message = f"block {block} of {window.buffer.name} is never written: no step's index map gives it"
+                self.spoiled(array, self.fault("unwritten", message, window.location, window.buffer))
+        for array, error in self.unwritten.items():
+            self.spoiled(array, error)
+
+
+def _first(flags: Array) -> list[int]:
+    return [int(at) for at in np.unravel_index(np.argmax(flags != 0), flags.shape)]

@@ -1,0 +1,102 @@
+"""Finds two accesses to the same bits, one of them a write, that nothing puts in order.
+
+Each core has a vector clock, which semaphores carry to other cores. An access happens before another if it has ended
+at a time that the other's core has heard of. A load or a store ends at once. A DMA's accesses end only when a wait
+takes its bytes from a semaphore, so using a buffer while its DMA is in flight is the same fault, on one core.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+
+import numpy as np
+
+from smalti.executor.arrays import NUMPY, Array, unsigned
+from smalti.executor.checked.shadows import ones
+from smalti.executor.program import Op
+from smalti.executor.refs import Dense, Ref, Region, Rows
+
+
+@dataclasses.dataclass(eq=False)
+class Access:
+    op: Op
+    region: Region
+    writes: bool
+    core: int
+    """The one that made it, by its place in the clocks."""
+    place: str
+    mask: Array = None
+    ends: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    """Pairs of a core and its time."""
+
+    @functools.cached_property
+    def spans(self) -> list[tuple[int, int]] | None:
+        """If the access is a solid box of its buffer."""
+        region = self.region
+        if isinstance(region, Ref) and type(region.frame) is Dense and self.mask is None and set(region.steps) <= {1}:
+            return region.spans()
+        return None
+
+    @functools.cached_property
+    def footprint(self) -> Array:
+        """The buffer's contents, with a one in each bit that is accessed."""
+        region, buffer = self.region, self.region.buffer
+        blank = np.zeros(buffer.stored_shape, unsigned(buffer.bits))
+        touched = ones(region.read(NUMPY, blank).shape, region.bits) if self.mask is None else self.mask
+        return region.write(NUMPY, blank, touched)
+
+    @property
+    def key(self) -> Hashable:
+        """Of two accesses with one key, only the later needs to be kept."""
+        if isinstance(self.region, Rows):
+            return self.core, self.op, int(self.region.first)
+        return (self.core, self.op, self.writes, *self.spans) if self.spans else self
+
+    def overlaps(self, other: "Access") -> bool:
+        if self.spans is not None and other.spans is not None:
+            return all(max(a, c) < min(b, d) for (a, b), (c, d) in zip(self.spans, other.spans, strict=True))
+        shared = self.region.read(NUMPY, other.footprint)
+        return bool((shared if self.mask is None else shared & self.mask).any())
+
+
+class History:
+    """The accesses to one buffer that a later one might race with."""
+
+    def __init__(self) -> None:
+        self._accesses: dict[Hashable, Access] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._accesses)
+
+    def conflict(self, access: Access, clock: np.ndarray) -> Access | None:
+        for earlier in self._accesses.values():
+            unordered = (access.writes or earlier.writes) and not any(
+                clock[core] >= time for core, time in earlier.ends
+            )
+            if unordered and access.overlaps(earlier):
+                return earlier
+        return None
+
+    def in_flight(self, core: int) -> Access | None:
+        """A DMA that this core started, and that nothing has waited for."""
+        return next((access for access in self._accesses.values() if access.core == core and not access.ends), None)
+
+    def add(self, access: Access) -> None:
+        self._accesses[access.key if access.ends else access] = access
+
+    def end(self, access: Access, core: int, time: int, keep: bool) -> None:
+        access.ends.append((core, time))
+        if self._accesses.pop(access, None) and keep:
+            self.add(access)
+
+
+@dataclasses.dataclass
+class Signal:
+    """What one op added to a semaphore, and no wait has yet taken. Waits take the oldest first."""
+
+    op: Op
+    amount: int
+    clock: np.ndarray
+    place: str
+    completes: list[tuple[History, Access, int | None]]
+    """Each with the core that owns its buffer, or None if the buffer is shared."""

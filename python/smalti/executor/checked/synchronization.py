@@ -1,0 +1,122 @@
+"""The checks on DMAs and semaphores."""
+
+import collections
+from typing import Any
+
+import numpy as np
+
+from smalti.executor.arrays import Array
+from smalti.executor.checked.races import Access, History, Signal
+from smalti.executor.eager import EagerMachine
+from smalti.executor.errors import place
+from smalti.executor.meanings.memory import size_in_bytes
+from smalti.executor.program import Op
+from smalti.executor.refs import Buffer, Ref, Region
+
+
+class SynchronizedMachine(EagerMachine):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.number = len(self.cluster.machines)
+        self.clock = np.zeros(self.cluster.size, np.int64)
+        self.clock[self.number] = 1
+        self.histories: dict[Buffer, History] = collections.defaultdict(History)
+        self.signals: dict[tuple[Any, ...], collections.deque[Signal]] = collections.defaultdict(collections.deque)
+        """By a semaphore's buffer and its index there."""
+
+    def share_arrays(self, first: Any) -> None:
+        super().share_arrays(first)
+        for buffer in (*self.kernel.operands, *self.kernel.results):
+            self.histories[buffer] = first.histories[buffer]
+
+    def is_shared(self, buffer: Buffer) -> bool:
+        return buffer.remote or (self.kernel.cores > 1 and buffer in self.kernel.results)
+
+    @property
+    def place(self) -> str:
+        return place(tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None)
+
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
+        super().access(op, region, writes, mask)
+        history, shared = self.histories[region.buffer], self.is_shared(region.buffer)
+        if (history or shared) and not region.buffer.is_semaphore:
+            access = Access(op, region, writes, self.number, self.place, mask, [(self.number, self.clock[self.number])])
+            self.must_be_ordered(access, history)
+            if shared:
+                history.add(access)
+
+    def must_be_ordered(self, access: Access, history: History) -> None:
+        if other := history.conflict(access, self.clock):
+            buffer, verbs = access.region.buffer, ("reads", "writes")
+            mine = f"'{access.op.name}' {verbs[access.writes]} {buffer.name}"
+            if other.core == self.number:
+                kind, message = "dma-in-flight", f"{mine} while a DMA that {verbs[other.writes]} it is in flight"
+            else:
+                kind, message = "race", f"{mine}, which another core {verbs[other.writes]} with no semaphore in between"
+            notes = [(other.op.location, f"the other access starts here{other.place}")]
+            raise self.fault(kind, message, access.op.location, buffer, notes)
+
+    def must_be_idle(self, buffer: Buffer, event: str) -> None:
+        history = self.histories[buffer]
+        if history and (other := history.in_flight(self.number)):
+            message = f"this DMA is still in flight when {event}, and uses {buffer.name}"
+            raise self.fault("dma-in-flight", message, other.op.location, buffer)
+
+    def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
+        accesses = []
+        for owner, ref in ((self, source), (peer, target)):
+            access, history = Access(op, ref, ref is target, self.number, self.place), owner.histories[ref.buffer]
+            self.must_be_ordered(access, history)
+            accesses.append((history, access, None if self.is_shared(ref.buffer) else owner.number))
+        for history, access, _ in accesses:
+            history.add(access)
+        super().transfer(op, source, target, sent, received, peer)
+        for owner, semaphore, completes in ((self, sent, accesses[:1]), (peer, received, accesses)):
+            if semaphore is not None:
+                self.send(op, owner, semaphore, size_in_bytes(target), completes)
+
+    def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
+        super().signal(op, semaphore, amount, *place)
+        self.send(op, self.peer(op, *place) if self.kernel.communicates else self, semaphore, int(amount), [])
+
+    def send(self, op: Op, owner: Any, semaphore: Ref, amount: int, completes: list[Any]) -> None:
+        if amount > 0:
+            signal = Signal(op, amount, self.clock.copy(), self.place, completes)
+            owner.signals[semaphore.buffer, *semaphore.starts].append(signal)
+            self.clock[self.number] += 1
+            return
+        for history, access, _ in completes:  # A DMA of nothing.
+            history.end(access, self.number, 0, keep=False)
+
+    def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
+        super().wait(op, semaphore, amount)
+        signals, wanted = self.signals[semaphore.buffer, *semaphore.starts], int(amount)
+        while wanted > 0 and signals:
+            signal, taken = signals[0], min(wanted, signals[0].amount)
+            np.maximum(self.clock, signal.clock, out=self.clock)
+            wanted, signal.amount = wanted - taken, signal.amount - taken
+            if not signal.amount:
+                for history, access, owner in signals.popleft().completes:
+                    history.end(access, self.number, self.clock[self.number], keep=owner != self.number)
+
+    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+        counts = self.memory[buffer].view(np.int32)
+        for index in np.argwhere(counts).tolist():
+            signals = self.signals[buffer, *index]
+            location, when = (signals[0].op.location, signals[0].place) if signals else (buffer.location, "")
+            name = f"{buffer.name}{index or ''}"
+            message = f"{name} is left at {counts[tuple(index)]} when {event}: nothing waits for this signal"
+            notes = [(location, f"it is sent{when[1:]}")] if when else []
+            raise self.fault("semaphore-not-zero", message, location, buffer, notes)
+
+    def release(self, buffer: Buffer) -> None:
+        if not buffer.is_semaphore:
+            self.must_be_idle(buffer, "its scope ends")
+        elif not buffer.remote:
+            self.must_be_zero(buffer, "its scope ends")
+        super().release(buffer)
+
+    def finish(self) -> None:
+        for buffer in list(self.memory):
+            if buffer.is_semaphore and buffer not in (*self.kernel.operands, *self.kernel.results):
+                self.must_be_zero(buffer, "the kernel ends")
