@@ -15,6 +15,9 @@ RELAYOUT = "tpu.assume_layout"
 LOWERED = "smalti.lowered"
 
 
+_parse_layout = functools.lru_cache(1 << 10)(VectorLayout.parse)
+
+
 def spelled(layouts: Sequence[VectorLayout | None]) -> ir.Attribute:
     return ir.ArrayAttr.get([ir.StringAttr.get(str(layout or "none")) for layout in layouts])
 
@@ -65,7 +68,7 @@ def _parse(op: Op, name: str, attribute: ir.Attribute, chip: Target) -> list[Vec
         raise PassError(op.ir, f"{name} must be a list of strings")
     try:
         texts = [entry.value for entry in attribute]
-        return [None if text == "none" else VectorLayout.parse(text, chip.sublanes, chip.lanes) for text in texts]
+        return [None if text == "none" else _parse_layout(text, chip.sublanes, chip.lanes) for text in texts]
     except ValueError as error:
         raise PassError(op.ir, str(error)) from None
 

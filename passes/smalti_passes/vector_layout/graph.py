@@ -12,6 +12,7 @@ from smalti.framework import PassError
 from smalti.layout import VectorLayout
 
 LOOPS = "scf.for", "scf.while"
+_WITHOUT_REGIONS = "arith.", "math.", "func.return"
 _UNKNOWN_TRIPS = 16
 MAX_RANK = 16
 
@@ -38,27 +39,23 @@ class Scope:
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Value:
-    """`shape` is None unless the value is a vector. `element` is the type's text, of the elements for a vector."""
+    """`shape` is None unless the value is a vector. `element` is the type's text, of the elements for a vector.
+
+    `constant` is the number, if the value is an integer scalar that a constant op defines.
+    """
 
     ir: ir.Value
     shape: Any
     element: str
     scope: Scope
-    producer: "Op | None" = None
-    uses: list[tuple["Op", int]] = dataclasses.field(default_factory=list)
+    producer: "Op | None"
+    uses: list[tuple["Op", int]]
     layout: Any = None
+    constant: int | None = None
 
     @property
     def bits(self) -> int:
         return bitwidth(self.element)
-
-    @property
-    def constant(self) -> int | None:
-        """The value of an integer scalar that a constant op defines."""
-        op = self.producer
-        if op is None or op.name != "arith.constant" or self.shape is not None or self.element[0] != "i":
-            return None
-        return int(op.ir.attributes["value"].value)
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -68,9 +65,9 @@ class Op:
     scope: Scope
     order: int
     operands: list[Value]
-    results: list[Value] = dataclasses.field(default_factory=list)
-    regions: list[Scope] = dataclasses.field(default_factory=list)
-    in_layouts: list[VectorLayout | None] = dataclasses.field(default_factory=list)
+    results: list[Value]
+    regions: list[Scope]
+    in_layouts: list[VectorLayout | None]
     has_vectors: bool = False
 
     @property
@@ -121,24 +118,33 @@ class Graph:
         scope = Scope(owner, block, weight, is_loop=owner is not None and owner.name in LOOPS)
         scope.visible = {scope, *(owner.scope.visible if owner else ())}
         scope.arguments = [self._define(argument, scope, None) for argument in block.arguments]
+        values, ops = self._values, self.ops
         for view in block:
             native = view.operation
-            op = Op(native, native.name, scope, len(self.ops), [self._values[value] for value in native.operands])
-            self.ops.append(op)
+            op = Op(native, native.name, scope, len(ops), [values[value] for value in native.operands], [], [], [])
+            ops.append(op)
             scope.ops.append(op)
             for position, operand in enumerate(op.operands):
                 operand.uses.append((op, position))
-            op.results = [self._define(result, scope, op) for result in native.results]
-            op.has_vectors = any(value.shape is not None for value in (*op.operands, *op.results))
-            for region in native.regions:
-                op.regions += [self._read(inner, op, weight * _runs(op)) for inner in region]
+                op.has_vectors |= operand.shape is not None
+            for result in native.results:
+                op.results.append(value := self._define(result, scope, op))
+                op.has_vectors |= value.shape is not None
+            if op.name == "arith.constant":
+                if value.element[0] == "i" and value.shape is None:
+                    value.constant = int(native.attributes["value"].value)
+            elif not op.name.startswith(_WITHOUT_REGIONS):
+                op.regions = [
+                    self._read(inner, op, weight * _runs(op)) for region in native.regions for inner in region
+                ]
         return scope
 
     def _define(self, native: ir.Value, scope: Scope, producer: Op | None) -> Value:
         kind = native.type
-        if kind not in self._types:
-            self._types[kind] = _describe(kind, producer.ir if producer else native)
-        value = self._values[native] = Value(native, *self._types[kind], scope, producer)
+        described = self._types.get(kind)
+        if described is None:
+            described = self._types[kind] = _describe(kind, producer.ir if producer else native)
+        value = self._values[native] = Value(native, *described, scope, producer, [])
         return value
 
 

@@ -170,6 +170,8 @@ class Program:
 
     def write(self, order: Sequence[Node]) -> None:
         """Turns these nodes into IR, and erases the ops that they replace."""
+        if not self._replaced:
+            return
         types = _Parsed(ir.Type.parse)
         result_types = _Parsed(lambda text: [types[one] for one in ((text,) if isinstance(text, str) else text)])
         parsed = _Parsed(lambda attribute: ir.Attribute.parse(attribute) if isinstance(attribute, str) else attribute)

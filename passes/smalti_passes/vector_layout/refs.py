@@ -1,13 +1,12 @@
 """What a load or a store touches: its memref traced back, through every view, to a buffer."""
 
-import dataclasses
 import functools
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, PassError
 from smalti.layout import Tiling, kept_axes
@@ -33,7 +32,7 @@ class Offset(NamedTuple):
 
     def plus(self, index: Value) -> "Offset":
         if (number := index.constant) is not None:
-            return self._replace(static=self.static + number, residue=(self.residue + number) % self.multiple)
+            return Offset(self.static + number, self.values, self.multiple, (self.residue + number) % self.multiple)
         multiple, residue = congruence(index)
         multiple = math.gcd(multiple, self.multiple)
         return Offset(self.static, (*self.values, index), multiple, (self.residue + residue) % multiple)
@@ -57,8 +56,7 @@ class Slide(NamedTuple):
     """The start of the axis's last granule."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Ref:
+class Ref(NamedTuple):
     """A memref as a window into a view of a buffer. `axes` has the view's axis for each of the memref's."""
 
     root: Value
@@ -146,7 +144,7 @@ def _viewed(ref: Ref, op: Op, chip: Target) -> Ref:
     if op.name == "tpu.memref_slice":
         return moved(ref, op.operands[1 : 1 + len(ref.axes)])
     if op.name == "tpu.memref_squeeze":
-        return dataclasses.replace(ref, axes=tuple(ref.axes[axis] for axis in kept_axes(before.shape, after.shape)))
+        return ref._replace(axes=tuple(ref.axes[axis] for axis in kept_axes(before.shape, after.shape)))
     old, new = ref.buffer.bitwidth, bitwidth(str(after.element_type))
     if before.shape == after.shape and old == new:
         return ref
@@ -165,7 +163,7 @@ def moved(ref: Ref, indices: Sequence[Value]) -> Ref:
     offsets = list(ref.offsets)
     for axis, index in zip(ref.axes, indices, strict=True):
         offsets[axis] = offsets[axis].plus(index)
-    return dataclasses.replace(ref, offsets=tuple(offsets))
+    return ref._replace(offsets=tuple(offsets))
 
 
 def spans(ref: Ref, sizes: Sequence[int], steps: Sequence[int]) -> list[tuple[int, int]]:
@@ -223,5 +221,8 @@ def _slide(
     raise Unmappable(f"no run-time offset fits axis {axis}")
 
 
-def memory_space(kind: ir.Type) -> str:
-    return str(kind.memory_space or "#tpu.memory_space<vmem>")
+@functools.lru_cache(256)
+def memory_space(memref: str) -> str:
+    """From the text of the type."""
+    found = re.search(r"#tpu\.memory_space<[^>]*>", memref)
+    return found[0] if found else "#tpu.memory_space<vmem>"

@@ -1,5 +1,6 @@
 """One record for each op: the layouts that it can take, and how it is lowered in exactly those."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from smalti.framework import Rules
 from smalti.layout import VectorLayout
 from smalti.targets import Target
-from smalti_passes.vector_layout.graph import Op, Value
+from smalti_passes.vector_layout.graph import Op, Value, bitwidth
 from smalti_passes.vector_layout.mover import View
 
 if TYPE_CHECKING:
@@ -42,7 +43,12 @@ class Setting:
         return length == _LONGEST_CHAIN
 
     def native(self, value: Value) -> VectorLayout:
-        return VectorLayout.native(value.bits, len(value.shape), self.chip.sublanes, self.chip.lanes)
+        return _native(value.element, len(value.shape), self.chip.sublanes, self.chip.lanes)
+
+
+@functools.cache
+def _native(element: str, rank: int, sublanes: int, lanes: int) -> VectorLayout:
+    return VectorLayout.native(bitwidth(element), rank, sublanes, lanes)
 
 
 class Rule:
@@ -113,14 +119,16 @@ def vectors(values: Iterable[Value]) -> list[Value]:
     return [value for value in values if value.shape is not None]
 
 
-def vreg_count(shape: Sequence[int], layout: VectorLayout) -> int:
+@functools.lru_cache(1 << 10)
+def vreg_count(shape: tuple[int, ...], layout: VectorLayout) -> int:
     return math.prod(layout.vreg_grid(shape))
 
 
-def with_bitwidth(layout: VectorLayout, bits: int, keep_tiling: bool = False) -> VectorLayout:
-    """The nearest layout for elements of another width. A native tiling stays native unless it is to be kept."""
+@functools.lru_cache(1 << 10)
+def with_bitwidth(layout: VectorLayout, bits: int) -> VectorLayout:
+    """The nearest layout for elements of another width. A native tiling stays native."""
     rows, height = layout.sublanes * 32 // bits, layout.tiling[0]
-    if layout.offsets[0] is None or height > rows or (height == layout.rows and not keep_tiling):
+    if layout.offsets[0] is None or height > rows or height == layout.rows:
         height = rows
     span = height, rows * layout.lanes // height
     row, column = (offset and offset % size for offset, size in zip(layout.offsets, span, strict=True))

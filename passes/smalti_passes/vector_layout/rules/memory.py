@@ -49,8 +49,8 @@ class Access:
         """Unless it is to be `exact`, a store takes in padding where that is cheaper."""
         if (op, exact) not in setting.accesses:
             vector, (memref, *rest) = (op.result, op.operands) if op.results else (op.operands[0], op.operands[1:])
-            ref, kind = refs.trace(memref, setting.chip, setting.refs), memref.ir.type
-            if "vmem" not in refs.memory_space(kind):
+            ref, kind = refs.trace(memref, setting.chip, setting.refs), memref.element
+            if "vmem" not in refs.memory_space(memref.element):
                 raise PassError(op.ir, f"vectors are loaded and stored only in VMEM, unlike {kind}; copy with a DMA")
             rank, strides = len(ref.axes), op.integers("strides") if op.has("strides") else []
             if vector.element == "i1" or len(vector.shape) > rank or len(strides) not in (0, rank):
@@ -83,7 +83,7 @@ class Access:
     def memory(self, vregs: Vregs, starts: Sequence[Node] = ()) -> Memory:
         """The buffer from the run-time offsets on. `starts` stand for those that are loose."""
         word = "f32" if self.vector.element == "f32" else "i32"
-        lanes, space = vregs.chip.lanes, refs.memory_space(self.ref.root.ir.type)
+        lanes, space = vregs.chip.lanes, refs.memory_space(self.ref.root.element)
         type_ = f"memref<{self.ref.rows}x{lanes}x{word}, #tpu.tiled<(1,{lanes}),[1,1]>, {space}>"
         segments = (("operandSegmentSizes", reinterpret_cast_segments()),)
         root, cast = self.ref.root, "tpu.reinterpret_cast"
