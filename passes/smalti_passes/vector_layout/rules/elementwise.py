@@ -27,7 +27,7 @@ Layouts = Sequence[VectorLayout]
 
 @LAYOUT_RULES.register(*ELEMENTWISE)
 class Elementwise(Rule):
-    """Any shape and layout."""
+    """Any shape."""
 
     passes_wishes = True
 
