@@ -16,6 +16,7 @@ _VIEWS = _SAME_TILING | {"tpu.memref_squeeze", "tpu.memref_reshape", "tpu.memref
 _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
 _ERASE = "tpu.erase_memref_layout"
+_MARKS = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"
 
 
@@ -77,14 +78,16 @@ class InferMemrefLayout(TargetPass):
 
 
 def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
-    """XLA hands over what is in no particular memory as it is, with no copy; the back end takes it as HBM."""
-    marks = ["llo.passthrough_operand", "llo.unspecified_memory_space"]
-    unplaced = [_ANY in str(kind) and Tiling.parse(str(kind)) is None for kind in block.arguments.types]
-    if any(unplaced):
-        old = function.attributes["arg_attrs"] if "arg_attrs" in function.attributes else [()] * len(unplaced)
+    """XLA hands over semaphores, and what is in no particular memory, with no copy. The latter counts as HBM."""
+    marks = [
+        [] if "#tpu.tiled" in kind else _MARKS[: 2 if _ANY in kind else "semaphore" in kind]
+        for kind in map(str, block.arguments.types)
+    ]
+    if any(marks):
+        old = function.attributes.get("arg_attrs", [()] * len(marks))
         new = [
-            {named.name: named.attr for named in own} | dict.fromkeys(marks * marked, ir.UnitAttr.get())
-            for own, marked in zip(old, unplaced, strict=True)
+            {named.name: named.attr for named in own} | dict.fromkeys(added, ir.UnitAttr.get())
+            for own, added in zip(old, marks, strict=True)
         ]
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in new])
 

@@ -28,9 +28,13 @@ _PACKED = {
 }
 
 
+def _has_packed_masks(b: Builder) -> bool:
+    return b.chip.generation >= 5
+
+
 def _in_words(b: Builder, op: ir.Operation, build: Callable[..., ir.Value]) -> ir.Value:
     unsigned = op.name.endswith(("ui", "ctpop", "ctlz", "cttz")) or (
-        op.name == "arith.cmpi" and predicate(op)[0] == "u"
+        op.name == "arith.cmpi" and predicate(op)[0] != "s"
     )
     result = build(*(b.widened(operand, unsigned) for operand in op.operands))
     return result if result.type == op.result.type else b.narrowed(result, element(op.result))
@@ -44,7 +48,7 @@ def _widen(b: Builder, op: ir.Operation) -> ir.Value | None:
         return None
     native = _PACKED.get((str(element(first)), name), math.inf) <= b.chip.generation
     if name == "cmpi":
-        native = width(first) >= 8 and predicate(op) == "ne" and is_vector(first)
+        native = width(first) >= 8 and predicate(op) == "ne" and is_vector(first) and _has_packed_masks(b)
     if native and (is_vector(first) or width(first) == 1):
         return None
     is_test = name in ("cmpi", "cmpf", "weird")
@@ -73,9 +77,10 @@ def _select(b: Builder, op: ir.Operation) -> ir.Value | None:
         return b.select(b.broadcast(mask, shape(chosen)), chosen, other)
     if width(chosen) == 1:
         return b("ori", b("andi", mask, chosen), b("andi", b("xori", mask, 1), other))
-    if width(chosen) >= 32 or (is_vector(chosen) and str(kind) in ("bf16", "i16", "i8")):
+    stays_packed = is_vector(chosen) and width(chosen) >= 8 and _has_packed_masks(b)
+    if width(chosen) >= 32 or (stays_packed and str(kind) in ("bf16", "i16", "i8")):
         return None
-    if is_vector(chosen) and width(chosen) >= 8:
+    if stays_packed:
         return b.cast("bitcast", b.select(mask, *(b.cast("bitcast", x, f"i{width(x)}") for x in (chosen, other))), kind)
     return b.from_bits(b.select(mask, b.bits(chosen), b.bits(other)), kind)
 

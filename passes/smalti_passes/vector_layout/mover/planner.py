@@ -185,7 +185,8 @@ class _Planner:
                 raise _Hopeless
             chosen = np.where(remaining.any(1), rows[self.sublane[:, 0], remaining.argmax(1)], -1)
             area = remaining & (rows == chosen[:, None])
-            yield self.move_lanes(self.assemble(chosen.tolist()), lanes, area), area
+            own = chosen.tolist()
+            yield self.diagonal(own, lanes, area) or self.move_lanes(self.assemble(own), lanes, area), area
             remaining = remaining & ~area
 
     def lane_layers(self, rows: np.ndarray, lanes: np.ndarray) -> Any:
@@ -212,13 +213,21 @@ class _Planner:
                 yield self.plan.add("gather-sublanes", (step,), recipe, price), area
             remaining = remaining & ~area
 
+    def diagonal(self, rows: list[int], lanes: np.ndarray, area: np.ndarray) -> int | None:
+        """Turns adjacent lanes of one row into a column. The op for it needs that row in every sublane."""
+        last, used = max(rows), [row for row in rows if row >= 0]
+        spread = self.any_row[last >> SOURCE_SHIFT]
+        if len(used) < 2 or len({row // self.sublanes if spread else row for row in used}) > 1:
+            return None
+        starts = (lanes - self.sublane)[area]
+        if starts.min() != starts.max() or not 0 <= starts[0] <= self.lanes - self.sublanes:
+            return None
+        return self.plan.add("diagonal", (self.assemble(rows if spread else [last] * self.sublanes),), int(starts[0]))
+
     def move_lanes(self, step: int, lanes: np.ndarray, area: np.ndarray) -> int:
         amounts = ((self.lane - lanes) % self.lanes)[area]
         if amounts.min() == amounts.max():
             return self.plan.add("lanes", (step,), int(amounts[0])) if amounts[0] else step
-        starts = (lanes - self.sublane)[area]
-        if starts.min() == starts.max() and 0 <= starts[0] <= self.lanes - self.sublanes and area.any(1).sum() > 1:
-            return self.plan.add("diagonal", (step,), int(starts[0]))
         return self.plan.add("gather", (step,), patterns.table_recipe(lanes, area, self.lanes))
 
     def move_sublanes(self, step: int, sources: list[int]) -> int:

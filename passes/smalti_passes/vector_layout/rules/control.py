@@ -11,16 +11,15 @@ from smalti_passes.vector_layout.vregs import Vregs
 
 
 def _types(vregs: Vregs, value: Value) -> list[str]:
-    """A mask cannot leave a region, so it goes as words."""
-    return [vregs.i32 if value.element == "i1" else vregs.type(value.element)] * vreg_count(value.shape, value.layout)
+    """A mask cannot leave a region, and not every packed type is known to the back end. Both go as words."""
+    return [vregs.f32 if value.element == "f32" else vregs.i32] * vreg_count(value.shape, value.layout)
 
 
 def _flat_operands(op: Op, lowering: Lowering) -> list[Node]:
     vregs, flat = lowering.vregs, [lowering.scalar(value) for value in op.operands if value.shape is None]
     for position, value in enumerate(op.operands):
         if value.shape is not None:
-            own = lowering.operand(op, position).vregs
-            flat += [vregs.cast(vreg, vregs.i32) for vreg in own] if value.element == "i1" else own
+            flat += map(vregs.cast, lowering.operand(op, position).vregs, _types(vregs, value))
     return flat
 
 

@@ -116,7 +116,7 @@ class PackElementwise(Elementwise):
         vregs, element = lowering.vregs, op.text("target_type")
         operands = [lowering.operand(op, position).vregs for position in range(len(op.operands))]
         packed = [vregs.pack(parts, element, "interleaved") for parts in zip(*operands, strict=True)]
-        lowering.define(op.result, [vregs.cast(vreg, vregs.i32) for vreg in packed])
+        lowering.define(op.result, [vregs.cast(vreg, vregs.type(op.result.element)) for vreg in packed])
 
 
 @LAYOUT_RULES.register("tpu.unpack_elementwise")

@@ -16,7 +16,7 @@ from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shi
 from smalti_passes.vector_layout.mover.stores import moved_by_storing, plan_stores, store
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.refs import Slide
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count, with_bitwidth
 from smalti_passes.vector_layout.vregs import Vregs
 
 Layouts = Sequence[VectorLayout]
@@ -182,14 +182,18 @@ class Store(Rule):
         if op.has("add") and op.text("add") == "true":
             raise MissingPass(op.ir, "canonicalize-mosaic")
         native, count, buffer = setting.native(access.vector), len(vectors(op.operands)), access.ref.buffer
+
+        def option(layout: VectorLayout, price: float = 0.0) -> Option:
+            return Option((layout, with_bitwidth(layout, 32))[:count], (), price)
+
         if access.loose:
-            return [Option((native,) * count, ())]
+            return [option(native)]
         target = access.window.reshape(access.shape)
         layouts = [*natural_layouts(target.move, (buffer,), native), *offered]
         layouts = [layout.concrete for layout in layouts if layout.bitwidth == native.bitwidth]
         plans = {layout: plan_stores(target.move, buffer, layout) for layout in layouts}
-        options = [Option((layout,) * count, (), plan.price) for layout, plan in plans.items() if plan]
-        return options or [Option((native,) * count, ())]
+        options = [option(layout, plan.price) for layout, plan in plans.items() if plan]
+        return options or [option(native)]
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return not op.has("add") or op.text("add") != "true"
@@ -198,7 +202,8 @@ class Store(Rule):
         vregs, access, last = lowering.vregs, Access.of(op, lowering), len(op.operands) - 1
         layout, mask = op.operands[0].layout.concrete, None
         if op.operands[last].shape is not None:
-            words = as_type(vregs, widened(vregs, lowering.operand(op, last).view), "i32")
+            bits = lowering.operand(op, last)
+            words = as_type(vregs, bits if bits.layout.bitwidth == 32 else widened(vregs, bits.view), "i32")
             mask = _extended(words.view, access.shape)
         if access.loose:
             value = _extended(lowering.operand(op, 0).view, access.shape).reshape(access.sizes)
