@@ -91,12 +91,13 @@ def attention(c):
 def layer(c, attend, x, w):
     h = lax.with_sharding_constraint(norm(x, w["norms"][0]), c.sharding("data"))
     q, k, v = (jnp.einsum("btd,dnh->bnth", h, w[name]) for name in ("query", "key", "value"))
+    q, k, v = lax.with_sharding_constraint((q, k, v), c.sharding("data", "model"))
     mixed = attend(rotate(q) / math.sqrt(c.head_size), rotate(k), v)
     x += jnp.einsum("bnth,nhd->btd", mixed, w["out"])
     x = lax.with_sharding_constraint(x, c.sharding("data", "model"))
     h = lax.with_sharding_constraint(norm(x, w["norms"][1]), c.sharding("data"))
-    hidden = jax.nn.silu(h @ w["gate"]) * (h @ w["up"])
-    x += hidden @ w["down"]
+    gate, up = lax.with_sharding_constraint((h @ w["gate"], h @ w["up"]), c.sharding("data", None, "model"))
+    x += lax.with_sharding_constraint(jax.nn.silu(gate) * up, c.sharding("data", None, "model")) @ w["down"]
     return lax.with_sharding_constraint(x, c.sharding("data", "model"))
 
 

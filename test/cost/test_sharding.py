@@ -67,6 +67,14 @@ def test_an_added_collective_is_charged_to_the_op_that_needs_it():
     assert product.matmul_flops == LAYER // 4
 
 
+def test_all_reduces_that_are_only_added_are_one():
+    def total(xs, ws):
+        return sum(map(jnp.dot, xs[1:], ws[1:]), xs[0] @ ws[0])
+
+    found = smalti.estimate(total, [sharded(X.shape, None, "data")] * 3, [sharded(W.shape, "data")] * 3)
+    assert (found.ici_bytes, found.matmul_flops) == ({"data": 2 * 3 * 64 * 256}, 3 * LAYER // 4)
+
+
 def test_replicated_work_is_not_divided():
     assert smalti.estimate(layer, sharded(X.shape), sharded(W.shape)).matmul_flops == LAYER
     assert smalti.estimate(layer, sharded(X.shape, "data"), sharded(W.shape, None, "model")).matmul_flops == LAYER // 8

@@ -15,10 +15,9 @@ Axes: TypeAlias = frozenset[tuple[str, int]]
 
 _ORIGIN = "smalti.origin"
 _PROPAGATE = "sdy-propagation-pipeline"
-# The last step makes a reduce-scatter of an all-reduce that is then sliced.
-_ADD_COLLECTIVES = """func.func(
-    sdy-insert-explicit-reshards{enable-full-version=true}, sdy-reshard-to-collectives,
-    canonicalize{enable-patterns=sdy-collective region-simplify=disabled})"""
+_ADD_COLLECTIVES = "func.func(sdy-insert-explicit-reshards{enable-full-version=true}, sdy-reshard-to-collectives)"
+# Makes a reduce-scatter of an all-reduce that is then sliced.
+_MERGE_COLLECTIVES = "canonicalize{enable-patterns=sdy-collective region-simplify=disabled}"
 _AXIS = re.compile(r'"([^"]*)"(?::\(\d+\)(\d+))?')
 
 
@@ -37,10 +36,14 @@ class Partitioned:
     def __init__(self, module: ir.Operation) -> None:
         self._originals = list(walk(module))
         try:
-            self.module, self.has_collectives = _run_on_copy(module, _PROPAGATE, _ADD_COLLECTIVES), True
+            self.module, self.has_collectives = _numbered_copy(module), True
+            _run(self.module, _PROPAGATE, _ADD_COLLECTIVES)
+            _add_before_reducing(self.module)
+            _run(self.module, _MERGE_COLLECTIVES)
         except ir.MLIRError:
             try:
-                self.module, self.has_collectives = _run_on_copy(module, _PROPAGATE), False
+                self.module, self.has_collectives = _numbered_copy(module), False
+                _run(self.module, _PROPAGATE)
             except ir.MLIRError as error:
                 raise PassError(module, f"Shardy cannot propagate the program's shardings: {error}") from None
 
@@ -55,16 +58,33 @@ class Partitioned:
         return self._originals[op.attributes[_ORIGIN].value]
 
 
-def _run_on_copy(module: ir.Operation, *passes: str) -> ir.Operation:
+def _numbered_copy(module: ir.Operation) -> ir.Operation:
     copy, number = module.clone(ip=False).operation, ir.IntegerType.get_signless(64)
     for index, op in enumerate(walk(copy)):
         op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
+    return copy
+
+
+def _run(module: ir.Operation, *passes: str) -> None:
     manager = PassManager.parse(f"builtin.module({', '.join(passes)})")
     manager.enable_verifier(False)  # It would take twice as long as the passes.
     # Shardy warns of each custom call that it has no rule for, which XLA does not show either.
-    with copy.context.attach_diagnostic_handler(lambda found: found.severity != ir.DiagnosticSeverity.ERROR):
-        manager.run(copy)
-    return copy
+    with module.context.attach_diagnostic_handler(lambda found: found.severity != ir.DiagnosticSeverity.ERROR):
+        manager.run(module)
+
+
+def _add_before_reducing(module: ir.Operation) -> None:
+    """XLA makes one all-reduce of two that are only added, as are the gradients of an input to several products."""
+    for add in [op for op in walk(module) if op.name == "stablehlo.add"]:
+        first, second = sources = [getattr(operand.owner, "operation", None) for operand in add.operands]
+        if not all(op and op.name == "sdy.all_reduce" and len(list(op.result.uses)) == 1 for op in sources):
+            continue
+        if first.attributes["reduction_axes"] == second.attributes["reduction_axes"]:
+            add.operands[0], add.operands[1] = first.operands[0], second.operands[0]
+            add.result.replace_all_uses_with(first.result)
+            first.operands[0] = add.result
+            first.move_after(add)
+            second.erase()
 
 
 def listed_shardings(attribute: ir.Attribute) -> list[ir.Attribute]:
