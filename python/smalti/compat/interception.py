@@ -17,6 +17,7 @@ import jax
 from jaxlib.mlir import ir
 
 from smalti.compat.custom_call import copy_module, deserialize, is_lowered, serialize
+from smalti.compat.function_lines import locate_functions, remembering_lines
 from smalti.compat.operand_types import retype_call, retype_refs
 from smalti.compat.versions import check_jax_version, libtpu_serde_version
 from smalti.framework import Pipeline, new_context
@@ -219,6 +220,7 @@ def _take_pallas_kernel(
         "input_output_aliases": input_output_aliases,
         "metadata": metadata,
     }
+    locate_functions(module)
     module = copy_module(module, new_context()) if active.changes_kernels else module
     return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
 
@@ -251,7 +253,7 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
         for_tpu = isinstance(params["compiler_params"], tpu_core.CompilerParams | None)
         if active is None or not active.everywhere or not for_tpu:
             return original(ctx, *operands, **params)
-        with intercept(active):  # Pallas clears the tags.
+        with intercept(active), remembering_lines(params):  # Pallas clears the tags.
             results = tpu_rule(ctx, *operands, **params)
         if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.
             ctx.set_tokens_out(ctx.tokens_in)

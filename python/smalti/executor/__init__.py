@@ -2,5 +2,15 @@
 
 from smalti.executor.errors import ExecutorWarning, KernelError, Unsupported
 from smalti.executor.meanings import EFFECTS, MEANINGS
+from smalti.executor.signatures import kernel_signature
+from smalti.executor.verifying import VerifyExecution
 
-__all__ = ["EFFECTS", "MEANINGS", "ExecutorWarning", "KernelError", "Unsupported"]
+__all__ = [
+    "EFFECTS",
+    "MEANINGS",
+    "ExecutorWarning",
+    "KernelError",
+    "Unsupported",
+    "VerifyExecution",
+    "kernel_signature",
+]

@@ -62,23 +62,27 @@ def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
     return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
 
 
-def entry_of(module: ir.Operation) -> ir.Operation:
-    """The function that has a kernel's attributes, or else `main`, or else the first."""
-    functions = functions_of(module)
-    if not functions:
-        raise Unsupported(module.location, "the module has no kernel to execute")
+def entries_of(module: ir.Operation) -> list[ir.Operation]:
+    """The functions that have a kernel's attributes, or else those that take a memref."""
+    functions = functions_of(module).values()
     marks = ("dimension_semantics", "iteration_bounds", "scratch_operands", "window_params")
-    marked = [op for op in functions.values() if any(mark in op.attributes for mark in marks)]
-    if len(marked) > 1:
-        raise Unsupported(marked[1].location, "the module has more than one kernel")
-    return marked[0] if marked else functions.get("main") or next(iter(functions.values()))
+    marked = [op for op in functions if any(mark in op.attributes for mark in marks)]
+    return marked or [op for op in functions if "memref" in str(op.attributes["function_type"])]
+
+
+def _only_entry(module: ir.Operation) -> ir.Operation:
+    entries = entries_of(module)
+    entries = [op for op in entries if op.attributes["sym_name"].value == "main"] or entries
+    if len(entries) != 1:
+        raise Unsupported(module.location, f"the module has {len(entries)} kernels, and only one can be executed")
+    return entries[0]
 
 
 class Outline:
     """A kernel's function, decoded, and what its attributes say about its arguments."""
 
-    def __init__(self, module: ir.Operation) -> None:
-        entry, self._functions = entry_of(module), functions_of(module)
+    def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
+        entry, self._functions = entry or _only_entry(module), functions_of(module)
         try:
             check_kernel(entry)
         except PassError as error:

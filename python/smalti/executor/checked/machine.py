@@ -27,7 +27,7 @@ _CARRIED = {"scf.for": 3, "scf.while": 0, "func.call": 0}
 _HARMLESS = {"tpu.log", *control.IGNORED}
 
 
-class _Undefined(Exception):
+class Undefined(Exception):
     """Undefined bits have had an effect. `suspects` are the buffers that they may have come from."""
 
     def __init__(self, error: KernelError, suspects: Sequence[Buffer]) -> None:
@@ -40,7 +40,7 @@ def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: i
     def traced_back(error: Exception, result: int | None) -> Exception:
         """A shadow does not say which buffer each of its bits came from. So if there are several suspects, the kernel
         runs again for each in turn, with only that one's undefined bits followed."""
-        if not isinstance(error, _Undefined):
+        if not isinstance(error, Undefined):
             return error
         for suspect in error.suspects if len(error.suspects) > 1 else ():
             cluster = Cluster(
@@ -48,15 +48,15 @@ def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: i
             )
             try:
                 again = cluster.run().faults.get(result)
-            except (_Undefined, KernelError) as stopped:
+            except (Undefined, KernelError) as stopped:
                 again = stopped
-            if isinstance(again, _Undefined):
+            if isinstance(again, Undefined):
                 return again.error
         return error.error
 
     try:
         results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
-    except _Undefined as error:
+    except Undefined as error:
         raise traced_back(error, None) from None
     return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})
 
@@ -92,7 +92,7 @@ class CheckedMachine(SynchronizedMachine):
         """The first step that wrote each."""
         self.revisited: dict[Buffer, Index] = {}
         self.last_writes: dict[Buffer, ir.Location] = {}
-        self.unwritten: dict[Buffer, _Undefined] = {}
+        self.unwritten: dict[Buffer, Undefined] = {}
         self.parallel = [axis for axis, kind in enumerate(kernel.semantics) if kind != "arbitrary"]
 
     def share_arrays(self, first: Any) -> None:
@@ -141,7 +141,7 @@ class CheckedMachine(SynchronizedMachine):
     def must_be_defined(self, op: Op, values: Sequence[Any]) -> None:
         if origins := origins_of(values):
             use = "decides control flow" if op.blocks else f"is an index or an amount for '{op.name}'"
-            raise _Undefined(self.undefined(origins, use, op), list(origins))
+            raise Undefined(self.undefined(origins, use, op), list(origins))
 
     def decide(self, op: Op, condition: Any) -> bool:
         self.must_be_defined(op, [condition])
@@ -244,7 +244,8 @@ class CheckedMachine(SynchronizedMachine):
             first = self.writers.setdefault((window, index), point) if writes else point
             for axis in self.parallel:
                 if first[axis] != point[axis]:
-                    message = f"block {list(index)} of {buffer.name} is written at {first} too, though axis {axis} is parallel"
+                    block = f"block {list(index)} of {buffer.name}"
+                    message = f"{block} is written at {first} too, though axis {axis} is parallel"
                     self.spoiled(window.array, self.fault("parallel-write", message, op.location, buffer))
             if buffer in self.revisited:
                 self.spoiled(window.array, self.revisit(window, op))
@@ -274,7 +275,7 @@ class CheckedMachine(SynchronizedMachine):
         shadow = NUMPY.window(buffer.fetch(NUMPY, self.shadows[buffer]), start, part.shape)
         if self.is_sound(window.array) and shadow.any():
             self.report(buffer, shadow, f"block {list(index)} of {buffer.name}", window.array)
-        part.write(NUMPY, self.shadows[window.array], np.zeros_like(shadow))
+        part.write(NUMPY, self.shadows[window.array], shadow)
         self.visits[window, index] = tuple(map(int, self.point))
         del self.shadows[buffer]
         self.origins.pop(buffer, None)
@@ -286,11 +287,11 @@ class CheckedMachine(SynchronizedMachine):
         suspects = list(dict.fromkeys([*origins, buffer]))
         if origins:
             error = self.undefined(origins, f"reaches {name} at index {_first(shadow)}", self.spoilers.get(buffer))
-            self.spoiled(array, _Undefined(error, suspects))
+            self.spoiled(array, Undefined(error, suspects))
         elif array not in self.unwritten:
             part = name if shadow.all() else f"index {_first(shadow)} of {name}"
             error = self.fault("unwritten", f"{part} is never written", self.last_writes.get(buffer, location), buffer)
-            self.unwritten[array] = _Undefined(error, suspects)
+            self.unwritten[array] = Undefined(error, suspects)
 
     def finish(self) -> None:
         super().finish()
