@@ -7,13 +7,13 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from smalti.framework import MissingPass, TargetPass
+from smalti.framework import MissingPass, TargetPass, warning
 from smalti.layout import VectorLayout
 from smalti.targets import Target
 from smalti_passes.vector_layout.annotations import IN, LOWERED, OUT, RELAYOUT, read_layouts, spelled, write_layouts
 from smalti_passes.vector_layout.graph import Graph, Scope, Value
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
-from smalti_passes.vector_layout.refs import VIEW_OPS
+from smalti_passes.vector_layout.refs import VIEW_OPS, is_out_of_bounds
 from smalti_passes.vector_layout.slow_paths import remark_on
 from smalti_passes.vector_layout.solver import Solver
 
@@ -98,6 +98,9 @@ class ApplyVectorLayout(_BudgetedPass):
         lowering = _lowered(op, self.chip, self.op_budget)
         nodes = lowering.vregs.live_nodes()
         remark_on(lowering.slow_paths)
+        for (inner, exact), access in lowering.accesses.items():
+            if not exact and is_out_of_bounds(access.ref, access.spans):
+                warning(inner.ir, "this access is out of bounds, and the kernel's results are undefined if it runs")
         views = [inner.ir for inner in lowering.graph.ops if inner.name in VIEW_OPS]
         lowering.vregs.write(nodes)
         for view in reversed(views):

@@ -166,6 +166,14 @@ def moved(ref: Ref, indices: Sequence[Value]) -> Ref:
     return ref._replace(offsets=tuple(offsets))
 
 
+def is_out_of_bounds(ref: Ref, spans: Sequence[tuple[int, int]]) -> bool:
+    """Whether an offset that is known now puts the access outside the buffer."""
+    return any(
+        not offset.values and not 0 <= offset.static < extent - (size - 1) * step
+        for offset, extent, (size, step) in zip(ref.offsets, ref.view.shape, spans, strict=True)
+    )
+
+
 def spans(ref: Ref, sizes: Sequence[int], steps: Sequence[int]) -> list[tuple[int, int]]:
     """The size and the step along each axis of the view."""
     found = dict(zip(ref.axes, zip(sizes, steps, strict=True), strict=True))
@@ -186,7 +194,10 @@ def window(ref: Ref, sizes: Sequence[int], steps: Sequence[int], op: Op, chip: T
             if slides[-1].rest:
                 continue
         if start < 0 or start + reach > view.shape[axis]:
-            raise PassError(op.ir, f"the access to indices {start} to {start + reach - 1} is out of bounds")
+            # Unrolling leaves such accesses in branches that are never taken.
+            if op.scope.owner is None or reach > view.shape[axis]:
+                raise PassError(op.ir, f"the access to indices {start} to {start + reach - 1} is out of bounds")
+            start = 0
         view = view.take(axis, range(start, start + reach, step))
     return view, slides
 

@@ -40,3 +40,16 @@ func.func @out_of_bounds(%ref: memref<8x128xf32>) {
   vector.store %x, %ref[%zero, %zero] : memref<8x128xf32>, vector<8x128xf32>
   return
 }
+
+// -----
+
+func.func @guarded(%ref: memref<8x128xf32>, %taken: i1) {
+  %zero = arith.constant 0 : index
+  %eight = arith.constant 8 : index
+  %x = arith.constant dense<1.0> : vector<8x128xf32>
+  scf.if %taken {
+    // expected-warning @below {{this access is out of bounds}}
+    vector.store %x, %ref[%eight, %zero] : memref<8x128xf32>, vector<8x128xf32>
+  }
+  return
+}

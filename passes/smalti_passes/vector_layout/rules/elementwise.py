@@ -8,7 +8,6 @@ from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
-from smalti_passes.vector_layout.mover.shifts import as_type
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
 
 _ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
@@ -125,8 +124,7 @@ class UnpackElementwise(Elementwise):
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, index = lowering.vregs, op.integer("index")
-        packed = as_type(vregs, lowering.operand(op, 0), "i32").vregs
-        packed = [vregs.cast(vreg, vregs.type(op.text("source_type"))) for vreg in packed]
+        packed = [vregs.cast(vreg, vregs.type(op.text("source_type"))) for vreg in lowering.operand(op, 0).vregs]
         lowering.define(
             op.result, [vregs.unpack(vreg, index, op.result.element, form="interleaved") for vreg in packed]
         )
