@@ -8,11 +8,15 @@ from typing import Any
 import jax
 import ml_dtypes
 import numpy as np
+from jaxlib.mlir import ir
 
 import smalti
+from smalti.executor.signatures import guess_signature
+from smalti.framework import walk
 from smalti.report.terminal import figure, show, table, text
+from smalti.report.wording import plural
 from smalti_tools.cli.programs import arrays_for, load_function, load_program, users_code
-from smalti_tools.cli.shapes import Shape, is_integer
+from smalti_tools.cli.shapes import Shape, is_integer, parse_arrays
 from smalti_tools.console import UsageError, write_output
 
 _MAX_BYTES = 4 << 30
@@ -44,8 +48,19 @@ def main(arguments: argparse.Namespace) -> None:
         write_output(arguments.output, buffer.getvalue())
 
 
-def _call(module: Any, arguments: argparse.Namespace) -> tuple[Callable[..., Any], list[Shape | np.ndarray]]:
-    raise NotImplementedError
+def _call(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..., Any], list[Shape | np.ndarray]]:
+    """A kernel as a function, and its arrays. Unless they are given, its scalar prefetch is zero."""
+    if not any(isinstance(value.type, ir.MemRefType) for op in walk(module) for value in op.operands):
+        raise UsageError(f"{arguments.program} is no Mosaic kernel; smalti-opt --extract-kernels finds a program's")
+    signature, leading = guess_signature(module.operation, None, lambda type: np.zeros(type.shape, type.dtype))
+    if not signature.results:
+        raise UsageError(f"the kernel in {arguments.program} has no results: it does not write to its last operand")
+    shapes = [Shape(type.shape, type.dtype) for type in signature.operands]
+    given = parse_arrays(arguments.arrays)
+    if given and len(given) != len(shapes):
+        wanted = f"{plural(len(shapes), 'array')} ({' '.join(map(str, shapes))})"
+        raise UsageError(f"the kernel in {arguments.program} takes {wanted}, not {len(given)}")
+    return smalti.as_tpu_kernel(module, list(signature.results)), given or [*leading, *shapes[len(leading) :]]
 
 
 def _filled(arrays: Sequence[Shape | np.ndarray], random: np.random.Generator) -> list[np.ndarray]:
