@@ -1,5 +1,6 @@
 """The array namespace in its JAX form."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 from jax import lax
 
 from smalti.executor.arrays import Array, Arrays, make_poison_bits
+
+_DENSE = 4
+"""Rows that are at least one in so many of their span are moved as a part of that span."""
 
 
 class JaxArrays(Arrays):
@@ -48,7 +52,14 @@ class JaxArrays(Arrays):
         return jnp.asarray(x).at[index].add(value, mode="clip")
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
-        if isinstance(indices, np.ndarray) and indices.ndim == 1 and (run := _run(indices)):
+        """Known indices are often a slice, a broadcast or a transposition, which XLA does faster than a gather."""
+        if not isinstance(indices, np.ndarray) or indices.ndim != 1 or not indices.size:
+            return jnp.take(x, indices, axis, mode="clip")
+        if len(indices) == x.shape[axis] and indices[0] == 0 and _run(indices) == 1:
+            return x
+        if axis == 0 and not _run(indices) and (strides := _strides(indices)) is not None:
+            return _strided(x, int(indices[0]), strides)
+        if run := _run(indices):
             return lax.slice_in_dim(x, int(indices[0]), int(indices[-1]) + 1, run, axis)
         return jnp.take(x, indices, axis, mode="clip")
 
@@ -59,7 +70,7 @@ class JaxArrays(Arrays):
         if not offsets.size:
             return jnp.zeros((0, x.shape[1]), x.dtype)
         low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
-        if _run(offsets) == 1 or isinstance(first, int):
+        if span <= _DENSE * offsets.size or isinstance(first, int):
             return self.take(self.window(x, [first + low, 0], [span, x.shape[1]]), offsets - low, 0)
         return self.take(x, first + offsets, 0)
 
@@ -69,7 +80,13 @@ class JaxArrays(Arrays):
         order = np.argsort(offsets).astype(np.int32)
         if _run(offsets[order]) == 1:
             return self.put_window(x, [first + int(offsets.min()), 0], self.take(value, order, 0))
-        return self.put_at(x, first + offsets, value)
+        low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
+        if span > _DENSE * offsets.size:
+            return self.put_at(x, first + offsets, value)
+        sources = np.full(span, -1, np.int32)
+        sources[offsets - low] = np.arange(offsets.size)
+        new, old = self.take(value, np.maximum(sources, 0), 0), self.window(x, [first + low, 0], [span, x.shape[1]])
+        return self.put_window(x, [first + low, 0], jnp.where(sources[:, None] >= 0, new, old))
 
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST)
@@ -91,6 +108,40 @@ def _run(indices: np.ndarray) -> int:
     """The step, if the indices rise evenly, and otherwise zero."""
     steps = np.diff(indices)
     return int(len(indices) == 1) if not steps.size else max(int(steps[0]), 0) * bool((steps == steps[0]).all())
+
+
+def _strides(indices: np.ndarray) -> list[tuple[int, int]] | None:
+    """A count and a stride for each of the nested loops that make the indices, if each steps over the smaller ones."""
+    loops = []
+    while len(indices) > 1:
+        steps = np.diff(indices)
+        count = int(np.argmax(np.append(steps != steps[0], True))) + 1
+        if len(indices) % count or (np.diff(indices.reshape(-1, count)) != steps[0]).any() or steps[0] < 0:
+            return None
+        loops.insert(0, (count, int(steps[0])))
+        indices = indices[::count]
+    moving = sorted((loop for loop in loops if loop[1]), key=lambda loop: loop[1])
+    nested = all(count * stride <= outer for (count, stride), (_, outer) in itertools.pairwise(moving))
+    return loops if nested else None
+
+
+def _strided(x: Array, start: int, loops: list[tuple[int, int]]) -> Array:
+    order = sorted((k for k, loop in enumerate(loops) if loop[1]), key=lambda k: -loops[k][1])
+    rest = x.shape[1:]
+    for axis, k in enumerate(order):
+        count, stride = loops[k]
+        inner = sum((loops[j][0] - 1) * loops[j][1] for j in order[axis + 1 :])
+        skipped = max(min(start, x.shape[axis] - count * stride), start + inner + 1 - stride, 0)
+        if (missing := count * stride - x.shape[axis] + skipped) > 0:
+            x = lax.pad(x, np.zeros((), x.dtype), [(0, missing * (other == axis), 0) for other in range(x.ndim)])
+        x = lax.slice_in_dim(x, skipped, skipped + count * stride, axis=axis)
+        x, start = x.reshape(*x.shape[:axis], count, stride, *rest), start - skipped
+    x = lax.index_in_dim(x, start, len(order), keepdims=False)
+    x = x.transpose(*np.argsort(order).tolist(), *range(len(order), x.ndim))
+    spread = lax.broadcast_in_dim(
+        x, (*(count for count, _ in loops), *rest), (*sorted(order), *range(len(loops), len(loops) + len(rest)))
+    )
+    return spread.reshape(-1, *rest)
 
 
 def _indices(starts: Sequence[Any]) -> list[Any]:

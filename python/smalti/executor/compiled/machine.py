@@ -13,10 +13,12 @@ from jax import lax
 from smalti.compat.callbacks import call_host
 from smalti.executor.arrays import Array
 from smalti.executor.compiled.arrays import JAX
+from smalti.executor.compiled.batching import Batch, Batcher
+from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
 from smalti.executor.errors import KernelError, deliver, send
 from smalti.executor.kernel import Kernel
 from smalti.executor.machine import Machine, Memory
-from smalti.executor.meanings.memory import size_in_bytes
+from smalti.executor.meanings.memory import VREG_ACCESSES, size_in_bytes
 from smalti.executor.program import Block, Op, Type
 from smalti.executor.refs import Buffer, Ref
 
@@ -31,17 +33,13 @@ class TracingMachine(Machine):
 
     def __init__(self, kernel: Kernel, grid: Sequence[Array], device: Array) -> None:
         super().__init__(kernel, grid, device)
+        self.batcher = Batcher(kernel) if any(op.name in VREG_ACCESSES for op in kernel.body.walk()) else None
         self.console = Buffer("the console", Type(np.dtype(np.uint32), (), "semaphore_mem"), kernel.location)
         """Zero. It passes through each call to the host, which keeps them in order."""
 
     def execute(self, block: Block) -> None:
-        """A splat is made anew in each block that uses it, so that no loop has to carry one."""
-        used = {number for op in block.ops for number in op.operands} | set(block.yields)
-        constants = {number: self.kernel.constants[number] for number in used}
-        splats = {n: x for n, x in constants.items() if x is not None and x.ndim and x.size > 8 and not any(x.strides)}
-        for number, splat in splats.items():
-            self.values[number] = lax.broadcast(splat[(0,) * splat.ndim], splat.shape)
-        self.apply(block.ops)
+        for batch in self.batcher.batches(block) if self.batcher else (Batch([op], []) for op in block.ops):
+            run_batch(self, batch)
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
         outer = self.values
@@ -61,28 +59,45 @@ class TracingMachine(Machine):
                 local.update(buffer for inner in op.blocks for buffer in inner.allocations)
         return [buffer for buffer in changed if buffer not in local]
 
-    def carrying(self, buffers: Sequence[Buffer], body: Callable[..., Sequence[Any]]) -> Callable[[Any], Any]:
-        """`body` as a pure function of a state: the contents of the buffers, and its arguments."""
+    def loop(
+        self,
+        buffers: Sequence[Buffer],
+        goes_on: Callable[[Array], Array],
+        body: Callable[..., Any],
+        values: Sequence[Any],
+    ) -> list[Any]:
+        """Replaces the values by `body(*values)` while `goes_on` holds of the first. Like vregs travel as one array."""
+        if any(isinstance(value, Ref) for value in values):
+            raise NotImplementedError("a ref as a result")
+        groups: dict[Any, list[int]] = {}
+        for position, value in enumerate(values):
+            groups.setdefault((value.shape, value.dtype) if self.batcher and value.shape else position, []).append(
+                position
+            )
 
-        def pure(state: Any) -> Any:
+        def pack(values: Sequence[Any]) -> Any:
+            arrays = [
+                stacked([values[k] for k in group]) if group[1:] else alone(values[group[0]])
+                for group in groups.values()
+            ]
+            return [self.memory[buffer] for buffer in buffers], arrays
+
+        def unpack(state: Any) -> list[Any]:
+            self.memory.update(zip(buffers, state[0], strict=True))
+            found: dict[int, Any] = {}
+            for group, array in zip(groups.values(), state[1], strict=True):
+                found |= zip(group, members(array) if group[1:] else [array], strict=True)
+            return [found[position] for position in range(len(values))]
+
+        def step(state: Any) -> Any:
             outer, self.memory = self.memory, Memory(self.fresh)
-            self.memory |= {**outer, **dict(zip(buffers, state[0], strict=True))}
+            self.memory |= outer
             try:
-                results = body(*state[1])
-                return self.state(buffers, results)
+                return pack(body(*unpack(state)))
             finally:
                 self.memory = outer
 
-        return pure
-
-    def state(self, buffers: Sequence[Buffer], values: Sequence[Any]) -> Any:
-        if any(isinstance(value, Ref) for value in values):
-            raise NotImplementedError("a ref as a result")
-        return [self.memory[buffer] for buffer in buffers], list(values)
-
-    def resume(self, buffers: Sequence[Buffer], state: Any) -> list[Any]:
-        self.memory.update(zip(buffers, state[0], strict=True))
-        return state[1]
+        return unpack(lax.while_loop(lambda state: goes_on(state[1][0]), step, pack(values)))
 
     def repeat(
         self, buffers: Sequence[Buffer], trips: Any, body: Callable[..., Any], carried: Sequence[Any] = ()
@@ -90,9 +105,11 @@ class TracingMachine(Machine):
         """Runs `body(trip, *carried)` that many times."""
         if isinstance(trips, int | np.integer) and trips <= 1:
             return body(np.int32(0), *carried) if trips == 1 else carried
-        step = self.carrying(buffers, lambda trip, *values: [trip + 1, *body(trip, *values)])
-        state = lax.while_loop(lambda state: state[1][0] < trips, step, self.state(buffers, [np.int32(0), *carried]))
-        return self.resume(buffers, state)[1:]
+
+        def step(trip: Array, *values: Any) -> list[Any]:
+            return [trip + 1, *body(trip, *values)]
+
+        return self.loop(buffers, lambda trip: trip < trips, step, [np.int32(0), *carried])[1:]
 
     def switch(self, op: Op, chosen: Array, blocks: Sequence[Block | None]) -> Sequence[Any]:
         def run(block: Block | None, *ignored: Array) -> Sequence[Any]:
@@ -103,7 +120,7 @@ class TracingMachine(Machine):
         if any(type.space for type in op.types):
             raise NotImplementedError("a ref as a result")
         # XLA's conditional copies every buffer that one branch changes. A loop of no trips or one works in place.
-        results = [jnp.zeros(type.shape, type.dtype) for type in op.types]
+        results = [_zeros(type) for type in op.types]
         for number, block in enumerate(blocks):
             if block and (block.ops or block.yields):
                 trips = (chosen == number).astype(np.int32)
@@ -117,10 +134,12 @@ class TracingMachine(Machine):
         return self.repeat(self.changed_by(op.blocks), (stop - start + step - 1) // step, body, carried)
 
     def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
-        (before, after), buffers = op.blocks, self.changed_by(op.blocks)
-        step = self.carrying(buffers, lambda condition, *values: self.run(before, self.run(after, values)))
-        first = self.run(before, carried)
-        return self.resume(buffers, lax.while_loop(lambda state: state[1][0], step, self.state(buffers, first)))[1:]
+        before, after = op.blocks
+
+        def step(condition: Array, *values: Any) -> list[Any]:
+            return self.run(before, self.run(after, values))
+
+        return self.loop(self.changed_by(op.blocks), lambda condition: condition, step, self.run(before, carried))[1:]
 
     def copy(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, *place: Array) -> None:
         self.move(op, source, target)
@@ -172,3 +191,8 @@ class TracingMachine(Machine):
 
     def print(self, text: Callable[..., str], values: Sequence[Array]) -> None:
         self.to_host(lambda *known: print(text(*known), flush=True), values)
+
+
+@functools.lru_cache(64)
+def _zeros(type: Type) -> Array:
+    return np.broadcast_to(np.zeros((), type.dtype), type.shape)

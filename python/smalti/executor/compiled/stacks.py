@@ -1,0 +1,152 @@
+"""Values that are held as rows of a larger array, and the running of a batch of ops on them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from smalti.executor.arrays import Array
+from smalti.executor.compiled.arrays import JAX
+from smalti.executor.compiled.batching import Batch
+from smalti.executor.kernel import attempt, refusal
+from smalti.executor.machine import Machine
+from smalti.executor.meanings.memory import first_row
+from smalti.executor.meanings.vregs import roll_stack
+from smalti.executor.program import Op
+from smalti.executor.refs import LANES, SUBLANES, Rows
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Member:
+    """`stack[index]`, not yet taken out."""
+
+    stack: Array
+    index: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.stack.shape[1:]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.stack.dtype
+
+
+def members(stack: Array) -> list[Member]:
+    return [Member(stack, index) for index in range(len(stack))]
+
+
+def alone(value: Any) -> Any:
+    """A splat is made anew at each use, so that no loop has to carry one."""
+    if type(value) is Member:
+        return lax.index_in_dim(value.stack, value.index, keepdims=False)
+    if type(value) is np.ndarray and value.size > SUBLANES and not any(value.strides):
+        return lax.broadcast(value[(0,) * value.ndim], value.shape)
+    return value
+
+
+def stacked(values: Sequence[Any]) -> Array:
+    """Takes from each of the stacks that hold the values only what is needed, and puts that in order."""
+    pieces: dict[int, tuple[Any, dict[Any, Any]]] = {}
+    places = []
+    for value in values:
+        is_known = isinstance(value, np.ndarray | np.generic)
+        source = value.stack if type(value) is Member else None if is_known else value
+        taken = pieces.setdefault(id(source), (value, {}))[1]
+        key = value.index if type(value) is Member else id(value)
+        taken[key] = value
+        places.append((id(source), key))
+    parts, positions = [], dict[Any, int]()
+    for source, (first, taken) in pieces.items():
+        keys: Sequence[int] = list(taken)
+        if type(first) is Member:
+            keys = range(min(keys), max(keys) + 1) if len(pieces) == 1 else sorted(keys)
+            parts.append(JAX.take(first.stack, np.array(keys, np.int32), 0))
+        else:
+            parts.append(alone(first)[None] if len(keys) == 1 else np.stack(list(taken.values())))
+        positions |= {(source, key): position for position, key in enumerate(keys, len(positions))}
+    pool = parts[0] if len(parts) == 1 else lax.concatenate(parts, 0)
+    return JAX.take(pool, np.array([positions[place] for place in places], np.int32), 0)
+
+
+def run_batch(machine: Machine, batch: Batch) -> None:
+    op, values = batch.ops[0], machine.values
+    try:
+        if not batch.addresses:
+            results = _run_one(machine, op) if len(batch.ops) == 1 else _run_many(values, batch.ops)
+        else:
+            results = _load(machine, batch) if op.results else _store(machine, batch)
+    except NotImplementedError as error:
+        raise refusal(op, error) from None
+    for number, result in zip((number for op in batch.ops for number in op.results), results, strict=True):
+        values[number] = result
+
+
+def _run_one(machine: Machine, op: Op) -> Sequence[Any]:
+    operands = [machine.values[number] for number in op.operands]
+    if op.name == "tpu.roll_vectors":
+        return [roll_stack(JAX, op, stacked(operands))]
+    result = attempt(op, JAX if op.pure else machine, operands if op.blocks else list(map(alone, operands)))
+    if len(op.results) < 2:
+        return [result][: len(op.results)]
+    return members(result) if op.name == "tpu.unroll_vectors" else result
+
+
+def _run_many(values: list[Any], ops: Sequence[Op]) -> Sequence[Any]:
+    first, columns = ops[0], list(zip(*(op.operands for op in ops), strict=True))
+    if first.name == "tpu.gather" and any(op["indices"] != first["indices"] for op in ops):
+        axis, stack = first["dimension"] + 1, stacked([values[number] for number in columns[0]])
+        table = np.array([op["indices"] for op in ops], np.int32)
+        if axis > 1:
+            return members(jax.vmap(lambda x, indices: JAX.take(x, indices, axis - 1))(stack, table))
+        rows = (table + np.arange(len(ops), dtype=np.int32)[:, None] * stack.shape[1]).ravel()
+        return members(JAX.take(stack.reshape(-1, *stack.shape[2:]), rows, 0).reshape(len(ops), *first.type.shape))
+    axes = [None if len(set(column)) == 1 else 0 for column in columns]
+    operands = [
+        alone(values[column[0]]) if axis is None else stacked([values[number] for number in column])
+        for column, axis in zip(columns, axes, strict=True)
+    ]
+    if 0 not in axes:
+        return [first.rule(JAX, first, *operands)] * len(ops)
+    return members(jax.vmap(lambda *each: first.rule(JAX, first, *each), tuple(axes))(*operands))
+
+
+def _rows(machine: Machine, batch: Batch, offsets: np.ndarray) -> Rows:
+    ref, base = batch.addresses[0][:2]
+    start = 0 if base is None else machine.values[base]
+    return Rows(machine.values[ref].buffer, first_row(machine.values[ref], [start, 0]), offsets)
+
+
+def _load(machine: Machine, batch: Batch) -> Sequence[Any]:
+    enabled = np.zeros((len(batch.ops), SUBLANES, 1), bool)
+    table = np.full(enabled.shape[:2], min(address.rows.min(initial=1 << 30) for address in batch.addresses), np.int32)
+    for index, address in enumerate(batch.addresses):
+        enabled[index, address.enabled], table[index, address.enabled] = True, address.rows
+    op = batch.ops[0]
+    words = machine.read(op, _rows(machine, batch, table.ravel())).reshape(*table.shape, LANES)
+    if not enabled.all():
+        words = jnp.where(enabled, words, JAX.poison_bits((SUBLANES, LANES), 32))
+    return members(JAX.from_bits(words, op.type.dtype))
+
+
+def _store(machine: Machine, batch: Batch) -> Sequence[Any]:
+    values, op = machine.values, batch.ops[0]
+    chosen = np.concatenate([index * SUBLANES + address.enabled for index, address in enumerate(batch.addresses)])
+    rows = np.concatenate([address.rows for address in batch.addresses])
+    order = np.argsort(rows)
+
+    def in_order(vregs: Sequence[Any]) -> Array:
+        return JAX.take(stacked(vregs).reshape(-1, LANES), chosen[order], 0)
+
+    masks = [values[each.operands[-1]] if each.operand_types[-1].shape[1:] == (LANES,) else _ALL for each in batch.ops]
+    mask = None if all(mask is _ALL for mask in masks) else jnp.where(in_order(masks), ~np.uint32(0), np.uint32(0))
+    words = JAX.to_bits(in_order([values[each.operands[0]] for each in batch.ops]))
+    machine.write(op, _rows(machine, batch, rows[order]), words, mask)
+    return ()
+
+
+_ALL = np.broadcast_to(True, (SUBLANES, LANES))
