@@ -61,7 +61,13 @@ def mask_recipe(true: np.ndarray, false: np.ndarray) -> Recipe:
 
 def rectangle(true: np.ndarray, false: np.ndarray) -> Recipe | None:
     """The mask as one rectangle if it can be, grown to the edges where nothing forbids it so that more are alike."""
-    rows, columns = np.flatnonzero(true.any(1)), np.flatnonzero(true.any(0))
+    return _rectangle(true.tobytes(), false.tobytes(), true.shape)
+
+
+@functools.lru_cache(1 << 11)
+def _rectangle(true_bytes: bytes, false_bytes: bytes, shape: tuple[int, int]) -> Recipe | None:
+    true, false = (np.frombuffer(area, bool).reshape(shape) for area in (true_bytes, false_bytes))
+    rows, columns = true.any(1).nonzero()[0], true.any(0).nonzero()[0]
     top, bottom, left, right = int(rows[0]), int(rows[-1]) + 1, int(columns[0]), int(columns[-1]) + 1
     if false[top:bottom, left:right].any():
         return None

@@ -70,9 +70,11 @@ def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "
     if not converts and is_splat(view.move, placements, layout):
         return Tensor(view.shape, first.element, layout, first.vregs * math.prod(layout.vreg_grid(view.shape)))
     found = schedule(view.move, placements, layout, vregs.chip, converts)
-    vregs.reserve(found.steps)
+    vregs.reserve(int(found.estimate(lambda plan: len(plan.steps) / 2 - 1)))
     replay = _Replay(vregs, view.sources, layout, element, unsigned)
-    made = [replay.run(plan, anchor) for plan, anchor in zip(found.plans, found.anchors, strict=True)]
+    made = [
+        replay.run(found.plan(pattern), anchor) for pattern, anchor in zip(found.patterns, found.anchors, strict=True)
+    ]
     return Tensor(view.shape, element or first.element, layout, made)
 
 

@@ -1,9 +1,9 @@
 """A plan for each vreg of a view in some layout. Vregs that differ only in where their sources start share one."""
 
 import functools
-import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,18 +25,45 @@ from smalti_passes.vector_layout.mover.planner import BIAS, Kind, Plan, Setting
 
 _OFFSET = (1 << SOURCE_SHIFT) - 1
 _MOST_PLANS = 1 << 12
+_SAMPLE = 2
 
 
-class Schedule(NamedTuple):
-    """For each vreg, its plan (None if it holds nothing) and the address that the plan's sources count from.
+class Schedule:
+    """The vregs of a view in some layout, grouped by pattern. Patterns are planned when they are asked for.
 
-    `steps` is a low estimate of how many ops it takes.
+    Attributes:
+        patterns: For each vreg, the first vreg with the same pattern.
+        anchors: For each vreg, the address that its plan's sources count from.
     """
 
-    plans: list[Plan | None]
-    anchors: list[int]
-    price: float
-    steps: int
+    def __init__(self, rows: "Rows", setting: Setting) -> None:
+        self.setting = setting
+        rows_in = [32 // kind.bitwidth * (1 if kind.in_memory else setting.sublanes) for kind in setting.sources]
+        least, granule = rows.least, setting.lanes * max(rows_in)
+        anchors = (least & _OFFSET) // granule * granule
+        self.rows = rows.relative(anchors - BIAS)
+        self.anchors: list[int] = anchors.tolist()
+        self.patterns = self.rows.patterns()
+        self.counts = Counter(pattern for pattern, _ in dict.fromkeys(zip(self.patterns, self.anchors, strict=True)))
+        self._plans: dict[int, Plan | None] = {pattern: None for pattern in self.counts if least[pattern] < 0}
+
+    def plan(self, pattern: int) -> Plan | None:
+        """None if the vreg holds nothing."""
+        if pattern not in self._plans:
+            self._plans[pattern] = _plan(np.maximum(self.rows.spelled(pattern), -1).tobytes(), self.setting)
+        return self._plans[pattern]
+
+    def estimate(self, measure: Callable[[Plan], float]) -> float:
+        """A sum over the vregs that differ. Planning is slow, so the commonest patterns stand for the rest."""
+        sample = [(self.plan(pattern), count) for pattern, count in self.counts.most_common(_SAMPLE)]
+        mean = sum(measure(plan) * count for plan, count in sample if plan) / sum(count for _, count in sample)
+        return mean * self.counts.total()
+
+    @functools.cached_property
+    def price(self) -> float:
+        plans = filter(None, (self.plan(pattern) for pattern, _ in self.counts.most_common(_SAMPLE)))
+        recipes = {recipe for plan in plans for recipe in plan.recipes}
+        return self.estimate(lambda plan: plan.price) + sum(map(patterns.size, recipes)) / 2
 
 
 class Rows(NamedTuple):
@@ -45,6 +72,20 @@ class Rows(NamedTuple):
     bases: np.ndarray
     numbers: np.ndarray
     lines: list[bytes]
+
+    @property
+    def least(self) -> np.ndarray:
+        """Of each vreg, or a negative number if it holds nothing: read as unsigned, those are the largest."""
+        return self.bases.view(np.uint64).min(1).view(np.int64)
+
+    def relative(self, anchors: np.ndarray) -> "Rows":
+        return self._replace(bases=np.where(self.bases < 0, NOWHERE, self.bases - anchors[:, None]))
+
+    def patterns(self) -> list[int]:
+        """For each vreg, the first that has the same addresses."""
+        signatures, size = np.concatenate(self[:2], 1).tobytes(), 16 * self.bases.shape[1]
+        first: dict[bytes, int] = {}
+        return [first.setdefault(signatures[vreg * size : (vreg + 1) * size], vreg) for vreg in range(len(self.bases))]
 
     def spelled(self, vreg: int) -> np.ndarray:
         lines = b"".join([self.lines[number] for number in self.numbers[vreg].tolist()])
@@ -76,7 +117,7 @@ def is_splat(chain: Move, placements: tuple[Placement, ...], layout: VectorLayou
 def price_of_view(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target) -> float:
     if is_splat(chain, placements, layout) or (chain.name == "source" and placements[0] == layout):
         return 0.0
-    return schedule(chain, placements, layout, chip).price if can_hold(chain, placements, layout) else math.inf
+    return schedule(chain, placements, layout, chip, False).price if can_hold(chain, placements, layout) else math.inf
 
 
 def lay_out(terms: Terms, shape: Sequence[int], layout: VectorLayout) -> Rows:
@@ -105,39 +146,18 @@ def lay_out(terms: Terms, shape: Sequence[int], layout: VectorLayout) -> Rows:
     return Rows(both[0], np.where(both[0] < 0, 0, both[1]), list(lines))
 
 
-@functools.lru_cache(1 << 12)
+@functools.lru_cache(1 << 8)
 def schedule(
-    chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target, converts: bool = False
+    chain: Move, placements: tuple[Placement, ...], layout: VectorLayout, chip: Target, converts: bool
 ) -> Schedule:
     kinds = tuple(map(_kind, placements))
     converts = converts or any(kind.bitwidth != layout.bitwidth for kind in kinds)
     setting = Setting(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, chip.generation >= 5)
-    rows = lay_out(addresses(chain, placements), chain.shape, layout)
-    granule = max(layout.lanes * 32 // kind.bitwidth * (1 if kind.in_memory else layout.sublanes) for kind in kinds)
-    least = rows.bases.view(np.uint64).min(1).view(np.int64)
-    anchors = (least & _OFFSET) // granule * granule
-    relative = rows._replace(bases=np.where(rows.bases < 0, NOWHERE, rows.bases + (BIAS - anchors)[:, None]))
-    signatures, size = np.concatenate(relative[:2], 1).tobytes(), 16 * layout.rows
-    found: dict[bytes, Plan | None] = {}
-    plans = []
-    for vreg, start in enumerate(range(0, len(signatures), size)):
-        signature = signatures[start : start + size]
-        if signature not in found:
-            found[signature] = _plan(relative.spelled(vreg), setting) if least[vreg] >= 0 else None
-        plans.append(found[signature])
-    starts = anchors.tolist()
-    distinct = [plan for plan, _ in set(zip(plans, starts, strict=True)) if plan]
-    recipes = set(itertools.chain.from_iterable(plan.recipes for plan in found.values() if plan))
-    price = math.fsum([plan.price for plan in distinct]) + sum(map(patterns.size, recipes)) / 2
-    return Schedule(plans, starts, price, sum([len(plan.steps) - 2 for plan in distinct]) // 2)
-
-
-def _plan(where: np.ndarray, setting: Setting) -> Plan:
-    return _cached_plan(np.maximum(where, -1).tobytes(), setting)
+    return Schedule(lay_out(addresses(chain, placements), chain.shape, layout), setting)
 
 
 @functools.lru_cache(_MOST_PLANS)
-def _cached_plan(where: bytes, setting: Setting) -> Plan:
+def _plan(where: bytes, setting: Setting) -> Plan:
     return planner.plan(np.frombuffer(where, np.int64).reshape(-1, setting.lanes), setting)
 
 

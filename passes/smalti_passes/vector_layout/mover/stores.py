@@ -123,17 +123,14 @@ def _emit(vregs: Vregs, memory: Memory, one: Store, vreg: Node, enabled: Node | 
 
 def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:
     word_row = layout.lanes * layout.packing
-    least = rows.bases.view(np.uint64).min(1).view(np.int64)
-    anchors = np.maximum(least, 0) // word_row
-    relative = rows._replace(bases=np.where(rows.bases < 0, NOWHERE, rows.bases - (anchors * word_row)[:, None]))
-    signatures, size = np.concatenate(relative[:2], 1).tobytes(), 16 * layout.rows
-    found: dict[bytes, tuple[Store, ...] | None] = {}
-    planned = []
-    for vreg, anchor in enumerate(anchors.tolist()):
-        signature = signatures[vreg * size : (vreg + 1) * size]
-        if signature not in found:
-            found[signature] = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, None)
-        stores = found[signature]
+    anchors = np.maximum(rows.least, 0) // word_row
+    relative = rows.relative(anchors * word_row)
+    planned: list[tuple[Store, ...]] = []
+    found: dict[int, tuple[Store, ...] | None] = {}
+    for vreg, (pattern, anchor) in enumerate(zip(relative.patterns(), anchors.tolist(), strict=True)):
+        if pattern == vreg:
+            found[vreg] = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, None)
+        stores = found[pattern]
         if stores and any(one.row + anchor < 0 for one in stores):
             stores = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, -anchor)
         if stores is None:

@@ -85,17 +85,14 @@ class Table(Rule):
 
 def _tabulate(vregs: Vregs, terms: Terms, shape: Sequence[int], layout: VectorLayout) -> list[Node]:
     rows = lay_out(terms, shape, layout)
-    least = np.maximum(rows.bases.view(np.uint64).min(1).view(np.int64), 0)
-    relative = rows._replace(bases=rows.bases - least[:, None])
-    tables: dict[bytes, Node] = {}
-    made = []
-    for vreg, start in enumerate(least.tolist()):
-        signature = np.maximum(relative.bases[vreg], -1).tobytes() + rows.numbers[vreg].tobytes()
-        if signature not in tables:
-            numbers = relative.spelled(vreg)
-            tables[signature] = patterns.build(vregs, patterns.table_recipe(numbers, numbers >= 0))
-        made.append(vregs.arith("addi", tables[signature], start))
-    return made
+    least = np.maximum(rows.least, 0)
+    relative = rows.relative(least)
+    alike, tables = relative.patterns(), {}
+    for pattern in dict.fromkeys(alike):
+        numbers = relative.spelled(pattern)
+        tables[pattern] = patterns.build(vregs, patterns.table_recipe(numbers, numbers >= 0))
+        vregs.reserve(0)
+    return [vregs.arith("addi", tables[pattern], start) for pattern, start in zip(alike, least.tolist(), strict=True)]
 
 
 @LAYOUT_RULES.register("tpu.iota")
