@@ -178,14 +178,17 @@ def compare_sizes() -> None:
         "Matmul, 640 to 2048 wide (10.2 times the vregs)": (matmul, 640, 2048),
         "Attention, blocks of 640 to 2048 (10.2 times)": (attention, 640, 2048),
         "Unaligned slices and transposes, 10 times the rows": (shuffle, 256, 2560),
-        "Rolls and reductions, 10 times the ops": (chain, 20, 200),
+        "Rolls and reductions, 10 times the ops": (chain, 10, 100),
     }
 
     def row(name: str, build: Callable[[int], Program], *sizes: int) -> list[str]:
         small, large = (measure_lowered(*build(size)) for size in sizes)
         cells = [name]
         for key, unit in (("seconds", 1e-3), ("bytes", 1 << 20)):
-            cells += [f"{small[key] / unit:.1f} to {large[key] / unit:.1f}", f"{large[key] / max(small[key], 1e-9):.1f}"]
+            cells += [
+                f"{small[key] / unit:.1f} to {large[key] / unit:.1f}",
+                f"{large[key] / max(small[key], 1e-9):.1f}",
+            ]
         return cells
 
     table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))

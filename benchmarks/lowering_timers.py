@@ -16,7 +16,13 @@ def peak_bytes() -> int:
 
 
 def time_smalti(chip: str, *files: str) -> dict[str, object]:
-    """One run of `mosaic-pipeline` on each file. An empty kernel goes first, which loads the passes and plans nothing."""
+    """One run of `mosaic-pipeline` on each file, with no plan cached.
+
+    Imports are not timed, here or for the C++ passes: an empty kernel loads the passes, and the dialects' bindings,
+    which MLIR would load on first use, are loaded as they are under JAX.
+    """
+    from jaxlib.mlir.dialects import arith, func, math, memref, scf, vector  # noqa: F401
+
     from smalti.framework import CompileError, Pipeline, parse_module
 
     pipeline = Pipeline.parse(f"mosaic-pipeline{{target={chip}}}")

@@ -1,4 +1,4 @@
-"""Every workload, through the executor and through libtpu. A slice runs by default, and the rest with `-m slow`."""
+"""Every workload, through the executor, the hook and libtpu. A slice runs by default, and the rest with `-m slow`."""
 
 import contextlib
 import importlib
@@ -6,6 +6,9 @@ import importlib
 import jax
 import pytest
 
+import smalti
+from smalti.compat.custom_call import read_kernels
+from smalti.framework import Pipeline, parse_module
 from smalti.targets import TARGETS
 from workloads import SUITES, executor, libtpu
 
@@ -13,8 +16,8 @@ CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in
 CHIPS = ["v5e", "v6e"]
 
 # One case in so many is quick. The probes have nine for each op.
-INTERPRETED = {"kernels": 1, "probes": 10, "reports": 1, "features": 2, "gaps": 2, "shipped": 9}
-COMPILED = {"kernels": 3, "probes": 29, "reports": 3, "features": 7, "gaps": 13, "shipped": 19}
+INTERPRETED = {"kernels": 1, "probes": 10, "reports": 1, "features": 2, "gaps": 2, "primitives": 11, "shipped": 9}
+COMPILED = {"kernels": 3, "probes": 29, "reports": 3, "features": 7, "gaps": 13, "primitives": 47, "shipped": 19}
 
 
 def cases(chips, strides):
@@ -29,6 +32,20 @@ def cases(chips, strides):
 @pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, INTERPRETED)))
 def test_values(suite, name, chip):
     executor.check(CASES[suite][name](), chip)
+
+
+@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, COMPILED)))
+def test_exported_under_the_hook(suite, name, chip):
+    """An export stores kernels in the oldest serialisation that JAX writes, which lacks the newest ops."""
+    case = CASES[suite][name]()
+    with executor.mesh_of(case), smalti.hook(case.chip or chip):
+        exported = jax.export.export(jax.jit(case.fn), platforms=["tpu"])(*case.args)
+    kernels = read_kernels(parse_module(exported.mlir_module()))
+    assert kernels
+    for kernel in kernels:
+        assert kernel.cost_estimate is not None
+        assert not kernel.config["custom_call_config"].get("needs_layout_passes")
+        Pipeline.parse(f"check-lowered{{target={case.chip or chip}}}").run(kernel.module)
 
 
 @pytest.fixture(scope="module")

@@ -17,10 +17,14 @@ from smalti.targets import TARGETS
 from workloads import SUITES
 
 
+def mesh_of(case):
+    mesh = jax.sharding.Mesh(jax.devices()[: case.devices], ("chip",))
+    return jax.set_mesh(mesh) if case.devices > 1 else contextlib.nullcontext()
+
+
 def check(case, chip="v5e", compiled=False, **options):
     """Raises AssertionError on a wrong value. The options are those of `smalti.interpret`."""
-    mesh = jax.sharding.Mesh(jax.devices()[: case.devices], ("chip",))
-    with jax.set_mesh(mesh) if case.devices > 1 else contextlib.nullcontext():
+    with mesh_of(case):
         got = smalti.interpret(case.fn, target=case.chip or chip, compiled=compiled, **options)(*case.args)
     case.check(got)
 

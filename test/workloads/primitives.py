@@ -61,8 +61,9 @@ EXACT = {
     **from_lax("nextafter", ["float32"]),
     **from_lax("bitwise_and bitwise_or bitwise_xor", INTEGERS + MASKS),
     **from_lax("bitwise_not", INTEGERS + MASKS, unary),
-    **from_lax("clz population_count", INTEGERS, unary),
-    **from_lax("mulhi", ["int32", "uint32"]),
+    **from_lax("clz", INTEGERS, unary),
+    **from_lax("population_count", SIGNED[:3] + UNSIGNED, unary),  # JAX 0.10.2's XLA miscounts an int4.
+    **from_lax("mulhi", ["int32", "uint32", "int16", "uint16", "int8"]),
     **from_lax("div rem", INTEGERS, lambda op: lambda x, y: op(x, nonzero(y))),
     **from_lax(
         "shift_left shift_right_logical shift_right_arithmetic", INTEGERS, lambda op: lambda x, y: op(x, distance(y))

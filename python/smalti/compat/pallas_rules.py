@@ -22,7 +22,10 @@ from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
 from jax._src.state.indexing import NDIndexer
 
-__all__ = ["Use", "fills"]
+__all__ = ["NE_MISSES_NANS", "Use", "fills"]
+
+# JAX 0.10.2 lowers `x != y` as a comparison that is false for a NaN, so that `isnan` is never true.
+NE_MISSES_NANS = lowering._cmpf_lowering_types[jax.lax.ne_p] == arith.CmpFPredicate.ONE
 
 _Rewrite = TypeVar("_Rewrite", bound=Callable[..., Any])
 
@@ -88,8 +91,8 @@ def _ir_type(_: Any, replace_dynamic: Any, aval: Any, **options: Any) -> ir.Type
 def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_Rewrite], _Rewrite]:
     """Registers a JAX function of a primitive's operands and parameters, in terms of primitives that Pallas lowers.
 
-    It takes the uses for which `when` holds, and leaves the others to Pallas. Without `when` it takes all uses, on a
-    JAX version that has no rule for the primitive. Primitives go by name, since not all exist in every version.
+    It takes the uses for which `when` holds, and leaves the others to Pallas. On a JAX version that has no rule for
+    the primitive it takes all uses. Primitives go by name, since not all exist in every version.
     """
 
     def register(rewrite: _Rewrite) -> _Rewrite:

@@ -26,6 +26,13 @@ def _number(g, dtype):
     return f"jnp.full((), {g.randint(*g.range_for(dtype))}, {dtype})"
 
 
+def _shifted_right(x, distance):
+    """jnp's `>>` takes a uint4 for signed."""
+    if x.dtype != "u4":
+        return f"{x} >> {distance}"
+    return f"({x}.astype(u8) >> {distance if isinstance(distance, int) else f'{distance}.astype(u8)'}).astype(u4)"
+
+
 @kind(8)
 def binary(g, x):
     y, width = _partner(g, x), bits(x.dtype)
@@ -33,7 +40,7 @@ def binary(g, x):
     if x.dtype != "mask":
         forms += [f"jnp.maximum({x}, {y})", f"jnp.minimum({x}, {y})"]
     if x.dtype[0] in "iu":
-        forms += [f"{x} << ({y} & {width - 1})", f"{x} >> ({y} & {width - 1})"]
+        forms += [f"{x} << ({y} & {width - 1})", _shifted_right(x, f"({y} & {width - 1})")]
         forms += [f"{x} {g.choice(['//', '%'])} (({y} & 3) + 1)"]
     return g.choice(forms)
 
@@ -46,7 +53,9 @@ def unary(g, x):
     forms += [f"jnp.abs({x})"] * (x.dtype != "i4")  # JAX itself refuses that.
     if is_float(x.dtype):
         return g.choice([*forms, f"{x} / 4", f"jnp.floor({x} / 4)", f"jnp.ceil({x} / 4)", f"jnp.round({x} / 4)"])
-    return g.choice([*forms, f"~{x}", f"{x} >> {g.randrange(bits(x.dtype))}", f"{x} << {g.randrange(bits(x.dtype))}"])
+    return g.choice(
+        [*forms, f"~{x}", _shifted_right(x, g.randrange(bits(x.dtype))), f"{x} << {g.randrange(bits(x.dtype))}"]
+    )
 
 
 @kind(1)

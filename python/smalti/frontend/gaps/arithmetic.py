@@ -1,8 +1,8 @@
-"""Casts, bitcasts, iotas, selects and matrix products of any type and rank."""
+"""Casts, bitcasts, iotas and matrix products of any type and rank."""
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,49 +37,6 @@ def _bitcast(x: Array, *, new_dtype: Any) -> Array:
 @fills("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
 def _iota(*, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)
-
-
-@fills("is_finite", when=lambda use: bits(use.dtype) < 32)
-def _is_finite(x: Array) -> Array:
-    return lax.is_finite(widened(x))
-
-
-def _as_vector(op: Callable[..., Array], x: Array, **params: Any) -> Array:
-    return op(x.reshape(1, 1), **params).reshape(())
-
-
-for _primitive in (lax.logistic_p, lax.population_count_p, lax.reduce_precision_p):
-    fills(_primitive.name, when=lambda use: not use.output.shape)(functools.partial(_as_vector, _primitive.bind))
-
-fills("max", when=lambda use: use.dtype == jnp.bool_)(lax.bitwise_or)
-fills("min", when=lambda use: use.dtype == jnp.bool_)(lax.bitwise_and)
-
-
-@fills("expm1")
-def _expm1(x: Array, **_: Any) -> Array:
-    """Near zero, where exp(x) - 1 cancels, tanh(x / 2) * (exp(x) + 1) is the same and does not."""
-    wide = widened(x)
-    power = jnp.exp(wide)
-    return jnp.where(abs(wide) > 0.5, power - 1, jnp.tanh(wide / 2) * (power + 1)).astype(x.dtype)
-
-
-@fills("select_n", when=lambda use: len(use.inputs) > 3)
-def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
-    for index, case in enumerate(others, 1):
-        chosen = lax.select(which == index, case, chosen)
-    return chosen
-
-
-def _compare_masks(compare: Callable[[Array, Array], Array], x: Array, y: Array) -> Array:
-    return compare(widened(x), widened(y))
-
-
-def _masks_of_two_shapes(use: Use) -> bool:
-    return use.dtype == jnp.bool_ and use.inputs[0].shape != use.inputs[1].shape
-
-
-for _compare in (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge):
-    fills(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))
 
 
 def _free_axes(rank: int, *taken: Sequence[int]) -> list[int]:

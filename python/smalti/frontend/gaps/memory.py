@@ -1,4 +1,4 @@
-"""Masked loads, masked stores of any type and stride, stores of scalars to VMEM, and accesses that no view expresses."""
+"""Masked loads and stores of any type and stride, stores of scalars to VMEM, and accesses that no view expresses."""
 
 from typing import Any
 
