@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from smalti.framework import PassError
 from smalti.layout import VectorLayout
 from smalti.targets import Target
+from smalti_passes.vector_layout.bounds import Bounds
 from smalti_passes.vector_layout.graph import Graph, Op, Scope, Value
 from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, can_hold, materialize
 from smalti_passes.vector_layout.program import Node
@@ -22,6 +23,7 @@ class Lowering(Setting):
     def __init__(self, graph: Graph, chip: Target, budget: int = DEFAULT_BUDGET) -> None:
         super().__init__(chip)
         self.vregs = Vregs(graph.body, chip, budget)
+        self.bounds = Bounds(self.vregs)
         self.views: dict[Value, View] = {}
         self.graph = graph
         self.slow_paths: list[SlowPath] = []

@@ -1,10 +1,12 @@
 """Ops that treat each element alone, and so work in any layout."""
 
+import itertools
 from collections.abc import Iterable, Sequence
 
 from smalti.framework import MissingPass
 from smalti.layout import VectorLayout
 from smalti_passes.prices import price_of
+from smalti_passes.vector_layout.bounds import FOLLOWED
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
@@ -57,7 +59,11 @@ class Elementwise(Rule):
         if op.name in _BITWISE and op.result.bits < 32:
             words = (tuple(cast(vreg, word) for vreg in vregs) for vregs in zip(*operands, strict=True))
             return lowering.define(op.result, [cast(make(op.name, word, pair), type_) for pair in words])
-        lowering.define(op.result, [make(op.name, type_, vregs, attributes) for vregs in zip(*operands, strict=True)])
+        groups, bounds = list(zip(*operands, strict=True)), lowering.bounds
+        made = [make(op.name, type_, vregs, attributes) for vregs in groups]
+        if op.name in FOLLOWED and any(map(bounds.knows, itertools.chain(*operands[:2]))):
+            made = [bounds.fold(op, *pair) for pair in zip(groups, made, strict=True)]
+        lowering.define(op.result, made)
 
 
 @LAYOUT_RULES.register("arith.bitcast", "tpu.bitcast")

@@ -15,7 +15,6 @@ from smalti_passes.vector_layout.mover.moves import Terms, along
 from smalti_passes.vector_layout.mover.schedule import lay_out
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule, Setting, vreg_count
-from smalti_passes.vector_layout.vregs import Vregs
 
 Layouts = Sequence[VectorLayout]
 
@@ -38,6 +37,9 @@ class Splat(Rule):
         vregs, result = lowering.vregs, op.result
         if op.name == "arith.constant":
             vreg = vregs.splat(vregs.type(result.element), op.text("value").partition("<")[2].partition(">")[0])
+            if result.element == "i32":
+                number = op.ir.attributes["value"].get_splat_value().value
+                lowering.bounds.note(vreg, number, number)
         elif result.element in ("f32", "i32"):
             vreg = vregs.spread(lowering.scalar(op.operands[0]))
         else:
@@ -79,20 +81,27 @@ class Table(Rule):
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, result = lowering.vregs, op.result
-        made = _tabulate(vregs, self.terms(op), result.shape, result.layout)
+        made = _tabulate(lowering, self.terms(op), result.shape, result.layout)
         lowering.define(result, [vregs.cast(vreg, vregs.type(result.element)) for vreg in made])
 
 
-def _tabulate(vregs: Vregs, terms: Terms, shape: Sequence[int], layout: VectorLayout) -> list[Node]:
-    rows = lay_out(terms, shape, layout)
+def _tabulate(lowering: Lowering, terms: Terms, shape: Sequence[int], layout: VectorLayout) -> list[Node]:
+    vregs, rows = lowering.vregs, lay_out(terms, shape, layout)
     least = np.maximum(rows.least, 0)
     relative = rows.relative(least)
     alike, tables = relative.patterns(), {}
     for pattern in dict.fromkeys(alike):
         numbers = relative.spelled(pattern)
-        tables[pattern] = patterns.build(vregs, patterns.table_recipe(numbers, numbers >= 0))
+        recipe = patterns.table_recipe(numbers, numbers >= 0)
+        tables[pattern] = patterns.build(vregs, recipe), lowering.bounds.of_recipe(recipe)
         vregs.reserve(0)
-    return [vregs.arith("addi", tables[pattern], start) for pattern, start in zip(alike, least.tolist(), strict=True)]
+    made = []
+    for pattern, start in zip(alike, least.tolist(), strict=True):
+        table, bounds = tables[pattern]
+        made.append(vregs.arith("addi", table, start))
+        if bounds:
+            lowering.bounds.note(made[-1], start + bounds[0], start + bounds[1])
+    return made
 
 
 @LAYOUT_RULES.register("tpu.iota")
