@@ -75,3 +75,11 @@ def test_outside_smalti_pallas_keeps_its_gaps(name):
     executor.check(case, lowered=False)
     with pytest.raises((NotImplementedError, ValueError)):
         jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("tpu",))
+
+
+@pytest.mark.parametrize("name", ["sort-float32", "dynamic_slice-int8", "cumulative_sum-float32"])
+def test_gaps_are_filled_in_64_bit_mode_too(name):
+    case = CASES["gaps"][name]()
+    with jax.enable_x64():
+        got = smalti.interpret(case.fn, compiled=False)(*case.args)
+    case.check(got)

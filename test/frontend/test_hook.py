@@ -1,10 +1,13 @@
 import concurrent.futures
+import contextlib
 import threading
 import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
+from jax._src import cache_key, compiler
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
@@ -48,6 +51,35 @@ def test_a_hook_ends_with_an_exception():
         assert is_ours(fn)
         raise KeyError
     assert not is_ours(fn)
+
+
+def test_one_hook_can_be_entered_again_and_decorate():
+    fn, hook = exponential(), smalti.hook("v5e")
+    for _ in range(2):
+        with hook, hook:
+            assert is_ours(fn)
+    assert hook(is_ours)(fn) and not is_ours(fn)
+
+
+def test_a_hook_inside_a_jitted_function_takes_the_kernels_traced_under_it():
+    def fn(x):
+        with smalti.hook("v5e"):
+            x = exponential("inside")(x)
+        return exponential("outside")(x)
+
+    kernels = sent_to_xla(jax.jit(fn))
+    assert {kernel.name: is_lowered(kernel.module) for kernel in kernels} == {"inside": True, "outside": False}
+
+
+def test_the_persistent_caches_key_tells_hooked_programs_from_plain_ones():
+    def key(hook):
+        with hook:
+            module = exponential().trace(X).lower(lowering_platforms=("tpu",)).compiler_ir()
+        devices = np.array(jax.devices()[:1])
+        return cache_key.get(module, devices, compiler.get_compile_options(1, 1), devices[0].client)
+
+    plain, ours, again = map(key, [contextlib.nullcontext(), smalti.hook("v5e"), smalti.hook("v5e")])
+    assert plain != ours == again
 
 
 def test_equal_hooks_share_lowerings():
@@ -173,6 +205,8 @@ def test_bad_arguments(tmp_path):
         smalti.hook("v9")
     with pytest.raises(ValueError, match="did you mean 'canonicalize'"):
         smalti.hook("v5e", "canonicalise")
+    with pytest.raises(TypeError, match="callback must be a function"):
+        smalti.hook(callback=[])
     mismatched = smalti.hook("v5e", "mosaic-pipeline{target=v6e}")
     with pytest.raises(ValueError, match=r"the target is v5e, but .* is for v6e"), mismatched:
         sent_to_xla(exponential())

@@ -26,6 +26,18 @@ lower = lambda: normalize.trace(x).lower(lowering_platforms=("tpu",)).as_text()
 print("needs_layout_passes" in concurrent.futures.ThreadPoolExecutor().submit(lower).result())
 """
 
+SKIP_DIVISION = """
+from smalti.framework import Pass, walk
+
+class SkipDivision(Pass):
+    name = "skip-division"
+
+    def run(self, module):
+        for op in walk(module):
+            if op.name == "arith.divf":
+                op.result.replace_all_uses_with(op.operands[0])
+"""
+
 WITH_A_PERSISTENT_CACHE = """
 import contextlib, smalti
 from jax.experimental import topologies
@@ -71,6 +83,17 @@ def test_a_pytest_suite_runs_in_the_executor(tmp_path):
 def test_a_program_runs_in_the_executor_only_when_asked(tmp_path):
     assert run(tmp_path, "print(normalize(x).sum())", SMALTI_INTERPRET="v4").stdout == "360.0\n"
     assert "Only interpret mode is supported on CPU" in run(tmp_path, "normalize(x)").stderr
+
+
+@pytest.mark.slow
+def test_the_persistent_cache_keeps_the_results_of_two_pipelines_apart(tmp_path):
+    (tmp_path / "plugin.py").write_text(SKIP_DIVISION)
+    settings = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    settings |= {"SMALTI_INTERPRET": "v5e", "SMALTI_PLUGINS": "plugin.py"}
+    for pipeline, expected in [("mosaic-pipeline", "1.0"), ("skip-division,mosaic-pipeline", "4.0")] * 2:
+        done = run(tmp_path, "print(normalize(x).max())", SMALTI_PIPELINE=pipeline, **settings)
+        assert done.stdout.strip() == expected, done.stderr
+    assert list(tmp_path.glob("cache/*"))
 
 
 def test_a_switch_that_cannot_take_effect_stops_the_program(tmp_path):

@@ -251,9 +251,11 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
     def rule(ctx: Any, *operands: ir.Value, **params: Any) -> Sequence[ir.Value]:
         active = current()
         for_tpu = isinstance(params["compiler_params"], tpu_core.CompilerParams | None)
-        if active is None or not active.everywhere or not for_tpu:
+        if active is None or not for_tpu:
             return original(ctx, *operands, **params)
         with intercept(active), remembering_lines(params):  # Pallas clears the tags.
+            if not active.everywhere:
+                return original(ctx, *operands, **params)
             results = tpu_rule(ctx, *operands, **params)
         if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.
             ctx.set_tokens_out(ctx.tokens_in)

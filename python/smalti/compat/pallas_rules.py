@@ -101,7 +101,7 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
             if theirs is not None and not (when and when(Use(ctx.avals_in, output, params, operands))):
                 return theirs(ctx, *operands, **params)
             values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
                 return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
 
         _Rules.ours.update(dict.fromkeys(names, rule))

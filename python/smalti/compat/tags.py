@@ -9,10 +9,11 @@ import threading
 from collections.abc import Hashable
 from typing import Any
 
+from jax._src.core import trace_state_clean
 from jax._src.xla_metadata_lib import current_xla_metadata
 from jax.experimental.xla_metadata import set_xla_metadata
 
-__all__ = ["tag", "tagged", "untagged"]
+__all__ = ["tag", "tag_if_tracing", "tagged", "untagged"]
 
 _KEY = "smalti_interceptor"
 _NAMES: dict[Hashable, str] = {}
@@ -25,6 +26,11 @@ def tag(interceptor: Hashable) -> contextlib.AbstractContextManager[Any]:
         name = _NAMES.setdefault(interceptor, str(len(_NAMES)))
         _TAGGED.setdefault(name, interceptor)
     return set_xla_metadata(**{_KEY: name})
+
+
+def tag_if_tracing(interceptor: Hashable) -> contextlib.AbstractContextManager[Any]:
+    """Outside a trace the lowering comes at once, and the program need not carry tags."""
+    return contextlib.nullcontext() if trace_state_clean() else tag(interceptor)
 
 
 def tagged() -> Any:

@@ -5,15 +5,18 @@ import dataclasses
 import itertools
 import os
 import re
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from jaxlib.mlir import ir
 
 import smalti.frontend.gaps  # noqa: F401
 from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
 from smalti.compat.interception import Interceptor, KernelCall, ambient_target, current, intercept
+from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate
 from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
 from smalti.targets import Target, get_target
@@ -78,19 +81,37 @@ def hook(
     *,
     callback: Callback | None = None,
     dump_to: str | os.PathLike[str] | None = None,
-) -> contextlib.AbstractContextManager[Hook]:
+) -> "_Reusable":
     """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
 
     The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback`
     gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner
     hook decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
     """
-    return _entered(
+    if callback is not None and not callable(callback):
+        raise TypeError(f"the hook's callback must be a function, not {type(callback).__name__}")
+    return _Reusable(
         None if target is None else get_target(target),
         None if pipeline is None else Pipeline.parse(pipeline),
         () if callback is None else (callback,),
         None if dump_to is None else Path(dump_to).absolute(),
     )
+
+
+class _Reusable(contextlib.ContextDecorator):
+    """Opens a new hook each time that it is entered, by any thread."""
+
+    def __init__(self, *settings: Any) -> None:
+        self._settings, self._threads = settings, threading.local()
+
+    def __enter__(self) -> Hook:
+        opened = _entered(*self._settings)
+        active = opened.__enter__()
+        vars(self._threads).setdefault("opened", []).append(opened)
+        return active
+
+    def __exit__(self, *exception: Any) -> None:
+        self._threads.opened.pop().__exit__(*exception)
 
 
 @contextlib.contextmanager
@@ -104,7 +125,7 @@ def _entered(
     if dump_to:
         dump_to.mkdir(parents=True, exist_ok=True)
     active = Hook(target, pipeline, callbacks, dump_to, object() if callbacks or dump_to else None)
-    with intercept(active):
+    with intercept(active), tag_if_tracing(active):
         yield active
 
 
