@@ -202,7 +202,7 @@ def _transpose(node: Node, x: Array) -> Array:
 
 @MEANINGS.register("stablehlo.reverse")
 def _reverse(node: Node, x: Array) -> Array:
-    return np.flip(x, node.integers("dimensions"))
+    return np.flip(x, tuple(node.integers("dimensions")))
 
 
 @MEANINGS.register("stablehlo.broadcast_in_dim")
@@ -290,7 +290,7 @@ def _reduce_window(node: Node, *operands: Array) -> list[Array]:
         return _apply(node.regions[0], *(x[:length] for x in left), *(x[offset:] for x in right))
 
     for axis, width in enumerate(window):
-        runs, total, covered = [np.moveaxis(x, axis, 0) for x in arrays], [], 0
+        runs, total, covered = [np.moveaxis(x, axis, 0) for x in arrays], list[Array](), 0
         for bit in range(width.bit_length()):
             if width >> bit & 1:
                 total = join(total, runs, covered * dilations[axis]) if covered else runs

@@ -121,7 +121,8 @@ class Runs:
 
     def _loop(self, node: Node, scope: Scope, tally: Tally, budget: int) -> Causes:
         loop = scope.loop(node)
-        trips, causes, _ = self._trips(loop)
+        found = self._trips(loop)
+        trips, causes = found.count, found.causes
         self._consulted.add((None, causes))
         condition, body = node.regions
         for region, count in ((condition, trips + 1), (body, trips)):
@@ -166,7 +167,7 @@ class Runs:
             outer, self._consulted = self._consulted, set()
             trip, each = int(left.argmax()), Tally()
             causes |= self._block(block, loop.at(trip), each, budget)
-            choices = [choice and in_each_trip(choice) for choice, why in self._consulted if why & loop.cause]
+            choices = [in_each_trip(value) if value else None for value, why in self._consulted if why & loop.cause]
             outer |= self._consulted
             self._consulted = outer
             alike = left.copy()

@@ -76,9 +76,10 @@ def _run(module: ir.Operation, *passes: str) -> None:
 def _add_before_reducing(module: ir.Operation) -> None:
     """XLA makes one all-reduce of two that are only added, as are the gradients of an input to several products."""
     for add in [op for op in walk(module) if op.name == "stablehlo.add"]:
-        first, second = sources = [getattr(operand.owner, "operation", None) for operand in add.operands]
-        if not all(op and op.name == "sdy.all_reduce" and len(list(op.result.uses)) == 1 for op in sources):
+        sources = [operand.owner.operation for operand in add.operands if not isinstance(operand.owner, ir.Block)]
+        if sum(op.name == "sdy.all_reduce" and len(list(op.result.uses)) == 1 for op in sources) < 2:
             continue
+        first, second = sources
         if first.attributes["reduction_axes"] == second.attributes["reduction_axes"]:
             add.operands[0], add.operands[1] = first.operands[0], second.operands[0]
             add.result.replace_all_uses_with(first.result)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
@@ -35,7 +36,8 @@ class Known(NamedTuple):
     """What it changes with."""
 
 
-class Trips(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Trips:
     count: int
     causes: Causes = 0
     exact: bool = True
@@ -276,7 +278,8 @@ class Loop:
             return None
         start: Linear = {}
         slope = 0
-        for term, factor in _sum(*map(self._linear, node.operands), -1).items():
+        left, right = map(self._linear, node.operands)
+        for term, factor in _sum(left, right, -1).items():
             if term in self._body.arguments and term and (step := self._step(term.index)) is not None:
                 start = _sum(start, self._linear(self.node.operands[term.index]), factor)
                 slope += factor * step

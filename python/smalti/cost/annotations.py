@@ -138,7 +138,7 @@ def _decode(attribute: Any, kind: Any) -> Any:
     if typing.get_origin(kind) is tuple:
         return tuple(_decode(item, typing.get_args(kind)[0]) for item in attribute)
     entries = [attribute[index] for index in range(len(attribute))]
-    if dataclasses.is_dataclass(kind):
+    if hasattr(kind, "__dataclass_fields__"):
         types = _field_types(kind)
         return kind(**{entry.name: _decode(entry.attr, types[entry.name]) for entry in entries if entry.name in types})
     return {entry.name: _decode(entry.attr, typing.get_args(kind)[1]) for entry in entries}

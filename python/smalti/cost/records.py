@@ -5,7 +5,7 @@ Every field has a default, so that an annotation written by an earlier release s
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 BOUNDS = ("matrix", "vector", "transcendental", "cross-lane", "load/store", "HBM", "interconnect", "grid overhead")
 
@@ -80,7 +80,7 @@ class Cost:
         )
 
     @classmethod
-    def of(cls, cost: "Cost", **details: object) -> Self:
+    def of(cls, cost: "Cost", **details: Any) -> Self:
         """The figures of `cost` in this class, with the fields that it adds: `LineCost.of(total, line=3)`."""
         figures = {field.name: getattr(cost, field.name) for field in dataclasses.fields(Cost)}
         return cls(**(figures | details))

@@ -17,7 +17,7 @@ AnyConfig = TypeVar("AnyConfig")
 
 _MODELS = {"default": waves.predict, "classic": classic.predict}
 # Triton's own kernel has the first of each list, and its tutorial the last.
-_ALIASES = {name: (name, name.lower(), f"{name.lower()}_ptr") for name in "ABC"}
+_ALIASES: dict[str, tuple[str, ...]] = {name: (name, name.lower(), f"{name.lower()}_ptr") for name in "ABC"}
 _ALIASES |= {f"BLOCK_{axis}": (f"BLOCK_{axis}", f"block_{axis.lower()}", f"BLOCK_SIZE_{axis}") for axis in "MNK"}
 _ALIASES |= {"SPLIT_K": ("SPLIT_K", "split_k"), "GROUP_M": ("GROUP_M", "group_m", "GROUP_SIZE_M")}
 

@@ -159,6 +159,7 @@ def _tile_bytes(matmul: Matmul, blocking: Blocking) -> int:
 def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float:
     """The bytes of one step: its tiles are written once, and read by each patch of the output that needs them."""
     m, n = blocking.block_m, blocking.block_n
+    height: float
     if _by_warp_groups(matmul, blocking, device):
         height = min(m, 128) if device.capability[0] == 10 else 64
         groups_across = 1 if device.capability[0] == 10 else max(1, blocking.num_warps // 4 * 64 // m)
