@@ -25,6 +25,7 @@ class Kernels:
     def __init__(self, chip: Target | None, findings: Findings, layouts: bool) -> None:
         self._chip, self._findings, self._layouts = chip, findings, layouts
         self._bodies: dict[Hashable, _Body] = {}
+        self._memo: dict = {}
 
     def cost(self, node: Node, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
         """Of one call, or None if the kernel is not for this machine's TensorCores."""
@@ -46,6 +47,7 @@ class Kernels:
             vmem_limit_bytes=body.kernel.vmem_limit_bytes,
             annotate_ops=False,
             layouts=self._layouts,
+            memo=self._memo,
         )
         body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
         return cost

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
@@ -13,11 +12,11 @@ from smalti.cost.records import Cost, KernelCost, LineCost
 from smalti.framework import source_line
 from smalti.targets import Target
 from smalti_passes.kernel_cost.counts import counts_of
-from smalti_passes.kernel_cost.findings import Findings
+from smalti_passes.kernel_cost.findings import Findings, line_of
 from smalti_passes.kernel_cost.grid import Operands
 from smalti_passes.kernel_cost.kernel import read_kernel
 from smalti_passes.kernel_cost.nodes import by_signature
-from smalti_passes.kernel_cost.profile import Profile, profile_kernel
+from smalti_passes.kernel_cost.profile import Profile, Statics, profile_kernel, read_statics
 from smalti_passes.kernel_cost.timing import Timing, by_bound, predict, sustained, unit_cycles
 from smalti_passes.kernel_cost.vmem import vmem_buffers
 from smalti_passes.kernel_cost.work import Work
@@ -38,6 +37,7 @@ def annotate_kernel(
     vmem_limit_bytes: int | None = None,
     annotate_ops: bool = True,
     layouts: bool = True,
+    memo: dict[Hashable, Statics] | None = None,
 ) -> KernelCost:
     """Costs one call of the kernel in `module`, which may be as Pallas made it, have layouts, or be lowered.
 
@@ -48,17 +48,20 @@ def annotate_kernel(
         vmem_limit_bytes: The call's own limit, if it sets one.
         annotate_ops: Whether each op gets its `Cost`. The function always gets the result.
         layouts: Whether to choose layouts, on a copy, for a kernel that has none. Otherwise relayouts are left out.
+        memo: Keeps what does not depend on the operands, for later calls with the same unchanged module.
     """
     kernel, findings = read_kernel(module, operand_types, result_types), Findings(trips or {})
     name = name or kernel.name
-    profile = profile_kernel(kernel, target, name, operand or (lambda _: None), findings, layouts)
+    memo = {} if memo is None else memo
+    if (key := (kernel.function, target, layouts)) not in memo:
+        memo[key] = read_statics(kernel, target, layouts)
+    profile = profile_kernel(kernel, memo[key], target, name, operand or (lambda _: None), findings)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
         _write(profile, costs)
 
-    places = (source_line(op.location) for op in itertools.chain([kernel.function], _ops(profile)))
-    file, line, _ = next(filter(None, places), ("", 0, 0))
+    file, line, _ = line_of(kernel.function) or ("", 0, 0)
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
         bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0) for bound in ("HBM", "grid overhead")
@@ -144,9 +147,9 @@ def _write(profile: Profile, costs: list[_Alike]) -> None:
 
 def _by_line(costs: Iterable[tuple[Cost, list[ir.Operation], str]]) -> Iterator[LineCost]:
     """Sums costs, each of which comes with the ops that have it and a name for them."""
-    lines, line_of = collections.defaultdict(list), functools.cache(source_line)
+    lines, line_at = collections.defaultdict(list), functools.cache(source_line)
     for cost, ops, name in costs:
-        lines[(line_of(ops[0].location) or ("", 0))[:2]].append((cost, len(ops), name))
+        lines[(line_at(ops[0].location) or ("", 0))[:2]].append((cost, len(ops), name))
     for (file, line), entries in lines.items():
         total = Cost.total((cost, times) for cost, times, _ in entries)
         yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(name for *_, name in entries)))

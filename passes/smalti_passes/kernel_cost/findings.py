@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from jaxlib.mlir import ir
 
 from smalti.cost.records import Unknown
-from smalti.framework import source_line
+from smalti.framework import SourceLine, source_line, walk
 
 
 @dataclasses.dataclass
@@ -22,7 +22,7 @@ class Findings:
         self.notes[f"{place(op)}: {text}"] = None
 
     def unknown(self, op: ir.Operation, kind: str, key: str, message: str) -> None:
-        file, line, _ = source_line(op.location) or ("", 0, 0)
+        file, line, _ = line_of(op) or ("", 0, 0)
         self.unknowns.setdefault(key, Unknown(kind=kind, key=key, message=message, file=file, line=line))
 
     def assume_trips(self, loop: ir.Operation) -> int:
@@ -32,6 +32,11 @@ class Findings:
         return self.trips.get(key, 1)
 
 
+def line_of(op: ir.Operation) -> SourceLine | None:
+    """Pallas gives a kernel's function no location, so that of the first op inside it stands in."""
+    return source_line(op.location) or next(filter(None, (source_line(inner.location) for inner in walk(op))), None)
+
+
 def place(op: ir.Operation) -> str:
-    line = source_line(op.location)
+    line = line_of(op)
     return f"{os.path.basename(line.file)}:{line.line}" if line else op.name

@@ -2,8 +2,10 @@
 
 import dataclasses
 import math
+import random
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -46,25 +48,44 @@ class Profile:
     schedule: Schedule
 
 
-def profile_kernel(
-    kernel: Kernel, chip: Target, name: str, operand: Operands, findings: Findings, layouts: bool
-) -> Profile:
+class Statics(NamedTuple):
+    """What a kernel's IR tells whatever its operands are. The lists and arrays are by block, as in `Profile`."""
+
+    body: Body
+    work: list[list[Work]]
+    pressures: list[Pressure]
+    relayouts: list[Relayout]
+    cycles: np.ndarray
+    stages: np.ndarray
+    copies: list[tuple[int, ir.Operation, Copy]]
+    notes: dict[str, None]
+
+
+def read_statics(kernel: Kernel, chip: Target, layouts: bool) -> Statics:
     """With `layouts`, they are chosen for a kernel that has none."""
-    grid, read = Grid(kernel, chip, name, operand, findings), Body(kernel.function, chip)
-    body = Evaluator(read, grid.sizes, findings)
-    ops, demands = [[node.op for node in block] for block in read.blocks], pressures(read, chip)
-    chosen = chosen_work(kernel.function, read, chip, findings, layouts)
-    work = list(map(_with_spills, ops, body_work(read, chip, chosen.work if chosen else None), demands))
+    body, findings = Body(kernel.function, chip), Findings()
+    ops, demands = [[node.op for node in block] for block in body.blocks], pressures(body, chip)
+    chosen = chosen_work(kernel.function, body, chip, findings, layouts)
+    work = list(map(_with_spills, ops, body_work(body, chip, chosen.work if chosen else None), demands))
     cycles = np.array([unit_cycles(_sum(block), chip) for block in work])
-    stages = np.array(
-        [pressure.stages / _unrolling(block) for pressure, block in zip(demands, read.native, strict=True)]
-    )
+    stages = [pressure.stages / _unrolling(block) for pressure, block in zip(demands, body.native, strict=True)]
     copies = [
         (number, node.op, copy_of(node.op, ops[number][position + 1 :], chip))
-        for number, block in enumerate(read.blocks)
+        for number, block in enumerate(body.blocks)
         for position, node in enumerate(block)
         if node.name == "tpu.enqueue_dma"
     ]
+    relayouts = chosen.relayouts if chosen else []
+    return Statics(body, work, demands, relayouts, cycles, np.array(stages), copies, findings.notes)
+
+
+def profile_kernel(
+    kernel: Kernel, statics: Statics, chip: Target, name: str, operand: Operands, findings: Findings
+) -> Profile:
+    read, work, demands, relayouts, cycles, stages, copies, notes = statics
+    findings.notes.update(notes)
+    grid = Grid(kernel, chip, name, operand, findings)
+    body = Evaluator(read, grid.sizes, findings)
     prices: dict[Hashable, float] = dict(enumerate(cycles.max(axis=1)))
     for number, _, copy in copies:
         prices[number] += copy.padded_bytes / chip.hbm_bytes_per_second * chip.clock_hz
@@ -81,8 +102,8 @@ def profile_kernel(
         read.blocks,
         work,
         demands,
-        chosen.relayouts if chosen else [],
-        runs=[grid.total(tally.get(number, 0)) for number in range(len(ops))],
+        relayouts,
+        runs=[grid.total(tally.get(number, 0)) for number in range(len(work))],
         copied={op: round(size * copy.hbm_ends) for op, copy, size in sizes},
         sent=sent,
         window_bytes=sum(entry.logical_bytes for entry in traffic),
@@ -162,10 +183,10 @@ def _cores(grid: Grid, chip: Target) -> float:
 
 def _distinct_steps(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray]:
     """How many steps have each distinct row of values, and the rows."""
-    digest = np.zeros(grid.shape)
-    for column, factor in zip(columns, np.random.default_rng(0).uniform(1, 2, len(columns)), strict=True):
+    digest, factors = np.zeros(grid.shape), random.Random(0)  # NumPy's generators are slow to import.
+    for column in columns:
         if np.ndim(column):
-            digest += column * factor
+            digest += column * factors.uniform(1, 2)
     _, firsts, kinds = np.unique(digest.reshape(-1), return_index=True, return_inverse=True)
     rows = [np.broadcast_to(column, grid.shape).flat[firsts] for column in columns]
     return np.bincount(kinds, grid.weights.reshape(-1), len(firsts)), np.stack(rows, axis=1).astype(float)
