@@ -30,12 +30,20 @@ class Pass:
 
     def __init_subclass__(cls) -> None:
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-        dataclasses.dataclass(frozen=True, kw_only=True)(cls)
+        if inspect.get_annotations(cls) or len(cls.__bases__) > 1:  # Making a dataclass is slow enough to skip.
+            dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
         if "name" in vars(cls):
             registry.register(cls.name, registry.Entry("pass", summary, cls))
 
+    def __post_init__(self) -> None:
+        pass
+
     def run(self, op: ir.Operation) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define run(self, op)")
+
+    def __repr__(self) -> str:
+        options = (f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
+        return f"{type(self).__qualname__}({', '.join(options)})"
 
     def __str__(self) -> str:
         """The pass as a pipeline spells it, without the options that have their default."""
