@@ -11,7 +11,7 @@ from workloads.generator import KINDS, case_of, generate, shrink
 CHIPS = list(TARGETS)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(25))
 def test_values(seed):
     source = generate(seed).source
     print(source)

@@ -24,3 +24,13 @@ def _location(_: Any, ctx: Any, *args: Any, **kwargs: Any) -> ir.Location:
         return location
     caller = ir.Location.current
     return ir.Location.callsite(location, [caller]) if caller and source_line(caller) else location
+
+
+_jax_detached = lowering._emit_detached_func
+
+
+@wrap(lowering, "_emit_detached_func")
+def _detached(_: Any, *args: Any, **kwargs: Any) -> Any:
+    """Pallas copies such a function to each of its calls. In JAX 0.10.2 all copies would have the first one's line."""
+    with ir.Location.unknown():
+        return _jax_detached(*args, **kwargs)
