@@ -2,13 +2,14 @@
 
     python benchmarks/startup.py
 
-Each figure is the least CPU time of several fresh processes, taken in turn with those of the baseline.
+Fresh processes of the two take turns. Times are median CPU times, and the ratio is the median over the pairs.
 """
 
 import argparse
 import os
 import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import sysconfig
@@ -49,9 +50,10 @@ def main() -> None:
         needed = [name for name in modules if name.startswith("jaxlib.")]
         commands = [program, *arguments], [sys.executable, "-c", f"import {', '.join(needed)}"]
         samples = [[cpu_seconds(command) for command in commands] for _ in range(repeats)]
-        ours, theirs = map(min, zip(*samples, strict=True))
+        ours, theirs = map(statistics.median, zip(*samples, strict=True))
+        ratio = statistics.median(first / second for first, second in samples)
         label, loads = f"`{' '.join(flags)}`" if flags else "none", "yes" if "jax" in modules else "no"
-        print(f"| {label} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {ours / theirs:.2f} | {loads} |", flush=True)
+        print(f"| {label} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {ratio:.2f} | {loads} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,8 @@ def _choices(kind: Any) -> dict[str, Any]:
     if typing.get_origin(kind) is Literal:
         return {format_value(choice): choice for choice in typing.get_args(kind)}
     if isinstance(kind, enum.EnumType):
-        return {format_value(choice): choice for choice in kind.__members__.values()}
+        members: Mapping[str, enum.Enum] = kind.__members__
+        return {format_value(choice): choice for choice in members.values()}
     return {}
 
 

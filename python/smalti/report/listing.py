@@ -37,7 +37,8 @@ def listing(
     """Each file with its rows, the dearest file first."""
     costs = {(line.file, line.line): line for line in lines}
     moves = {(line.file, line.line): line for line in relayouts}
-    marked = [*costs, *((each.file, each.line) for each in (*lowering.remarks, *lowering.values))]
+    findings: list[Remark | Value] = [*lowering.remarks, *lowering.values]
+    marked = [*costs, *((each.file, each.line) for each in findings)]
     for file in dict.fromkeys(file for file, _ in marked):
         source = source_text(file)
         numbers = _with_context(sorted({line for name, line in marked if name == file}), source)

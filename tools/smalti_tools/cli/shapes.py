@@ -135,10 +135,11 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
     if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, count):
         raise UsageError(f"{shape} takes one number or {count}, not {text[:60]!r}")
     assert shape.dtype is not None
-    if is_integer(shape.dtype):
-        limits = (
-            (0, 1) if shape.dtype.kind == "b" else (ml_dtypes.iinfo(shape.dtype).min, ml_dtypes.iinfo(shape.dtype).max)
-        )
+    limits: tuple[float, float]
+    if shape.dtype.kind == "b":
+        limits = 0, 1
+    elif is_integer(shape.dtype):
+        limits = ml_dtypes.iinfo(shape.dtype).min, ml_dtypes.iinfo(shape.dtype).max
     else:
         limits = -float(ml_dtypes.finfo(shape.dtype).max), float(ml_dtypes.finfo(shape.dtype).max)
     for value in values:

@@ -11,8 +11,10 @@ from smalti_tools.console import write_json
 
 def main(arguments: argparse.Namespace) -> None:
     if arguments.json:
-        families = {"tpus": TARGETS, "gpus": DEVICES}
-        chips = {key: [dataclasses.asdict(chip) for chip in some.values()] for key, some in families.items()}
+        chips = {
+            "tpus": [dataclasses.asdict(chip) for chip in TARGETS.values()],
+            "gpus": [dataclasses.asdict(device) for device in DEVICES.values()],
+        }
         write_json("-", {"schema": "smalti-targets", "version": 1, **chips})
         return
     headings = "cores", "bf16\nTFLOP/s", "int8\nTOP/s", "HBM\nGB", "HBM\nGB/s", "VMEM\nMiB", "kernel's\nlimit, MiB"
