@@ -47,3 +47,8 @@ def serialize_for_installed_libtpu() -> None:
 
     if libtpu_serde_version():
         tpu_custom_call.ir_version_override = libtpu_serde_version
+
+
+def slices_bfloat16_in_place() -> bool:
+    """Otherwise XLA's CPU compiler converts a whole array to f32 and back to update a slice of it."""
+    return jax.__version_info__ >= (0, 12)

@@ -79,7 +79,7 @@ class Arrays:
         return 1 / np.sqrt(x)
 
     def poison_bits(self, shape: tuple[int, ...], bits: int) -> Array:
-        return _poison_bits(shape, bits) if math.prod(shape) <= 4096 else make_poison_bits(self, shape, bits)
+        return _poison_bits(shape, bits) if math.prod(shape) <= 4096 else _chequerboard(shape, bits)
 
     # The rest is the same for every backend.
 
@@ -143,8 +143,9 @@ class Arrays:
         return self.arange(shape[axis], dtype=np.int32).reshape(sizes)
 
 
-def make_poison_bits(xp: Arrays, shape: tuple[int, ...], bits: int) -> Array:
+def _chequerboard(shape: tuple[int, ...], bits: int) -> Array:
     """A chequerboard of two values, so that it spoils a minimum as well as a maximum."""
+    xp = NUMPY
     even, odd = (unsigned(bits).type(word << 32 >> 64 - bits) for word in _POISON)
     if len(shape) < 2:
         flat = xp.arange(math.prod(shape), dtype=np.int32).reshape(shape)
@@ -163,6 +164,6 @@ def _rotation(size: int, amount: int) -> np.ndarray:
 
 @functools.lru_cache(256)
 def _poison_bits(shape: tuple[int, ...], bits: int) -> Array:
-    poison = np.array(make_poison_bits(NUMPY, shape, bits))
+    poison = np.array(_chequerboard(shape, bits))
     poison.flags.writeable = False
     return poison

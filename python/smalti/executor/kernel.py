@@ -227,6 +227,7 @@ class Kernel:
         for buffer in reached:
             if buffer.type.tiling and not buffer.is_semaphore and (is_recast or op.name in memory.VREG_ACCESSES):
                 self._make_physical(buffer, op)
+            buffer.recast |= op.name in _RECASTS
             buffer.overrun |= op.name == "tpu.memref_pad" or (
                 op.name == "tpu.memref_slice" and DYNAMIC in op.type.shape
             )

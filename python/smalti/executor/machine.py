@@ -48,7 +48,9 @@ class Machine:
     def results(self) -> list[Array]:
         xp, kernel = self.xp, self.kernel
         return [
-            xp.from_bits(buffer.fetch(xp, self.memory[buffer]), type.dtype).reshape(type.shape)
+            xp.from_bits(buffer.fetch(xp, xp.view(self.memory[buffer], unsigned(buffer.bits))), type.dtype).reshape(
+                type.shape
+            )
             for buffer, type in zip(kernel.results, kernel.signature.results, strict=True)
         ]
 

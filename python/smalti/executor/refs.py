@@ -32,6 +32,8 @@ class Buffer:
     overrun: bool = False
     """Held with room up to whole tiles, to which `emit_pipeline` rounds its last DMA."""
     written: bool = False
+    recast: bool = False
+    """Some view of it has another shape or element type."""
     remote: bool = False
     """Another device or core may access it."""
 
@@ -164,7 +166,7 @@ class Tiled(Dense):
 
     def read(self, xp: Arrays, data: Array, box: Box) -> Array:
         word, shift = self._fields(xp, box)
-        words = data.reshape(-1)[word]
+        words = xp.asarray(data).reshape(-1)[word]
         return words if self.bits == 32 else (words >> shift & (1 << self.bits) - 1).astype(f"uint{max(self.bits, 8)}")
 
     def write(self, xp: Arrays, data: Array, box: Box, value: Array) -> Array:

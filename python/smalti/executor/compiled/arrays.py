@@ -1,6 +1,7 @@
 """The array namespace in its JAX form."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.executor.arrays import Array, Arrays, make_poison_bits
+from smalti.executor.arrays import Array, Arrays
 
 _DENSE = 4
 """Rows that are at least one in so many of their span are moved as a part of that span."""
@@ -22,6 +23,8 @@ class JaxArrays(Arrays):
     def view(self, x: Array, dtype: Any) -> Array:
         if x.dtype == dtype:
             return x
+        if isinstance(x, np.ndarray | np.generic) and x.dtype != np.bool_:
+            return np.asarray(x).view(dtype)
         return jnp.asarray(x).astype(dtype) if x.dtype == np.bool_ else lax.bitcast_convert_type(x, dtype)
 
     def own(self, x: Array) -> Array:
@@ -101,7 +104,10 @@ class JaxArrays(Arrays):
         return lax.rsqrt(x)
 
     def poison_bits(self, shape: tuple[int, ...], bits: int) -> Array:
-        return make_poison_bits(self, shape, bits)
+        """A large array has one value throughout, which XLA makes faster."""
+        if math.prod(shape) <= 1024:
+            return super().poison_bits(shape, bits)
+        return lax.broadcast(super().poison_bits((1,), bits)[0], shape)
 
 
 def _run(indices: np.ndarray) -> int:

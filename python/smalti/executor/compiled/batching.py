@@ -96,11 +96,11 @@ class Batcher:
     def _kind(self, op: Op) -> Hashable:
         """Ops of one kind can run together. Those of one source line hold one vector, which stays in one piece."""
         if address := self.addresses.get(op):
-            return address[:2], bool(op.results) and op.location, *op.types
+            return address[:2], bool(op.results) and op.location.attr, *op.types
         if len(op.results) != 1 or not op.type.shape or op.type.space or op.name == "tpu.roll_vectors":
             return op
         attributes = [(name, str(value)) for name, value in op.attributes.items() if name != _BY_MEMBER.get(op.name)]
-        return op.name, op.location, op.type, *op.operand_types, *attributes
+        return op.name, op.location.attr, op.type, *op.operand_types, *attributes
 
     def _schedule(self, stretch: Sequence[Op]) -> Iterator[Batch]:
         ops = [op for op in stretch if op.results]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.executor.arrays import Array
+from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.compiled.machine import TracingMachine
 from smalti.executor.errors import Unsupported
@@ -85,8 +85,12 @@ class _Grid:
         if array.physical or (any(lows) and array in self.kernel.arguments):
             raise Unsupported(self.kernel.location, f"{array.name} is used both in place and through a window")
         self.margins[array], shape = lows, tuple(map(int.__add__, lows, sizes))
-        filling = JAX.poison_bits(shape, array.bits)
-        memory[array] = JAX.pad_with(memory[array], filling, lows) if array in memory else filling
+        if array not in memory:
+            memory[array] = self.machine.held(array, JAX.poison_bits(shape, array.bits))
+        elif shape != array.extent:
+            filling = self.machine.held(array, NUMPY.poison_bits((1,), array.bits))[0]
+            widths = [(low, size - room, 0) for low, size, room in zip(lows, sizes, array.extent, strict=True)]
+            memory[array] = lax.pad(memory[array], filling, widths)
 
     def point(self, trip: Array) -> list[Array]:
         grid, point = self.machine.grid, []
@@ -122,10 +126,10 @@ class _Grid:
         if window.is_output and not window.revisitable:
             return self.machine.fresh(window.buffer)
         block = JAX.window(self.machine.memory[window.array], self.starts(window, index), window.shape)
-        return window.buffer.store(JAX, block)
+        return self.machine.held(window.buffer, window.buffer.store(JAX, JAX.view(block, unsigned(window.array.bits))))
 
     def write_back(self, window: Window, index: Sequence[Array]) -> None:
         if window.is_output:
             memory = self.machine.memory
-            block = window.buffer.fetch(JAX, memory[window.buffer])
+            block = self.machine.held(window.array, window.buffer.fetch(JAX, memory[window.buffer]))
             memory[window.array] = JAX.put_window(memory[window.array], self.starts(window, index), block)
