@@ -237,6 +237,8 @@ class Kernel:
         if op.name in ("tpu.enqueue_dma", "tpu.sem_signal"):
             device, core = memory.named(op, op.operands, "device", "core")
             self.talks_to_devices |= device is not None
+            if core is not None and self.core_axis is None and self.semantics[:1] == ("parallel",):
+                self.core_axis = 0 if 0 < self.grid[0] <= self.signature.cores else None  # A mesh of cores.
             self.communicates |= device is not None or core is not None
             for buffer in self.writes(op):
                 buffer.remote |= device is not None or core is not None

@@ -67,7 +67,7 @@ def device_id(machine: "Machine", op: Op) -> Array:
 
 @EFFECTS.register("tpu.core_id")
 def core_id(machine: "Machine", op: Op) -> Array:
-    return np.int32(0) if machine.kernel.core_axis is None else machine.point[machine.kernel.core_axis]
+    return np.int32(0) + machine.kernel.core_at(machine.point, machine.grid)
 
 
 @EFFECTS.register("tpu.assume_multiple")
