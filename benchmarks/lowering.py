@@ -72,9 +72,10 @@ def instructions(modules: Iterable[Any], chip: str, greedy: bool) -> Counter[str
     total: Counter[str] = Counter()
     for module in map(copy_module, modules):
         Pipeline.parse(f"mosaic-layout-pipeline{{target={chip} greedy={str(greedy).lower()}}}").run(module)
-        for function in module.body.operations:
-            for work in work_by_op(function.operation, get_target(chip)).values():
-                total.update(work)
+        with module.context, module.operation.location:
+            for function in module.body.operations:
+                for work in work_by_op(function.operation, get_target(chip)).values():
+                    total.update(work)
     return total
 
 
@@ -193,7 +194,8 @@ def compare_sizes() -> None:
 
     table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))
     huge = measure(*whole(jnp.exp, (1 << 20, 1 << 14)))
-    print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {huge['refusal'].splitlines()[:1]}")
+    outcome = huge["refusal"].partition("error: ")[2].partition("\n")[0] or "it was not refused"
+    print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {outcome}")
 
 
 def main() -> None:

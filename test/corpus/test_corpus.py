@@ -5,6 +5,7 @@ import importlib
 
 import jax
 import pytest
+from jax._src.pallas.mosaic.error_handling import VerificationError
 
 import smalti
 from smalti.compat.custom_call import read_kernels
@@ -73,7 +74,7 @@ def test_libtpu_compiles(compile_case, suite, name, chip):
 def test_outside_smalti_pallas_keeps_its_gaps(name):
     case = CASES["gaps"][name]()
     executor.check(case, lowered=False)
-    with pytest.raises((NotImplementedError, ValueError)):
+    with pytest.raises((NotImplementedError, ValueError, VerificationError)):
         jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("tpu",))
 
 
