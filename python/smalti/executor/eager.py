@@ -47,7 +47,7 @@ class EagerMachine(Machine):
     ) -> KernelError:
         point, device = tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None
         return KernelError(
-            kind, message, at, grid_point=point, buffer=buffer and buffer.name, device=device, notes=notes
+            kind, message, at, grid_point=point, buffer=buffer.name if buffer else None, device=device, notes=notes
         )
 
     # The grid.

@@ -141,7 +141,7 @@ class Kernel:
         self._bind(outline)
         self.types = outline.decoder.types
         self.constants: list[Any] = [None] * len(self.types)
-        self.roots = {ref: (buffer,) for ref, buffer in zip(outline.refs, self.arguments, strict=True)}
+        self.roots: dict[int, tuple[Buffer, ...]] = dict(zip(outline.refs, zip(self.arguments), strict=True))
         self.blocks = [self.body, *(window.index_map for window in self.windows if window.index_map)]
         for block in self.blocks[1:]:
             self.roots |= {

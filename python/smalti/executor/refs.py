@@ -75,7 +75,7 @@ class Buffer:
     def _digit_order(self) -> list[int]:
         """The digits of the address, in the order in which the indices hold them."""
         digits = self._tiling.digits
-        return sorted(range(len(digits)), key=lambda k: (digits[k].axis, -digits[k].unit, digits[k].count is not None))
+        return sorted(range(len(digits)), key=lambda k: (digits[k].axis, -digits[k].unit, digits[k].radix is not None))
 
     def store(self, xp: Arrays, x: Array, filling: Any = None) -> Array:
         """The contents that hold `x`. Padding is poison, or whatever `filling(shape, bits)` makes."""

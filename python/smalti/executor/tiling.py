@@ -15,11 +15,11 @@ from typing import Any, NamedTuple, Self
 
 
 class Digit(NamedTuple):
-    """`index[axis] // unit % count`, which moves the address by `stride`. An index's top digit has no count."""
+    """`index[axis] // unit % radix`, which moves the address by `stride`. An index's top digit has no radix."""
 
     axis: int
     unit: int
-    count: int | None
+    radix: int | None
     stride: int
 
 

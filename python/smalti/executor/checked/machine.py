@@ -37,7 +37,7 @@ class Undefined(Exception):
 def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: int, nans: bool) -> Outcome:
     """Raises `KernelError` at the first fault, unless the fault only spoils a result."""
 
-    def traced_back(error: Exception, result: int | None) -> Exception:
+    def traced_back(error: Exception, result: int = -1) -> Exception:
         """A shadow does not say which buffer each of its bits came from. So if there are several suspects, the kernel
         runs again for each in turn, with only that one's undefined bits followed."""
         if not isinstance(error, Undefined):
@@ -57,7 +57,7 @@ def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: i
     try:
         results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
     except Undefined as error:
-        raise traced_back(error, None) from None
+        raise traced_back(error) from None
     return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})
 
 
@@ -118,7 +118,7 @@ class CheckedMachine(SynchronizedMachine):
             if op.name in _LOADS:
                 result = self.load(op, operands)
             elif op.name in _STORES:
-                result = self.store(op, operands)
+                self.store(op, operands)
             elif not tainted:
                 result = attempt(op, NUMPY if op.pure else self, operands)
             else:
@@ -174,7 +174,8 @@ class CheckedMachine(SynchronizedMachine):
             shadow = shadow | smear(mask.shadow, op.type) if type(mask) is Tainted else shadow
         if not shadow.any():
             return value
-        return Tainted(value, shadow.copy(), self.origins_in(ref.buffer, op) | origins_of(operands))
+        origins = self.origins_in(ref.buffer, op) | origins_of(operands)
+        return Tainted(value, shadow.copy(), origins) if origins else value
 
     def store(self, op: Op, operands: list[Any]) -> None:
         (x, ref), given = operands[:2], list(map(plain, operands))

@@ -118,7 +118,7 @@ def _run(indices: np.ndarray) -> int:
 
 def _strides(indices: np.ndarray) -> list[tuple[int, int]] | None:
     """A count and a stride for each of the nested loops that make the indices, if each steps over the smaller ones."""
-    loops = []
+    loops: list[tuple[int, int]] = []
     while len(indices) > 1:
         steps = np.diff(indices)
         count = int(np.argmax(np.append(steps != steps[0], True))) + 1

@@ -110,7 +110,7 @@ class TracingMachine(Machine):
             return self.run(block) if block else []
 
         if isinstance(chosen, np.generic):
-            return run(blocks[chosen])
+            return run(blocks[int(chosen)])
         if any(type.space for type in op.types):
             raise NotImplementedError("a ref as a result")
         results, buffers = [_zeros(type) for type in op.types], self.changed_by(blocks)

@@ -128,6 +128,8 @@ def constant(xp: Arrays, op: Op) -> Array:
 @MEANINGS.register("arith.select")
 def select(xp: Arrays, op: Op, condition: Array, a: Array, b: Array) -> Array:
     if op.type.space:
+        if not isinstance(condition, np.ndarray | np.generic):
+            raise NotImplementedError("a ref as a result")
         return a if condition else b
     if op.type.bits < 32 and is_float(a.dtype):  # XLA would go through f32, which changes the bits of NaNs.
         return xp.from_bits(xp.where(condition, xp.to_bits(a), xp.to_bits(b)), a.dtype)
