@@ -1,5 +1,6 @@
 """Stable sorts, as a bitonic network, and the largest k of any type."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,19 +30,24 @@ def _permutation(keys: Sequence[Array], axis: int) -> Array:
     columns = [lax.pad(key, jnp.int32(_LAST), padding) for key in keys]
     position = lax.broadcasted_iota(jnp.int32, columns[0].shape, axis)
     columns.append(position)
-    for level in range(1, levels + 1):
-        for distance in (1 << step for step in reversed(range(level))):
-            is_first = position & distance == 0
-            partners = [
-                jnp.where(is_first, pltpu.roll(x, (1 << levels) - distance, axis), pltpu.roll(x, distance, axis))
-                for x in columns
-            ]
-            is_less = columns[-1] < partners[-1]
-            for x, partner in zip(columns[-2::-1], partners[-2::-1], strict=True):
-                is_less = (x < partner) | ((x == partner) & is_less)
-            stays = is_less ^ is_first ^ (position & 1 << level == 0)
-            columns = [jnp.where(stays, x, partner) for x, partner in zip(columns, partners, strict=True)]
-    return lax.slice_in_dim(columns[-1], 0, size, axis=axis)
+
+    def exchange(level: Array, step: Array, columns: list[Array]) -> list[Array]:
+        distance = 1 << level - step
+        is_first = position & distance == 0
+        partners = [
+            jnp.where(is_first, pltpu.roll(x, (1 << levels) - distance, axis), pltpu.roll(x, distance, axis))
+            for x in columns
+        ]
+        is_less = columns[-1] < partners[-1]
+        for x, partner in zip(columns[-2::-1], partners[-2::-1], strict=True):
+            is_less = (x < partner) | ((x == partner) & is_less)
+        stays = is_less ^ is_first ^ (position & 2 << level == 0)
+        return [jnp.where(stays, x, partner) for x, partner in zip(columns, partners, strict=True)]
+
+    def merge(level: Array, columns: list[Array]) -> list[Array]:
+        return lax.fori_loop(0, level + 1, functools.partial(exchange, level), columns)
+
+    return lax.slice_in_dim(lax.fori_loop(0, levels, merge, columns)[-1], 0, size, axis=axis)
 
 
 @fills("sort")
