@@ -99,7 +99,7 @@ def doubling(steps, by_dma=False):
 
 
 def scaling(clock):
-    sizes = (256, 1024, 4096, 16384)
+    sizes = (256, 1024, 4096)
     print(f"{'warm call, µs for each step':34}", *(f"{steps:8}" for steps in sizes))
     for by_dma in (False, True):
         for engine in ("compiled", "compiled, lowered", "checked"):

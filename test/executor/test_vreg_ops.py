@@ -29,7 +29,8 @@ def load(result, row, sublanes=range(8), stride=1, type=I32, memref="!in"):
     text = f"{result}_row = arith.constant {row} : index\n"
     if MASK_IS_ATTRIBUTE:
         attributes += f", sublane_mask = array<i1: {', '.join(mask)}>"
-        return f'{text}{result} = "tpu.load"(%in, {result}_row, %c0) <{{{attributes}}}> : ({memref}, index, index) -> {type}\n'
+        operands = f"(%in, {result}_row, %c0) <{{{attributes}}}> : ({memref}, index, index)"
+        return f'{text}{result} = "tpu.load"{operands} -> {type}\n'
     text += f"{result}_mask = arith.constant dense<[{', '.join(mask)}]> : vector<8xi1>\n"
     operands = f"(%in, {result}_row, %c0, {result}_mask) <{{{attributes}}}> : ({memref}, index, index, vector<8xi1>)"
     return f'{text}{result} = "tpu.load"{operands} -> {type}\n'
@@ -157,7 +158,8 @@ def test_a_load_must_stay_in_its_allocation():
         ),
         (
             load("%a", 0)
-            + f'%out = "tpu.gather"(%a) <{{indices = array<i32: 0, 1, 2, 3, 4, 5, 6, 8>, dimension = 0 : i32}}> : ({I32}) -> {I32}',
+            + '%out = "tpu.gather"(%a) <{indices = array<i32: 0, 1, 2, 3, 4, 5, 6, 8>, dimension = 0 : i32}>'
+            + f" : ({I32}) -> {I32}",
             "16x128xi32, #tpu.tiled<(8,128),[1,1]>",
             "indices inside its source",
         ),

@@ -67,7 +67,8 @@ class JaxArrays(Arrays):
         return jnp.take(x, indices, axis, mode="clip")
 
     def take_along_axis(self, x: Array, indices: Array, axis: int) -> Array:
-        return jnp.take_along_axis(x, indices, axis, mode="clip")
+        """The barrier keeps XLA from folding a table of every element's coordinates, which takes seconds."""
+        return jnp.take_along_axis(x, lax.optimization_barrier(indices), axis, mode="clip")
 
     def rows(self, x: Array, first: Any, offsets: np.ndarray) -> Array:
         if not offsets.size:
