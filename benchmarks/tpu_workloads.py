@@ -1,4 +1,4 @@
-"""The kernels that the time model, the VMEM model and the tuner are measured on, and the timing records as workloads."""
+"""The kernels that the time model, the VMEM model and the tuner are measured on, and the published timings."""
 
 import csv
 import dataclasses
