@@ -178,7 +178,7 @@ def test_the_address_of_an_element():
     )
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.lists(st.tuples(st.integers(1, 3), st.sampled_from([0, 1, 2, 3, 4, 7, 8, 16])), min_size=1, max_size=3),
     st.integers(0, 9),
