@@ -29,7 +29,9 @@ def remembering_lines(params: dict[str, Any]) -> Iterator[None]:
 def locate_functions(module: ir.Module) -> None:
     """An index map that the user did not write gets the kernel's line."""
     sources = dict(enumerate(_SOURCES.get(), -1))
-    known = {f"transform_{k}": info for k, info in sources.items() if info.func_filename and is_users(info.func_filename)}
+    known = {
+        f"transform_{k}": info for k, info in sources.items() if info.func_filename and is_users(info.func_filename)
+    }
     for function in module.body.operations:
         name = function.attributes["sym_name"].value if "sym_name" in function.attributes else ""
         if info := known.get(name) or known.get("transform_-1"):
