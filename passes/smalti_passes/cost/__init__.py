@@ -1,20 +1,18 @@
 """`cost-annotate`: counts, time and memory of a StableHLO program or a Mosaic kernel, written on its ops."""
 
-import contextlib
 import dataclasses
 import functools
-import gc
-from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
 
 from smalti.cost import Estimate, write_estimate
 from smalti.framework import PassError, TargetPass, register_pipeline, walk, warning
+from smalti.framework.garbage import collecting_later
+from smalti.framework.kernels import kernel_of
 from smalti.targets import TARGETS, Target
 from smalti_passes.cost.findings import Findings, SuppliedTrips
 from smalti_passes.kernel_cost import annotate_kernel, warn_about_vmem
-from smalti_passes.kernel_cost.kernel import kernel_function
 
 # All that only programs need is imported on use, so that costing a kernel starts quickly.
 if TYPE_CHECKING:
@@ -60,7 +58,10 @@ class CostAnnotate(TargetPass):
 
     def run(self, op: ir.Operation) -> None:
         findings = Findings(SuppliedTrips(self.trips))
-        estimate = (self._estimate_kernel if _is_mosaic(op) else self._estimate_program)(op, findings)
+        kernel = kernel_of(op) if _is_mosaic(op) else None
+        estimate = (
+            self._estimate_program(op, findings) if kernel is None else self._estimate_kernel(op, kernel, findings)
+        )
         for key in sorted(findings.trips.unused):
             warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
         found = {"unknowns": tuple(findings.unknowns.values()), "notes": tuple(findings.notes)}
@@ -76,11 +77,10 @@ class CostAnnotate(TargetPass):
         from smalti_passes.cost.program import estimate_program
 
         machine = self._machine(self.tpu or self.target)
-        with _without_collection():
+        with collecting_later():
             return estimate_program(module, machine, findings, self.entry, self.only, self.annotate_ops, self.layouts)
 
-    def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
-        function = kernel_function(module)
+    def _estimate_kernel(self, module: ir.Operation, function: ir.Operation, findings: Findings) -> Estimate:
         if self.tpu is None:
             gpu = self._machine(self.target).name
             raise PassError(function, f"a Mosaic kernel needs a TPU target, and {gpu} is a GPU")
@@ -92,18 +92,6 @@ class CostAnnotate(TargetPass):
         findings.kernel(function.location, cost)
         details = {"name": cost.name, "target": cost.target, "kernels": (cost,), "lines": cost.lines}
         return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """A program's graph is many objects that all live to the end, and Python would scan them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _is_mosaic(module: ir.Operation) -> bool:

@@ -1,9 +1,8 @@
 """Takes out of a graph what XLA would not run: ops and loop-carried values that lead to no result or side effect."""
 
-from smalti_passes.cost.graph import BRANCHES, WHILE, Block, Node, Value
+from smalti_passes.cost.graph import BARRIER, BRANCHES, WHILE, Block, Node, Value
 
 _TRANSFERS = ("stablehlo.send", "stablehlo.recv", "stablehlo.infeed", "stablehlo.outfeed", "func.call")
-_BARRIER = "stablehlo.optimization_barrier"
 _PURE_DIALECTS = ("stablehlo.", "chlo.", "sdy.", "arith.")
 
 
@@ -48,7 +47,7 @@ def _always_needed(node: Node) -> list[Value]:
         return [*node.regions[0].results]
     if node.name in BRANCHES:
         return [*node.operands]
-    if node.name == _BARRIER:
+    if node.name == BARRIER:
         return []
     return [*node.operands, *(result for region in node.regions for result in region.results)]
 
@@ -56,7 +55,7 @@ def _always_needed(node: Node) -> list[Value]:
 def _needed_for(node: Node, index: int) -> list[Value]:
     if node.name == WHILE:
         return [node.operands[index], node.results[index], node.regions[1].results[index]]
-    if node.name == _BARRIER:
+    if node.name == BARRIER:
         return [node.operands[index]]
     return [region.results[index] for region in node.regions] if node.name in BRANCHES else []
 
@@ -66,7 +65,7 @@ def _sweep(block: Block, nodes: set[Node], values: set[Value]) -> None:
     for node in block.nodes:
         for region in node.regions:
             _sweep(region, nodes, values)
-        if node.steers or node.name == _BARRIER:
+        if node.steers or node.name == BARRIER:
             _keep_results(node, [result.index for result in node.results if result in values])
 
 

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Callable
 
 from smalti_passes.cost.counts import Counts, Kind
-from smalti_passes.cost.graph import Block, Node, Value
+from smalti_passes.cost.graph import BARRIER, Block, Node, Value
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,7 +96,7 @@ def _group(block: Block, counts: Callable[[Node], Counts]) -> list[Fusion]:
             paired = kind is Kind.ALIAS and len(node.operands) == len(node.results)
             for index, operand in enumerate(node.operands):
                 users[operand] |= users[node.results[index]] if paired else wanted
-            if node.name == "stablehlo.optimization_barrier":
+            if node.name == BARRIER:
                 for operand in node.operands:
                     users[operand].add(None)
             continue

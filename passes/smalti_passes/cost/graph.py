@@ -12,7 +12,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import smalti
-from smalti.cost.annotations import GIVEN_COST
+from smalti.cost.annotations import GIVEN_COST, argument_attributes
 from smalti.cost.rules import COST_RULES, Tensor, rule_name
 from smalti.framework import PassError, SourceLine, source_line
 from smalti.framework.locations import frames, is_users
@@ -21,6 +21,7 @@ from smalti_passes.cost.sharding import Axes, Mesh
 
 WHILE = "stablehlo.while"
 BRANCHES = ("stablehlo.case", "stablehlo.if")
+BARRIER = "stablehlo.optimization_barrier"
 # The two sides of a shard_map, whose body is inlined between them.
 TO_LOCAL, TO_GLOBAL = "smalti.to_local", "smalti.to_global"
 
@@ -281,9 +282,3 @@ def _append(nodes: list[Node], node: Node, results: Sequence[Value]) -> Node:
         result.node, result.index = node, index
     nodes.append(node)
     return node
-
-
-def argument_attributes(function: ir.Operation) -> list[dict[str, ir.Attribute]]:
-    if "arg_attrs" not in function.attributes:
-        return [{} for _ in function.regions[0].blocks[0].arguments]
-    return [{each[i].name: each[i].attr for i in range(len(each))} for each in function.attributes["arg_attrs"]]

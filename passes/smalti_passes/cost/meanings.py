@@ -14,7 +14,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
-from smalti_passes.cost.graph import TO_GLOBAL, TO_LOCAL, Block, Node, Value
+from smalti_passes.cost.graph import BARRIER, TO_GLOBAL, TO_LOCAL, Block, Node, Value
 from smalti_passes.cost.rules import CONSTANTS
 
 Array: TypeAlias = np.ndarray
@@ -139,7 +139,7 @@ COMPARISONS = {
     "GE": np.greater_equal,
 }
 IDENTITIES = (
-    "stablehlo.optimization_barrier",
+    BARRIER,
     "sdy.sharding_constraint",
     *(f"sdy.{op}" for op in ("reshard", "all_gather", "all_slice", "all_to_all", "collective_permute")),
     # Before these, the one array stands for the sum of the devices' parts.

@@ -9,14 +9,15 @@ from jaxlib.mlir import ir
 
 from smalti.compat.custom_call import kernel_calls
 from smalti.cost import Cost, Estimate, KernelCost, LineCost, Unknown, write_cost
-from smalti.cost.annotations import OP_COST, VALUE
+from smalti.cost.annotations import OP_COST, VALUE, argument_attributes
 from smalti.framework import PassError, walk
+from smalti.framework.kernels import functions_of
 from smalti_passes.cost import sharding
 from smalti_passes.cost.blocks import Blocks
 from smalti_passes.cost.counts import Kind
 from smalti_passes.cost.dead_code import remove_dead_code
 from smalti_passes.cost.findings import Findings
-from smalti_passes.cost.graph import Block, Graph, Node, Value, argument_attributes
+from smalti_passes.cost.graph import Block, Graph, Node, Value
 from smalti_passes.cost.kernels import Kernels
 from smalti_passes.cost.machines import Machine
 from smalti_passes.cost.meanings import NoValue, read_dense
@@ -36,8 +37,7 @@ _Term = tuple[Node, Cost, int]
 
 def entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
     """The function of that name, or else `main`, or else the first public one."""
-    ops = (op.operation for op in module.regions[0].blocks[0])
-    functions = {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and op.regions[0].blocks}
+    functions = functions_of(module)
     if name is None:
         public = [key for key, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
         name = "main" if "main" in functions else next(iter([*public, *functions]), None)

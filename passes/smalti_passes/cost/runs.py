@@ -67,7 +67,7 @@ class Runs:
             tally = last if which == "last" else tally
         reached = {key.node for key in tally if isinstance(key, Call)}
         for node in block.walk():
-            if node.name == "tpu_custom_call" and node not in reached and self._blocks.is_kernel(node):
+            if node not in reached and self._blocks.is_kernel(node):
                 cost = self._kernels.cost(node, lambda _: None)
                 tally[Call(node, id(cost), cost)] = 0
         return tally

@@ -14,6 +14,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti_passes.kernel_cost.findings import Findings
+from smalti_passes.kernel_cost.memory import Memory
 from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import MAX_POINTS, sample
 from smalti_passes.kernel_cost.scalars import Value, anywhere, meaning, where
@@ -26,46 +27,6 @@ _ELEMENTS_PER_FUEL = 100
 # How often each block runs and, for each DMA with dynamic sizes, the sum of their product.
 Tally = dict[Hashable, Value]
 Step = Callable[[Tally, Value], None]
-
-
-class Memory:
-    """A buffer of scalars, and which of them are known. `origin` is where the kernel's window on it begins."""
-
-    def __init__(self, shape: Sequence[int], contents: np.ndarray | None = None, origin: Sequence[Value] = ()) -> None:
-        self.known = np.full(shape, False) if contents is None else np.full(contents.shape, True)
-        self.values = np.zeros(shape, object) if contents is None else _widened(contents)
-        self.origin = list(origin) or [0] * len(shape)
-
-    def _index(self, indices: list[Value]) -> tuple[Value, ...]:
-        """Steps that skip an access are evaluated with those that make it, and may be out of bounds."""
-        shifted = (index + start for index, start in zip(indices, self.origin, strict=True))
-        return tuple(
-            index.clip(0, size - 1) if isinstance(index, np.ndarray) else min(max(index, 0), size - 1)
-            for index, size in zip(shifted, self.values.shape, strict=True)
-        )
-
-    def load(self, indices: list[Value] | None) -> Value:
-        if indices is None or not self.values.size:
-            return None
-        index = self._index(indices)
-        known = self.known[index]
-        if isinstance(known, np.ndarray):
-            values = self.values[index]
-            return (np.array(values.tolist()) if values.dtype == object else values) if known.all() else None
-        return self.values.item(index) if known else None
-
-    def store(self, indices: list[Value] | None, value: Value) -> None:
-        index = ... if indices is None else self._index(indices)
-        self.known[index] = known = indices is not None and value is not None
-        if known:
-            self.values[index] = value
-
-
-def _widened(contents: np.ndarray) -> np.ndarray:
-    """MLIR's integers have no sign, and we hold them as signed."""
-    if contents.dtype.kind == "u":
-        contents = contents.view(f"i{contents.itemsize}")
-    return contents.astype(np.int64 if contents.dtype.kind in "ib" else np.float64)
 
 
 @dataclasses.dataclass

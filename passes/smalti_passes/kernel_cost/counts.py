@@ -7,6 +7,7 @@ from typing import NamedTuple
 from jaxlib.mlir import ir
 
 from smalti_passes.kernel_cost.shapes import is_vector, shape_of
+from smalti_passes.products import FLOPS
 
 
 def _names(**dialects: str) -> frozenset[str]:
@@ -53,7 +54,6 @@ class Product(NamedTuple):
     k: int
     n: int
     transposed_lhs: bool = False
-    transposed_rhs: bool = False
 
 
 def is_elementwise(name: str) -> bool:
@@ -69,21 +69,20 @@ def product_of(op: ir.Operation) -> Product:
         return Product(1, math.prod(out) // features, math.prod(rhs) // features, features)
     if "dimension_numbers" in attributes:
         lists = re.findall(r"\[([\d, ]*)\]", str(attributes["dimension_numbers"]))
-        lhs_sum, rhs_sum, lhs_free, rhs_free = ([int(d) for d in re.findall(r"\d+", text)] for text in lists[:4])
+        lhs_sum, _, lhs_free, rhs_free = ([int(d) for d in re.findall(r"\d+", text)] for text in lists[:4])
     else:
         flipped = [name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs")]
         lhs_sum, lhs_free = [len(lhs) - 1 - flipped[0]], [len(lhs) - 2 + flipped[0]]
-        rhs_sum, rhs_free = [len(rhs) - 2 + flipped[1]], [len(rhs) - 1 - flipped[1]]
+        rhs_free = [len(rhs) - 1 - flipped[1]]
     m, k, n = (math.prod(shape[d] for d in dims) for shape, dims in ((lhs, lhs_free), (lhs, lhs_sum), (rhs, rhs_free)))
-    return Product(math.prod(out) // max(m * n, 1), m, k, n, len(lhs) - 1 not in lhs_sum, len(rhs) - 1 in rhs_sum)
+    return Product(math.prod(out) // max(m * n, 1), m, k, n, len(lhs) - 1 not in lhs_sum)
 
 
 def counts_of(op: ir.Operation) -> Counts:
     """Scalar ops compute addresses and conditions, and count as no flops."""
     name = op.name
     if name in PRODUCTS:
-        lowered = "smalti.matmul_flops" in op.attributes
-        flops = op.attributes["smalti.matmul_flops"].value if lowered else 2 * math.prod(product_of(op)[:4])
+        flops = op.attributes[FLOPS].value if FLOPS in op.attributes else 2 * math.prod(product_of(op)[:4])
         return Counts(flops, flops)
     if name in STREAMS:
         flops = 2 * math.prod(rows := shape_of(op.operands[0])) * rows[-1]

@@ -9,9 +9,10 @@ from jaxlib.mlir import ir
 
 from smalti.framework import walk
 from smalti.targets import Target
-from smalti_passes.kernel_cost.control import Evaluator, Memory, Tally
+from smalti_passes.kernel_cost.control import Evaluator, Tally
 from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.kernel import Kernel, Window
+from smalti_passes.kernel_cost.memory import Memory
 from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import sample_grid
 from smalti_passes.kernel_cost.scalars import Value

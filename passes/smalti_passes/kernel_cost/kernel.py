@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError, check_kernel, walk
+from smalti.framework.kernels import functions_of, kernel_of
 from smalti_passes.kernel_cost.shapes import buffer_of
 
 # For each op that writes to memory, which operand it writes to.
@@ -65,15 +66,6 @@ class Kernel:
         return [axis for axis, bound in enumerate(self.bounds) if bound is None]
 
 
-def kernel_function(module: ir.Operation) -> ir.Operation:
-    functions = _functions(module).values()
-    marks = "tpu.core_type", "dimension_semantics", "iteration_bounds", "window_params"
-    marked = [function for function in functions if any(mark in function.attributes for mark in marks)]
-    if not functions:
-        raise PassError(module, "the module has no function to cost")
-    return (marked or list(functions))[0]
-
-
 def dma_ends(dma: ir.Operation) -> tuple[ir.Value, ir.Value]:
     """The source and the target of a `tpu.enqueue_dma`."""
     return dma.opview.source, dma.opview.target
@@ -83,7 +75,8 @@ def read_kernel(
     module: ir.Operation, operand_types: Sequence[ir.Type] | None, result_types: Sequence[ir.Type] | None
 ) -> Kernel:
     """Without the call's types, a window counts as an output if the kernel writes to it."""
-    function = kernel_function(module)
+    if (function := kernel_of(module)) is None:
+        raise PassError(module, "the module has no function to cost")
     check_kernel(function)
     attributes, arguments = function.attributes, list(function.regions[0].blocks[0].arguments)
     sizes = attributes["iteration_bounds"] if "iteration_bounds" in attributes else ()  # noqa: SIM401
@@ -98,7 +91,7 @@ def read_kernel(
 
     skipped = bounds.count(None) + prefetch
     written = _written_buffers(function) if operand_types is None else set()
-    functions, windows = _functions(module), list[Window]()
+    functions, windows = functions_of(module), list[Window]()
     for index, (argument, entry) in enumerate(zip(arguments[first:last], params, strict=True)):
         is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)
         position = sum(window.is_output for window in windows) if is_output else skipped + index
@@ -117,11 +110,6 @@ def read_kernel(
             windows.append(window)
     prefetched = tuple(arguments[len(bounds) : first])
     return Kernel(function, bounds, parallel, prefetched, tuple(windows), tuple(arguments[last:]))
-
-
-def _functions(module: ir.Operation) -> dict[str, ir.Operation]:
-    ops = (op.operation for op in module.regions[0].blocks[0])
-    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
 
 
 def _written_buffers(function: ir.Operation) -> set[ir.Value]:

@@ -12,10 +12,10 @@ from typing import NamedTuple
 from jaxlib.mlir import ir
 
 from smalti.framework import CompileError, PassError, Pipeline, walk
+from smalti.framework.kernels import functions_of
 from smalti.framework.locations import frames
 from smalti.targets import TARGETS, Target
 from smalti_passes.kernel_cost.findings import Findings
-from smalti_passes.kernel_cost.kernel import kernel_function
 from smalti_passes.kernel_cost.matrix import MATRIX_OPS, matrix_work
 from smalti_passes.kernel_cost.nodes import Body
 
@@ -74,7 +74,7 @@ def _pipeline(chip: Target, has_layouts: bool) -> Pipeline:
 def _work_of_copy(originals: list[ir.Operation], copy: ir.Operation, pipeline: Pipeline, chip: Target) -> Chosen:
     from smalti_passes.vector_layout import work_by_op  # The lowering takes as long to import as the cost model.
 
-    function = kernel_function(copy)
+    function = functions_of(copy)[originals[0].attributes["sym_name"].value]
     for number, op in enumerate(walk(function)):
         op.location = ir.Location.file(_NUMBERED, number, 0, copy.context)
     pipeline.run(copy, verify_each=False)

@@ -38,7 +38,7 @@ def matrix_work(op: ir.Operation, chip: Target) -> dict[str, int]:
         return {"weights": vregs_of(op.operands[0], chip)}
     if op.name in STREAMS:
         return {"matrix": math.ceil(shape_of(op.operands[0])[0] / chip.sublanes / _speedup(op.operands[0].type, chip))}
-    batch, m, k, n, transposed_lhs, _ = product_of(op)
+    batch, m, k, n, transposed_lhs = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)
     precise = "precision" in op.attributes and "fp32" in str(op.attributes["precision"]) and bitwidth(lhs) == 32

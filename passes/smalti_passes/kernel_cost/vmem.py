@@ -52,10 +52,10 @@ def _scoped(blocks: list[list[Node]], block: int, chip: Target) -> list[ir.Value
 def warn_about_vmem(culprit: ir.Operation, cost: KernelCost) -> None:
     """Warns if the kernel is predicted to pass its limit, or to come closer than the prediction's error."""
     if cost.vmem_bytes > WARNING_SHARE * cost.vmem_limit_bytes:
-        warning(culprit, describe_vmem(cost))
+        warning(culprit, _describe(cost))
 
 
-def describe_vmem(cost: KernelCost) -> str:
+def _describe(cost: KernelCost) -> str:
     largest = sorted(cost.vmem, key=lambda buffer: -buffer.bytes)[:3]
     parts = ", ".join(f"{buffer.name} ({_mib(buffer.bytes)})" for buffer in largest)
     return (

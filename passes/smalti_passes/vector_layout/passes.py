@@ -1,13 +1,11 @@
 """The three passes."""
 
-import contextlib
-import gc
 from collections import Counter
-from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, TargetPass, warning
+from smalti.framework.garbage import collecting_later
 from smalti.layout import VectorLayout
 from smalti.targets import Target
 from smalti_passes.vector_layout.annotations import IN, LOWERED, OUT, RELAYOUT, read_layouts, spelled, write_layouts
@@ -20,18 +18,6 @@ from smalti_passes.vector_layout.solver import Solver
 
 def awaits_lowering(function: ir.Operation) -> bool:
     return len(function.regions[0].blocks) > 0 and LOWERED not in function.attributes
-
-
-@contextlib.contextmanager
-def _collecting_later() -> Iterator[None]:
-    """The passes make many objects and drop none until they end, so collections meanwhile only cost time."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class _BudgetedPass(TargetPass):
@@ -51,7 +37,7 @@ class InferVectorLayout(_BudgetedPass):
 
     greedy: bool = False
 
-    @_collecting_later()
+    @collecting_later()
     def run(self, op: ir.Operation) -> None:
         if awaits_lowering(op):
             graph = Graph(op)
@@ -65,7 +51,7 @@ class InsertRelayouts(TargetPass):
     name = "insert-relayouts"
     anchor = "func.func"
 
-    @_collecting_later()
+    @collecting_later()
     def run(self, op: ir.Operation) -> None:
         if not awaits_lowering(op):
             return
@@ -91,7 +77,7 @@ class ApplyVectorLayout(_BudgetedPass):
     name = "apply-vector-layout"
     anchor = "func.func"
 
-    @_collecting_later()
+    @collecting_later()
     def run(self, op: ir.Operation) -> None:
         if not awaits_lowering(op):
             return
@@ -109,7 +95,7 @@ class ApplyVectorLayout(_BudgetedPass):
         op.attributes[LOWERED] = ir.UnitAttr.get()
 
 
-@_collecting_later()
+@collecting_later()
 def work_by_op(
     function: ir.Operation, chip: Target, op_budget: int = DEFAULT_BUDGET
 ) -> dict[ir.Operation, Counter[str]]:

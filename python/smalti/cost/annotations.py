@@ -84,6 +84,12 @@ def read_estimate(module: ir.Module | ir.Operation | ir.OpView) -> Estimate:
     return _read_versioned(module.operation, ESTIMATE, Estimate)
 
 
+def argument_attributes(function: ir.Operation) -> list[dict[str, ir.Attribute]]:
+    if "arg_attrs" not in function.attributes:
+        return [{} for _ in function.regions[0].blocks[0].arguments]
+    return [{each[i].name: each[i].attr for i in range(len(each))} for each in function.attributes["arg_attrs"]]
+
+
 def _write_versioned(op: ir.Operation | ir.OpView, name: str, record: object) -> None:
     with op.context:
         op.attributes[name] = ir.DictAttr.get(_entries(record) | {"version": _encode(VERSION)})

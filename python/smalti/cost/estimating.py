@@ -17,7 +17,7 @@ from smalti.compat.arguments import module_arguments
 from smalti.compat.callbacks import without_runtime
 from smalti.compat.custom_call import copy_module
 from smalti.compat.whole_primitives import lower_whole
-from smalti.cost.annotations import VALUE, read_estimate, write_given_cost
+from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
 from smalti.framework import Pipeline, parse_module, walk
@@ -158,8 +158,7 @@ def _untraced(leaf: Any) -> Any:
 def _attach_values(function: Any, leaves: list[Any]) -> None:
     arguments = list(function.regions[0].blocks[0].arguments)
     with function.context, ir.Location.unknown():
-        stored = function.attributes.get("arg_attrs") or [ir.DictAttr.get({})] * len(arguments)
-        entries = [{each[i].name: each[i].attr for i in range(len(each))} for each in stored]
+        entries = argument_attributes(function)
         for leaf, argument, entry in zip(leaves[::-1], arguments[::-1], entries[::-1], strict=False):
             if (value := _small_value(leaf, argument.type)) is not None:
                 entry[VALUE] = value

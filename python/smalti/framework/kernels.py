@@ -1,4 +1,4 @@
-"""What MLIR's verifier leaves unchecked in the attributes of a Mosaic kernel's function."""
+"""A Mosaic kernel's function: which one of a module it is, and what MLIR's verifier leaves unchecked in it."""
 
 from jaxlib.mlir import ir
 
@@ -11,6 +11,30 @@ _KINDS = {
     "scratch_operands": (ir.IntegerAttr, "an integer"),
     "window_params": (ir.ArrayAttr, "a list of dictionaries"),
 }
+
+
+def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
+    """Those that have a body, by name."""
+    ops = (op.operation for op in module.regions[0].blocks[0])
+    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
+
+
+def kernels_of(module: ir.Operation) -> list[ir.Operation]:
+    """The functions that have a kernel's attributes, or else those that take a memref."""
+    functions = functions_of(module).values()
+    marked = [op for op in functions if any(mark in op.attributes for mark in _KINDS)]
+    return marked or [op for op in functions if "memref" in str(op.attributes["function_type"])]
+
+
+def kernel_of(module: ir.Operation) -> ir.Operation | None:
+    """The function that is most like a kernel, for a module that should hold one. The back end goes by the core."""
+    kernels = kernels_of(module)
+
+    def unlikeness(op: ir.Operation) -> tuple[bool, ...]:
+        has_results = bool(ir.FunctionType(op.attributes["function_type"].value).results)
+        return "tpu.core_type" not in op.attributes, op not in kernels, has_results
+
+    return min(functions_of(module).values(), key=unlikeness, default=None)
 
 
 def check_kernel(function: ir.Operation) -> None:
