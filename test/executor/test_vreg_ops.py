@@ -11,7 +11,8 @@ from smalti.executor import KernelError, Unsupported
 from smalti.executor.arrays import NUMPY
 from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster
-from smalti.executor.kernel import Kernel, Outline, Signature
+from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.outline import Outline
 from smalti.executor.program import Type
 from smalti.executor.tiling import Tiling
 from smalti.framework import new_context, parse_module

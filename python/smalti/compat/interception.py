@@ -79,10 +79,6 @@ class KernelCall:
         """Pairs of an operand's index and a result's."""
         return tuple(self.params["input_output_aliases"])
 
-    @property
-    def has_side_effects(self) -> bool:
-        return self.params["has_side_effects"] != tpu_custom_call.TpuSideEffectType.PURE
-
     def lower_with(self, fn: Callable[..., Sequence[Any]]) -> Sequence[ir.Value]:
         """Emits a JAX function of the operands in the kernel's place."""
         return mlir.lower_fun(fn, multiple_results=True)(self.ctx, *self.operands)

@@ -70,9 +70,8 @@ def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[
         found = _unless(numbers[-1], [jnp.take(stack, me, 0) for stack in found], has_side_effect=True)
     else:
         numbers, *found = call_host(on_host, [status, *stacks], me, *operands, has_side_effect=has_effect)
-    if (
-        checks
-    ):  # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
+    if checks:
+        # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
         found = [_unless(numbers[k], [x], has_side_effect=False)[0] for k, x in enumerate(found)]
     pairs = zip(found, signature.results, as_bits, strict=True)
     return [JAX.from_bits(x, type.dtype) if raw else x for x, type, raw in pairs]

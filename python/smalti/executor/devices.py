@@ -63,10 +63,12 @@ class Cluster:
         machines = list(self.machines.values())
         self._turns = {machine: threading.Semaphore(0) for machine in machines}
         self._waits = dict.fromkeys(machines[1:], (None, lambda: True))
-        threads = [threading.Thread(target=self._follow, args=[machine], daemon=True) for machine in machines[1:]]
+        threads = [
+            threading.Thread(target=self._run_core, args=[machine, True], daemon=True) for machine in machines[1:]
+        ]
         for thread in threads:
             thread.start()
-        self._lead(machines[0])
+        self._run_core(machines[0])
         for thread in threads:
             thread.join()
         if self._failure:
@@ -96,10 +98,7 @@ class Cluster:
             if op and other is not machine
         ]
 
-    def _follow(self, machine: EagerMachine) -> None:
-        self._lead(machine, waiting=True)
-
-    def _lead(self, machine: EagerMachine, waiting: bool = False) -> None:
+    def _run_core(self, machine: EagerMachine, waiting: bool = False) -> None:
         try:
             if waiting:
                 self._take_turn(machine)

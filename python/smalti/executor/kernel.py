@@ -12,9 +12,9 @@ from smalti.executor.arrays import NUMPY
 from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
 from smalti.executor.meanings import EFFECTS, MEANINGS, control, memory
-from smalti.executor.program import DYNAMIC, Block, Decoder, Op, Type
+from smalti.executor.outline import Outline
+from smalti.executor.program import DYNAMIC, Block, Op, Type
 from smalti.executor.refs import Buffer
-from smalti.framework import CompileError, PassError, check_kernel
 
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
@@ -55,63 +55,6 @@ class Window:
         if self.padding:
             return [at - low for at, low in zip(index, self.padding[0], strict=True)]
         return [at * size for at, size in zip(index, self.shape, strict=True)]
-
-
-def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
-    ops = (op.operation for op in module.regions[0].blocks[0].operations)
-    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
-
-
-def entries_of(module: ir.Operation) -> list[ir.Operation]:
-    """The functions that have a kernel's attributes, or else those that take a memref."""
-    functions = functions_of(module).values()
-    marks = ("dimension_semantics", "iteration_bounds", "scratch_operands", "window_params")
-    marked = [op for op in functions if any(mark in op.attributes for mark in marks)]
-    return marked or [op for op in functions if "memref" in str(op.attributes["function_type"])]
-
-
-def _only_entry(module: ir.Operation) -> ir.Operation:
-    entries = entries_of(module)
-    entries = [op for op in entries if op.attributes["sym_name"].value == "main"] or entries
-    if len(entries) != 1:
-        raise Unsupported(module.location, f"the module has {len(entries)} kernels, and only one can be executed")
-    return entries[0]
-
-
-class Outline:
-    """A kernel's function, decoded, and what its attributes say about its arguments."""
-
-    def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
-        entry, self._functions = entry or _only_entry(module), functions_of(module)
-        try:
-            check_kernel(entry)
-        except PassError as error:
-            raise CompileError([error.diagnostic]) from None
-        self.decoder = Decoder(self._functions)
-        self.function = function = self.decoder.op(entry)
-        self.body = function.blocks[0]
-        self.grid = tuple(max(bound, DYNAMIC) for bound in function.get("iteration_bounds", ()))
-        self.refs = self.body.arguments[len(self.grid) :]
-        self.types = [self.decoder.types[ref] for ref in self.refs]
-        if any(type.space is None for type in self.types):
-            raise Unsupported(function.location, "a kernel's arguments must be its indices in the grid, then memrefs")
-        self.prefetched, self.operand_count = function.get("scalar_prefetch", 0), len(self.refs)
-        self.operand_count -= function.get("scratch_operands", 0)
-        given = function.get("window_params") or [{}] * (self.operand_count - self.prefetched)
-        self.window_params: list[dict[str, Any]] = [*[{}] * self.prefetched, *given]
-
-    def index_map(self, number: int) -> Op | None:
-        """The function, unless the block's index is always zero."""
-        given = self.window_params[number].get("transform_indices")
-        if isinstance(given, str):
-            function = self.decoder.op(self._functions[given])
-            block, arguments = function.blocks[0], len(self.grid) + self.prefetched
-            if len(block.arguments) != arguments or len(block.yields) != len(self.types[number].shape):
-                raise Unsupported(function.location, f"@{given} does not map the grid to the indices of a block")
-            return function
-        if given is not None and any(str(result) != "0" for result in given.results):
-            raise Unsupported(self.function.location, f"the executor cannot use the affine index map {given}")
-        return None
 
 
 class Kernel:

@@ -10,7 +10,8 @@ from jaxlib.mlir import ir
 from smalti.executor.arrays import Array
 from smalti.executor.devices import Cluster
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import Kernel, Outline, Signature
+from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.outline import Outline
 from smalti.executor.program import DYNAMIC, Type
 from smalti.framework import CompileError
 

@@ -15,10 +15,12 @@ from smalti.executor.arrays import NUMPY, Array
 from smalti.executor.checked.machine import CheckedMachine, Undefined
 from smalti.executor.devices import Cluster
 from smalti.executor.errors import KernelError, Unsupported
-from smalti.executor.kernel import Kernel, Outline, Signature, entries_of
+from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.outline import Outline
 from smalti.executor.program import Type, is_float
 from smalti.executor.signatures import guess_signature
 from smalti.framework import CompileError, Diagnostic, Instrumentation, PassError, Step, warning
+from smalti.framework.kernels import kernels_of
 
 _MOST_ELEMENTS = 1 << 28
 _F32_TOLERANCE = 1e-4
@@ -117,7 +119,7 @@ def _kernels(module: ir.Operation) -> Iterator[tuple[ir.Operation, ir.Operation]
                 raise PassError(call, f"the kernel cannot be read: {error}") from None
             yield from _kernels(inner.operation)
         return
-    yield from ((module, entry) for entry in entries_of(module))
+    yield from ((module, entry) for entry in kernels_of(module))
     for op in module.regions[0].blocks[0].operations:
         if op.operation.name == "builtin.module":
             yield from _kernels(op.operation)

@@ -24,7 +24,8 @@ from smalti.executor.compiled import run_compiled
 from smalti.executor.devices import Cluster
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported, arrived
-from smalti.executor.kernel import Kernel, Outline, Signature
+from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.outline import Outline
 from smalti.executor.program import Type
 from smalti.framework import Pass, Pipeline
 from smalti.targets import DEFAULT_TARGET, Target, get_target

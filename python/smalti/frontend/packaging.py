@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 from smalti.compat.custom_call import copy_module
 from smalti.compat.interception import package
 from smalti.framework import Pipeline, new_context, parse_module, walk
+from smalti.framework.kernels import kernel_of
 
 __all__ = ["as_tpu_kernel"]
 
@@ -45,7 +46,9 @@ def as_tpu_kernel(
         Pipeline.parse("hlo-to-mosaic").run(module)
     leaves, structure = jax.tree.flatten(out_type)
     aliases = tuple(dict(input_output_aliases).items())
-    function = _kernel_function(module)
+    found = kernel_of(module.operation)
+    if found is None or (function := found.opview).type.results:
+        raise ValueError("the module has no kernel, which is a func.func without results")
     if "tpu.core_type" not in function.attributes:  # The back end finds the kernel by it.
         function.attributes["tpu.core_type"] = ir.Attribute.parse("#tpu.core_type<tc>", module.context)
     (inputs, outputs), has_windows = _buffers(function, len(leaves)), "window_params" in function.attributes
@@ -80,14 +83,6 @@ def as_tpu_kernel(
         return structure.unflatten(call(*operands))
 
     return jax.jit(kernel)
-
-
-def _kernel_function(module: ir.Module) -> ir.OpView:
-    functions = [op for op in module.body.operations if op.operation.name == "func.func"]
-    kernels = [op for op in functions if not ir.FunctionType(op.attributes["function_type"].value).results]
-    if not kernels:
-        raise ValueError("the module has no kernel, which is a func.func without results")
-    return next((op for op in kernels if "tpu.core_type" in op.attributes), kernels[0])
 
 
 def _buffers(function: ir.OpView, result_count: int) -> tuple[list[ir.MemRefType | None], list[ir.MemRefType]]:

@@ -45,9 +45,6 @@ class JaxArrays(Arrays):
         _check_fit(x, value.shape)
         return lax.dynamic_update_slice(x, value, _indices(starts), allow_negative_indices=False)
 
-    def pad_with(self, x: Array, filling: Array, starts: Sequence[int] | None = None) -> Array:
-        return self.put_window(filling, starts or [0] * x.ndim, x)
-
     def put_at(self, x: Array, index: Any, value: Array) -> Array:
         return jnp.asarray(x).at[index].set(value, mode="clip")
 
