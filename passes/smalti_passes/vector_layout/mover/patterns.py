@@ -67,7 +67,7 @@ def rectangle(true: np.ndarray, false: np.ndarray) -> Recipe | None:
 @functools.lru_cache(1 << 11)
 def _rectangle(true_bytes: bytes, false_bytes: bytes, shape: tuple[int, int]) -> Recipe | None:
     true, false = (np.frombuffer(area, bool).reshape(shape) for area in (true_bytes, false_bytes))
-    rows, columns = true.any(1).nonzero()[0], true.any(0).nonzero()[0]
+    rows, columns = np.flatnonzero(true.any(1)), np.flatnonzero(true.any(0))
     top, bottom, left, right = int(rows[0]), int(rows[-1]) + 1, int(columns[0]), int(columns[-1]) + 1
     if false[top:bottom, left:right].any():
         return None
