@@ -94,9 +94,9 @@ def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
 
 def _bits(kind: ir.MemRefType) -> int:
     element = kind.element_type
-    return (
-        element.width if isinstance(element, ir.IntegerType | ir.FloatType) else 1 + 31 * ("semaphore" in str(element))
-    )
+    if isinstance(element, ir.IntegerType | ir.FloatType):
+        return element.width
+    return 32 if "semaphore" in str(element) else 1
 
 
 def _tiled(kind: ir.MemRefType, tiling: Tiling | None, space: ir.Attribute) -> ir.Type:

@@ -44,7 +44,7 @@ def test_each_stage_prints_parses_and_carries_on(name):
     assert text == str(module)
 
 
-def test_lowering_twice_changes_nothing_but_the_order_of_constants():
+def test_a_lowered_kernel_is_not_lowered_again():
     x = jnp.ones((20, 200), jnp.bfloat16)
     module = module_of(call(lambda x: x.T + 1, x), x, pipeline="mosaic-pipeline")
     loads = count(module, "tpu.load")

@@ -30,10 +30,6 @@ class Lowering(Setting):
         self._tensors: dict[tuple[View, VectorLayout], tuple[Scope, Tensor]] = {}
         self._movers: dict[Value, Op] = {}
 
-    def run(self) -> Vregs:
-        self.lower_ops(self.graph.body.ops)
-        return self.vregs
-
     def lower_ops(self, ops: Iterable[Op]) -> None:
         for op in ops:
             if not op.has_vectors:

@@ -110,5 +110,5 @@ def _lowered(function: ir.Operation, chip: Target, budget: int) -> Lowering:
         if [value.layout for value in op.operands] != op.in_layouts:
             raise MissingPass(op.ir, "insert-relayouts")
     lowering = Lowering(graph, chip, budget)
-    lowering.run()
+    lowering.lower_ops(graph.body.ops)
     return lowering

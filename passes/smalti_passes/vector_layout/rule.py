@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from smalti_passes.vector_layout.refs import Ref
 
 
+Layouts = Sequence[VectorLayout]
+
 _LONGEST_CHAIN = 24
 
 
@@ -67,9 +69,7 @@ class Rule:
         """The rule for this instance of the op, where some forms of it need another."""
         return cls()
 
-    def options(
-        self, op: Op, setting: Setting, offered: Sequence[VectorLayout], wanted: Sequence[VectorLayout]
-    ) -> Iterable[Option]:
+    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         """The op's legal layouts, among them those that its operands have `offered` or its users have `wanted`.
 
         Operands can be brought into any layout that is not replicated, and at least one option must ask for no other.

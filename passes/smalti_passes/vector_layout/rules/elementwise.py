@@ -1,16 +1,15 @@
 """Ops that treat each element alone, and so work in any layout."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from smalti.framework import MissingPass
-from smalti.layout import VectorLayout
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.bounds import FOLLOWED
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Option, Rule, Setting, vreg_count, with_bitwidth
 
 _ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
     andi ori xori shli shrsi shrui cmpf cmpi select"""
@@ -23,7 +22,6 @@ ELEMENTWISE = tuple(
     for name in names.split()
 )
 _BITWISE = "arith.andi", "arith.ori", "arith.xori"
-Layouts = Sequence[VectorLayout]
 
 
 @LAYOUT_RULES.register(*ELEMENTWISE)

@@ -16,10 +16,17 @@ from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shi
 from smalti_passes.vector_layout.mover.stores import moved_by_storing, plan_stores, store
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.refs import Slide
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.rule import (
+    LAYOUT_RULES,
+    Layouts,
+    Option,
+    Rule,
+    Setting,
+    vectors,
+    vreg_count,
+    with_bitwidth,
+)
 from smalti_passes.vector_layout.vregs import Vregs
-
-Layouts = Sequence[VectorLayout]
 
 
 class Piece(NamedTuple):

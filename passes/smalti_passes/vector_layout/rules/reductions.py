@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,9 @@ from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vreg_count, with_bitwidth
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Option, Rule, Setting, vreg_count, with_bitwidth
 from smalti_passes.vector_layout.rules.movement import scalar_of
 from smalti_passes.vector_layout.vregs import Vregs
-
-Layouts = Sequence[VectorLayout]
 
 # For each element type and kind: the op, its identity, and its name in `tpu.all_reduce` if it has one.
 COMBINERS: dict[tuple[str, str], tuple[str, Any, str | None]] = {

@@ -14,9 +14,7 @@ from smalti_passes.vector_layout.mover import Placed, Tensor, View, patterns
 from smalti_passes.vector_layout.mover.moves import Terms, along
 from smalti_passes.vector_layout.mover.schedule import lay_out
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule, Setting, vreg_count
-
-Layouts = Sequence[VectorLayout]
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Movement, Option, Rule, Setting, vreg_count
 
 
 class Splat(Rule):
