@@ -21,7 +21,7 @@ def time_smalti(chip: str, *files: str) -> dict[str, object]:
     Imports are not timed, here or for the C++ passes: an empty kernel loads the passes, and the dialects' bindings,
     which MLIR would load on first use, are loaded as they are under JAX.
     """
-    from jaxlib.mlir.dialects import arith, func, math, memref, scf, vector  # noqa: F401
+    from jaxlib.mlir.dialects import arith, builtin, func, math, memref, scf, vector  # noqa: F401
 
     from smalti.framework import CompileError, Pipeline, parse_module
 

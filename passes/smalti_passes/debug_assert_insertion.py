@@ -6,6 +6,7 @@ from typing import Literal, TypeAlias
 from jaxlib.mlir import ir
 
 from smalti.framework import Pass, PassError, source_line, walk, warning
+from smalti.layout import LOWERED
 
 Scalar: TypeAlias = int | ir.Value
 
@@ -25,7 +26,7 @@ class DebugAssertInsertion(Pass):
     checks: tuple[Literal["bounds", "multiples"], ...] = ("bounds",)
 
     def run(self, op: ir.Operation) -> None:
-        if "smalti.lowered" in op.attributes:
+        if LOWERED in op.attributes:
             raise PassError(op, "the kernel is lowered already: run debug-assert-insertion before apply-vector-layout")
         for inner in walk(op):
             # Pallas puts a load in front of every store, which nothing uses.

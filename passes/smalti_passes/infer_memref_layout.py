@@ -7,15 +7,15 @@ from jaxlib.mlir import ir
 from smalti.compat.op_forms import reinterpret_cast_segments
 from smalti.framework import PassError, TargetPass, check_kernel, walk
 from smalti.layout import Tiling, kept_axes
+from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
 
 _ALLOCATIONS = {"memref.alloca", "memref.alloc"} | {
     f"tpu.{name}" for name in ("sem_alloc", "sem_barrier", "internal_scratch", "alloca_union", "reinterpret_cast")
 }
-_SAME_TILING = {"tpu.memref_slice", "tpu.memref_pad", "tpu.annotate", "memref.cast", "memref.memory_space_cast"}
-_VIEWS = _SAME_TILING | {"tpu.memref_squeeze", "tpu.memref_reshape", "tpu.memref_bitcast"}
+_SAME_TILING = {"tpu.memref_slice", *SAME_ELEMENTS}
+_VIEWS = {*SAME_ELEMENTS, *REARRANGING_VIEWS}
 _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
-_ERASE = "tpu.erase_memref_layout"
 _MARKS = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"
 
@@ -177,4 +177,4 @@ def _verifies(op: ir.Operation) -> bool:
 def _erase_layout(user: ir.Operation, position: int) -> None:
     memref = user.operands[position]
     plain, point = _tiled(memref.type, None, memref.type.memory_space), ir.InsertionPoint(user)
-    user.operands[position] = ir.Operation.create(_ERASE, [plain], [memref], loc=user.location, ip=point).result
+    user.operands[position] = ir.Operation.create(ERASE_LAYOUT, [plain], [memref], loc=user.location, ip=point).result

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
@@ -87,4 +86,5 @@ def spelled(batches: int, transposes_lhs: bool, transposes_rhs: bool) -> str:
 
 @functools.lru_cache(256)
 def _lists(text: str) -> list[Axes]:
-    return [tuple(map(int, re.findall(r"-?\d+", entries))) for entries in re.findall(r"\[([^\]]*)\]", text)]
+    lists = (part.partition("]")[0] for part in text.split("[")[1:])
+    return [tuple(map(int, entries.replace(",", " ").split())) for entries in lists]

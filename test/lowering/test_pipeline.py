@@ -5,12 +5,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.experimental import pallas as pl
+from jaxlib.mlir import ir
 
 import smalti
-from smalti.framework import Pipeline, parse_module, walk
+from smalti.framework import Instrumentation, Pass, Pipeline, parse_module, walk
 from smalti.targets import get_target
-from smalti_passes.vector_layout import work_by_op
-from workloads import executor, kernels
+from smalti_passes.vector_layout import InsertRelayouts, work_by_op
+from workloads import executor, generator, kernels
 
 
 def call(op, *args):
@@ -42,6 +43,59 @@ def test_each_stage_prints_parses_and_carries_on(name):
         text = str(again)
     pipeline.run(module)
     assert text == str(module)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_graph_handed_on_gives_what_a_graph_read_again_does(seed):
+    case = generator.case_of(generator.generate(seed).source)
+    handed, read = (module_of(case.fn, *case.args) for _ in range(2))
+    pipeline = Pipeline.parse("mosaic-pipeline")
+    pipeline.run(handed)
+    pipeline.run(read, [Instrumentation()])
+    assert str(handed) == str(read)
+
+
+def swap_tanh_for_exp(function):
+    for op in walk(function):
+        if op.name == "math.tanh":
+            attributes = {name: op.attributes[name] for name in op.attributes}
+            new = ir.Operation.create(
+                "math.exp", op.results.types, list(op.operands), attributes, ip=ir.InsertionPoint(op)
+            )
+            op.result.replace_all_uses_with(new.result)
+            op.erase()
+
+
+class Swap(Pass):
+    anchor = "func.func"
+
+    def run(self, op):
+        swap_tanh_for_exp(op)
+
+
+class InsertAndSwap(InsertRelayouts):
+    def run(self, op):
+        super().run(op)
+        swap_tanh_for_exp(op)
+
+
+class SwapWhileWatching(Instrumentation):
+    def after_pass(self, step, module):
+        if step.name == "insert-relayouts":
+            swap_tanh_for_exp(module)
+
+
+@pytest.mark.parametrize("culprit", ["pass", "subclass", "instrumentation"])
+def test_a_change_between_the_layout_passes_is_seen(culprit, monkeypatch):
+    monkeypatch.setattr(Swap, "name", "swap", raising=False)
+    x = jnp.ones((16, 256))
+    module, pipeline = module_of(call(jnp.tanh, x), x), Pipeline.parse("mosaic-pipeline")
+    if culprit == "pass":
+        pipeline = pipeline.insert_after("insert-relayouts", Swap())
+    elif culprit == "subclass":
+        pipeline = pipeline.replace("insert-relayouts", InsertAndSwap())
+    pipeline.run(module, [SwapWhileWatching()] * (culprit == "instrumentation"))
+    assert (count(module, "math.exp"), count(module, "math.tanh")) == (4, 0)
 
 
 def test_a_lowered_kernel_is_not_lowered_again():

@@ -3,6 +3,7 @@
 from jaxlib.mlir import ir
 
 from smalti.framework import TargetPass, walk
+from smalti.layout import LOWERED
 from smalti_passes.canonicalize_mosaic import arithmetic, casts, matmuls, structure  # noqa: F401
 from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder
 
@@ -16,7 +17,7 @@ class CanonicalizeMosaic(TargetPass):
     anchor = "func.func"
 
     def run(self, op: ir.Operation) -> None:
-        if "smalti.lowered" not in op.attributes:
+        if LOWERED not in op.attributes:
             builder = Builder(self.chip)
             for inner in walk(op):
                 builder.legalized(inner)

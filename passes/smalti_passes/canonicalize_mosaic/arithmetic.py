@@ -7,16 +7,9 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, is_vector, predicate, shape, width
+from smalti_passes.op_groups import ELEMENTWISE
 
 _SIGN = 1 << 31
-_NAMES = {
-    "arith": """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
-        andi ori xori shli shrsi shrui cmpi""",
-    "math": """absf absi atan2 ceil cos ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt
-        tan tanh trunc""",
-    "tpu": "reciprocal weird logistic",
-}
-ELEMENTWISE = tuple(f"{dialect}.{name}" for dialect, names in _NAMES.items() for name in names.split())
 
 # For an op on packed vregs: the first generation that has it.
 _PACKED = {

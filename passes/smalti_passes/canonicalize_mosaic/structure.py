@@ -1,12 +1,12 @@
 """Constants, broadcasts, reductions, gathers and stores, of the types and kinds that their layout rules lack."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from jaxlib.mlir import ir, passmanager
 
 from smalti.framework import PassError
+from smalti.framework.attributes import case_of
 from smalti_passes.canonicalize_mosaic.building import (
     REWRITES,
     Builder,
@@ -95,7 +95,7 @@ def _accumulate(b: Builder, op: ir.Operation) -> Sequence[ir.Value] | None:
 
 
 def _kind(op: ir.Operation) -> str:
-    return re.sub(r".*<|>", "", str(op.attributes["kind"]))
+    return case_of(op.attributes["kind"])
 
 
 def _reduced(b: Builder, kind: str, source: ir.Value, axes: Sequence[int], start: ir.Value | None = None) -> ir.Value:

@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, PassError, Pipeline, walk
 from smalti.framework.kernels import functions_of
 from smalti.framework.locations import frames
+from smalti.layout import IN_LAYOUT, LOWERED, OUT_LAYOUT, RELAYOUT
 from smalti.targets import TARGETS, Target
 from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.matrix import MATRIX_OPS, matrix_work
@@ -22,7 +23,6 @@ from smalti_passes.kernel_cost.nodes import Body
 MAX_VREGS = 100_000
 """Choosing layouts takes time in proportion to the vregs that a kernel's ops define. This many take about a second."""
 
-_IN, _OUT, _RELAYOUT = "smalti.in_layout", "smalti.out_layout", "tpu.assume_layout"
 _NUMBERED = "smalti.numbered"
 
 
@@ -45,8 +45,8 @@ class Chosen:
 def chosen_work(function: ir.Operation, body: Body, chip: Target, findings: Findings, choose: bool) -> Chosen | None:
     """By the function's own layouts or, with `choose`, by those that it would get. None if there are none to go by."""
     vector_ops = (node.op for node in itertools.chain(*body.blocks) if node.results)
-    has_layouts = any(_OUT in op.attributes for op in itertools.islice(vector_ops, 1))
-    if "smalti.lowered" in function.attributes or not body.vregs or not (has_layouts or choose):
+    has_layouts = any(OUT_LAYOUT in op.attributes for op in itertools.islice(vector_ops, 1))
+    if LOWERED in function.attributes or not body.vregs or not (has_layouts or choose):
         return None
     if not has_layouts and sum(body.vregs) > MAX_VREGS:
         findings.note(function, "a kernel this large is costed in native layouts, which leaves out relayouts")
@@ -85,8 +85,9 @@ def _work_of_copy(originals: list[ir.Operation], copy: ir.Operation, pipeline: P
         own = found.get(op, Counter()) + Counter(matrix_work(op, chip) if op.name in MATRIX_OPS else ())
         if own and (origin := _origin(op.location, originals)) is not None:
             work[origin] += own
-            if op.name == _RELAYOUT:
-                relayouts.append(Relayout(origin, " -> ".join(op.attributes[end][0].value for end in (_IN, _OUT)), own))
+            if op.name == RELAYOUT:
+                change = " -> ".join(op.attributes[end][0].value for end in (IN_LAYOUT, OUT_LAYOUT))
+                relayouts.append(Relayout(origin, change, own))
     return Chosen(work, relayouts)
 
 

@@ -1,4 +1,4 @@
-"""Layouts as attributes: an op has a string for each operand and each result, "none" for what is no vector."""
+"""Layouts as attributes of ops, and the op that marks a change of layout."""
 
 import functools
 from collections.abc import Sequence
@@ -6,14 +6,9 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, PassError
-from smalti.layout import VectorLayout
+from smalti.layout import IN_LAYOUT, OUT_LAYOUT, RELAYOUT, VectorLayout
 from smalti.targets import Target
 from smalti_passes.vector_layout.graph import Graph, Op, Value, carried
-
-IN, OUT = "smalti.in_layout", "smalti.out_layout"
-RELAYOUT = "tpu.assume_layout"
-LOWERED = "smalti.lowered"
-
 
 _parse_layout = functools.lru_cache(1 << 10)(VectorLayout.parse)
 
@@ -27,12 +22,24 @@ def write_layouts(graph: Graph) -> None:
     for op in graph.vector_ops():
         attributes = op.ir.attributes
         if op.operands:
-            attributes[IN] = attribute(tuple(op.in_layouts))
+            attributes[IN_LAYOUT] = attribute(tuple(op.in_layouts))
         if op.results:
-            attributes[OUT] = attribute(tuple(value.layout for value in op.results))
+            attributes[OUT_LAYOUT] = attribute(tuple(value.layout for value in op.results))
 
 
-def read_layouts(graph: Graph, chip: Target) -> None:
+def relayout(value: Value, layout: VectorLayout, user: Op) -> Op:
+    """A new marker, which is in the IR just before `user`, but not yet in the graph."""
+    layouts = {IN_LAYOUT: spelled([value.layout]), OUT_LAYOUT: spelled([layout])}
+    point, location = ir.InsertionPoint(user.ir), user.ir.location
+    native = ir.Operation.create(RELAYOUT, [value.ir.type], [value.ir], layouts, loc=location, ip=point).operation
+    marker = Op(native, RELAYOUT, user.scope, user.order, [value], [], [], [value.layout], has_vectors=True)
+    marker.results.append(Value(native.result, value.shape, value.element, user.scope, marker, [], layout))
+    value.uses.append((marker, 0))
+    return marker
+
+
+def read_layouts(function: ir.Operation, chip: Target) -> Graph:
+    graph = Graph(function)
     parsed: dict[ir.Attribute, list[VectorLayout | None]] = {}
 
     def read(op: Op, name: str, values: Sequence[Value]) -> list[VectorLayout | None]:
@@ -53,14 +60,16 @@ def read_layouts(graph: Graph, chip: Target) -> None:
         return layouts
 
     for op in graph.vector_ops():
-        op.in_layouts = read(op, IN, op.operands)
-        for value, layout in zip(op.results, read(op, OUT, op.results), strict=True):
+        op.in_layouts = read(op, IN_LAYOUT, op.operands)
+        for value, layout in zip(op.results, read(op, OUT_LAYOUT, op.results), strict=True):
             value.layout = layout
     for op in graph.vector_ops():
         for carry in carried(op) if op.regions else ():
             user, position = carry.uses[0]
             for value in carry.values:
                 value.layout = value.layout or user.in_layouts[position]
+    graph.chip = chip
+    return graph
 
 
 def _parse(op: Op, name: str, attribute: ir.Attribute, chip: Target) -> list[VectorLayout | None]:

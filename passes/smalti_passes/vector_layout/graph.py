@@ -2,17 +2,20 @@
 
 import dataclasses
 import functools
-import re
-from collections.abc import Iterator
+import itertools
+import string
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
 from smalti.layout import VectorLayout
+from smalti.targets import Target
 
 LOOPS = "scf.for", "scf.while"
 _WITHOUT_REGIONS = "arith.", "math.", "func.return"
+_FLAGS = "fastmath", "overflowFlags"
 _UNKNOWN_TRIPS = 16
 MAX_RANK = 16
 
@@ -20,8 +23,8 @@ MAX_RANK = 16
 @functools.cache
 def bitwidth(element: str) -> int:
     """Of an element type as MLIR spells it. A mask counts as a word."""
-    digits = re.search(r"\d+", element)
-    return int(digits[0]) if digits and element != "i1" else 32
+    digits = "".join(itertools.takewhile(str.isdigit, element.lstrip(string.ascii_letters)))
+    return int(digits) if digits and element != "i1" else 32
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -74,6 +77,11 @@ class Op:
     def result(self) -> Value:
         return self.results[0]
 
+    def set_operand(self, position: int, value: Value) -> None:
+        """The old operand lists this use until the next `Graph.insert`."""
+        self.operands[position], self.ir.operands[position] = value, value.ir
+        value.uses.append((self, position))
+
     def has(self, attribute: str) -> bool:
         return attribute in self.ir.attributes
 
@@ -87,9 +95,10 @@ class Op:
         return str(self.ir.attributes[attribute])
 
     def attributes(self) -> tuple[tuple[str, ir.Attribute], ...]:
-        """All but those that smalti has added."""
+        """All but those that smalti has added, and flags of which none is set."""
         own = self.ir.attributes
-        return tuple((name, own[name]) for name in own if not name.startswith("smalti."))
+        named = ((name, own[name]) for name in own if not name.startswith("smalti."))
+        return tuple(pair for pair in named if pair[0] not in _FLAGS or not str(pair[1]).endswith("<none>"))
 
     def segments(self) -> list[list[Value]]:
         """The operands in the groups that the op declares."""
@@ -98,10 +107,17 @@ class Op:
 
 
 class Graph:
-    """`ops` has every op of the function, an op with regions before those inside it."""
+    """`ops` has every op of the function, an op with regions before those inside it.
+
+    Once its vectors have layouts, `chip` is the one that they are for. `refs` and `accesses` keep what has been found
+    out about its memrefs and its loads and stores, for that chip.
+    """
 
     def __init__(self, function: ir.Operation) -> None:
         self.function = function
+        self.chip: Target | None = None
+        self.refs: dict[Value, Any] = {}
+        self.accesses: dict[tuple[Op, bool], Any] = {}
         self.ops: list[Op] = []
         self._values: dict[ir.Value, Value] = {}
         self._types: dict[ir.Type, tuple[Any, str]] = {}
@@ -113,6 +129,15 @@ class Graph:
 
     def vector_ops(self) -> Iterator[Op]:
         return (op for op in self.ops if op.has_vectors)
+
+    def insert(self, earlier: Mapping[Op, Sequence[Op]]) -> None:
+        """Takes in ops that the IR has gained, each listed under the op that it stands before."""
+        for ops in (self.ops, *(scope.ops for scope in {op.scope for op in earlier})):
+            ops[:] = [one for op in ops for one in (*earlier.get(op, ()), op)]
+        for value in {value for ops in earlier.values() for op in ops for value in op.operands}:
+            value.uses = [(user, position) for user, position in value.uses if user.operands[position] is value]
+        for order, op in enumerate(self.ops):
+            op.order = order
 
     def _read(self, block: ir.Block, owner: Op | None, weight: float) -> Scope:
         scope = Scope(owner, block, weight, is_loop=owner is not None and owner.name in LOOPS)

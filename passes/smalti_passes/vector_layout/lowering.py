@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterable, Iterator
 
 from smalti.framework import PassError
-from smalti.layout import VectorLayout
+from smalti.layout import RELAYOUT, VectorLayout
 from smalti.targets import Target
 from smalti_passes.vector_layout.bounds import Bounds
 from smalti_passes.vector_layout.graph import Graph, Op, Scope, Value
@@ -21,11 +21,10 @@ class Lowering(Setting):
     """What a rule lowers with. Every vector has a view; `operand` puts one in vregs."""
 
     def __init__(self, graph: Graph, chip: Target, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(chip)
+        super().__init__(graph, chip)
         self.vregs = Vregs(graph.body, chip, budget)
         self.bounds = Bounds(self.vregs)
         self.views: dict[Value, View] = {}
-        self.graph = graph
         self.slow_paths: list[SlowPath] = []
         self._tensors: dict[tuple[View, VectorLayout], tuple[Scope, Tensor]] = {}
         self._movers: dict[Value, Op] = {}
@@ -83,7 +82,7 @@ class Lowering(Setting):
         op = self.vregs.site
         self.views[value] = view
         # A relayout, or a reshape that keeps the last dimension, is charged only if no op before it moves anything.
-        keeps = op.name in ("tpu.assume_layout", "vector.shape_cast") and op.operands[0].shape[-1:] == value.shape[-1:]
+        keeps = op.name in (RELAYOUT, "vector.shape_cast") and op.operands[0].shape[-1:] == value.shape[-1:]
         earlier = self._movers.get(op.operands[0]) if keeps else None
         self._movers[value] = earlier or op
 

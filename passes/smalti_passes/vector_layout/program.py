@@ -179,7 +179,8 @@ class Program:
         points, locations = _Parsed(lambda op: ir.InsertionPoint(op.ir)), _Parsed(lambda op: op.ir.location)
         for node in self._arguments:
             node.value = node.scope.block.add_argument(types[node.type], locations[node.scope.owner])
-        create, site, cause, point, location = ir.Operation.create, None, None, None, None
+        create = ir.Operation.create
+        site = cause = point = location = pairs = named = None
         for node in order:
             name, type_ = node.name, node.type
             if name == "result":
@@ -188,11 +189,14 @@ class Program:
             if node.site is not site or node.cause is not cause:
                 site, cause = node.site, node.cause
                 point, location = points[site], locations[cause]
-            operands = list(map(_VALUE, node.operands))
+            operands = [*map(_VALUE, node.operands)]
             if name == "rebuilt":
                 op = _rebuilt(node.attributes.ir, result_types[type_], operands, point)
             else:
-                op = create(name, result_types[type_], operands, attributes[node.attributes], None, 0, location, point)
+                if node.attributes is not pairs:
+                    pairs = node.attributes
+                    named = attributes[pairs] or None
+                op = create(name, result_types[type_], operands, named, None, 0, location, point)
             node.value = op.result if type_.__class__ is str else type_ and op.results
         for value, node in self._replacements:
             value.ir.replace_all_uses_with(node.value)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,14 +10,11 @@ import numpy as np
 from smalti.framework import MissingPass, PassError
 from smalti.layout import Tiling, kept_axes
 from smalti.targets import Target
+from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
 from smalti_passes.vector_layout.graph import Op, Value, bitwidth
 from smalti_passes.vector_layout.mover.moves import Buffer, Move, Unmappable, View, addresses, total
 
-VIEW_OPS = tuple(
-    f"tpu.{name}"
-    for name in ("memref_slice", "memref_squeeze", "memref_reshape", "memref_bitcast", "erase_memref_layout")
-)
-_TRANSPARENT = "tpu.erase_memref_layout", "memref.cast", "tpu.annotate", "tpu.memref_pad", "memref.memory_space_cast"
+_TRANSPARENT = *SAME_ELEMENTS, ERASE_LAYOUT
 _ANY_MULTIPLE = 1 << 20
 
 
@@ -108,7 +104,7 @@ def congruence(value: Value, depth: int = 12) -> tuple[int, int]:
 def trace(value: Value, chip: Target, known: dict[Value, Ref]) -> Ref:
     if value not in known:
         op = value.producer
-        is_view = op is not None and op.name in (*VIEW_OPS, *_TRANSPARENT)
+        is_view = op is not None and op.name in (*REARRANGING_VIEWS, *_TRANSPARENT)
         known[value] = _viewed(trace(op.operands[0], chip, known), op, chip) if op and is_view else _root(value, chip)
     return known[value]
 
@@ -232,8 +228,7 @@ def _slide(
     raise Unmappable(f"no run-time offset fits axis {axis}")
 
 
-@functools.lru_cache(256)
 def memory_space(memref: str) -> str:
     """From the text of the type."""
-    found = re.search(r"#tpu\.memory_space<[^>]*>", memref)
-    return found[0] if found else "#tpu.memory_space<vmem>"
+    name = memref.partition("#tpu.memory_space<")[2].partition(">")[0]
+    return f"#tpu.memory_space<{name or 'vmem'}>"

@@ -3,17 +3,16 @@
 import functools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from smalti.framework import Rules
-from smalti.layout import VectorLayout
+from smalti.layout import RELAYOUT, VectorLayout
 from smalti.targets import Target
-from smalti_passes.vector_layout.graph import Op, Value, bitwidth
+from smalti_passes.vector_layout.graph import Graph, Op, Value, bitwidth
 from smalti_passes.vector_layout.mover import View
 
 if TYPE_CHECKING:
     from smalti_passes.vector_layout.lowering import Lowering
-    from smalti_passes.vector_layout.refs import Ref
 
 
 Layouts = Sequence[VectorLayout]
@@ -32,15 +31,13 @@ class Option(NamedTuple):
 class Setting:
     """What a rule may ask while layouts are chosen, and again while they are applied."""
 
-    def __init__(self, chip: Target) -> None:
-        self.chip = chip
-        self.refs: dict[Value, Ref] = {}
-        self.accesses: dict[tuple[Op, bool], Any] = {}
+    def __init__(self, graph: Graph, chip: Target) -> None:
+        self.graph, self.chip = graph, chip
         self._chains: dict[Value, int] = {}
 
     def cuts(self, op: Op) -> bool:
         """Whether this movement ends so long a chain of them that its result is put in vregs."""
-        length = max(self._chains.get(value, 0) for value in op.operands) + (op.name != "tpu.assume_layout")
+        length = max(self._chains.get(value, 0) for value in op.operands) + (op.name != RELAYOUT)
         self._chains[op.result] = length % _LONGEST_CHAIN
         return length == _LONGEST_CHAIN
 

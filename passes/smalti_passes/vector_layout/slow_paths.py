@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from smalti.framework import remark
+from smalti.layout import RELAYOUT
 from smalti_passes.prices import work_of
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.program import Node
@@ -51,6 +52,6 @@ def remark_on(paths: Sequence[SlowPath]) -> None:
             advice = "".join(
                 f"; to make it cheap, {text}" for names, text in _ADVICE.items() if op.name in names.split()
             )
-            what = "a change of layout" if op.name == "tpu.assume_layout" else f"'{op.name}'"
+            what = "a change of layout" if op.name == RELAYOUT else f"'{op.name}'"
             price = f"{work.total():,} instructions ({units}) for {vregs:,} vreg{'s' * (vregs > 1)}"
             remark(op.ir, f"slow path: {what} takes {price}{advice}")

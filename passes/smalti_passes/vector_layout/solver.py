@@ -62,7 +62,7 @@ class Solver(Setting):
     """With `greedy`, each op takes what is cheapest given the ops before it, and keeps to that."""
 
     def __init__(self, graph: Graph, chip: Target, budget: int, greedy: bool = False) -> None:
-        super().__init__(chip)
+        super().__init__(graph, chip)
         self.budget, self.greedy = budget, greedy
         self.rules = {op: rule_for(op) for op in graph.vector_ops()}
         self.views: dict[Value, View] = {}

@@ -38,6 +38,7 @@ class Vregs(Program):
         self._prefix = f"vector<{chip.sublanes}x{chip.lanes}x"
         self.i32, self.f32, self.mask = self.type("i32"), self.type("f32"), self.type("i1")
         self._numbers: dict[Node, int] = {}
+        self._scalars: dict[tuple[int, str], Node] = {}
         self._accesses: dict[Any, tuple[tuple[Node, ...], Attributes]] = {}
 
     def type(self, element: str, bits: int | None = None) -> str:
@@ -65,8 +66,10 @@ class Vregs(Program):
         return self.splat(self.i32, (bits + (1 << 31)) % (1 << 32) - (1 << 31))
 
     def scalar(self, number: int, type_: str = "i32") -> Node:
-        node = self.constant(type_, str(number))
-        self._numbers[node] = number
+        node = self._scalars.get((number, type_))
+        if node is None:
+            node = self._scalars[number, type_] = self.constant(type_, str(number))
+            self._numbers[node] = number
         return node
 
     def arith(self, name: str, left: Node | int, right: Node | int) -> Node:
@@ -181,8 +184,8 @@ class Vregs(Program):
         self, stride: int, sublanes: tuple[bool, ...], masked: bool | None
     ) -> tuple[tuple[Node, ...], Attributes]:
         """The operands that follow the row, and the attributes. `masked` is None for a load."""
-        key = stride, sublanes, masked
-        if key not in self._accesses:
+        found = self._accesses.get((stride, sublanes, masked))
+        if found is None:
             operands, attributes = [self.scalar(0, "index")], [("sublane_stride", f"{stride} : i32")]
             if sublane_mask_is_attribute():
                 attributes.append(("sublane_mask", array("i1", sublanes)))
@@ -192,8 +195,8 @@ class Vregs(Program):
                 attributes.append(
                     ("operandSegmentSizes", array("i32", [1, 1, 2, *[1] * (len(operands) - 1), int(masked)]))
                 )
-            self._accesses[key] = tuple(operands), tuple(attributes)
-        return self._accesses[key]
+            found = self._accesses[stride, sublanes, masked] = tuple(operands), tuple(attributes)
+        return found
 
 
 @functools.cache

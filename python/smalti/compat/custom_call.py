@@ -14,6 +14,7 @@ from jaxlib.mlir.passmanager import PassManager
 
 from smalti.compat.dialects import load_dialects
 from smalti.compat.operand_types import retype_call, retype_refs
+from smalti.layout import LOWERED
 
 __all__ = [
     "Kernel",
@@ -169,7 +170,7 @@ def copy_module(module: ir.Module, context: ir.Context | None = None) -> ir.Modu
 
 def is_lowered(module: ir.Module) -> bool:
     """Whether `apply-vector-layout` has run."""
-    return any("smalti.lowered" in op.attributes for op in module.body.operations)
+    return any(LOWERED in op.attributes for op in module.body.operations)
 
 
 def is_sparse_core(module: ir.Module) -> bool:

@@ -41,6 +41,11 @@ class Pass:
     def run(self, op: ir.Operation) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define run(self, op)")
 
+    def _resume(self, op: ir.Operation, analysis: object) -> object:
+        """What a pipeline calls. The result is the next step's `analysis`, if nothing can have changed the op since."""
+        self.run(op)
+        return None
+
     def __repr__(self) -> str:
         options = (f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
         return f"{type(self).__qualname__}({', '.join(options)})"

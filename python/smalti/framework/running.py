@@ -62,6 +62,8 @@ class Run:
         self.collector = Collector()
         self.unfinished: Step | None = None
         self.exception: BaseException | None = None
+        self._left: dict[ir.Operation, object] = {}
+        self._inherited: dict[ir.Operation, object] = {}
 
     def __call__(self, steps: Sequence[Step]) -> list[Diagnostic]:
         manager = self._manager(self.module.name)
@@ -91,7 +93,12 @@ class Run:
     def _before(self, step: Step, module: ir.Operation) -> None:
         for instrument in self.instruments:
             instrument.before_pass(step, module)
+        self._inherited, self._left = {} if self.instruments else self._left, {}
         self.unfinished = step
+
+    def _resume(self, action: Pass, op: ir.Operation) -> None:
+        if (analysis := action._resume(op, self._inherited.pop(op, None))) is not None:
+            self._left[op] = analysis
 
     def _after(self, step: Step, verify: bool, module: ir.Operation) -> None:
         if verify:
@@ -124,7 +131,7 @@ class Run:
     def _add_nested(self, manager: PassManager, action: Pass, nesting: tuple[str, ...]) -> None:
         """The bindings cannot nest a Python pass, so an adaptor runs an inner manager on each op of that name."""
         if not nesting:
-            self._add(manager, action.name, action.run)
+            self._add(manager, action.name, functools.partial(self._resume, action))
             return
         inner = self._manager(nesting[0])
         self._add_nested(inner, action, nesting[1:])

@@ -1,5 +1,6 @@
 """How a buffer is cut into tiles: the `#tpu.tiled` attribute of a memref."""
 
+import functools
 import math
 import re
 from collections.abc import Sequence
@@ -38,13 +39,14 @@ class Tiling(NamedTuple):
         return cls(tile, tuple(None if any(count <= 0 for count in rest) else math.prod(rest) for rest in inner))
 
     @classmethod
+    @functools.lru_cache(1 << 10)
     def parse(cls, text: str) -> "Tiling | None":
         """The tiling named in the text of a memref type, if there is one."""
         found = _SPELLING.search(text)
         if not found:
             return None
-        tile = tuple(map(int, re.findall(r"\d+", found[1].partition(")")[0])))
-        return cls(tile, tuple(None if word == "?" else int(word) for word in re.findall(r"\d+|\?", found[2])))
+        tile, strides = (part.replace(",", " ").split() for part in (found[1][1:].partition(")")[0], found[2]))
+        return cls(tuple(map(int, tile)), tuple(None if word == "?" else int(word) for word in strides))
 
     def tile_counts(self, shape: Sequence[int]) -> tuple[int, ...]:
         """How many tiles cover each dimension."""

@@ -6,9 +6,9 @@ from jaxlib.mlir import ir
 
 from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
 from smalti.framework import CompileError, Diagnostic, Instrumentation, Pipeline, Step, source_line, walk
+from smalti.layout import OUT_LAYOUT
 
 MAX_IR_LINES = 1500
-_LAYOUTS = "smalti.out_layout"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,16 +92,16 @@ class _Recorder(Instrumentation):
         changed, self._previous = text != self._previous, text
         start = "\n".join(text.split("\n", MAX_IR_LINES)[:MAX_IR_LINES])
         self.stages.append(Stage(name, start if changed else None, text.count("\n")))
-        if changed and _LAYOUTS in text:
+        if changed and OUT_LAYOUT in text:
             self.values, self.named_after = _values(module), name
 
 
 def _values(module: ir.Operation) -> tuple[Value, ...]:
     names, values = ir.AsmState(module), []
     for op in walk(module):
-        if _LAYOUTS in op.attributes:
+        if OUT_LAYOUT in op.attributes:
             file, line, _ = source_line(op.location) or ("", 0, 0)
-            for result, layout in zip(op.results, op.attributes[_LAYOUTS], strict=True):
+            for result, layout in zip(op.results, op.attributes[OUT_LAYOUT], strict=True):
                 if isinstance(result.type, ir.VectorType) and layout.value != "none":
                     shape, dtype = tuple(result.type.shape), str(result.type.element_type)
                     values.append(Value(result.get_name(names), op.name, shape, dtype, layout.value, file, line))

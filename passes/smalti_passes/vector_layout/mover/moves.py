@@ -16,6 +16,7 @@ import numpy as np
 from smalti.layout import VectorLayout
 
 SOURCE_SHIFT = 40
+OFFSET_BITS = (1 << SOURCE_SHIFT) - 1
 NOWHERE = -(1 << 55)
 """Added to an address, makes it negative: any value will do there."""
 _MOST_ADDRESSES = 1 << 26

@@ -3,7 +3,7 @@
 import functools
 
 from smalti.layout import VectorLayout
-from smalti_passes.vector_layout.mover.moves import SOURCE_SHIFT, Buffer, Move, Placement, Terms, addresses
+from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, Buffer, Move, Placement, Terms, addresses
 from smalti_passes.vector_layout.mover.schedule import is_splat
 
 
@@ -16,7 +16,7 @@ def natural_layouts(chain: Move, placements: tuple[Placement, ...], native: Vect
     if is_splat(chain, placements, native):
         return native._replace(offsets=(None, None)), native
     terms = addresses(chain, placements)
-    first = sum(int(term.flat[0]) for term in terms) & (1 << SOURCE_SHIFT) - 1
+    first = sum(int(term.flat[0]) for term in terms) & OFFSET_BITS
     choices = [native.implicit]
     if isinstance(source, VectorLayout):
         # Implicit dimensions may stay so, and a column may stay one when it becomes the last dimension.

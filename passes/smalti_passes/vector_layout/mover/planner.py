@@ -1,5 +1,6 @@
 """The cheapest way found to make one vreg, given the address that each of its elements comes from."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.mover import patterns
-from smalti_passes.vector_layout.mover.moves import SOURCE_SHIFT
+from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, SOURCE_SHIFT
 
 BIAS = 1 << (SOURCE_SHIFT - 1)
 """Plans see addresses relative to an anchor, which has this one."""
@@ -63,6 +64,8 @@ class Plan:
 def plan(where: np.ndarray, setting: Setting) -> Plan:
     """`where` has an address for each row and lane of the vreg; a negative one means that any value will do."""
     planner = _Planner(setting)
+    if found := planner.by_rows(where):
+        return found
     if setting.converts:
         return planner.best(where, planner.by_parts)
     if setting.bitwidth == 32:
@@ -73,14 +76,18 @@ def plan(where: np.ndarray, setting: Setting) -> Plan:
     return min(first, planner.best(where, planner.by_parts), key=lambda found: found.rank)
 
 
+@functools.lru_cache(1 << 8)
+def _tables(setting: Setting) -> tuple[np.ndarray, ...]:
+    replicated = np.array([(kind.any_row, kind.any_lane) for kind in setting.sources]).T
+    return np.arange(setting.sublanes)[:, None], np.arange(setting.lanes), *replicated
+
+
 class _Planner:
     """A word's place is its row (of words, counted through the source's vregs or buffer) and its lane."""
 
     def __init__(self, setting: Setting) -> None:
         self.setting, self.sublanes, self.lanes = setting, setting.sublanes, setting.lanes
-        self.sublane, self.lane = np.arange(self.sublanes)[:, None], np.arange(self.lanes)
-        self.any_row = np.array([kind.any_row for kind in setting.sources])
-        self.any_lane = np.array([kind.any_lane for kind in setting.sources])
+        self.sublane, self.lane, self.any_row, self.any_lane = _tables(setting)
         self.plan = Plan()
         self.lanes_first = self.unpacks = self.many_layers = False
 
@@ -99,18 +106,37 @@ class _Planner:
                 break
         return min(plans, key=lambda found: found.rank)
 
+    def by_rows(self, where: np.ndarray) -> Plan | None:
+        """The usual case, in which whole rows of words stay in their lanes, needs only the address of each row."""
+        sources, self.unpacks = self.setting.sources, self.setting.converts
+        length = self.lanes * (1 if self.unpacks else 32 // self.setting.bitwidth)
+        starts = where.reshape(-1, length)[:, :1]
+        firsts = starts.ravel().tolist()
+        if any(first % length or sources[first >> SOURCE_SHIFT].any_row for first in firsts if first >= 0):
+            return None
+        if np.where(starts < 0, -1, starts + np.arange(length)).tobytes() != where.tobytes():
+            return None
+        rows = [-1 if first < 0 else first & ~OFFSET_BITS | (first & OFFSET_BITS) // length for first in firsts]
+        step = self.packed(lambda cut: self.assemble(rows[cut]), [row >= 0 for row in rows])
+        self.plan.add("result", (step,), None, 0)
+        return self.plan
+
     def split(self, where: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The source, row and lane of each address; the lane wanted, if any will do."""
         source = np.maximum(where >> SOURCE_SHIFT, 0)
-        row, lane = np.divmod(where & (1 << SOURCE_SHIFT) - 1, self.lanes)
+        row, lane = np.divmod(where & OFFSET_BITS, self.lanes)
         return source, row, np.where(self.any_lane[source], self.lane, lane) if self.any_lane.any() else lane
 
     def by_parts(self, where: np.ndarray) -> int:
         """Widens the sources to words, moves those, and packs the result."""
         source, row, lane = self.split(where)
         rows = np.where(where < 0, -1, source << SOURCE_SHIFT | row)
-        cuts = [slice(start, start + self.sublanes) for start in range(0, len(where), self.sublanes)]
-        parts = {part: self.words(rows[cut], lane[cut]) for part, cut in enumerate(cuts) if rows[cut].max() >= 0}
+        return self.packed(lambda cut: self.words(rows[cut], lane[cut]), (rows.max(1) >= 0).tolist())
+
+    def packed(self, words: Callable[[slice], int], needed: list[bool]) -> int:
+        """`words` makes a vreg of some of the rows, widened. `needed` says which rows hold anything."""
+        cuts = [slice(start, start + self.sublanes) for start in range(0, len(needed), self.sublanes)]
+        parts = {part: words(cut) for part, cut in enumerate(cuts) if any(needed[cut])}
         if len(cuts) == 1:
             return parts[0]
         return self.plan.add("pack", tuple(parts.values()), tuple(parts), len(cuts) - 1)
@@ -269,7 +295,7 @@ class _Planner:
         if kind.in_memory:
             return self.load(source, row, 1, needed)
         packing = 32 // kind.bitwidth
-        vreg, part = divmod((row & (1 << SOURCE_SHIFT) - 1) // self.sublanes, packing if self.unpacks else 1)
+        vreg, part = divmod((row & OFFSET_BITS) // self.sublanes, packing if self.unpacks else 1)
         step = self.plan.add("take", (), (source, vreg - BIAS // (self.lanes * self.sublanes * packing)))
         return (
             self.plan.add("unpack", (step,), (source, part * (not kind.any_row)))

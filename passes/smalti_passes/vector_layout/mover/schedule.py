@@ -1,7 +1,9 @@
 """A plan for each vreg of a view in some layout. Vregs that differ only in where their sources start share one."""
 
 import functools
+import itertools
 import math
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from smalti.targets import Target
 from smalti_passes.vector_layout.mover import patterns, planner
 from smalti_passes.vector_layout.mover.moves import (
     NOWHERE,
-    SOURCE_SHIFT,
+    OFFSET_BITS,
     Buffer,
     Move,
     Placement,
@@ -23,7 +25,6 @@ from smalti_passes.vector_layout.mover.moves import (
 )
 from smalti_passes.vector_layout.mover.planner import BIAS, Kind, Plan, Setting
 
-_OFFSET = (1 << SOURCE_SHIFT) - 1
 _MOST_PLANS = 1 << 12
 _SAMPLE = 2
 
@@ -40,11 +41,11 @@ class Schedule:
         self.setting = setting
         rows_in = [32 // kind.bitwidth * (1 if kind.in_memory else setting.sublanes) for kind in setting.sources]
         least, granule = rows.least, setting.lanes * max(rows_in)
-        anchors = (least & _OFFSET) // granule * granule
+        anchors = (least & OFFSET_BITS) // granule * granule
         self.rows = rows.relative(anchors - BIAS)
         self.anchors: list[int] = anchors.tolist()
         self.patterns = self.rows.patterns()
-        self.counts = Counter(pattern for pattern, _ in dict.fromkeys(zip(self.patterns, self.anchors, strict=True)))
+        self.counts = Counter(map(operator.itemgetter(0), dict.fromkeys(zip(self.patterns, self.anchors, strict=True))))
         self._plans: dict[int, Plan | None] = {pattern: None for pattern in self.counts if least[pattern] < 0}
 
     def plan(self, pattern: int) -> Plan | None:
@@ -83,13 +84,18 @@ class Rows(NamedTuple):
 
     def patterns(self) -> list[int]:
         """For each vreg, the first that has the same addresses."""
-        signatures, size = np.concatenate(self[:2], 1).tobytes(), 16 * self.bases.shape[1]
         first: dict[bytes, int] = {}
-        return [first.setdefault(signatures[vreg * size : (vreg + 1) * size], vreg) for vreg in range(len(self.bases))]
+        return list(map(first.setdefault, _as_bytes(np.concatenate(self[:2], 1)), itertools.count()))
 
     def spelled(self, vreg: int) -> np.ndarray:
         lines = b"".join([self.lines[number] for number in self.numbers[vreg].tolist()])
         return np.frombuffer(lines, np.int64).reshape(self.bases.shape[1], -1) + self.bases[vreg][:, None]
+
+
+def _as_bytes(table: np.ndarray) -> list[bytes]:
+    """Each row."""
+    rows = np.ascontiguousarray(table).view(f"V{table.shape[1] * table.itemsize}")
+    return rows.ravel().tolist()  # type: ignore[no-any-return]
 
 
 def can_hold(chain: Move, placements: tuple[Placement, ...], layout: VectorLayout) -> bool:
@@ -132,10 +138,9 @@ def lay_out(terms: Terms, shape: Sequence[int], layout: VectorLayout) -> Rows:
     padded[..., left : left + columns] = by_lane
     padded = padded.reshape(-1, lanes)
     least = padded.view(np.uint64).min(1).view(np.int64)  # As unsigned numbers, the negative ones are the largest.
-    relative = np.where(padded < 0, NOWHERE, padded - least[:, None]).tobytes()
     lines: dict[bytes, int] = {}
-    size = lanes * 8
-    found = [lines.setdefault(relative[start : start + size], len(lines)) for start in range(0, len(relative), size)]
+    relative = _as_bytes(np.where(padded < 0, NOWHERE, padded - least[:, None]))
+    found = [lines.setdefault(line, len(lines)) for line in relative]
     chunks = (*by_lane.shape[:-1], -1)
     both = np.zeros((2, *major, down * height, across * width // lanes), np.int64)
     both[0] = NOWHERE

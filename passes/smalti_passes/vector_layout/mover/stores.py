@@ -95,24 +95,23 @@ def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: Ve
     masks = materialize(vregs, mask, layout, narrow).vregs if mask else [None] * len(values)
     for vreg, enabled, stores, anchor in zip(values, masks, planned.stores, planned.anchors, strict=True):
         for one in stores:
-            _emit(vregs, memory, one._replace(row=one.row + anchor), vreg, enabled, layout.bitwidth)
+            _emit(vregs, memory, one, anchor, vreg, enabled, layout.bitwidth)
 
 
-def _emit(vregs: Vregs, memory: Memory, one: Store, vreg: Node, enabled: Node | None, bitwidth: int) -> None:
-    def words(node: Node, type_: str) -> Node:
-        node = vregs.cast(node, type_)
-        return vregs.rotate(node, one.rotation, 0) if one.rotation else node
-
-    vreg = words(vreg, vregs.f32 if "xf32" in memory.flat.type else vregs.i32)
-    row = memory.row(vregs, one.row)
+def _emit(
+    vregs: Vregs, memory: Memory, one: Store, anchor: int, vreg: Node, enabled: Node | None, bitwidth: int
+) -> None:
+    vreg = _turned(vregs, vregs.cast(vreg, vregs.f32 if memory.element == "f32" else vregs.i32), one.rotation)
+    row = memory.row(vregs, one.row + anchor)
+    enabled = enabled and _turned(vregs, vregs.cast(enabled, vregs.i32), one.rotation)
     mask = None if one.words is None else patterns.build(vregs, one.words)
     bits = None if one.bits is None else patterns.build(vregs, one.bits)
     if enabled is not None and bitwidth == 32:
-        enabled = vregs.cast(words(enabled, vregs.i32), vregs.mask)
+        enabled = vregs.cast(enabled, vregs.mask)
         mask = enabled if mask is None else vregs.op("arith.andi", mask, enabled)
     elif enabled is not None:
         ones = sum(1 << shift for shift in range(0, 32, bitwidth))
-        enabled = vregs.arith("muli", vregs.arith("andi", words(enabled, vregs.i32), ones), (1 << bitwidth) - 1)
+        enabled = vregs.arith("muli", vregs.arith("andi", enabled, ones), (1 << bitwidth) - 1)
         bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
     if bits is not None:
         old = vregs.load(memory.flat, row, one.stride, one.sublanes, fresh=True)
@@ -121,26 +120,38 @@ def _emit(vregs: Vregs, memory: Memory, one: Store, vreg: Node, enabled: Node | 
     vregs.store(vreg, memory.flat, row, one.stride, one.sublanes, mask)
 
 
+def _turned(vregs: Vregs, vreg: Node, sublanes: int) -> Node:
+    return vregs.rotate(vreg, sublanes, 0) if sublanes else vreg
+
+
 def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:
     word_row = layout.lanes * layout.packing
     anchors = np.maximum(rows.least, 0) // word_row
     relative = rows.relative(anchors * word_row)
-    planned: list[tuple[Store, ...]] = []
-    found: dict[int, tuple[Store, ...] | None] = {}
-    for vreg, (pattern, anchor) in enumerate(zip(relative.patterns(), anchors.tolist(), strict=True)):
-        if pattern == vreg:
-            found[vreg] = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, None)
-        stores = found[pattern]
-        if stores and any(one.row + anchor < 0 for one in stores):
-            stores = _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, -anchor)
-        if stores is None:
+    alike, starts = relative.patterns(), anchors.tolist()
+
+    def stores_of(vreg: int, lowest_row: int | None) -> tuple[Store, ...] | None:
+        return _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, lowest_row)
+
+    found = {}
+    for pattern in dict.fromkeys(alike):
+        if (stores := stores_of(pattern, None)) is None:
             return None
+        found[pattern] = stores, min((one.row for one in stores), default=0), _price(stores)
+    planned, price = [], 0.0
+    for vreg, (pattern, anchor) in enumerate(zip(alike, starts, strict=True)):
+        stores, lowest, each = found[pattern]
+        if lowest + anchor < 0:
+            stores = stores_of(vreg, -anchor) or ()
+            each = _price(stores)
         planned.append(stores)
+        price += each
+    return Stores(planned, starts, price)
+
+
+def _price(stores: tuple[Store, ...]) -> float:
     each = price_of("tpu.store")
-    price = sum(
-        each * (1 + (one.stride > 1)) + 4 * bool(one.bits) + bool(one.rotation) for stores in planned for one in stores
-    )
-    return Stores(planned, anchors.tolist(), price)
+    return sum(each * (1 + (one.stride > 1)) + 4 * bool(one.bits) + bool(one.rotation) for one in stores)
 
 
 @functools.lru_cache(1 << 10)
@@ -159,7 +170,7 @@ def _stores_of(addresses_: bytes, layout: VectorLayout, lowest_row: int | None) 
         remaining = [-1 if taken else rest for rest, taken in zip(remaining, done, strict=True)]
         skipped = done.index(True) if lowest_row is not None and row < lowest_row else 0
         done = done[skipped:] + done[:skipped]
-        own, used = np.roll(bits, -skipped, 0), np.array(done)[:, None].repeat(lanes, 1)
+        own, used = np.roll(bits, -skipped, 0) if skipped else bits, np.array(done)[:, None].repeat(lanes, 1)
         words = patterns.mask_recipe(used & (own != 0), used & (own == 0)) if (own[used] == 0).any() else None
         partial = (used & (own != 0) & (own != 0xFFFFFFFF)).any()
         blended = patterns.table_recipe(own, used & (own != 0)) if partial else None

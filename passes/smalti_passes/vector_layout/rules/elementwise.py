@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 
 from smalti.framework import MissingPass
+from smalti_passes.op_groups import ELEMENTWISE
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.bounds import FOLLOWED
 from smalti_passes.vector_layout.graph import Op
@@ -11,20 +12,11 @@ from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Option, Rule, Setting, vreg_count, with_bitwidth
 
-_ARITH = """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
-    andi ori xori shli shrsi shrui cmpf cmpi select"""
-_MATH = """absf absi atan2 ceil cos ctlz ctpop erf exp exp2 floor log log1p powf round roundeven rsqrt sin sqrt
-    tan tanh trunc"""
-_TPU = "sitofp uitofp fptosi fptoui reciprocal weird logistic stochastic_convert_elementwise"
-ELEMENTWISE = tuple(
-    f"{dialect}.{name}"
-    for dialect, names in (("arith", _ARITH), ("math", _MATH), ("tpu", _TPU))
-    for name in names.split()
-)
+_CONVERSIONS = "tpu.sitofp", "tpu.uitofp", "tpu.fptosi", "tpu.fptoui", "tpu.stochastic_convert_elementwise"
 _BITWISE = "arith.andi", "arith.ori", "arith.xori"
 
 
-@LAYOUT_RULES.register(*ELEMENTWISE)
+@LAYOUT_RULES.register(*ELEMENTWISE, *_CONVERSIONS, "arith.cmpf", "arith.select", "math.ctlz")
 class Elementwise(Rule):
     """Any shape."""
 

@@ -44,7 +44,6 @@ class Access:
     """
 
     op: Op
-    vector: Value
     shape: tuple[int, ...]
     ref: refs.Ref
     window: View
@@ -54,9 +53,10 @@ class Access:
     @classmethod
     def of(cls, op: Op, setting: Setting, exact: bool = False) -> "Access":
         """Unless it is to be `exact`, a store takes in padding where that is cheaper."""
-        if (op, exact) not in setting.accesses:
+        known = setting.graph.accesses
+        if (op, exact) not in known:
             vector, (memref, *rest) = (op.result, op.operands) if op.results else (op.operands[0], op.operands[1:])
-            ref, kind = refs.trace(memref, setting.chip, setting.refs), memref.element
+            ref, kind = refs.trace(memref, setting.chip, setting.graph.refs), memref.element
             if "vmem" not in refs.memory_space(memref.element):
                 raise PassError(op.ir, f"vectors are loaded and stored only in VMEM, unlike {kind}; copy with a DMA")
             rank, strides = len(ref.axes), op.integers("strides") if op.has("strides") else []
@@ -68,8 +68,12 @@ class Access:
                 sizes = _with_padding(ref, sizes, steps, len(vector.shape), setting.chip.lanes)
             window, slides = refs.window(ref, sizes, steps, op, setting.chip)
             shape = tuple(sizes[rank - len(vector.shape) :])
-            setting.accesses[op, exact] = cls(op, vector, shape, ref, window, slides, refs.spans(ref, sizes, steps))
-        return setting.accesses[op, exact]  # type: ignore[no-any-return]
+            known[op, exact] = cls(op, shape, ref, window, slides, refs.spans(ref, sizes, steps))
+        return known[op, exact]  # type: ignore[no-any-return]
+
+    @property
+    def vector(self) -> Value:
+        return self.op.result if self.op.results else self.op.operands[0]
 
     @property
     def loose(self) -> list[Slide]:
@@ -120,6 +124,14 @@ class Access:
             view = view.take(slide.axis, range(piece.length))
         return view
 
+    def joined(self, vregs: Vregs, chosen: tuple[Piece, ...] = ()) -> View:
+        """All the pieces of the loose axes that are not `chosen` yet, side by side."""
+        if len(chosen) == len(self.loose):
+            return self.part(vregs, chosen)
+        slide = self.loose[len(chosen)]
+        parts = [self.joined(vregs, (*chosen, piece)) for piece in self.pieces(vregs, slide)]
+        return View.concatenate(parts, slide.axis)
+
 
 def _offset(vregs: Vregs, slide: Slide, less: int = 0) -> Node:
     total = vregs.scalar(slide.offset.static - less)
@@ -162,14 +174,7 @@ class Load(Rule):
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, access = lowering.vregs, Access.of(op, lowering)
-
-        def joined(chosen: tuple[Piece, ...]) -> View:
-            if len(chosen) == len(access.loose):
-                return access.part(vregs, chosen)
-            slide = access.loose[len(chosen)]
-            return View.concatenate([joined((*chosen, piece)) for piece in access.pieces(vregs, slide)], slide.axis)
-
-        view = joined(())
+        view = access.joined(vregs)
         with lowering.moving(op, access.vreg_count(lowering), bool(access.loose)):
             for slide in access.loose:
                 reach = access.reach(slide.axis)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from smalti.framework import PassError
+from smalti.layout import RELAYOUT
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, materialize
@@ -11,7 +12,7 @@ from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Rule
 
 
-@LAYOUT_RULES.register("vector.shape_cast", "tpu.reshape", "tpu.assume_layout")
+@LAYOUT_RULES.register("vector.shape_cast", "tpu.reshape", RELAYOUT)
 class Reshape(Movement):
     """Any shape to any other."""
 

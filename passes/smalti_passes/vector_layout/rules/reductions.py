@@ -1,13 +1,13 @@
 """Reductions, and gathers by indices that are known only at run time."""
 
 import functools
-import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from smalti.framework import MissingPass, PassError
+from smalti.framework.attributes import case_of
 from smalti.layout import VectorLayout
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.graph import Op
@@ -73,7 +73,7 @@ class Reduction(Rule):
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, source = lowering.vregs, lowering.operand(op, 0)
-        found = COMBINERS.get((source.element, re.sub(r".*<|>", "", op.text("kind"))))
+        found = COMBINERS.get((source.element, case_of(op.ir.attributes["kind"])))
         if found is None:
             raise MissingPass(op.ir, "canonicalize-mosaic")
         name, literal, across = found
@@ -86,7 +86,7 @@ class Reduction(Rule):
                 _hide_padding(vregs, grid, dimension, source.layout.offsets[dimension] or 0, sizes[dimension], identity)
             lines = np.moveaxis(grid, axis, -1)
             grid = np.empty(lines.shape[:-1], object)
-            grid.flat[:] = [_fold(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
+            grid.flat[:] = [functools.reduce(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
             grid = np.expand_dims(grid, axis)
         made = grid.ravel().tolist()
         for dimension in (dimension for dimension in (0, 1) if reduced[dimension]):
@@ -120,10 +120,6 @@ def _hide_padding(vregs: Vregs, grid: np.ndarray, dimension: int, offset: int, s
         if (*low, *high) != (0, 0, *extents):
             mask, line = vregs.rectangle(*low, *high), lines[position]
             line.flat = [vregs.select(mask, vreg, identity) for vreg in line.flat]
-
-
-def _fold(combine: Callable[..., Node], vregs: list[Node]) -> Node:
-    return functools.reduce(combine, vregs)
 
 
 def _across(vregs: Vregs, vreg: Node, dimension: int, kind: str | None, combine: Callable[..., Node]) -> Node:
