@@ -62,21 +62,21 @@ def records(folder: Path, every: int) -> None:
     print(f"within {CLOSE - 1:.0%} of our best: {close.sum()} of {len(close)} ({close.mean():.0%})")
 
 
-def speed() -> None:
+def speed(processes: int | None) -> None:
     blocks, q = [128 << shift for shift in range(6)], array(4, 16, 8192, 128)
     space = configurations(dict.fromkeys(("block_q", "block_kv", "block_kv_compute"), blocks))
-    start = time.process_time()
-    ranking = smalti.tune(tpu_workloads.flash, space, q, q, q, progress=False)
-    ours = time.process_time() - start
+    start = time.perf_counter()
+    ranking = smalti.tune(tpu_workloads.flash, space, q, q, q, progress=False, processes=processes)
+    ours = time.perf_counter() - start
     refused = [rejection.config for rejection in ranking.rejected if rejection.kind == "kernel"]
     jax.clear_caches()
-    start = time.process_time()
+    start = time.perf_counter()
     for config in space:
         if config not in refused:
             jax.jit(tpu_workloads.flash(**config)).trace(q, q, q).lower(lowering_platforms=("tpu",))
-    theirs = time.process_time() - start
+    theirs = time.perf_counter() - start
     print(f"{len(space)} configurations, {len(refused)} refused by the kernel, {len(ranking)} ranked")
-    print(f"smalti.tune: {ours:.1f} s of CPU, {ours / theirs:.2f} times JAX's tracing and lowering alone")
+    print(f"smalti.tune: {ours:.1f} s, {ours / theirs:.2f} times JAX's tracing and lowering alone")
 
 
 def compile_picks(chip: str) -> None:
@@ -106,7 +106,8 @@ def main() -> None:
     (checking := command("records")).set_defaults(run=records)
     checking.add_argument("folder", type=Path)
     checking.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth record")
-    command("speed").set_defaults(run=speed)
+    (timing := command("speed")).set_defaults(run=speed)
+    timing.add_argument("--processes", type=int, help="default: as many as pay off")
     (compiling := command("compile")).set_defaults(run=compile_picks)
     compiling.add_argument("--chip", default="v5e")
     options = vars(parser.parse_args())

@@ -46,6 +46,7 @@ class Kernels:
             trips=self._findings.trips,
             vmem_limit_bytes=body.kernel.vmem_limit_bytes,
             annotate_ops=False,
+            annotate_function=False,
             layouts=self._layouts,
             memo=self._memo,
         )

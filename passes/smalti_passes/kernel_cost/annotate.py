@@ -36,6 +36,7 @@ def annotate_kernel(
     trips: Mapping[str, int] | None = None,
     vmem_limit_bytes: int | None = None,
     annotate_ops: bool = True,
+    annotate_function: bool = True,
     layouts: bool = True,
     memo: dict[Hashable, Statics] | None = None,
 ) -> KernelCost:
@@ -46,7 +47,8 @@ def annotate_kernel(
         operand_types: The call's, with `result_types`. They tell inputs from outputs, and where edge blocks end.
         trips: Trip counts that cannot be read from the IR, by their `Unknown.key`.
         vmem_limit_bytes: The call's own limit, if it sets one.
-        annotate_ops: Whether each op gets its `Cost`. The function always gets the result.
+        annotate_ops: Whether each op gets its `Cost`.
+        annotate_function: Whether the function gets the result.
         layouts: Whether to choose layouts, on a copy, for a kernel that has none. Otherwise relayouts are left out.
         memo: Keeps what does not depend on the operands, for later calls with the same unchanged module.
     """
@@ -86,7 +88,8 @@ def annotate_kernel(
         unknowns=tuple(findings.unknowns.values()),
         notes=tuple(findings.notes),
     )
-    write_kernel_cost(kernel.function, cost)
+    if annotate_function:
+        write_kernel_cost(kernel.function, cost)
     return cost
 
 

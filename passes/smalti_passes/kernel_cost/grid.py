@@ -51,7 +51,9 @@ class Grid:
 
     def total(self, value: Value) -> float:
         """The sum over all steps."""
-        return float(np.sum(self.weights * value)) if np.ndim(value) else float(value) * math.prod(self.sizes)
+        if self.shape == self.sizes or not np.ndim(value):
+            return float(np.sum(value, dtype=float)) * (math.prod(self.sizes) // max(np.size(value), 1))
+        return float(np.sum(self.weights * value))
 
     def tally(self, body: Evaluator) -> Tally:
         """For each step, how often each block runs."""

@@ -17,7 +17,7 @@ Readers skip entries that they do not know, so adding a field needs no new versi
 import dataclasses
 import functools
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from jaxlib.mlir import ir
@@ -45,7 +45,7 @@ def write_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
 
 
 def read_cost(op: ir.Operation | ir.OpView) -> Cost:
-    return _decode(op.attributes[OP_COST], Cost) if OP_COST in op.attributes else Cost()
+    return _decoder(Cost)(op.attributes[OP_COST]) if OP_COST in op.attributes else Cost()
 
 
 def write_given_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
@@ -58,9 +58,9 @@ def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
         return None
     try:
         given = ir.DictAttr(op.attributes[GIVEN_COST])
-        if strange := [given[i].name for i in range(len(given)) if given[i].name not in _field_types(Cost)]:
+        if strange := [name for name, _ in _items(given) if name not in _field_types(Cost)]:
             raise ValueError(f"it has no field {strange[0]}")
-        return checked(_decode(given, Cost))
+        return checked(_decoder(Cost)(given))
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
             f"{GIVEN_COST} must be a dictionary such as {{flops = 8, bytes_accessed = 4}}: {error}"
@@ -87,7 +87,7 @@ def read_estimate(module: ir.Module | ir.Operation | ir.OpView) -> Estimate:
 def argument_attributes(function: ir.Operation) -> list[dict[str, ir.Attribute]]:
     if "arg_attrs" not in function.attributes:
         return [{} for _ in function.regions[0].blocks[0].arguments]
-    return [{each[i].name: each[i].attr for i in range(len(each))} for each in function.attributes["arg_attrs"]]
+    return [dict(_items(each)) for each in function.attributes["arg_attrs"]]
 
 
 def _write_versioned(op: ir.Operation | ir.OpView, name: str, record: object) -> None:
@@ -102,7 +102,7 @@ def _read_versioned(op: ir.Operation | ir.OpView, name: str, kind: type[Record])
     version = ir.IntegerAttr(attribute["version"]).value
     if version > VERSION:
         raise ValueError(f"{name} has version {version}, and this smalti reads up to {VERSION}; upgrade smalti")
-    return typing.cast(Record, _decode(attribute, kind))
+    return _decoder(typing.cast(Any, kind))(attribute)
 
 
 @functools.cache
@@ -117,12 +117,13 @@ def _field_types(kind: type) -> dict[str, Any]:
 
 def _entries(record: Any) -> dict[str, ir.Attribute]:
     kind: type = type(record)
-    return {
-        name: _encode(value) for name, default in _defaults(kind).items() if (value := vars(record)[name]) != default
-    }
+    defaults = _defaults(kind)
+    return {name: _encode(value) for name, value in vars(record).items() if value != defaults.get(name, value)}
 
 
 def _encode(value: Any) -> ir.Attribute:
+    if isinstance(value, float):
+        return ir.FloatAttr.get_f64(value)
     if isinstance(value, str):
         return ir.StringAttr.get(value)
     if isinstance(value, bool):
@@ -131,20 +132,27 @@ def _encode(value: Any) -> ir.Attribute:
         return ir.IntegerAttr.get(ir.IntegerType.get_signless(64), int(value))
     if isinstance(value, tuple | list):
         return ir.ArrayAttr.get([_encode(item) for item in value])
-    if isinstance(value, Mapping):
-        return ir.DictAttr.get({key: _encode(item) for key, item in value.items()})
     if dataclasses.is_dataclass(value):
         return ir.DictAttr.get(_entries(value))
+    if isinstance(value, Mapping):
+        return ir.DictAttr.get({key: _encode(item) for key, item in value.items()})
     return ir.FloatAttr.get_f64(float(value))
 
 
-def _decode(attribute: Any, kind: Any) -> Any:
+@functools.cache
+def _decoder(kind: Any) -> Callable[[Any], Any]:
+    """The function that reads a value of this type from its attribute."""
     if kind in (int, float, str, bool):
-        return kind(attribute.value)
+        return lambda attribute: kind(attribute.value)
     if typing.get_origin(kind) is tuple:
-        return tuple(_decode(item, typing.get_args(kind)[0]) for item in attribute)
-    entries = [attribute[index] for index in range(len(attribute))]
+        item = _decoder(typing.get_args(kind)[0])
+        return lambda attribute: tuple(item(attribute[index]) for index in range(len(attribute)))
     if hasattr(kind, "__dataclass_fields__"):
-        types = _field_types(kind)
-        return kind(**{entry.name: _decode(entry.attr, types[entry.name]) for entry in entries if entry.name in types})
-    return {entry.name: _decode(entry.attr, typing.get_args(kind)[1]) for entry in entries}
+        fields = {name: _decoder(field) for name, field in _field_types(kind).items()}
+        return lambda attribute: kind(**{name: fields[name](own) for name, own in _items(attribute) if name in fields})
+    value = _decoder(typing.get_args(kind)[1])
+    return lambda attribute: {name: value(own) for name, own in _items(attribute)}
+
+
+def _items(dictionary: ir.DictAttr) -> list[tuple[str, ir.Attribute]]:
+    return [(entry.name, entry.attr) for entry in map(dictionary.__getitem__, range(len(dictionary)))]

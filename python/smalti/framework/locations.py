@@ -1,5 +1,6 @@
 """From an MLIR location to the line that the user wrote."""
 
+import functools
 import linecache
 import os
 import re
@@ -28,21 +29,26 @@ def frames(location: ir.Location) -> Iterator[SourceLine]:
     pending = [location]
     while pending:
         location = pending.pop()
-        if isinstance(location, ir.FileLineColLoc):
-            yield SourceLine(location.filename, location.start_line, location.start_col)
-        elif isinstance(location, ir.NameLoc):
+        kind = type(location)
+        if kind is ir.NameLoc:
             pending.append(location.child_loc)
-        elif isinstance(location, ir.CallSiteLoc):
+        elif kind is ir.CallSiteLoc:
             pending += [location.caller, location.callee]
-        elif isinstance(location, ir.FusedLoc):
+        elif kind is ir.FileLineColLoc:
+            yield SourceLine(location.filename, location.start_line, location.start_col)
+        elif kind is ir.FusedLoc:
             pending += reversed(location.locations)
 
 
 def source_line(location: ir.Location) -> SourceLine | None:
     """The innermost frame outside JAX's core and smalti, if the location has one."""
-    return next((frame for frame in frames(location) if is_users(frame.file)), None)
+    for frame in frames(location):
+        if is_users(frame.file):
+            return frame
+    return None
 
 
+@functools.lru_cache(1 << 10)
 def is_users(file: str) -> bool:
     return not file.startswith(_SMALTI) and not _JAX_CORE.search(file)
 

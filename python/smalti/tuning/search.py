@@ -1,25 +1,24 @@
 """`smalti.tune`: costs every configuration cheaply, and those that might win in full."""
 
+import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import rich.console
 import rich.progress
-from jaxlib.mlir import ir
 
-from smalti.cost import CostWarning, Estimate, KernelCost
-from smalti.cost.estimating import cost_pass, lower_with_values, run
-from smalti.framework import CompileError
+from smalti.cost import CostWarning, Estimate
+from smalti.cost.estimating import cost_pass
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
-
-# Spills are the only part of a kernel's VMEM that is estimated. A candidate must fit with a margin for their error.
-SPILL_MARGIN, SPARE_BYTES = 1.3, 1 << 19
+from smalti.tuning.trials import Problem, overflow
+from smalti.tuning.workers import share
 
 
 def tune(
@@ -33,6 +32,7 @@ def tune(
     vmem_limit_bytes: int | None = None,
     trips: Mapping[str, int] | int | None = None,
     progress: bool | None = None,
+    processes: int | None = None,
 ) -> Ranking:
     """Ranks the configurations of `space` by the predicted time of `make_fn(**config)(*args)`.
 
@@ -43,18 +43,22 @@ def tune(
         top: How many of the best are costed in full and handed to `measure`.
         vmem_limit_bytes: Stands for each kernel's own limit, to find what raising it would gain.
         progress: Whether to show a bar on stderr. By default, if that is a terminal or this is a notebook.
+        processes: How many trace the configurations, this one included. By default, as many as pay off.
     """
     chip, configs = get_target(target), configurations(space)
     if top < 1:
         raise ValueError(f"top must be at least 1, not {top}")
     if vmem_limit_bytes is not None and not 0 < vmem_limit_bytes <= chip.vmem_bytes:
         raise ValueError(f"vmem_limit_bytes must be from 1 to the {chip.vmem_bytes} that a {chip.name} has")
+    if processes is not None and processes < 1:
+        raise ValueError(f"processes must be at least 1, not {processes}")
     _check_names(make_fn, configs)
-    search = _Search(make_fn, args, chip, vmem_limit_bytes, cost_pass(chip, trips))
+    cost_pass(chip, trips)  # Refuses malformed trips.
+    search = _Search(Problem(args, chip, trips), vmem_limit_bytes)
     console = rich.console.Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
     with rich.progress.Progress(console=console, disable=not shown) as bar:
-        entries = [entry for config in bar.track(configs, description="costing") if (entry := search.bound(config))]
+        entries = search.bound(make_fn, configs, processes, bar)
         search.refine(entries, top)
         if measure is not None:
             search.measure(entries, top, measure, bar)
@@ -70,28 +74,26 @@ def tune(
 class _Entry:
     candidate: Candidate
     fn: Callable[..., Any]
-    module: ir.Module
 
 
 @dataclasses.dataclass
 class _Search:
-    make_fn: Callable[..., Callable[..., Any]]
-    args: Sequence[Any]
-    chip: Target
+    problem: Problem
     vmem_limit_bytes: int | None
-    annotate: Any
     rejected: list[Rejection] = dataclasses.field(default_factory=list)
 
-    def bound(self, config: Config) -> _Entry | None:
-        """Costs the configuration as if no value ever changed its layout, which takes a fraction of the time."""
-        try:
-            fn = self.make_fn(**config)
-            module, _ = lower_with_values(fn, self.args, {}, self.chip)
-        except Exception as error:
-            self._refuse(config, "kernel", error)
-            return None
-        estimate = self._estimate(config, module, dataclasses.replace(self.annotate, layouts=False))
-        return _Entry(Candidate(config, estimate), fn, module) if estimate else None
+    def bound(
+        self, make_fn: Callable[..., Any], configs: list[Config], processes: int | None, bar: Any
+    ) -> list[_Entry]:
+        """Costs each configuration as if no value ever changed its layout."""
+        made = [_made(make_fn, config) for config in configs]
+        jobs = [functools.partial(self.problem.cost, fn, False) for fn in made if not isinstance(fn, Exception)]
+        entries = []
+        with contextlib.closing(share(jobs, processes, _fingerprint)) as costs:
+            for config, fn in bar.track(list(zip(configs, made, strict=True)), description="costing"):
+                if estimate := self._accepted(config, fn if isinstance(fn, Exception) else next(costs)):
+                    entries.append(_Entry(Candidate(config, estimate), fn))
+        return entries
 
     def refine(self, entries: list[_Entry], top: int) -> None:
         """Sorts the entries, and costs them in full until the first `top` all have been."""
@@ -99,7 +101,7 @@ class _Search:
             entries.sort(key=lambda entry: (entry.candidate.seconds, entry.candidate.vmem_bytes))
             if (entry := next((entry for entry in entries[:top] if not entry.candidate.refined), None)) is None:
                 return
-            if estimate := self._estimate(entry.candidate.config, entry.module, self.annotate):
+            if estimate := self._accepted(entry.candidate.config, self.problem.cost(entry.fn, True)):
                 entry.candidate = Candidate(entry.candidate.config, estimate, refined=True)
             else:
                 entries[:] = [other for other in entries if other is not entry]
@@ -113,7 +115,7 @@ class _Search:
                 break
             entry = entries.pop(0)
             try:
-                seconds = timer(entry.fn, *self.args)
+                seconds = timer(entry.fn, *self.problem.args)
             except Exception as error:
                 if (failures := failures + 1) >= max(top, 2) and not measured:
                     raise
@@ -124,34 +126,30 @@ class _Search:
             bar.advance(task)
         entries[:0] = sorted(measured, key=lambda entry: entry.candidate.measured_seconds or 0)
 
-    def _estimate(self, config: Config, module: ir.Module, annotate: Any) -> Estimate | None:
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", CostWarning)
-                estimate = run(annotate, module)
-        except CompileError as error:
-            if error.__cause__:
-                raise
-            self._refuse(config, "kernel", error)
+    def _accepted(self, config: Config, cost: Estimate | Exception) -> Estimate | None:
+        if isinstance(cost, Exception):
+            self._refuse(config, "kernel", cost)
             return None
-        for kernel in estimate.kernels:
-            if reason := _overflow(kernel, self.vmem_limit_bytes or kernel.vmem_limit_bytes):
+        for kernel in cost.kernels:
+            if reason := overflow(kernel, self.vmem_limit_bytes or kernel.vmem_limit_bytes):
                 self.rejected.append(Rejection(config, "vmem", reason))
                 return None
-        return estimate
+        return cost
 
     def _refuse(self, config: Config, kind: str, error: Exception) -> None:
         text = " ".join(str(error).strip().split("\n\n")[0].split())
         self.rejected.append(Rejection(config, kind, type(error).__name__ + (f": {text}" if text else ""), error))
 
 
-def _overflow(kernel: KernelCost, limit: int) -> str | None:
-    spills = sum(buffer.bytes for buffer in kernel.vmem if buffer.kind == "spill")
-    if kernel.vmem_bytes + (SPILL_MARGIN - 1) * spills + min(SPARE_BYTES, limit / 32) <= limit:
-        return None
-    relation = "over" if kernel.vmem_bytes > limit else "too close to"
-    need = f"{kernel.vmem_bytes / 2**20:.1f} MiB of VMEM ({spills / 2**20:.1f} for spills)"
-    return f"{kernel.name} needs about {need}, {relation} its limit of {limit / 2**20:.1f} MiB"
+def _made(make_fn: Callable[..., Any], config: Config) -> Any:
+    try:
+        return make_fn(**config)
+    except Exception as error:
+        return error
+
+
+def _fingerprint(cost: Estimate | Exception) -> tuple[float, ...] | None:
+    return (cost.seconds, cost.flops, cost.bytes_accessed, cost.vmem_bytes) if isinstance(cost, Estimate) else None
 
 
 def _check_names(make_fn: Callable[..., Any], configs: Iterable[Config]) -> None:

@@ -1,0 +1,91 @@
+"""Long searches use other processes, and get the same results."""
+
+import functools
+import os
+import subprocess
+import sys
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.experimental.pallas.ops.tpu import flash_attention
+
+import smalti
+from smalti.tuning import workers
+from smalti.tuning.pickling import pickled
+from smalti.tuning.trials import Problem
+
+HERE = os.getpid()
+
+
+def job(flag, number, elsewhere):
+    """This process stays in job 1 until the other has come down to job 2."""
+    if os.getpid() != HERE:
+        if number == 2:
+            flag.touch()
+        return elsewhere(number)
+    deadline = time.monotonic() + 120
+    while number == 1 and not flag.exists() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return number, "here"
+
+
+def failing(number):
+    if number == 3:
+        raise ValueError("only there")
+    return None if number == 4 else number, "there"
+
+
+@pytest.mark.parametrize(
+    ("elsewhere", "there"),
+    [(lambda number: (number, "there"), [2, 3, 4, 5]), (lambda number: (number + 1, "there"), []), (failing, [2, 5])],
+    ids=["alike", "other settings", "failures"],
+)
+def test_results_from_elsewhere_count_only_if_they_can_be_trusted(tmp_path, elsewhere, there):
+    jobs = [functools.partial(job, tmp_path / "flag", number, elsewhere) for number in range(6)]
+    results = list(workers.share(jobs, 2, lambda result: result[0]))
+    assert results == [(number, "there" if number in there else "here") for number in range(6)]
+
+
+def test_short_searches_and_jobs_that_cannot_be_sent_start_no_process(monkeypatch):
+    monkeypatch.setattr(workers.loky, "ProcessPoolExecutor", None)
+    assert list(workers.share([os.getpid] * 50, None, int)) == [HERE] * 50
+    assert list(workers.share([threading.Lock().locked] * 3, 2, int)) == [False] * 3
+
+
+def attention(block_q, block_kv):
+    blocks = flash_attention.BlockSizes(block_q=block_q, block_k_major=block_kv, block_k=block_kv, block_b=1)
+    return functools.partial(flash_attention.flash_attention, causal=True, block_sizes=blocks)
+
+
+Q = jax.ShapeDtypeStruct((1, 2, 1024, 128), jnp.bfloat16)
+
+
+def test_a_library_kernel_costs_the_same_in_another_process():
+    cost = functools.partial(
+        Problem((Q, Q, Q), smalti.targets.get_target("v6e"), None).cost, attention(256, 512), False
+    )
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)().seconds)"
+    assert float(subprocess.check_output([sys.executable, "-c", script], input=pickled({0: cost})[0])) == cost().seconds
+
+
+def test_a_users_module_is_sent_as_it_is_and_not_imported_again(tmp_path, monkeypatch):
+    (tmp_path / "mine.py").write_text("print('imported')\nSIZE = 1\ndef size(): return SIZE\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = __import__("mine")
+    mine.SIZE = 2
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)())"
+    job = pickled({0: mine.size})[0]
+    del sys.modules["mine"]
+    assert subprocess.check_output([sys.executable, "-c", script], input=job, cwd=tmp_path).split() == [b"2"]
+
+
+def test_the_ranking_does_not_depend_on_the_processes():
+    space = {"block_q": [128, 512], "block_kv": [128, 384, 1024]}
+    alone, shared = (smalti.tune(attention, space, Q, Q, Q, top=1, processes=count) for count in (1, 2))
+    assert [(each.config, each.seconds) for each in alone] == [(each.config, each.seconds) for each in shared]
+    assert alone.rejected == shared.rejected != []
+    with pytest.raises(ValueError, match="processes must be at least 1"):
+        smalti.tune(attention, space, Q, Q, Q, processes=0)
