@@ -7,6 +7,8 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Pass, PassError, source_line, walk, warning
 from smalti.layout import LOWERED
+from smalti_passes.ir_values import producer
+from smalti_passes.op_groups import INTEGER_TESTS
 
 Scalar: TypeAlias = int | ir.Value
 
@@ -15,7 +17,6 @@ _ACCESSES = {
     **dict.fromkeys(["memref.load", "vector.load", "tpu.vector_load", "tpu.strided_load", "tpu.memref_slice"], 0),
     **dict.fromkeys(["memref.store", "vector.store", "tpu.vector_store", "tpu.strided_store"], 1),
 }
-_PREDICATES = {"eq": 0, "sle": 3}
 
 
 class DebugAssertInsertion(Pass):
@@ -83,14 +84,14 @@ def _slice_sizes(op: ir.Operation) -> Iterator[Scalar]:
 
 def _sizes(ref: ir.Value) -> Sequence[Scalar | None]:
     """A size that is not static is known where the ref is a slice."""
-    if isinstance(ref, ir.OpResult) and ref.owner.operation.name == "tpu.memref_slice":
-        return list(_slice_sizes(ref.owner.operation))
+    if (slicing := producer(ref, "tpu.memref_slice")) is not None:
+        return list(_slice_sizes(slicing))
     return [None if ref.type.is_dynamic_dim(axis) else size for axis, size in enumerate(ref.type.shape)]
 
 
 def _scalar(value: ir.Value) -> Scalar:
     """A constant, or an i32: the chip's scalar unit has no other integers."""
-    owner = value.owner.operation if isinstance(value, ir.OpResult) else None
+    owner = producer(value)
     if owner is not None and owner.name == "arith.constant":
         return owner.attributes["value"].value
     if not isinstance(value.type, ir.IndexType):
@@ -117,7 +118,7 @@ def _arithmetic(name: str, left: Scalar, right: Scalar) -> ir.Value:
 
 
 def _compare(predicate: str, left: Scalar, right: Scalar) -> ir.Value:
-    attributes = {"predicate": ir.IntegerAttr.get(_integer(64), _PREDICATES[predicate])}
+    attributes = {"predicate": ir.IntegerAttr.get(_integer(64), INTEGER_TESTS.index(predicate))}
     return ir.Operation.create("arith.cmpi", [_integer(1)], [_value(left), _value(right)], attributes).result
 
 

@@ -2,7 +2,7 @@
 
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import Kernel, is_lowered, is_sparse_core, kernel_calls, read_kernel, write_kernel
+from smalti.compat.custom_call import Kernel, is_lowered, is_sparse_core, kernel_calls, kernel_in, write_kernel
 from smalti.framework import Pass, PassError, Pipeline, TargetPass, remark, warning
 
 
@@ -61,12 +61,7 @@ class ExtractKernels(Pass):
 
 
 def _kernels(module: ir.Operation) -> list[Kernel]:
-    kernels = []
-    for call in kernel_calls(module):
-        try:
-            kernels.append(read_kernel(call))
-        except ValueError as error:
-            raise PassError(call, f"cannot read the kernel: {error}") from None
+    kernels = list(map(kernel_in, kernel_calls(module)))
     if not kernels:
         raise PassError(module, "the module has no tpu_custom_call")
     return kernels

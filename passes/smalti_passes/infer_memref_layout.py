@@ -6,6 +6,7 @@ from jaxlib.mlir import ir
 
 from smalti.compat.op_forms import reinterpret_cast_segments
 from smalti.framework import PassError, TargetPass, check_kernel, walk
+from smalti.framework.kernels import arguments_of
 from smalti.layout import Tiling, kept_axes
 from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
 
@@ -32,7 +33,7 @@ class InferMemrefLayout(TargetPass):
         check_kernel(op)
         block = op.regions[0].blocks[0]
         allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS]
-        scratch = op.attributes["scratch_operands"].value if "scratch_operands" in op.attributes else 0
+        scratch = arguments_of(op).scratch
         _mark_operands(op, block)
         for argument in block.arguments:
             self.tile(

@@ -1,4 +1,4 @@
-"""Ops that several passes treat alike."""
+"""Ops, and forms of ops, that several passes name."""
 
 _ELEMENTWISE = {
     "arith": """addf subf mulf divf remf negf maximumf minimumf addi subi muli divsi divui remsi remui maxsi minsi
@@ -9,6 +9,10 @@ _ELEMENTWISE = {
 }
 ELEMENTWISE = tuple(f"{dialect}.{name}" for dialect, names in _ELEMENTWISE.items() for name in names.split())
 """Those that the chip has for words, and that give the same result if narrow operands are widened first."""
+
+INTEGER_TESTS = "eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"
+FLOAT_TESTS = tuple("false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split())  # noqa: SIM905
+"""The predicates of `arith.cmpi` and `arith.cmpf`, by their numbers."""
 
 ERASE_LAYOUT = "tpu.erase_memref_layout"
 SAME_ELEMENTS = "tpu.memref_pad", "tpu.annotate", "memref.cast", "memref.memory_space_cast"

@@ -33,15 +33,7 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, op: ir.Operation) -> "Product":
-        left, right = (tuple(op.operands[side].type.shape) for side in (0, 1))
-        if "dimension_numbers" in op.attributes:
-            lists = _lists(str(op.attributes["dimension_numbers"]))
-        else:
-            turned = [
-                name in op.attributes and op.attributes[name].value for name in ("transpose_lhs", "transpose_rhs")
-            ]
-            lists = _lists(spelled(0, *turned))
-        sides = Side(left, lists[5], lists[2], lists[0]), Side(right, lists[6], lists[3], lists[1])
+        sides, lists = sides_of(op), _lists_of(op)
         first, second = sides
         places = {(side, axis): at for side in (0, 1) for at, axis in enumerate(sides[side].batch)}
         free = [(side, axis) for side in (0, 1) for axis in sides[side].free]
@@ -74,6 +66,20 @@ class Product(NamedTuple):
 
     def tile_attributes(self) -> tuple[tuple[str, str], ...]:
         return ("dimension_numbers", spelled(0, False, self.transposes_rhs)), ("transpose_lhs_hint", "false")
+
+
+def sides_of(op: ir.Operation) -> tuple[Side, Side]:
+    """As the op lists them, unchecked."""
+    lists, (left, right) = _lists_of(op), (tuple(op.operands[side].type.shape) for side in (0, 1))
+    return Side(left, lists[5], lists[2], lists[0]), Side(right, lists[6], lists[3], lists[1])
+
+
+def _lists_of(op: ir.Operation) -> list[Axes]:
+    attributes = op.attributes
+    if "dimension_numbers" in attributes:
+        return _lists(str(attributes["dimension_numbers"]))
+    turned = (name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs"))
+    return _lists(spelled(max(op.operands[0].type.rank - 2, 0), *turned))
 
 
 def spelled(batches: int, transposes_lhs: bool, transposes_rhs: bool) -> str:

@@ -4,7 +4,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import TargetPass, walk
 from smalti.layout import LOWERED
-from smalti_passes.canonicalize_mosaic import arithmetic, casts, matmuls, structure  # noqa: F401
+from smalti_passes.canonicalize_mosaic import arithmetic, casts, matmuls, reductions, structure  # noqa: F401
 from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder
 
 __all__ = ["REWRITES", "Builder", "CanonicalizeMosaic"]

@@ -6,7 +6,8 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, is_vector, predicate, shape, width
+from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, predicate, shape, width
+from smalti_passes.ir_values import is_vector
 from smalti_passes.op_groups import ELEMENTWISE
 
 _SIGN = 1 << 31

@@ -7,40 +7,17 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Rules
 from smalti.targets import Target
+from smalti_passes.ir_values import element_of, is_vector
+from smalti_passes.op_groups import FLOAT_TESTS, INTEGER_TESTS
 
 Rewrite = Callable[["Builder", ir.Operation], "ir.Value | Sequence[ir.Value] | None"]
 """Gives what replaces the op's results, or None to keep the op."""
 
 REWRITES: Rules[Rewrite] = Rules("canonicalize-mosaic")
 
-_INTEGER_TESTS = ["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge"]
-_FLOAT_TESTS = [
-    "false",
-    "oeq",
-    "ogt",
-    "oge",
-    "olt",
-    "ole",
-    "one",
-    "ord",
-    "ueq",
-    "ugt",
-    "uge",
-    "ult",
-    "ule",
-    "une",
-    "uno",
-    "true",
-]
-
-
-def is_vector(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.VectorType)
-
 
 def element(value: ir.Value) -> ir.Type:
-    kind = value.type
-    return kind.element_type if isinstance(kind, ir.VectorType) else kind
+    return element_of(value.type)
 
 
 def is_float(value: ir.Value) -> bool:
@@ -57,7 +34,7 @@ def shape(value: ir.Value) -> list[int]:
 
 
 def predicate(op: ir.Operation) -> str:
-    return (_FLOAT_TESTS if op.name == "arith.cmpf" else _INTEGER_TESTS)[op.attributes["predicate"].value]
+    return (FLOAT_TESTS if op.name == "arith.cmpf" else INTEGER_TESTS)[op.attributes["predicate"].value]
 
 
 def like(value: ir.Value, kind: "str | ir.Type", sizes: Sequence[int] | None = None) -> ir.Type:
@@ -66,11 +43,6 @@ def like(value: ir.Value, kind: "str | ir.Type", sizes: Sequence[int] | None = N
     if sizes is None and not is_vector(value):
         return kind
     return ir.VectorType.get(list(value.type.shape if sizes is None else sizes), kind)
-
-
-def producer(value: ir.Value, *names: str) -> ir.Operation | None:
-    owner = value.owner
-    return None if isinstance(owner, ir.Block) or owner.name not in names else owner.operation
 
 
 def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
@@ -117,7 +89,7 @@ class Builder:
         return self.create(op.name, [type_], operands, attributes_of(op))[0]
 
     def constant(self, type_: ir.Type, number: float) -> ir.Value:
-        kind = type_.element_type if isinstance(type_, ir.VectorType) else type_
+        kind = element_of(type_)
         if isinstance(kind, ir.FloatType):
             value = ir.FloatAttr.get(kind, number)
         else:
@@ -137,7 +109,7 @@ class Builder:
         return self.op(name if "." in name else f"arith.{name}", values[0].type, *values)
 
     def compare(self, test: str, left: ir.Value, right: "ir.Value | float") -> ir.Value:
-        name, tests = ("arith.cmpf", _FLOAT_TESTS) if is_float(left) else ("arith.cmpi", _INTEGER_TESTS)
+        name, tests = ("arith.cmpf", FLOAT_TESTS) if is_float(left) else ("arith.cmpi", INTEGER_TESTS)
         return self.op(name, like(left, "i1"), *self._alike(left, right), predicate=f"{tests.index(test)} : i64")
 
     def select(self, mask: ir.Value, chosen: "ir.Value | float", other: "ir.Value | float") -> ir.Value:

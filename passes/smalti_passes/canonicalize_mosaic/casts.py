@@ -3,8 +3,9 @@
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
-from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, is_vector, like, producer, width
+from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, like, width
 from smalti_passes.canonicalize_mosaic.floats import Format, decoded, encoded, with_less_precision
+from smalti_passes.ir_values import is_vector, producer
 
 _PACKABLE = "f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ"
 """The floats that a vreg can be unpacked from and packed to."""

@@ -18,6 +18,7 @@ from smalti.framework import PassError, SourceLine, source_line
 from smalti.framework.locations import frames, is_users
 from smalti_passes.cost import sharding
 from smalti_passes.cost.sharding import Axes, Mesh
+from smalti_passes.ir_values import case_of
 
 WHILE = "stablehlo.while"
 BRANCHES = ("stablehlo.case", "stablehlo.if")
@@ -84,8 +85,7 @@ class Node:
         return [int(item) for item in self.attribute(name, default)]
 
     def keyword(self, name: str) -> str:
-        """An enum attribute's value: "LT" of `#stablehlo<comparison_direction LT>`."""
-        return str(self.attribute(name, "")).rstrip(">").replace("<", " ").rpartition(" ")[2]
+        return case_of(self.attribute(name, ""))
 
     @property
     def location(self) -> ir.Location:

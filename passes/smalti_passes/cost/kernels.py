@@ -5,9 +5,8 @@ from collections.abc import Callable, Hashable
 
 import numpy as np
 
-from smalti.compat.custom_call import Kernel, is_sparse_core, read_kernel
+from smalti.compat.custom_call import Kernel, is_sparse_core, kernel_in
 from smalti.cost import KernelCost
-from smalti.framework import PassError
 from smalti.targets import Target
 from smalti_passes.cost.findings import Findings
 from smalti_passes.cost.graph import Node
@@ -57,10 +56,7 @@ class Kernels:
         types = (value.type for value in (*node.operands, *node.results))
         key = node.attribute("backend_config"), node.attribute("kernel_name"), *types
         if key not in self._bodies:
-            try:
-                self._bodies[key] = _Body(read_kernel(node.op))
-            except ValueError as error:
-                raise PassError(node.op, f"cannot read the kernel: {error}") from None
+            self._bodies[key] = _Body(kernel_in(node.op))
         return self._bodies[key]
 
 

@@ -7,6 +7,7 @@ from typing import Literal
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError, Rules
+from smalti_passes.ir_values import element_of
 
 Kind = Literal["float", "signed", "unsigned", "bool"]
 
@@ -58,10 +59,6 @@ def shaped(shape: Sequence[int], element: ir.Type) -> ir.Type:
 
 def shape_of(type_: ir.Type) -> list[int]:
     return type_.shape if isinstance(type_, ir.ShapedType) else []
-
-
-def element_of(type_: ir.Type) -> ir.Type:
-    return type_.element_type if isinstance(type_, ir.ShapedType) else type_
 
 
 def build(name: str, type_: ir.Type, *operands: ir.Value, **attributes: ir.Attribute) -> ir.Value:

@@ -1,7 +1,5 @@
 """Rules for constants, casts and elementwise ops."""
 
-import re
-
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
@@ -11,7 +9,6 @@ from smalti_passes.hlo_to_mosaic.building import (
     Source,
     broadcast,
     build,
-    element_of,
     integer,
     kind,
     mosaic_type,
@@ -19,6 +16,8 @@ from smalti_passes.hlo_to_mosaic.building import (
     shaped,
     splat,
 )
+from smalti_passes.ir_values import case_of, element_of
+from smalti_passes.op_groups import FLOAT_TESTS, INTEGER_TESTS
 
 _KINDS: tuple[Kind, ...] = ("float", "signed", "unsigned", "bool")
 
@@ -48,9 +47,6 @@ _DIRECT: dict[str, tuple[str | None, ...]] = {
     "round_nearest_even": ("math.roundeven",),
 }
 
-# arith's predicates for float, signed and unsigned operands.
-_PREDICATES = {"EQ": (1, 0, 0), "NE": (13, 1, 1), "LT": (4, 2, 6), "LE": (5, 3, 7), "GT": (2, 4, 8), "GE": (3, 5, 9)}
-
 
 def _apply(source: Source, name: str, *operands: ir.Value) -> ir.Value:
     target = dict(zip(_KINDS, _DIRECT[name], strict=False)).get(kind(source.tensors[0]))
@@ -63,9 +59,12 @@ def _compare(direction: str, operand_kind: Kind, left: ir.Value, right: ir.Value
     if operand_kind == "bool":
         word = shaped(shape_of(left.type), ir.IntegerType.get_signless(32))
         return _compare(direction, "signed", build("arith.extui", word, left), build("arith.extui", word, right))
-    name, mask = "arith.cmpf" if operand_kind == "float" else "arith.cmpi", ir.IntegerType.get_signless(1)
-    predicate = integer(_PREDICATES[direction][_KINDS.index(operand_kind)])
-    return build(name, shaped(shape_of(left.type), mask), left, right, predicate=predicate)
+    test, mask = direction.lower(), shaped(shape_of(left.type), ir.IntegerType.get_signless(1))
+    if operand_kind == "float":
+        name, predicate = "arith.cmpf", FLOAT_TESTS.index("une" if test == "ne" else f"o{test}")
+    else:
+        name, predicate = "arith.cmpi", INTEGER_TESTS.index(test if test in ("eq", "ne") else operand_kind[0] + test)
+    return build(name, mask, left, right, predicate=integer(predicate))
 
 
 def converted(value: ir.Value, old: Kind, type_: ir.Type, new: Kind) -> ir.Value:
@@ -130,7 +129,7 @@ def _bitcast(source: Source) -> ir.Value:
 def _comparison(source: Source) -> ir.Value:
     if "TOTALORDER" in str(source.op.attributes.get("compare_type")):
         raise PassError(source.op, "comparisons in total order cannot be rewritten")
-    (direction,) = re.findall("|".join(_PREDICATES), str(source.op.attributes["comparison_direction"]))
+    direction = case_of(source.op.attributes["comparison_direction"])
     return _compare(direction, kind(source.tensors[0]), *source.operands)
 
 

@@ -11,7 +11,6 @@ from smalti_passes.hlo_to_mosaic.building import (
     Source,
     broadcast,
     build,
-    element_of,
     integer,
     kind,
     reshaped,
@@ -21,6 +20,8 @@ from smalti_passes.hlo_to_mosaic.building import (
     transposed,
 )
 from smalti_passes.hlo_to_mosaic.elementwise import converted
+from smalti_passes.ir_values import element_of
+from smalti_passes.products import spelled
 
 # The reductions that the chip has, on floats and on 32-bit signed integers. Masks reduce as 0 and 1.
 _REDUCTIONS = {
@@ -153,9 +154,8 @@ def _dot(source: Source) -> ir.Value:
 
     floats = kind(source.tensors[0]) == "float"
     type_ = shaped([*lhs.type.shape[:-1], rhs.type.shape[-1]], ir.F32Type.get() if floats else word)
-    axes = "[2],[1],[1],[2],[0,0,0,1,1,2],[0],[0]" if batch[0] else "[1],[0],[0],[1],[0,0,1,1],[],[]"
     attributes = {
-        "dimension_numbers": ir.Attribute.parse(f"#tpu.dot_dimension_numbers<{axes}>"),
+        "dimension_numbers": ir.Attribute.parse(spelled(int(bool(batch[0])), False, False)),
         "transpose_lhs_hint": ir.BoolAttr.get(False),
     }
     full_width = all(isinstance(value.type.element_type, ir.F32Type) for value in (lhs, rhs))

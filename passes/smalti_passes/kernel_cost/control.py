@@ -13,12 +13,13 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from jaxlib.mlir import ir
 
+from smalti_passes.ir_values import producer
 from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.memory import Memory
 from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import MAX_POINTS, sample
 from smalti_passes.kernel_cost.scalars import Value, anywhere, meaning, where
-from smalti_passes.kernel_cost.shapes import buffer_of, producer, shape_of
+from smalti_passes.kernel_cost.shapes import buffer_of, shape_of
 from smalti_passes.kernel_cost.steering import Steering, address, dynamic_sizes, near_end, share_of_trips, terminator
 
 FUEL = 600_000  # In scalar ops: about half a second.

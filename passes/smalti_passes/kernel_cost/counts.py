@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from smalti_passes.kernel_cost.shapes import is_vector, shape_of
-from smalti_passes.products import FLOPS
+from smalti_passes.ir_values import is_vector
+from smalti_passes.kernel_cost.shapes import shape_of
+from smalti_passes.products import FLOPS, sides_of
 
 
 def _names(**dialects: str) -> frozenset[str]:
@@ -61,21 +62,14 @@ def is_elementwise(name: str) -> bool:
 
 
 def product_of(op: ir.Operation) -> Product:
-    lhs, rhs, out = shape_of(op.operands[0]), shape_of(op.operands[1]), shape_of(op.results[0])
-    attributes = op.attributes
+    out = math.prod(shape_of(op.results[0]))
     if op.name == "tpu.conv":
-        fields = re.findall(r"\[[^]]*\]|\d+", str(attributes["dimension_numbers"]))
+        fields, rhs = re.findall(r"\[[^]]*\]|\d+", str(op.attributes["dimension_numbers"])), shape_of(op.operands[1])
         features = rhs[int(fields[_KERNEL_OUTPUT_FEATURES])]
-        return Product(1, math.prod(out) // features, math.prod(rhs) // features, features)
-    if "dimension_numbers" in attributes:
-        lists = re.findall(r"\[([\d, ]*)\]", str(attributes["dimension_numbers"]))
-        lhs_sum, _, lhs_free, rhs_free = ([int(d) for d in re.findall(r"\d+", text)] for text in lists[:4])
-    else:
-        flipped = [name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs")]
-        lhs_sum, lhs_free = [len(lhs) - 1 - flipped[0]], [len(lhs) - 2 + flipped[0]]
-        rhs_free = [len(rhs) - 1 - flipped[1]]
-    m, k, n = (math.prod(shape[d] for d in dims) for shape, dims in ((lhs, lhs_free), (lhs, lhs_sum), (rhs, rhs_free)))
-    return Product(math.prod(out) // max(m * n, 1), m, k, n, len(lhs) - 1 not in lhs_sum)
+        return Product(1, out // features, math.prod(rhs) // features, features)
+    left, right = sides_of(op)
+    m, k, n = map(math.prod, (left.sizes(left.free), left.sizes(left.contracted), right.sizes(right.free)))
+    return Product(out // max(m * n, 1), m, k, n, len(left.shape) - 1 not in left.contracted)
 
 
 def counts_of(op: ir.Operation) -> Counts:

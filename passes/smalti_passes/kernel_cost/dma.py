@@ -7,8 +7,9 @@ from collections.abc import Hashable
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
+from smalti_passes.ir_values import is_vector, producer
 from smalti_passes.kernel_cost.kernel import dma_ends
-from smalti_passes.kernel_cost.shapes import bitwidth, in_hbm, is_vector, padded_bytes, producer, shape_of
+from smalti_passes.kernel_cost.shapes import bitwidth, in_hbm, padded_bytes, shape_of
 from smalti_passes.kernel_cost.steering import near_end
 
 

@@ -9,6 +9,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import walk
 from smalti.targets import Target
+from smalti_passes.ir_values import memory_space, producer
 from smalti_passes.kernel_cost.control import Evaluator, Tally
 from smalti_passes.kernel_cost.findings import Findings
 from smalti_passes.kernel_cost.kernel import Kernel, Window
@@ -16,7 +17,7 @@ from smalti_passes.kernel_cost.memory import Memory
 from smalti_passes.kernel_cost.nodes import Body
 from smalti_passes.kernel_cost.sampling import sample_grid
 from smalti_passes.kernel_cost.scalars import Value
-from smalti_passes.kernel_cost.shapes import bitwidth, memory_space, padded_bytes, producer, shape_of
+from smalti_passes.kernel_cost.shapes import bitwidth, padded_bytes, shape_of
 
 Operands = Callable[[int], np.ndarray | None]
 

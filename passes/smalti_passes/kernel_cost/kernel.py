@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError, check_kernel, walk
-from smalti.framework.kernels import functions_of, kernel_of
+from smalti.framework.kernels import arguments_of, functions_of, kernel_of
 from smalti_passes.kernel_cost.shapes import buffer_of
 
 # For each op that writes to memory, which operand it writes to.
@@ -79,20 +79,16 @@ def read_kernel(
         raise PassError(module, "the module has no function to cost")
     check_kernel(function)
     attributes, arguments = function.attributes, list(function.regions[0].blocks[0].arguments)
-    sizes = attributes["iteration_bounds"] if "iteration_bounds" in attributes else ()  # noqa: SIM401
-    bounds = tuple(None if size < 0 else size for size in sizes)
-    semantics = list(attributes["dimension_semantics"]) if "dimension_semantics" in attributes else []
+    counts = arguments_of(function)
+    bounds, refs = counts.grid, arguments[counts.windows]
+    semantics = list(attributes.get("dimension_semantics", ()))
     parallel = tuple(axis < len(semantics) and "parallel" in str(semantics[axis]) for axis in range(len(bounds)))
-    prefetch, scratch = (
-        attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")
-    )
-    first, last = len(bounds) + prefetch, len(arguments) - scratch
-    params = list(attributes["window_params"]) if "window_params" in attributes else [{}] * (last - first)
+    params = list(attributes.get("window_params", [{}] * len(refs)))
 
-    skipped = bounds.count(None) + prefetch
+    skipped = bounds.count(None) + counts.prefetched
     written = _written_buffers(function) if operand_types is None else set()
     functions, windows = functions_of(module), list[Window]()
-    for index, (argument, entry) in enumerate(zip(arguments[first:last], params, strict=True)):
+    for index, (argument, entry) in enumerate(zip(refs, params, strict=True)):
         is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)
         position = sum(window.is_output for window in windows) if is_output else skipped + index
         types = result_types if is_output else operand_types
@@ -108,8 +104,8 @@ def read_kernel(
                 synchronous="pipeline_mode" in entry and "synchronous" in str(entry["pipeline_mode"]),
             )
             windows.append(window)
-    prefetched = tuple(arguments[len(bounds) : first])
-    return Kernel(function, bounds, parallel, prefetched, tuple(windows), tuple(arguments[last:]))
+    prefetched = tuple(arguments[len(bounds) : counts.windows.start])
+    return Kernel(function, bounds, parallel, prefetched, tuple(windows), tuple(arguments[counts.windows.stop :]))
 
 
 def _written_buffers(function: ir.Operation) -> set[ir.Value]:

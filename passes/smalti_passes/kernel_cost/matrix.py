@@ -10,8 +10,9 @@ import math
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
+from smalti_passes.ir_values import element_of
 from smalti_passes.kernel_cost.counts import PRODUCTS, PUSH, STREAMS, product_of
-from smalti_passes.kernel_cost.shapes import bitwidth, element_type, shape_of, vregs, vregs_of
+from smalti_passes.kernel_cost.shapes import bitwidth, shape_of, vregs, vregs_of
 
 MATRIX_OPS = PRODUCTS | STREAMS | {PUSH}
 _PASSES_AT_FULL_PRECISION = 6
@@ -66,7 +67,7 @@ def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
 
 def _speedup(kind: ir.Type, chip: Target) -> float:
     """Over bf16. Types that the chip cannot multiply are widened to it."""
-    bits, is_integer = bitwidth(kind), isinstance(element_type(kind), ir.IntegerType)
+    bits, is_integer = bitwidth(kind), isinstance(element_of(kind), ir.IntegerType)
     if bits > 8:
         return 1
     integers = (bits < 8 and chip.int4_flops_per_second) or chip.int8_flops_per_second

@@ -9,6 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.targets import Target
+from smalti_passes.ir_values import memory_space
 from smalti_passes.kernel_cost.control import Evaluator
 from smalti_passes.kernel_cost.dma import Copy, copy_of
 from smalti_passes.kernel_cost.findings import Findings
@@ -16,7 +17,6 @@ from smalti_passes.kernel_cost.grid import Grid, Operands
 from smalti_passes.kernel_cost.kernel import Kernel
 from smalti_passes.kernel_cost.layouts import Relayout, chosen_work
 from smalti_passes.kernel_cost.nodes import Body, Node
-from smalti_passes.kernel_cost.shapes import memory_space
 from smalti_passes.kernel_cost.spills import FREE_REGISTERS, Pressure, pressures
 from smalti_passes.kernel_cost.steps import schedule_of
 from smalti_passes.kernel_cost.timing import Schedule, unit_cycles

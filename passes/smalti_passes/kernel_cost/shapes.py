@@ -1,28 +1,17 @@
 """Sizes of vectors and buffers."""
 
 import math
-import re
 from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
-from smalti.layout import Tiling
+from smalti.layout import RELAYOUT, Tiling
 from smalti.targets import Target
+from smalti_passes.ir_values import element_of, is_vector, memory_space, producer
+from smalti_passes.op_groups import SAME_ELEMENTS, TRACED_VIEWS
 
-# Ops whose result is another view of the memory of their first operand.
-VIEWS = frozenset(
-    f"tpu.{name}"
-    for name in (
-        *("memref_slice", "memref_squeeze", "memref_reshape", "memref_bitcast", "memref_pad", "shared_memref_slice"),
-        *("erase_memref_layout", "reinterpret_cast", "assume_layout", "annotate"),
-    )
-) | {"memref.cast"}
-
-
-def producer(value: ir.Value) -> ir.Operation | None:
-    """The op that makes the value; None for a block's argument."""
-    owner = value.owner
-    return None if isinstance(owner, ir.Block) else owner.operation
+VIEWS = frozenset({*TRACED_VIEWS, *SAME_ELEMENTS, RELAYOUT, "tpu.shared_memref_slice", "tpu.reinterpret_cast"})
+"""Ops whose result is another view of the memory of their first operand."""
 
 
 def buffer_of(memref: ir.Value) -> ir.Value:
@@ -32,30 +21,16 @@ def buffer_of(memref: ir.Value) -> ir.Value:
     return memref
 
 
-def is_vector(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.VectorType)
-
-
 def shape_of(value: ir.Value) -> tuple[int, ...]:
     kind = value.type
     return tuple(kind.shape) if isinstance(kind, ir.ShapedType) else ()
 
 
-def element_type(kind: ir.Type) -> ir.Type:
-    return kind.element_type if isinstance(kind, ir.ShapedType) else kind
-
-
 def bitwidth(kind: ir.Type) -> int:
     """Masks, indices and semaphores take a word each."""
-    element = element_type(kind)
+    element = element_of(kind)
     width = element.width if isinstance(element, ir.IntegerType | ir.FloatType) else 32
     return 32 if width == 1 else width
-
-
-def memory_space(kind: ir.Type) -> str:
-    """Such as "vmem", "smem", "hbm" or "any". A kernel's memref that names none is in VMEM."""
-    found = re.search(r"memory_space<(\w+)", str(kind))
-    return found[1] if found else "vmem"
 
 
 def in_hbm(kind: ir.Type) -> bool:

@@ -6,11 +6,14 @@ from collections.abc import Iterable
 
 from jaxlib.mlir import ir
 
+from smalti.layout import RELAYOUT, kept_axes
+from smalti_passes.ir_values import is_vector, producer
 from smalti_passes.kernel_cost.kernel import WRITES, dma_ends
 from smalti_passes.kernel_cost.nodes import Body
-from smalti_passes.kernel_cost.shapes import VIEWS, buffer_of, in_hbm, is_vector, producer, shape_of
+from smalti_passes.kernel_cost.shapes import VIEWS, buffer_of, in_hbm, shape_of
+from smalti_passes.op_groups import ERASE_LAYOUT, SAME_ELEMENTS
 
-_SAME_INDICES = "tpu.erase_memref_layout", "tpu.assume_layout", "tpu.annotate", "memref.cast"
+_SAME_INDICES = *SAME_ELEMENTS, ERASE_LAYOUT, RELAYOUT
 
 
 def terminator(block: ir.Block) -> ir.Operation:
@@ -29,11 +32,8 @@ def address(memref: ir.Value, indices: Iterable[ir.Value]) -> list[list[ir.Value
         if op.name == "tpu.memref_slice":
             terms = [[*term, start] for term, start in zip(terms, op.opview.base_idx, strict=True)]
         elif op.name == "tpu.memref_squeeze":
-            kept, rest, terms = list(shape_of(memref)), terms, []
-            for size in reversed(shape_of(source)):
-                is_kept = bool(kept) and kept[-1] == size
-                terms.insert(0, rest[len(kept) - 1] if is_kept else [])
-                kept = kept[:-1] if is_kept else kept
+            kept = dict(zip(kept_axes(shape_of(source), shape_of(memref)), terms, strict=True))
+            terms = [kept.get(axis, []) for axis in range(len(shape_of(source)))]
         elif op.name not in _SAME_INDICES:
             return None
         memref = source

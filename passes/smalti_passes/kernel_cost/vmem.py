@@ -7,10 +7,11 @@ from jaxlib.mlir import ir
 from smalti.cost.records import Buffer, KernelCost
 from smalti.framework import warning
 from smalti.targets import Target
+from smalti_passes.ir_values import memory_space
 from smalti_passes.kernel_cost.kernel import Kernel
 from smalti_passes.kernel_cost.nodes import Node
 from smalti_passes.kernel_cost.profile import Profile
-from smalti_passes.kernel_cost.shapes import buffer_bytes, memory_space
+from smalti_passes.kernel_cost.shapes import buffer_bytes
 from smalti_passes.kernel_cost.spills import FREE_REGISTERS
 
 WARNING_SHARE = 0.9

@@ -5,6 +5,7 @@ Only vregs on the edge of a triangular or a length mask then need a comparison a
 
 import operator
 
+from smalti_passes.op_groups import INTEGER_TESTS
 from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.mover.patterns import Recipe
 from smalti_passes.vector_layout.program import Node
@@ -13,7 +14,7 @@ from smalti_passes.vector_layout.vregs import Vregs
 FOLLOWED = "arith.addi", "arith.subi", "arith.cmpi", "arith.andi", "arith.ori", "arith.select"
 
 _GROWING = {"addi": operator.add, "muli": operator.mul, "shli": operator.lshift}
-_ORDERS = {2: operator.lt, 3: operator.le, 4: operator.gt, 5: operator.ge}
+_ORDERS = {"slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge}
 
 
 class Bounds:
@@ -54,18 +55,19 @@ class Bounds:
         if first is None or second is None:
             return made
         if op.name == "arith.cmpi":
-            return self._compared(op.integer("predicate"), first, second) or made
+            return self._compared(INTEGER_TESTS[op.integer("predicate")], first, second) or made
         least, most = second if op.name == "arith.addi" else (-second[1], -second[0])
         self.note(made, first[0] + least, first[1] + most)
         return made
 
-    def _compared(self, predicate: int, left: tuple[int, int], right: tuple[int, int]) -> Node | None:
+    def _compared(self, predicate: str, left: tuple[int, int], right: tuple[int, int]) -> Node | None:
         if not all(-(1 << 31) <= bound < 1 << 31 for bound in (*left, *right)):
             return None
         if predicate in _ORDERS:
             outcomes = {_ORDERS[predicate](left[0], right[1]), _ORDERS[predicate](left[1], right[0])}
         else:
-            outcomes = {predicate == 1} if predicate < 2 and (left[1] < right[0] or right[1] < left[0]) else set()
+            apart = left[1] < right[0] or right[1] < left[0]
+            outcomes = {predicate == "ne"} if predicate in ("eq", "ne") and apart else set()
         if len(outcomes) != 1:
             return None
         outcome = outcomes.pop()

@@ -226,9 +226,3 @@ def _slide(
             if per_period is not None and per_granule is not None:
                 return granule, period, per_period, per_granule, rest, (extent - 1) // granule * granule
     raise Unmappable(f"no run-time offset fits axis {axis}")
-
-
-def memory_space(memref: str) -> str:
-    """From the text of the type."""
-    name = memref.partition("#tpu.memory_space<")[2].partition(">")[0]
-    return f"#tpu.memory_space<{name or 'vmem'}>"

@@ -6,10 +6,10 @@ from typing import Any
 
 from smalti.compat.op_forms import reduction_kind, sublane_mask_is_attribute
 from smalti.targets import Target
+from smalti_passes.op_groups import INTEGER_TESTS
 from smalti_passes.vector_layout.graph import Scope, bitwidth
 from smalti_passes.vector_layout.program import Attributes, Node, Program
 
-_PREDICATES = {name: code for code, name in enumerate(["eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule"])}
 _FOLDS = {
     "addi": int.__add__,
     "subi": int.__sub__,
@@ -88,7 +88,7 @@ class Vregs(Program):
     def compare(self, predicate: str, left: Node, right: Node | int) -> Node:
         right = right if isinstance(right, Node) else self.word(right)
         mask = self.type("i1", 32 // self.packing(left.type))
-        return self.op("arith.cmpi", left, right, type_=mask, predicate=f"{_PREDICATES[predicate]} : i64")
+        return self.op("arith.cmpi", left, right, type_=mask, predicate=f"{INTEGER_TESTS.index(predicate)} : i64")
 
     def select(self, mask: Node, chosen: Node, other: Node) -> Node:
         return chosen if chosen is other else self.pure("arith.select", chosen.type, (mask, chosen, other))

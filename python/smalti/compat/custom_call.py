@@ -6,7 +6,7 @@ import dataclasses
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxlib.mlir import ir
@@ -14,22 +14,26 @@ from jaxlib.mlir.passmanager import PassManager
 
 from smalti.compat.dialects import load_dialects
 from smalti.compat.operand_types import retype_call, retype_refs
+from smalti.framework import PassError
 from smalti.layout import LOWERED
 
 __all__ = [
     "Kernel",
     "backend_config",
     "copy_module",
+    "cost_estimate_fields",
     "deserialize",
     "is_lowered",
     "is_sparse_core",
     "kernel_calls",
+    "kernel_in",
     "read_kernel",
     "read_kernels",
     "serialize",
     "write_kernel",
 ]
 
+_COUNTS = ("flops", "transcendentals", "bytes_accessed")
 _VERSION = "stable_mosaic.version"
 _OLDEST_WRITTEN = 11  # What `jax.export` writes in JAX 0.10.2. Older versions lack ops that the lowering emits.
 
@@ -57,6 +61,16 @@ class Kernel:
     def cost_estimate(self) -> dict[str, int] | None:
         estimate = self.config["custom_call_config"].get("cost_estimate")
         return None if estimate is None else {name: int(count) for name, count in estimate.items()}
+
+
+def cost_estimate_fields(estimate: Any) -> dict[str, int]:
+    """A mapping, a `pl.CostEstimate` or a smalti cost, as a call stores it."""
+    if not isinstance(estimate, Mapping):
+        names = (*_COUNTS, "remote_bytes_transferred")
+        estimate = {name: getattr(estimate, name) for name in names if hasattr(estimate, name)}
+    if missing := [name for name in _COUNTS if name not in estimate]:
+        raise ValueError(f"the cost estimate lacks {', '.join(missing)}")
+    return {name: round(estimate.get(name, 0)) for name in (*_COUNTS, "remote_bytes_transferred")}
 
 
 def kernel_calls(root: ir.Operation | ir.Module) -> list[ir.Operation]:
@@ -103,6 +117,14 @@ def read_kernel(call: ir.Operation) -> Kernel:
         if key in op.attributes
     )
     return Kernel(next((ir.StringAttr(name).value for name in names), "kernel"), module, config, call, version)
+
+
+def kernel_in(call: ir.Operation) -> Kernel:
+    """`read_kernel`, for a pass."""
+    try:
+        return read_kernel(call)
+    except ValueError as error:
+        raise PassError(call, f"cannot read the kernel: {error}") from None
 
 
 def read_kernels(module: ir.Module) -> list[Kernel]:

@@ -12,7 +12,7 @@ from smalti.executor.errors import KernelError, Note
 from smalti.executor.kernel import Kernel, Window
 from smalti.executor.machine import Machine
 from smalti.executor.meanings.memory import size_in_bytes
-from smalti.executor.meanings.vectors import matmul_flops
+from smalti.executor.meanings.products import matmul_flops
 from smalti.executor.program import Block, Op
 from smalti.executor.refs import Buffer, Ref, Region
 

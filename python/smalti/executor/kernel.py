@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from smalti.executor.arrays import NUMPY
 from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
-from smalti.executor.meanings import EFFECTS, MEANINGS, control, memory
+from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
 from smalti.executor.outline import Outline
 from smalti.executor.program import DYNAMIC, Block, Op, Type
 from smalti.executor.refs import Buffer
@@ -212,7 +212,7 @@ class Kernel:
         """The buffers that the op itself may change."""
         if op.name == "tpu.enqueue_dma":
             return self.buffers(memory.named(op, op.operands, "target", "source_semaphore", "target_semaphore"))
-        if op.name in control.RANDOM:
+        if op.name in random.RANDOM:
             return (self.generator,)
         if op.pure or op.blocks or op.name in memory.READS:
             return ()

@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 from smalti.executor.errors import Unsupported
 from smalti.executor.program import DYNAMIC, Decoder, Op
 from smalti.framework import CompileError, PassError, check_kernel
-from smalti.framework.kernels import functions_of, kernels_of
+from smalti.framework.kernels import arguments_of, functions_of, kernels_of
 
 
 def _only_entry(module: ir.Operation) -> ir.Operation:
@@ -30,13 +30,13 @@ class Outline:
         self.decoder = Decoder(self._functions)
         self.function = function = self.decoder.op(entry)
         self.body = function.blocks[0]
-        self.grid = tuple(max(bound, DYNAMIC) for bound in function.get("iteration_bounds", ()))
+        counts = arguments_of(entry)
+        self.grid = tuple(DYNAMIC if bound is None else bound for bound in counts.grid)
         self.refs = self.body.arguments[len(self.grid) :]
         self.types = [self.decoder.types[ref] for ref in self.refs]
         if any(type.space is None for type in self.types):
             raise Unsupported(function.location, "a kernel's arguments must be its indices in the grid, then memrefs")
-        self.prefetched, self.operand_count = function.get("scalar_prefetch", 0), len(self.refs)
-        self.operand_count -= function.get("scratch_operands", 0)
+        self.prefetched, self.operand_count = counts.prefetched, len(self.refs) - counts.scratch
         given = function.get("window_params") or [{}] * (self.operand_count - self.prefetched)
         self.window_params: list[dict[str, Any]] = [*[{}] * self.prefetched, *given]
 

@@ -10,9 +10,10 @@ import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import kernel_calls, read_kernel
+from smalti.compat.custom_call import kernel_calls, kernel_in
 from smalti.executor.arrays import NUMPY, Array
-from smalti.executor.checked.machine import CheckedMachine, Undefined
+from smalti.executor.checked.definedness import Undefined
+from smalti.executor.checked.outputs import CheckedMachine
 from smalti.executor.devices import Cluster
 from smalti.executor.errors import KernelError, Unsupported
 from smalti.executor.kernel import Kernel, Signature
@@ -113,10 +114,7 @@ def _kernels(module: ir.Operation) -> Iterator[tuple[ir.Operation, ir.Operation]
     """Each kernel's module and function: those of StableHLO's custom calls, or else the module's own."""
     if calls := kernel_calls(module):
         for call in calls:
-            try:
-                inner = read_kernel(call).module
-            except ValueError as error:
-                raise PassError(call, f"the kernel cannot be read: {error}") from None
+            inner = kernel_in(call).module
             yield from _kernels(inner.operation)
         return
     yield from ((module, entry) for entry in kernels_of(module))

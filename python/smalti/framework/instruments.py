@@ -20,6 +20,8 @@ class PrintIR(Instrumentation):
     `before` and `after` are the names of passes, or True for all of them.
     """
 
+    _only_reads = True
+
     before: Collection[str] | bool = False
     after: Collection[str] | bool = True
     only_on_change: bool = False
@@ -60,6 +62,8 @@ class PrintIR(Instrumentation):
 
 class Timing(Instrumentation):
     """Adds up the wall time of each pass, with the verification after it. Put it last, so that it times no dumps."""
+
+    _only_reads = True
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}

@@ -1,5 +1,7 @@
 """A Mosaic kernel's function: which one of a module it is, and what MLIR's verifier leaves unchecked in it."""
 
+from typing import NamedTuple
+
 from jaxlib.mlir import ir
 
 from smalti.framework.diagnostics import PassError
@@ -11,6 +13,23 @@ _KINDS = {
     "scratch_operands": (ir.IntegerAttr, "an integer"),
     "window_params": (ir.ArrayAttr, "a list of dictionaries"),
 }
+
+
+class Arguments(NamedTuple):
+    """A kernel takes its indices in the grid, its scalar prefetch, its inputs and outputs, and its scratch.
+
+    `grid` has None for each axis whose size is an operand of the call.
+    """
+
+    grid: tuple[int | None, ...]
+    prefetched: int
+    scratch: int
+    total: int
+
+    @property
+    def windows(self) -> slice:
+        """The inputs and outputs."""
+        return slice(len(self.grid) + self.prefetched, self.total - self.scratch)
 
 
 def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
@@ -37,20 +56,30 @@ def kernel_of(module: ir.Operation) -> ir.Operation | None:
     return min(functions_of(module).values(), key=unlikeness, default=None)
 
 
-def check_kernel(function: ir.Operation) -> None:
-    """Raises PassError unless the grid, the operand counts and the windows, where given, fit the arguments."""
+def arguments_of(function: ir.Operation) -> Arguments:
+    """Raises PassError if the function's attributes are malformed, or count more arguments than it has."""
     attributes = function.attributes
     for name, (kind, description) in _KINDS.items():
         if name in attributes and not isinstance(attributes[name], kind):
             raise PassError(function, f"{name} must be {description}")
-    bounds = list(attributes.get("iteration_bounds", ()))
-    counts = [attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")]
-    if min(counts) < 0 or any(bound < 0 and not ir.ShapedType.is_dynamic_size(bound) for bound in bounds):
+    grid = tuple(
+        None if ir.ShapedType.is_dynamic_size(size) else size for size in attributes.get("iteration_bounds", ())
+    )
+    prefetched, scratch = (
+        attributes[name].value if name in attributes else 0 for name in ("scalar_prefetch", "scratch_operands")
+    )
+    if min(prefetched, scratch, *filter(None, grid)) < 0:
         raise PassError(function, "iteration_bounds, scalar_prefetch and scratch_operands cannot be negative")
-    arguments = ir.FunctionType(attributes["function_type"].value).inputs
-    first, last = len(bounds) + counts[0], len(arguments) - counts[1]
-    if first > last:
+    found = Arguments(grid, prefetched, scratch, len(attributes["function_type"].value.inputs))
+    if found.windows.start > found.windows.stop:
         raise PassError(function, "the kernel has too few arguments for its grid, scalar prefetch and scratch")
+    return found
+
+
+def check_kernel(function: ir.Operation) -> None:
+    """Raises PassError unless the grid, the operand counts and the windows, where given, fit the arguments."""
+    attributes, counts = function.attributes, arguments_of(function)
+    arguments, bounds = attributes["function_type"].value.inputs, counts.grid
     if not all(isinstance(argument, ir.IntegerType | ir.IndexType) for argument in arguments[: len(bounds)]):
         raise PassError(function, f"the kernel's first {len(bounds)} arguments must be its indices in the grid")
     for argument in arguments:
@@ -59,10 +88,10 @@ def check_kernel(function: ir.Operation) -> None:
         if isinstance(argument, ir.MemRefType) and not argument.has_static_shape and "vmem" in str(argument):
             raise PassError(function, f"a block in VMEM needs a static shape, and {argument} has none")
     if "window_params" in attributes:
-        windows = list(attributes["window_params"])
-        if len(windows) != last - first:
-            raise PassError(function, f"window_params has {len(windows)} entries for {last - first} inputs and outputs")
-        for window, argument in zip(windows, arguments[first:last], strict=True):
+        windows, refs = list(attributes["window_params"]), arguments[counts.windows]
+        if len(windows) != len(refs):
+            raise PassError(function, f"window_params has {len(windows)} entries for {len(refs)} inputs and outputs")
+        for window, argument in zip(windows, refs, strict=True):
             _check_window(function, window, argument)
 
 

@@ -12,7 +12,7 @@ from smalti.framework.syntax import PipelineError
 
 REQUIRED = inspect.Parameter.empty
 
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class Option(NamedTuple):
@@ -83,7 +83,7 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def _convert(text: str, kind: Any) -> Any:
     if kind is bool:
-        return _BOOLEANS[text.lower()]
+        return BOOLEANS[text.lower()]
     if choices := _choices(kind):
         return choices[text]
     if (sequence := typing.get_origin(kind)) in (tuple, list):

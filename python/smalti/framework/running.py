@@ -62,6 +62,8 @@ class Run:
         self.collector = Collector()
         self.unfinished: Step | None = None
         self.exception: BaseException | None = None
+        # A subclass of an instrument that only reads may do more.
+        self._hands_on = all(vars(type(instrument)).get("_only_reads") for instrument in instruments)
         self._left: dict[ir.Operation, object] = {}
         self._inherited: dict[ir.Operation, object] = {}
 
@@ -93,7 +95,7 @@ class Run:
     def _before(self, step: Step, module: ir.Operation) -> None:
         for instrument in self.instruments:
             instrument.before_pass(step, module)
-        self._inherited, self._left = {} if self.instruments else self._left, {}
+        self._inherited, self._left = self._left if self._hands_on else {}, {}
         self.unfinished = step
 
     def _resume(self, action: Pass, op: ir.Operation) -> None:

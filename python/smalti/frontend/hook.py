@@ -14,7 +14,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import smalti.frontend.gaps  # noqa: F401
-from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
+from smalti.compat.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.compat.interception import Interceptor, KernelCall, ambient_target, current, intercept
 from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate
@@ -67,9 +67,7 @@ class Hook(Interceptor):
         if estimate is None or self.callbacks:
             cost = _cost(original, self.target)
             cost = dataclasses.replace(cost, vmem_limit_bytes=call.config.vmem_limit_bytes or cost.vmem_limit_bytes)
-            if estimate is None:
-                counts = ("flops", "transcendentals", "bytes_accessed")
-                estimate = {count: round(getattr(cost, count)) for count in counts} | {"remote_bytes_transferred": 0}
+            estimate = cost_estimate_fields(cost) if estimate is None else estimate
             for callback in self.callbacks:
                 callback(CompiledKernel(call.name, self.target, original, call.module, cost, diagnostics))
         return call.emit(cost_estimate=estimate)

@@ -6,14 +6,12 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import copy_module
+from smalti.compat.custom_call import copy_module, cost_estimate_fields
 from smalti.compat.interception import package
-from smalti.framework import Pipeline, new_context, parse_module, walk
-from smalti.framework.kernels import kernel_of
+from smalti.framework import PassError, Pipeline, new_context, parse_module, walk
+from smalti.framework.kernels import arguments_of, kernel_of
 
 __all__ = ["as_tpu_kernel"]
-
-_COUNTS = ("flops", "transcendentals", "bytes_accessed")
 
 
 def as_tpu_kernel(
@@ -62,7 +60,7 @@ def as_tpu_kernel(
     call = package(
         module,
         [jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves],
-        cost_estimate=None if cost_estimate is None else _counts(cost_estimate),
+        cost_estimate=None if cost_estimate is None else cost_estimate_fields(cost_estimate),
         vmem_limit_bytes=vmem_limit_bytes,
         internal_scratch_in_bytes=internal_scratch_in_bytes,
         flags=flags,
@@ -87,16 +85,16 @@ def as_tpu_kernel(
 
 def _buffers(function: ir.OpView, result_count: int) -> tuple[list[ir.MemRefType | None], list[ir.MemRefType]]:
     """The ref of each operand and of each result. A grid bound, which is a scalar, has none."""
-    attributes = function.attributes
-    grid = list(attributes["iteration_bounds"]) if "iteration_bounds" in attributes else []
-    scratch = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
+    try:
+        counts = arguments_of(function.operation)
+    except PassError as error:
+        raise ValueError(error.diagnostic.message) from None
     refs = [argument for argument in function.type.inputs if isinstance(argument, ir.MemRefType)]
-    buffers = len(refs) - scratch
+    buffers = len(refs) - counts.scratch
     if buffers < result_count:
         name = function.name.value
         raise ValueError(f"out_type has {result_count} arrays, but {name} has only {buffers} inputs and outputs")
-    bounds = [None for bound in grid if ir.ShapedType.is_dynamic_size(bound)]
-    return [*bounds, *refs[: buffers - result_count]], refs[buffers - result_count : buffers]
+    return [*[None] * counts.grid.count(None), *refs[: buffers - result_count]], refs[buffers - result_count : buffers]
 
 
 def _check(role: str, arrays: Sequence[Any], refs: Sequence[ir.MemRefType | None], has_windows: bool) -> None:
@@ -111,12 +109,3 @@ def _check(role: str, arrays: Sequence[Any], refs: Sequence[ir.MemRefType | None
             raise ValueError(
                 f"{role} {index} of the kernel must be {'in blocks of ' * has_windows}{wanted}, not {given}"
             )
-
-
-def _counts(estimate: Any) -> dict[str, int]:
-    if not isinstance(estimate, Mapping):
-        names = (*_COUNTS, "remote_bytes_transferred")
-        estimate = {name: getattr(estimate, name) for name in names if hasattr(estimate, name)}
-    if missing := [name for name in _COUNTS if name not in estimate]:
-        raise ValueError(f"the cost estimate lacks {', '.join(missing)}")
-    return {name: round(estimate.get(name, 0)) for name in (*_COUNTS, "remote_bytes_transferred")}

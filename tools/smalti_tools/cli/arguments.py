@@ -93,6 +93,11 @@ def _trips(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _json(parser: argparse.ArgumentParser, what: str) -> None:
+    description = f"write the {what} as JSON (default: to stdout)"
+    parser.add_argument("--json", nargs="?", type=_output, const="-", metavar="FILE", help=description)
+
+
 def _report(parser: argparse.ArgumentParser) -> None:
     _program(parser, "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)")
     add = parser.add_argument
@@ -105,14 +110,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
         help=f"one or more of {', '.join(TARGETS)}, or all, or a GPU from `smalti targets` (default: {DEFAULT_TARGET})",
     )
     add("--lines", type=_count, default=8, metavar="N", help="how many source lines to list (default: %(default)s)")
-    add(
-        "--json",
-        nargs="?",
-        type=_output,
-        const="-",
-        metavar="FILE",
-        help="write the figures as JSON (default: to stdout)",
-    )
+    _json(parser, "figures")
     add(
         "--html",
         nargs="?",
@@ -145,14 +143,7 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and its candidates")
     _trips(parser)
     add("--top", type=_count, default=10, metavar="N", help="how many configurations to list (default: %(default)s)")
-    add(
-        "--json",
-        nargs="?",
-        type=_output,
-        const="-",
-        metavar="FILE",
-        help="write the ranking as JSON (default: to stdout)",
-    )
+    _json(parser, "ranking")
 
 
 def _explain_layout(parser: argparse.ArgumentParser) -> None:

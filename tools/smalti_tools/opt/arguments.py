@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from smalti.framework import Pipeline, load_plugin
-from smalti.framework.options import REQUIRED, describe, format_value, options_of, suggestion
+from smalti.framework.options import BOOLEANS, REQUIRED, describe, format_value, options_of, suggestion
 from smalti.framework.pipeline import is_known
 from smalti.framework.registry import NATIVE_PASSES, registered
 from smalti.framework.syntax import NAME
@@ -33,7 +33,6 @@ _SWITCHES = {
     "--mlir-disable-threading": "for mlir-opt's scripts: passes always run on one thread",
     "--mlir-print-ir-module-scope": "for mlir-opt's scripts: dumps always show the whole module",
 }
-_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
@@ -46,8 +45,8 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         flag = f"-{name}" if len(name) == 1 else f"--{name}"
         if not word.startswith("-") or not name:
             own.append(word)
-        elif flag in _SWITCHES and value.lower() in _BOOLEANS:
-            switches[flag] = _BOOLEANS[value.lower()]
+        elif flag in _SWITCHES and value.lower() in BOOLEANS:
+            switches[flag] = BOOLEANS[value.lower()]
         elif flag in flags:
             own.append(flag + equals + value)
         else:

@@ -1,5 +1,14 @@
 """The built-in rules. Importing them registers them."""
 
-from smalti_passes.vector_layout.rules import control, elementwise, matrix, memory, movement, reductions, sources
+from smalti_passes.vector_layout.rules import (
+    control,
+    elementwise,
+    gathers,
+    matrix,
+    memory,
+    movement,
+    reductions,
+    sources,
+)
 
-__all__ = ["control", "elementwise", "matrix", "memory", "movement", "reductions", "sources"]
+__all__ = ["control", "elementwise", "gathers", "matrix", "memory", "movement", "reductions", "sources"]

@@ -1,19 +1,15 @@
-"""The machine of the checked mode: undefined values, output blocks, semaphores and races."""
+"""The checks on values: undefined bits that have an effect, NaNs and false multiples."""
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir
 
 from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.checked.shadows import SHADOW, Origins, Tainted, ones, origins_of, plain, shadow_of, smear, spread
 from smalti.executor.checked.synchronization import SynchronizedMachine
-from smalti.executor.devices import Cluster, Outcome
-from smalti.executor.eager import Index
 from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Kernel, Window, attempt
 from smalti.executor.machine import Memory, blend
@@ -34,33 +30,6 @@ class Undefined(Exception):
         self.error, self.suspects = error, suspects
 
 
-def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: int, nans: bool) -> Outcome:
-    """Raises `KernelError` at the first fault, unless the fault only spoils a result."""
-
-    def traced_back(error: Exception, result: int = -1) -> Exception:
-        """A shadow does not say which buffer each of its bits came from. So if there are several suspects, the kernel
-        runs again for each in turn, with only that one's undefined bits followed."""
-        if not isinstance(error, Undefined):
-            return error
-        for suspect in error.suspects if len(error.suspects) > 1 else ():
-            cluster = Cluster(
-                kernel, operands, functools.partial(CheckedMachine, only=suspect), devices, lambda text: None
-            )
-            try:
-                again = cluster.run().faults.get(result)
-            except (Undefined, KernelError) as stopped:
-                again = stopped
-            if isinstance(again, Undefined):
-                return again.error
-        return error.error
-
-    try:
-        results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
-    except Undefined as error:
-        raise traced_back(error) from None
-    return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})
-
-
 @dataclasses.dataclass
 class _Shadows:
     """Stands in for the machine, so that a load's or a store's own effect moves the shadows."""
@@ -77,7 +46,7 @@ class _Shadows:
         blend(SHADOW, region, self.memory[region.buffer], bits, mask)
 
 
-class CheckedMachine(SynchronizedMachine):
+class ShadowingMachine(SynchronizedMachine):
     def __init__(self, kernel: Kernel, *arguments: Any, nans: bool = False, only: Buffer | None = None) -> None:
         super().__init__(kernel, *arguments)
         self.nans, self.only = nans, only
@@ -85,22 +54,11 @@ class CheckedMachine(SynchronizedMachine):
         self.origins: dict[Buffer, Origins] = collections.defaultdict(dict)
         self.spoilers: dict[Buffer, Op] = {}
         """The last op that put undefined bits in each buffer."""
-        self.outputs = {window.buffer: window for window in kernel.windows if window.is_output}
-        self.visits: dict[tuple[Window, Index], Index] = {}
-        """The step at which each output block was last left."""
-        self.writers: dict[tuple[Window, Index], Index] = {}
-        """The first step that wrote each."""
-        self.revisited: dict[Buffer, Index] = {}
-        self.last_writes: dict[Buffer, ir.Location] = {}
-        self.unwritten: dict[Buffer, Undefined] = {}
-        self.parallel = [axis for axis, kind in enumerate(kernel.semantics) if kind != "arbitrary"]
 
     def share_arrays(self, first: Any) -> None:
         super().share_arrays(first)
         for buffer in (*self.kernel.operands, *self.kernel.results):
             self.shadows[buffer], self.origins[buffer] = first.shadows[buffer], first.origins[buffer]
-
-    # Undefined values.
 
     def filling(self, buffer: Buffer) -> Callable[..., Array]:
         return ones if self.only in (None, buffer) else lambda shape, bits: np.zeros(shape, unsigned(bits))
@@ -199,8 +157,6 @@ class CheckedMachine(SynchronizedMachine):
 
     def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
         super().transfer(op, source, target, sent, received, peer)
-        if peer is self:
-            self.use_output(op, target.buffer, True)
         shadow = source.read(NUMPY, self.shadows[source.buffer])
         origins = self.origins_in(source.buffer, op) if shadow.any() else {}
         target.write(NUMPY, peer.shadows[target.buffer], shadow)
@@ -217,100 +173,12 @@ class CheckedMachine(SynchronizedMachine):
             if is_float(type.dtype) and not type.space and (nans := np.isnan(plain(x)) & (shadow_of(x) == 0)).any():
                 buffer = self.values[op.operands[0]].buffer if op.name in _LOADS else None
                 action = f"reads a NaN from {buffer.name}" if buffer else "makes a NaN"
-                raise self.fault("nan", f"'{op.name}' {action}, at index {_first(nans)}", op.location, buffer)
+                raise self.fault("nan", f"'{op.name}' {action}, at index {first_index(nans)}", op.location, buffer)
 
     def assume_multiple(self, op: Op, value: Array) -> None:
         if op["multiple"] and value % op["multiple"]:
             raise self.fault("false-multiple", f"{value} is not a multiple of {op['multiple']}", op.location)
 
-    # Output blocks.
 
-    def enter(self, window: Window, index: Index) -> None:
-        super().enter(window, index)
-        if not window.is_output or window.revisitable:
-            self.fetch(window, self.shadows, self.filling(window.buffer))
-            self.origins[window.buffer] = dict(self.origins[window.array])
-        elif (window, index) in self.visits:
-            self.revisited[window.buffer] = self.visits[window, index]
-
-    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
-        super().access(op, region, writes, mask)
-        self.use_output(op, region.buffer, writes)
-
-    def use_output(self, op: Op, buffer: Buffer, writes: bool) -> None:
-        if writes:
-            self.last_writes[buffer] = op.location
-        if (window := self.outputs.get(buffer)) and self.is_sound(window.array):
-            point, index = tuple(map(int, self.point)), self.blocks[window]
-            first = self.writers.setdefault((window, index), point) if writes else point
-            for axis in self.parallel:
-                if first[axis] != point[axis]:
-                    block = f"block {list(index)} of {buffer.name}"
-                    message = f"{block} is written at {first} too, though axis {axis} is parallel"
-                    self.spoiled(window.array, self.fault("parallel-write", message, op.location, buffer))
-            if buffer in self.revisited:
-                self.spoiled(window.array, self.revisit(window, op))
-
-    def revisit(self, window: Window, op: Op | None) -> KernelError:
-        buffer, left = window.buffer, self.revisited[window.buffer]
-        message = f"block {list(self.blocks[window])} of {buffer.name} was left after {left} and is revisited"
-        advice = "an output block is not read back: the steps that share it must follow each other"
-        return self.fault(
-            "revisit", message, op.location if op else window.location, buffer, [(window.location, advice)]
-        )
-
-    def spoiled(self, array: Buffer, error: Exception) -> None:
-        self.cluster.faults.setdefault(self.kernel.results.index(array), error)
-
-    def is_sound(self, array: Buffer) -> bool:
-        return self.kernel.results.index(array) not in self.cluster.faults
-
-    def leave(self, window: Window) -> None:
-        if not window.is_output or window not in self.blocks:
-            return
-        buffer, index, (part, start) = window.buffer, self.blocks[window], self.overlap(window)
-        if buffer in self.revisited:
-            self.spoiled(window.array, self.revisit(window, None))
-            del self.revisited[buffer]
-        self.must_be_idle(buffer, "its block is written back")
-        shadow = NUMPY.window(buffer.fetch(NUMPY, self.shadows[buffer]), start, part.shape)
-        if self.is_sound(window.array) and shadow.any():
-            self.report(buffer, shadow, f"block {list(index)} of {buffer.name}", window.array)
-        part.write(NUMPY, self.shadows[window.array], shadow)
-        self.visits[window, index] = tuple(map(int, self.point))
-        del self.shadows[buffer]
-        self.origins.pop(buffer, None)
-        super().leave(window)
-
-    def report(self, buffer: Buffer, shadow: Array, name: str, array: Buffer) -> None:
-        """A block that is left unwritten may turn out to be revisited, which says more, so that fault waits."""
-        origins, location = self.origins[buffer], self.kernel.location
-        suspects = list(dict.fromkeys([*origins, buffer]))
-        if origins:
-            error = self.undefined(origins, f"reaches {name} at index {_first(shadow)}", self.spoilers.get(buffer))
-            self.spoiled(array, Undefined(error, suspects))
-        elif array not in self.unwritten:
-            part = name if shadow.all() else f"index {_first(shadow)} of {name}"
-            error = self.fault("unwritten", f"{part} is never written", self.last_writes.get(buffer, location), buffer)
-            self.unwritten[array] = Undefined(error, suspects)
-
-    def finish(self) -> None:
-        super().finish()
-        self.point = ()
-        for array in self.kernel.results:
-            shadow = array.fetch(NUMPY, self.shadows[array])
-            window = next((window for window in self.outputs.values() if window.array is array), None)
-            if array.is_semaphore or not shadow.any():
-                continue
-            if window is None:
-                self.report(array, shadow, array.name, array)
-            elif array not in self.unwritten:
-                block = [at // size for at, size in zip(_first(shadow), window.shape, strict=True)]
-                message = f"block {block} of {window.buffer.name} is never written: no step's index map gives it"
-                self.spoiled(array, self.fault("unwritten", message, window.location, window.buffer))
-        for array, error in self.unwritten.items():
-            self.spoiled(array, error)
-
-
-def _first(flags: Array) -> list[int]:
+def first_index(flags: Array) -> list[int]:
     return [int(at) for at in np.unravel_index(np.argmax(flags != 0), flags.shape)]

@@ -1,0 +1,35 @@
+"""Gathers by indices that are known only at run time."""
+
+from typing import Any
+
+import numpy as np
+
+from smalti.framework import MissingPass, PassError
+from smalti_passes.vector_layout.graph import Op
+from smalti_passes.vector_layout.lowering import Lowering
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Rule
+
+
+@LAYOUT_RULES.register("tpu.dynamic_gather")
+class Gather(Rule):
+    """Along any one axis, across any number of vregs."""
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        vregs, source, indices = lowering.vregs, lowering.operand(op, 0), lowering.operand(op, 1)
+        dimensions, rank = op.integers("dimensions"), len(source.shape)
+        if source.element not in ("f32", "i32") or indices.element != "i32":
+            raise MissingPass(op.ir, "canonicalize-mosaic")
+        others = [[size for axis, size in enumerate(t.shape) if axis not in dimensions] for t in (source, indices)]
+        if len(dimensions) != 1 or others[0] != others[1]:
+            raise PassError(op.ir, "it gathers along one axis, and the indices have the source's size along the others")
+        axis = dimensions[0] - rank
+        extent = {-2: vregs.chip.sublanes, -1: vregs.chip.lanes}.get(axis, 1)
+        sources, wanted, made = np.moveaxis(source.grid, axis, -1), indices.grid, []
+        vregs.reserve(wanted.size * sources.shape[-1])
+        for place in np.ndindex(wanted.shape):
+            index: Any = wanted[place]
+            line = sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
+            if extent > 1:
+                line = [vregs.gather(vreg, vregs.arith("andi", index, extent - 1), axis + 2) for vreg in line]
+            made.append(vregs.choose(vregs.arith("shrui", index, extent.bit_length() - 1), line))
+        lowering.define(op.result, made)

@@ -1,0 +1,38 @@
+"""A checked run, and the search for the buffer that is to blame for a fault."""
+
+import functools
+from collections.abc import Sequence
+
+from smalti.executor.arrays import Array
+from smalti.executor.checked.definedness import Undefined
+from smalti.executor.checked.outputs import CheckedMachine
+from smalti.executor.devices import Cluster, Outcome
+from smalti.executor.errors import KernelError
+from smalti.executor.kernel import Kernel
+
+
+def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: int, nans: bool) -> Outcome:
+    """Raises `KernelError` at the first fault, unless the fault only spoils a result."""
+
+    def traced_back(error: Exception, result: int = -1) -> Exception:
+        """A shadow does not say which buffer each of its bits came from. So if there are several suspects, the kernel
+        runs again for each in turn, with only that one's undefined bits followed."""
+        if not isinstance(error, Undefined):
+            return error
+        for suspect in error.suspects if len(error.suspects) > 1 else ():
+            cluster = Cluster(
+                kernel, operands, functools.partial(CheckedMachine, only=suspect), devices, lambda text: None
+            )
+            try:
+                again = cluster.run().faults.get(result)
+            except (Undefined, KernelError) as stopped:
+                again = stopped
+            if isinstance(again, Undefined):
+                return again.error
+        return error.error
+
+    try:
+        results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
+    except Undefined as error:
+        raise traced_back(error) from None
+    return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})

@@ -1,0 +1,81 @@
+"""Matrix products and convolutions."""
+
+import itertools
+import math
+import string
+
+import numpy as np
+
+from smalti.executor.arrays import Array, Arrays
+from smalti.executor.meanings.arithmetic import narrow, widen
+from smalti.executor.meanings.table import MEANINGS
+from smalti.executor.program import Op, bit_width, is_float
+
+
+def _product(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
+    """Of stacks of matrices, in full precision. Small integers use the float routines, where those are exact."""
+    if is_float(dtype):
+        return xp.contract(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
+    exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= 1 << 24
+    return xp.contract(a, b, np.dtype(np.float32) if exact else dtype).astype(dtype)
+
+
+def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
+    """As `#tpu.dot_dimension_numbers` lists them: contracted, free, the result's order, and batch."""
+    if "dimension_numbers" in op.attributes:
+        return op["dimension_numbers"]
+    left, right = int(not op.get("transpose_lhs")), int(bool(op.get("transpose_rhs")))
+    return [left], [right], [1 - left], [1 - right], [0, 1 - left, 1, 1 - right], [], []
+
+
+@MEANINGS.register("tpu.matmul")
+def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
+    a_summed, b_summed, a_free, b_free, order, a_batch, b_batch = matmul_dimensions(op)
+
+    def matrices(x: Array, *groups: list[int]) -> Array:
+        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        return x.transpose([axis for group in groups for axis in group]).reshape(sizes if a_batch else sizes[1:])
+
+    product = _product(
+        xp, matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free), op.type.dtype
+    )
+    axes = [(0, axis) for axis in a_batch + a_free] + [(1, axis) for axis in b_free]
+    product = product.reshape([(a, b)[side].shape[axis] for side, axis in axes])
+    as_left = {(1, right): (0, left) for left, right in zip(a_batch, b_batch, strict=True)}
+    wanted = [axes.index(as_left.get(pair, pair)) for pair in zip(order[::2], order[1::2], strict=True)]
+    return narrow(xp, widen(xp, accumulator) + product.transpose(wanted), op.type.dtype)
+
+
+@MEANINGS.register("tpu.conv")
+def convolution(xp: Arrays, op: Op, x: Array, kernel: Array, accumulator: Array) -> Array:
+    batch, feature, spatial, k_in, k_out, k_spatial, out_batch, out_feature, out_spatial = op["dimension_numbers"]
+    x, kernel = widen(xp, x).transpose(batch, feature, *spatial), widen(xp, kernel).transpose(k_in, k_out, *k_spatial)
+    ones, groups = (1,) * len(spatial), op.get("feature_group_count", 1) * op.get("batch_group_count", 1)
+    padding, sizes = op.get("padding") or (0, 0) * len(spatial), [op.type.shape[axis] for axis in out_spatial]
+    if op.get("batch_group_count", 1) > 1:
+        x = x.reshape(groups, -1, *x.shape[1:])
+    else:
+        x = xp.moveaxis(x.reshape(x.shape[0], groups, -1, *x.shape[2:]), 1, 0)
+    kernel = kernel.reshape(kernel.shape[0], groups, -1, *kernel.shape[2:])
+    letters, total = string.ascii_uppercase[: len(spatial)], 0
+    for tap in itertools.product(*map(range, kernel.shape[3:])):
+        seen = x
+        for d, size in enumerate(sizes):
+            step = kernel.shape[3 + d] - 1 - tap[d] if any(op.get("window_reversal", ())[d : d + 1]) else tap[d]
+            place = np.arange(size) * (op.get("window_strides") or ones)[d] - padding[2 * d]
+            source, gap = divmod(
+                place + step * (op.get("rhs_dilation") or ones)[d], (op.get("lhs_dilation") or ones)[d]
+            )
+            real = (gap == 0) & (source >= 0) & (source < x.shape[3 + d])
+            seen = xp.where(real.reshape(-1, *ones[d + 1 :]), xp.take(seen, source * real, 3 + d), 0)
+        total = total + xp.einsum(f"gbi{letters},igo->bgo{letters}", seen, kernel[(..., *tap)])
+    merged = xp.reshape(total, (x.shape[1], -1, *sizes)).transpose(np.argsort([out_batch, out_feature, *out_spatial]))
+    return narrow(xp, widen(xp, accumulator) + merged, op.type.dtype)
+
+
+def matmul_flops(op: Op) -> int:
+    """Two for each term of each sum in a `tpu.matmul` or a `tpu.conv`."""
+    left, right, _ = op.operand_types
+    if op.name == "tpu.conv":
+        return 2 * op.type.size * right.size // right.shape[op["dimension_numbers"][4]]
+    return 2 * op.type.size * math.prod(left.shape[axis] for axis in matmul_dimensions(op)[0])
