@@ -16,7 +16,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import venv
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -37,7 +36,7 @@ from smalti.framework import Pipeline  # noqa: E402
 from smalti.targets import get_target  # noqa: E402
 from smalti_passes.prices import WEIGHTS  # noqa: E402
 from smalti_passes.vector_layout import work_by_op  # noqa: E402
-from workloads import SUITES, kernels, libtpu  # noqa: E402
+from workloads import SUITES, kernels, libtpu, open_mosaic  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
 REPEATS = 3
@@ -118,15 +117,6 @@ def measure_lowered(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, An
     if result["refusal"]:
         sys.exit(result["refusal"])
     return result
-
-
-def old_jax() -> Path:
-    """A Python with JAX 0.5.3, the last to ship Mosaic's passes. It is installed under build/ on first use."""
-    folder = ROOT / "build" / "jax-0.5.3"
-    if not list(folder.glob("lib/*/site-packages/jax-0.5.3.dist-info")):
-        venv.create(folder, with_pip=True)
-        subprocess.check_call([folder / "bin" / "python", "-m", "pip", "install", "-q", "jax==0.5.3", "absl-py"])
-    return folder / "bin" / "python"
 
 
 def compare_time(python: Path) -> None:
@@ -212,7 +202,7 @@ def main() -> None:
     chosen, runs = options.only or parts, [(suite, chip) for suite in options.suites for chip in options.chips]
     print(f"JAX {jax.__version__}")
     if "time" in chosen:
-        compare_time(options.old_python or old_jax())
+        compare_time(options.old_python or open_mosaic.python())
     if "scaling" in chosen:
         compare_sizes()
     if "layouts" in chosen:

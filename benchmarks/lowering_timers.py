@@ -39,34 +39,17 @@ def time_smalti(chip: str, *files: str) -> dict[str, object]:
 
 def time_cpp() -> dict[str, float]:
     """jaxlib's passes for a v5e, the best of three runs, on each of the kernels that so old a JAX can lower."""
-    import jax
     from jax._src import tpu_custom_call
     from jaxlib.mlir import ir
 
-    from workloads import kernels
+    from workloads.open_mosaic import each_case
 
-    modules, serialize = [], tpu_custom_call._lower_mosaic_module_to_asm
+    def run(bytecode: bytes) -> float:
+        module, start = ir.Module.parse(bytecode), time.process_time()
+        tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
+        return time.process_time() - start
 
-    def keep(module: ir.Module, **options: object) -> object:
-        modules.append((module.operation.get_asm(binary=True, enable_debug_info=True), module.context))
-        return serialize(module, **options)
-
-    def run(bytecode: bytes, context: ir.Context) -> float:
-        with context, ir.Location.unknown():
-            module, start = ir.Module.parse(bytecode), time.process_time()
-            tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
-            return time.process_time() - start
-
-    tpu_custom_call._lower_mosaic_module_to_asm, seconds = keep, {}
-    for name, build in kernels.CASES.items():
-        modules.clear()
-        try:
-            case = build()
-            jax.jit(case.fn).trace(*case.args).lower(lowering_platforms=("tpu",))
-            seconds[name] = sum(min(run(*module) for _ in range(3)) for module in modules)
-        except Exception as error:
-            print(f"JAX {jax.__version__} cannot lower {name}: {type(error).__name__}", file=sys.stderr)
-    return seconds
+    return {name: sum(times) for name, times in each_case("kernels", lambda code: min(run(code) for _ in range(3)))}
 
 
 if __name__ == "__main__":

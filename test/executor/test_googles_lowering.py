@@ -1,33 +1,21 @@
 """The executor must get the right answers from Google's vreg-level IR, or it could share a misreading with ours."""
 
+import importlib
+import os
 import re
+import subprocess
+from pathlib import Path
 
 import jax
 import pytest
 from jaxlib.mlir import ir
 
 import smalti
-from smalti.framework import Pass, Pipeline
-from workloads import kernels, libtpu, probes, reports
+from smalti.framework import Pass, Pipeline, parse_module
+from workloads import kernels, libtpu, open_mosaic, probes, reports
+from workloads.open_mosaic import with_dynamic_rotates
 
 CASES = {"kernels": kernels.CASES, "probes": probes.CASES, "reports": reports.CASES}
-
-_ROTATE = re.compile(
-    r"(%(\w+)) = tpu\.rotate (\S+) by (\d+) dim (\d)(?: stride (\d+) stride_dim (\d))? : (vector<\w+>)"
-)
-
-
-def with_dynamic_rotates(text):
-    """jaxlib has dropped `tpu.rotate`."""
-
-    def rewrite(match):
-        result, name, value, amount, dimension, stride, along, type = match.groups()
-        attributes = f"dimension = {dimension} : si32"
-        attributes += f", stride = {stride} : si32, stride_dimension = {along} : si32" if stride else ""
-        rotate = f'"tpu.dynamic_rotate"({value}, %by{name}) <{{{attributes}}}> : ({type}, i32) -> {type}'
-        return f"%by{name} = arith.constant {amount} : i32\n{result} = {rotate}"
-
-    return _ROTATE.sub(rewrite, text)
 
 
 def shapes(module):
@@ -89,3 +77,24 @@ def test_googles_lowering_gives_the_right_values(suite, name, tmp_path):
     dumps = [path.read_text() for path in sorted((tmp_path / name).glob("*post-apply-vector-layout.*"))]
     assert dumps
     check(CASES[suite][name](), dumps)
+
+
+# JAX has changed the arguments of its own kernel since.
+OTHER_SIGNATURE = {"paged_decode"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("generation", [4, 5, 6])
+@pytest.mark.parametrize("suite", ["kernels", "probes"])
+def test_the_last_open_lowering_gives_the_right_values(suite, generation, tmp_path):
+    command = [open_mosaic.python(), "-m", "workloads.open_mosaic", suite, str(generation), tmp_path]
+    subprocess.check_call(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])})
+    built, wrong = importlib.import_module(f"workloads.{suite}").CASES, {}
+    names = sorted({path.name.rsplit(".", 2)[0] for path in tmp_path.iterdir()} - OTHER_SIGNATURE)
+    for name in names:
+        try:
+            check(built[name](), [str(parse_module(path.read_bytes())) for path in tmp_path.glob(f"{name}.*.mlir")])
+        except Exception as error:
+            wrong[name] = str(error)[:400]
+    print(f"{len(names) - len(wrong)} of {len(names)} are right")
+    assert names and not wrong
