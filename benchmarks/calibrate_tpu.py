@@ -3,10 +3,12 @@
     python benchmarks/calibrate_tpu.py FOLDER
 
 FOLDER holds tpu_grouped_matmul.csv, tpu_attention.csv and v5e_matmul.csv. The last has wall-clock times, so one
-constant for dispatch is fitted with the parameters.
+constant for dispatch is fitted with the parameters. Most grouped matmuls do not record their group sizes, so each
+counts twice: with uneven groups, and with equal ones.
 """
 
 import argparse
+import collections
 import dataclasses
 import warnings
 from pathlib import Path
@@ -102,11 +104,12 @@ def report(rows: list[Row]) -> None:
     fitted = fit(rows)
     rounded = timing.Parameters(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted.parameters)))
     print(f"fitted:  {rounded}\nshipped: {timing.FITTED}\ndispatch: {fitted.dispatch_seconds * 1e6:.0f} µs\n")
-    print(f"{len(rows) - sum(map(is_possible, rows))} of {len(rows)} records are faster than their tiles allow\n")
-    shapes = list(dict.fromkeys((row.table, row.shape) for row in rows))
+    impossible = collections.Counter(row.table for row in rows if not is_possible(row))
+    print(f"records that are faster than their tiles allow: {dict(impossible)}\n")
+    shapes = list(dict.fromkeys(row.shape for row in rows))
     results = {
         "as shipped": ratios(rows, fitted._replace(parameters=timing.FITTED)),
-        "shapes held out": held_out(rows, [shapes.index((row.table, row.shape)) % FOLDS for row in rows]),
+        "shapes held out": held_out(rows, [shapes.index(row.shape) % FOLDS for row in rows]),
         "chip held out": held_out(rows, [row.chip for row in rows]),
     }
     print(f"{'median (9th decile)':24}{'rows':>5}" + "".join(f"{name:>18}" for name in results))

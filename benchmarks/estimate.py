@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import tpu_workloads
 from jax import lax
 from jax.experimental import pallas as pl
 
@@ -31,10 +32,17 @@ def grid(side):
     return jax.jit(pl.pallas_call(kernel, x, grid=(side, side), in_specs=[block], out_specs=block)), x
 
 
+def attention(kernel):
+    q = tpu_workloads.array(4, 64, 8192, 128)
+    return jax.jit(kernel(128, 128, 128)), q, q, q
+
+
 PROGRAMS = {
     "A loop of 10 trips": lambda: loop(10),
     "A loop of 10^9 trips": lambda: loop(10**9),
     "A triangular grid of 10^6 steps": lambda: grid(1000),
+    "Causal flash attention, 2^20 steps": lambda: attention(tpu_workloads.flash),
+    "Causal splash attention, 2^20 steps": lambda: attention(tpu_workloads.splash),
     "The 70B gradient, scanned": lambda: transformer.gradient(transformer.Config()),
     "The 70B gradient, its 80 layers unrolled": lambda: transformer.gradient(transformer.Config(scan=False)),
 }

@@ -170,17 +170,33 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
             yield {key: int(text) if text.isdigit() else text for key, text in row.items()}
 
 
-def grouped_matmul_records(folder: Path) -> Iterator[Record]:
-    """Group sizes that were not recorded are taken as equal."""
-    for row in _rows(folder / "tpu_grouped_matmul.csv"):
+def grouped_matmul_records(folder: Path, equal: bool = False) -> Iterator[Record]:
+    """Group sizes that were not recorded are drawn from those that were, or with `equal` are taken as equal."""
+    rows = list(_rows(folder / "tpu_grouped_matmul.csv"))
+    listed = [np.array(row["group_sizes"].split(), int) for row in rows if row["group_sizes"][0].isdigit()]
+    uneven = np.concatenate([sizes for sizes in listed if np.count_nonzero(sizes) > 1])
+    for row in rows:
         m, k, n, groups = shape = row["m"], row["k"], row["n"], row["groups"]
-        equal = row["group_sizes"] in ("equal", "unrecorded")
-        sizes = np.array([m // groups] * groups if equal else row["group_sizes"].split(), np.int32)
+        if row["group_sizes"] == "unrecorded" and not equal:
+            ends = np.cumsum([0, *np.random.default_rng(0).choice(uneven, groups)])
+            sizes = np.diff(np.round(ends / ends[-1] * m)).astype(np.int32)
+        elif row["group_sizes"] in ("equal", "unrecorded"):
+            sizes = np.full(groups, m // groups, np.int32)
+        else:
+            sizes = np.array(row["group_sizes"].split(), np.int32)
         rhs = array(groups, n, k) if row["transpose_rhs"] else array(groups, k, n)
         make_fn = functools.partial(grouped_matmul, transpose_rhs=bool(row["transpose_rhs"]))
         config = {f"block_{axis}": row[f"tile_{axis}"] for axis in "mkn"}
         args = array(m, k), rhs, sizes
-        yield Record("grouped matmul", row["chip"], shape, make_fn, config, args, float(row["ms"]) / 1e3)
+        yield Record(
+            f"matmul, {'equal' if equal else 'uneven'} groups",
+            row["chip"],
+            shape,
+            make_fn,
+            config,
+            args,
+            float(row["ms"]) / 1e3,
+        )
 
 
 def attention_records(folder: Path) -> Iterator[Record]:
@@ -202,4 +218,5 @@ def matmul_records(folder: Path) -> Iterator[Record]:
 
 
 def records(folder: Path) -> list[Record]:
-    return [*grouped_matmul_records(folder), *attention_records(folder), *matmul_records(folder)]
+    grouped = [*grouped_matmul_records(folder), *grouped_matmul_records(folder, equal=True)]
+    return [*grouped, *attention_records(folder), *matmul_records(folder)]

@@ -52,8 +52,8 @@ def slowdown(record: Record) -> float:
     return ratio
 
 
-def records(folder: Path, every: int) -> None:
-    chosen = [*tpu_workloads.grouped_matmul_records(folder), *tpu_workloads.attention_records(folder)][::every]
+def records(folder: Path, every: int, equal: bool) -> None:
+    chosen = [*tpu_workloads.grouped_matmul_records(folder, equal), *tpu_workloads.attention_records(folder)][::every]
     close = np.array([slowdown(record) <= CLOSE for record in chosen])
     print()
     for table, chip in dict.fromkeys((record.table, record.chip) for record in chosen):
@@ -106,6 +106,7 @@ def main() -> None:
     (checking := command("records")).set_defaults(run=records)
     checking.add_argument("folder", type=Path)
     checking.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth record")
+    checking.add_argument("--equal", action="store_true", help="take unrecorded group sizes as equal")
     (timing := command("speed")).set_defaults(run=speed)
     timing.add_argument("--processes", type=int, help="default: as many as pay off")
     (compiling := command("compile")).set_defaults(run=compile_picks)

@@ -95,6 +95,14 @@ def test_scopes_that_follow_one_another_share_vmem():
     assert [buffer.shape[0] for buffer in cost.vmem if buffer.kind == "scratch"] == [16, 56]
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="the op is new in JAX 0.12")
+def test_a_union_takes_as_much_as_its_largest_group():
+    types = ", ".join(f"memref<{rows}x128xf32, #tpu.memory_space<vmem>>" for rows in (64, 40, 32))
+    union = f'%0:3 = "tpu.alloca_union"() <{{group_sizes = array<i32: 1, 2>}}> : () -> ({types})'
+    (cost,) = smalti.estimate(f"func.func @k(%x: memref<8x128xf32>) {{ {union} return }}").kernels
+    assert [buffer.shape[0] for buffer in cost.vmem if buffer.kind == "scratch"] == [40, 32]
+
+
 def test_an_unrolled_loop_waits_less_for_its_reductions():
     def loop(unroll):
         return lambda x: jax.lax.fori_loop(0, 64, lambda i, y: y + (x * i).sum(1, keepdims=True), x, unroll=unroll)

@@ -38,13 +38,13 @@ class Parameters:
 
 
 FITTED = Parameters(
-    overlap=5.86,
-    step_cycles=124,
-    stage_cycles=395,
-    dma_seconds=2.68e-7,
-    hbm_efficiency=0.809,
-    core_bytes_per_second=1.72e12,
-    wide_efficiency=0.759,
+    overlap=4.7,
+    step_cycles=203,
+    stage_cycles=317,
+    dma_seconds=2.74e-7,
+    hbm_efficiency=0.842,
+    core_bytes_per_second=1.92e12,
+    wide_efficiency=0.812,
 )
 """By `benchmarks/calibrate_tpu.py`."""
 
@@ -113,6 +113,14 @@ def by_bound(seconds: np.ndarray) -> dict[str, float]:
     return {bound: time for bound, time in times.items() if time}
 
 
+def _unhidden(cycles: np.ndarray) -> np.ndarray:
+    """A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden."""
+    rows, tiles = map(UNITS.index, _MATRIX_UNITS)
+    showing = cycles.copy()
+    showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = 0
+    return showing
+
+
 def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     """A step takes the longer of its arithmetic and the copies beside it, and then the copies that it waits for."""
     chip, cycle = schedule.chip, 1 / schedule.chip.clock_hz
@@ -122,7 +130,8 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     def total(per_step: np.ndarray) -> float:
         return float(schedule.weights @ per_step) / schedule.cores
 
-    cycles = np.linalg.norm(by_unit, parameters.overlap, axis=1)
+    showing = _unhidden(by_unit)
+    cycles = np.linalg.norm(showing, parameters.overlap, axis=1)
     fixed = (schedule.runs @ schedule.stages * parameters.stage_cycles + parameters.step_cycles) * cycle
     compute = schedule.runs @ cycles * cycle + fixed
     streaming = schedule.streamed / rate
@@ -134,6 +143,6 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     busy = by_bound(schedule.weights @ schedule.runs @ by_unit * cycle / schedule.cores)
     overhead = busy.get("grid overhead", 0) + latency + total(fixed + in_flight - np.maximum(compute, streaming))
     busy |= {"HBM": total(streaming) + waiting, "interconnect": sending, "grid overhead": overhead}
-    shares = (by_unit / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
+    shares = (showing / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
     seconds = max(total(in_flight), sending) + waiting + latency
     return Timing(seconds, {bound: time for bound, time in busy.items() if time}, shares * cycle / schedule.cores)

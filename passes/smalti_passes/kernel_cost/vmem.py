@@ -1,6 +1,8 @@
 """How much VMEM a kernel takes."""
 
+import itertools
 import math
+from collections.abc import Iterable
 
 from jaxlib.mlir import ir
 
@@ -14,6 +16,7 @@ from smalti_passes.kernel_cost.profile import Profile
 from smalti_passes.kernel_cost.shapes import buffer_bytes
 from smalti_passes.kernel_cost.spills import FREE_REGISTERS
 
+_ALLOCATIONS = "memref.alloca", "tpu.alloca_union"
 WARNING_SHARE = 0.9
 RUN_AHEAD = 0.9
 """The share of `Pressure.ahead` that is taken to be held. `benchmarks/vmem.py` checks it, given libtpu."""
@@ -43,11 +46,22 @@ def vmem_buffers(kernel: Kernel, profile: Profile, chip: Target) -> tuple[Buffer
 
 
 def _scoped(blocks: list[list[Node]], block: int, chip: Target) -> list[ir.Value]:
-    """The allocations that live together when they take the most. Scopes that follow one another share memory."""
-    own = [node.op.results[0] for node in blocks[block] if node.name == "memref.alloca"]
-    inner = (_scoped(blocks, child, chip) for node in blocks[block] for child in node.blocks)
-    largest = max(inner, key=lambda values: sum(buffer_bytes(value.type, chip) for value in values), default=[])
-    return [value for value in own if memory_space(value.type) == "vmem"] + largest
+    """The allocations that live together when they take the most.
+
+    Scopes that follow one another share memory, and so do the groups of a union.
+    """
+
+    def largest(groups: Iterable[list[ir.Value]]) -> list[ir.Value]:
+        in_vmem = ([value for value in group if memory_space(value.type) == "vmem"] for group in groups)
+        return max(in_vmem, key=lambda values: sum(buffer_bytes(value.type, chip) for value in values), default=[])
+
+    own = [value for node in blocks[block] if node.name in _ALLOCATIONS for value in largest(_groups(node.op))]
+    return own + largest(_scoped(blocks, child, chip) for node in blocks[block] for child in node.blocks)
+
+
+def _groups(allocation: ir.Operation) -> list[list[ir.Value]]:
+    results = iter(allocation.results)
+    return [list(itertools.islice(results, size)) for size in allocation.attributes.get("group_sizes", [1])]
 
 
 def warn_about_vmem(culprit: ir.Operation, cost: KernelCost) -> None:
