@@ -102,18 +102,19 @@ def timer(python: object, *arguments: object) -> dict[str, Any]:
     return json.loads(subprocess.check_output([str(part) for part in (python, TIMERS, *arguments)]))
 
 
-def measure(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
-    """The quickest of a few runs on the function's kernels, each in a new process, so that every cache is cold."""
+def measure(*programs: Program) -> dict[str, Any]:
+    """The quickest of a few runs on the programs' kernels, each run in a new process, so that caches start cold."""
+    found = [kernel for fn, args in programs for kernel in smalti.lower(fn, *args, target="v5e").kernels]
     with tempfile.TemporaryDirectory() as folder:
         files = []
-        for number, kernel in enumerate(smalti.lower(fn, *args, target="v5e").kernels):
+        for number, kernel in enumerate(found):
             files.append(Path(folder, f"{number}.mlir"))
             files[-1].write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
         return min((timer(sys.executable, "smalti", "v5e", *files) for _ in range(REPEATS)), key=lambda r: r["seconds"])
 
 
-def measure_lowered(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, Any]:
-    result = measure(fn, args)
+def measure_lowered(*programs: Program) -> dict[str, Any]:
+    result = measure(*programs)
     if result["refusal"]:
         sys.exit(result["refusal"])
     return result
@@ -121,13 +122,14 @@ def measure_lowered(fn: Callable[..., Any], args: Sequence[Any]) -> dict[str, An
 
 def compare_time(python: Path) -> None:
     """The C++ passes run before and after ours, and get their better time."""
-    before, ours = timer(python, "c++"), {}
-    for name in before:
-        case = kernels.CASES[name]()
-        ours[name] = measure_lowered(case.fn, case.args)["seconds"]
+    before = timer(python, "c++")
+    cases = {name: kernels.CASES[name]() for name in before}
+    ours = {name: measure_lowered((case.fn, case.args))["seconds"] for name, case in cases.items()}
+    together = measure_lowered(*((case.fn, case.args) for case in cases.values()))["seconds"]
     theirs = {name: min(before[name], seconds) for name, seconds in timer(python, "c++").items()}
     times = {name: (ours[name], theirs[name]) for name in ours}
-    times[f"All {len(ours)}"] = sum(ours.values()), sum(theirs.values())
+    times[f"All {len(ours)}, each in a new process"] = sum(ours.values()), sum(theirs.values())
+    times[f"All {len(ours)}, in one new process"] = together, sum(theirs.values())
     rows = ([name, f"{a * 1e3:.1f}", f"{b * 1e3:.1f}", f"{a / b:.1f}"] for name, (a, b) in times.items())
     table(["Pipeline time, v5e", "smalti, ms", "C++, ms", "Ratio"], rows)
 
@@ -173,7 +175,7 @@ def compare_sizes() -> None:
     }
 
     def row(name: str, build: Callable[[int], Program], *sizes: int) -> list[str]:
-        small, large = (measure_lowered(*build(size)) for size in sizes)
+        small, large = (measure_lowered(build(size)) for size in sizes)
         cells = [name]
         for key, unit in (("seconds", 1e-3), ("bytes", 1 << 20)):
             cells += [
@@ -183,7 +185,7 @@ def compare_sizes() -> None:
         return cells
 
     table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))
-    huge = measure(*whole(jnp.exp, (1 << 20, 1 << 14)))
+    huge = measure(whole(jnp.exp, (1 << 20, 1 << 14)))
     outcome = huge["refusal"].partition("error: ")[2].partition("\n")[0] or "it was not refused"
     print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {outcome}")
 

@@ -4,6 +4,7 @@ import warnings
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -11,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.cost import CostWarning
 from smalti.targets import TARGETS
+from smalti_passes.kernel_cost.timing import UNITS, Schedule, predict
 
 MIB = 1 << 20
 
@@ -65,6 +67,15 @@ def test_copies_hide_behind_arithmetic_only_with_two_buffers():
     both, single = (cost_of(repeated(jnp.tanh, 20), (128, 512), buffers=count) for count in (2, 1))
     assert both.seconds < both.unit_seconds["transcendental"] + both.unit_seconds["HBM"] <= single.seconds
     assert [buffer.copies for buffer in single.vmem] == [1, 1]
+
+
+def test_pushing_weights_hides_behind_streaming_rows():
+    def seconds(**busy):
+        cycles, one, none = np.array([[busy.get(unit, 0.0) for unit in UNITS]]), np.ones(1), np.zeros(1)
+        return predict(Schedule(TARGETS["v5e"], 1, cycles, none, one, one[None], none, none, none, 0, 0)).seconds
+
+    assert seconds(matrix=900, weights=800) == seconds(matrix=900) == seconds(matrix=1, weights=900)
+    assert seconds(matrix=900, vector=800) > seconds(matrix=900)
 
 
 def test_two_cores_share_a_parallel_axis():
