@@ -13,9 +13,10 @@ import pytest
 from jax.experimental.pallas.ops.tpu import flash_attention
 
 import smalti
+from smalti.targets import get_target
 from smalti.tuning import workers
 from smalti.tuning.pickling import pickled
-from smalti.tuning.trials import Problem
+from smalti.tuning.trials import Problem, Trial
 
 HERE = os.getpid()
 
@@ -53,6 +54,8 @@ def test_short_searches_and_jobs_that_cannot_be_sent_start_no_process(monkeypatc
     monkeypatch.setattr(workers.loky, "ProcessPoolExecutor", None)
     assert list(workers.share([os.getpid] * 50, None, int)) == [HERE] * 50
     assert list(workers.share([threading.Lock().locked] * 3, 2, int)) == [False] * 3
+    monkeypatch.setattr(workers.multiprocessing.current_process(), "daemon", True)
+    assert list(workers.share([os.getpid] * 3, 2, int)) == [HERE] * 3
 
 
 def attention(block_q, block_kv):
@@ -64,9 +67,7 @@ Q = jax.ShapeDtypeStruct((1, 2, 1024, 128), jnp.bfloat16)
 
 
 def test_a_library_kernel_costs_the_same_in_another_process():
-    cost = functools.partial(
-        Problem((Q, Q, Q), smalti.targets.get_target("v6e"), None).cost, attention(256, 512), False
-    )
+    cost = Trial(Problem((Q, Q, Q), get_target("v6e"), None), attention, {"block_q": 256, "block_kv": 512})
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)().seconds)"
     assert float(subprocess.check_output([sys.executable, "-c", script], input=pickled({0: cost})[0])) == cost().seconds
 
@@ -80,6 +81,20 @@ def test_a_users_module_is_sent_as_it_is_and_not_imported_again(tmp_path, monkey
     job = pickled({0: mine.size})[0]
     del sys.modules["mine"]
     assert subprocess.check_output([sys.executable, "-c", script], input=job, cwd=tmp_path).split() == [b"2"]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_make_fn_may_set_what_its_function_reads(processes):
+    settings = {}
+
+    def make_fn(block):
+        settings["block"] = block
+        return lambda *qkv: attention(settings["block"], 128)(*qkv)
+
+    ranking = smalti.tune(make_fn, {"block": [128, 256, 512]}, Q, Q, Q, processes=processes)
+    for each in ranking:
+        assert each.seconds == smalti.estimate(attention(each.config["block"], 128), Q, Q, Q).seconds
+    assert len({each.seconds for each in ranking}) == 3
 
 
 def test_the_ranking_does_not_depend_on_the_processes():

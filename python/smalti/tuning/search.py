@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import math
 import warnings
@@ -17,7 +16,7 @@ from smalti.cost.estimating import cost_pass
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
-from smalti.tuning.trials import Problem, overflow
+from smalti.tuning.trials import Problem, Trial, overflow
 from smalti.tuning.workers import share
 
 
@@ -73,7 +72,7 @@ def tune(
 @dataclasses.dataclass
 class _Entry:
     candidate: Candidate
-    fn: Callable[..., Any]
+    trial: Trial
 
 
 @dataclasses.dataclass
@@ -86,13 +85,11 @@ class _Search:
         self, make_fn: Callable[..., Any], configs: list[Config], processes: int | None, bar: Any
     ) -> list[_Entry]:
         """Costs each configuration as if no value ever changed its layout."""
-        made = [_made(make_fn, config) for config in configs]
-        jobs = [functools.partial(self.problem.cost, fn, False) for fn in made if not isinstance(fn, Exception)]
-        entries = []
-        with contextlib.closing(share(jobs, processes, _fingerprint)) as costs:
-            for config, fn in bar.track(list(zip(configs, made, strict=True)), description="costing"):
-                if estimate := self._accepted(config, fn if isinstance(fn, Exception) else next(costs)):
-                    entries.append(_Entry(Candidate(config, estimate), fn))
+        trials, entries = [Trial(self.problem, make_fn, config) for config in configs], []
+        with contextlib.closing(share(trials, processes, _fingerprint)) as costs:
+            for trial in bar.track(trials, description="costing"):
+                if estimate := self._accepted(trial.config, next(costs)):
+                    entries.append(_Entry(Candidate(trial.config, estimate), trial))
         return entries
 
     def refine(self, entries: list[_Entry], top: int) -> None:
@@ -101,7 +98,7 @@ class _Search:
             entries.sort(key=lambda entry: (entry.candidate.seconds, entry.candidate.vmem_bytes))
             if (entry := next((entry for entry in entries[:top] if not entry.candidate.refined), None)) is None:
                 return
-            if estimate := self._accepted(entry.candidate.config, self.problem.cost(entry.fn, True)):
+            if estimate := self._accepted(entry.candidate.config, entry.trial(layouts=True)):
                 entry.candidate = Candidate(entry.candidate.config, estimate, refined=True)
             else:
                 entries[:] = [other for other in entries if other is not entry]
@@ -115,7 +112,7 @@ class _Search:
                 break
             entry = entries.pop(0)
             try:
-                seconds = timer(entry.fn, *self.problem.args)
+                seconds = timer(entry.trial.fn, *self.problem.args)
             except Exception as error:
                 if (failures := failures + 1) >= max(top, 2) and not measured:
                     raise
@@ -139,13 +136,6 @@ class _Search:
     def _refuse(self, config: Config, kind: str, error: Exception) -> None:
         text = " ".join(str(error).strip().split("\n\n")[0].split())
         self.rejected.append(Rejection(config, kind, type(error).__name__ + (f": {text}" if text else ""), error))
-
-
-def _made(make_fn: Callable[..., Any], config: Config) -> Any:
-    try:
-        return make_fn(**config)
-    except Exception as error:
-        return error
 
 
 def _fingerprint(cost: Estimate | Exception) -> tuple[float, ...] | None:

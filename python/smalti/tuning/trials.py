@@ -1,15 +1,19 @@
 """Costing one configuration."""
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
+
+from jaxlib.mlir import ir
 
 from smalti.cost import CostWarning, Estimate, KernelCost
 from smalti.cost.estimating import cost_pass, lower_with_values, run
 from smalti.framework import CompileError
 from smalti.framework.garbage import collecting_later
 from smalti.targets import Target
+from smalti.tuning.records import Config
 
 # Spills are the only part of a kernel's VMEM that is estimated. A candidate must fit with a margin for their error.
 SPILL_MARGIN, SPARE_BYTES = 1.3, 1 << 19
@@ -22,21 +26,43 @@ class Problem(NamedTuple):
     chip: Target
     trips: Mapping[str, int] | int | None
 
+
+@dataclasses.dataclass(eq=False)
+class Trial:
+    """`make_fn` may set things that its function reads, so each function is traced or pickled as soon as it is made."""
+
+    problem: Problem
+    make_fn: Callable[..., Any]
+    config: Config
+    fn: Any = None
+    _module: ir.Module | None = None
+
     @collecting_later()
-    def cost(self, fn: Callable[..., Any], layouts: bool) -> Estimate | Exception:
-        """Or the reason that the kernel gives for refusing. Without `layouts` it takes a fraction of the time."""
+    def __call__(self, layouts: bool = False) -> Estimate | Exception:
+        """The cost, or the kernel's reason for refusing. Without `layouts` it takes a fraction of the time."""
+        args, chip, trips = self.problem
         try:
-            module, _ = lower_with_values(fn, self.args, {}, self.chip)
+            if self._module is None:
+                self.fn = self.make_fn(**self.config)
+                self._module, _ = lower_with_values(self.fn, args, {}, chip)
         except Exception as error:
             return error
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
-                return run(dataclasses.replace(cost_pass(self.chip, self.trips), layouts=layouts), module)
+                return run(dataclasses.replace(cost_pass(chip, trips), layouts=layouts), self._module)
         except CompileError as error:
             if error.__cause__:
                 raise
             return error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the function that is made here. It has no answer if `make_fn` refuses."""
+        try:
+            fn = self.make_fn(**self.config)
+        except Exception:
+            return functools.partial, (type(None),)
+        return Trial, (self.problem, lambda: fn, {})
 
 
 def overflow(kernel: KernelCost, limit: int) -> str | None:

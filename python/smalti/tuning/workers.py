@@ -1,6 +1,7 @@
 """Shares a long list of jobs with other processes. Tracing holds Python's lock, and JAX does not survive a fork."""
 
 import contextlib
+import multiprocessing
 import pickle
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -59,6 +60,8 @@ def share(
 def _helpers(processes: int | None, durations: list[float], jobs: int) -> int:
     """How many other processes to start now. The first job pays for imports, and says little about the rest."""
     left = jobs - len(durations)
+    if multiprocessing.current_process().daemon:  # It may have no children.
+        return 0
     if processes is not None:
         return min(processes - 1, left)
     if len(durations) <= _SAMPLE:
