@@ -6,7 +6,6 @@ from jaxlib.mlir import ir
 
 from smalti.compat.op_forms import reinterpret_cast_segments
 from smalti.framework import PassError, TargetPass, check_kernel, walk
-from smalti.framework.kernels import arguments_of
 from smalti.layout import Tiling, kept_axes
 from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
 
@@ -30,10 +29,9 @@ class InferMemrefLayout(TargetPass):
     def run(self, op: ir.Operation) -> None:
         if not len(op.regions[0].blocks):
             return
-        check_kernel(op)
+        scratch = check_kernel(op).scratch
         block = op.regions[0].blocks[0]
         allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS]
-        scratch = arguments_of(op).scratch
         _mark_operands(op, block)
         for argument in block.arguments:
             self.tile(

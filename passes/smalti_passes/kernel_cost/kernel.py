@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError, check_kernel, walk
-from smalti.framework.kernels import arguments_of, functions_of, kernel_of
+from smalti.framework.kernels import functions_of, kernel_of
 from smalti_passes.kernel_cost.shapes import buffer_of
 
 # For each op that writes to memory, which operand it writes to.
@@ -77,9 +77,8 @@ def read_kernel(
     """Without the call's types, a window counts as an output if the kernel writes to it."""
     if (function := kernel_of(module)) is None:
         raise PassError(module, "the module has no function to cost")
-    check_kernel(function)
+    counts = check_kernel(function)
     attributes, arguments = function.attributes, list(function.regions[0].blocks[0].arguments)
-    counts = arguments_of(function)
     bounds, refs = counts.grid, arguments[counts.windows]
     semantics = list(attributes.get("dimension_semantics", ()))
     parallel = tuple(axis < len(semantics) and "parallel" in str(semantics[axis]) for axis in range(len(bounds)))

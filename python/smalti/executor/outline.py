@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 from smalti.executor.errors import Unsupported
 from smalti.executor.program import DYNAMIC, Decoder, Op
 from smalti.framework import CompileError, PassError, check_kernel
-from smalti.framework.kernels import arguments_of, functions_of, kernels_of
+from smalti.framework.kernels import functions_of, kernels_of
 
 
 def _only_entry(module: ir.Operation) -> ir.Operation:
@@ -24,13 +24,12 @@ class Outline:
     def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
         entry, self._functions = entry or _only_entry(module), functions_of(module)
         try:
-            check_kernel(entry)
+            counts = check_kernel(entry)
         except PassError as error:
             raise CompileError([error.diagnostic]) from None
         self.decoder = Decoder(self._functions)
         self.function = function = self.decoder.op(entry)
         self.body = function.blocks[0]
-        counts = arguments_of(entry)
         self.grid = tuple(DYNAMIC if bound is None else bound for bound in counts.grid)
         self.refs = self.body.arguments[len(self.grid) :]
         self.types = [self.decoder.types[ref] for ref in self.refs]

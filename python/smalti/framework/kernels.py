@@ -76,7 +76,7 @@ def arguments_of(function: ir.Operation) -> Arguments:
     return found
 
 
-def check_kernel(function: ir.Operation) -> None:
+def check_kernel(function: ir.Operation) -> Arguments:
     """Raises PassError unless the grid, the operand counts and the windows, where given, fit the arguments."""
     attributes, counts = function.attributes, arguments_of(function)
     arguments, bounds = attributes["function_type"].value.inputs, counts.grid
@@ -93,6 +93,7 @@ def check_kernel(function: ir.Operation) -> None:
             raise PassError(function, f"window_params has {len(windows)} entries for {len(refs)} inputs and outputs")
         for window, argument in zip(windows, refs, strict=True):
             _check_window(function, window, argument)
+    return counts
 
 
 def _check_window(function: ir.Operation, window: ir.Attribute, argument: ir.Type) -> None:
