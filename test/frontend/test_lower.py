@@ -88,5 +88,5 @@ def test_jax_versions_that_were_not_tested(monkeypatch):
     with pytest.raises(ImportError, match=r"JAX 0\.9\.1 is installed, which is too old"):
         versions.check_jax_version()
     install(0, 13, 0)
-    with pytest.warns(RuntimeWarning, match=r"tested with JAX 0\.10\.2 and 0\.12\.x, but JAX 0\.13\.0"):
+    with pytest.warns(RuntimeWarning, match=r"tested with JAX 0\.10\.2, 0\.11\.x and 0\.12\.x, but JAX 0\.13\.0"):
         versions.check_jax_version()

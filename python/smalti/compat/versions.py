@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from smalti.compat.custom_call import deserialize, serialize
 from smalti.compat.dialects import new_context
 
-_TESTED = re.compile(r"0\.10\.2(?!\d)|0\.12\.")
+_TESTED = re.compile(r"0\.10\.2(?!\d)|0\.1[12]\.")
 _LIBTPU_READS = (((0, 0, 54), 20), ((0, 0, 55), 22))
 
 
@@ -19,10 +19,10 @@ def check_jax_version() -> None:
     """Call before importing JAX's private modules, which change from release to release."""
     if _TESTED.match(jax.__version__):
         return
-    message = f"smalti is tested with JAX 0.10.2 and 0.12.x, but JAX {jax.__version__} is installed"
+    message = f"smalti is tested with JAX 0.10.2, 0.11.x and 0.12.x, but JAX {jax.__version__} is installed"
     if jax.__version_info__ < (0, 10, 2):
         raise ImportError(f"{message}, which is too old; run: pip install 'jax>=0.10.2,<0.13'")
-    warnings.warn(f"{message}; if it fails, run: pip install 'jax>=0.12,<0.13'", RuntimeWarning, stacklevel=2)
+    warnings.warn(f"{message}; if it fails, run: pip install 'jax>=0.11,<0.13'", RuntimeWarning, stacklevel=2)
 
 
 @functools.cache
