@@ -135,7 +135,7 @@ def maximum_over_padding(bug):
     return call(kernel, (1, 128), grid=2, in_specs=[ROWS])(X[:13])
 
 
-@fault("padding", "input 0", (0,), X[:8, :100] @ np.ones((100, 128)))
+@fault("padding", "input 0", (0,), X[:8, :100] @ np.ones((100, 128)), numerics="exact")
 def matmul_over_padding(bug):
     """Zeros on the other side do not help, as zero times a NaN is a NaN."""
 

@@ -15,13 +15,13 @@ from jax.sharding import PartitionSpec as P
 import smalti
 from smalti.executor import ExecutorWarning, KernelError
 from smalti.frontend.interpret import count_matmul_flops
-from workloads import features, kernels, shipped
+from workloads import kernels, shipped
 
 X = np.arange(20 * 128, dtype=np.float32).reshape(20, 128) / 64
 ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
 MODES = {
-    "compiled": {"lowered": False},
-    "compiled-lowered": {},
+    "compiled": {"lowered": False, "compiled": True},
+    "compiled-lowered": {"compiled": True},
     "numpy-lowered": {"compiled": False},
     "checked": {"lowered": False, "checks": True},
 }
@@ -79,9 +79,16 @@ def test_arguments_that_are_not_arrays_keep_their_values():
 
 
 @pytest.mark.parametrize("lowered", [False, True])
-def test_the_compiled_mode_has_no_callback(lowered):
-    case = features.CASES["double_buffering"]()
-    assert "custom_call" not in jax.jit(smalti.interpret(case.fn, lowered=lowered)).lower(*case.args).as_text()
+def test_a_kernel_that_cannot_fault_has_no_callback(lowered):
+    def kernel(x, o, buffer):
+        @pl.loop(0, 2)
+        def _(i):
+            pltpu.sync_copy(x.at[pl.ds(8 * i, 8)], buffer.at[i % 2])
+            o[...] = buffer[i % 2] + pl.program_id(0)
+
+    options = {"in_specs": [pl.BlockSpec(memory_space=pl.ANY)], "scratch_shapes": [pltpu.VMEM((2, 8, 128), X.dtype)]}
+    fn = smalti.interpret(pl.pallas_call(kernel, X, grid=3, out_specs=ROWS, **options), lowered=lowered, compiled=True)
+    assert "custom_call" not in jax.jit(fn).lower(X).as_text()
 
 
 @every_mode
@@ -195,7 +202,7 @@ def test_all_gather_runs_on_four_devices(checks):
     case = shipped.CASES["all_gather"]()
     with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:4], ("chip",))), warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        case.check(smalti.interpret(case.fn, lowered=False, checks=checks)(*case.args))
+        case.check(smalti.interpret(case.fn, lowered=False, checks=checks, compiled=True)(*case.args))
     fallbacks = [str(warning.message) for warning in said if warning.category is ExecutorWarning]
     assert not fallbacks if checks else "runs on the NumPy executor" in fallbacks[0]
 

@@ -113,7 +113,7 @@ def test_broadcast_in_sublanes_follows_a_diagonal_until_it_leaves_the_vreg(compi
 
 
 @both
-def test_a_gather_does_not_wrap_its_indices(compiled):
+def test_a_gather_wraps_its_indices(compiled):
     body = (
         load("%a", 0)
         + f"""
@@ -123,7 +123,7 @@ def test_a_gather_does_not_wrap_its_indices(compiled):
     )
     got = run(body, compiled)
     np.testing.assert_array_equal(got[:, :64], A[:, ::2])
-    assert not np.isin(got[:, 64:], A).any()
+    np.testing.assert_array_equal(got[:, 64:], A[:, ::2])
 
 
 @both
@@ -143,7 +143,7 @@ def test_a_load_sees_memory_in_the_order_of_its_tiles(compiled):
 
 def test_a_load_must_stay_in_its_allocation():
     np.testing.assert_array_equal(run(load("%out", 12, sublanes=range(4)))[:4], WORDS[12:])
-    with pytest.raises(KernelError, match="sublanes 12:17 are outside an allocation of 16"):
+    with pytest.raises(KernelError, match="the range 12:17 is outside an axis of size 16"):
         run(load("%out", 12, sublanes=range(5)))
 
 

@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -45,6 +46,13 @@ OPS = {
     "dynamic_slice": ([f32, i8], lambda x: lax.dynamic_slice(x, (offset(x), offset(x) * 20), (3, 7))),
     "dynamic_update": ([bf16], lambda x: lax.dynamic_update_slice(x, x[:2, :5], (offset(x), offset(x) * 3))),
     "set_window": ([f32], lambda x: x.at[2:5, 3:9].set(1).at[7].add(2)),
+    "set_points": ([f32, i8], lambda x: x.at[jnp.arange(5) * 2, index(x[1, :5], 36)].set(x[2, :5])),
+    "add_to_rows": ([f32], lambda x: x.at[index(x[0, :7], 12)].add(x[:7], mode="drop")),
+    "scatter_in_each_row": ([i32], lambda x: jax.vmap(lambda row, at: row.at[at].max(5))(x, index(x[:, :3], 36))),
+    "scan_with_outputs": ([f32, i8], lambda x: lax.scan(lambda c, row: (c + row, c - row), x[0], x)[1]),
+    "scan_backwards": ([i32], lambda x: lax.scan(lambda c, v: (c * 2 + v, c), x[0, 0], x[1, :9], reverse=True)[1]),
+    "searchsorted": ([f32, i32], lambda x: jnp.searchsorted(jnp.sort(x[0]), x)),
+    "searchsorted_right": ([bf16], lambda x: jnp.searchsorted(jnp.sort(x[0]), x, "right", method="compare_all")),
     "take_rows": ([f32, i8], lambda x: x[index(x[0, :7], 10)]),
     "take_lanes": ([bf16], lambda x: x[:, index(x[0, :20], 36)]),
     "take_points": ([i32], lambda x: x[index(x[0], 10), index(x[1], 36)]),

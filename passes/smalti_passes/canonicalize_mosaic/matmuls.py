@@ -25,6 +25,9 @@ _EXACT_SUM = 1 << 24
 @REWRITES.register("tpu.matmul")
 def _matmul(b: Builder, op: ir.Operation) -> ir.Value | None:
     product, (left, right, start) = Product.of(op), op.operands
+    if _is_by_one_row(op, product) and "precision" not in op.attributes:
+        attributes = attributes_of(op) | {"precision": "#tpu.contract_precision<fp32>"}
+        return b.op(op.name, start.type, left, right, start, **attributes)
     if not product.is_plain:
         return _as_matrices(b, op, product)
     if width(start) < 32:
@@ -39,6 +42,15 @@ def _matmul(b: Builder, op: ir.Operation) -> ir.Value | None:
     if kinds == (str(element(left)), str(element(right))):
         return None
     return b.again(op, start.type, _converted(b, left, kinds[0]), _converted(b, right, kinds[1]), start)
+
+
+def _is_by_one_row(op: ir.Operation, product: Product) -> bool:
+    """Mosaic leaves such a product of f32 to the vector unit, so its operands are not rounded."""
+    sides = product.left, product.right
+    if math.prod(product.right.sizes(product.right.free)) > 1:
+        return False
+    are_f32 = all(str(element(side)) == "f32" for side in op.operands[:2])
+    return are_f32 and all(side.contracted == (len(side.shape) - 1,) for side in sides)
 
 
 def _float_types(op: ir.Operation, chip: Target) -> tuple[str, str]:

@@ -91,7 +91,8 @@ def read_kernel(
         is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)
         position = sum(window.is_output for window in windows) if is_output else skipped + index
         types = result_types if is_output else operand_types
-        name = entry["transform_indices"].value if "transform_indices" in entry else None
+        index_map = entry["transform_indices"] if "transform_indices" in entry else None  # noqa: SIM401
+        name = index_map.value if isinstance(index_map, ir.FlatSymbolRefAttr) else None
         if isinstance(argument.type, ir.MemRefType):
             window = Window(
                 argument,

@@ -102,7 +102,8 @@ class Access:
         """The granules that the access may touch. The last one, which it may not need, is kept in bounds."""
         granule, reach = slide.granule, self.reach(slide.axis)
         start = vregs.arith("andi", _offset(vregs, slide), -granule)
-        length = min(-(-reach // granule) * granule, self.window.shape[slide.axis])
+        length = -(-reach // granule) * granule
+        length = length if slide.overruns else min(length, self.window.shape[slide.axis])
         if reach + slide.rest <= length:
             return [Piece(start, length)]
         after = vregs.arith("minsi", vregs.arith("addi", start, length), slide.last)
@@ -111,7 +112,7 @@ class Access:
     def part(self, vregs: Vregs, pieces: Sequence[Piece]) -> View:
         view = self.window._replace(sources=(self.memory(vregs, [piece.start for piece in pieces]),))
         for slide, piece in zip(self.loose, pieces, strict=True):
-            view = view.take(slide.axis, range(piece.length))
+            view = refs.taken(view, slide.axis, 0, piece.length)
         return view
 
     def joined(self, vregs: Vregs, chosen: tuple[Piece, ...] = ()) -> View:
@@ -136,7 +137,9 @@ def _offset(vregs: Vregs, slide: Slide, less: int = 0) -> Node:
 
 def _rows(vregs: Vregs, slide: Slide, start: Node) -> Node:
     def steps(offset: Node, size: int, rows: int) -> Node:
-        return vregs.arith("muli", vregs.arith("shrui", offset, size.bit_length() - 1), rows)
+        return vregs.arith(
+            "muli", vregs.arith("shrsi" if slide.overruns else "shrui", offset, size.bit_length() - 1), rows
+        )
 
     whole = steps(start, slide.period, slide.per_period)
     if slide.period == slide.granule:

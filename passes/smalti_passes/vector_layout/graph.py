@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
-from smalti.layout import VectorLayout
+from smalti.layout import OVERRUNS, VectorLayout
 from smalti.targets import Target
 
 LOOPS = "scf.for", "scf.while"
@@ -38,6 +38,8 @@ class Scope:
     arguments: list["Value"] = dataclasses.field(default_factory=list)
     visible: set["Scope"] = dataclasses.field(default_factory=set)
     is_loop: bool = False
+    overruns: bool = False
+    """Its function lets accesses stick out of their buffers."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -142,6 +144,7 @@ class Graph:
     def _read(self, block: ir.Block, owner: Op | None, weight: float) -> Scope:
         scope = Scope(owner, block, weight, is_loop=owner is not None and owner.name in LOOPS)
         scope.visible = {scope, *(owner.scope.visible if owner else ())}
+        scope.overruns = OVERRUNS in self.function.attributes
         scope.arguments = [self._define(argument, scope, None) for argument in block.arguments]
         values, ops = self._values, self.ops
         for view in block:

@@ -12,7 +12,7 @@ from smalti_passes.op_groups import TRACED_VIEWS
 from smalti_passes.vector_layout.annotations import read_layouts, relayout, write_layouts
 from smalti_passes.vector_layout.graph import Graph, Op, Value
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
-from smalti_passes.vector_layout.refs import is_out_of_bounds
+from smalti_passes.vector_layout.refs import is_out_of_bounds, may_overrun
 from smalti_passes.vector_layout.slow_paths import remark_on
 from smalti_passes.vector_layout.solver import Solver
 
@@ -100,7 +100,7 @@ class ApplyVectorLayout(_BudgetedPass):
             nodes = lowering.vregs.live_nodes()
             remark_on(lowering.slow_paths)
             for (op, exact), access in graph.accesses.items():
-                if not exact and is_out_of_bounds(access.ref, access.spans):
+                if not exact and not may_overrun(op) and is_out_of_bounds(access.ref, access.spans):
                     warning(op.ir, "this access is out of bounds, and the kernel's results are undefined if it runs")
             lowering.vregs.write(nodes)
         for view in reversed(views):

@@ -50,6 +50,8 @@ class Slide(NamedTuple):
     rest: int
     last: int
     """The start of the axis's last granule."""
+    overruns: bool
+    """The access may stick out of the axis, at either end."""
 
 
 class Ref(NamedTuple):
@@ -176,32 +178,48 @@ def spans(ref: Ref, sizes: Sequence[int], steps: Sequence[int]) -> list[tuple[in
     return [found.get(axis, (1, 1)) for axis in range(len(ref.offsets))]
 
 
+def may_overrun(op: Op) -> bool:
+    """Whether the op has a mask, or its function allows accesses to stick out of their buffers."""
+    has_mask = op.name.startswith("tpu.vector_") and op.operands[-1].element == "i1"
+    return has_mask or op.scope.overruns
+
+
 def window(ref: Ref, sizes: Sequence[int], steps: Sequence[int], op: Op, chip: Target) -> tuple[View, list[Slide]]:
     """The elements at the ref's offsets, if the slides add nothing. An axis whose slide has a rest is whole."""
-    view, slides = ref.view, []
+    view, slides, overruns = ref.view, [], may_overrun(op)
     for axis, (offset, (size, step)) in enumerate(zip(ref.offsets, spans(ref, sizes, steps), strict=True)):
         start, reach = offset.static, (size - 1) * step + 1
-        if step < 1:
-            raise PassError(op.ir, f"strides must be positive, not {step}")
+        if step < 0 or (not step and size > 1 and not op.results):
+            raise PassError(op.ir, f"strides must be positive, not {step}; only a load can have a stride of zero")
         if offset.values:
-            found = _slide(ref.view.move, ref.buffer, axis, offset.multiple, offset.residue, reach, chip.lanes)
-            slides.append(Slide(axis, offset, *found))
+            found = _slide(
+                ref.view.move, ref.buffer, axis, offset.multiple, offset.residue, reach, chip.lanes, overruns
+            )
+            slides.append(Slide(axis, offset, *found, overruns))
             start = offset.residue % slides[-1].granule
             if slides[-1].rest:
                 continue
-        if start < 0 or start + reach > view.shape[axis]:
+        if not overruns and (start < 0 or start + reach > view.shape[axis]):
             # Unrolling leaves such accesses in branches that are never taken.
             if op.scope.owner is None or reach > view.shape[axis]:
                 raise PassError(op.ir, f"the access to indices {start} to {start + reach - 1} is out of bounds")
             start = 0
-        view = view.take(axis, range(start, start + reach, step))
+        view = taken(view, axis, start, size, step)
     return view, slides
+
+
+def taken(view: View, axis: int, start: int, size: int, step: int = 1) -> View:
+    """Indices that lie outside the axis take nothing."""
+    extent, end = view.shape[axis], start + (size - 1) * step + 1
+    if step and start >= 0 and end <= extent:
+        return view.take(axis, range(start, end, step))
+    return view.take(axis, [at if 0 <= at < extent else -1 for at in (start + k * step for k in range(size))])
 
 
 @functools.lru_cache(1 << 10)
 def _slide(
-    chain: Move, buffer: Buffer, axis: int, multiple: int, residue: int, reach: int, lanes: int
-) -> tuple[int, ...]:
+    chain: Move, buffer: Buffer, axis: int, multiple: int, residue: int, reach: int, lanes: int, overruns: bool
+) -> tuple[int, int, int, int, int, int]:
     """The finest granule by which a window of this reach can slide with no change but to its first address."""
     extent, word_row = chain.shape[axis], lanes * 32 // buffer.bitwidth
     varying = total([term for term in addresses(chain, (buffer,)) if term.shape[axis] > 1], len(chain.shape))
@@ -216,7 +234,7 @@ def _slide(
 
     powers = [1 << bits for bits in range(extent.bit_length() + 1)]
     for granule in (power for power in powers if power >= min(multiple, powers[-1])):
-        rest = 0 if granule <= multiple else min(granule - multiple + residue, extent - reach)
+        rest = 0 if granule <= multiple else min(granule - multiple + residue, granule if overruns else extent - reach)
         if rest and extent % granule and granule < extent:
             continue
         for period in (power for power in powers if power >= granule):

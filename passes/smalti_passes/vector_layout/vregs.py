@@ -16,6 +16,7 @@ _FOLDS = {
     "muli": int.__mul__,
     "andi": int.__and__,
     "shrui": int.__rshift__,
+    "shrsi": int.__rshift__,
     "shli": int.__lshift__,
 }
 
@@ -79,7 +80,15 @@ class Vregs(Program):
         if known[0] is not None and known[1] is not None and name in _FOLDS:
             return self.scalar(_FOLDS[name](known[0], known[1]), type_)
         make = self.word if type_ == self.i32 else functools.partial(self.scalar, type_=type_)
-        if known[1] == (1 if name == "muli" else 0) and name in ("addi", "subi", "muli", "shli", "shrui", "ori"):
+        if known[1] == (1 if name == "muli" else 0) and name in (
+            "addi",
+            "subi",
+            "muli",
+            "shli",
+            "shrui",
+            "shrsi",
+            "ori",
+        ):
             return left  # type: ignore[return-value]
         if known[0] == 0 and name == "addi" and isinstance(right, Node):
             return right

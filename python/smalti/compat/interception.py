@@ -25,7 +25,7 @@ from smalti.targets import TARGETS, Target
 
 check_jax_version()
 
-from jax._src import tpu_custom_call  # noqa: E402
+from jax._src import core, tpu_custom_call  # noqa: E402
 from jax._src.frozen_dict import FrozenDict  # noqa: E402
 from jax._src.interpreters import mlir  # noqa: E402
 from jax._src.pallas import mpmd, pallas_call  # noqa: E402
@@ -79,9 +79,30 @@ class KernelCall:
         """Pairs of an operand's index and a result's."""
         return tuple(self.params["input_output_aliases"])
 
+    @property
+    def in_spaces(self) -> list[str | None]:
+        """For each operand, "vmem" or "smem" if it is held there between kernels."""
+        names = (getattr(getattr(aval, "memory_space", None), "value", None) for aval in self.in_avals)
+        return [name if name in ("vmem", "smem") else None for name in names]
+
+    @property
+    def is_exported(self) -> bool:
+        return bool(self.ctx.module_context.lowering_parameters.for_export)
+
+    @property
+    def is_for_another_tpu(self) -> bool:
+        """Whether the program is lowered for a TPU, and not to be run by this process."""
+        is_for_tpu = "tpu" in (self.ctx.platforms or self.ctx.module_context.platforms)
+        return is_for_tpu and (self.is_exported or jax.default_backend() != "tpu")
+
     def lower_with(self, fn: Callable[..., Sequence[Any]]) -> Sequence[ir.Value]:
-        """Emits a JAX function of the operands in the kernel's place."""
-        return mlir.lower_fun(fn, multiple_results=True)(self.ctx, *self.operands)
+        """Emits a JAX function of the operands in the kernel's place. It gets plain arrays, wherever they are held."""
+        arrays = (getattr(aval, "inner_aval", aval) for aval in self.in_avals)
+        ctx = self.ctx.replace(avals_in=[core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in arrays])
+        results = mlir.lower_fun(fn, multiple_results=True)(ctx, *self.operands)
+        if self.ctx.tokens_out is None:
+            self.ctx.set_tokens_out(ctx.tokens_out)
+        return results
 
     def emit(self, *, for_reading: bool = False, **changes: Any) -> Sequence[ir.Value]:
         """Emits the custom call, with the module as it is now and `changes` to the config.
@@ -252,7 +273,11 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
         with intercept(active), remembering_lines(params):  # Pallas clears the tags.
             if not active.everywhere:
                 return original(ctx, *operands, **params)
-            results = tpu_rule(ctx, *operands, **params)
+            if len(ctx.platforms or ctx.module_context.platforms) == 1:
+                results = tpu_rule(ctx, *operands, **params)
+            else:  # A TPU's branch has the kernel, and the others whatever the interceptor makes of it.
+                rules, effects = {"tpu": functools.partial(tpu_rule)}, core.no_effects
+                results = mlir.lower_per_platform(ctx, primitive.name, rules, tpu_rule, effects, *operands, **params)
         if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.
             ctx.set_tokens_out(ctx.tokens_in)
         return results

@@ -22,7 +22,7 @@ from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
 from jax._src.state.indexing import NDIndexer
 
-__all__ = ["NE_MISSES_NANS", "Use", "fills"]
+__all__ = ["NE_MISSES_NANS", "Use", "fills", "scan_groups"]
 
 # JAX 0.10.2 lowers `x != y` as a comparison that is false for a NaN, so that `isnan` is never true.
 NE_MISSES_NANS = lowering._cmpf_lowering_types[jax.lax.ne_p] == arith.CmpFPredicate.ONE
@@ -48,6 +48,14 @@ class Use:
     def in_vmem(self) -> bool:
         """Whether the first operand, a ref, lies in VMEM."""
         return str(self.operands[0].type.memory_space) == "#tpu.memory_space<vmem>"
+
+
+def scan_groups(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in params:
+        return params["num_consts"], params["num_carry"]
+    constants, carried, _ = params["ft_in"].unpack()
+    return len(constants), len(carried)
 
 
 class _Rules(dict):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from smalti.executor.program import bit_width, is_float
@@ -21,6 +22,11 @@ def unsigned(bits: int) -> np.dtype:
     return np.dtype(f"uint{max(bits, 8)}")
 
 
+def is_known(x: Any) -> bool:
+    """Now, and not only once a traced program runs."""
+    return isinstance(x, int | np.generic | np.ndarray)
+
+
 class Arrays:
     """NumPy's functions, and those that NumPy and JAX spell differently. `JaxArrays` overrides the latter."""
 
@@ -32,7 +38,7 @@ class Arrays:
 
     def view(self, x: Array, dtype: Any) -> Array:
         """Between types of one width."""
-        return np.asarray(x).view(dtype)
+        return x if x.dtype == dtype else np.asarray(x).view(dtype)
 
     def own(self, x: Array) -> Array:
         """An array that a `put_` may change."""
@@ -60,10 +66,61 @@ class Arrays:
     def put_rows(self, x: Array, first: Any, offsets: np.ndarray, value: Array) -> Array:
         return self.put_at(x, offsets + first, value)
 
-    def put_sum(self, x: Array, index: Array, value: Array) -> Array:
-        """Adds at each index, as often as it occurs."""
-        np.add.at(x, np.ravel(index), np.ravel(value))
+    def runs(self, x: Array, offsets: Array, run: int) -> Array:
+        """So many elements from each offset on, which is a multiple of that. One outside `x` gives any."""
+        return x.reshape(-1, run).take(offsets // run, 0, mode="clip")
+
+    def put_runs(self, x: Array, offsets: Array, value: Array, fits: Array = None, add: bool = False) -> Array:
+        """Where `fits` holds. With `add`, adds at each offset as often as it occurs."""
+        table, index = x.reshape(-1, value.shape[-1]), offsets // value.shape[-1]
+        if fits is not None:
+            chosen = np.broadcast_to(fits, index.shape)
+            index, value = index[chosen], value[chosen]
+        index, value = index.reshape(-1), value.reshape(-1, table.shape[1])
+        if not add:
+            table[index] = value
+        while add and index.size:  # `np.add.at` is many times slower.
+            once, first = np.unique(index, return_index=True)
+            table[once] += value[first]
+            index, value = np.delete(index, first), np.delete(value, first, 0)
+        return table.reshape(x.shape)
+
+    def clamp_start(self, start: Any, last: int) -> Any:
+        """A start that `window` can take."""
+        return min(max(start, 0), last)
+
+    def divide_whole(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """The quotient and the remainder of numbers that are not negative."""
+        return divmod(a, b)
+
+    def settled(self, x: Array) -> Array:
+        """The result of a float op, which is not to be merged with the ops that use it."""
         return x
+
+    def flushed(self, x: Array) -> Array:
+        """The result of a float op, with zeros for subnormals."""
+        return np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x)
+
+    def rounded_to_bf16(self, x: Array) -> Array:
+        """In its own type."""
+        return x.astype(ml_dtypes.bfloat16).astype(x.dtype)
+
+    def maximum(self, a: Array, b: Array) -> Array:
+        """A zero is greater than a negative zero."""
+        found = np.maximum(a, b)
+        return found if found.dtype.kind != "f" or found.all() else np.where((a == 0) & (b == 0), a + b, found)
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return -self.maximum(-a, -b) if a.dtype.kind == "f" else np.minimum(a, b)
+
+    def max(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+        found = np.max(x, axes, keepdims=keepdims)
+        if x.dtype.kind != "f" or found.all():
+            return found
+        return np.where((found == 0) & ~np.signbit(x).all(axes, keepdims=keepdims), np.abs(found), found)
+
+    def min(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+        return -self.max(-x, axes, keepdims) if x.dtype.kind == "f" else np.min(x, axes, keepdims=keepdims)
 
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         """A batched matrix product, accumulated in `dtype`."""
@@ -98,8 +155,12 @@ class Arrays:
             return self.view(self.cast(x, unsigned(bits)), dtype)
         if bits == 1:
             return x & 1 != 0
-        narrow = (x & ((1 << bits) - 1)).astype(np.dtype(f"uint{bits}"))
-        return self.view(narrow, dtype)
+        low = x.astype(np.uint8) & np.uint8((1 << bits) - 1)
+        if is_float(dtype):
+            return self.view(low.astype(np.dtype(f"uint{bits}")), dtype)
+        # By value, since XLA aborts at a bitcast between 2-bit types.
+        sign = np.int8(dtype.name.startswith("int") << bits - 1)
+        return ((low.astype(np.int8) ^ sign) - sign).astype(dtype)
 
     def join(self, parts: Array, bits: int) -> Array:
         """Packs the last axis, of `bits` each, into one integer, with the first in the low bits."""

@@ -13,8 +13,9 @@ from smalti.compat.callbacks import call_host
 from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.compiled import JAX
 from smalti.executor.devices import Outcome
-from smalti.executor.errors import deliver, send
+from smalti.executor.errors import send
 from smalti.executor.kernel import Kernel
+from smalti.executor.watch import Watch
 
 Run = Callable[[dict[int, Sequence[Array]], int], Outcome]
 """Takes the operands of some devices, and the number of devices."""
@@ -25,12 +26,14 @@ def device_id(axes: dict[str, int]) -> Array:
     return lax.axis_index(tuple(axes)) if axes else np.int32(0)
 
 
-def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool) -> list[Array]:
+def run_on_host(
+    kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool, watch: Watch
+) -> list[Array]:
     """To be traced by JAX.
 
-    If the kernel talks to other devices, device 0 gathers the operands of all and runs them together. If that fails,
-    every device raises the error, since any that went on would wait for the others for ever.
+    If the kernel talks to other devices, device 0 gathers the operands of all and runs them together.
     """
+    watch.calls_host = watch.polls = True
     devices, signature, me = math.prod(axes.values()), kernel.signature, device_id(axes)
     together = kernel.talks_to_devices and devices > 1
     has_effect = together or not signature.results or any("tpu.log" in op.name for op in kernel.body.walk())
@@ -40,7 +43,7 @@ def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[
         jax.ShapeDtypeStruct((devices,) * together + type.shape, unsigned(type.bits) if raw else type.dtype)
         for type, raw in zip(signature.results, as_bits, strict=True)
     ]
-    status = jax.ShapeDtypeStruct((len(stacks) + 1,), np.int32)  # The fault of each result, then that of the run.
+    status = jax.ShapeDtypeStruct((max(len(stacks), 1),), np.int32)  # The fault of each result.
 
     def typed(arrays: Sequence[np.ndarray]) -> list[Array]:
         pairs = zip(arrays, signature.operands, strict=True)
@@ -48,13 +51,12 @@ def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[
 
     def on_host(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
         numbers = np.zeros(status.shape, np.int32)
-        if not together or device == 0:
+        if (not together or device == 0) and not watch.failures:
             given = {k: [x[k] for x in arrays] for k in range(devices)} if together else {int(device): list(arrays)}
             try:
                 results, faults = run({k: typed(own) for k, own in given.items()}, devices)
-            except Exception as error:
-                numbers[-1] = send(error)
-                deliver(0 if together else numbers[-1])
+            except (Exception, KeyboardInterrupt) as error:
+                watch.deliver(send(error))
             else:
                 numbers[list(faults)] = list(map(send, faults.values()))
                 found = [np.stack(xs) if together else xs[0] for xs in zip(*results, strict=True)]
@@ -67,19 +69,19 @@ def run_on_host(kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[
         numbers, *found = lax.psum(
             call_host(on_host, [status, *stacks], me, *gathered, has_side_effect=True), tuple(axes)
         )
-        found = _unless(numbers[-1], [jnp.take(stack, me, 0) for stack in found], has_side_effect=True)
+        found = [jnp.take(stack, me, 0) for stack in found]
     else:
         numbers, *found = call_host(on_host, [status, *stacks], me, *operands, has_side_effect=has_effect)
     if checks:
         # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
-        found = [_unless(numbers[k], [x], has_side_effect=False)[0] for k, x in enumerate(found)]
+        found = [_unless(numbers[k], x, watch) for k, x in enumerate(found)]
     pairs = zip(found, signature.results, as_bits, strict=True)
     return [JAX.from_bits(x, type.dtype) if raw else x for x, type, raw in pairs]
 
 
-def _unless(fault: Array, values: Sequence[Array], has_side_effect: bool) -> Any:
-    def check(number: np.ndarray, *arrays: np.ndarray) -> Sequence[np.ndarray]:
-        deliver(int(number))
-        return arrays
+def _unless(fault: Array, value: Array, watch: Watch) -> Any:
+    def check(number: np.ndarray, array: np.ndarray) -> Sequence[np.ndarray]:
+        watch.deliver(int(number))
+        return [array]
 
-    return call_host(check, values, fault, *values, has_side_effect=has_side_effect)
+    return call_host(check, [value], fault, value, has_side_effect=False)[0]

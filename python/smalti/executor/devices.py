@@ -6,7 +6,7 @@ exactly: it is when no core can go on.
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from smalti.executor.eager import EagerMachine
 from smalti.executor.errors import Note, place
 from smalti.executor.kernel import Kernel
 from smalti.executor.program import Op
+from smalti.executor.watch import Watch
+from smalti.executor.windows import Pipeline
 
 MakeMachine = Callable[[Kernel, Sequence[Array], "Cluster", int, int], EagerMachine]
 
@@ -44,8 +46,9 @@ class Cluster:
         make: MakeMachine = EagerMachine,
         devices: int = 1,
         show: Callable[[str], object] = _show,
+        watch: Watch | None = None,
     ) -> None:
-        self.devices, self.print = devices, show
+        self.devices, self.print, self._watch = devices, show, watch or Watch()
         self.size = len(operands) * kernel.cores
         self.machines: dict[tuple[int, int], EagerMachine] = {}
         for device, given in operands.items():
@@ -58,6 +61,15 @@ class Cluster:
         self._waits: dict[EagerMachine, tuple[Op | None, Callable[[], bool]]] = {}
         self._turns: dict[EagerMachine, threading.Semaphore] = {}
         self._failure: BaseException | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Frees the buffers now. The machines refer to each other, so otherwise that would wait for the collector."""
+        for machine in self.machines.values():
+            vars(machine).clear()
+        self._failure = None
 
     def run(self) -> Outcome:
         machines = list(self.machines.values())
@@ -75,7 +87,14 @@ class Cluster:
             raise self._failure
         for machine in machines:
             machine.finish()
-        return Outcome([machine.results() for machine in machines if machine.core == 0], self.faults)
+        return Outcome([machine.results() for (_, core), machine in self.machines.items() if not core], self.faults)
+
+    def go_on(self) -> None:
+        """Called on each trip of each loop."""
+        if self._watch.interrupted:
+            raise KeyboardInterrupt
+        if self._failure:
+            raise _Abandoned
 
     def start(self, machine: EagerMachine) -> None:
         """No core's first step begins until every core has its first blocks."""
@@ -103,7 +122,8 @@ class Cluster:
             if waiting:
                 self._take_turn(machine)
             with np.errstate(all="ignore"):
-                machine.run_grid()
+                Pipeline(machine).run()
+                self.start(machine)
         except BaseException as error:
             self._failure = self._failure or error
         self._pass_turn()
@@ -111,8 +131,7 @@ class Cluster:
     def _take_turn(self, machine: EagerMachine) -> None:
         self._turns[machine].acquire()
         del self._waits[machine]
-        if self._failure:
-            raise _Abandoned
+        self.go_on()
 
     def _pass_turn(self) -> None:
         """To the core that has waited longest among those that can go on, or else to one that will report why not."""

@@ -1,6 +1,7 @@
-"""The NumPy executor: one op at a time, with every access checked against its buffer's bounds."""
+"""The NumPy executor: one op at a time, which stops at the first fault."""
 
-import itertools
+import collections
+import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,31 +9,39 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.executor.arrays import NUMPY, Array
+from smalti.executor.buffers import Buffer
 from smalti.executor.errors import KernelError, Note
-from smalti.executor.kernel import Kernel, Window
-from smalti.executor.machine import Machine
-from smalti.executor.meanings.memory import size_in_bytes
+from smalti.executor.kernel import Kernel
+from smalti.executor.machine import Machine, blend, endless_wait
+from smalti.executor.meanings.memory import credit
 from smalti.executor.meanings.products import matmul_flops
 from smalti.executor.program import Block, Op
-from smalti.executor.refs import Buffer, Ref, Region
+from smalti.executor.refs import Ref, Region
+from smalti.executor.windows import Index, Window
 
 if TYPE_CHECKING:
     from smalti.executor.devices import Cluster
 
-Index = tuple[int, ...]
+
+@dataclasses.dataclass(slots=True)
+class _Flight:
+    """What a DMA has added to a semaphore that no wait has taken, and the data that it has yet to deliver."""
+
+    amount: int
+    target: Ref
+    bits: Array
+    """None, if the data is there already."""
+    clip: bool
 
 
 class EagerMachine(Machine):
-    """A DMA happens as it starts, and a block moves when its index changes."""
-
     xp = NUMPY
 
     def __init__(self, kernel: Kernel, operands: Sequence[Array], cluster: "Cluster", device: int, core: int) -> None:
-        super().__init__(kernel, kernel.bounds(operands), np.int32(device))
-        self.cluster, self.core = cluster, core
-        self.point: Sequence[Array] = ()
-        self.blocks: dict[Window, Index] = {}
-        """The block that each window holds."""
+        super().__init__(kernel, kernel.bounds(operands), np.int32(device), core)
+        self.cluster = cluster
+        self.flights: dict[tuple[Any, ...], collections.deque[_Flight]] = collections.defaultdict(collections.deque)
+        """By a semaphore's buffer and its index there. A wait takes the oldest first."""
         for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
             contents = self.contents(buffer, np.asarray(x))
             self.memory[buffer] = NUMPY.own(contents) if buffer.written else contents
@@ -50,150 +59,168 @@ class EagerMachine(Machine):
             kind, message, at, grid_point=point, buffer=buffer.name if buffer else None, device=device, notes=notes
         )
 
-    # The grid.
+    def expect(
+        self,
+        holds: Array,
+        kind: str,
+        at: ir.Location,
+        buffer: Buffer | None,
+        describe: Callable[..., str],
+        *values: Any,
+    ) -> None:
+        if not holds:
+            raise self.fault(kind, describe(*values), at, buffer)
 
-    def run_grid(self) -> None:
-        kernel, ranges = self.kernel, [np.arange(size, dtype=np.int32) for size in self.grid]
-        if kernel.cores > 1:
-            ranges[kernel.core_axis] = [np.int32(self.core)]  # type: ignore[call-overload]
-        prefetch = {buffer: self.memory[buffer].copy() for buffer in kernel.own_prefetch}
-        for point in itertools.product(*ranges):
-            previous, self.point = self.point, point
-            if prefetch and previous and kernel.core_at(previous, self.grid) != kernel.core_at(point, self.grid):
-                self.memory |= {buffer: contents.copy() for buffer, contents in prefetch.items()}
-            indices = [(window, tuple(map(int, self.block_index(window)))) for window in kernel.windows]
-            moved = [(window, index) for window, index in indices if self.blocks.get(window) != index]
-            self.point = previous
-            for window, _ in moved:
-                self.leave(window)
-            self.point = point
-            for window, index in moved:
-                self.enter(window, index)
-            self.cluster.start(self)
-            self.run_body()
+    # The pipeline.
+
+    def run_body(self) -> None:
         self.cluster.start(self)
-        for window in kernel.windows:
-            self.leave(window)
+        super().run_body()
 
     def finish(self) -> None:
-        """Called once every core has run its grid."""
+        """Called once every core has run its grid. Another kernel waits for DMAs whose semaphores leave this one."""
+        for (semaphore, *_), flights in self.flights.items():
+            for flight in flights if semaphore in (*self.kernel.operands, *self.kernel.results) else ():
+                self.land(flight)
 
-    def enter(self, window: Window, index: Index) -> None:
-        self.blocks[window], sizes = index, window.array.type.shape
-        low, high = window.padding or ([0] * len(sizes),) * 2
-        for axis, start in enumerate(window.starts(index)):
-            if sizes[axis] and not -low[axis] <= start < sizes[axis] + high[axis]:
-                count = -(-sizes[axis] // window.shape[axis])
-                extent = f"{sizes[axis]} elements" if window.padding else f"{count} block{'s' * (count > 1)}"
-                message = f"the index map of {window.buffer.name} gives {list(index)}, but axis {axis} has {extent}"
-                raise self.fault("out-of-bounds", message, window.location, window.buffer)
-        if not window.is_output or window.revisitable:
-            self.fetch(window, self.memory, NUMPY.poison_bits)
+    def fetch_ahead(self, window: Window, index: Index, when: Array) -> None:
+        self.memory[window.ahead] = self.fetched(window, index, self.memory, NUMPY.poison_bits)
 
-    def leave(self, window: Window) -> None:
-        if window.is_output and window in self.blocks:
-            self.write_back(window, self.memory)
+    def enter(self, window: Window, index: Index, when: Array) -> None:
+        if window.is_early:
+            self.memory[window.buffer] = self.memory.pop(window.ahead)
+        elif window.is_fetched:
+            self.memory[window.buffer] = self.fetched(window, index, self.memory, NUMPY.poison_bits)
 
-    def overlap(self, window: Window) -> tuple[Ref, list[int]]:
-        """The part of the array that the window covers, and where in the window that is."""
-        starts = window.starts(self.blocks[window])
+    def leave(self, window: Window, index: Index, when: Array) -> None:
+        part, place = self.overlap(window, index)
+        block = window.buffer.fetch(NUMPY, self.memory[window.buffer])
+        part.write(NUMPY, self.memory[window.array], NUMPY.window(block, place, part.shape))
+        del self.memory[window.buffer]
+
+    def overlap(self, window: Window, index: Index) -> tuple[Ref, list[int]]:
+        """The part of the array that a block covers, and where in the block that is."""
+        starts = window.starts(list(map(int, index)))
         lows = [max(start, 0) for start in starts]
         ends = map(min, map(int.__add__, starts, window.shape), window.array.type.shape)
         sizes = [max(end - low, 0) for low, end in zip(lows, ends, strict=True)]
         return window.array.ref.part(lows, sizes), [low - start for low, start in zip(lows, starts, strict=True)]
 
-    def fetch(self, window: Window, memory: dict[Buffer, Array], filling: Callable[..., Array]) -> None:
-        buffer, (part, place) = window.buffer, self.overlap(window)
+    def fetched(
+        self, window: Window, index: Index, memory: dict[Buffer, Array], filling: Callable[..., Array]
+    ) -> Array:
+        buffer, (part, place) = window.buffer, self.overlap(window, index)
         block = part.read(NUMPY, memory[window.array])
         if block.shape != window.shape:
             block = NUMPY.pad_with(block, filling(window.shape, part.bits), place)
         block = buffer.store(NUMPY, block, filling)
-        memory[buffer] = NUMPY.own(block) if buffer.written or window.array.written else block
-
-    def write_back(self, window: Window, memory: dict[Buffer, Array]) -> None:
-        part, place = self.overlap(window)
-        block = window.buffer.fetch(NUMPY, memory[window.buffer])
-        part.write(NUMPY, memory[window.array], NUMPY.window(block, place, part.shape))
-        del memory[window.buffer]
+        return NUMPY.own(block) if buffer.written or window.array.written else block
 
     # Memory.
 
-    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
-        if problem := region.trespass():
-            message = f"'{op.name}' is out of bounds in {region.buffer.name}: {problem}"
-            raise self.fault("out-of-bounds", message, op.location, region.buffer)
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> bool:
+        """A load or a store. Returns whether it has to be clipped."""
+        return self.admit(op, region, writes)
 
     def read(self, op: Op, region: Region) -> Array:
-        self.access(op, region, False)
-        bits = region.read(NUMPY, self.memory[region.buffer])
+        clip = self.access(op, region, False)
+        bits = region.read(NUMPY, self.memory[region.buffer], clip)
         return bits.copy() if region.buffer.written and bits.base is not None else bits
 
     def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
-        self.access(op, region, True, mask)
-        super().write(op, region, bits, mask)
+        clip = self.access(op, region, True, mask)
+        blend(NUMPY, region, self.memory[region.buffer], bits, mask, clip)
 
     def release(self, buffer: Buffer) -> None:
         """Another core may be a scope ahead, and have signalled already."""
         if not (buffer.remote and buffer.is_semaphore):
             super().release(buffer)
+            for key in [key for key in self.flights if key[0] is buffer] if buffer.is_semaphore else ():
+                del self.flights[key]
 
     def peer(self, op: Op, device: Array, core: Array) -> "EagerMachine":
-        place = int(self.device if device is None else device), int(self.core if core is None else core)
+        if not self.kernel.communicates:
+            return self
+        own_core = self.core if self.kernel.cores > 1 else 0
+        place = int(self.device if device is None else device), int(own_core if core is None else core)
         if place not in self.cluster.machines:
             message = f"'{op.name}' is for core {place[1]} of device {place[0]}, which does not run this kernel"
             raise self.fault("out-of-bounds", message, op.location)
         return self.cluster.machines[place]
 
     def copy(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, *place: Array) -> None:
-        peer = self.peer(op, *place) if self.kernel.communicates else self
-        for ref in (source, target):
-            EagerMachine.access(self, op, ref, ref is target)
-        if source.shape != target.shape:
-            message = f"the DMA copies {list(source.shape)} elements to a ref of {list(target.shape)}"
-            raise self.fault("out-of-bounds", message, op.location, target.buffer)
-        self.transfer(op, source, target, sent, received, peer)
+        peer = self.peer(op, *place)
+        self.check_sizes(op, source, target)
+        clip = self.admit(op, source, False) | self.admit(op, target, True)
+        self.transfer(op, source, target, sent, received, peer, clip)
 
-    def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
-        target.write(NUMPY, peer.memory[target.buffer], source.read(NUMPY, self.memory[source.buffer]))
-        for machine, semaphore in ((self, sent), (peer, received)):
-            if semaphore is not None:
-                machine.add(op, semaphore, size_in_bytes(target))
+    def transfer(
+        self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any, clip: bool
+    ) -> None:
+        """The source is read now. The target holds poison until a wait takes the DMA's share of its semaphore."""
+        bits, data = source.read(NUMPY, self.memory[source.buffer], clip), peer.memory[target.buffer]
+        pending = None if op.is_awaited or not bits.size else bits.copy()
+        target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
+        for machine, semaphore, held in ((self, sent, None), (peer, received, pending)):
+            if semaphore is not None and (amount := credit(target, semaphore)):
+                machine.add(op, semaphore, amount)
+                machine.flights[semaphore.buffer, *semaphore.starts].append(_Flight(amount, target, held, clip))
+
+    def land(self, flight: _Flight) -> None:
+        if flight.bits is not None:
+            flight.target.write(NUMPY, self.memory[flight.target.buffer], flight.bits, flight.clip)
 
     def counter(self, op: Op, semaphore: Ref) -> np.ndarray:
         """A view of its one word."""
-        EagerMachine.access(self, op, semaphore, True)
+        self.check_bounds(op, semaphore, semaphore.doubts())
         return NUMPY.window(self.memory[semaphore.buffer], semaphore.starts, semaphore.sizes).view(np.int32)
 
     def add(self, op: Op, semaphore: Ref, amount: Array) -> None:
         self.counter(op, semaphore)[...] += amount
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
-        (self.peer(op, *place) if self.kernel.communicates else self).add(op, semaphore, amount)
+        self.peer(op, *place).add(op, semaphore, amount)
 
     def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
         counter = self.counter(op, semaphore)
         if not self.cluster.wait_until(self, op, lambda: counter.item() >= amount):
-            message = (
-                f"this wait can never end: it needs {amount} from {semaphore.buffer.name}, which has {counter.item()}"
-            )
+            message = endless_wait(semaphore.buffer, amount, counter.item())
             raise self.fault("deadlock", message, op.location, semaphore.buffer, self.cluster.other_waits(self))
         counter -= amount
+        flights, left = self.flights.get((semaphore.buffer, *semaphore.starts)), int(amount)
+        while flights and left > 0:
+            left, flights[0].amount = left - flights[0].amount, flights[0].amount - left
+            if left >= 0:
+                self.land(flights.popleft())
 
     # Control flow.
+
+    def repeat(
+        self,
+        buffers: Sequence[Buffer],
+        trips: Array,
+        body: Callable[..., Sequence[Any]],
+        carried: Sequence[Any] = (),
+        block: Block | None = None,
+    ) -> Sequence[Any]:
+        for trip in map(np.int32, range(trips)):
+            self.cluster.go_on()
+            carried = body(trip, *carried)
+        return carried
 
     def switch(self, op: Op, chosen: Array, blocks: Sequence[Block | None]) -> Sequence[Any]:
         block = blocks[int(chosen)]
         return self.run(block) if block else ()
 
     def count_loop(self, op: Op, start: Array, stop: Array, step: Array, carried: Sequence[Any]) -> Sequence[Any]:
-        if step <= 0:
-            raise self.fault("deadlock", f"the loop's step is {step}, and must be positive", op.location)
         for index in map(start.dtype.type, range(int(start), int(stop), int(step))):
+            self.cluster.go_on()
             carried = self.run(op.blocks[0], [index, *carried])
         return carried
 
     def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
         while True:
+            self.cluster.go_on()
             condition, *carried = self.run(op.blocks[0], carried)
             if not self.decide(op, condition):
                 return carried
@@ -201,10 +228,6 @@ class EagerMachine(Machine):
 
     def decide(self, op: Op, condition: Array) -> bool:
         return bool(condition)
-
-    def require(self, op: Op, condition: Array) -> None:
-        if not condition:
-            raise self.fault("assertion", op["msg"], op.location)
 
     def print(self, text: Callable[..., str], values: Sequence[Array]) -> None:
         self.cluster.print(text(*values))

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-import re
+import traceback
 from collections.abc import Iterable
 
 from jaxlib.mlir import ir
@@ -11,29 +11,29 @@ from smalti.framework import CompileError, Diagnostic
 
 Note = tuple[ir.Location, str]
 
-
-_SENT: collections.deque[tuple[int, Exception]] = collections.deque(maxlen=256)
+_SENT: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=256)
 _NUMBERS = itertools.count(1)
 
 
-def send(error: Exception) -> int:
-    """Gives an error a number, which can pass through a JAX program."""
-    number = next(_NUMBERS)
-    _SENT.append((number, error))
+def bare(error: BaseException, kind: type[BaseException] | None = None) -> BaseException:
+    """A copy without the traceback, whose frames hold the kernel's buffers."""
+    kind = kind or type(error)
+    copy = kind.__new__(kind)
+    copy.args, copy.__dict__ = error.args, dict(error.__dict__)
+    return copy
+
+
+def send(error: BaseException) -> int:
+    """Gives an error a number, which can pass through a JAX program. A stranger's keeps the text of its traceback."""
+    copy = bare(error)
+    if not type(error).__module__.startswith("smalti"):
+        copy.add_note("".join(traceback.format_tb(error.__traceback__)))
+    _SENT.append((number := next(_NUMBERS), copy))
     return number
 
 
-def deliver(number: int) -> None:
-    """In a host callback, fails unless the number is zero. XLA keeps only the text, by which `arrived` goes."""
-    if number:
-        error = dict(_SENT).get(number)
-        raise RuntimeError(f"smalti's executor stopped (fault {number})\n{type(error).__name__}: {error}") from None
-
-
-def arrived(error: Exception) -> Exception | None:
-    """The executor's error that caused one of XLA's."""
-    found = re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error))
-    return dict(_SENT).get(int(found[1])) if found else None
+def sent(number: int) -> BaseException:
+    return dict(_SENT)[number]
 
 
 class Unsupported(CompileError):
@@ -77,4 +77,4 @@ def place(grid_point: tuple[int, ...] | None, device: int | None) -> str:
 
 
 class ExecutorWarning(UserWarning):
-    """A kernel runs on the NumPy executor, because the compiled mode cannot express it."""
+    """A kernel runs on the NumPy executor despite `compiled=True`, because the compiled mode cannot express it."""

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterator
 
 from smalti.executor.errors import Unsupported
+from smalti.executor.frames import LANES, SUBLANES
 from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS
 from smalti.executor.meanings.vregs import packing
 from smalti.executor.program import DYNAMIC, Op, Type, is_float
-from smalti.executor.refs import LANES, SUBLANES
 
 Check = Callable[[Op], Iterator[tuple[bool, str]]]
 """Yields each thing that must hold, and what the op needs if it does not."""

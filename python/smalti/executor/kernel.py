@@ -2,19 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from jaxlib.mlir import ir
 
-from smalti.executor.arrays import NUMPY
+from smalti.executor.arrays import NUMPY, Array, Arrays, is_known
+from smalti.executor.buffers import Buffer
 from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
+from smalti.executor.guards import Guard
 from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
 from smalti.executor.outline import Outline
 from smalti.executor.program import DYNAMIC, Block, Op, Type
-from smalti.executor.refs import Buffer
+from smalti.executor.survey import Survey
+from smalti.executor.windows import Window
+from smalti.layout import OVERRUNS
+
+GUARD = "smalti.guard"
 
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
@@ -26,35 +31,15 @@ class Signature:
     """What a `tpu_custom_call` adds to a kernel's module."""
 
     operands: Sequence[Type]
-    """Dynamic grid bounds, scalar prefetch, inputs."""
+    """Dynamic grid bounds, scalar prefetch, inputs. One that has a memory space lives there already."""
     results: Sequence[Type]
     aliases: Sequence[tuple[int, int]] = ()
     """Pairs of an operand's index and a result's."""
     cores: int = 1
     """Of the device."""
-
-
-@dataclasses.dataclass(eq=False)
-class Window:
-    """A buffer that holds one block of an array at a time."""
-
-    buffer: Buffer
-    array: Buffer
-    is_output: bool
-    index_map: Block | None
-    location: ir.Location
-    padding: tuple[Sequence[int], Sequence[int]] | None
-    """Low and high, if the index map counts elements and not blocks."""
-    revisitable: bool
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.buffer.type.shape
-
-    def starts(self, index: Sequence[Any]) -> list[Any]:
-        if self.padding:
-            return [at - low for at, low in zip(index, self.padding[0], strict=True)]
-        return [at * size for at, size in zip(index, self.shape, strict=True)]
+    checks_bounds: bool = True
+    starts_together: bool = True
+    """No device enters the kernel before all have come to it, unless the kernel has a barrier of its own."""
 
 
 class Kernel:
@@ -64,11 +49,15 @@ class Kernel:
         operands, results: The array for each of the call's. Dynamic grid bounds have none.
         arguments: The buffer of each memref argument.
         roots: The buffers that each memref may be a view of.
+        guards: If there are any, even none, they check the kernel's loads and stores of vectors.
         constants: The value of each op that needs no input, by its number. Such ops are taken out of their blocks.
     """
 
-    def __init__(self, outline: Outline, signature: Signature) -> None:
+    def __init__(
+        self, outline: Outline, signature: Signature, exact: bool = True, guards: Mapping[str, Guard] | None = None
+    ) -> None:
         function = outline.function
+        self.exact, self.guards, self.overruns = exact, guards, OVERRUNS in outline.entry.attributes
         self.name, self.location, self.body = function["sym_name"], function.location, outline.body
         self.grid, self.prefetched, self.signature = outline.grid, outline.prefetched, signature
         self.semantics = (*function.get("dimension_semantics", ()), *["arbitrary"] * len(self.grid))[: len(self.grid)]
@@ -76,7 +65,7 @@ class Kernel:
         self.generator = Buffer("the random generator", Type(np.dtype(np.uint32), (2,), "smem"), self.location)
         self.generator.written = True
         self.barrier: Buffer | None = None
-        self.communicates = self.talks_to_devices = self.reads_semaphores = False
+        self.communicates = self.talks_to_devices = False
         self.operands: list[Buffer] = []
         self.results: list[Buffer] = []
         self.arguments: list[Buffer] = []
@@ -92,7 +81,9 @@ class Kernel:
             }
         with np.errstate(all="ignore"):
             for block in self.blocks:
+                _drop_dead_ops(block, set())
                 self._prepare(block)
+        self.survey = Survey(self)
 
     def _bind(self, outline: Outline) -> None:
         bounds, signature = self.grid.count(DYNAMIC), self.signature
@@ -106,6 +97,10 @@ class Kernel:
         names += [f"scratch {k}" for k in range(len(outline.refs) - len(arrays))]
         self.arguments = [Buffer(name, type, self.location) for name, type in zip(names, outline.types, strict=True)]
         homes, in_place = [], [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(outline.types)]
+        for pair in aliased.items():
+            spaces = {type.space for k in pair for type in (arrays[pair[1]], outline.types[k])}
+            if len(spaces) == 1 and all(arrays[k].shape == outline.types[k].shape for k in pair):
+                in_place[pair[0]] = in_place[pair[1]] = True
         for number, (array, buffer) in enumerate(zip(arrays, self.arguments, strict=False)):
             windowed = "window_bounds" in outline.window_params[number] and not in_place[number]
             fits = len(array.shape) == len(buffer.type.shape) if windowed else array.size == buffer.type.size
@@ -122,10 +117,11 @@ class Kernel:
                 continue
             params, index_map = outline.window_params[number], outline.index_map(number)
             block, location = (index_map.blocks[0], index_map.location) if index_map else (None, self.location)
-            kind, revisitable = params.get("window_kind"), params.get("revisit_mode") == "any"
-            self.windows.append(
-                Window(self.arguments[number], home, number >= inputs, block, location, kind, revisitable)
-            )
+            buffer, is_output = self.arguments[number], number >= inputs
+            is_aliased_whole = number in aliased and buffer.type.shape == home.type.shape
+            is_fetched = not is_output or is_aliased_whole or params.get("revisit_mode") == "any"
+            padding, is_synchronous = params.get("window_kind"), params.get("pipeline_mode") == "synchronous"
+            self.windows.append(Window(buffer, home, is_output, block, location, padding, is_fetched, is_synchronous))
         self.operands, self.results = homes[:inputs], homes[inputs:]
         for buffer in self.arguments:
             self._check_static(buffer)
@@ -137,11 +133,14 @@ class Kernel:
     def _prepare(self, block: Block) -> None:
         kept, constants = [], self.constants
         for op in block.ops:
-            op.pure = op.name in MEANINGS
+            op.pure, op.exact = op.name in MEANINGS, self.exact
             op.rule = (MEANINGS if op.pure else EFFECTS).get(op.name)
+            if self.guards and op.name == "tpu.log" and op["tag"] in self.guards:
+                op.name, op.rule = GUARD, self.guards[op["tag"]]
             if op.rule is None:
                 raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
             check_form(op)
+            op.has_constant = any(constants[operand] is not None for operand in op.operands)
             if not op.pure or any(type.space for type in op.types):
                 self._follow_memory(op, block)
             elif len(op.results) == 1 and (op.name == "arith.constant" or op.type.size <= _FOLDED_SIZE):
@@ -176,7 +175,6 @@ class Kernel:
             )
         for buffer in self.writes(op):
             buffer.written = True
-        self.reads_semaphores |= op.name == "tpu.sem_read"
         if op.name in ("tpu.enqueue_dma", "tpu.sem_signal"):
             device, core = memory.named(op, op.operands, "device", "core")
             self.talks_to_devices |= device is not None
@@ -220,22 +218,58 @@ class Kernel:
             buffer for buffer in self.buffers(op.operands) if buffer.is_semaphore or op.name not in memory.WAITS
         )
 
+    def reads(self, op: Op) -> tuple[Buffer, ...]:
+        """The buffers whose data the op itself may read."""
+        if op.name == "tpu.enqueue_dma":
+            return self.buffers(memory.named(op, op.operands, "source"))
+        return self.buffers(op.operands) if op.name in memory.READS or op.get("add") else ()
+
+    def may_overrun(self, op: Op, buffer: Buffer) -> bool:
+        """Whether it is no fault of the op's to stick out of the buffer. Kernels read past the end of their tables in
+        SMEM, and discard the value."""
+        if buffer.type.space == "smem":
+            return op.name in memory.LOADS
+        return self.overruns and op.name in (*memory.LOADS, *memory.STORES, *memory.VREG_ACCESSES)
+
     def bounds(self, operands: Sequence[Any]) -> list[Any]:
         """The grid of a call with these operands."""
         given = iter(operands)
-        return [next(given).reshape(()).astype(np.int32) if size == DYNAMIC else np.int32(size) for size in self.grid]
+        sizes = [next(given).reshape(()).astype(np.int32) if size == DYNAMIC else np.int32(size) for size in self.grid]
+        return [size * (size > 0) for size in sizes]
 
     @property
     def cores(self) -> int:
-        """How many run at once. Cores that do not communicate take turns, as steps of the grid."""
+        """How many run at once. Cores that do not communicate take turns."""
         return self.grid[self.core_axis] if self.communicates and self.core_axis is not None else 1
 
-    def core_at(self, point: Sequence[Any], grid: Sequence[Any]) -> Any:
-        """Which core takes a step. A device's cores divide the first axis between them, if it is parallel."""
+    @property
+    def takes_turns(self) -> bool:
+        """A device's cores divide the first axis between them, if it is parallel."""
+        divides = self.signature.cores > 1 and self.semantics[:1] == ("parallel",)
+        return not self.communicates if self.core_axis is not None else divides
+
+    def turns(self, grid: Sequence[Array]) -> Array:
+        if not self.takes_turns:
+            return np.int32(1)
+        return np.int32(self.signature.cores) if self.core_axis is None else grid[self.core_axis]
+
+    def share_of(self, xp: Arrays, core: Array, grid: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+        """The first point and the sizes of a core's part of the grid."""
+        origin, sizes = [np.int32(0)] * len(grid), list(grid)
         if self.core_axis is not None:
-            return point[self.core_axis]
-        cores = self.signature.cores if self.semantics[:1] == ("parallel",) else 1
-        return point[0] // ((grid[0] + (cores - 1)) // cores) if cores > 1 else 0
+            origin[self.core_axis], sizes[self.core_axis] = core, np.int32(1)
+        elif self.takes_turns:
+            cores = np.int32(self.signature.cores)
+            each, _ = xp.divide_whole(grid[0] + cores - 1, cores)
+            divides_evenly = is_known(each) and each * cores == grid[0]
+            origin[0], sizes[0] = core * each, each if divides_evenly else xp.clip(grid[0] - core * each, 0, each)
+        return origin, sizes
+
+    @property
+    def private(self) -> list[Buffer]:
+        """What each core has of its own, but for windows and scalar prefetch."""
+        scratch = self.arguments[len(self.operands) + len(self.results) :]
+        return [self.generator, *(buffer for buffer in scratch if not buffer.remote)]
 
     @property
     def own_prefetch(self) -> list[Buffer]:
@@ -245,6 +279,21 @@ class Kernel:
     @property
     def steps(self) -> int | None:
         return None if DYNAMIC in self.grid else math.prod(self.grid)
+
+
+def _drop_dead_ops(block: Block, used: set[int]) -> None:
+    """Pallas puts a load in front of each store, which nothing uses, and which is no access."""
+    kept = []
+    used.update(block.yields)
+    for op in reversed(block.ops):
+        if used.isdisjoint(op.results) and op.results and (op.name in MEANINGS or op.name in memory.LOADS):
+            check_form(op)
+            continue
+        used.update(op.operands)
+        for inner in op.blocks:
+            _drop_dead_ops(inner, used)
+        kept.append(op)
+    block.ops = kept[::-1]
 
 
 def attempt(op: Op, context: Any, operands: Sequence[Any]) -> Any:

@@ -23,6 +23,7 @@ class Outline:
 
     def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
         entry, self._functions = entry or _only_entry(module), functions_of(module)
+        self.entry = entry
         try:
             counts = check_kernel(entry)
         except PassError as error:
@@ -48,6 +49,4 @@ class Outline:
             if len(block.arguments) != arguments or len(block.yields) != len(self.types[number].shape):
                 raise Unsupported(function.location, f"@{given} does not map the grid to the indices of a block")
             return function
-        if given is not None and any(str(result) != "0" for result in given.results):
-            raise Unsupported(self.function.location, f"the executor cannot use the affine index map {given}")
         return None

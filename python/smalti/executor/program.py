@@ -39,6 +39,8 @@ class Type:
     space: str | None = None
     """A memref's memory space."""
     tiling: Tiling | None = None
+    counts_bytes: bool = False
+    """A DMA semaphore. A DMA adds only one to any other."""
 
     @functools.cached_property
     def bits(self) -> int:
@@ -68,6 +70,18 @@ class Op:
     rule: Any = None
     """Its meaning or its effect."""
     pure: bool = False
+    exact: bool = True
+    """It does not round as a chip does."""
+    has_constant: bool = False
+    """Among its operands."""
+    in_bounds: bool = False
+    """Its accesses need no check. The survey finds this, and the rest."""
+    lane_multiple: int = 1
+    """Of its offset on a memref's last axis."""
+    is_awaited: bool = False
+    """Nothing can see that this DMA takes time."""
+    trips: int | None = None
+    """The most that this loop makes."""
 
     @property
     def type(self) -> Type:
@@ -123,6 +137,9 @@ class Decoder:
         self._functions, self._callers = functions, set[str]()
         self.types: list[Type] = []
         """Of each value."""
+        self.values: list[ir.Value] = []
+        self.operations: dict[Op, ir.Operation] = {}
+        """Those that take a memref. Like the values, they are valid until the module changes."""
         self._numbers: dict[ir.Value, int] = {}
         self._type = functools.cache(_decode_type)
         self._attribute = functools.cache(_decode_attribute)
@@ -136,7 +153,7 @@ class Decoder:
             blocks = self._callee(attributes["callee"]) if name == "func.call" else self._regions(op)
         except ValueError as error:
             raise Unsupported(op.location, f"'{name}' cannot be executed: {error}") from None
-        return Op(
+        decoded = Op(
             name,
             operands,
             results,
@@ -146,6 +163,9 @@ class Decoder:
             blocks,
             op.location,
         )
+        if any(type.space for type in decoded.operand_types):
+            self.operations[decoded] = op
+        return decoded
 
     def _regions(self, op: ir.Operation) -> list[Block]:
         if any(len(region.blocks) > 1 for region in op.regions):
@@ -170,6 +190,7 @@ class Decoder:
         for value in values:
             self._numbers[value] = len(self.types)
             self.types.append(self._type(value.type))
+            self.values.append(value)
         return list(range(first, len(self.types)))
 
 
@@ -182,8 +203,9 @@ def _decode_type(type: ir.Type) -> Type:
     if isinstance(type, ir.VectorType):
         return Type(dtype, shape)
     space = re.search(r"<(\w+)", str(type.memory_space))
-    default = "semaphore_mem" if "semaphore" in str(type.element_type) else "vmem"
-    return Type(dtype, shape, space[1] if space else default, Tiling.parse(str(type.layout)))
+    element = str(type.element_type)
+    default = "semaphore_mem" if "semaphore" in element else "vmem"
+    return Type(dtype, shape, space[1] if space else default, Tiling.parse(str(type.layout)), "dma_sem" in element)
 
 
 def _dtype(name: str) -> np.dtype:

@@ -1,209 +1,109 @@
-"""Buffers, and the views of them that memrefs are.
+"""The views of buffers that memrefs are, and the regions that ops access.
 
 Memory holds raw bits. A view holds no data: it reads from, and writes to, an array that it is given. So the same view
-serves a NumPy array, a JAX value, and the checked mode's record of which bits are defined.
+serves a NumPy array, a JAX value, and the checked mode's record of which bits are defined. An access takes time in
+proportion to its own size, and never to its buffer's.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
-from jaxlib.mlir import ir
 
-from smalti.executor.arrays import Array, Arrays
+from smalti.executor.arrays import NUMPY, Array, Arrays, unsigned
+from smalti.executor.frames import LANES, Dense, Frame, Place, Recast
+from smalti.executor.intervals import Interval
 from smalti.executor.program import Type
-from smalti.executor.tiling import Tiling
 
-SUBLANES, LANES = 8, 128
+if TYPE_CHECKING:
+    from smalti.executor.buffers import Buffer
 
 
-@dataclasses.dataclass(eq=False)
-class Buffer:
-    """An operand's window, scratch memory, or a scoped allocation."""
+class Reach(NamedTuple):
+    """How a region lies along one axis of something that it is a part of."""
 
-    name: str
-    type: Type
-    location: ir.Location
-    physical: bool = False
-    """Held as 32-bit words in the order of its tiling, because vreg-level ops address it. Otherwise held by index."""
-    overrun: bool = False
-    """Held with room up to whole tiles, to which `emit_pipeline` rounds its last DMA."""
-    written: bool = False
-    recast: bool = False
-    """Some view of it has another shape or element type."""
-    remote: bool = False
-    """Another device or core may access it."""
+    low: Any
+    size: Any
+    room: Any
+    axis: int = 0
 
     @property
-    def is_semaphore(self) -> bool:
-        return self.type.space == "semaphore_mem"
+    def cannot_fit(self) -> bool:
+        """Sure to stick out."""
+        low, size, room = map(Interval.of, self[:3])
+        return low.most < 0 or max(low.least, 0) + size.least > room.most
 
     @property
-    def bits(self) -> int:
-        """Of each stored element."""
-        return 32 if self.physical else self.type.bits
-
-    @functools.cached_property
-    def extent(self) -> tuple[int, ...]:
-        """The shape, with the padding."""
-        shape = self.type.shape
-        if self.physical:
-            extent = [1] * len(shape)
-            for digit, count in zip(self._tiling.digits, self._tiling.counts(shape), strict=True):
-                extent[digit.axis] *= count
-            return tuple(extent)
-        rows = 8 * max(32 // self.type.bits, 1)
-        tile = () if not self.overrun or not shape else (rows, LANES) if len(shape) > 1 else (rows * LANES,)
-        return tuple(-(-size // t) * t for size, t in zip(shape, (1,) * (len(shape) - len(tile)) + tile, strict=True))
-
-    @functools.cached_property
-    def stored_shape(self) -> tuple[int, ...]:
-        return (-(-math.prod(self.extent) * self.type.bits // (32 * LANES)), LANES) if self.physical else self.extent
-
-    @functools.cached_property
-    def ref(self) -> "Ref":
-        return Ref.of(self, Tiled(self._tiling, self.type.bits) if self.physical else Dense(), self.type)
+    def is_known(self) -> bool:
+        return type(self.low) is type(self.size) is type(self.room) is int
 
     @property
-    def _tiling(self) -> Tiling:
-        assert self.type.tiling
-        return self.type.tiling
+    def surely_fits(self) -> bool:
+        low, size, room, _ = self
+        if type(low) is int and not low and size is room:
+            return True
+        if self.is_known:
+            return 0 <= low <= room - size
+        low, size, room = map(Interval.of, self[:3])
+        return low.least >= 0 and low.most + size.most <= room.least
 
-    def _digit_order(self) -> list[int]:
-        """The digits of the address, in the order in which the indices hold them."""
-        digits = self._tiling.digits
-        return sorted(range(len(digits)), key=lambda k: (digits[k].axis, -digits[k].unit, digits[k].radix is not None))
-
-    def store(self, xp: Arrays, x: Array, filling: Any = None) -> Array:
-        """The contents that hold `x`. Padding is poison, or whatever `filling(shape, bits)` makes."""
-        filling, bits = filling or xp.poison_bits, self.type.bits
-        if x.shape != self.extent:
-            x = xp.pad_with(x, filling(self.extent, bits))
-        if not self.physical:
-            return x
-        counts, order = self._tiling.counts(self.type.shape), self._digit_order()
-        flat = x.reshape([counts[k] for k in order]).transpose(np.argsort(order).tolist()).reshape(-1)
-        if flat.size != (size := math.prod(self.stored_shape) * 32 // bits):
-            flat = xp.pad_with(flat, filling((size,), bits))
-        return xp.repack(flat, bits, 32, 0).reshape(self.stored_shape)
-
-    def fetch(self, xp: Arrays, data: Array) -> Array:
-        """The inverse of `store`."""
-        if self.physical:
-            flat = xp.repack(data.reshape(-1), 32, self.type.bits, 0)[: math.prod(self.extent)]
-            data = (
-                flat.reshape(self._tiling.counts(self.type.shape)).transpose(self._digit_order()).reshape(self.extent)
-            )
-        return data if data.shape == self.type.shape else xp.window(data, [0] * data.ndim, self.type.shape)
+    def __str__(self) -> str:
+        where = f"index {self.low}" if self.size == 1 else f"the range {self.low}:{self.low + self.size}"
+        return f"{where} is outside an axis of size {self.room}"
 
 
 class Region(Protocol):
-    """Some bits of a buffer."""
+    """Some bits of a buffer. With `clip`, what lies outside the buffer is read as poison, and is not written."""
 
     @property
-    def buffer(self) -> Buffer: ...
+    def buffer(self) -> "Buffer": ...
 
     @property
     def bits(self) -> int: ...
 
-    def read(self, xp: Arrays, data: Array) -> Array: ...
+    @property
+    def shape(self) -> tuple[Any, ...]: ...
 
-    def write(self, xp: Arrays, data: Array, value: Array) -> Array: ...
+    def read(self, xp: Arrays, data: Array, clip: bool = False) -> Array: ...
 
-    def trespass(self) -> str | None:
-        """How the region leaves what it is a part of, if it does. For indices that are known."""
+    def write(self, xp: Arrays, data: Array, value: Array, clip: bool = False) -> Array: ...
 
+    def doubts(self) -> list[Reach]:
+        """The ways in which it may be out of bounds. Where its indices are known, those in which it is."""
 
-Box = tuple[Sequence[Any], Sequence[int], Sequence[int]]
-"""The start, size and step along each axis."""
+    def run(self, stored: Sequence[int]) -> int:
+        """It is made of aligned runs of so many neighbours in data of this shape."""
 
+    @property
+    def unit(self) -> int:
+        """How many bits of an element surely lie together."""
 
-def _indices(xp: Arrays, box: Box) -> tuple[Array, ...]:
-    starts, sizes, steps = box
-    return tuple(start + xp.iota(sizes, axis) * steps[axis] for axis, start in enumerate(starts))
-
-
-class Dense:
-    """A frame, which says where the elements of an index space lie. Here, the data has the space's own axes."""
-
-    def read(self, xp: Arrays, data: Array, box: Box) -> Array:
-        starts, sizes, steps = box
-        if 0 in sizes:
-            return xp.zeros(sizes, data.dtype)
-        if all(step == 1 for step in steps):
-            return xp.window(data, starts, sizes)
-        if all(step > 0 for step in steps):
-            spanned = xp.window(data, starts, [(size - 1) * step + 1 for size, step in zip(sizes, steps, strict=True)])
-            return spanned[tuple(slice(None, None, step) for step in steps)]
-        return xp.asarray(data)[_indices(xp, box)]
-
-    def write(self, xp: Arrays, data: Array, box: Box, value: Array) -> Array:
-        if all(step == 1 for step in box[2]):
-            return xp.put_window(data, box[0], value)
-        return xp.put_at(data, _indices(xp, box), value)
+    def places(self, xp: Arrays, run: int, unit: int, stored: Sequence[int]) -> list[Place]:
+        """Of the first element of each run: one for each piece of `unit` bits in an element."""
 
 
-@dataclasses.dataclass
-class Tiled(Dense):
-    """The data is words, in the order of a tiling."""
-
-    tiling: Tiling
-    bits: int
-    offset: Any = 0
-    """In words."""
-
-    def locate(self, index: Sequence[Any]) -> tuple[Any, Any]:
-        """The word, and the subelement in it."""
-        address, packing = self.tiling.address(index), 32 // self.bits
-        return (self.offset + address, 0) if packing == 1 else (self.offset + address // packing, address % packing)
-
-    def _fields(self, xp: Arrays, box: Box) -> tuple[Array, Array]:
-        word, subelement = self.locate(_indices(xp, box))
-        return xp.broadcast_to(word, box[1]), xp.asarray(subelement * self.bits).astype(np.uint32)
-
-    def read(self, xp: Arrays, data: Array, box: Box) -> Array:
-        word, shift = self._fields(xp, box)
-        words = xp.asarray(data).reshape(-1)[word]
-        return words if self.bits == 32 else (words >> shift & (1 << self.bits) - 1).astype(f"uint{max(self.bits, 8)}")
-
-    def write(self, xp: Arrays, data: Array, box: Box, value: Array) -> Array:
-        word, shift = self._fields(xp, box)
-        if self.bits == 32:
-            return xp.put_at(data.reshape(-1), word, value).reshape(data.shape)
-        # Several elements share a word, and each adds the change in its own field.
-        change = value.astype(np.uint32) - self.read(xp, data, box).astype(np.uint32) << shift
-        return xp.put_sum(data.reshape(-1), word, change).reshape(data.shape)
+def _number(x: Any) -> Any:
+    """Indices that are known become Python's integers."""
+    return int(x) if isinstance(x, np.generic | np.ndarray) else x
 
 
-@dataclasses.dataclass
-class Recast(Dense):
-    """The elements of another ref, reshaped or bitcast."""
+def _sum(a: Any, b: Any) -> Any:
+    return b if type(a) is int and not a else a if type(b) is int and not b else a + b
 
-    source: "Ref"
-    type: Type
 
-    def _all(self, xp: Arrays, data: Array) -> Array:
-        x = self.source.read(xp, data)
-        return xp.repack(x, self.source.bits, self.type.bits, max(x.ndim - 2, 0)).reshape(self.type.shape)
-
-    def read(self, xp: Arrays, data: Array, box: Box) -> Array:
-        return super().read(xp, self._all(xp, data), box)
-
-    def write(self, xp: Arrays, data: Array, box: Box, value: Array) -> Array:
-        x = super().write(xp, self._all(xp, data), box, value)
-        x = xp.repack(x, self.type.bits, self.source.bits, max(x.ndim - 2, 0))
-        return self.source.write(xp, data, x.reshape(self.source.shape))
+def inside(xp: Arrays, place: Place) -> Array:
+    return functools.reduce(xp.logical_and, ((at >= 0) & (at < size) for at, size in place.bounds), np.True_)
 
 
 @dataclasses.dataclass(slots=True)
 class Ref:
     """A memref's value, or the part of one that an op accesses: a box in a frame, less the axes that are squeezed."""
 
-    buffer: Buffer
-    frame: Dense
+    buffer: "Buffer"
+    frame: Frame
     bits: int
     starts: Sequence[Any]
     sizes: Sequence[Any]
@@ -212,10 +112,14 @@ class Ref:
     """The frame's axis for each of the ref's."""
     parent: "Ref | None" = None
     """The ref that this is a slice of."""
+    offsets: Sequence[Any] = ()
+    """From the parent's starts."""
+    multiple: int = 0
+    """Of the start on the last axis."""
     sized_at_run_time: bool = False
 
     @staticmethod
-    def of(buffer: Buffer, frame: Dense, type: Type) -> "Ref":
+    def of(buffer: "Buffer", frame: Frame, type: Type) -> "Ref":
         rank = len(type.shape)
         return Ref(buffer, frame, type.bits, (0,) * rank, type.shape, (1,) * rank, range(rank))
 
@@ -224,73 +128,188 @@ class Ref:
         return tuple(self.sizes[axis] for axis in self.axes)
 
     def moved(self, offsets: Sequence[Any]) -> list[Any]:
-        """Where an element is in the frame. Indices that are known become Python's integers."""
+        """Where an element is in the frame."""
         starts = list(self.starts)
         for axis, offset in zip(self.axes, offsets, strict=True):
-            offset = int(offset) if isinstance(offset, np.generic | np.ndarray) else offset
-            starts[axis] = offset if isinstance(starts[axis], int) and not starts[axis] else starts[axis] + offset
+            starts[axis] = _sum(starts[axis], offset)
         return starts
 
-    def part(self, offsets: Sequence[Any], shape: Sequence[Any] = (), steps: Sequence[int] = ()) -> "Ref":
-        """`shape` and `steps` are for the last axes, and are 1 for the others."""
-        starts, sizes, strides = self.moved(offsets), [1] * len(self.starts), [1] * len(self.starts)
-        for values, given in ((sizes, shape), (strides, steps)):
+    def part(
+        self, offsets: Sequence[Any], shape: Sequence[Any] = (), steps: Sequence[int] = (), multiple: int = 1
+    ) -> "Ref":
+        """`shape` and `steps` are for the last axes, and are 1 for the others. `multiple` is of the last offset."""
+        rank = len(self.starts)
+        moves, sizes, strides = [0] * rank, [1] * rank, [1] * rank
+        for values, given in ((moves, offsets), (sizes, shape), (strides, steps)):
             for axis, value in zip(reversed(self.axes), reversed(given), strict=False):
-                values[axis] = int(value) if isinstance(value, np.generic | np.ndarray) else value
-        return Ref(self.buffer, self.frame, self.bits, starts, sizes, strides, self.axes, self, self.sized_at_run_time)
+                values[axis] = _number(value)
+        starts = list(map(_sum, self.starts, moves))
+        multiple = math.gcd(self.multiple, moves[-1] if rank and type(moves[-1]) is int else multiple)
+        return Ref(
+            self.buffer, self.frame, self.bits, starts, sizes, strides, self.axes, self, moves, multiple,
+            self.sized_at_run_time,
+        )  # fmt: skip
 
-    def read(self, xp: Arrays, data: Array) -> Array:
-        return self.frame.read(xp, data, (self.starts, self.sizes, self.steps)).reshape(self.shape)
+    def narrowed(self, axis: int, first: Any, count: Any) -> "Ref":
+        """Some of its elements along one of its axes."""
+        at, starts, sizes = self.axes[axis], list(self.starts), list(self.sizes)
+        offsets, move = list(self.offsets or [0] * len(starts)), _number(first * self.steps[at])
+        starts[at], offsets[at], sizes[at] = _sum(starts[at], move), _sum(offsets[at], move), _number(count)
+        multiple = 1 if at == len(starts) - 1 else self.multiple
+        return dataclasses.replace(self, starts=starts, sizes=sizes, offsets=offsets, multiple=multiple)
 
-    def write(self, xp: Arrays, data: Array, value: Array) -> Array:
-        return self.frame.write(xp, data, (self.starts, self.sizes, self.steps), value.reshape(self.sizes))
+    def doubts(self) -> list[Reach]:
+        if any(type(size) is int and size == 0 for size in self.sizes):
+            return []
+        found, ref, lows = [], self, [0] * len(self.sizes)
+        spans = [
+            size if step == 1 else (size - 1) * step + 1 for size, step in zip(self.sizes, self.steps, strict=True)
+        ]
+        while outer := ref.parent:
+            lows, rooms = list(map(_sum, lows, ref.offsets)), outer.sizes
+            if self.sized_at_run_time and self.frame is self.buffer.ref.frame:
+                wholes = zip(rooms, self.buffer.type.shape, self.buffer.extent, strict=True)
+                rooms = [extent if type(room) is int and room == size else room for room, size, extent in wholes]
+            found += [reach for reach in map(Reach, lows, spans, rooms, range(len(lows))) if not reach.surely_fits]
+            ref = outer
+        return found + self.frame.source.doubts() if isinstance(self.frame, Recast) else found
+
+    def run(self, stored: Sequence[int]) -> int:
+        if not self.sizes or self.steps[-1] != 1 or type(self.sizes[-1]) is not int:
+            return 1
+        return math.gcd(self.frame.run(stored), self.sizes[-1], self.multiple)
+
+    @property
+    def unit(self) -> int:
+        return self.frame.unit
+
+    def places(self, xp: Arrays, run: int, unit: int, stored: Sequence[int]) -> list[Place]:
+        counts, steps = list(self.sizes), list(self.steps)
+        if counts:
+            counts[-1], steps[-1] = counts[-1] // run, steps[-1] * run
+        index = [
+            start if count == 1 else NUMPY.iota(counts, axis) * step + start
+            for axis, (start, count, step) in enumerate(zip(self.starts, counts, steps, strict=True))
+        ]
+        found = (self.frame.locate(index, bit, stored) for bit in range(0, self.bits, unit))
+        return [place._replace(offset=xp.broadcast_to(place.offset, counts)) for place in found]
+
+    def _is_window(self, data: Array, clip: bool) -> bool:
+        """Whether it is a solid box of the data, and one that cannot stick out in part."""
+        if type(self.frame) is not Dense or any(step != 1 for step in self.steps):
+            return False
+        reaches = map(Reach, self.starts, self.sizes, data.shape)
+        return not clip or all(reach.size == 1 <= reach.room or reach.surely_fits for reach in reaches)
+
+    def _clamped(self, xp: Arrays, data: Array) -> tuple[list[Any], Array]:
+        """Starts that lie in the data, and whether they are the window's own."""
+        starts, bounds = list(self.starts), []
+        for axis, reach in enumerate(map(Reach, self.starts, self.sizes, data.shape)):
+            if not reach.surely_fits:
+                starts[axis] = xp.clamp_start(reach.low, reach.room - 1)
+                bounds.append((reach.low, reach.room))
+        return starts, inside(xp, Place(0, 0, bounds))
+
+    def read(self, xp: Arrays, data: Array, clip: bool = False) -> Array:
+        raw = unsigned(self.bits)
+        if any(size == 0 for size in self.sizes):
+            return xp.zeros(self.shape, raw)
+        if not self._is_window(data, clip):
+            return self._gather(xp, data, clip).reshape(self.shape)
+        if not clip:
+            return xp.view(xp.window(data, self.starts, self.sizes).reshape(self.shape), raw)
+        starts, fits = self._clamped(xp, data)
+        bits = xp.view(xp.window(data, starts, self.sizes).reshape(self.shape), raw)
+        return xp.where(fits, bits, xp.poison_bits(self.shape, self.bits))
+
+    def write(self, xp: Arrays, data: Array, value: Array, clip: bool = False) -> Array:
+        if any(size == 0 for size in self.sizes):
+            return data
+        if not self._is_window(data, clip):
+            return self._scatter(xp, data, value, clip)
+        starts, value = self.starts, xp.view(value.reshape(self.sizes), data.dtype)
+        if clip:
+            starts, fits = self._clamped(xp, data)
+            value = xp.where(fits, value, xp.window(data, starts, self.sizes))
+        return xp.put_window(data, starts, value)
+
+    def _gather(self, xp: Arrays, data: Array, clip: bool) -> Array:
+        run, unit, pieces = self.run(data.shape), self.frame.unit, []
+        for place in self.places(xp, run, unit, data.shape):
+            piece = xp.view(xp.runs(data, place.offset, run), unsigned(self.buffer.bits))
+            if unit < self.buffer.bits:
+                piece = _field(xp, piece, place.bit, unit).astype(unsigned(unit))
+            if clip:
+                piece = xp.where(xp.expand_dims(inside(xp, place), -1), piece, xp.poison_bits(piece.shape, unit))
+            pieces.append(piece)
+        return xp.join(xp.stack(pieces, -1), unit) if pieces[1:] else pieces[0]
+
+    def _scatter(self, xp: Arrays, data: Array, value: Array, clip: bool) -> Array:
+        run, unit = self.run(data.shape), self.frame.unit
+        for number, place in enumerate(self.places(xp, run, unit, data.shape)):
+            piece, fits = value.reshape(*place.offset.shape, run), inside(xp, place) if clip else None
+            if unit < self.bits:
+                piece = _field(xp, piece, number * unit, unit)
+            piece, shares = xp.cast(piece, unsigned(self.buffer.bits)), unit < self.buffer.bits
+            if shares:  # Several elements lie in one of the data's, and each adds the change in its own field.
+                old = _field(xp, xp.runs(data, place.offset, run), place.bit, unit)
+                piece = piece - old << _shift(xp, place.bit, piece)
+            data = xp.put_runs(data, place.offset, xp.view(piece, data.dtype), fits, add=shares)
+        return data
 
     def spans(self) -> list[tuple[int, int]]:
-        """The half-open range along each of the frame's axes."""
-        ends = (
-            start + (size - 1) * step for start, size, step in zip(self.starts, self.sizes, self.steps, strict=True)
-        )
-        return [(min(start, end), max(start, end) + 1) for start, end in zip(self.starts, ends, strict=True)]
+        """The half-open range along each of the frame's axes, if its steps are ones."""
+        return [(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)]
 
-    def _ancestors(self) -> Iterator["Ref"]:
-        ref = self
-        while ref := ref.parent:  # type: ignore[assignment]
-            yield ref
 
-    def trespass(self) -> str | None:
-        if 0 in self.sizes:
-            return None
-        if min(self.sizes, default=0) < 0:
-            return f"the size {list(self.shape)} is negative"
-        spans = self.spans()
-        for outer in self._ancestors():
-            for axis, ((low, high), start, size) in enumerate(zip(spans, outer.starts, outer.sizes, strict=True)):
-                whole = self.sized_at_run_time and outer.frame is self.buffer.ref.frame and start == 0
-                room = self.buffer.extent[axis] if whole and size == self.buffer.type.shape[axis] else size
-                if low < start or high > start + room:
-                    where = f"index {low - start}" if high == low + 1 else f"the range {low - start}:{high - start}"
-                    return f"{where} is outside an axis of size {size}"
-        return self.frame.source.trespass() if isinstance(self.frame, Recast) else None
+def _shift(xp: Arrays, bit: Any, runs: Array) -> Array:
+    bit = xp.asarray(bit).astype(runs.dtype)
+    return bit[..., None] if bit.ndim else bit
+
+
+def _field(xp: Arrays, runs: Array, bit: Any, width: int) -> Array:
+    return runs >> _shift(xp, bit, runs) & runs.dtype.type((1 << width) - 1)
 
 
 @dataclasses.dataclass(slots=True)
 class Rows:
     """What a vreg-level load or store accesses: rows of one word for each lane."""
 
-    buffer: Buffer
+    buffer: "Buffer"
     first: Any
     offsets: np.ndarray
-    bits = 32
+    bits = unit = 32
 
-    def read(self, xp: Arrays, data: Array) -> Array:
-        return xp.rows(data, self.first, self.offsets)
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.offsets), LANES
 
-    def write(self, xp: Arrays, data: Array, value: Array) -> Array:
-        return xp.put_rows(data, self.first, self.offsets, value)
+    def read(self, xp: Arrays, data: Array, clip: bool = False) -> Array:
+        if not clip:
+            return xp.rows(data, self.first, self.offsets)
+        (place,) = self.places(xp, LANES, 32, data.shape)
+        return xp.where(inside(xp, place), xp.runs(data, place.offset[:, 0], LANES), xp.poison_bits(self.shape, 32))
 
-    def trespass(self) -> str | None:
-        count, offsets = self.buffer.stored_shape[0], self.offsets.tolist()
-        if offsets and not -min(offsets) <= self.first < count - max(offsets):
-            low, high = self.first + min(offsets), self.first + max(offsets) + 1
-            return f"the sublanes {low}:{high} are outside an allocation of {count}"
-        return None
+    def write(self, xp: Arrays, data: Array, value: Array, clip: bool = False) -> Array:
+        if not clip:
+            return xp.put_rows(data, self.first, self.offsets, value)
+        (place,) = self.places(xp, LANES, 32, data.shape)
+        return xp.put_runs(data, place.offset, value[:, None], inside(xp, place))
+
+    def doubts(self) -> list[Reach]:
+        offsets, count = self.offsets.tolist(), self.buffer.stored_shape[0]
+        if not offsets:
+            return []
+        low, high = min(offsets), max(offsets) + 1
+        if type(self.first) is int and -low <= self.first <= count - high:
+            return []
+        reach = Reach(_sum(self.first, low), high - low, count)
+        return [] if reach.surely_fits else [reach]
+
+    def run(self, stored: Sequence[int]) -> int:
+        return LANES
+
+    def places(self, xp: Arrays, run: int, unit: int, stored: Sequence[int]) -> list[Place]:
+        rows = self.offsets[:, None] + self.first
+        words = rows * LANES + np.arange(0, LANES, run, dtype=np.int32)
+        return [Place(words, bit, [(rows, stored[0])]) for bit in range(0, 32, unit)]

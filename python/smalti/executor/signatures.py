@@ -45,10 +45,9 @@ def guess_signature(
     few = math.prod(map(int, machine.grid)) <= _MOST_STEPS
     ends = {window: list(window.shape) for window in kernel.windows}
     for point in itertools.product(*(range(size) if few else (0, size - 1) for size in machine.grid)):
-        machine.point = list(map(np.int32, point))
         for window in kernel.windows:
             try:
-                starts = window.starts(list(map(int, machine.block_index(window))))
+                starts = window.starts(list(map(int, machine.block_index(window, list(map(np.int32, point))))))
             except KernelError as error:
                 raise CompileError([error.diagnostic]) from None
             highs = window.padding[1] if window.padding else [0] * len(starts)

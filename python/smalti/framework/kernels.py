@@ -96,6 +96,11 @@ def check_kernel(function: ir.Operation) -> Arguments:
     return counts
 
 
+def _is_always_zero(index_map: ir.Attribute) -> bool:
+    """That is how Pallas spells the window of an operand of `core_map` in VMEM or SMEM."""
+    return isinstance(index_map, ir.AffineMapAttr) and all(str(result) == "0" for result in index_map.value.results)
+
+
 def _check_window(function: ir.Operation, window: ir.Attribute, argument: ir.Type) -> None:
     if not isinstance(window, ir.DictAttr) or not isinstance(argument, ir.MemRefType):
         raise PassError(function, "each of window_params must be a dictionary, and be for a memref")
@@ -103,7 +108,7 @@ def _check_window(function: ir.Operation, window: ir.Attribute, argument: ir.Typ
         bounds = window["window_bounds"]
         if not isinstance(bounds, ir.DenseI64ArrayAttr) or len(bounds) != argument.rank or min(bounds, default=1) == 0:
             raise PassError(function, f"window_bounds = {bounds} is not the shape of a window for {argument}")
-    if "transform_indices" in window:
+    if "transform_indices" in window and not _is_always_zero(window["transform_indices"]):
         name, symbols = window["transform_indices"], ir.SymbolTable(function.parent)
         known = isinstance(name, ir.FlatSymbolRefAttr) and name.value in symbols
         if not known or not any(len(region.blocks) for region in symbols[name.value].regions):

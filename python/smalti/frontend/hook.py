@@ -19,9 +19,14 @@ from smalti.compat.interception import Interceptor, KernelCall, ambient_target, 
 from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate
 from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
+from smalti.framework.kernels import kernels_of
+from smalti.layout import OVERRUNS
 from smalti.targets import Target, get_target
 
-__all__ = ["CompiledKernel", "Hook", "hook", "run_pipeline"]
+__all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
+
+_EMPTY_SLICE = "Non-positive constant for dynamic size"
+"""What the dialect says of a DMA of no rows, which is allowed, when it cannot fold the size into the type."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,13 +64,15 @@ class Hook(Interceptor):
             message = f"{call.name} is lowered for the hook's {self.target.name}, but JAX's device is a {ambient.name}"
             warnings.warn(message, stacklevel=1)
         original = copy_module(call.module)
+        for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
+            function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
         diagnostics = run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
         if not is_lowered(call.module):
             message = f"the hook's pipeline has no apply-vector-layout, so Google's passes will lay out {call.name}"
             warnings.warn(message, stacklevel=1)
         estimate = call.config.cost_estimate
         if estimate is None or self.callbacks:
-            cost = _cost(original, self.target)
+            cost = kernel_cost(original, self.target)
             cost = dataclasses.replace(cost, vmem_limit_bytes=call.config.vmem_limit_bytes or cost.vmem_limit_bytes)
             estimate = cost_estimate_fields(cost) if estimate is None else estimate
             for callback in self.callbacks:
@@ -146,12 +153,12 @@ def run_pipeline(
     dumps = [] if dump_to is None else [_dump(dump_to, name, module)]
     diagnostics = parsed.run(module, dumps, verify_each=pipeline is not None)
     for diagnostic in diagnostics:
-        if diagnostic.severity == "warning":
+        if diagnostic.severity == "warning" and diagnostic.message != _EMPTY_SLICE:
             warnings.warn(str(diagnostic), stacklevel=1)
     return diagnostics
 
 
-def _cost(module: ir.Module, target: Target) -> KernelCost:
+def kernel_cost(module: ir.Module, target: Target) -> KernelCost:
     annotated = copy_module(module)
     Pipeline.parse(f"cost-pipeline{{target={target.name}}}").run(annotated, verify_each=False)
     return read_estimate(annotated).kernels[0]

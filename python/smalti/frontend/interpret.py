@@ -2,35 +2,21 @@
 
 import contextlib
 import dataclasses
+import enum
 import functools
-import warnings
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
 import numpy as np
-from jaxlib.mlir import ir
 
-import smalti.frontend.gaps  # noqa: F401
 from smalti.compat import tags
-from smalti.compat.callbacks import mesh_axes
-from smalti.compat.custom_call import is_lowered, is_sparse_core
-from smalti.compat.interception import Interceptor, KernelCall, intercept
-from smalti.executor.arrays import Array
-from smalti.executor.calls import device_id, run_on_host
-from smalti.executor.checked import run_checked
-from smalti.executor.compiled import run_compiled
-from smalti.executor.devices import Cluster
-from smalti.executor.eager import CountingMachine, EagerMachine
-from smalti.executor.errors import ExecutorWarning, Unsupported, arrived
-from smalti.executor.kernel import Kernel, Signature
-from smalti.executor.outline import Outline
-from smalti.executor.program import Type
+from smalti.compat.interception import intercept
 from smalti.framework import Pass, Pipeline
+from smalti.frontend.interpreter import Interpreter
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
-__all__ = ["Interpreter", "count_matmul_flops", "interpret"]
+__all__ = ["count_matmul_flops", "interpret"]
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -38,66 +24,8 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-
-
-@dataclasses.dataclass(frozen=True)
-class Interpreter(Interceptor):
-    """The fields are the options of `interpret`."""
-
-    lowered: bool = True
-    checks: bool = False
-    nans: bool = False
-    compiled: bool = True
-    pipeline: Pipeline | None = None
-    dump_to: Path | None = None
-    count_flops: Callable[[int], object] | None = None
-
-    everywhere = True
-
-    def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
-        module = call.module.operation
-        if is_sparse_core(call.module):
-            raise Unsupported(module.location, f"{call.name} is a SparseCore kernel, which the executor cannot run")
-        signature = Signature(_types(call.in_avals), _types(call.out_avals), call.aliases, self.target.cores)
-        lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
-        source = Kernel(Outline(module), signature) if self.checks and lowers else None
-        if lowers:
-            from smalti.frontend.hook import run_pipeline  # It loads the passes and the cost model.
-
-            run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
-        kernel = Kernel(Outline(module), signature)
-        with tags.untagged(), mesh_axes(call.ctx) as axes:
-            if self.compiled and not self.checks:
-                try:
-                    return call.lower_with(lambda *operands: run_compiled(kernel, operands, device_id(axes)))
-                except Unsupported as error:
-                    found = error.diagnostics[0]
-                    reason = found.message.replace("cannot be executed", "cannot be compiled")
-                    message = f"{reason}, so {call.name} runs on the NumPy executor"
-                    warnings.warn(
-                        str(dataclasses.replace(found, severity="warning", message=message)), ExecutorWarning, 1
-                    )
-            run = functools.partial(self._run, kernel, source)
-            return call.lower_with(lambda *operands: run_on_host(kernel, run, operands, axes, self.checks))
-
-    def _run(self, kernel: Kernel, source: Kernel | None, operands: dict[int, Sequence[Array]], devices: int) -> Any:
-        """Checks see the kernel as it was written: a lowered one touches more memory than it uses."""
-        if self.checks:
-            outcome = run_checked(source or kernel, operands, devices, self.nans)
-            if source:
-                return outcome._replace(
-                    results=Cluster(kernel, operands, devices=devices, show=lambda text: None).run().results
-                )
-            return outcome
-        cluster = Cluster(kernel, operands, CountingMachine if self.count_flops else EagerMachine, devices)
-        outcome = cluster.run()
-        if self.count_flops:
-            self.count_flops(sum(getattr(machine, "matmul_flops", 0) for machine in cluster.machines.values()))
-        return outcome
-
-
-def _types(avals: Sequence[Any]) -> list[Type]:
-    return [Type(np.dtype(aval.dtype), tuple(aval.shape)) for aval in avals]
+_VALUES = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, type(None), type(jax.numpy.float32))
+_PLACEMENTS = (jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.Sharding, jax.sharding.PartitionSpec)
 
 
 def interpret(
@@ -107,23 +35,34 @@ def interpret(
     checks: bool = False,
     *,
     nans: bool = False,
-    compiled: bool = True,
+    compiled: bool | None = None,
     pipeline: str | Pass | Pipeline | None = None,
+    numerics: str = "chip",
+    waive: str | Collection[str] = (),
 ) -> Callable[..., Any]:
     """`fn`, with each Pallas TPU kernel in it run on JAX's default device. It is jitted, unless it needs values.
+
+    An access that is out of bounds, and a wait that cannot end, raise `smalti.executor.KernelError`.
 
     Args:
         target: The chip that the kernels are lowered for.
         lowered: Run the vreg-level IR that `mosaic-pipeline` makes, and not the IR that Pallas makes.
-        checks: Run on the NumPy executor, and raise `smalti.executor.KernelError` at the first fault.
+        checks: Run on the NumPy executor, and look for every other kind of fault too.
         nans: Count the first NaN as a fault. Implies `checks`.
-        compiled: If false, run on the NumPy executor, which starts sooner and runs slower.
+        compiled: Whether XLA compiles the kernels, or NumPy runs them. By default, whichever will finish sooner.
         pipeline: What to run on each kernel in place of `mosaic-pipeline`.
+        numerics: "chip" rounds products and converts special values as a chip does. "exact" does not.
+        waive: Kinds of fault that the checks are to pass, such as "unwritten".
     """
     if not callable(fn):
         raise TypeError(f"smalti.interpret needs a function, not {type(fn).__name__}")
-    passes = None if pipeline is None else Pipeline.parse(pipeline)
-    return _wrap(fn, Interpreter(get_target(target), lowered, checks or nans, nans, compiled, passes))
+    passes, waived = (
+        None if pipeline is None else Pipeline.parse(pipeline),
+        [waive] if isinstance(waive, str) else waive,
+    )
+    return _wrap(
+        fn, Interpreter(get_target(target), lowered, checks, nans, compiled, passes, numerics, frozenset(waived))
+    )
 
 
 def count_matmul_flops(
@@ -143,7 +82,7 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
 
     def call(structure: Any, others: Any, *arrays: Any) -> Any:
         given = iter(arrays)
-        args, kwargs = structure.unflatten([next(given) if other is None else other[1] for other in others])
+        args, kwargs = structure.unflatten([next(given) if other is None else other[0] for other in others])
         return fn(*args, **kwargs)
 
     call.__name__ = getattr(fn, "__name__", "interpreted")
@@ -151,33 +90,33 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
 
     def run(args: Any, kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
-        others = tuple(None if isinstance(leaf, jax.Array | np.ndarray) else (type(leaf), leaf) for leaf in leaves)
-        if _is_hashable(key := (structure, others)) and key not in needs_values:
-            with contextlib.suppress(*_NEEDS_VALUES):
-                return jitted(*key, *(leaf for leaf, other in zip(leaves, others, strict=True) if other is None))
-            needs_values.add(key)
+        statics = [leaf for leaf in leaves if not isinstance(leaf, jax.Array | np.ndarray)]
+        if all(map(_is_value, statics)):
+            # Equal values may differ, as 1 and 1.0 or the two zeros do.
+            others = tuple(None if isinstance(leaf, jax.Array | np.ndarray) else (leaf, repr(leaf)) for leaf in leaves)
+            if (key := (structure, others)) not in needs_values:
+                with contextlib.suppress(*_NEEDS_VALUES):
+                    return jitted(*key, *(leaf for leaf, other in zip(leaves, others, strict=True) if other is None))
+                needs_values.add(key)
         return fn(*args, **kwargs)
 
     @functools.wraps(fn, updated=())
     def interpreted(*args: Any, **kwargs: Any) -> Any:
-        try:
-            with intercept(interpreter), tags.tag(interpreter):
-                results = run(args, kwargs)
-            for leaf in jax.tree.leaves(results):
-                if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-                    leaf.block_until_ready()
-        except (RuntimeError, ValueError) as error:
-            if fault := arrived(error):
-                raise fault.with_traceback(None) from None
-            raise
+        with intercept(interpreter), tags.tag(interpreter):
+            results = run(args, kwargs)
+        for leaf in jax.tree.leaves(results):
+            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                leaf.block_until_ready()
         return results
 
     return interpreted
 
 
-def _is_hashable(value: object) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
+def _is_value(x: object) -> bool:
+    """Whether it cannot change, so that a trace can be kept for it."""
+    if isinstance(x, tuple | frozenset):
+        return all(map(_is_value, x))
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        settings, fields = type(x).__dataclass_params__, dataclasses.fields(x)  # type: ignore[attr-defined]
+        return settings.frozen and all(_is_value(getattr(x, field.name)) for field in fields)
+    return isinstance(x, _VALUES + _PLACEMENTS) or (isinstance(x, type) and issubclass(x, np.generic))

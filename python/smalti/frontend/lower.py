@@ -8,6 +8,7 @@ import jax
 from jaxlib.mlir import ir
 
 import smalti.compat.callbacks
+import smalti.compat.identity
 import smalti.frontend.gaps  # noqa: F401
 from smalti.compat.custom_call import Kernel, copy_module, read_kernels
 from smalti.compat.interception import Interceptor, KernelCall, intercept

@@ -1,23 +1,29 @@
 """Turns the hook or the interpreter on for a whole program, which need not know of smalti.
 
-JAX calls `initialize` as it starts its backends, and pytest loads this module as a plugin. Both happen in programs
-that have no use for smalti, so nothing else is imported until a switch is found to be on.
+JAX calls `initialize` as it starts its backends. That happens in programs that have no use for smalti, so nothing else
+is imported until a switch is found to be on.
 """
 
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from smalti.targets import TARGETS, get_target
+from smalti.targets import get_target
 
-__all__ = ["initialize"]
+__all__ = ["initialize", "switch_on"]
+
+_SPARE_DEVICES = 8
+_pytest_is_running = False
 
 
 def initialize() -> None:
-    """Reads SMALTI_HOOK or SMALTI_INTERPRET (a target), SMALTI_PIPELINE, SMALTI_PLUGINS and SMALTI_DUMP_TO."""
+    """Reads the SMALTI_* variables."""
     try:
-        _switch_on(os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET"))
+        if not _pytest_is_running:
+            switch_on()
+        _make_devices()
     except Exception as error:
         # JAX logs whatever a plugin raises, even SystemExit, and the program would go on without what was asked for.
         sys.stdout.flush()
@@ -26,42 +32,58 @@ def initialize() -> None:
         os._exit(2)
 
 
-def _switch_on(hooked: str | None, interpreted: str | None) -> None:
+def switch_on(for_pytest: bool = False) -> None:
+    global _pytest_is_running
+    hooked, interpreted = os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET")
     if not hooked and not interpreted:
         return
     from smalti.compat.interception import intercept_everything
     from smalti.framework import Pipeline, load_plugin
     from smalti.frontend.hook import Hook
-    from smalti.frontend.interpret import Interpreter
+    from smalti.frontend.interpreter import Interpreter
 
     if hooked and interpreted:
         raise ValueError("SMALTI_INTERPRET is set too, and a kernel is either compiled or interpreted")
-    target = get_target(hooked or interpreted or "")
     for plugin in filter(None, os.environ.get("SMALTI_PLUGINS", "").split(os.pathsep)):
         load_plugin(plugin)
+    target = get_target(hooked or interpreted or "")
     text, folder = os.environ.get("SMALTI_PIPELINE"), os.environ.get("SMALTI_DUMP_TO")
     pipeline, dump_to = Pipeline.parse(text) if text else None, Path(folder).absolute() if folder else None
     if dump_to:
         dump_to.mkdir(parents=True, exist_ok=True)
-    intercept_everything((Hook if hooked else Interpreter)(target, pipeline=pipeline, dump_to=dump_to))
+    if hooked:
+        intercept_everything(Hook(target, pipeline=pipeline, dump_to=dump_to))
+    else:
+        options = _interpreter_options(os.environ) | {"whole_program": True, "runs_once": for_pytest}
+        intercept_everything(Interpreter(target, pipeline=pipeline, dump_to=dump_to, **options))
+        _device_count()
+    _pytest_is_running = for_pytest
 
 
-def pytest_addoption(parser: Any) -> None:
-    parser.getgroup("smalti").addoption(
-        "--smalti-interpret",
-        choices=list(TARGETS),
-        metavar="TARGET",
-        help=f"run every Pallas TPU kernel in smalti's executor, lowered for one of {', '.join(TARGETS)}",
-    )
+def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:
+    options: dict[str, Any] = {"waive": frozenset(variables.get("SMALTI_WAIVE", "").replace(",", " ").split())}
+    for name in ("checks", "lowered", "compiled"):
+        if text := variables.get(variable := f"SMALTI_{name.upper()}"):
+            if text not in ("0", "1"):
+                raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
+            options[name] = text == "1"
+    return options | {"numerics": variables.get("SMALTI_NUMERICS") or "chip"}
 
 
-def pytest_collection(session: Any) -> None:
-    """After the first conftest.py files, which may have settings for JAX, and before any test module is imported."""
-    if target := session.config.getoption("smalti_interpret"):
-        os.environ["SMALTI_INTERPRET"] = target  # For the processes that tests start, too.
-    try:
-        _switch_on(os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET"))
-    except Exception as error:
-        import pytest
+def _device_count() -> int | None:
+    text = os.environ.get("SMALTI_DEVICES")
+    if text and not (text.isascii() and text.isdigit() and 1 <= int(text) <= 256):
+        raise ValueError(f"the number of devices must be from 1 to 256, not {text!r}")
+    return int(text) if text else None
 
-        raise pytest.UsageError(f"smalti: {error}") from None
+
+def _make_devices() -> None:
+    """Under pytest there are spare ones, hidden until a test's marker asks for them."""
+    if not os.environ.get("SMALTI_INTERPRET"):
+        return
+    from smalti.compat.identity import devices_asked_for, make_devices, show_devices
+
+    count = _device_count()
+    if count or (_pytest_is_running and not devices_asked_for()):
+        make_devices(max(count or 1, _SPARE_DEVICES if _pytest_is_running else 1))
+        show_devices(count or 1)

@@ -8,3 +8,6 @@ RELAYOUT = "tpu.assume_layout"
 
 LOWERED = "smalti.lowered"
 """On a function whose vectors are all vregs."""
+
+OVERRUNS = "smalti.overruns"
+"""On a function whose loads and stores may stick out of their buffers. The parts that lie inside still count."""

@@ -11,6 +11,7 @@ from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Placed, Tensor, View, natural_layouts
 from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shift, widened
 from smalti_passes.vector_layout.mover.stores import moved_by_storing, plan_stores, store
+from smalti_passes.vector_layout.refs import taken
 from smalti_passes.vector_layout.rule import (
     LAYOUT_RULES,
     Layouts,
@@ -43,7 +44,7 @@ class Load(Rule):
             for slide in access.loose:
                 reach = access.reach(slide.axis)
                 view = shift(vregs, view, slide.axis, rest_of(vregs, slide), slide.rest, reach)
-                view = view.take(slide.axis, range(0, reach, access.spans[slide.axis][1]))
+                view = taken(view, slide.axis, 0, *access.spans[slide.axis])
         lowering.define_view(op.result, view.reshape(op.result.shape))
 
 
@@ -110,7 +111,7 @@ def _store_loosely(vregs: Vregs, access: Access, value: View, mask: View | None)
     for slide, own in zip(access.loose, pieces, strict=True):
         (size, step), axis, length = access.spans[slide.axis], slide.axis, sum(piece.length for piece in own)
         places = [-1] * (slide.rest + length)
-        places[slide.rest : slide.rest + access.reach(axis) : step] = range(size)
+        places[slide.rest : slide.rest + access.reach(axis) : step or 1] = range(size)
         amount = vregs.arith("subi", slide.rest, rest_of(vregs, slide))
         value = shift(vregs, value.take(axis, places), axis, amount, slide.rest, length)
         parts = [
@@ -119,7 +120,9 @@ def _store_loosely(vregs: Vregs, access: Access, value: View, mask: View | None)
         padded = View.concatenate(parts, axis).take(axis, [size if place < 0 else place for place in places])
         mask = shift(vregs, padded, axis, amount, slide.rest, length)
     mask = mask.broadcast(value.shape)
-    for chosen in itertools.product(*(enumerate(own) for own in pieces)):
+    # A last piece that is kept in bounds may lie over the first one, whose store has to come after.
+    order = -1 if any(slide.overruns for slide in access.loose) else 1
+    for chosen in itertools.product(*(list(enumerate(own))[::order] for own in pieces)):
         views = [value, mask]
         for slide, own, (number, piece) in zip(access.loose, pieces, chosen, strict=True):
             start = own[0].length * number

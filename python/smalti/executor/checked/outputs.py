@@ -5,42 +5,54 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from smalti.executor.arrays import NUMPY, Array
-from smalti.executor.checked.definedness import ShadowingMachine, Undefined, first_index
-from smalti.executor.eager import Index
+from smalti.executor.buffers import Buffer
+from smalti.executor.checked.carries import CarryingMachine
+from smalti.executor.checked.definedness import Undefined, first_index
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import Kernel, Window
+from smalti.executor.kernel import Kernel
 from smalti.executor.program import Op
-from smalti.executor.refs import Buffer, Ref, Region
+from smalti.executor.refs import Ref, Region
+from smalti.executor.windows import Index, Window
+
+Point = tuple[int, ...]
 
 
-class CheckedMachine(ShadowingMachine):
+class CheckedMachine(CarryingMachine):
     def __init__(self, kernel: Kernel, *arguments: Any, **options: Any) -> None:
         super().__init__(kernel, *arguments, **options)
+        self.blocks: dict[Window, Point] = {}
+        """The block that each output's window holds."""
         self.outputs = {window.buffer: window for window in kernel.windows if window.is_output}
-        self.visits: dict[tuple[Window, Index], Index] = {}
+        self.visits: dict[tuple[Window, Point], Point] = {}
         """The step at which each output block was last left."""
-        self.writers: dict[tuple[Window, Index], Index] = {}
+        self.writers: dict[tuple[Window, Point], Point] = {}
         """The first step that wrote each."""
-        self.revisited: dict[Buffer, Index] = {}
+        self.revisited: dict[Buffer, Point] = {}
         self.last_writes: dict[Buffer, ir.Location] = {}
         self.unwritten: dict[Buffer, Undefined] = {}
         self.parallel = [axis for axis, kind in enumerate(kernel.semantics) if kind != "arbitrary"]
 
-    def enter(self, window: Window, index: Index) -> None:
-        super().enter(window, index)
-        if not window.is_output or window.revisitable:
-            self.fetch(window, self.shadows, self.filling(window.buffer))
-            self.origins[window.buffer] = dict(self.origins[window.array])
-        elif (window, index) in self.visits:
-            self.revisited[window.buffer] = self.visits[window, index]
+    def enter(self, window: Window, index: Index, when: Array) -> None:
+        super().enter(window, index, when)
+        self.blocks[window] = block = tuple(map(int, index))
+        if not window.is_fetched and (window, block) in self.visits and not self.changed_cores(window):
+            self.revisited[window.buffer] = self.visits[window, block]
 
-    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
-        super().access(op, region, writes, mask)
+    def changed_cores(self, window: Window) -> bool:
+        """Whether the block was last left by another core, which makes a write to it a parallel one."""
+        left = self.visits[window, self.blocks[window]]
+        return self.kernel.takes_turns and any(left[axis] != self.point[axis] for axis in self.parallel)
+
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> bool:
+        clip = super().access(op, region, writes, mask)
         self.use_output(op, region.buffer, writes)
+        return clip
 
-    def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
-        super().transfer(op, source, target, sent, received, peer)
-        if peer is self:
+    def transfer(
+        self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any, clip: bool
+    ) -> None:
+        super().transfer(op, source, target, sent, received, peer, clip)
+        if peer is self and 0 not in target.shape:
             self.use_output(op, target.buffer, True)
 
     def use_output(self, op: Op, buffer: Buffer, writes: bool) -> None:
@@ -65,28 +77,27 @@ class CheckedMachine(ShadowingMachine):
             "revisit", message, op.location if op else window.location, buffer, [(window.location, advice)]
         )
 
-    def spoiled(self, array: Buffer, error: Exception) -> None:
-        self.cluster.faults.setdefault(self.kernel.results.index(array), error)
+    def spoiled(self, array: Buffer, error: KernelError | Undefined) -> None:
+        if (error.error if isinstance(error, Undefined) else error).kind not in self.waived:
+            self.cluster.faults.setdefault(self.kernel.results.index(array), error)
 
     def is_sound(self, array: Buffer) -> bool:
         return self.kernel.results.index(array) not in self.cluster.faults
 
-    def leave(self, window: Window) -> None:
-        if not window.is_output or window not in self.blocks:
-            return
-        buffer, index, (part, start) = window.buffer, self.blocks[window], self.overlap(window)
+    def leave(self, window: Window, index: Index, when: Array) -> None:
+        buffer, block, (part, start) = window.buffer, self.blocks[window], self.overlap(window, index)
         if buffer in self.revisited:
             self.spoiled(window.array, self.revisit(window, None))
             del self.revisited[buffer]
         self.must_be_idle(buffer, "its block is written back")
         shadow = NUMPY.window(buffer.fetch(NUMPY, self.shadows[buffer]), start, part.shape)
         if self.is_sound(window.array) and shadow.any():
-            self.report(buffer, shadow, f"block {list(index)} of {buffer.name}", window.array)
+            self.report(buffer, shadow, f"block {list(block)} of {buffer.name}", window.array)
         part.write(NUMPY, self.shadows[window.array], shadow)
-        self.visits[window, index] = tuple(map(int, self.point))
+        self.visits[window, block] = tuple(map(int, self.point))
         del self.shadows[buffer]
         self.origins.pop(buffer, None)
-        super().leave(window)
+        super().leave(window, index, when)
 
     def report(self, buffer: Buffer, shadow: Array, name: str, array: Buffer) -> None:
         """A block that is left unwritten may turn out to be revisited, which says more, so that fault waits."""

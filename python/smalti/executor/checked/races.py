@@ -12,9 +12,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from smalti.executor.arrays import NUMPY, Array, unsigned
-from smalti.executor.checked.shadows import ones
+from smalti.executor.checked.shadows import BLANK, ones
+from smalti.executor.frames import Dense
 from smalti.executor.program import Op
-from smalti.executor.refs import Dense, Ref, Region, Rows
+from smalti.executor.refs import Ref, Region, Rows
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,8 +43,8 @@ class Access:
         """The buffer's contents, with a one in each bit that is accessed."""
         region, buffer = self.region, self.region.buffer
         blank = np.zeros(buffer.stored_shape, unsigned(buffer.bits))
-        touched = ones(region.read(NUMPY, blank).shape, region.bits) if self.mask is None else self.mask
-        return region.write(NUMPY, blank, touched)
+        touched = ones(region.shape, region.bits) if self.mask is None else self.mask
+        return region.write(NUMPY, blank, touched, clip=True)
 
     @property
     def key(self) -> Hashable:
@@ -55,7 +56,7 @@ class Access:
     def overlaps(self, other: "Access") -> bool:
         if self.spans is not None and other.spans is not None:
             return all(max(a, c) < min(b, d) for (a, b), (c, d) in zip(self.spans, other.spans, strict=True))
-        shared = self.region.read(NUMPY, other.footprint)
+        shared = self.region.read(BLANK, other.footprint, clip=bool(self.region.doubts()))
         return bool((shared if self.mask is None else shared & self.mask).any())
 
 

@@ -1,7 +1,7 @@
 """A checked run, and the search for the buffer that is to blame for a fault."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from smalti.executor.arrays import Array
 from smalti.executor.checked.definedness import Undefined
@@ -9,9 +9,36 @@ from smalti.executor.checked.outputs import CheckedMachine
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Kernel
+from smalti.executor.watch import Watch
+
+WAIVABLE = (
+    "out-of-bounds",
+    "uninitialised",
+    "padding",
+    "unwritten",
+    "revisit",
+    "parallel-write",
+    "parallel-carry",
+    "stale-block",
+    "dma-in-flight",
+    "semaphore-not-zero",
+    "false-multiple",
+    "gather-out-of-range",
+    "division-by-zero",
+    "race",
+    "early-write",
+)
+"""The kinds of fault that the checks can be told to pass. What fails without the checks fails all the same."""
 
 
-def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: int, nans: bool) -> Outcome:
+def run_checked(
+    kernel: Kernel,
+    operands: dict[int, Sequence[Array]],
+    devices: int,
+    nans: bool,
+    waived: Collection[str],
+    watch: Watch,
+) -> Outcome:
     """Raises `KernelError` at the first fault, unless the fault only spoils a result."""
 
     def traced_back(error: Exception, result: int = -1) -> Exception:
@@ -20,11 +47,10 @@ def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: i
         if not isinstance(error, Undefined):
             return error
         for suspect in error.suspects if len(error.suspects) > 1 else ():
-            cluster = Cluster(
-                kernel, operands, functools.partial(CheckedMachine, only=suspect), devices, lambda text: None
-            )
+            make = functools.partial(CheckedMachine, only=suspect, waived=waived)
             try:
-                again = cluster.run().faults.get(result)
+                with Cluster(kernel, operands, make, devices, lambda text: None, watch) as cluster:
+                    again = cluster.run().faults.get(result)
             except (Undefined, KernelError) as stopped:
                 again = stopped
             if isinstance(again, Undefined):
@@ -32,7 +58,9 @@ def run_checked(kernel: Kernel, operands: dict[int, Sequence[Array]], devices: i
         return error.error
 
     try:
-        results, faults = Cluster(kernel, operands, functools.partial(CheckedMachine, nans=nans), devices).run()
+        make = functools.partial(CheckedMachine, nans=nans, waived=waived)
+        with Cluster(kernel, operands, make, devices, watch=watch) as cluster:
+            results, faults = cluster.run()
     except Undefined as error:
         raise traced_back(error) from None
     return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})

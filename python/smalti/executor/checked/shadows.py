@@ -11,11 +11,23 @@ from typing import Any
 import numpy as np
 
 from smalti.executor.arrays import NUMPY, Array, Arrays, unsigned
+from smalti.executor.buffers import Buffer
 from smalti.executor.program import Op, Type, bit_width, is_float
-from smalti.executor.refs import Buffer
 
-Origins = dict[Buffer, Op]
-"""The buffers whose undefined bits a value may hold, each with the op that first read them."""
+
+@dataclasses.dataclass(frozen=True)
+class Cause:
+    """Why some bits are undefined, if it is not that nothing wrote them."""
+
+    kind: str
+    culprit: object
+    what: str = dataclasses.field(compare=False)
+    buffer: Buffer | None = dataclasses.field(compare=False)
+
+
+Source = Buffer | Cause
+Origins = dict[Source, Op]
+"""Where a value's undefined bits may have come from, each with the op that first read or made them."""
 
 
 @dataclasses.dataclass(slots=True)
@@ -41,7 +53,14 @@ class ShadowArrays(Arrays):
         return ones(shape, bits)
 
 
-SHADOW = ShadowArrays()
+class BlankArrays(Arrays):
+    """For poison that is not followed."""
+
+    def poison_bits(self, shape: tuple[int, ...], bits: int) -> Array:
+        return np.zeros(shape, unsigned(bits))
+
+
+SHADOW, BLANK = ShadowArrays(), BlankArrays()
 
 
 def plain(x: Any) -> Any:
@@ -185,10 +204,16 @@ def _reduction(op: Op, operands: Sequence[Any]) -> Sequence[Array]:
 
 @_spreads("tpu.matmul tpu.conv")
 def _product(op: Op, operands: Sequence[Any]) -> Sequence[Array]:
+    """As for `arith.muli`, an integer that is a defined zero settles its term."""
     counting = _retyped(op, lambda type: np.float32)
     a, b, count = ((shadow_of(x) != 0).astype(np.float32) for x in operands)
+    are_whole = not any(is_float(type.dtype) for type in op.operand_types[:2])
+
+    def counts(x: Any) -> Array:
+        return ((NUMPY.to_bits(plain(x)) | shadow_of(x) != 0) | (not are_whole)).astype(np.float32)
+
     if a.any():
-        count = op.rule(NUMPY, counting, a, np.ones_like(b), count)
+        count = op.rule(NUMPY, counting, a, counts(operands[1]), count)
     if b.any():
-        count = op.rule(NUMPY, counting, np.ones_like(a), b, count)
+        count = op.rule(NUMPY, counting, counts(operands[0]), b, count)
     return [smear(count, op.type)]

@@ -1,22 +1,26 @@
 """The checks on DMAs and semaphores."""
 
 import collections
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from smalti.executor.arrays import Array
+from smalti.executor.buffers import Buffer
 from smalti.executor.checked.races import Access, History, Signal
 from smalti.executor.eager import EagerMachine
-from smalti.executor.errors import place
-from smalti.executor.meanings.memory import size_in_bytes
+from smalti.executor.errors import KernelError, place
+from smalti.executor.meanings.memory import credit
 from smalti.executor.program import Op
-from smalti.executor.refs import Buffer, Ref, Region
+from smalti.executor.refs import Ref, Region
+from smalti.executor.windows import Index, Window
 
 
 class SynchronizedMachine(EagerMachine):
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, *arguments: Any, waived: Collection[str] = ()) -> None:
         super().__init__(*arguments)
+        self.waived = waived
         self.number = len(self.cluster.machines)
         self.clock = np.zeros(self.cluster.size, np.int64)
         self.clock[self.number] = 1
@@ -29,6 +33,18 @@ class SynchronizedMachine(EagerMachine):
         for buffer in (*self.kernel.operands, *self.kernel.results):
             self.histories[buffer] = first.histories[buffer]
 
+    def flag(self, error: KernelError) -> None:
+        if error.kind not in self.waived:
+            raise error
+
+    def forgives(self, writes: bool) -> bool:
+        """Nothing can undo a store that is out of bounds, but what a load gets there may be discarded."""
+        return super().forgives(writes) and (not writes or "out-of-bounds" in self.waived)
+
+    def enter(self, window: Window, index: Index, when: Array) -> None:
+        self.must_be_idle(window.buffer, "its window gets another block")
+        super().enter(window, index, when)
+
     def is_shared(self, buffer: Buffer) -> bool:
         return buffer.remote or (self.kernel.cores > 1 and buffer in self.kernel.results)
 
@@ -36,14 +52,15 @@ class SynchronizedMachine(EagerMachine):
     def place(self) -> str:
         return place(tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None)
 
-    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> None:
-        super().access(op, region, writes, mask)
+    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> bool:
+        clip = super().access(op, region, writes, mask)
         history, shared = self.histories[region.buffer], self.is_shared(region.buffer)
         if (history or shared) and not region.buffer.is_semaphore:
             access = Access(op, region, writes, self.number, self.place, mask, [(self.number, self.clock[self.number])])
             self.must_be_ordered(access, history)
             if shared:
                 history.add(access)
+        return clip
 
     def must_be_ordered(self, access: Access, history: History) -> None:
         if other := history.conflict(access, self.clock):
@@ -54,39 +71,53 @@ class SynchronizedMachine(EagerMachine):
             else:
                 kind, message = "race", f"{mine}, which another core {verbs[other.writes]} with no semaphore in between"
             notes = [(other.op.location, f"the other access starts here{other.place}")]
-            raise self.fault(kind, message, access.op.location, buffer, notes)
+            self.flag(self.fault(kind, message, access.op.location, buffer, notes))
 
     def must_be_idle(self, buffer: Buffer, event: str) -> None:
         history = self.histories[buffer]
         if history and (other := history.in_flight(self.number)):
             message = f"this DMA is still in flight when {event}, and uses {buffer.name}"
-            raise self.fault("dma-in-flight", message, other.op.location, buffer)
+            self.flag(self.fault("dma-in-flight", message, other.op.location, buffer))
 
-    def transfer(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any) -> None:
+    def must_have_entered(self, op: Op, target: Ref, peer: Any) -> None:
+        """Until a device enters the kernel, its memory is that of whatever it ran before."""
+        if peer.device == self.device or (self.kernel.signature.starts_together and not self.kernel.barrier):
+            return
+        cores: list[Any] = [core for core in self.cluster.machines.values() if core.device == peer.device]
+        if not any(self.clock[core.number] for core in cores):
+            message = (
+                f"this DMA writes {target.buffer.name} of device {peer.device}, which may not be in the kernel yet"
+            )
+            notes = [(op.location, "wait for a signal from that device first, as on the barrier semaphore")]
+            self.flag(self.fault("early-write", message, op.location, target.buffer, notes))
+
+    def transfer(
+        self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any, clip: bool
+    ) -> None:
+        if 0 in target.shape:
+            return super().transfer(op, source, target, sent, received, peer, clip)
+        self.must_have_entered(op, target, peer)
         accesses = []
-        for owner, ref in ((self, source), (peer, target)):
-            access, history = Access(op, ref, ref is target, self.number, self.place), owner.histories[ref.buffer]
+        for owner, ref, writes in ((self, source, False), (peer, target, True)):
+            access, history = Access(op, ref, writes, self.number, self.place), owner.histories[ref.buffer]
             self.must_be_ordered(access, history)
             accesses.append((history, access, None if self.is_shared(ref.buffer) else owner.number))
         for history, access, _ in accesses:
             history.add(access)
-        super().transfer(op, source, target, sent, received, peer)
+        super().transfer(op, source, target, sent, received, peer, clip)
         for owner, semaphore, completes in ((self, sent, accesses[:1]), (peer, received, accesses)):
             if semaphore is not None:
-                self.send(op, owner, semaphore, size_in_bytes(target), completes)
+                self.send(op, owner, semaphore, credit(target, semaphore), completes)
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
         super().signal(op, semaphore, amount, *place)
-        self.send(op, self.peer(op, *place) if self.kernel.communicates else self, semaphore, int(amount), [])
+        self.send(op, self.peer(op, *place), semaphore, int(amount), [])
 
     def send(self, op: Op, owner: Any, semaphore: Ref, amount: int, completes: list[Any]) -> None:
         if amount > 0:
             signal = Signal(op, amount, self.clock.copy(), self.place, completes)
             owner.signals[semaphore.buffer, *semaphore.starts].append(signal)
             self.clock[self.number] += 1
-            return
-        for history, access, _ in completes:  # A DMA of nothing.
-            history.end(access, self.number, 0, keep=False)
 
     def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
         super().wait(op, semaphore, amount)
@@ -107,7 +138,7 @@ class SynchronizedMachine(EagerMachine):
             name = f"{buffer.name}{index or ''}"
             message = f"{name} is left at {counts[tuple(index)]} when {event}: nothing waits for this signal"
             notes = [(location, f"it is sent{when[1:]}")] if when else []
-            raise self.fault("semaphore-not-zero", message, location, buffer, notes)
+            self.flag(self.fault("semaphore-not-zero", message, location, buffer, notes))
 
     def release(self, buffer: Buffer) -> None:
         if not buffer.is_semaphore:
@@ -117,6 +148,7 @@ class SynchronizedMachine(EagerMachine):
         super().release(buffer)
 
     def finish(self) -> None:
+        super().finish()
         for buffer in list(self.memory):
             if buffer.is_semaphore and buffer not in (*self.kernel.operands, *self.kernel.results):
                 self.must_be_zero(buffer, "the kernel ends")

@@ -1,6 +1,6 @@
 """The compiled mode: a kernel as an ordinary JAX program. Importing this imports JAX."""
 
 from smalti.executor.compiled.arrays import JAX
-from smalti.executor.compiled.grid import run_compiled
+from smalti.executor.compiled.running import run_compiled
 
 __all__ = ["JAX", "run_compiled"]

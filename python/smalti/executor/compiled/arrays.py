@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.executor.arrays import Array, Arrays
+from smalti.executor.arrays import Array, Arrays, is_known
 
 _DENSE = 4
 """Rows that are at least one in so many of their span are moved as a part of that span."""
 
 
 class JaxArrays(Arrays):
-    """An access that is out of bounds is moved inside."""
+    """A window that is out of bounds is moved inside. The machine has recorded a fault by then, or clips it."""
 
     module = jnp
 
@@ -48,8 +48,38 @@ class JaxArrays(Arrays):
     def put_at(self, x: Array, index: Any, value: Array) -> Array:
         return jnp.asarray(x).at[index].set(value, mode="clip")
 
-    def put_sum(self, x: Array, index: Array, value: Array) -> Array:
-        return jnp.asarray(x).at[index].add(value, mode="clip")
+    def runs(self, x: Array, offsets: Array, run: int) -> Array:
+        index = lax.div(jnp.asarray(offsets, np.int32), np.int32(run))
+        numbers = lax.GatherDimensionNumbers((index.ndim,), (0,), (0,))
+        return lax.gather(x.reshape(-1, run), index[..., None], numbers, (1, run), mode="clip")
+
+    def put_runs(self, x: Array, offsets: Array, value: Array, fits: Array = None, add: bool = False) -> Array:
+        run = value.shape[-1]
+        index = lax.div(jnp.asarray(offsets, np.int32), np.int32(run))
+        index = index if fits is None else jnp.where(fits, index, -1)
+        scatter, numbers = lax.scatter_add if add else lax.scatter, lax.ScatterDimensionNumbers((1,), (0,), (0,))
+        table = scatter(x.reshape(-1, run), index.reshape(-1, 1), value.reshape(-1, run), numbers, mode="drop")
+        return table.reshape(x.shape)
+
+    def clamp_start(self, start: Any, last: int) -> Any:
+        return start
+
+    def divide_whole(self, a: Array, b: Array) -> tuple[Array, Array]:
+        return divmod(a, b) if is_known(a) and is_known(b) else (lax.div(a, b), lax.rem(a, b))
+
+    def settled(self, x: Array) -> Array:
+        """XLA would fuse a product into a sum, regroup constants, and multiply in place of dividing."""
+        return lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)
+
+    def flushed(self, x: Array) -> Array:
+        """XLA computes with no subnormals on a CPU."""
+        return x
+
+    def rounded_to_bf16(self, x: Array) -> Array:
+        """XLA would drop a conversion there and back."""
+        return lax.reduce_precision(x, 8, 7)
+
+    maximum, minimum, max, min = map(staticmethod, (jnp.maximum, jnp.minimum, jnp.max, jnp.min))  # type: ignore[assignment]
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         """Known indices are often a slice, a broadcast or a transposition, which XLA does faster than a gather."""

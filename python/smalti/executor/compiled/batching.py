@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smalti.executor.kernel import Kernel
+from smalti.executor.buffers import Buffer
+from smalti.executor.frames import LANES
+from smalti.executor.kernel import GUARD, Kernel
 from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS, sublanes
 from smalti.executor.program import Block, Op
-from smalti.executor.refs import LANES, Buffer
 
 _BY_MEMBER = {"tpu.gather": "indices"}
 """An attribute that may differ within a batch."""
@@ -77,6 +78,9 @@ class Batcher:
             if op.pure:
                 if not self.used.isdisjoint(op.results):
                     stretch.append(op)
+                continue
+            if op.name == GUARD:
+                stretch.append(op)
                 continue
             address = self.addresses.get(op)
             buffers = self.kernel.buffers([address.ref]) if address else ()

@@ -1,7 +1,6 @@
 """Traces a kernel's body. Memory is values, which each loop and branch carries if it may change them."""
 
 import collections
-import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -13,32 +12,47 @@ from jax import lax
 
 from smalti.compat.callbacks import call_host
 from smalti.compat.versions import slices_bfloat16_in_place
-from smalti.executor.arrays import Array, unsigned
+from smalti.executor.arrays import Array, is_known, unsigned
+from smalti.executor.buffers import Buffer
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.compiled.batching import Batch, Batcher
+from smalti.executor.compiled.blocks import Blocks
+from smalti.executor.compiled.faults import Faults
+from smalti.executor.compiled.flights import Flights
 from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
-from smalti.executor.errors import KernelError, deliver, send
+from smalti.executor.durations import Durations
 from smalti.executor.kernel import Kernel
-from smalti.executor.machine import Machine, Memory
-from smalti.executor.meanings.memory import STORES, VREG_ACCESSES, VREG_STORES, size_in_bytes
+from smalti.executor.machine import Machine, Memory, blend, endless_wait
+from smalti.executor.meanings.memory import STORES, VREG_ACCESSES, VREG_STORES, WAITS, credit
 from smalti.executor.program import Block, Op, Type
-from smalti.executor.refs import Buffer, Ref, Region
+from smalti.executor.refs import Ref, Region, Rows
+from smalti.executor.watch import Watch
+from smalti.executor.windows import Index, Window
 
-_CONSOLE_OPS = ("tpu.log", "tpu.log_buffer", "cf.assert")
+_CONSOLE_OPS = ("tpu.log", "tpu.log_buffer")
 _SMALL = 1 << 12
+_LONG_SECONDS = 0.5
 _WORD = jax.ShapeDtypeStruct((), np.uint32)
 
 
 class TracingMachine(Machine):
-    """A DMA happens as it starts, so a wait only counts."""
-
     xp = JAX
 
-    def __init__(self, kernel: Kernel, grid: Sequence[Array], device: Array) -> None:
+    def __init__(
+        self, kernel: Kernel, grid: Sequence[Array], device: Array, watch: Callable[[], Watch], devices: int
+    ) -> None:
         super().__init__(kernel, grid, device)
         self.batcher = Batcher(kernel) if any(op.name in VREG_ACCESSES for op in kernel.body.walk()) else None
         self.console = Buffer("the console", Type(np.dtype(np.uint32), (), "semaphore_mem"), kernel.location)
-        """Zero. It passes through each call to the host, which keeps them in order."""
+        """Zero. It passes through each print, which keeps them in order."""
+        self.watch, self.durations = watch, Durations()
+        self.blocks, self.faults, self.flights = Blocks(self), Faults(self, watch, devices), Flights(self)
+        self.expect = self.faults.expect  # type: ignore[method-assign]
+
+    # Memory.
+
+    def stored_shape(self, buffer: Buffer) -> tuple[int, ...]:
+        return self.blocks.shapes.get(buffer, buffer.stored_shape)
 
     def held(self, buffer: Buffer, contents: Array) -> Array:
         """Elements keep their type where XLA moves it as it is, since XLA copies an array to bitcast it."""
@@ -54,15 +68,61 @@ class TracingMachine(Machine):
     def contents(self, buffer: Buffer, x: Array) -> Array:
         return self.held(buffer, super().contents(buffer, x))
 
+    def admit(self, op: Op, region: Region, writes: bool) -> bool:
+        is_guarded = type(region) is Rows and self.kernel.guards is not None and not self.kernel.overruns
+        return not is_guarded and super().admit(op, region, writes)
+
     def read(self, op: Op, region: Region) -> Array:
-        return JAX.view(super().read(op, region), unsigned(region.bits))
+        return self.load(region, self.admit(op, region, False))
+
+    def load(self, region: Region, clip: bool) -> Array:
+        bits = JAX.view(region.read(JAX, self.memory[region.buffer], clip), unsigned(region.bits))
+        return self.flights.hide(region, bits)
 
     def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
-        if mask is not None:
-            bits = bits & mask | self.read(op, region) & ~mask
-        super().write(
-            op, region, bits if region.buffer.recast or region.buffer.physical else self.held(region.buffer, bits)
-        )
+        clip = self.admit(op, region, True)
+        self.memory[region.buffer] = blend(JAX, region, self.memory[region.buffer], bits, mask, clip)
+
+    def settled(self, buffer: Buffer) -> Array:
+        """Its contents, with poison where a DMA has not ended."""
+        data = self.memory[buffer]
+        if buffer not in self.flights.grains:
+            return data
+        if buffer.physical:
+            return self.load(Rows(buffer, 0, np.arange(len(data), dtype=np.int32)), False)
+        return self.held(buffer, self.load(buffer.ref.part([0] * data.ndim, data.shape), False))
+
+    def release(self, buffer: Buffer) -> None:
+        super().release(buffer)
+        if buffer in self.flights.tags:
+            super().release(self.flights.tags[buffer])
+
+    # The pipeline.
+
+    def kept_between_cores(self) -> Sequence[Buffer]:
+        own = {*self.kernel.private, *self.kernel.own_prefetch, *(window.buffer for window in self.kernel.windows)}
+        arrays = [window.array for window in self.kernel.windows if window.is_output]
+        return list(dict.fromkeys([*self.changed_by([self.kernel.body], own), *arrays]))
+
+    def kept_between_steps(self) -> Sequence[Buffer]:
+        windows = self.blocks.kept
+        moved = [
+            window.array if window.is_output else window.ahead
+            for window in windows
+            if window.is_output or window.is_early
+        ]
+        return list(dict.fromkeys([*self.changed_by([self.kernel.body]), *(w.buffer for w in windows), *moved]))
+
+    def fetch_ahead(self, window: Window, index: Index, when: Array) -> None:
+        self.blocks.fetch_ahead(window, index)
+
+    def enter(self, window: Window, index: Index, when: Array) -> None:
+        self.blocks.enter(window, index, when)
+
+    def leave(self, window: Window, index: Index, when: Array) -> None:
+        self.blocks.leave(window, index, when)
+
+    # Control flow.
 
     def execute(self, block: Block) -> None:
         for batch in self.batcher.batches(block) if self.batcher else (Batch([op], []) for op in block.ops):
@@ -76,40 +136,70 @@ class TracingMachine(Machine):
         finally:
             self.values = outer
 
-    def changed_by(self, blocks: Iterable[Block | None]) -> list[Buffer]:
+    def changed_by(self, blocks: Iterable[Block | None], but: Iterable[Buffer] = ()) -> list[Buffer]:
         changed: dict[Buffer, None] = {}
-        local: set[Buffer] = set()
+        local, flights = set(but), self.flights
         for block in filter(None, blocks):
             local.update(block.allocations)
             for op in block.walk():
-                changed |= dict.fromkeys((self.console,) if op.name in _CONSOLE_OPS else self.kernel.writes(op))
+                written = (self.console,) if op.name in _CONSOLE_OPS else self.kernel.writes(op)
+                changed |= dict.fromkeys(written)
                 local.update(buffer for inner in op.blocks for buffer in inner.allocations)
+                if op.name == "tpu.enqueue_dma" and not op.is_awaited:
+                    changed |= {flights.tags_of(buffer): None for buffer in written if buffer in flights.grains}
+                elif op.name in (*WAITS, "tpu.sem_wait") and flights.grains:
+                    changed[flights.taken] = None
+        local.update([flights.tags[buffer] for buffer in local if buffer in flights.tags])
         return [buffer for buffer in changed if buffer not in local]
 
     def loop(
-        self, buffers: Sequence[Buffer], goes_on: Callable[..., Array], body: Callable[..., Any], values: Any
+        self,
+        buffers: Sequence[Buffer],
+        goes_on: Callable[..., Array],
+        body: Callable[..., Any],
+        values: Any,
+        stops: bool,
+        seconds: float | None,
     ) -> Any:
-        """Replaces the values by `body(*values)` while `goes_on` holds of the first."""
+        """Replaces the values by `body(*values)` while `goes_on` holds of the first, and there is no fault if it
+        `stops`. Given the `seconds` that a trip takes, it polls."""
+
+        def step(*values: Any) -> Any:
+            if seconds is not None:
+                self.faults.poll(seconds)
+            return body(*values)
+
+        def holds(packed: Any) -> Array:
+            (record, *_), (first, *_) = packed
+            return goes_on(first) & (record[0] == 0) if stops else goes_on(first)
+
         state = _State(self, buffers, values)
-        return state.unpack(lax.while_loop(lambda packed: goes_on(packed[1][0]), state.pure(body), state.pack(values)))
+        return state.unpack(lax.while_loop(holds, state.pure(step), state.pack(values)))
 
     def repeat(
-        self, buffers: Sequence[Buffer], trips: Any, body: Callable[..., Any], carried: Sequence[Any] = ()
-    ) -> Any:
-        """Runs `body(trip, *carried)` that many times."""
-        if isinstance(trips, int | np.integer) and trips <= 1:
+        self,
+        buffers: Sequence[Buffer],
+        trips: Array,
+        body: Callable[..., Sequence[Any]],
+        carried: Sequence[Any] = (),
+        block: Block | None = None,
+    ) -> Sequence[Any]:
+        if is_known(trips) and trips <= 1:
             return body(np.int32(0), *carried) if trips == 1 else carried
 
         def step(trip: Array, *values: Any) -> list[Any]:
             return [trip + 1, *body(trip, *values)]
 
-        return self.loop(buffers, lambda trip: trip < trips, step, [np.int32(0), *carried])[1:]
+        seconds = block and self.durations.compiled(block)
+        polls = seconds is not None and (not is_known(trips) or trips * seconds > _LONG_SECONDS)
+        stops, start = polls or not is_known(trips), [np.int32(0), *carried]
+        return self.loop(buffers, lambda trip: trip < trips, step, start, stops, seconds if polls else None)[1:]
 
     def switch(self, op: Op, chosen: Array, blocks: Sequence[Block | None]) -> Sequence[Any]:
         def run(block: Block | None, *ignored: Array) -> Sequence[Any]:
             return self.run(block) if block else []
 
-        if isinstance(chosen, np.generic):
+        if is_known(chosen):
             return run(blocks[int(chosen)])
         if any(type.space for type in op.types):
             raise NotImplementedError("a ref as a result")
@@ -136,7 +226,9 @@ class TracingMachine(Machine):
         def body(trip: Array, *values: Array) -> Sequence[Any]:
             return self.run(op.blocks[0], [start + trip.astype(start.dtype) * step, *values])
 
-        return self.repeat(self.changed_by(op.blocks), (stop - start + step - 1) // step, body, carried)
+        is_short = op.trips is not None and op.trips * self.durations.compiled(op.blocks[0]) < _LONG_SECONDS
+        trips = stop - start if is_known(step) and step == 1 else (stop - start + step - 1) // step
+        return self.repeat(self.changed_by(op.blocks), trips, body, carried, None if is_short else op.blocks[0])
 
     def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
         before, after = op.blocks
@@ -144,58 +236,68 @@ class TracingMachine(Machine):
         def step(condition: Array, *values: Any) -> list[Any]:
             return self.run(before, self.run(after, values))
 
-        return self.loop(self.changed_by(op.blocks), lambda condition: condition, step, self.run(before, carried))[1:]
+        seconds, start = sum(map(self.durations.compiled, op.blocks)), self.run(before, carried)
+        return self.loop(self.changed_by(op.blocks), lambda condition: condition, step, start, True, seconds)[1:]
+
+    # DMAs and semaphores.
 
     def copy(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, *place: Array) -> None:
-        self.move(op, source, target)
+        self.check_sizes(op, source, target)
+        clips, ticket = (self.admit(op, source, False), self.admit(op, target, True)), None
         for semaphore in filter(None, (sent, received)):
-            self.signal(op, semaphore, size_in_bytes(target))
+            count = self.add(op, semaphore, credit(target, semaphore))
+            ticket = None if op.is_awaited else self.flights.ticket(semaphore, count)
+        if all(
+            pair[0] == pair[1] >= 0 for pair in zip(source.shape, target.shape, strict=True) if all(map(is_known, pair))
+        ):
+            self.move(source, target, clips, ticket)
 
-    def move(self, op: Op, source: Ref, target: Ref) -> None:
+    def move(self, source: Ref, target: Ref, clips: tuple[bool, bool], ticket: Array) -> None:
         """Along an axis whose size is not known, one index at a time."""
-        sizes = zip(source.shape, target.shape, strict=True)
-        axis = next((axis for axis, pair in enumerate(sizes) if not all(isinstance(n, int) for n in pair)), None)
+        sizes, buffer = zip(source.shape, target.shape, strict=True), target.buffer
+        axis = next((axis for axis, pair in enumerate(sizes) if not all(map(is_known, pair))), None)
         if axis is None:
-            self.write(op, target, self.read(op, source))
+            self.memory[buffer] = target.write(JAX, self.memory[buffer], self.load(source, clips[0]), clips[1])
+            if ticket is not None and 0 not in target.shape:
+                self.flights.tag(target, ticket)
             return
 
-        def narrowed(ref: Ref, index: Array) -> Ref:
-            starts, sizes = list(ref.starts), list(ref.sizes)
-            starts[ref.axes[axis]], sizes[ref.axes[axis]] = starts[ref.axes[axis]] + index, 1
-            return dataclasses.replace(ref, starts=starts, sizes=sizes)
-
         def body(index: Array) -> Sequence[Any]:
-            self.move(op, narrowed(source, index), narrowed(target, index))
+            self.move(source.narrowed(axis, index, 1), target.narrowed(axis, index, 1), clips, ticket)
             return ()
 
-        self.repeat([target.buffer], target.shape[axis], body)
+        self.repeat([buffer] if ticket is None else [buffer, self.flights.tags_of(buffer)], target.shape[axis], body)
+
+    def add(self, op: Op, semaphore: Ref, amount: Array) -> Array:
+        """Returns the new count, unless the semaphore's DMAs are all waited for at once."""
+        self.check_bounds(op, semaphore, semaphore.doubts())
+        if semaphore.buffer not in self.kernel.survey.counted:
+            return None
+        data = self.memory[semaphore.buffer]
+        count = JAX.from_bits(semaphore.read(JAX, data), np.dtype(np.int32)).reshape(()) + amount
+        self.memory[semaphore.buffer] = semaphore.write(JAX, data, JAX.to_bits(count))
+        return count
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
-        if self.kernel.reads_semaphores:
-            self.write(op, semaphore, JAX.to_bits(jnp.asarray(self.count(op, semaphore) + amount, np.int32)))
+        self.add(op, semaphore, amount)
 
     def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
-        self.signal(op, semaphore, -amount)
-
-    def to_host(self, action: Callable[..., None], values: Sequence[Array]) -> None:
-        def act(console: np.ndarray, *known: np.ndarray) -> list[np.ndarray]:
-            action(*known)
-            return [console]
-
-        (self.memory[self.console],) = call_host(act, [_WORD], self.memory[self.console], *values, has_side_effect=True)
-
-    def require(self, op: Op, condition: Array) -> None:
-        def fail(*point: np.ndarray) -> None:
-            deliver(send(KernelError("assertion", op["msg"], op.location, grid_point=tuple(map(int, point)))))
-
-        def report(trip: Array) -> Sequence[Any]:
-            self.to_host(fail, self.point)
-            return ()
-
-        self.repeat([self.console], 1 - condition.astype(np.int32), report)
+        """No other core can signal, so a wait that cannot end now never will."""
+        if (left := self.add(op, semaphore, -amount)) is not None:
+            describe = functools.partial(endless_wait, semaphore.buffer)
+            self.expect(left >= 0, "deadlock", op.location, semaphore.buffer, describe, amount, left + amount)
+            self.flights.take(semaphore, amount)
 
     def print(self, text: Callable[..., str], values: Sequence[Array]) -> None:
-        self.to_host(lambda *known: print(text(*known), flush=True), values)
+        def act(console: np.ndarray, is_sound: np.ndarray, *known: np.ndarray) -> list[np.ndarray]:
+            if is_sound:
+                print(text(*known), flush=True)
+            return [console]
+
+        self.faults.flush()
+        self.watch().calls_host = True
+        given = self.memory[self.console], self.faults.are_none(), *values
+        (self.memory[self.console],) = call_host(act, [_WORD], *given, has_side_effect=True)
 
 
 class _State:
@@ -207,9 +309,11 @@ class _State:
         groups: dict[Any, list[int]] = collections.defaultdict(list)
         for position, value in enumerate(values):
             groups[(value.shape, value.dtype) if machine.batcher and value.shape else position].append(position)
-        self.machine, self.buffers, self.groups = machine, buffers, list(groups.values())
+        self.machine, self.groups = machine, list(groups.values())
+        self.buffers = [machine.faults.record, machine.faults.clock, *buffers]
 
     def pack(self, values: Sequence[Any]) -> Any:
+        self.machine.faults.flush()
         arrays = [
             stacked([values[k] for k in group]) if group[1:] else alone(values[group[0]]) for group in self.groups
         ]
@@ -226,12 +330,12 @@ class _State:
         machine = self.machine
 
         def step(packed: Any) -> Any:
-            outer, machine.memory = machine.memory, Memory(machine.fresh)
+            outer, machine.memory, place = machine.memory, Memory(machine.fresh), (machine.point, machine.core)
             machine.memory.update(outer)
             try:
                 return self.pack(body(*self.unpack(packed)))
             finally:
-                machine.memory = outer
+                machine.memory, (machine.point, machine.core) = outer, place
 
         return step
 

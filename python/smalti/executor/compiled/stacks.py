@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.executor.arrays import Array
+from smalti.executor.arrays import NUMPY, Array, is_known
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.compiled.batching import Batch
+from smalti.executor.frames import LANES, SUBLANES
 from smalti.executor.kernel import attempt, refusal
 from smalti.executor.machine import Machine
 from smalti.executor.meanings.memory import first_row
 from smalti.executor.meanings.vregs import roll_stack
 from smalti.executor.program import Op
-from smalti.executor.refs import LANES, SUBLANES, Rows
+from smalti.executor.refs import Rows
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -54,8 +55,7 @@ def stacked(values: Sequence[Any]) -> Array:
     pieces: dict[int, tuple[Any, dict[Any, Any]]] = {}
     places = []
     for value in values:
-        is_known = isinstance(value, np.ndarray | np.generic)
-        source = value.stack if type(value) is Member else None if is_known else value
+        source = value.stack if type(value) is Member else None if is_known(value) else value
         taken = pieces.setdefault(id(source), (value, {}))[1]
         key = value.index if type(value) is Member else id(value)
         taken[key] = value
@@ -90,6 +90,8 @@ def _run_one(machine: Machine, op: Op) -> Sequence[Any]:
     operands = [machine.values[number] for number in op.operands]
     if op.name == "tpu.roll_vectors":
         return [roll_stack(JAX, op, stacked(operands))]
+    if op.pure and len(op.results) == 1 and not op.type.shape and all(map(is_known, operands)):
+        return [attempt(op, NUMPY, operands)]
     result = attempt(op, JAX if op.pure else machine, operands if op.blocks else list(map(alone, operands)))
     if len(op.results) < 2:
         return [result][: len(op.results)]

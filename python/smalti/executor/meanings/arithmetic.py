@@ -51,15 +51,37 @@ def _round_away(xp: Arrays, x: Array) -> Array:
     return xp.where(xp.abs(x - whole) >= 0.5, whole + xp.sign(x), whole)
 
 
+def _quotient(xp: Arrays, a: Array, b: Array) -> Array:
+    """XLA would multiply by the reciprocal of a divisor that is a constant or a broadcast, which rounds twice."""
+    return xp.divide(a, xp.where(a != a, a, b))
+
+
+def convert(xp: Arrays, op: Op, x: Array, dtype: np.dtype) -> Array:
+    """As `narrow`, but a chip makes a zero of an f32 that is subnormal."""
+    if not op.exact and x.dtype == _F32 != dtype:
+        bits = xp.view(x, _U32)
+        x = xp.view(xp.where(bits & np.uint32(0x7F800000) == 0, bits & np.uint32(1 << 31), bits), _F32)
+    return narrow(xp, x, dtype)
+
+
 def _named(name: str) -> Formula:
     return lambda xp, *operands: getattr(xp, name)(*operands)
 
 
+_UNDERFLOWING = {"arith.mulf", "arith.divf", "math.exp", "math.exp2", "math.powf", "tpu.reciprocal", "tpu.logistic"}
+_MERGEABLE = {*_UNDERFLOWING, "math.log", "math.sqrt", "math.rsqrt"}
+_SUMS = ("arith.addf", "arith.subf")
+
+
 def _define(read: Callable[[Arrays, Array], Array], formulas: dict[str, Formula | str]) -> None:
     def define(name: str, formula: Formula) -> None:
+        underflows, merges, is_sum = name in _UNDERFLOWING, name in _MERGEABLE, name in _SUMS
+
         @MEANINGS.register(name)
         def elementwise(xp: Arrays, op: Op, *operands: Array) -> Array:
-            return narrow(xp, formula(xp, *[read(xp, x) for x in operands]), op.types[0].dtype)
+            x = formula(xp, *[read(xp, x) for x in operands])
+            x = xp.flushed(x) if underflows and not op.exact else x
+            return narrow(xp, xp.settled(x) if merges or (is_sum and op.has_constant) else x, op.types[0].dtype)
 
     for names, formula in formulas.items():
         for name in names.split():
@@ -75,7 +97,7 @@ _define(
         "arith.addf arith.addi": "add",
         "arith.subf arith.subi": "subtract",
         "arith.mulf arith.muli": "multiply",
-        "arith.divf": "divide",
+        "arith.divf": _quotient,
         "arith.remf": "fmod",
         "arith.negf": "negative",
         "arith.maximumf arith.maxsi": "maximum",
@@ -87,7 +109,7 @@ _define(
         "arith.floordivsi": "floor_divide",
         "arith.ceildivsi": lambda xp, a, b: -(-a // b),
         "arith.shrsi": "right_shift",
-        "arith.extf arith.truncf arith.extsi arith.trunci arith.index_cast tpu.extf tpu.truncf": lambda xp, x: x,
+        "arith.extf arith.extsi arith.trunci arith.index_cast tpu.extf": lambda xp, x: x,
         "arith.sitofp tpu.sitofp": lambda xp, x: x.astype(_F32),
         "math.absf math.absi": "abs",
         "math.powf": "power",
@@ -117,6 +139,11 @@ _define(
     lambda xp, x: x if x.dtype.kind in "bi" else widen(xp, x),
     {"arith.andi": "bitwise_and", "arith.ori": "bitwise_or", "arith.xori": "bitwise_xor"},
 )
+
+
+@MEANINGS.register("arith.truncf", "tpu.truncf")
+def truncate_float(xp: Arrays, op: Op, x: Array) -> Array:
+    return convert(xp, op, widen(xp, x), op.type.dtype)
 
 
 @MEANINGS.register("arith.constant")
@@ -164,13 +191,15 @@ def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
 
 @MEANINGS.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
 def float_to_integer(xp: Arrays, op: Op, x: Array) -> Array:
-    """Saturates, and turns NaN into zero."""
+    """Saturates. A chip makes the largest 32-bit integer of a NaN, and XLA a zero."""
     bits, signed = op.type.bits, op.name.endswith("si")
     low, high = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
     dtype = np.dtype(f"{'int' if signed else 'uint'}{max(bits, 32)}")
     x = (xp.rint if op.get("rounding_mode") == "to_nearest_even" else xp.trunc)(widen(xp, x))
     inside = xp.where((x > float(low)) & (x < float(high + 1)), x, 0).astype(dtype)
     saturated = xp.where(x >= float(high + 1), dtype.type(high), xp.where(x <= float(low), dtype.type(low), inside))
+    if not op.exact:
+        saturated = xp.where(x != x, dtype.type(np.iinfo(dtype).max), saturated)
     return narrow(xp, saturated, op.type.dtype)
 
 
@@ -245,7 +274,7 @@ def stochastic_convert_elementwise(xp: Arrays, op: Op, x: Array, random: Array) 
 @MEANINGS.register("tpu.pack_elementwise")
 def pack_elementwise(xp: Arrays, op: Op, *sources: Array) -> Array:
     target = op["target_type"]
-    parts = xp.stack([xp.to_bits(narrow(xp, widen(xp, x), target.dtype)) for x in sources], -1)
+    parts = xp.stack([xp.to_bits(convert(xp, op, widen(xp, x), target.dtype)) for x in sources], -1)
     return xp.from_bits(xp.join(parts, target.bits), op.type.dtype)
 
 

@@ -46,6 +46,7 @@ def index_switch(machine: "Machine", op: Op, index: Array) -> Any:
 
 @EFFECTS.register("scf.for")
 def for_loop(machine: "Machine", op: Op, start: Array, stop: Array, step: Array, *initial: Array) -> Any:
+    machine.expect(step > 0, "deadlock", op.location, None, "the loop's step is {}, and must be positive".format, step)
     return _results(machine.count_loop(op, start, stop, step, initial))
 
 
@@ -66,7 +67,7 @@ def device_id(machine: "Machine", op: Op) -> Array:
 
 @EFFECTS.register("tpu.core_id")
 def core_id(machine: "Machine", op: Op) -> Array:
-    return np.int32(0) + machine.kernel.core_at(machine.point, machine.grid)
+    return machine.core
 
 
 @EFFECTS.register("tpu.assume_multiple")

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from smalti.executor.arrays import Array, Arrays
+from smalti.executor.arrays import Array, Arrays, is_known
+from smalti.executor.frames import LANES, SUBLANES, Recast, Tiled
 from smalti.executor.meanings.arithmetic import narrow, widen
 from smalti.executor.meanings.table import EFFECTS, MEANINGS
 from smalti.executor.meanings.vregs import from_words, packing, to_words
 from smalti.executor.program import DYNAMIC, Op, Type
-from smalti.executor.refs import LANES, SUBLANES, Recast, Ref, Rows, Tiled
+from smalti.executor.refs import Ref, Rows
 
 if TYPE_CHECKING:
     from smalti.executor.machine import Machine
@@ -26,6 +27,7 @@ LOADS = ("vector.load", "memref.load", "tpu.vector_load", "tpu.strided_load")
 STORES = ("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store")
 READS = (*LOADS, *VREG_LOADS, "tpu.log_buffer", "tpu.sem_read")
 WAITS = ("tpu.wait_dma", "tpu.wait_dma2")
+SYNCHRONIZATIONS = (*WAITS, "tpu.enqueue_dma", "tpu.sem_signal", "tpu.sem_wait", "tpu.sem_read")
 
 
 @EFFECTS.register(*ALLOCATIONS)
@@ -47,7 +49,7 @@ def _sizes(op: Op, dynamic: Sequence[Array]) -> list[Any]:
 @MEANINGS.register("tpu.memref_slice")
 def slice_ref(xp: Arrays, op: Op, ref: Ref, *operands: Array) -> Ref:
     offsets, dynamic = operands[: len(ref.axes)], operands[len(ref.axes) :]
-    part = ref.part(offsets, _sizes(op, dynamic))
+    part = ref.part(offsets, _sizes(op, dynamic), multiple=op.lane_multiple)
     part.sized_at_run_time |= bool(dynamic)
     return part
 
@@ -63,13 +65,19 @@ def squeeze_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
     return dataclasses.replace(ref, axes=kept[::-1])
 
 
+def _may_move(start: Any) -> bool:
+    return type(start) is not int or start != 0
+
+
 @MEANINGS.register("tpu.memref_reshape", "tpu.memref_bitcast", "tpu.reinterpret_cast")
 def recast_ref(xp: Arrays, op: Op, ref: Ref, *dynamic: Array) -> Ref:
     """With a tiling, these are the same words under another layout. Without one, they mean what they do for values."""
     if dynamic:
         raise NotImplementedError("a run-time offset, size or stride")
     if op.type.tiling and isinstance(ref.frame, Tiled):
-        return Ref.of(ref.buffer, Tiled(op.type.tiling, op.type.bits, ref.frame.locate(ref.starts)[0]), op.type)
+        multiple = LANES if ref.run(ref.buffer.stored_shape) == LANES or not any(map(_may_move, ref.starts)) else 1
+        frame = Tiled(op.type.tiling, op.type.bits, op.type.shape, ref.frame.word(ref.starts)[0], multiple)
+        return Ref.of(ref.buffer, frame, op.type)
     if op.type.shape == op.operand_types[0].shape and op.type.bits == ref.bits:
         return ref
     return Ref.of(ref.buffer, Recast(ref, op.type), op.type)
@@ -92,10 +100,16 @@ def memory_space_is(xp: Arrays, op: Op, ref: Ref) -> Array:
     return np.bool_(ref.buffer.type.space.replace("any", "hbm") == op["memory_space"].partition(",")[0])  # type: ignore[union-attr]
 
 
+def accessed(op: Op, ref: Ref, operands: Sequence[Any]) -> Ref:
+    """What a load or a store names. `operands` are those that follow the ref."""
+    shape = (op.types or op.operand_types)[0].shape
+    return ref.part(operands[: len(ref.axes)], shape, op.get("strides", ()), op.lane_multiple)
+
+
 @EFFECTS.register(*LOADS)
 def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
     xp, type, rank = machine.xp, op.type, len(ref.axes)
-    bits = machine.read(op, ref.part(operands[:rank], type.shape, op.get("strides", ()))).reshape(type.shape)
+    bits = machine.read(op, accessed(op, ref, operands)).reshape(type.shape)
     for mask in operands[rank:]:
         bits = xp.where(mask, bits, xp.poison_bits(type.shape, type.bits))
     return xp.from_bits(bits, type.dtype)
@@ -104,7 +118,7 @@ def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
 @EFFECTS.register(*STORES)
 def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
     xp, rank = machine.xp, len(ref.axes)
-    part = ref.part(operands[:rank], x.shape, op.get("strides", ()))
+    part = accessed(op, ref, operands)
     if op.get("add"):
         old = xp.from_bits(machine.read(op, part), x.dtype).reshape(x.shape)
         x = narrow(xp, widen(xp, old) + widen(xp, x), x.dtype)
@@ -135,7 +149,7 @@ def _sublanes(mask: Sequence[int], offsets: Sequence[int] | None, stride: int) -
 def first_row(ref: Ref, indices: Sequence[Array]) -> Array:
     if not isinstance(ref.frame, Tiled):
         raise NotImplementedError("a memref that has no tiling")
-    word, subelement = ref.frame.locate(ref.moved(indices))
+    word, subelement = ref.frame.word(ref.moved([int(at) if is_known(at) else at for at in indices]))
     if isinstance(word, int) and isinstance(subelement, int) and (word % LANES or subelement):
         raise NotImplementedError("an address that is not at the start of a sublane")
     return word // LANES
@@ -177,9 +191,13 @@ def store_vreg(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array)
     machine.write(op, rows, *(parts if len(enabled) == SUBLANES else [part[enabled] for part in parts]))
 
 
-def size_in_bytes(ref: Ref) -> Any:
-    """What a DMA adds to its semaphores."""
-    return math.prod(ref.shape) * ref.bits // 8
+def credit(ref: Ref, semaphore: Ref) -> Any:
+    """What a DMA of the ref adds to a semaphore."""
+    if not semaphore.buffer.type.counts_bytes:
+        return 1
+    bits = math.prod(size for size in ref.shape if type(size) is int) * ref.bits
+    dynamic = [size for size in ref.shape if type(size) is not int]
+    return math.prod(dynamic, start=bits) // 8 if bits % 8 else math.prod(dynamic, start=bits // 8)
 
 
 def named(op: Op, operands: Sequence[Any], *names: str) -> list[Any]:
@@ -205,7 +223,7 @@ def start_dma(machine: "Machine", op: Op, *operands: Any) -> None:
 def wait_for_dma(machine: "Machine", op: Op, *operands: Any) -> None:
     side = "target" if op.get("wait_target", True) else "source"
     ref, semaphore = named(op, operands, side, f"{side}_semaphore")
-    machine.wait(op, semaphore, size_in_bytes(ref))
+    machine.wait(op, semaphore, credit(ref, semaphore))
 
 
 @EFFECTS.register("tpu.sem_signal")

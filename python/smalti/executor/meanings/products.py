@@ -1,9 +1,11 @@
 """Matrix products and convolutions."""
 
+import functools
 import itertools
 import math
 import string
 
+import ml_dtypes
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
@@ -18,6 +20,22 @@ def _product(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
         return xp.contract(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
     exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= 1 << 24
     return xp.contract(a, b, np.dtype(np.float32) if exact else dtype).astype(dtype)
+
+
+def _passes(xp: Arrays, op: Op, a: Array, b: Array) -> list[tuple[Array, Array]]:
+    """The pairs of operands whose products a chip adds up. Its matrix unit multiplies bf16 and narrower types."""
+    precision = op.get("precision", "bf16")
+    if op.exact or precision in ("fp32", "bf16x9") or not any(is_float(x.dtype) for x in (a, b, op.type)):
+        return [(a, b)]
+    high_a, high_b = _to_bf16(xp, a), _to_bf16(xp, b)
+    if precision != "bf16x3":
+        return [(high_a, high_b)]
+    low_a, low_b = (_to_bf16(xp, widen(xp, x) - widen(xp, high)) for x, high in ((a, high_a), (b, high_b)))
+    return [(high_a, high_b), (high_a, low_b), (low_a, high_b)]
+
+
+def _to_bf16(xp: Arrays, x: Array) -> Array:
+    return x if bit_width(x.dtype) <= 8 or x.dtype == ml_dtypes.bfloat16 else xp.rounded_to_bf16(xp.cast(x, np.float32))
 
 
 def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
@@ -36,9 +54,11 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes if a_batch else sizes[1:])
 
-    product = _product(
-        xp, matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free), op.type.dtype
-    )
+    passes = [(matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free))]
+    by_rows = passes[0][1].shape[-1] == 1 and (a_summed, b_summed) == ([a.ndim - 1], [b.ndim - 1])
+    if not (by_rows and a.dtype == b.dtype == np.float32):  # Mosaic multiplies by one row of f32 on the vector unit.
+        passes = _passes(xp, op, *passes[0])
+    product = functools.reduce(xp.add, (_product(xp, *pair, op.type.dtype) for pair in passes))
     axes = [(0, axis) for axis in a_batch + a_free] + [(1, axis) for axis in b_free]
     product = product.reshape([(a, b)[side].shape[axis] for side, axis in axes])
     as_left = {(1, right): (0, left) for left, right in zip(a_batch, b_batch, strict=True)}
@@ -48,6 +68,11 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
 
 @MEANINGS.register("tpu.conv")
 def convolution(xp: Arrays, op: Op, x: Array, kernel: Array, accumulator: Array) -> Array:
+    sums = (_convolve(xp, op, *pair) for pair in _passes(xp, op, x, kernel))
+    return narrow(xp, functools.reduce(xp.add, sums, widen(xp, accumulator)), op.type.dtype)
+
+
+def _convolve(xp: Arrays, op: Op, x: Array, kernel: Array) -> Array:
     batch, feature, spatial, k_in, k_out, k_spatial, out_batch, out_feature, out_spatial = op["dimension_numbers"]
     x, kernel = widen(xp, x).transpose(batch, feature, *spatial), widen(xp, kernel).transpose(k_in, k_out, *k_spatial)
     ones, groups = (1,) * len(spatial), op.get("feature_group_count", 1) * op.get("batch_group_count", 1)
@@ -69,8 +94,7 @@ def convolution(xp: Arrays, op: Op, x: Array, kernel: Array, accumulator: Array)
             real = (gap == 0) & (source >= 0) & (source < x.shape[3 + d])
             seen = xp.where(real.reshape(-1, *ones[d + 1 :]), xp.take(seen, source * real, 3 + d), 0)
         total = total + xp.einsum(f"gbi{letters},igo->bgo{letters}", seen, kernel[(..., *tap)])
-    merged = xp.reshape(total, (x.shape[1], -1, *sizes)).transpose(np.argsort([out_batch, out_feature, *out_spatial]))
-    return narrow(xp, widen(xp, accumulator) + merged, op.type.dtype)
+    return xp.reshape(total, (x.shape[1], -1, *sizes)).transpose(np.argsort([out_batch, out_feature, *out_spatial]))
 
 
 def matmul_flops(op: Op) -> int:

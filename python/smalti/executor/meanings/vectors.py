@@ -101,14 +101,12 @@ def gather(xp: Arrays, op: Op, x: Array) -> Array:
 
 @MEANINGS.register("tpu.dynamic_gather")
 def dynamic_gather(xp: Arrays, op: Op, x: Array, indices: Array) -> Array:
-    """An index that is out of range gives poison."""
+    """An index that is out of range wraps around."""
     axes, last = op["dimensions"], tuple(range(-len(op["dimensions"]), 0))
-    source, index = xp.moveaxis(xp.to_bits(x), axes, last), xp.moveaxis(widen_unsigned(xp, indices), axes, last)
+    source, index = xp.moveaxis(xp.to_bits(x), axes, last), xp.moveaxis(widen(xp, indices), axes, last)
     flat = source.reshape(*source.shape[: last[0]], -1)
-    inside = index < flat.shape[-1]
-    chosen = xp.take_along_axis(flat, xp.where(inside, index, 0).reshape(*index.shape[: last[0]], -1), -1)
-    result = xp.where(inside, chosen.reshape(index.shape), xp.poison_bits(index.shape, op.type.bits))
-    return xp.from_bits(xp.moveaxis(result, last, axes), op.type.dtype)
+    chosen = xp.take_along_axis(flat, (index % flat.shape[-1]).reshape(*index.shape[: last[0]], -1), -1)
+    return xp.from_bits(xp.moveaxis(chosen.reshape(index.shape), last, axes), op.type.dtype)
 
 
 _REDUCTIONS = {

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.meanings.arithmetic import narrow, widen, widen_unsigned
+from smalti.executor.meanings.arithmetic import convert, narrow, widen, widen_unsigned
 from smalti.executor.meanings.table import MEANINGS
 from smalti.executor.program import Op, Type, bit_width
 
@@ -43,7 +43,7 @@ def bitcast_vreg(xp: Arrays, op: Op, x: Array) -> Array:
 def pack(xp: Arrays, op: Op, *sources: Array) -> Array:
     """Compressed, the sources' rows follow each other. Interleaved, they alternate. A missing source is poison."""
     shape, dtype = sources[0].shape, op.type.dtype
-    given = {position: narrow(xp, x, dtype) for position, x in zip(op["positions"], sources, strict=True)}
+    given = {position: convert(xp, op, x, dtype) for position, x in zip(op["positions"], sources, strict=True)}
     count = packing(op.type.shape) // packing(shape)
     parts = [_to_rows(given[k] if k in given else xp.poison(shape, dtype)) for k in range(count)]
     rows = xp.stack(parts, int(op.get("pack_format") == "interleaved"))

@@ -3,6 +3,28 @@
 They lean on the lowering being total: any slice, reshape, transpose and concatenation will do, at any shape and type.
 """
 
-from smalti.frontend.gaps import casts, elementwise, gathers, memory, movement, products, reductions, sorting, windows
+from smalti.frontend.gaps import (
+    casts,
+    elementwise,
+    gathers,
+    loops,
+    memory,
+    movement,
+    products,
+    reductions,
+    sorting,
+    windows,
+)
 
-__all__ = ["casts", "elementwise", "gathers", "memory", "movement", "products", "reductions", "sorting", "windows"]
+__all__ = [
+    "casts",
+    "elementwise",
+    "gathers",
+    "loops",
+    "memory",
+    "movement",
+    "products",
+    "reductions",
+    "sorting",
+    "windows",
+]

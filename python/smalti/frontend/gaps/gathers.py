@@ -1,4 +1,4 @@
-"""Any gather, as one `take_along_axis` on a minor axis; and scatters of a single window, as `x.at[...]` makes them."""
+"""Any gather, as one `take_along_axis` on a minor axis; and any scatter, one window at a time."""
 
 import functools
 import math
@@ -100,12 +100,31 @@ def _scatter(
     mode: Any,
     **_: Any,
 ) -> Array:
-    if indices.ndim != 1:
-        raise NotImplementedError("a scatter in a kernel can write one window, not one for each of an array of indices")
-    update = lax.expand_dims(update, dimension_numbers.inserted_window_dims)
+    numbers = dimension_numbers
+    across = [axis for axis in range(update.ndim) if axis not in numbers.update_window_dims]
+    shape, count = indices.shape[:-1], math.prod(indices.shape[:-1])
+    columns = [indices[..., component].astype(jnp.int32) for component in range(indices.shape[-1])]
+    columns += [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in numbers.scatter_indices_batching_dims]
+    axes = *numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims
+    units, lengths = (*numbers.inserted_window_dims, *numbers.operand_batching_dims), iter(numbers.update_window_dims)
+    window = [1 if axis in units else update.shape[next(lengths)] for axis in range(x.ndim)]
+    if not shape:
+        return _write_window(combine, x, dict(zip(axes, columns, strict=True)), update.reshape(window), mode)
+    columns = [column.reshape(count) for column in columns]
+    windows = update.transpose(*across, *numbers.update_window_dims).reshape(count, *window)
+
+    def write(number: Array, x: Array) -> Array:
+        *starts, part = (lax.dynamic_index_in_dim(each, number, keepdims=False) for each in (*columns, windows))
+        return _write_window(combine, x, dict(zip(axes, starts, strict=True)), part, mode)
+
+    return lax.fori_loop(0, count, write, x)
+
+
+def _write_window(
+    combine: Callable[[Array, Array], Array] | None, x: Array, given: dict[int, Array], update: Array, mode: Any
+) -> Array:
     starts, inside = [jnp.int32(0)] * x.ndim, jnp.ones((), bool)
-    for component, axis in enumerate(dimension_numbers.scatter_dims_to_operand_dims):
-        start = indices[component].astype(jnp.int32)
+    for axis, start in given.items():
         starts[axis] = jnp.clip(start, 0, x.shape[axis] - update.shape[axis])
         inside &= starts[axis] == start
     if combine is not None:

@@ -1,7 +1,7 @@
 """Stable sorts, as a bitonic network, and the largest k of any type."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -20,6 +20,15 @@ def _key(x: Array) -> Array:
         return in_signed_order(x)
     bits = lax.bitcast_convert_type(widened(x), jnp.int32)
     return jnp.where(bits < 0, bits ^ _LAST, bits)
+
+
+def _compare_in_total_order(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """As `searchsorted` does."""
+    return relation(_key(a), _key(b))
+
+
+for _name, _relation in {"eq_to": jnp.equal, "le_to": jnp.less_equal, "lt_to": jnp.less}.items():
+    fills(_name)(functools.partial(_compare_in_total_order, _relation))
 
 
 def _permutation(keys: Sequence[Array], axis: int) -> Array:

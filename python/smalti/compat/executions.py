@@ -1,0 +1,63 @@
+"""Lets a kernel's lowering watch over each run of the program that it is a part of."""
+
+import functools
+import types
+from typing import Any
+
+import jax
+from jax._src.interpreters import pxla
+
+from smalti.executor.watch import Watch
+
+__all__ = ["watch_of"]
+
+
+def watch_of(ctx: Any) -> Watch:
+    """Of the program that is being lowered. JAX hands it on to the executable, among the things to keep alive."""
+    program = ctx.module_context
+    if not (found := _find(program.keepalives)):
+        axes = program.axis_context
+        devices = axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices
+        program.add_keepalive(found := Watch(jax.errors.JaxRuntimeError, on_several_devices=devices > 1))
+    return found
+
+
+def _find(keepalives: Any) -> Watch | None:
+    return next((kept for kept in keepalives or () if isinstance(kept, Watch)), None)
+
+
+class _Watched:
+    """Stands in for an executable."""
+
+    def __init__(self, executable: Any, watch: Watch) -> None:
+        self._executable, self._watch = executable, watch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._executable, name)
+
+    def execute_sharded(self, arguments: Any, with_tokens: bool = False) -> Any:
+        def execute() -> Any:
+            results = self._executable.execute_sharded(arguments, with_tokens=with_tokens)
+            if not self._watch.calls_host:
+                return results
+            token = results.consume_token()
+            token.block_until_ready()
+            return types.SimpleNamespace(
+                consume_with_handlers=results.consume_with_handlers, consume_token=lambda: token
+            )
+
+        return self._watch.run(execute)
+
+
+_initialize = pxla.ExecuteReplicated.__init__
+
+
+@functools.wraps(_initialize)
+def _initialize_watched(self: Any, *args: Any, **kwargs: Any) -> None:
+    _initialize(self, *args, **kwargs)
+    if watch := _find(self.keepalive):
+        self.xla_executable = _Watched(self.xla_executable, watch)
+        self.has_unordered_effects |= watch.calls_host  # This keeps JAX from calling it straight from C++.
+
+
+pxla.ExecuteReplicated.__init__ = _initialize_watched

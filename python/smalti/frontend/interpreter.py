@@ -1,0 +1,179 @@
+"""Puts the executor in a kernel's place, as JAX lowers a program."""
+
+import contextlib
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+import smalti.compat.identity
+import smalti.compat.pins
+import smalti.frontend.gaps  # noqa: F401
+from smalti.compat import analyses, plain_products, tags
+from smalti.compat.callbacks import mesh_axes
+from smalti.compat.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
+from smalti.compat.executions import watch_of
+from smalti.compat.interception import Interceptor, KernelCall
+from smalti.executor.arrays import Array
+from smalti.executor.calls import device_id, run_on_host
+from smalti.executor.checked import WAIVABLE, run_checked
+from smalti.executor.choosing import is_worth_compiling
+from smalti.executor.compiled import run_compiled
+from smalti.executor.devices import Cluster, Outcome
+from smalti.executor.eager import CountingMachine, EagerMachine
+from smalti.executor.errors import ExecutorWarning, Unsupported
+from smalti.executor.guards import insert_guards
+from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.outline import Outline
+from smalti.executor.program import Type
+from smalti.executor.watch import Watch
+from smalti.framework import Pipeline
+
+__all__ = ["NUMERICS", "Interpreter"]
+
+NUMERICS = ("chip", "exact")
+
+
+class _Forms(NamedTuple):
+    written: Kernel
+    """What the checks see: a lowered kernel touches more memory than it uses."""
+    final: Kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class Interpreter(Interceptor, plain_products.Rounding):
+    """The first fields are the options of `interpret`."""
+
+    lowered: bool = True
+    checks: bool = False
+    nans: bool = False
+    compiled: bool | None = None
+    pipeline: Pipeline | None = None
+    numerics: str = "chip"
+    waive: frozenset[str] = frozenset()
+    dump_to: Path | None = None
+    count_flops: Callable[[int], object] | None = None
+    whole_program: bool = False
+    """It stands in for the chip outside kernels too."""
+    runs_once: bool = False
+    """Kernels are not likely to be called again, as in tests."""
+
+    everywhere = True
+
+    def __post_init__(self) -> None:
+        if self.numerics not in NUMERICS:
+            raise ValueError(f"numerics must be {' or '.join(map(repr, NUMERICS))}, not {self.numerics!r}")
+        if unknown := sorted(self.waive.difference(WAIVABLE)):
+            raise ValueError(f"{unknown[0]!r} cannot be waived; the faults that can are {', '.join(WAIVABLE)}")
+
+    @property
+    def rounds_products(self) -> bool:
+        return self.whole_program and self.numerics == "chip"
+
+    def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
+        if call.is_for_another_tpu:
+            return call.emit()
+        if is_sparse_core(call.module):
+            message = f"{call.name} is a SparseCore kernel, which the executor cannot run"
+            raise Unsupported(call.module.operation.location, message)
+        if analyses.wants_costs():
+            return analyses.stand_in(call, call.config.cost_estimate or self._cost(call))
+        analyses.mark(call, shows_kernels=self.whole_program)
+        forms = self._prepare(call)
+        with _own_settings(), mesh_axes(call.ctx) as axes:
+            results = None if self.checks or self.nans else self._compile(call, forms.final, axes)
+            mode = "checked" if self.checks or self.nans else "NumPy" if results is None else "compiled"
+            if results is None:
+                watch = watch_of(call.ctx)
+                run, is_checked = functools.partial(self._run, forms, watch), mode == "checked"
+                results = call.lower_with(lambda *given: run_on_host(forms.final, run, given, axes, is_checked, watch))
+        if self.runs_once:
+            stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
+            watch_of(call.ctx).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
+        return results
+
+    def _cost(self, call: KernelCall) -> Any:
+        from smalti.frontend.hook import kernel_cost  # It loads the passes and the cost model.
+
+        return cost_estimate_fields(kernel_cost(call.module, self.target))
+
+    def _prepare(self, call: KernelCall) -> _Forms:
+        module, config, exact = call.module.operation, call.config, self.numerics == "exact"
+        signature = Signature(
+            [
+                Type(np.dtype(aval.dtype), tuple(aval.shape), space)
+                for aval, space in zip(call.in_avals, call.in_spaces, strict=True)
+            ],
+            [Type(np.dtype(aval.dtype), tuple(aval.shape)) for aval in call.out_avals],
+            call.aliases,
+            self.target.cores,
+            not config.disable_bounds_checks,
+            not config.skip_device_barrier,
+        )
+        checks = self.checks or self.nans
+        lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
+        outline = Outline(module)
+        try:
+            written = Kernel(outline, signature, exact)
+        except Unsupported:
+            if checks or not lowers:
+                raise
+            return _Forms(*[self._lower(call, signature, None)] * 2)  # The passes may rewrite what it could not run.
+        guards = insert_guards(outline, written, lowers, checks)
+        if guards and (checks or not lowers):
+            written = Kernel(Outline(module), signature, exact, guards)
+        return _Forms(written, self._lower(call, signature, guards) if lowers else written)
+
+    def _lower(self, call: KernelCall, signature: Signature, guards: Any) -> Kernel:
+        from smalti.frontend.hook import run_pipeline
+
+        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
+        return Kernel(Outline(call.module.operation), signature, self.numerics == "exact", guards)
+
+    def _compile(self, call: KernelCall, kernel: Kernel, axes: dict[str, int]) -> Sequence[ir.Value] | None:
+        wanted = self.compiled
+        if not (call.is_exported or is_worth_compiling(kernel, self.runs_once) if wanted is None else wanted):
+            return None
+        watch, devices = functools.partial(watch_of, call.ctx), int(np.prod(list(axes.values())))
+        try:
+            return call.lower_with(lambda *operands: run_compiled(kernel, operands, device_id(axes), watch, devices))
+        except Unsupported as error:
+            if wanted:
+                found = error.diagnostics[0]
+                reason = found.message.replace("cannot be executed", "cannot be compiled")
+                message = f"{reason}, so {call.name} runs on the NumPy executor"
+                warnings.warn(str(dataclasses.replace(found, severity="warning", message=message)), ExecutorWarning, 1)
+            return None
+
+    def _run(self, forms: _Forms, watch: Watch, operands: dict[int, Sequence[Array]], devices: int) -> Outcome:
+        if self.checks or self.nans:
+            outcome = run_checked(forms.written, operands, devices, self.nans, self.waive, watch)
+            if forms.final is forms.written:
+                return outcome
+            with Cluster(forms.final, operands, EagerMachine, devices, lambda text: None, watch) as cluster:
+                return outcome._replace(results=cluster.run().results)
+        make = CountingMachine if self.count_flops else EagerMachine
+        with Cluster(forms.final, operands, make, devices, watch=watch) as cluster:
+            outcome = cluster.run()
+            if self.count_flops:
+                self.count_flops(sum(getattr(machine, "matmul_flops", 0) for machine in cluster.machines.values()))
+        return outcome
+
+
+@contextlib.contextmanager
+def _own_settings() -> Iterator[None]:
+    """The executor is traced under JAX's defaults, however strict the user's settings are."""
+    with (
+        tags.untagged(),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        jax.check_tracer_leaks(False),
+        jax.default_matmul_precision("highest"),
+    ):
+        yield

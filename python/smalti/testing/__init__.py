@@ -1,0 +1,1 @@
+"""Helps other projects to test with smalti."""
