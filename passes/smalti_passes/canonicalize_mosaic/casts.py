@@ -84,14 +84,15 @@ def _to_float(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
 def _to_integer(b: Builder, op: ir.Operation) -> ir.Value | None:
-    """Any floats to any integers, saturating."""
+    """Any floats to any integers, saturating. A NaN becomes a narrow zero, as it does outside kernels."""
     source, unsigned, bits = op.operands[0], op.name.endswith("fptoui"), width(op.result)
     if op.name.startswith("tpu") and width(source) == bits == 32:
         return None
     source, name = b.widened(source), "tpu.fptoui" if unsigned and bits == 32 else "tpu.fptosi"
     if bits < 32:
         least = 0 if unsigned else -(1 << bits - 1)
-        source = b("minimumf", b("maximumf", source, least), least + (1 << bits) - 1)
+        clamped = b("minimumf", b("maximumf", source, least), least + (1 << bits) - 1)
+        source = b.select(b.compare("oeq", source, source), clamped, 0)
     mode = op.attributes.get("rounding_mode", "#tpu.rounding_mode<towards_zero>")
     return b.narrowed(b.op(name, like(source, "i32"), source, rounding_mode=mode), element(op.result))
 

@@ -52,14 +52,14 @@ def _costs(lower: Callable[..., Any]) -> dict[str, float]:
     return found
 
 
-_lower, _compile, _text = stages.Traced.lower, stages.Lowered.compile, stages.Lowered.as_text
+_lower, _compile, _module = stages.Traced.lower, stages.Lowered.compile, stages.Lowered.compiler_ir
 _lowered_costs, _compiled_costs = stages.Lowered.cost_analysis, stages.Compiled.cost_analysis
 
 
 @functools.wraps(_lower)
 def _lower_remembering(self: Any, **options: Any) -> Any:
     lowered, active = _lower(self, **options), current()
-    attributes = lowered.compiler_ir().operation.attributes
+    attributes = _module(lowered).operation.attributes
 
     def lower_again(**changes: Any) -> Any:
         with intercept(active):
@@ -78,10 +78,13 @@ def _compile_remembering(self: Any, *args: Any, **options: Any) -> Any:
     return compiled
 
 
-@functools.wraps(_text)
-def _text_with_kernels(self: Any, *args: Any, **options: Any) -> str:
-    shown = self.smalti_lower(lowering_platforms=("tpu",)) if getattr(self, "smalti_shows_kernels", False) else self
-    return _text(shown, *args, **options)
+def _with_kernels(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def show(self: Any, *args: Any, **options: Any) -> Any:
+        shown = self.smalti_lower(lowering_platforms=("tpu",)) if getattr(self, "smalti_shows_kernels", False) else self
+        return original(shown, *args, **options)
+
+    return show
 
 
 def _with_declared_costs(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -91,6 +94,6 @@ def _with_declared_costs(original: Callable[[Any], Any]) -> Callable[[Any], Any]
 
 
 stages.Traced.lower, stages.Lowered.compile = _lower_remembering, _compile_remembering
-stages.Lowered.as_text = _text_with_kernels
+stages.Lowered.as_text, stages.Lowered.compiler_ir = _with_kernels(stages.Lowered.as_text), _with_kernels(_module)
 stages.Lowered.cost_analysis = _with_declared_costs(_lowered_costs)
 stages.Compiled.cost_analysis = _with_declared_costs(_compiled_costs)

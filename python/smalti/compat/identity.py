@@ -7,6 +7,7 @@ and dispatch must go on seeing the real device, so the answer depends on which m
 import functools
 import os
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -111,8 +112,18 @@ def devices_asked_for() -> bool:
 
 def make_devices(count: int) -> None:
     """At least so many. To be called before JAX starts its backends."""
-    if jax.config.jax_num_cpu_devices < count:
-        jax.config.update("jax_num_cpu_devices", count)
+    registration = xla_bridge._backend_factories["cpu"]
+    make, setting = registration.factory, xla_bridge.num_cpu_devices
+
+    def make_enough() -> Any:
+        """The setting itself is left alone: JAX's tests fail if one changes while they run."""
+        xla_bridge.num_cpu_devices = types.SimpleNamespace(value=max(count, setting.value))
+        try:
+            return make()
+        finally:
+            xla_bridge.num_cpu_devices = setting
+
+    registration.factory = make_enough
 
 
 def show_devices(count: int | None) -> int | None:

@@ -11,6 +11,7 @@ import numpy as np
 from smalti.executor.program import bit_width, is_float
 
 Array = Any
+DEPTH = 128
 
 # Odd integers of either sign, and NaNs in every float type that has the usual ones.
 _POISON = (0x7FFF7FFF, 0xFFC1FFC1)
@@ -125,6 +126,13 @@ class Arrays:
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         """A batched matrix product, accumulated in `dtype`."""
         return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
+
+    def contract_in_order(self, total: Array, a: Array, b: Array) -> Array:
+        """Adds a product to an f32 total, as a matrix unit does: the exact sum of `DEPTH` terms at a time."""
+        for start in range(0, a.shape[-1], DEPTH):
+            part = self.contract(a[..., start : start + DEPTH], b[..., start : start + DEPTH, :], np.dtype(np.float64))
+            total = total + part.astype(np.float32)
+        return total
 
     def roll(self, x: Array, amount: Any, axis: int) -> Array:
         return x.take(_rotation(x.shape[axis], int(amount) % x.shape[axis]), axis)

@@ -1,5 +1,49 @@
-import os
+"""Chooses between the executors, from about how long each will take.
+
+The figures were fitted to the workloads' kernels on one core, and are within a factor of two for most of them.
+"""
+
+from smalti.executor.compiled.batching import Batcher, pieces
+from smalti.executor.durations import UNKNOWN_TRIPS, Durations
+from smalti.executor.kernel import Kernel
+from smalti.executor.program import DYNAMIC, Block
+
+_NEGLIGIBLE_SECONDS = 0.3
+_PATIENCE = {True: (20, 0.6), False: (150, 4.0)}
+"""By whether the kernel is lowered: how many more calls to reckon with, and the most seconds to stake on them. Leaving
+a kernel unlowered is what people do to call it often."""
+_HOSTS_OWN = {f"math.{name}" for name in "exp exp2 expm1 log log1p log2 powf rsqrt sin cos tan tanh erf atan2".split()}  # noqa: SIM905
+_AGREEMENT_SECONDS = 1.5
+"""What it is worth to a test that those are XLA's, as in its reference. NumPy's differ in the last bit."""
 
 
-def is_worth_compiling(kernel, runs_once):
-    return os.environ.get("NUMPY") != "1"
+def is_worth_compiling(kernel: Kernel, runs_once: bool) -> bool:
+    """A compiled kernel runs so much faster that its own time can be left out."""
+    run = _numpy_seconds(kernel)
+    calls, most = _PATIENCE[kernel.is_lowered]
+    budget = run if runs_once else run + max(min(calls * run, most), _NEGLIGIBLE_SECONDS)
+    if runs_once and any(op.name in _HOSTS_OWN for op in kernel.body.walk()):
+        budget += _AGREEMENT_SECONDS
+    fixed = 0.02 + 0.02 * len(kernel.windows) + 2.5e-4 * sum(1 for _ in kernel.body.walk())
+    if fixed > budget:
+        return False
+    batcher = Batcher(kernel) if kernel.is_lowered else None
+    return fixed + sum(_compile_seconds(block, batcher) for block in kernel.blocks) <= budget
+
+
+def _numpy_seconds(kernel: Kernel) -> float:
+    steps = 1
+    for size in kernel.grid:
+        steps *= 4 * UNKNOWN_TRIPS if size == DYNAMIC else size
+    return 1e-3 + steps * (Durations().on_numpy(kernel.body) + 2e-4 * len(kernel.windows))
+
+
+def _compile_seconds(block: Block, batcher: Batcher | None) -> float:
+    """XLA makes a small function of each few ops, and that is most of its time."""
+    seconds = 0.0
+    for op in (batch.ops[0] for batch in pieces(block, batcher)):
+        is_a_loop = op.name == "tpu.enqueue_dma" and any(DYNAMIC in type.shape for type in op.operand_types)
+        is_a_view = op.pure and op.type.space
+        seconds += 0.04 if is_a_loop else 0 if is_a_view else 0.01
+        seconds += sum(_compile_seconds(inner, batcher) for inner in op.blocks)
+    return seconds

@@ -31,7 +31,8 @@ class Durations:
 
     def _of(self, op: Op) -> Work:
         if op.blocks:
-            trips = (op.trips or UNKNOWN_TRIPS) if op.name in ("scf.for", "scf.while") else 1
+            is_loop, is_branch = op.name in ("scf.for", "scf.while"), op.name in ("scf.if", "scf.index_switch")
+            trips = (op.trips or UNKNOWN_TRIPS) if is_loop else 0.5 if is_branch else 1
             return Work(*(trips * sum(parts) for parts in zip(Work(1), *map(self.work, op.blocks), strict=True)))
         moves = op.name == "tpu.enqueue_dma"
         size = max((abs(type.size) for type in (*op.types, *op.operand_types) if bool(type.space) == moves), default=1)
@@ -41,3 +42,7 @@ class Durations:
         """Seconds for one run."""
         work = self.work(block)
         return work.ops * 2e-8 + work.elements * 2e-10 + work.flops * 2e-11
+
+    def on_numpy(self, block: Block) -> float:
+        work = self.work(block)
+        return work.ops * 1.2e-5 + work.elements * 4e-9 + work.flops * 1e-10

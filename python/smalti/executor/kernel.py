@@ -14,7 +14,7 @@ from smalti.executor.forms import check_form
 from smalti.executor.guards import Guard
 from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
 from smalti.executor.outline import Outline
-from smalti.executor.program import DYNAMIC, Block, Op, Type
+from smalti.executor.program import DYNAMIC, Block, Numerics, Op, Type
 from smalti.executor.survey import Survey
 from smalti.executor.windows import Window
 from smalti.layout import OVERRUNS
@@ -54,10 +54,14 @@ class Kernel:
     """
 
     def __init__(
-        self, outline: Outline, signature: Signature, exact: bool = True, guards: Mapping[str, Guard] | None = None
+        self,
+        outline: Outline,
+        signature: Signature,
+        numerics: Numerics = Numerics.EXACT,
+        guards: Mapping[str, Guard] | None = None,
     ) -> None:
         function = outline.function
-        self.exact, self.guards, self.overruns = exact, guards, OVERRUNS in outline.entry.attributes
+        self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in outline.entry.attributes
         self.name, self.location, self.body = function["sym_name"], function.location, outline.body
         self.grid, self.prefetched, self.signature = outline.grid, outline.prefetched, signature
         self.semantics = (*function.get("dimension_semantics", ()), *["arbitrary"] * len(self.grid))[: len(self.grid)]
@@ -83,6 +87,7 @@ class Kernel:
             for block in self.blocks:
                 _drop_dead_ops(block, set())
                 self._prepare(block)
+        self.is_lowered = any(op.name in memory.VREG_ACCESSES for op in self.body.walk())
         self.survey = Survey(self)
 
     def _bind(self, outline: Outline) -> None:
@@ -133,7 +138,7 @@ class Kernel:
     def _prepare(self, block: Block) -> None:
         kept, constants = [], self.constants
         for op in block.ops:
-            op.pure, op.exact = op.name in MEANINGS, self.exact
+            op.pure, op.numerics = op.name in MEANINGS, self.numerics
             op.rule = (MEANINGS if op.pure else EFFECTS).get(op.name)
             if self.guards and op.name == "tpu.log" and op["tag"] in self.guards:
                 op.name, op.rule = GUARD, self.guards[op["tag"]]

@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import enum
 import functools
 import math
 import re
@@ -28,6 +29,14 @@ _DTYPES: dict[str, Any] = {
 DYNAMIC = -1
 _NOT_FOR_RUNNING = ("smalti.", "arg_attrs", "res_attrs", "fastmath", "overflowFlags", "in_layout", "out_layout")
 _LARGEST = 1 << 34
+
+
+class Numerics(enum.Enum):
+    EXACT = enum.auto()
+    CHIP = enum.auto()
+    """Products round their operands, and conversions treat NaNs and subnormals, as a chip does."""
+    CHIP_IN_ORDER = enum.auto()
+    """Products are also added up in one order, whatever their shape. That takes two or three times as long."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -70,8 +79,7 @@ class Op:
     rule: Any = None
     """Its meaning or its effect."""
     pure: bool = False
-    exact: bool = True
-    """It does not round as a chip does."""
+    numerics: Numerics = Numerics.EXACT
     has_constant: bool = False
     """Among its operands."""
     in_bounds: bool = False
@@ -86,6 +94,10 @@ class Op:
     @property
     def type(self) -> Type:
         return self.types[0]
+
+    @property
+    def exact(self) -> bool:
+        return self.numerics is Numerics.EXACT
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

@@ -15,23 +15,24 @@ from jaxlib.mlir import ir
 import smalti.compat.identity
 import smalti.compat.pins
 import smalti.frontend.gaps  # noqa: F401
-from smalti.compat import analyses, plain_products, tags
+from smalti.compat import analyses, plain_products
 from smalti.compat.callbacks import mesh_axes
 from smalti.compat.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.compat.executions import watch_of
-from smalti.compat.interception import Interceptor, KernelCall
+from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.executor.arrays import Array
 from smalti.executor.calls import device_id, run_on_host
 from smalti.executor.checked import WAIVABLE, run_checked
 from smalti.executor.choosing import is_worth_compiling
-from smalti.executor.compiled import run_compiled
+from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
 from smalti.executor.guards import insert_guards
 from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.meanings.products import plain_product
 from smalti.executor.outline import Outline
-from smalti.executor.program import Type
+from smalti.executor.program import Numerics, Type
 from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
 
@@ -47,7 +48,7 @@ class _Forms(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Interpreter(Interceptor, plain_products.Rounding):
+class Interpreter(Interceptor, plain_products.PlainProducts):
     """The first fields are the options of `interpret`."""
 
     lowered: bool = True
@@ -73,8 +74,13 @@ class Interpreter(Interceptor, plain_products.Rounding):
             raise ValueError(f"{unknown[0]!r} cannot be waived; the faults that can are {', '.join(WAIVABLE)}")
 
     @property
-    def rounds_products(self) -> bool:
-        return self.whole_program and self.numerics == "chip"
+    def _numerics(self) -> Numerics:
+        if self.numerics == "exact":
+            return Numerics.EXACT
+        return Numerics.CHIP_IN_ORDER if self.whole_program else Numerics.CHIP
+
+    def dot_general(self) -> Callable[..., Array] | None:
+        return functools.partial(plain_product, JAX) if self._numerics is Numerics.CHIP_IN_ORDER else None
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         if call.is_for_another_tpu:
@@ -104,7 +110,7 @@ class Interpreter(Interceptor, plain_products.Rounding):
         return cost_estimate_fields(kernel_cost(call.module, self.target))
 
     def _prepare(self, call: KernelCall) -> _Forms:
-        module, config, exact = call.module.operation, call.config, self.numerics == "exact"
+        module, config = call.module.operation, call.config
         signature = Signature(
             [
                 Type(np.dtype(aval.dtype), tuple(aval.shape), space)
@@ -120,21 +126,21 @@ class Interpreter(Interceptor, plain_products.Rounding):
         lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
         outline = Outline(module)
         try:
-            written = Kernel(outline, signature, exact)
+            written = Kernel(outline, signature, self._numerics)
         except Unsupported:
             if checks or not lowers:
                 raise
             return _Forms(*[self._lower(call, signature, None)] * 2)  # The passes may rewrite what it could not run.
         guards = insert_guards(outline, written, lowers, checks)
         if guards and (checks or not lowers):
-            written = Kernel(Outline(module), signature, exact, guards)
+            written = Kernel(Outline(module), signature, self._numerics, guards)
         return _Forms(written, self._lower(call, signature, guards) if lowers else written)
 
     def _lower(self, call: KernelCall, signature: Signature, guards: Any) -> Kernel:
         from smalti.frontend.hook import run_pipeline
 
         run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
-        return Kernel(Outline(call.module.operation), signature, self.numerics == "exact", guards)
+        return Kernel(Outline(call.module.operation), signature, self._numerics, guards)
 
     def _compile(self, call: KernelCall, kernel: Kernel, axes: dict[str, int]) -> Sequence[ir.Value] | None:
         wanted = self.compiled
@@ -170,7 +176,7 @@ class Interpreter(Interceptor, plain_products.Rounding):
 def _own_settings() -> Iterator[None]:
     """The executor is traced under JAX's defaults, however strict the user's settings are."""
     with (
-        tags.untagged(),
+        intercept(None),
         jax.numpy_dtype_promotion("standard"),
         jax.numpy_rank_promotion("allow"),
         jax.check_tracer_leaks(False),

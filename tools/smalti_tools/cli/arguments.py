@@ -128,7 +128,13 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _target(parser)
     add = parser.add_argument
     add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
-    add("--checks", action="store_true", help="stop at out-of-bounds accesses, uninitialised memory, races and more")
+    add(
+        "--checks",
+        action="store_true",
+        help="stop at uninitialised memory, races and more, and not only at bad accesses",
+    )
+    add("--waive", action="append", default=[], metavar="KIND", help="a kind of fault that the checks are to pass")
+    add("--numerics", choices=["chip", "exact"], default="chip", help="round as a chip does (the default), or not")
     add("--no-lowering", action="store_true", help="run kernels as Pallas made them, which is quicker to start")
     add("--seed", type=_count, default=0, help="for the arrays that are given as shapes (default: %(default)s)")
     add("--reference", metavar="FUNCTION", help="fail unless the results are close to this function's")

@@ -11,16 +11,21 @@ import numpy as np
 from jaxlib.mlir import ir
 
 import smalti
+from smalti.compat.interception import intercept
 from smalti.executor.signatures import guess_signature
 from smalti.framework import walk
+from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text
 from smalti.report.wording import plural
+from smalti.targets import get_target
 from smalti_tools.cli.programs import arrays_for, load_function, load_program, users_code
 from smalti_tools.cli.shapes import Shape, is_integer, parse_arrays
 from smalti_tools.console import UsageError, write_output
 
 _MAX_BYTES = 4 << 30
 _INTEGERS = 8
+_BF16_TOLERANCE = 2.0**-6
+"""For f32 results of rounded products: a kernel and its reference need not round the same intermediate values."""
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -32,14 +37,18 @@ def main(arguments: argparse.Namespace) -> None:
         )
         arrays = _filled(given, np.random.default_rng(arguments.seed))
         options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
+        options |= {"numerics": arguments.numerics, "waive": arguments.waive}
         results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*arrays))
-        expected = _leaves(reference(*arrays)) if reference else None
+        with intercept(Interpreter(get_target(arguments.target), numerics=arguments.numerics, whole_program=True)):
+            expected = _leaves(reference(*arrays)) if reference else None  # Its products are rounded as the kernel's.
     if expected is not None and (shapes := _shapes(expected)) != _shapes(results):
         raise UsageError(f"the results have the shapes {_shapes(results)}, and the reference's have {shapes}")
     errors = None if expected is None else list(map(_error, results, expected))
     _show(results, errors)
     for number, error in enumerate(errors or ()):
         limit = _tolerance(results[number].dtype) if arguments.tolerance is None else arguments.tolerance
+        if arguments.tolerance is None and limit and limit < error <= _BF16_TOLERANCE and arguments.numerics == "chip":
+            limit = _BF16_TOLERANCE if _rounds_products(function, arrays, arguments.target) else limit
         if not error <= limit:
             raise UsageError(f"result {number} is {error:.3g} from the reference, over the tolerance of {limit:.3g}")
     if arguments.output:
@@ -100,7 +109,16 @@ def _error(result: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _tolerance(dtype: np.dtype) -> float:
-    return 0 if is_integer(dtype) else max(4 * float(ml_dtypes.finfo(dtype).eps), 1e-4)
+    """A few steps of the type. The narrowest have so few that one is all that can be allowed, or zeros would pass."""
+    if is_integer(dtype):
+        return 0
+    step = float(ml_dtypes.finfo(dtype).eps)
+    return max(4 * step, 1e-4) if dtype.itemsize > 1 else min(step, 0.5)
+
+
+def _rounds_products(function: Callable[..., Any], arrays: Sequence[np.ndarray], target: str) -> bool:
+    ops = (op for kernel in smalti.lower(function, *arrays, target=target).kernels for op in walk(kernel.module))
+    return any(op.name in ("tpu.matmul", "tpu.conv") and "precision" not in op.attributes for op in ops)
 
 
 def _show(results: list[np.ndarray], errors: list[float] | None) -> None:

@@ -5,11 +5,12 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from smalti.executor.arrays import Array, Arrays, is_known
+from smalti.executor.arrays import DEPTH, Array, Arrays, is_known
 
 _DENSE = 4
 """Rows that are at least one in so many of their span are moved as a part of that span."""
@@ -121,6 +122,22 @@ class JaxArrays(Arrays):
 
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST)
+
+    def contract_in_order(self, total: Array, a: Array, b: Array) -> Array:
+        batch, count = tuple(range(a.ndim - 2)), a.shape[-1] // DEPTH
+
+        def add(total: Array, start: Any, size: int) -> Array:
+            sides = lax.dynamic_slice_in_dim(a, start, size, -1), lax.dynamic_slice_in_dim(b, start, size, -2)
+            with jax.enable_x64(True):
+                numbers = ((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)
+                part = lax.dot_general(*(x.astype(np.float64) for x in sides), numbers).astype(np.float32)
+            return total + part
+
+        if count > 2:
+            total = lax.fori_loop(0, count, lambda k, total: add(total, k * DEPTH, DEPTH), total)
+        for start in range(count * DEPTH if count > 2 else 0, a.shape[-1], DEPTH):
+            total = add(total, start, min(DEPTH, a.shape[-1] - start))
+        return total
 
     def roll(self, x: Array, amount: Any, axis: int) -> Array:
         return jnp.roll(x, int(amount) if isinstance(amount, np.generic) else amount, axis)

@@ -38,6 +38,11 @@ class Batch:
     """Of each op, if they are loads or stores."""
 
 
+def pieces(block: Block, batcher: "Batcher | None") -> Iterator[Batch]:
+    """What is traced at a time."""
+    return batcher.batches(block) if batcher else (Batch([op], []) for op in block.ops)
+
+
 class Batcher:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel

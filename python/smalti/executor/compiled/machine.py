@@ -15,7 +15,7 @@ from smalti.compat.versions import slices_bfloat16_in_place
 from smalti.executor.arrays import Array, is_known, unsigned
 from smalti.executor.buffers import Buffer
 from smalti.executor.compiled.arrays import JAX
-from smalti.executor.compiled.batching import Batch, Batcher
+from smalti.executor.compiled.batching import Batcher, pieces
 from smalti.executor.compiled.blocks import Blocks
 from smalti.executor.compiled.faults import Faults
 from smalti.executor.compiled.flights import Flights
@@ -23,7 +23,7 @@ from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
 from smalti.executor.durations import Durations
 from smalti.executor.kernel import Kernel
 from smalti.executor.machine import Machine, Memory, blend, endless_wait
-from smalti.executor.meanings.memory import STORES, VREG_ACCESSES, VREG_STORES, WAITS, credit
+from smalti.executor.meanings.memory import STORES, VREG_STORES, WAITS, credit
 from smalti.executor.program import Block, Op, Type
 from smalti.executor.refs import Ref, Region, Rows
 from smalti.executor.watch import Watch
@@ -42,7 +42,7 @@ class TracingMachine(Machine):
         self, kernel: Kernel, grid: Sequence[Array], device: Array, watch: Callable[[], Watch], devices: int
     ) -> None:
         super().__init__(kernel, grid, device)
-        self.batcher = Batcher(kernel) if any(op.name in VREG_ACCESSES for op in kernel.body.walk()) else None
+        self.batcher = Batcher(kernel) if kernel.is_lowered else None
         self.console = Buffer("the console", Type(np.dtype(np.uint32), (), "semaphore_mem"), kernel.location)
         """Zero. It passes through each print, which keeps them in order."""
         self.watch, self.durations = watch, Durations()
@@ -125,7 +125,7 @@ class TracingMachine(Machine):
     # Control flow.
 
     def execute(self, block: Block) -> None:
-        for batch in self.batcher.batches(block) if self.batcher else (Batch([op], []) for op in block.ops):
+        for batch in pieces(block, self.batcher):
             run_batch(self, batch)
 
     def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:

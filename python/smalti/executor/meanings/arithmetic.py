@@ -191,15 +191,15 @@ def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
 
 @MEANINGS.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
 def float_to_integer(xp: Arrays, op: Op, x: Array) -> Array:
-    """Saturates. A chip makes the largest 32-bit integer of a NaN, and XLA a zero."""
+    """Saturates. A NaN becomes zero, but a chip makes the largest integer of it if that has 32 bits."""
     bits, signed = op.type.bits, op.name.endswith("si")
     low, high = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
     dtype = np.dtype(f"{'int' if signed else 'uint'}{max(bits, 32)}")
     x = (xp.rint if op.get("rounding_mode") == "to_nearest_even" else xp.trunc)(widen(xp, x))
     inside = xp.where((x > float(low)) & (x < float(high + 1)), x, 0).astype(dtype)
     saturated = xp.where(x >= float(high + 1), dtype.type(high), xp.where(x <= float(low), dtype.type(low), inside))
-    if not op.exact:
-        saturated = xp.where(x != x, dtype.type(np.iinfo(dtype).max), saturated)
+    if not op.exact and bits >= 32:
+        saturated = xp.where(x != x, dtype.type(high), saturated)
     return narrow(xp, saturated, op.type.dtype)
 
 

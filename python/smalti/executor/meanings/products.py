@@ -4,6 +4,8 @@ import functools
 import itertools
 import math
 import string
+from collections.abc import Sequence
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +13,7 @@ import numpy as np
 from smalti.executor.arrays import Array, Arrays
 from smalti.executor.meanings.arithmetic import narrow, widen
 from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Op, bit_width, is_float
+from smalti.executor.program import Numerics, Op, bit_width, is_float
 
 
 def _product(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
@@ -46,24 +48,39 @@ def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
     return [left], [right], [1 - left], [1 - right], [0, 1 - left, 1, 1 - right], [], []
 
 
+def _matrices(x: Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Array:
+    sizes = [math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns)]
+    return x.transpose([*batch, *rows, *columns]).reshape(sizes if batch else sizes[1:])
+
+
 @MEANINGS.register("tpu.matmul")
 def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
     a_summed, b_summed, a_free, b_free, order, a_batch, b_batch = matmul_dimensions(op)
-
-    def matrices(x: Array, *groups: list[int]) -> Array:
-        sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
-        return x.transpose([axis for group in groups for axis in group]).reshape(sizes if a_batch else sizes[1:])
-
-    passes = [(matrices(a, a_batch, a_free, a_summed), matrices(b, b_batch, b_summed, b_free))]
-    by_rows = passes[0][1].shape[-1] == 1 and (a_summed, b_summed) == ([a.ndim - 1], [b.ndim - 1])
-    if not (by_rows and a.dtype == b.dtype == np.float32):  # Mosaic multiplies by one row of f32 on the vector unit.
-        passes = _passes(xp, op, *passes[0])
-    product = functools.reduce(xp.add, (_product(xp, *pair, op.type.dtype) for pair in passes))
+    left, right = _matrices(a, a_batch, a_free, a_summed), _matrices(b, b_batch, b_summed, b_free)
+    by_a_row = right.shape[-1] == 1 and (a_summed, b_summed) == ([a.ndim - 1], [b.ndim - 1])
+    # Mosaic multiplies by one row of f32 on the vector unit.
+    passes = [(left, right)] if by_a_row and a.dtype == b.dtype == np.float32 else _passes(xp, op, left, right)
     axes = [(0, axis) for axis in a_batch + a_free] + [(1, axis) for axis in b_free]
-    product = product.reshape([(a, b)[side].shape[axis] for side, axis in axes])
-    as_left = {(1, right): (0, left) for left, right in zip(a_batch, b_batch, strict=True)}
+    as_left = {(1, theirs): (0, own) for own, theirs in zip(a_batch, b_batch, strict=True)}
     wanted = [axes.index(as_left.get(pair, pair)) for pair in zip(order[::2], order[1::2], strict=True)]
-    return narrow(xp, widen(xp, accumulator) + product.transpose(wanted), op.type.dtype)
+    start = widen(xp, accumulator).transpose(np.argsort(wanted).tolist())
+    total = start.reshape(*left.shape[:-1], right.shape[-1])
+    for pair in passes:
+        if op.numerics is Numerics.CHIP_IN_ORDER and total.dtype == np.float32:
+            total = xp.contract_in_order(total, *pair)
+        else:
+            total = total + _product(xp, *pair, op.type.dtype)
+    return narrow(xp, total.reshape(start.shape).transpose(wanted), op.type.dtype)
+
+
+def plain_product(xp: Arrays, a: Array, b: Array, dimension_numbers: Any) -> Array:
+    """A `dot_general` of floats, added up as `tpu.matmul` is."""
+    (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
+    a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
+    b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]
+    left, right = _matrices(a, a_batch, a_free, a_summed), _matrices(b, b_batch, b_summed, b_free)
+    total = xp.contract_in_order(xp.zeros((*left.shape[:-1], right.shape[-1]), np.float32), left, right)
+    return total.reshape([*(a.shape[axis] for axis in (*a_batch, *a_free)), *(b.shape[axis] for axis in b_free)])
 
 
 @MEANINGS.register("tpu.conv")

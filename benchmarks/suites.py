@@ -1,0 +1,107 @@
+"""Runs someone else's TPU tests in the executor, unedited, and counts how they end.
+
+    python benchmarks/suites.py path/to/jax             # tests/pallas, at the tag of the JAX that is installed
+    python benchmarks/suites.py path/to/tpu-inference   # tests/kernels
+
+The tests run with no network, so this needs Linux's `unshare`. They also need pytest-xdist, pytest-timeout, hypothesis,
+flatbuffers and jaxtyping. Other arguments go to pytest.
+"""
+
+import argparse
+import collections
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).parent
+JAX_FILES = """
+    einshape export_back_compat_pallas fusion indexing ops pallas pallas_cost_estimate pallas_error_handling
+    pallas_lowering_determinism pallas_shape_poly pallas_vmap tpu_all_gather tpu_fusible_matmul
+    tpu_fusible_matmul_with_stateful_fusions tpu_gmm tpu_info tpu_ops tpu_paged_attention_kernel tpu_pallas
+    tpu_pallas_async tpu_pallas_call_print tpu_pallas_distributed tpu_pallas_memory_space tpu_pallas_mpmd
+    tpu_pallas_pipeline tpu_pallas_random tpu_pallas_state tpu_ragged_paged_attention tpu_side_effects
+    tpu_splash_attention_kernel tpu_splash_attention_kernel_sharded tpu_trace_value
+"""
+INFERENCE_FILES = """
+    quantized_matmul_kernel ragged_kv_cache_update_v2 ragged_paged_attention_kernel_v2 ragged_paged_attention_kernel_v3
+    ragged_paged_attention_kernel_v3_hd64 gmm mla_v2 gdn_attention_v3 gdn_decode_kernel fused_gdn_kernel recurrent_scan
+    causal_conv1d fused_moe_v1
+"""
+# The folder that tells a checkout, its files of TensorCore tests, and the list of those that are counted apart.
+SUITES = {"tests/pallas": (JAX_FILES, "jax.txt"), "tests/kernels": (INFERENCE_FILES, "tpu-inference.txt")}
+OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "apart", "SparseCore", "skipped")
+
+
+def outcome_of(report):
+    if report["apart"] is not None and report["outcome"] != "passed":
+        return "apart"
+    if report["outcome"] != "failed":
+        return report["outcome"]
+    if "is a SparseCore kernel" in report["message"]:
+        return "SparseCore"
+    signs = {"crashed": "crashed while running", "too slow": "Timeout", "wrong value": "Not equal|not equal|Mismatched"}
+    return next((outcome for outcome, sign in signs.items() if re.search(sign, report["message"])), "failed")
+
+
+def summarize(reports):
+    files = collections.defaultdict(collections.Counter)
+    for report in reports:
+        for name in (Path(report["test"].partition("::")[0]).stem, "all"):
+            files[name][outcome_of(report)] += 1
+    files["all"] = total = files.pop("all", collections.Counter())
+    print(f"{'':48}", *(f"{outcome:>11}" for outcome in OUTCOMES))
+    for name, counts in files.items():
+        print(f"{name:48}", *(f"{counts[outcome]:11}" for outcome in OUTCOMES))
+    ran = total.total() - total["apart"] - total["SparseCore"] - total["skipped"]
+    print(f"\n{total['passed']} of the {ran} tests that can run pass: {total['passed'] / max(ran, 1):.1%}")
+    apart = collections.Counter(report["apart"] for report in reports if outcome_of(report) == "apart")
+    for reason, count in apart.most_common():
+        print(f"{count:5} apart: {reason}")
+    for report in reports:
+        if (outcome := outcome_of(report)) in OUTCOMES[1:5]:
+            print(f"{outcome}: {report['test']}: {' '.join(report['message'].split())[:200]}")
+    return total["passed"] < ran or not ran
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    parser.add_argument("--chip", default="v6e")
+    parser.add_argument("--devices", type=int, default=4, help="for the tests that need several")
+    parser.add_argument("--files", nargs="+", metavar="NAME", help="without _test.py")
+    parser.add_argument("--each", type=int, metavar="N", help="of a test's sets of parameters, run only so many")
+    parser.add_argument("--first", action="store_true", help="take the first N, which are the smaller, and no spread")
+    parser.add_argument("--jobs", default=str(os.cpu_count()))
+    parser.add_argument("--timeout", default="600", help="for each test, in seconds")
+    parser.add_argument("--log", type=Path, help="keep a line of JSON for each test here")
+    options, others = parser.parse_known_args()
+    checkout = options.checkout.resolve()
+    folder = next((folder for folder in SUITES if (checkout / folder).is_dir()), None)
+    if folder is None:
+        parser.error(f"{checkout} has neither {' nor '.join(SUITES)}")
+    names, apart = SUITES[folder]
+    with tempfile.TemporaryDirectory() as scratch:
+        log = (options.log or Path(scratch, "log")).resolve()
+        log.write_text("", encoding="utf-8")
+        settings = {"checkout": str(checkout), "log": str(log), "each": options.each, "first": options.first}
+        settings["devices"] = options.devices
+        path = os.pathsep.join(filter(None, [str(HERE / "suites"), os.environ.get("PYTHONPATH")]))
+        # With -P the checkout's own `jax` folder does not hide the one that is installed.
+        command = ["unshare", "--net", "--map-root-user", sys.executable, "-P", "-m", "pytest", "-q", "--tb=no", "-rN"]
+        command += ["-p", "outside", "-p", "no:cacheprovider", "--import-mode=importlib", "--max-worker-restart=99"]
+        command += [
+            f"--smalti-interpret={options.chip}",
+        ]
+        command += [f"--smalti-xfail={HERE / 'suites' / apart}", f"-n{options.jobs}", f"--timeout={options.timeout}"]
+        command += [f"{folder}/{name}_test.py" for name in options.files or names.split()]
+        variables = {"PYTHONPATH": path, "OUTSIDE_SUITE": json.dumps(settings), "JAX_PLATFORMS": "cpu"}
+        subprocess.run([*command, *others], cwd=checkout, env=os.environ | variables, check=False)
+        return summarize([json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()])
+
+
+if __name__ == "__main__":
+    sys.exit(main())
