@@ -4,7 +4,7 @@
     python benchmarks/suites.py path/to/tpu-inference   # tests/kernels
 
 The tests run with no network, so this needs Linux's `unshare`. They also need pytest-xdist, pytest-timeout, hypothesis,
-flatbuffers and jaxtyping. Other arguments go to pytest.
+flatbuffers, jaxtyping and sympy. Other arguments go to pytest.
 """
 
 import argparse

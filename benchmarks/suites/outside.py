@@ -21,7 +21,7 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """For what tpu-inference's helpers import, and its kernels never use."""
 
     def find_spec(self, name, path, target=None):
-        is_unused = name.partition(".")[0] in ("vllm", "torch", "torchax")
+        is_unused = name.partition(".")[0] in ("vllm", "torch", "torchax", "tokamax")
         return importlib.machinery.ModuleSpec(name, self, is_package=True) if is_unused else None
 
     def exec_module(self, module):

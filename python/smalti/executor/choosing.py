@@ -3,12 +3,16 @@
 The figures were fitted to the workloads' kernels on one core, and are within a factor of two for most of them.
 """
 
+import math
+
 from smalti.executor.compiled.batching import Batcher, pieces
 from smalti.executor.durations import UNKNOWN_TRIPS, Durations
 from smalti.executor.kernel import Kernel
 from smalti.executor.program import DYNAMIC, Block
 
 _NEGLIGIBLE_SECONDS = 0.3
+_LINEAR_SECONDS = 8
+"""Past this, XLA's time grows faster than the program."""
 _PATIENCE = {True: (20, 0.6), False: (150, 4.0)}
 """By whether the kernel is lowered: how many more calls to reckon with, and the most seconds to stake on them. Leaving
 a kernel unlowered is what people do to call it often."""
@@ -28,14 +32,14 @@ def is_worth_compiling(kernel: Kernel, runs_once: bool) -> bool:
     if fixed > budget:
         return False
     batcher = Batcher(kernel) if kernel.is_lowered else None
-    return fixed + sum(_compile_seconds(block, batcher) for block in kernel.blocks) <= budget
+    seconds = fixed + sum(_compile_seconds(block, batcher) for block in kernel.blocks)
+    return seconds * max(seconds / _LINEAR_SECONDS, 1) <= budget
 
 
 def _numpy_seconds(kernel: Kernel) -> float:
-    steps = 1
-    for size in kernel.grid:
-        steps *= 4 * UNKNOWN_TRIPS if size == DYNAMIC else size
-    return 1e-3 + steps * (Durations().on_numpy(kernel.body) + 2e-4 * len(kernel.windows))
+    is_dynamic = DYNAMIC in kernel.grid
+    steps = math.prod(size for size in kernel.grid if size != DYNAMIC) * (UNKNOWN_TRIPS if is_dynamic else 1)
+    return 1e-3 + steps * (Durations().on_numpy(kernel.body, is_dynamic) + 2e-4 * len(kernel.windows))
 
 
 def _compile_seconds(block: Block, batcher: Batcher | None) -> float:

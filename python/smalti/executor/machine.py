@@ -1,6 +1,7 @@
 """What every mode of the executor shares: values, memory, the running of a block, and what counts as a fault."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -46,9 +47,16 @@ class Machine:
         return xp.own(xp.poison_bits(shape, buffer.bits))
 
     def contents(self, buffer: Buffer, x: Array) -> Array:
-        """For the array of one of the call's operands."""
+        """For the array of one of the call's operands.
+
+        What pads it to whole tiles is garbage, but finite. Kernels that pass on chips multiply that by zero.
+        """
+
+        def garbage(shape: tuple[int, ...], bits: int) -> Array:
+            return self.xp.full(shape, 0x5B5B5B5B5B5B5B5B >> 64 - bits, unsigned(bits))
+
         bits = x.astype(np.uint32) if buffer.is_semaphore else self.xp.to_bits(x)
-        return buffer.store(self.xp, bits.reshape(buffer.type.shape))
+        return buffer.store(self.xp, bits.reshape(buffer.type.shape), garbage)
 
     def results(self) -> list[Array]:
         xp, kernel = self.xp, self.kernel
@@ -207,6 +215,10 @@ class Machine:
         for axis, (given, taken) in enumerate(zip(source.shape, target.shape, strict=True)):
             holds = given >= 0 if given is taken else (given >= 0) & (given == taken)
             self.expect(holds, "out-of-bounds", op.location, target.buffer, describe, axis, given, taken)
+            if self.forgives(False):  # No setting excuses a size that can only be garbage.
+                most = min(max(math.prod(ref.buffer.extent) for ref in (source, target)), 2**31 - 1)
+                message = "the DMA copies {} elements along one axis, which is more than either buffer has in all"
+                self.expect(given <= most, "out-of-bounds", op.location, target.buffer, message.format, given)
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
         raise NotImplementedError
