@@ -13,7 +13,7 @@ from smalti.executor.program import DYNAMIC, Block
 _NEGLIGIBLE_SECONDS = 0.3
 _LINEAR_SECONDS = 8
 """Past this, XLA's time grows faster than the program."""
-_PATIENCE = {True: (20, 0.6), False: (150, 4.0)}
+_PATIENCE = {True: (20, 0.6), False: (100, 4.0)}
 """By whether the kernel is lowered: how many more calls to reckon with, and the most seconds to stake on them. Leaving
 a kernel unlowered is what people do to call it often."""
 _HOSTS_OWN = {f"math.{name}" for name in "exp exp2 expm1 log log1p log2 powf rsqrt sin cos tan tanh erf atan2".split()}  # noqa: SIM905

@@ -8,9 +8,12 @@ describe the pipeline. Only plans that have exactly one right answer on a chip a
 
 import itertools
 
+import jax
 import numpy as np
+from jax.extend.core import jaxpr_as_fun
 
 import smalti
+from smalti.frontend.lower import lowering_for
 from workloads.calls.kernels import function_of
 from workloads.calls.plans import draw
 from workloads.calls.reference import Undefined, results_of
@@ -29,7 +32,14 @@ def generate(seed):
             continue
 
 
-def check(plan, expected, **options):
+def traced_once(plan):
+    """As `function_of`, for running in several modes."""
     fn, arguments = function_of(plan)
+    with lowering_for(plan.chip):
+        return jaxpr_as_fun(jax.make_jaxpr(fn)(*arguments)), jax.tree.leaves(arguments)
+
+
+def check(plan, expected, call=None, **options):
+    fn, arguments = call or function_of(plan)
     for got, want in zip(smalti.interpret(fn, plan.chip, **options)(*arguments), expected, strict=True):
         np.testing.assert_array_equal(np.asarray(got).astype(np.float32), want)

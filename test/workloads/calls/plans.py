@@ -148,8 +148,8 @@ def draw(random):
         rows = formula(block[0] + 1) if chance(0.4) else None
         return Copy(random.integers(LIMIT, size=(count * block[0], block[1])), formula(count), rows, **options)
 
-    plan.inputs += [window() for _ in range(pick(0, 1, 1, 2))]
-    plan.outputs += [output() for _ in range(pick(1, 1, 2, 3))]
+    plan.inputs += [window() for _ in range(pick(0, 0, 1, 1, 2))]
+    plan.outputs += [output() for _ in range(pick(1, 1, 1, 2, 2, 3))]
     plan.gather = copy(early=chance(0.5)) if chance(0.35) else None
     plan.scatter = copy() if chance(0.25) else None
     plan.has_scratch, plan.trips = chance(0.4), formula(3) if chance(0.25) else None
