@@ -2,6 +2,7 @@
 
     PYTHONPATH=test python benchmarks/interpreters.py            # every kernel
     PYTHONPATH=test python benchmarks/interpreters.py --scaling  # time against the size of the grid
+    PYTHONPATH=test python benchmarks/interpreters.py --work     # time against the work, where that might not follow
 
 Each engine gets the same jitted function, with JAX's caches cleared. A first call includes tracing and compiling. A
 warm call is the mean of several. Every result is checked. Times are the process's CPU time, unless `--wall` is given.
@@ -9,6 +10,7 @@ warm call is the mean of several. Every result is checked. Times are the process
 
 import argparse
 import contextlib
+import functools
 import statistics
 import time
 import warnings
@@ -23,13 +25,18 @@ from workloads.case import Case
 from workloads.kernels import CASES
 
 PEERS = {"InterpretParams": pltpu.InterpretParams(), "interpret=True": True}
-OURS = {"compiled": {"lowered": False}, "checked": {"lowered": False, "checks": True}}
-LOWERED = {"compiled, lowered": {}, "numpy, lowered": {"compiled": False}}
+OURS = {"unlowered": {"lowered": False}, "checked": {"lowered": False, "checks": True}}
+LOWERED = {
+    "compiled": {"lowered": False, "compiled": True},
+    "compiled, lowered": {"compiled": True},
+    "numpy, lowered": {"compiled": False},
+    "default": {},
+}
 # Each is a name, and the engine and the call whose time is divided by that of another.
 RATIOS = [
-    ("warm: InterpretParams / compiled", "InterpretParams", "compiled", 1),
-    ("warm: interpret=True / compiled", "interpret=True", "compiled", 1),
-    ("first: compiled / InterpretParams", "compiled", "InterpretParams", 0),
+    ("warm: InterpretParams / unlowered", "InterpretParams", "unlowered", 1),
+    ("warm: interpret=True / unlowered", "interpret=True", "unlowered", 1),
+    ("first: unlowered / InterpretParams", "unlowered", "InterpretParams", 0),
     ("warm: InterpretParams / checked", "InterpretParams", "checked", 1),
     ("first: compiled, lowered / compiled", "compiled, lowered", "compiled", 0),
     ("warm: compiled, lowered / compiled", "compiled, lowered", "compiled", 1),
@@ -107,11 +114,54 @@ def scaling(clock):
             print(f"{engine + (', by DMA' if by_dma else ''):34}", *(f"{1e6 * t:8.2f}" for t in each), flush=True)
 
 
+def unrolled(rows):
+    def kernel(x, o):
+        total = x[:1] * 0
+        for i in range(rows):
+            total = o[i : i + 1] = total * 3 + x[i : i + 1]
+
+    x = jnp.ones((rows, 128), jnp.int32)
+    return Case(pl.pallas_call(kernel, x), (x,), None)
+
+
+def dmas_of_run_time_size(count):
+    def kernel(sizes, x, o):
+        for i in range(count):
+            pltpu.sync_copy(x.at[pl.ds(i * 16, sizes[i])], o.at[pl.ds(i * 16, sizes[i])])
+
+    x, hbm = jnp.ones((16 * count, 2, 128), jnp.bfloat16), pl.BlockSpec(memory_space=pl.ANY)
+    fn = pl.pallas_call(kernel, x, in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), hbm], out_specs=hbm)
+    return Case(fn, (jnp.full(count, 16), x), None)
+
+
+def stores_through_a_bitcast(rows):
+    def kernel(o):
+        o[...] = jnp.zeros_like(o)
+
+        @pl.loop(0, 64)
+        def _(i):
+            o.bitcast(jnp.uint32)[pl.ds(i, 1), :] = jnp.ones((1, 128), jnp.uint32)
+
+    return Case(pl.pallas_call(kernel, jax.ShapeDtypeStruct((rows, 128), jnp.uint8)), (), None)
+
+
+def first_calls(clock, sizes):
+    engines = "default", "numpy, lowered", "checked"
+    for engine in engines:
+        measure(engine, lambda: unrolled(2), clock)
+    print(f"{'first call, s':34}", *(f"{engine:>15}" for engine in engines), " default / numpy")
+    for build, counts in sizes.items():
+        for count in counts:
+            times = [measure(engine, functools.partial(build, count), clock)[0][0] for engine in engines]
+            print(f"{f'{build.__name__} {count}':34}", *(f"{t:15.2f}" for t in times), f"{times[0] / times[1]:16.2f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", nargs="+", choices=CASES, metavar="KERNEL")
     parser.add_argument("--lowered", action="store_true", help="compare the vreg-level IR with Pallas's, and not peers")
     parser.add_argument("--scaling", action="store_true")
+    parser.add_argument("--work", action="store_true")
     parser.add_argument("--wall", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -119,8 +169,14 @@ def main():
     print(f"JAX {jax.__version__}")
     if options.scaling:
         scaling(clock)
+    elif options.work:
+        sizes = {unrolled: (32, 128, 512), dmas_of_run_time_size: (16, 64, 256), stores_through_a_bitcast: (256, 4096)}
+        first_calls(clock, sizes)
+    elif options.lowered:
+        compare(options.only or CASES, list(LOWERED), clock)
     else:
-        compare(options.only or CASES, ["compiled", *LOWERED] if options.lowered else [*PEERS, *OURS], clock)
+        compare(options.only or CASES, [*PEERS, *OURS], clock)
+        first_calls(clock, {unrolled: (128,)})
 
 
 if __name__ == "__main__":

@@ -262,7 +262,7 @@ def first_nan(bug):
     return call(kernel, grid=2, in_specs=[ROWS], out_specs=ROWS)(X)
 
 
-def on_a_ring(kernel, *scratch):
+def on_a_ring(kernel, *scratch, **options):
     """Each of four devices has four rows of X."""
 
     def ring_kernel(x, o, *rest):
@@ -270,7 +270,7 @@ def on_a_ring(kernel, *scratch):
         kernel(x, o, *rest, left={"chip": (me + 3) % 4}, right={"chip": (me + 1) % 4})
 
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("chip",))
-    on_one = call(ring_kernel, (4, 128), scratch_shapes=[DMA, DMA, *scratch])
+    on_one = call(ring_kernel, (4, 128), scratch_shapes=[DMA, DMA, *scratch], **options)
     return jax.shard_map(on_one, mesh=mesh, in_specs=P("chip"), out_specs=P("chip"), check_vma=False)(X)
 
 
@@ -313,6 +313,77 @@ def every_device_waits_first(bug):
     return on_a_ring(kernel, pltpu.SemaphoreType.REGULAR)
 
 
+@fault("early-write", "output 0", (), np.roll(X, 4, 0))
+def write_to_a_device_that_may_not_have_begun(bug):
+    def kernel(x, o, sent, received, left, right):
+        barrier = pltpu.get_barrier_semaphore()
+        pl.semaphore_signal(barrier, device_id=right if bug else left)
+        pl.semaphore_wait(barrier)
+        copy = pltpu.make_async_remote_copy(x, o, sent, received, right)
+        copy.start()  # fault
+        copy.wait()
+
+    return on_a_ring(kernel, compiler_params=pltpu.CompilerParams(collective_id=0))
+
+
+@fault("parallel-carry", "scratch 0", (1,), np.concatenate([X[:8], X[:8] + X[8:]]))
+def scratch_carried_along_a_parallel_axis(bug):
+    def kernel(x, o, total):
+        pl.when(pl.program_id(0) == 0)(lambda: jax.ref.set(total, ..., jnp.zeros_like(total)))
+        o[...] = total[...] = total[...] + x[...]  # fault
+
+    options = {"compiler_params": pltpu.CompilerParams(dimension_semantics=["parallel" if bug else "arbitrary"])}
+    scratch = [pltpu.VMEM((8, 128), X.dtype)]
+    return call(kernel, grid=2, in_specs=[ROWS], out_specs=ROWS, scratch_shapes=scratch, **options)(X)
+
+
+@fault("dma-in-flight", "input 0", (1,), X)
+def window_refilled_under_a_dma(bug):
+    def kernel(x, o, done):
+        copy = pltpu.make_async_copy(x, o.at[pl.ds(8 * pl.program_id(0), 8)], done)
+        copy.start()  # fault
+        for _ in range(1 + bug):
+            pl.when(pl.program_id(0) >= bug)(copy.wait)
+
+    return call(kernel, grid=2, in_specs=[ROWS], out_specs=HBM, scratch_shapes=[DMA])(X)
+
+
+@fault("stale-block", "input 0", (1,), np.roll(X, 8, 0))
+def aliased_block_read_while_it_is_written_back(bug):
+    def kernel(x, o):
+        o[...] = x[...]  # fault
+
+    other = pl.BlockSpec((8, 128), lambda i: (1 - i, 0))
+    return call(kernel, grid=2, in_specs=[other], out_specs=ROWS, input_output_aliases={0: 0} if bug else {})(X)
+
+
+@fault("gather-out-of-range", None, (), np.roll(X, -1, 1))
+def gather_one_lane_too_far(bug):
+    def kernel(x, o):
+        lanes = lax.broadcasted_iota(jnp.int32, x.shape, 1) + 1
+        o[...] = jnp.take_along_axis(x[...], lanes if bug else lanes & 127, 1, mode="promise_in_bounds")  # fault
+
+    return call(kernel)(X)
+
+
+@fault("division-by-zero", None, (), np.where(X, 1, 0))
+def integer_division_by_zero(bug):
+    def kernel(x, o):
+        n = x[...].astype(jnp.int32)
+        quotient = lax.div(n, n)  # fault
+        o[...] = (quotient if bug else jnp.where(n != 0, quotient, 0)).astype(o.dtype)
+
+    return call(kernel)(X)
+
+
+@fault("out-of-bounds", "input 0", (), np.full(X.shape, 3))
+def value_from_past_a_table_is_used(bug):
+    def kernel(table, o):
+        o[...] = jnp.full(o.shape, table[table[0] + bug], o.dtype)  # fault
+
+    return call(kernel, in_specs=[SMEM])(np.array([1, 3], np.int32))
+
+
 def lines(twin, *marks):
     source, first = inspect.getsourcelines(twin)
     return {first + offset for offset, line in enumerate(source) if line.rstrip().endswith(marks)}
@@ -339,3 +410,34 @@ def test_the_fault_is_caught_at_its_line(name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_twin_passes(name):
     np.testing.assert_allclose(run(name, False), FAULTS[name][4], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, (_, kind, *_) in FAULTS.items() if kind in ("unwritten", "stale-block")]
+)
+def test_a_fault_can_be_waived(name):
+    twin, kind, *_, expected, _ = FAULTS[name]
+    assert smalti.interpret(functools.partial(twin, True), checks=True, waive=kind)().shape == expected.shape
+    with pytest.raises(KernelError):
+        smalti.interpret(functools.partial(twin, True), checks=True, waive="race")()
+
+
+def test_integer_zeros_settle_a_product_with_padding():
+    def kernel(x, o):
+        chosen = (lax.broadcasted_iota(jnp.int32, (8, 32), 1) < 13).astype(jnp.int8)
+        o[...] = jnp.dot(chosen, x[...], preferred_element_type=jnp.int32).astype(o.dtype)
+
+    fn = call(kernel, (8, 128), grid=1, in_specs=[pl.BlockSpec((32, 128), lambda i: (0, 0))])
+    assert (smalti.interpret(fn, checks=True)(np.ones((13, 128), np.int8)) == 13).all()
+
+
+def test_scratch_may_be_carried_along_an_outer_axis_for_each_step_of_a_parallel_one():
+    def kernel(x, o, totals):
+        i, j = pl.program_id(0), pl.program_id(1)
+        pl.when(i == 0)(lambda: jax.ref.set(totals, j, jnp.zeros((8, 128))))
+        o[...] = totals[j] = totals[j] + x[...]
+
+    spec, semantics = pl.BlockSpec((8, 128), lambda i, j: (2 * i + j, 0)), ["arbitrary", "parallel"]
+    options = {"scratch_shapes": [pltpu.VMEM((2, 8, 128), X.dtype)], "out_specs": spec}
+    fn = call(kernel, (32, 128), grid=(2, 2), compiler_params=pltpu.CompilerParams(semantics), **options)
+    np.testing.assert_array_equal(smalti.interpret(fn, checks=True)(X[:8])[16:24], 2 * X[:8])

@@ -19,13 +19,6 @@ from workloads import kernels, shipped
 
 X = np.arange(20 * 128, dtype=np.float32).reshape(20, 128) / 64
 ROWS = pl.BlockSpec((8, 128), lambda i: (i, 0))
-MODES = {
-    "compiled": {"lowered": False, "compiled": True},
-    "compiled-lowered": {"compiled": True},
-    "numpy-lowered": {"compiled": False},
-    "checked": {"lowered": False, "checks": True},
-}
-every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 
 def rowwise(op, *args):
@@ -91,7 +84,6 @@ def test_a_kernel_that_cannot_fault_has_no_callback(lowered):
     assert "custom_call" not in jax.jit(fn).lower(X).as_text()
 
 
-@every_mode
 def test_padded_element_windows(mode):
     def kernel(x, o):
         row = lax.broadcasted_iota(jnp.int32, x.shape, 0) + 8 * pl.program_id(0) - 8
@@ -102,7 +94,6 @@ def test_padded_element_windows(mode):
     np.testing.assert_array_equal(smalti.interpret(fn, **mode)(X[:16]), np.concatenate([-np.ones((8, 128)), X[:16]]))
 
 
-@every_mode
 def test_an_alias_keeps_the_blocks_that_are_not_visited(mode):
     def kernel(x, o):
         o[...] = -x[...]
@@ -125,7 +116,6 @@ def test_what_is_undefined_is_poison(compiled):
     assert jnp.isnan(padding[3:]).all() and jnp.isnan(unwritten).all() and (integers % 2 == 1).all()
 
 
-@every_mode
 def test_prints_come_once_and_in_order(mode, capfd):
     def kernel(x, o):
         pl.debug_print("step {} of {}", pl.program_id(0), 3)

@@ -89,7 +89,7 @@ def test_a_program_runs_in_the_executor_only_when_asked(tmp_path):
 def test_the_persistent_cache_keeps_the_results_of_two_pipelines_apart(tmp_path):
     (tmp_path / "plugin.py").write_text(SKIP_DIVISION)
     settings = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    settings |= {"SMALTI_INTERPRET": "v5e", "SMALTI_PLUGINS": "plugin.py"}
+    settings |= {"SMALTI_INTERPRET": "v5e", "SMALTI_COMPILED": "1", "SMALTI_PLUGINS": "plugin.py"}
     for pipeline, expected in [("mosaic-pipeline", "1.0"), ("skip-division,mosaic-pipeline", "4.0")] * 2:
         done = run(tmp_path, "print(normalize(x).max())", SMALTI_PIPELINE=pipeline, **settings)
         assert done.stdout.strip() == expected, done.stderr

@@ -38,6 +38,23 @@ def pick(x, row):
     specs = [pl.BlockSpec(memory_space=tpu.SMEM), pl.BlockSpec(memory_space=tpu.VMEM)]
     return pl.pallas_call(kernel, in_specs=specs, out_shape=jax.ShapeDtypeStruct((1, 128), x.dtype))(row, x)
 
+def converted(dtype, scale):
+    def kernel(x_ref, out_ref):
+        out_ref[...] = (x_ref[...] * scale).astype(dtype)
+    return lambda x: pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, dtype))(x)
+
+for name in "float8_e5m2", "float8_e4m3fn", "float4_e2m1fn", "bfloat16", "int8":
+    globals()[name], globals()[f"zeros_{name}"] = converted(name, 1), converted(name, 0)
+
+def attend(x):
+    def kernel(x_ref, out_ref):
+        weights = jnp.exp(x_ref[...] @ x_ref[...] / 16)
+        out_ref[...] = weights @ x_ref[...] / weights.sum(1, keepdims=True)
+    return pl.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype))(x)
+
+def attention(x):
+    return jax.nn.softmax(jnp.dot(x, x) / 16) @ x
+
 def halve(x):
     return jax.lax.while_loop(lambda y: y.sum() > 1, lambda y: y @ y / 2, x)
 
@@ -257,3 +274,14 @@ def test_commands_that_need_no_jax_do_not_load_it():
     environment = os.environ | {"PYTHONIOENCODING": "ascii"}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.parametrize("dtype", ["float8_e5m2", "float8_e4m3fn", "float4_e2m1fn", "bfloat16", "int8"])
+def test_a_kernel_that_writes_only_zeros_is_not_close_to_its_reference(smalti, dtype):
+    assert smalti("run", f"@{dtype}", "f32[64,128]", "--reference", f"@{dtype}").status == 0
+    assert smalti("run", f"@zeros_{dtype}", "f32[64,128]", "--reference", f"@{dtype}").status == 1
+
+
+@pytest.mark.parametrize("numerics", ["chip", "exact"])
+def test_a_kernel_may_round_other_values_than_its_reference(smalti, numerics):
+    assert smalti("run", "@attend", "f32[128,128]", "--reference", "@attention", f"--numerics={numerics}").status == 0

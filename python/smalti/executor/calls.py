@@ -47,7 +47,7 @@ def run_on_host(
 
     def typed(arrays: Sequence[np.ndarray]) -> list[Array]:
         pairs = zip(arrays, signature.operands, strict=True)
-        return [x if type.bits >= 8 else NUMPY.from_bits(x, type.dtype) for x, type in pairs]
+        return [NUMPY.from_bits(x, type.dtype) if together or type.bits < 8 else x for x, type in pairs]
 
     def on_host(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
         numbers = np.zeros(status.shape, np.int32)
@@ -63,7 +63,8 @@ def run_on_host(
                 return [numbers, *(NUMPY.to_bits(x) if raw else x for x, raw in zip(found, as_bits, strict=True))]
         return [numbers, *(np.zeros(stack.shape, stack.dtype) for stack in stacks)]
 
-    operands = [x if type.bits >= 8 else JAX.to_bits(x) for x, type in zip(operands, signature.operands, strict=True)]
+    given = zip(operands, signature.operands, strict=True)
+    operands = [JAX.to_bits(x) if together or type.bits < 8 else x for x, type in given]
     if together:
         gathered = [lax.all_gather(x, tuple(axes)) for x in operands]
         numbers, *found = lax.psum(

@@ -40,6 +40,8 @@ class Signature:
     checks_bounds: bool = True
     starts_together: bool = True
     """No device enters the kernel before all have come to it, unless the kernel has a barrier of its own."""
+    padded: frozenset[str] = frozenset()
+    """The buffers whose slices had run-time sizes as the kernel was written, though passes may have folded them."""
 
 
 class Kernel:
@@ -175,9 +177,9 @@ class Kernel:
             if buffer.type.tiling and not buffer.is_semaphore and (is_recast or op.name in memory.VREG_ACCESSES):
                 self._make_physical(buffer, op)
             buffer.recast |= op.name in _RECASTS
-            buffer.overrun |= op.name == "tpu.memref_pad" or (
-                op.name == "tpu.memref_slice" and DYNAMIC in op.type.shape
-            )
+            if op.name == "tpu.memref_slice" and (DYNAMIC in op.type.shape or buffer.name in self.signature.padded):
+                buffer.overrun = op.attributes["reaches_padding"] = True
+            buffer.overrun |= op.name == "tpu.memref_pad"
         for buffer in self.writes(op):
             buffer.written = True
         if op.name in ("tpu.enqueue_dma", "tpu.sem_signal"):

@@ -134,6 +134,8 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         guards = insert_guards(outline, written, lowers, checks)
         if guards and (checks or not lowers):
             written = Kernel(Outline(module), signature, self._numerics, guards)
+        padded = frozenset(buffer.name for roots in written.roots.values() for buffer in roots if buffer.overrun)
+        signature = dataclasses.replace(signature, padded=padded)
         return _Forms(written, self._lower(call, signature, guards) if lowers else written)
 
     def _lower(self, call: KernelCall, signature: Signature, guards: Any) -> Kernel:

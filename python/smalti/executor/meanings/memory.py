@@ -50,7 +50,7 @@ def _sizes(op: Op, dynamic: Sequence[Array]) -> list[Any]:
 def slice_ref(xp: Arrays, op: Op, ref: Ref, *operands: Array) -> Ref:
     offsets, dynamic = operands[: len(ref.axes)], operands[len(ref.axes) :]
     part = ref.part(offsets, _sizes(op, dynamic), multiple=op.lane_multiple)
-    part.sized_at_run_time |= bool(dynamic)
+    part.sized_at_run_time |= op.get("reaches_padding", False)
     return part
 
 
