@@ -112,11 +112,13 @@ def test_the_first_fault_wins_and_ends_an_endless_loop(unchecked):
         smalti.interpret(pl.pallas_call(kernel, OUT), **unchecked)(X)
 
 
-def test_a_fault_reaches_the_caller_of_an_outer_jit_each_time():
-    fn = jax.jit(smalti.interpret(load(), compiled=True))
-    for _ in range(3):
-        with pytest.raises(KernelError):
-            fn(number(-1), X)
+@pytest.mark.parametrize("outer", [False, True])
+def test_a_fault_reaches_the_caller_each_time(outer):
+    fn = smalti.interpret(load(), compiled=True)
+    fn = jax.jit(fn) if outer else fn
+    for call in range(3):
+        with pytest.raises(jax.errors.JaxRuntimeError if outer and call else KernelError, match="the range -1:7"):
+            fn(number(-1), X).block_until_ready()
         np.testing.assert_array_equal(fn(number(3), X), X[3:11])
 
 
@@ -140,10 +142,9 @@ def test_without_bounds_checks_the_part_inside_is_right(unchecked, make):
 
 def test_a_static_overrun_is_a_fault_unless_the_checks_are_off(unchecked):
     def kernel(x, o):
-        o[...] = x[pl.ds(0, 16), :]
+        o[...] = x[pl.ds(jnp.zeros((), jnp.int32) + 0, 16), :]
 
-    # Pallas itself refuses it, from JAX 0.12 on.
-    with pytest.raises((KernelError, ValueError), match=r"the range 0:16|Out of bound slice"):
+    with pytest.raises(KernelError, match="the range 0:16"):
         smalti.interpret(pl.pallas_call(kernel, X[:16]), **unchecked)(X[:8])
     got = smalti.interpret(pl.pallas_call(kernel, X[:16], compiler_params=UNCHECKED), **unchecked)(X[:8])
     np.testing.assert_array_equal(got[:8], X[:8])
@@ -255,18 +256,19 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 x = np.ones((8, 128), "f")
 for options in {}, {"compiled": True}, {"compiled": False}, {"checks": True, "lowered": False}:
     fn = smalti.interpret(pl.pallas_call(kernel, x), **options)
-    try:
-        fn(x)
-    except KeyboardInterrupt:
-        print("stopped", flush=True)
-    assert (fn(-2 * x) == -2).all()
+    for _ in range(2):  # A first call and a later one take different paths through JAX.
+        try:
+            fn(x)
+        except KeyboardInterrupt:
+            print("stopped", flush=True)
+        assert (fn(-2 * x) == -2).all()
 """
 
 
 def test_one_interrupt_stops_a_run_in_any_mode():
     with subprocess.Popen([sys.executable, "-c", SPIN], stdout=subprocess.PIPE, text=True) as process:
         try:
-            for _ in range(4):
+            for _ in range(8):
                 assert process.stdout.readline() == "started\n"
                 process.send_signal(signal.SIGINT)
                 assert [process.stdout.readline() for _ in range(2)] == ["stopped\n", "started\n"]

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import weakref
 from typing import Any
 
 import jax
@@ -12,13 +13,14 @@ from smalti.executor.watch import Watch
 __all__ = ["watch_of"]
 
 
-def watch_of(ctx: Any) -> Watch:
+def watch_of(ctx: Any, is_only_caller: bool) -> Watch:
     """Of the program that is being lowered. JAX hands it on to the executable, among the things to keep alive."""
     program = ctx.module_context
     if not (found := _find(program.keepalives)):
         axes = program.axis_context
         devices = axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices
         program.add_keepalive(found := Watch(jax.errors.JaxRuntimeError, on_several_devices=devices > 1))
+    found.is_only_caller |= is_only_caller
     return found
 
 
@@ -29,8 +31,9 @@ def _find(keepalives: Any) -> Watch | None:
 class _Watched:
     """Stands in for an executable."""
 
-    def __init__(self, executable: Any, watch: Watch) -> None:
-        self._executable, self._watch = executable, watch
+    def __init__(self, caller: Any, watch: Watch) -> None:
+        self._caller, self._executable, self._watch = weakref.proxy(caller), caller.xla_executable, watch
+        self._has_effects = caller.has_unordered_effects
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._executable, name)
@@ -46,7 +49,10 @@ class _Watched:
                 consume_with_handlers=results.consume_with_handlers, consume_token=lambda: token
             )
 
-        return self._watch.run(execute)
+        results = self._watch.run(execute)
+        # JAX calls a program straight from C++ after its first run, unless this is set.
+        self._caller.has_unordered_effects = self._has_effects or self._watch.needs_python
+        return results
 
 
 _initialize = pxla.ExecuteReplicated.__init__
@@ -56,8 +62,7 @@ _initialize = pxla.ExecuteReplicated.__init__
 def _initialize_watched(self: Any, *args: Any, **kwargs: Any) -> None:
     _initialize(self, *args, **kwargs)
     if watch := _find(self.keepalive):
-        self.xla_executable = _Watched(self.xla_executable, watch)
-        self.has_unordered_effects |= watch.calls_host  # This keeps JAX from calling it straight from C++.
+        self.xla_executable = _Watched(self, watch)
 
 
 pxla.ExecuteReplicated.__init__ = _initialize_watched

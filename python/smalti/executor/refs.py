@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 import numpy as np
 
 from smalti.executor.arrays import NUMPY, Array, Arrays, unsigned
-from smalti.executor.frames import LANES, Dense, Frame, Place, Recast
+from smalti.executor.frames import LANES, Dense, Frame, Place, Recast, Tiled
 from smalti.executor.intervals import Interval
 from smalti.executor.program import Type
 
@@ -158,6 +158,15 @@ class Ref:
         multiple = 1 if at == len(starts) - 1 else self.multiple
         return dataclasses.replace(self, starts=starts, sizes=sizes, offsets=offsets, multiple=multiple)
 
+    def _padding(self) -> tuple[Sequence[int], Sequence[int]]:
+        """The sizes of the whole frame, without its padding to whole tiles and with it."""
+        if self.parent:
+            return self.parent._padding()
+        frame = self.frame
+        return self.sizes, frame.shape if isinstance(frame, Tiled) else self.buffer.extent if type(
+            frame
+        ) is Dense else self.sizes
+
     def doubts(self) -> list[Reach]:
         if any(type(size) is int and size == 0 for size in self.sizes):
             return []
@@ -165,11 +174,12 @@ class Ref:
         spans = [
             size if step == 1 else (size - 1) * step + 1 for size, step in zip(self.sizes, self.steps, strict=True)
         ]
+        wholes = list(zip(*self._padding(), strict=True)) if self.sized_at_run_time else ()
         while outer := ref.parent:
             lows, rooms = list(map(_sum, lows, ref.offsets)), outer.sizes
-            if self.sized_at_run_time and self.frame is self.buffer.ref.frame:
-                wholes = zip(rooms, self.buffer.type.shape, self.buffer.extent, strict=True)
-                rooms = [extent if type(room) is int and room == size else room for room, size, extent in wholes]
+            if wholes:
+                pairs = zip(rooms, wholes, strict=True)
+                rooms = [extent if type(room) is int and room == size else room for room, (size, extent) in pairs]
             found += [reach for reach in map(Reach, lows, spans, rooms, range(len(lows))) if not reach.surely_fits]
             ref = outer
         return found + self.frame.source.doubts() if isinstance(self.frame, Recast) else found

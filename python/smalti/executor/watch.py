@@ -9,12 +9,14 @@ import dataclasses
 import functools
 import re
 import threading
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from smalti.executor.errors import bare, sent
 
 _Result = TypeVar("_Result")
+_SHORT_SECONDS = 0.02
 
 KERNELS_RUN = collections.Counter[str]()
 """By mode, in the programs that have a watch. A program's kernels count once, however often it runs."""
@@ -26,6 +28,18 @@ def _also(kind: type[BaseException], other: type[BaseException]) -> type[BaseExc
     return type(kind.__name__, (kind, other), fields)
 
 
+def _as_raised(fault: BaseException, runtime_error: type[Exception]) -> BaseException:
+    is_ours = type(fault).__module__.startswith("smalti")
+    return bare(fault, _also(type(fault), runtime_error) if is_ours else None)
+
+
+def arrived(error: Exception, runtime_error: type[Exception]) -> BaseException | None:
+    """What a host callback raised, to cause this error of XLA's."""
+    if found := re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error)):
+        return _as_raised(sent(int(found[1])), runtime_error)
+    return KeyboardInterrupt() if re.search(r"(?s)callback.*KeyboardInterrupt", str(error)) else None
+
+
 @dataclasses.dataclass(eq=False)
 class Watch:
     """Of one program."""
@@ -33,7 +47,11 @@ class Watch:
     runtime_error: type[Exception] = RuntimeError
     """What XLA raises. A kernel's fault is one of these too."""
     on_several_devices: bool = False
+    is_only_caller: bool = False
+    """No function of smalti's stands between the program and its user."""
     calls_host: bool = False
+    seconds: float = 0
+    """Of the last run."""
     polls: bool = False
     """Some kernel may run for long, and looks at `interrupted` while it does."""
     modes: list[str] = dataclasses.field(default_factory=list)
@@ -54,22 +72,27 @@ class Watch:
         """`execute` runs the program to its end."""
         KERNELS_RUN.update(self.modes)
         self.modes.clear()
+        start = time.perf_counter()
         try:
             result = self._interruptibly(execute) if self.polls else execute()
         except (RuntimeError, ValueError) as error:
-            if not (found := re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error))):
+            fault = arrived(error, self.runtime_error)
+            if fault is None:
                 raise
-            number = int(found[1])
         else:
+            self.seconds = time.perf_counter() - start
             if not self.failures:
                 return result
-            number = self.failures[0]
-            del result
+            fault = _as_raised(sent(self.failures[0]), self.runtime_error)
         finally:
             self.failures.clear()
-        fault = sent(number)
-        is_ours = type(fault).__module__.startswith("smalti")
-        raise bare(fault, _also(type(fault), self.runtime_error) if is_ours else None)
+        raise fault
+
+    @property
+    def needs_python(self) -> bool:
+        """Whether each later run has to go through `run` too. That would slow a short program down several times, so
+        JAX may call one straight from C++, and its faults are then XLA's errors with the same text."""
+        return self.calls_host and (self.on_several_devices or self.is_only_caller or self.seconds > _SHORT_SECONDS)
 
     def _interruptibly(self, execute: Callable[[], _Result]) -> _Result:
         """In another thread, since Python takes no signal in one that waits for XLA."""

@@ -12,6 +12,7 @@ import numpy as np
 
 from smalti.compat import tags
 from smalti.compat.interception import intercept
+from smalti.executor.watch import arrived
 from smalti.framework import Pass, Pipeline
 from smalti.frontend.interpreter import Interpreter
 from smalti.targets import DEFAULT_TARGET, Target, get_target
@@ -102,11 +103,16 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
 
     @functools.wraps(fn, updated=())
     def interpreted(*args: Any, **kwargs: Any) -> Any:
-        with intercept(interpreter), tags.tag(interpreter):
-            results = run(args, kwargs)
-        for leaf in jax.tree.leaves(results):
-            if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-                leaf.block_until_ready()
+        try:
+            with intercept(interpreter), tags.tag(interpreter):
+                results = run(args, kwargs)
+            for leaf in jax.tree.leaves(results):
+                if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                    leaf.block_until_ready()
+        except (RuntimeError, ValueError) as error:
+            if fault := arrived(error, jax.errors.JaxRuntimeError):
+                raise fault from None
+            raise
         return results
 
     return interpreted

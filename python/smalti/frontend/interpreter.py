@@ -96,12 +96,12 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             results = None if self.checks or self.nans else self._compile(call, forms.final, axes)
             mode = "checked" if self.checks or self.nans else "NumPy" if results is None else "compiled"
             if results is None:
-                watch = watch_of(call.ctx)
+                watch = watch_of(call.ctx, self.whole_program)
                 run, is_checked = functools.partial(self._run, forms, watch), mode == "checked"
                 results = call.lower_with(lambda *given: run_on_host(forms.final, run, given, axes, is_checked, watch))
         if self.runs_once:
             stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
-            watch_of(call.ctx).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
+            watch_of(call.ctx, self.whole_program).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
 
     def _cost(self, call: KernelCall) -> Any:
@@ -148,7 +148,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         wanted = self.compiled
         if not (call.is_exported or is_worth_compiling(kernel, self.runs_once) if wanted is None else wanted):
             return None
-        watch, devices = functools.partial(watch_of, call.ctx), int(np.prod(list(axes.values())))
+        watch, devices = functools.partial(watch_of, call.ctx, self.whole_program), int(np.prod(list(axes.values())))
         try:
             return call.lower_with(lambda *operands: run_compiled(kernel, operands, device_id(axes), watch, devices))
         except Unsupported as error:

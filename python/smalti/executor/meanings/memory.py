@@ -76,7 +76,14 @@ def recast_ref(xp: Arrays, op: Op, ref: Ref, *dynamic: Array) -> Ref:
         raise NotImplementedError("a run-time offset, size or stride")
     if op.type.tiling and isinstance(ref.frame, Tiled):
         multiple = LANES if ref.run(ref.buffer.stored_shape) == LANES or not any(map(_may_move, ref.starts)) else 1
-        frame = Tiled(op.type.tiling, op.type.bits, op.type.shape, ref.frame.word(ref.starts)[0], multiple)
+        is_whole = ref.frame is ref.buffer.ref.frame and op.type.shape == ref.buffer.type.shape
+        frame = Tiled(
+            op.type.tiling,
+            op.type.bits,
+            ref.buffer.extent if is_whole else op.type.shape,
+            ref.frame.word(ref.starts)[0],
+            multiple,
+        )
         return Ref.of(ref.buffer, frame, op.type)
     if op.type.shape == op.operand_types[0].shape and op.type.bits == ref.bits:
         return ref
