@@ -32,7 +32,8 @@ class _Watched:
     """Stands in for an executable."""
 
     def __init__(self, caller: Any, watch: Watch) -> None:
-        self._caller, self._executable, self._watch = weakref.proxy(caller), caller.xla_executable, watch
+        self._caller: Any = weakref.proxy(caller)
+        self._executable, self._watch = caller.xla_executable, watch
         self._has_effects = caller.has_unordered_effects
 
     def __getattr__(self, name: str) -> Any:

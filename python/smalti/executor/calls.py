@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -31,48 +30,49 @@ def run_on_host(
 ) -> list[Array]:
     """To be traced by JAX.
 
-    If the kernel talks to other devices, device 0 gathers the operands of all and runs them together.
+    If the kernel talks to other devices, each gathers the operands of all, and the first to get here runs them together.
+    The others wait in their callbacks, since XLA aborts the process if one waits for long in a collective.
     """
     watch.calls_host = watch.polls = True
     devices, signature, me = math.prod(axes.values()), kernel.signature, device_id(axes)
     together = kernel.talks_to_devices and devices > 1
     has_effect = together or not signature.results or any("tpu.log" in op.name for op in kernel.body.walk())
-    # Callbacks do not take elements of less than a byte, and collectives add only integers exactly.
-    as_bits = [together or type.bits < 8 for type in signature.results]
-    stacks = [
-        jax.ShapeDtypeStruct((devices,) * together + type.shape, unsigned(type.bits) if raw else type.dtype)
+    # Callbacks do not take elements of less than a byte, and collectives move only integers as they are.
+    as_bits = [type.bits < 8 for type in signature.results]
+    given_as_bits = [together or type.bits < 8 for type in signature.operands]
+    shapes = [
+        jax.ShapeDtypeStruct(type.shape, unsigned(type.bits) if raw else type.dtype)
         for type, raw in zip(signature.results, as_bits, strict=True)
     ]
-    status = jax.ShapeDtypeStruct((max(len(stacks), 1),), np.int32)  # The fault of each result.
+    status = jax.ShapeDtypeStruct((max(len(shapes), 1),), np.int32)  # The fault of each result.
 
     def typed(arrays: Sequence[np.ndarray]) -> list[Array]:
-        pairs = zip(arrays, signature.operands, strict=True)
-        return [NUMPY.from_bits(x, type.dtype) if together or type.bits < 8 else x for x, type in pairs]
+        triples = zip(arrays, signature.operands, given_as_bits, strict=True)
+        return [NUMPY.from_bits(x, type.dtype) if raw else x for x, type, raw in triples]
+
+    def attempt(given: dict[int, Sequence[np.ndarray]]) -> Outcome | None:
+        try:
+            return None if watch.failures else run({k: typed(own) for k, own in given.items()}, devices)
+        except (Exception, KeyboardInterrupt) as error:
+            watch.deliver(send(error))
+            return None
 
     def on_host(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
-        numbers = np.zeros(status.shape, np.int32)
-        if (not together or device == 0) and not watch.failures:
-            given = {k: [x[k] for x in arrays] for k in range(devices)} if together else {int(device): list(arrays)}
-            try:
-                results, faults = run({k: typed(own) for k, own in given.items()}, devices)
-            except (Exception, KeyboardInterrupt) as error:
-                watch.deliver(send(error))
-            else:
-                numbers[list(faults)] = list(map(send, faults.values()))
-                found = [np.stack(xs) if together else xs[0] for xs in zip(*results, strict=True)]
-                return [numbers, *(NUMPY.to_bits(x) if raw else x for x, raw in zip(found, as_bits, strict=True))]
-        return [numbers, *(np.zeros(stack.shape, stack.dtype) for stack in stacks)]
+        numbers, own = np.zeros(status.shape, np.int32), int(device)
+        if together:
+            everyones: dict[int, Sequence[np.ndarray]] = {k: [x[k] for x in arrays] for k in range(devices)}
+            outcome = watch.once_for_all(kernel, own, devices, lambda: attempt(everyones))
+        else:
+            outcome = attempt({own: arrays})
+        if outcome is None:
+            return [numbers, *(np.zeros(shape.shape, shape.dtype) for shape in shapes)]
+        numbers[list(outcome.faults)] = list(map(send, outcome.faults.values()))
+        found = outcome.results[own if together else 0]
+        return [numbers, *(NUMPY.to_bits(x) if raw else x for x, raw in zip(found, as_bits, strict=True))]
 
-    given = zip(operands, signature.operands, strict=True)
-    operands = [JAX.to_bits(x) if together or type.bits < 8 else x for x, type in given]
-    if together:
-        gathered = [lax.all_gather(x, tuple(axes)) for x in operands]
-        numbers, *found = lax.psum(
-            call_host(on_host, [status, *stacks], me, *gathered, has_side_effect=True), tuple(axes)
-        )
-        found = [jnp.take(stack, me, 0) for stack in found]
-    else:
-        numbers, *found = call_host(on_host, [status, *stacks], me, *operands, has_side_effect=has_effect)
+    operands = [JAX.to_bits(x) if raw else x for x, raw in zip(operands, given_as_bits, strict=True)]
+    operands = [lax.all_gather(x, tuple(axes)) for x in operands] if together else operands
+    numbers, *found = call_host(on_host, [status, *shapes], me, *operands, has_side_effect=has_effect)
     if checks:
         # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
         found = [_unless(numbers[k], x, watch) for k, x in enumerate(found)]

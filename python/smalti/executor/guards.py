@@ -134,7 +134,7 @@ def insert_guards(outline: Outline, kernel: "Kernel", lowers: bool, checks: bool
         outline.entry.attributes[OVERRUNS] = ir.UnitAttr.get(outline.entry.context)
     if is_unchecked and not checks:
         return {}
-    guards, decoder = {}, outline.decoder
+    guards, decoder = dict[str, Guard](), outline.decoder
     for access, part in doubtful.items():
         if access in finder.kept or not (guard := _guard(kernel, access)):
             continue

@@ -89,8 +89,8 @@ class Survey:
         refs = [buffer.ref for buffer in kernel.arguments]
         self._visit(kernel.body, [*point, *refs])
         for window in kernel.windows:
-            index = self._visit(window.index_map, [*point, *refs]) if window.index_map else [0] * len(window.shape)
-            index = list(map(Interval.of, index))
+            found = self._visit(window.index_map, [*point, *refs]) if window.index_map else [0] * len(window.shape)
+            index = list(map(Interval.of, found))
             window.is_fixed = kernel.steps == 1 or all(at.least == at.most for at in index)
             window.in_bounds = all(0 <= index[axis].least <= index[axis].most < n for axis, n in window.limits())
         for buffer, targets in self._targets.items():

@@ -12,17 +12,16 @@ from typing import Any
 
 from smalti.targets import get_target
 
-__all__ = ["initialize", "switch_on"]
+__all__ = ["expect_tests", "initialize", "switch_on"]
 
 _SPARE_DEVICES = 8
-_pytest_is_running = False
+_pytest_is_running = _is_on = False
 
 
 def initialize() -> None:
     """Reads the SMALTI_* variables."""
     try:
-        if not _pytest_is_running:
-            switch_on()
+        switch_on()
         _make_devices()
     except Exception as error:
         # JAX logs whatever a plugin raises, even SystemExit, and the program would go on without what was asked for.
@@ -32,10 +31,16 @@ def initialize() -> None:
         os._exit(2)
 
 
-def switch_on(for_pytest: bool = False) -> None:
+def expect_tests() -> None:
+    """Says that this process is pytest's."""
     global _pytest_is_running
+    _pytest_is_running = True
+
+
+def switch_on() -> None:
+    global _is_on
     hooked, interpreted = os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET")
-    if not hooked and not interpreted:
+    if _is_on or not (hooked or interpreted):
         return
     from smalti.compat.interception import intercept_everything
     from smalti.framework import Pipeline, load_plugin
@@ -54,10 +59,11 @@ def switch_on(for_pytest: bool = False) -> None:
     if hooked:
         intercept_everything(Hook(target, pipeline=pipeline, dump_to=dump_to))
     else:
-        options = _interpreter_options(os.environ) | {"whole_program": True, "runs_once": for_pytest}
+        options = _interpreter_options(os.environ)
+        options.update(whole_program=True, runs_once=_pytest_is_running)
         intercept_everything(Interpreter(target, pipeline=pipeline, dump_to=dump_to, **options))
         _device_count()
-    _pytest_is_running = for_pytest
+    _is_on = True
 
 
 def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import pytest
 
-from smalti.frontend.switches import switch_on
+from smalti.frontend.switches import expect_tests, switch_on
 
 _MARKER_OPTIONS = ("checks", "nans", "numerics", "waive", "lowered", "compiled", "devices")
 _VARIABLES = ("interpret", "checks", "numerics", "devices", "waive", "lowered", "compiled")
@@ -37,15 +37,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("xfail", "a list of the tests that are expected to fail, each with its reason after a '#'", metavar="FILE")
 
 
+def _export(options: Any) -> dict[str, str]:
+    """JAX reads the variables as it starts its backends, in this process and in those that tests start."""
+    expect_tests()
+    given = {name: value for name in _VARIABLES if (value := getattr(options, f"smalti_{name}", None))}
+    os.environ.update({f"SMALTI_{name.upper()}": value for name, value in given.items()})
+    return given
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may ask for the devices as it is imported."""
+    _export(early_config.known_args_namespace)
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", f"smalti({', '.join(f'{name}=' for name in _MARKER_OPTIONS)}): options under --smalti-interpret"
     )
-    given = {name: value for name in _VARIABLES if (value := config.getoption(f"smalti_{name}"))}
-    path = config.getoption("smalti_xfail")
-    if (given or path) and not (given.get("interpret") or os.environ.get("SMALTI_INTERPRET")):
+    given, path = _export(config.option), config.getoption("smalti_xfail")
+    if (given or path) and not os.environ.get("SMALTI_INTERPRET"):
         raise pytest.UsageError("smalti: its options need --smalti-interpret=TARGET")
-    os.environ.update({f"SMALTI_{name.upper()}": value for name, value in given.items()})  # For child processes too.
     config.stash[_EXPECTED], config.stash[_KERNELS] = _read_expected(Path(path)) if path else [], collections.Counter()
 
 
@@ -61,7 +73,7 @@ def _read_expected(path: Path) -> list[tuple[str, str]]:
 def pytest_collection(session: pytest.Session) -> None:
     """After the first conftest.py files, which may have settings for JAX, and before any test module is imported."""
     try:
-        switch_on(for_pytest=True)
+        switch_on()
     except Exception as error:
         raise pytest.UsageError(f"smalti: {error}") from None
 

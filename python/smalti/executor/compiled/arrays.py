@@ -80,7 +80,17 @@ class JaxArrays(Arrays):
         """XLA would drop a conversion there and back."""
         return lax.reduce_precision(x, 8, 7)
 
-    maximum, minimum, max, min = map(staticmethod, (jnp.maximum, jnp.minimum, jnp.max, jnp.min))  # type: ignore[assignment]
+    def maximum(self, a: Array, b: Array) -> Array:
+        return jnp.maximum(a, b)
+
+    def minimum(self, a: Array, b: Array) -> Array:
+        return jnp.minimum(a, b)
+
+    def max(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+        return jnp.max(x, axes, keepdims=keepdims)
+
+    def min(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+        return jnp.min(x, axes, keepdims=keepdims)
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         """Known indices are often a slice, a broadcast or a transposition, which XLA does faster than a gather."""

@@ -109,7 +109,7 @@ class Faults:
             number, *fields = record.tolist()
             site, found = sites[number - 1], iter(fields)
             message = site.describe(*(next(found) if value is None else value for value in site.values))
-            place = {"grid_point": tuple(fields[width:]), "device": int(device) if several else None}
+            place: dict[str, Any] = {"grid_point": tuple(fields[width:]), "device": int(device) if several else None}
             watch.deliver(send(KernelError(site.kind, message, site.location, buffer=site.buffer, **place)))
             return [device]
 

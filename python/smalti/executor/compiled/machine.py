@@ -190,7 +190,7 @@ class TracingMachine(Machine):
         def step(trip: Array, *values: Any) -> list[Any]:
             return [trip + 1, *body(trip, *values)]
 
-        seconds = block and self.durations.compiled(block)
+        seconds = self.durations.compiled(block) if block else None
         polls = seconds is not None and (not is_known(trips) or trips * seconds > _LONG_SECONDS)
         stops, start = polls or not is_known(trips), [np.int32(0), *carried]
         return self.loop(buffers, lambda trip: trip < trips, step, start, stops, seconds if polls else None)[1:]
@@ -203,7 +203,8 @@ class TracingMachine(Machine):
             return run(blocks[int(chosen)])
         if any(type.space for type in op.types):
             raise NotImplementedError("a ref as a result")
-        results, buffers = [_zeros(type) for type in op.types], self.changed_by(blocks)
+        results: Sequence[Any] = [_zeros(type) for type in op.types]
+        buffers = self.changed_by(blocks)
         if not self.changes_little_of_much(op, buffers):
             state = _State(self, buffers, results)
             branches = [state.pure(functools.partial(run, block)) for block in blocks]
