@@ -30,7 +30,7 @@ def run_on_host(
 ) -> list[Array]:
     """To be traced by JAX.
 
-    If the kernel talks to other devices, each gathers the operands of all, and the first to get here runs them together.
+    If the kernel talks to other devices, each gathers the operands of all, and the first to come runs them all.
     The others wait in their callbacks, since XLA aborts the process if one waits for long in a collective.
     """
     watch.calls_host = watch.polls = True

@@ -51,7 +51,7 @@ class Kernel:
         operands, results: The array for each of the call's. Dynamic grid bounds have none.
         arguments: The buffer of each memref argument.
         roots: The buffers that each memref may be a view of.
-        guards: If there are any, even none, they check the kernel's loads and stores of vectors.
+        guards: What checks its loads and stores of vectors, by their markers' tags. None if each checks itself.
         constants: The value of each op that needs no input, by its number. Such ops are taken out of their blocks.
     """
 
@@ -61,7 +61,10 @@ class Kernel:
         signature: Signature,
         numerics: Numerics = Numerics.EXACT,
         guards: Mapping[str, Guard] | None = None,
+        runs: bool = True,
     ) -> None:
+        """Unless it `runs`, it is only surveyed, and may have ops that a pass has yet to rewrite."""
+        self.runs = runs
         function = outline.function
         self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in outline.entry.attributes
         self.name, self.location, self.body = function["sym_name"], function.location, outline.body
@@ -144,9 +147,10 @@ class Kernel:
             op.rule = (MEANINGS if op.pure else EFFECTS).get(op.name)
             if self.guards and op.name == "tpu.log" and op["tag"] in self.guards:
                 op.name, op.rule = GUARD, self.guards[op["tag"]]
-            if op.rule is None:
+            if self.runs and op.rule is None:
                 raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
-            check_form(op)
+            if self.runs:
+                check_form(op)
             op.has_constant = any(constants[operand] is not None for operand in op.operands)
             if not op.pure or any(type.space for type in op.types):
                 self._follow_memory(op, block)
@@ -294,7 +298,6 @@ def _drop_dead_ops(block: Block, used: set[int]) -> None:
     used.update(block.yields)
     for op in reversed(block.ops):
         if used.isdisjoint(op.results) and op.results and (op.name in MEANINGS or op.name in memory.LOADS):
-            check_form(op)
             continue
         used.update(op.operands)
         for inner in op.blocks:

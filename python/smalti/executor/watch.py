@@ -80,7 +80,7 @@ class Watch:
             raise RuntimeError(f"smalti's executor stopped (fault {number})\n{type(error).__name__}: {error}") from None
 
     def once_for_all(self, site: Hashable, device: int, devices: int, work: Callable[[], _Result]) -> _Result:
-        """In a host callback that each device makes in turn. The first to come does the work, and all get its result."""
+        """In a host callback that each device makes in turn. The first to come does the work for all."""
         with _MEETINGS:
             self.visits[site, device] += 1
             key = site, self.visits[site, device]

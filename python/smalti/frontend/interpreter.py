@@ -28,7 +28,7 @@ from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
-from smalti.executor.guards import insert_guards
+from smalti.executor.guards import Guard, insert_guards
 from smalti.executor.kernel import Kernel, Signature
 from smalti.executor.meanings.products import plain_product
 from smalti.executor.outline import Outline
@@ -99,7 +99,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
                 watch = watch_of(call.ctx, self.whole_program)
                 run, is_checked = functools.partial(self._run, forms, watch), mode == "checked"
                 results = call.lower_with(lambda *given: run_on_host(forms.final, run, given, axes, is_checked, watch))
-        if self.runs_once:
+        if self.runs_once and not call.is_exported:
             stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
             watch_of(call.ctx, self.whole_program).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
@@ -125,12 +125,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         checks = self.checks or self.nans
         lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
         outline = Outline(module)
-        try:
-            written = Kernel(outline, signature, self._numerics)
-        except Unsupported:
-            if checks or not lowers:
-                raise
-            return _Forms(*[self._lower(call, signature, None)] * 2)  # The passes may rewrite what it could not run.
+        written = Kernel(outline, signature, self._numerics, runs=checks or not lowers)
         guards = insert_guards(outline, written, lowers, checks)
         if guards and (checks or not lowers):
             written = Kernel(Outline(module), signature, self._numerics, guards)
@@ -138,7 +133,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         signature = dataclasses.replace(signature, padded=padded)
         return _Forms(written, self._lower(call, signature, guards) if lowers else written)
 
-    def _lower(self, call: KernelCall, signature: Signature, guards: Any) -> Kernel:
+    def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Kernel:
         from smalti.frontend.hook import run_pipeline
 
         run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
