@@ -109,7 +109,7 @@ def run_pytest(folder, *options):
 
 def test_options_markers_and_expected_failures(tmp_path):
     (tmp_path / "known.txt").write_bytes("# Known.\r\n\r\ntest_listed\t# needs a chip\r\n".encode("utf-8-sig"))
-    (tmp_path / "conftest.py").write_text("import jax\nassert jax.default_backend() == 'tpu'\n")
+    (tmp_path / "conftest.py").write_text("import jax\nassert len(jax.devices('tpu')) == 2\n")
     options = "--smalti-interpret=v6e", "--smalti-checks", "--smalti-devices=2", "--smalti-xfail=known.txt", "-n1"
     done = run_pytest(tmp_path, *options)
     assert "8 passed, 2 xfailed" in done.stdout, done.stdout + done.stderr

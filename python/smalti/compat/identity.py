@@ -15,7 +15,7 @@ import jax
 from jax._src import xla_bridge
 from jaxlib import xla_client
 
-from smalti.compat.interception import current
+from smalti.compat.interception import current, intercept
 from smalti.targets import Target
 
 __all__ = ["devices_asked_for", "make_devices", "show_devices"]
@@ -84,25 +84,41 @@ def _abstract_mesh() -> Any:
 jax.sharding.get_abstract_mesh = _abstract_mesh
 
 
-def _list_as_the_chip(name: str, position: int, shorten: Callable[[Any, int], Any]) -> None:
-    """`position` is that of the function's `backend` argument."""
-    original = getattr(xla_bridge, name)
-
-    @functools.wraps(original)
-    def query(*args: Any, **kwargs: Any) -> Any:
-        if _chip() and "tpu" in (*args[position:], kwargs.get("backend")):
-            args, kwargs = args[:position], kwargs | {"backend": None}
-        found = original(*args, **kwargs)
-        return found if _shown is None else shorten(found, _shown)
-
-    setattr(xla_bridge, name, query)
-    setattr(jax, name, query)
+def _shorten(name: str, shorten: Callable[[Any, int], Any]) -> None:
+    original = getattr(xla_client.Client, name)
+    setattr(xla_client.Client, name, lambda self: original(self) if _shown is None else shorten(original(self), _shown))
 
 
-_list_as_the_chip("devices", 0, lambda devices, count: devices[:count])
-_list_as_the_chip("local_devices", 1, lambda devices, count: devices[:count])
-_list_as_the_chip("device_count", 0, min)
-_list_as_the_chip("local_device_count", 0, min)
+_shorten("devices", lambda devices, count: devices[:count])
+_shorten("local_devices", lambda devices, count: devices[:count])
+_shorten("device_count", min)
+_shorten("local_device_count", min)
+
+_get_backend, _canonical_platform = xla_bridge.get_backend, xla_bridge.canonicalize_platform
+
+
+@functools.wraps(_get_backend)
+def _backend(platform: Any = None) -> Any:
+    """Lists of the TPU's devices are the real device's, but JAX's lowering finds no TPU."""
+    if platform != "tpu" or not _chip():
+        return _get_backend(platform)
+    if sys._getframe(1).f_globals is vars(xla_bridge) or _asker_sees_the_chip():
+        return _get_backend(None)
+    with intercept(None):
+        return xla_bridge._get_backend_uncached(platform)
+
+
+@functools.wraps(_canonical_platform)
+def _platform(platform: str) -> str:
+    """For the query that makes JAX start its backends, and so load this module: it is past `get_backend` already."""
+    is_lookup = sys._getframe(1).f_code is xla_bridge._get_backend_uncached.__code__
+    return (
+        xla_bridge.default_backend() if platform == "tpu" and is_lookup and _chip() else _canonical_platform(platform)
+    )
+
+
+_backend.cache_clear = _get_backend.cache_clear  # type: ignore[attr-defined]
+xla_bridge.get_backend, xla_bridge.canonicalize_platform = _backend, _platform
 
 
 def devices_asked_for() -> bool:
@@ -130,4 +146,5 @@ def show_devices(count: int | None) -> int | None:
     """Hides all devices but the first few, or none. Returns the number that were shown before."""
     global _shown
     before, _shown = _shown, count
+    xla_bridge.local_devices.cache_clear()
     return before
