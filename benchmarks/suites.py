@@ -43,7 +43,7 @@ def outcome_of(report):
         return report["outcome"]
     if "is a SparseCore kernel" in report["message"]:
         return "SparseCore"
-    signs = {"crashed": "crashed while running", "too slow": "Timeout", "wrong value": "Not equal|not equal|Mismatched"}
+    signs = {"crashed": "crashed while running", "too slow": "Timeout|FlakyFailure", "wrong value": "Not equal|not equal|Mismatched"}
     return next((outcome for outcome, sign in signs.items() if re.search(sign, report["message"])), "failed")
 
 
