@@ -34,6 +34,8 @@ INFERENCE_FILES = """
 # The folder that tells a checkout, its files of TensorCore tests, and the list of those that are counted apart.
 SUITES = {"tests/pallas": (JAX_FILES, "jax.txt"), "tests/kernels": (INFERENCE_FILES, "tpu-inference.txt")}
 OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "apart", "SparseCore", "skipped")
+# What a failure's message says. Hypothesis takes a timeout for a flaky failure.
+SIGNS = {"crashed": "crashed while running", "too slow": "Timeout|FlakyFailure", "wrong value": "ot equal|Mismatched"}
 
 
 def outcome_of(report):
@@ -43,8 +45,7 @@ def outcome_of(report):
         return report["outcome"]
     if "is a SparseCore kernel" in report["message"]:
         return "SparseCore"
-    signs = {"crashed": "crashed while running", "too slow": "Timeout|FlakyFailure", "wrong value": "Not equal|not equal|Mismatched"}
-    return next((outcome for outcome, sign in signs.items() if re.search(sign, report["message"])), "failed")
+    return next((outcome for outcome, sign in SIGNS.items() if re.search(sign, report["message"])), "failed")
 
 
 def summarize(reports):

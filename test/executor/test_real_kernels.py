@@ -116,6 +116,23 @@ def test_the_strictest_settings_of_jax(mode):
     assert (got == 128).all()
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("kind", ["nested", "automatic"])
+def test_a_kernel_that_calls_the_host_may_be_sharded_in_other_ways(kind, compiled):
+    def kernel(n, x, o):
+        o[...] = x[pl.ds(n[0], 8)]
+
+    def over(axis, fn):
+        return jax.shard_map(fn, in_specs=jax.P(), out_specs=jax.P(), axis_names={axis}, check_vma=False)
+
+    fn = pl.pallas_call(kernel, OUT, in_specs=[SMEM, pl.BlockSpec()])
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("a", "b"))
+    with jax.set_mesh(mesh):
+        fn = smalti.interpret(over("a", over("b", fn)) if kind == "nested" else fn, compiled=compiled)
+        x = jax.device_put(np.concatenate([-X, X]), jax.NamedSharding(mesh, jax.P("a")))
+        np.testing.assert_array_equal(fn(np.array([8], np.int32), x), X)
+
+
 def scaled(x, settings):
     return pl.pallas_call(lambda x, o: jax.ref.set(o, ..., x[...] * settings.scale), OUT)(x)
 

@@ -4,12 +4,14 @@ JAX needs the device's runtime to lower a callback. Where that is missing, a cus
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax._src import callback, config, core
 from jax._src.interpreters import mlir
+from jax._src.sharding_impls import ShardingContext
 from jaxlib.mlir import ir
 
 from smalti.compat.interception import current
@@ -51,7 +53,12 @@ def call_host(fn: Callable[..., Sequence[Any]], results: Sequence[Any], *operand
 
 
 def _lower_host_call(ctx: Any, *operands: ir.Value, fn: Any, results: Any, has_side_effect: bool) -> Any:
-    sharding = callback._callback_op_sharding(ctx.module_context.axis_context, None, results)
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        # JAX's callbacks overlook the axes of an outer `shard_map`, and refuse one that `vmap` has left with none.
+        manual = axes.manual_axes | frozenset(axes.mesh.manual_axes)
+        axes = dataclasses.replace(axes, manual_axes=manual) if manual else ShardingContext(axes.mesh.size)
+    sharding = callback._callback_op_sharding(axes, None, results)
     options = {"has_side_effect": has_side_effect, "returns_token": False, "sharding": sharding}
     return _emit(ctx, lambda *arrays: tuple(fn(*arrays)), None, list(operands), ctx.avals_in, results, **options)[0]
 
