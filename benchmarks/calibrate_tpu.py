@@ -21,7 +21,7 @@ import tpu_workloads
 
 import smalti
 from smalti.cost import CostWarning
-from smalti_passes.kernel_cost import annotate, timing
+from smalti_passes.cost_annotate.kernel import annotate, timing
 
 GUESS = timing.Parameters(
     overlap=3,

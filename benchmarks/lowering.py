@@ -31,8 +31,8 @@ from jax.experimental import pallas as pl  # noqa: E402
 from jax.experimental.pallas.ops.tpu import flash_attention as flash  # noqa: E402
 
 import smalti  # noqa: E402
-from smalti.compat.custom_call import copy_module  # noqa: E402
 from smalti.framework import Pipeline  # noqa: E402
+from smalti.mosaic.custom_call import copy_module  # noqa: E402
 from smalti.targets import get_target  # noqa: E402
 from smalti_passes.prices import WEIGHTS  # noqa: E402
 from smalti_passes.vector_layout import work_by_op  # noqa: E402

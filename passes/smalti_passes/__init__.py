@@ -2,4 +2,12 @@
 
 from smalti.framework import register_lazily
 
-register_lazily(__name__)
+register_lazily(
+    __name__,
+    {
+        "mosaic-layout-pipeline": "mosaic_pipeline",
+        "cost-pipeline": "cost_annotate",
+        **dict.fromkeys(("infer-vector-layout", "insert-relayouts", "apply-vector-layout"), "vector_layout"),
+        **dict.fromkeys(("extract-kernels", "lower-kernels"), "embedded_kernels"),
+    },
+)

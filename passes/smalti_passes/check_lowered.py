@@ -3,10 +3,11 @@
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError, TargetPass, walk
+from smalti.mosaic import Trait, ops_with
 
 _TAKE_ROLLED = "tpu.unroll_vectors", "tpu.matmul", "tpu.transpose"
 _GIVE_ROLLED = "tpu.roll_vectors", "tpu.matmul", "tpu.transpose"
-_MASK_SUBLANES = "tpu.load", "tpu.store", "tpu.shuffled_load", "tpu.shuffled_store"
+_MASK_SUBLANES = ops_with(Trait.BY_SUBLANES)
 
 
 class CheckLowered(TargetPass):
@@ -14,6 +15,7 @@ class CheckLowered(TargetPass):
 
     name = "check-lowered"
     anchor = "func.func"
+    preserves = "all"
 
     def run(self, op: ir.Operation) -> None:
         legal: set[ir.Type] = set()

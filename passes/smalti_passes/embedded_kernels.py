@@ -2,8 +2,9 @@
 
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import Kernel, is_lowered, is_sparse_core, kernel_calls, kernel_in, write_kernel
-from smalti.framework import Pass, PassError, Pipeline, TargetPass, remark, warning
+from smalti.framework import Pass, PassError, Pipeline, TargetPass, warning
+from smalti.framework.diagnostics import pass_on
+from smalti.mosaic.custom_call import StoredKernel, is_lowered, is_sparse_core, kernel_calls, kernel_in, write_kernel
 
 
 class LowerKernels(TargetPass):
@@ -16,17 +17,16 @@ class LowerKernels(TargetPass):
     def __post_init__(self) -> None:
         TargetPass.__post_init__(self)
         if self.pipeline is not None:
-            Pipeline.parse(self.pipeline)
+            Pipeline.parse(self.pipeline).for_target(self.chip)
 
     def run(self, op: ir.Operation) -> None:
-        pipeline = Pipeline.parse(self.pipeline or f"mosaic-pipeline{{target={self.chip.name}}}")
+        pipeline = Pipeline.parse(self.pipeline or "mosaic-pipeline").for_target(self.chip)
         for kernel in _kernels(op):
             if is_sparse_core(kernel.module):
                 warning(kernel.call, f"{kernel.name} is a SparseCore kernel, which is left to Google's passes")
             elif not is_lowered(kernel.module):
                 has_hlo = kernel.config["custom_call_config"].pop("needs_hlo_passes", False)
-                for found in Pipeline.parse("hlo-to-mosaic" if has_hlo else "", pipeline).run(kernel.module):
-                    (warning if found.severity == "warning" else remark)(found.location, found.message)
+                pass_on(Pipeline.parse("hlo-to-mosaic" if has_hlo else "", pipeline).run(kernel.module))
                 try:
                     write_kernel(kernel)
                 except ValueError as error:
@@ -60,7 +60,7 @@ class ExtractKernels(Pass):
             _move(kernel.module, nested, f"{kernel.name}.{index}")
 
 
-def _kernels(module: ir.Operation) -> list[Kernel]:
+def _kernels(module: ir.Operation) -> list[StoredKernel]:
     kernels = list(map(kernel_in, kernel_calls(module)))
     if not kernels:
         raise PassError(module, "the module has no tpu_custom_call")

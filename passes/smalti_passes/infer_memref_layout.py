@@ -4,19 +4,18 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from smalti.compat.op_forms import reinterpret_cast_segments
 from smalti.framework import PassError, TargetPass, check_kernel, walk
 from smalti.layout import Tiling, kept_axes
-from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
+from smalti.mosaic import OPS, Trait, ops_with
+from smalti.mosaic.forms import reinterpret_cast_segments
+from smalti.mosaic.graph import type_of
+from smalti.mosaic.ops import ERASE_LAYOUT
 
-_ALLOCATIONS = {"memref.alloca", "memref.alloc"} | {
-    f"tpu.{name}" for name in ("sem_alloc", "sem_barrier", "internal_scratch", "alloca_union", "reinterpret_cast")
-}
-_SAME_TILING = {"tpu.memref_slice", *SAME_ELEMENTS}
-_VIEWS = {*SAME_ELEMENTS, *REARRANGING_VIEWS}
+_ALLOCATIONS, _RETILING, _SAME_INDICES = map(ops_with, (Trait.ALLOCATION, Trait.RETILES, Trait.SAME_INDICES))
+_VIEWS = ops_with(Trait.VIEW, without=(Trait.RETILES,))
 _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
-_MARKS = "llo.passthrough_operand", "llo.unspecified_memory_space"
+_PASSED_THROUGH, _IN_ANY_SPACE = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"
 
 
@@ -31,7 +30,7 @@ class InferMemrefLayout(TargetPass):
             return
         scratch = check_kernel(op).scratch
         block = op.regions[0].blocks[0]
-        allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS]
+        allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS or inner.name in _RETILING]
         _mark_operands(op, block)
         for argument in block.arguments:
             self.tile(
@@ -47,7 +46,7 @@ class InferMemrefLayout(TargetPass):
         kind, chip = buffer.type, self.chip
         if not isinstance(kind, ir.MemRefType):
             return
-        tiling, shape, bits = Tiling.parse(str(kind)), kind.shape, _bits(kind)
+        tiling, shape, bits = type_of(buffer).tiling, kind.shape, _bits(kind)
         if tiling is not None:
             return _carry(buffer, tiling)
         if kind.layout != ir.MemRefType.get(shape, kind.element_type).layout:
@@ -78,10 +77,7 @@ class InferMemrefLayout(TargetPass):
 
 def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
     """XLA hands over semaphores, and what is in no particular memory, with no copy. The latter counts as HBM."""
-    marks = [
-        [] if "#tpu.tiled" in kind else _MARKS[: 2 if _ANY in kind else "semaphore" in kind]
-        for kind in map(str, block.arguments.types)
-    ]
+    marks = [_marks(str(kind)) for kind in block.arguments.types]
     if any(marks):
         old = function.attributes.get("arg_attrs", [()] * len(marks))
         new = [
@@ -89,6 +85,18 @@ def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
             for own, added in zip(old, marks, strict=True)
         ]
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in new])
+
+
+def _marks(kind: str) -> list[str]:
+    if "#tpu.tiled" in kind:
+        return []
+    if _ANY in kind:
+        return [_PASSED_THROUGH, _IN_ANY_SPACE]
+    return [_PASSED_THROUGH] if "semaphore" in kind else []
+
+
+def _is_tiled_view(op: ir.Operation) -> bool:
+    return op.name in _VIEWS and op.name != ERASE_LAYOUT
 
 
 def _bits(kind: ir.MemRefType) -> int:
@@ -107,7 +115,7 @@ def _users(memref: ir.Value) -> Iterator[ir.Operation]:
     for use in memref.uses:
         user = use.owner.operation
         yield user
-        if user.name in _VIEWS:
+        if _is_tiled_view(user):
             yield from _users(user.result)
 
 
@@ -116,7 +124,7 @@ def _has_fixed_rows(user: ir.Operation) -> bool:
         return bool(user.result.type.shape[-2:] == user.operands[0].type.shape[-2:])
     if user.name not in (*_ACCESSES, "tpu.memref_slice"):
         return False
-    first = user.name.endswith("store")
+    first = OPS[user.name].ref
     row = user.operands[first + user.operands[first].type.rank - 1].owner
     return not isinstance(row, ir.Block) and row.name == "arith.constant"
 
@@ -125,7 +133,7 @@ def _carry(memref: ir.Value, tiling: Tiling | None) -> None:
     """A view that no tiling describes goes on without one. Loads and stores look through it all the same."""
     space = memref.type.memory_space
     for user, position in [(use.owner.operation, use.operand_number) for use in memref.uses]:
-        if user.name in _VIEWS and position == 0:
+        if _is_tiled_view(user) and position == 0:
             kind, own = user.result.type, tiling and _viewed(user, tiling)
             own_space = kind.memory_space if user.name == "memref.memory_space_cast" else space
             user.result.set_type(_tiled(kind, own, own_space))
@@ -142,7 +150,7 @@ def _carry(memref: ir.Value, tiling: Tiling | None) -> None:
 
 def _viewed(view: ir.Operation, tiling: Tiling) -> Tiling | None:
     before, after, tile = view.operands[0].type, view.result.type, tiling.tile
-    if view.name in _SAME_TILING:
+    if view.name in _SAME_INDICES or view.name == "tpu.memref_slice":
         return tiling
     if view.name == "tpu.memref_squeeze":
         kept, first = kept_axes(before.shape, after.shape), before.rank - len(tile)

@@ -34,6 +34,28 @@ _TABLE: dict[str, Work] = {
 for _names, _work in _TABLE.items():
     PRICES.register(*_names.split())(_work)
 
+# A plugin may price these anew without saying `replace`.
+_USUAL: dict[str, Work] = {
+    """arith.addf arith.subf arith.mulf arith.negf arith.maximumf arith.minimumf arith.addi arith.subi arith.maxsi
+    arith.minsi arith.andi arith.ori arith.xori arith.shli arith.shrsi arith.shrui arith.select arith.cmpi arith.cmpf
+    math.absf math.absi math.ceil math.ctlz math.ctpop math.floor math.round math.roundeven math.trunc tpu.weird
+    arith.extf arith.truncf arith.extsi arith.extui arith.trunci tpu.extf tpu.truncf tpu.sitofp tpu.uitofp tpu.fptosi
+    tpu.fptoui tpu.stochastic_convert_elementwise""": _ONE_INSTRUCTION,
+    "tpu.logistic": {"vector": 3, "transcendental": 1},
+    # The emulated ops count only where a kernel is costed without being lowered.
+    "arith.sitofp arith.uitofp arith.fptosi arith.fptoui tpu.stochastic_convert": _ONE_INSTRUCTION,
+    "arith.maxui arith.minui math.fma": {"vector": 2},
+    "arith.maxnumf arith.minnumf math.copysign math.cttz tpu.reduce_precision": {"vector": 5},
+    "arith.mulsi_extended arith.mului_extended": {"vector": 25},
+    "arith.floordivsi arith.ceildivsi": {"vector": 54, "transcendental": 2},
+    "math.log2 math.log10": {"vector": 3, "transcendental": 1},
+    "math.expm1 math.sinh math.cosh": {"vector": 9, "transcendental": 2},
+    "math.cbrt math.fpowi": {"vector": 16, "transcendental": 2},
+    "math.acos math.acosh math.asin math.asinh math.atan math.atanh math.erfc": {"vector": 20, "transcendental": 1},
+}
+for _names, _work in _USUAL.items():
+    PRICES.default_for(frozenset(_names.split()))(_work)
+
 
 def work_of(kind: str) -> Work:
     """`kind` is an op's name, or one such as "rotate-lanes" where the unit depends on the op's dimension.
@@ -45,3 +67,16 @@ def work_of(kind: str) -> Work:
 
 def price_of(kind: str) -> float:
     return sum(WEIGHTS[unit] * count for unit, count in work_of(kind).items())
+
+
+STEP_PRICES = {
+    "take": 0.0,
+    "blend": 3.0,
+    "load": price_of("tpu.load"),
+    "lanes": price_of("rotate-lanes"),
+    "gather": price_of("gather-lanes"),
+    "diagonal": price_of("gather-lanes"),
+}
+"""Of the steps of the mover's plans. Any other is one instruction of the vector unit."""
+RECIPE_SHARE = 0.1
+"""What one vreg pays of making a mask or a table of indices, which is mostly shared by many."""

@@ -12,20 +12,21 @@ _HOMES = {
     "lower": "frontend.lower",
     "hook": "frontend.hook",
     "interpret": "frontend.interpret",
-    "as_tpu_kernel": "frontend.packaging",
-    "estimate": "cost",
-    "estimate_cost": "cost",
-    "roofline": "cost",
-    "roofline_and_grad": "cost",
+    "as_tpu_kernel": "frontend.package",
+    "estimate": "frontend.estimate",
+    "estimate_cost": "frontend.estimate",
+    "roofline": "frontend.roofline",
+    "roofline_and_grad": "frontend.roofline",
     "tune": "tuning",
 }
+_PACKAGES = "cost", "executor", "framework", "gpu", "layout", "mosaic", "report", "targets", "testing", "tuning"
 
 __all__ = sorted([*_HOMES, "gpu"])
 
 
 def __getattr__(name: str) -> Any:
-    if name == "gpu":
-        return importlib.import_module("smalti.gpu")
+    if name in _PACKAGES:
+        return importlib.import_module(f"smalti.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"smalti.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'smalti' has no attribute {name!r}")

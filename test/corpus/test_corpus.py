@@ -8,8 +8,8 @@ import pytest
 from jax._src.pallas.mosaic.error_handling import VerificationError
 
 import smalti
-from smalti.compat.custom_call import read_kernels
 from smalti.framework import Pipeline, parse_module
+from smalti.mosaic.custom_call import read_kernels
 from smalti.targets import TARGETS
 from workloads import SUITES, executor, libtpu
 

@@ -6,16 +6,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from smalti.compat.op_forms import sublane_mask_is_attribute
 from smalti.executor import KernelError, Unsupported
 from smalti.executor.arrays import NUMPY
 from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster
-from smalti.executor.kernel import Kernel, Signature
-from smalti.executor.outline import Outline
-from smalti.executor.program import Type
+from smalti.executor.kernel import Runnable, Signature
+from smalti.executor.program import Program, Type
 from smalti.executor.tiling import Tiling
 from smalti.framework import new_context, parse_module
+from smalti.mosaic.forms import sublane_mask_is_attribute
 
 I32, I16, I8 = "vector<8x128xi32>", "vector<8x128x2xi16>", "vector<8x128x4xi8>"
 WORDS = np.random.default_rng(0).integers(-(2**31), 2**31, (16, 128)).astype(np.int32)
@@ -48,7 +47,7 @@ def run(body, compiled=False, x=WORDS, memref="16x128xi32, #tpu.tiled<(8,128),[1
           vector.store %out, %result[%c0, %c0] : !out, {I32}
           return
         }}""")
-    kernel = Kernel(Outline(module.operation), Signature([Type(x.dtype, x.shape)], [Type(A.dtype, A.shape)]))
+    kernel = Runnable(Program(module.operation), Signature([Type(x.dtype, x.shape)], [Type(A.dtype, A.shape)]))
     results = (
         run_compiled(kernel, [jnp.asarray(x)], np.int32(0)) if compiled else Cluster(kernel, {0: [x]}).run().results[0]
     )

@@ -5,7 +5,8 @@ import itertools
 import pytest
 
 from smalti.framework import PassError, parse_module
-from smalti.framework.kernels import arguments_of, kernel_of
+from smalti.framework.kernels import arguments_of
+from smalti.mosaic.kernel import kernel_of
 
 BEST_FIRST = [
     "func.func @core() attributes {tpu.core_type = #tpu.core_type<tc>} { return }",

@@ -13,8 +13,8 @@ from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas import tpu_sc as plsc
 
 import smalti
-from smalti.compat.custom_call import is_lowered, read_kernels
 from smalti.framework import CompileError, Pass, PassError, Pipeline, walk
+from smalti.mosaic.custom_call import is_lowered, read_kernels
 
 X = jax.ShapeDtypeStruct((32, 256), jnp.float32)
 

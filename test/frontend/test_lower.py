@@ -9,8 +9,8 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.compat import versions
-from smalti.compat.custom_call import read_kernels
 from smalti.framework import source_line, walk
+from smalti.mosaic.custom_call import read_kernels
 
 X = jax.ShapeDtypeStruct((8, 128), jnp.float32)
 

@@ -6,8 +6,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 import smalti
-from smalti.compat.custom_call import is_lowered, read_kernels
 from smalti.framework import CompileError, Pipeline, parse_module
+from smalti.mosaic.custom_call import is_lowered, read_kernels
 from workloads import libtpu
 from workloads.case import Case, data
 

@@ -3,9 +3,9 @@
 import pytest
 
 import smalti
-from smalti.compat.custom_call import copy_module
 from smalti.framework import Pipeline
 from smalti.frontend.interpret import count_matmul_flops
+from smalti.mosaic.custom_call import copy_module
 from workloads import kernels
 
 QUICK = "matmul_f32_nt", "flash_fwd", "splash_fwd", "grouped_matmul", "paged_decode"

@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.cost import CostWarning
 from smalti.targets import TARGETS
-from smalti_passes.kernel_cost.timing import UNITS, Schedule, predict
+from smalti_passes.cost_annotate.kernel.timing import UNITS, Schedule, predict
 
 MIB = 1 << 20
 

@@ -15,6 +15,12 @@ from typing import NoReturn
 from smalti.framework import CompileError, PipelineError, PluginError, new_context, parse_module
 from smalti.framework.locations import printable
 from smalti.framework.reading import BYTECODE_MAGIC, MAX_INPUT_BYTES
+from smalti.framework.running import STEP_WATCHERS
+from smalti_tools.supervising import note_activity
+
+_ADVICE = "a pass may have used an op after erasing it, or left IR that the verifier cannot read"
+
+STEP_WATCHERS.append(lambda step: note_activity(f"in or after the pass {step.name}; {_ADVICE}"))
 
 
 class UsageError(Exception):

@@ -5,9 +5,9 @@ from jaxlib.mlir import ir
 from smalti.framework import TargetPass, walk
 from smalti.layout import LOWERED
 from smalti_passes.canonicalize_mosaic import arithmetic, casts, matmuls, reductions, structure  # noqa: F401
-from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, legalize
 
-__all__ = ["REWRITES", "Builder", "CanonicalizeMosaic"]
+__all__ = ["REWRITES", "CanonicalizeMosaic"]
 
 
 class CanonicalizeMosaic(TargetPass):
@@ -18,6 +18,5 @@ class CanonicalizeMosaic(TargetPass):
 
     def run(self, op: ir.Operation) -> None:
         if LOWERED not in op.attributes:
-            builder = Builder(self.chip)
             for inner in walk(op):
-                builder.legalized(inner)
+                legalize(inner, self.chip)

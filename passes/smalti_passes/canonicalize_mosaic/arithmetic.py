@@ -6,53 +6,47 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, predicate, shape, width
-from smalti_passes.ir_values import is_vector
-from smalti_passes.op_groups import ELEMENTWISE
+from smalti.framework.values import (
+    element_of,
+    is_vector,
+    predicate_of,
+    shape_of,
+    width_of,
+)
+from smalti.mosaic import Trait, ops_with
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _SIGN = 1 << 31
-
-# For an op on packed vregs: the first generation that has it.
-_PACKED = {
-    **dict.fromkeys([("bf16", name) for name in ("divf", "negf", "absf", "sqrt", "rsqrt")], 4),
-    **dict.fromkeys([("bf16", name) for name in ("addf", "subf", "mulf", "maximumf", "minimumf", "cmpf")], 6),
-    **dict.fromkeys([("bf16", name) for name in ("exp", "exp2", "tanh", "log")], 6),
-    **dict.fromkeys([("i16", name) for name in ("addi", "subi", "muli")], 6),
-    **dict.fromkeys([(f"i{bits}", name) for name in ("andi", "ori", "xori") for bits in (1, 2, 4, 8, 16)], 4),
-}
+_BITWISE = "arith.andi", "arith.ori", "arith.xori"
+_TESTS = ops_with(Trait.TEST)
 
 
-def _has_packed_masks(b: Builder) -> bool:
-    return b.chip.generation >= 5
-
-
-def _in_words(b: Builder, op: ir.Operation, build: Callable[..., ir.Value]) -> ir.Value:
+def _in_words(b: Legalizer, op: ir.Operation, build: Callable[..., ir.Value]) -> ir.Value:
     unsigned = op.name.endswith(("ui", "ctpop", "ctlz", "cttz")) or (
-        op.name == "arith.cmpi" and predicate(op)[0] != "s"
+        op.name == "arith.cmpi" and predicate_of(op)[0] != "s"
     )
     result = build(*(b.widened(operand, unsigned) for operand in op.operands))
-    return result if result.type == op.result.type else b.narrowed(result, element(op.result))
+    return result if result.type == op.result.type else b.narrowed(result, element_of(op.result))
 
 
-@REWRITES.register(*ELEMENTWISE)
-def _widen(b: Builder, op: ir.Operation) -> ir.Value | None:
+@REWRITES.default_for(ops_with(Trait.ELEMENTWISE, without=(Trait.CONVERSION, Trait.EMULATED)))
+def _widen(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any element type."""
-    first, name = op.operands[0], op.name.partition(".")[2]
-    if width(first) >= 32:
+    first, name = op.operands[0], op.name
+    if width_of(first) >= 32:
         return None
-    native = _PACKED.get((str(element(first)), name), math.inf) <= b.chip.generation
-    if name == "cmpi":
-        native = width(first) >= 8 and predicate(op) == "ne" and is_vector(first) and _has_packed_masks(b)
-    if native and (is_vector(first) or width(first) == 1):
+    native = name in _BITWISE or f"{name}:{element_of(first)}" in b.chip.packed_ops
+    if name == "arith.cmpi":
+        native = width_of(first) >= 8 and predicate_of(op) == "ne" and is_vector(first) and b.chip.packed_masks
+    if native and (is_vector(first) or width_of(first) == 1):
         return None
-    is_test = name in ("cmpi", "cmpf", "weird")
-    return _in_words(b, op, lambda *wide: b.again(op, op.result.type if is_test else wide[0].type, *wide))
+    return _in_words(b, op, lambda *wide: b.again(op, op.result.type if name in _TESTS else wide[0].type, *wide))
 
 
 @REWRITES.register("arith.cmpf")
-def _compare(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _compare(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any element type and predicate."""
-    test, (left, right) = predicate(op), op.operands
+    test, (left, right) = predicate_of(op), op.operands
     if test in ("false", "true"):
         return b.constant(op.result.type, test == "true")
     if test == "ord":
@@ -64,40 +58,42 @@ def _compare(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 
 @REWRITES.register("arith.select")
-def _select(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _select(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any element type, by a mask or by a scalar."""
-    (mask, chosen, other), kind = op.operands, element(op.result)
+    (mask, chosen, other), kind = op.operands, element_of(op.result)
     if is_vector(chosen) and not is_vector(mask):
-        return b.select(b.broadcast(mask, shape(chosen)), chosen, other)
-    if width(chosen) == 1:
+        return b.select(b.broadcast(mask, shape_of(chosen)), chosen, other)
+    if width_of(chosen) == 1:
         return b("ori", b("andi", mask, chosen), b("andi", b("xori", mask, 1), other))
-    stays_packed = is_vector(chosen) and width(chosen) >= 8 and _has_packed_masks(b)
-    if width(chosen) >= 32 or (stays_packed and str(kind) in ("bf16", "i16", "i8")):
+    stays_packed = is_vector(chosen) and width_of(chosen) >= 8 and b.chip.packed_masks
+    if width_of(chosen) >= 32 or (stays_packed and str(kind) in ("bf16", "i16", "i8")):
         return None
     if stays_packed:
-        return b.cast("bitcast", b.select(mask, *(b.cast("bitcast", x, f"i{width(x)}") for x in (chosen, other))), kind)
+        return b.cast(
+            "bitcast", b.select(mask, *(b.cast("bitcast", x, f"i{width_of(x)}") for x in (chosen, other))), kind
+        )
     return b.from_bits(b.select(mask, b.bits(chosen), b.bits(other)), kind)
 
 
 def _ignoring_nan(name: str) -> Callable[..., ir.Value]:
-    def build(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
+    def build(b: Legalizer, x: ir.Value, y: ir.Value) -> ir.Value:
         return b(name, b.select(b.compare("oeq", x, x), x, y), b.select(b.compare("oeq", y, y), y, x))
 
     return build
 
 
-def _copysign(b: Builder, x: ir.Value, y: ir.Value) -> ir.Value:
-    return b.from_bits(b("ori", b("andi", b.bits(x), ~_SIGN), b("andi", b.bits(y), _SIGN)), element(x))
+def _copysign(b: Legalizer, x: ir.Value, y: ir.Value) -> ir.Value:
+    return b.from_bits(b("ori", b("andi", b.bits(x), ~_SIGN), b("andi", b.bits(y), _SIGN)), element_of(x))
 
 
-def _expm1(b: Builder, x: ir.Value) -> ir.Value:
+def _expm1(b: Legalizer, x: ir.Value) -> ir.Value:
     """Near zero, where subtracting 1 would cancel, it is tanh(x / 2) * (exp(x) + 1)."""
     power = b("math.exp", x)
     near = b("mulf", b("math.tanh", b("mulf", x, 0.5)), b("addf", power, 1))
     return b.select(b.compare("olt", b("math.absf", x), 0.5), near, b("subf", power, 1))
 
 
-def _floor_divide(b: Builder, x: ir.Value, y: ir.Value, up: bool = False) -> ir.Value:
+def _floor_divide(b: Legalizer, x: ir.Value, y: ir.Value, up: bool = False) -> ir.Value:
     inexact = b.compare("ne", b("remsi", x, y), 0)
     away = b("andi", inexact, b.compare("sge" if up else "slt", b("xori", x, y), 0))
     quotient = b("divsi", x, y)
@@ -121,15 +117,15 @@ _SPELLED_OUT: dict[str, Callable[..., ir.Value]] = {
 
 
 @REWRITES.register(*_SPELLED_OUT)
-def _spell_out(b: Builder, op: ir.Operation) -> ir.Value:
+def _spell_out(b: Legalizer, op: ir.Operation) -> ir.Value:
     """Any element type."""
     return _in_words(b, op, lambda *wide: _SPELLED_OUT[op.name](b, *wide))
 
 
 @REWRITES.register("math.ctlz", "math.cttz")
-def _count_zeros(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _count_zeros(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any integers."""
-    bits = width(op.result)
+    bits = width_of(op.result)
     if op.name == "math.cttz":
         return _in_words(
             b, op, lambda x: b("minsi", b("math.ctpop", b("andi", b("subi", x, 1), b("xori", x, -1))), bits)
@@ -138,13 +134,13 @@ def _count_zeros(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 
 @REWRITES.register("arith.mulsi_extended", "arith.mului_extended")
-def _multiply_extended(b: Builder, op: ir.Operation) -> Sequence[Any]:
+def _multiply_extended(b: Legalizer, op: ir.Operation) -> Sequence[Any]:
     """Any integers."""
-    unsigned, bits = "ui" in op.name, width(op.results[0])
+    unsigned, bits = "ui" in op.name, width_of(op.results[0])
     x, y = (b.widened(operand, unsigned) for operand in op.operands)
     low, upper = b("muli", x, y), "shrui" if unsigned else "shrsi"
     if bits < 32:
-        return [b.narrowed(half, element(op.results[0])) for half in (low, b(upper, low, bits))]
+        return [b.narrowed(half, element_of(op.results[0])) for half in (low, b(upper, low, bits))]
     (x0, x1), (y0, y1) = ((b("andi", side, 0xFFFF), b(upper, side, 16)) for side in (x, y))
     first = b("addi", b("muli", x1, y0), b("shrui", b("muli", x0, y0), 16))
     second = b("addi", b("muli", x0, y1), b("andi", first, 0xFFFF))

@@ -3,9 +3,16 @@
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
-from smalti_passes.canonicalize_mosaic.building import REWRITES, Builder, element, like, width
+from smalti.framework.values import (
+    element_of,
+    is_vector,
+    like,
+    producer,
+    width_of,
+)
+from smalti.mosaic.checks import CHECKS
 from smalti_passes.canonicalize_mosaic.floats import Format, decoded, encoded, with_less_precision
-from smalti_passes.ir_values import is_vector, producer
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _PACKABLE = "f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ"
 """The floats that a vreg can be unpacked from and packed to."""
@@ -19,9 +26,9 @@ def _format(op: ir.Operation, kind: ir.Type) -> Format:
 
 
 @REWRITES.register("arith.extf", "arith.truncf", "tpu.extf", "tpu.truncf")
-def _between_floats(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _between_floats(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any floats, f16 and all the f8s among them."""
-    source, before, after = op.operands[0], element(op.operands[0]), element(op.result)
+    source, before, after = op.operands[0], element_of(op.operands[0]), element_of(op.result)
     if is_vector(source) and str(before) in _PACKABLE and str(after) in _PACKABLE:
         return None
     if str(after) == "f32":
@@ -32,61 +39,63 @@ def _between_floats(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 
 @REWRITES.register("arith.extsi", "arith.extui")
-def _extend(b: Builder, op: ir.Operation) -> ir.Value | None:
-    source, signed, bits = op.operands[0], op.name == "arith.extsi", width(op.result)
+def _extend(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    source, signed, bits = op.operands[0], op.name == "arith.extsi", width_of(op.result)
     if is_vector(source):
-        if width(source) > 1:
+        if width_of(source) > 1:
             return None
-        return b.narrowed(b.select(source, b.constant(like(source, "i32"), -1 if signed else 1), 0), element(op.result))
+        return b.narrowed(
+            b.select(source, b.constant(like(source, "i32"), -1 if signed else 1), 0), element_of(op.result)
+        )
     if bits < 32:
-        return b.narrowed(b.widened(source, not signed), element(op.result))
+        return b.narrowed(b.widened(source, not signed), element_of(op.result))
     # The scalar unit has only words, so a narrow number is best never made.
-    cut, spare = producer(source, "arith.trunci"), 32 - width(source)
+    cut, spare = producer(source, "arith.trunci"), 32 - width_of(source)
     if cut is None or cut.operands[0].type != op.result.type or bits > 32:
         return None
     return b("shrsi" if signed else "shrui", b("shli", cut.operands[0], spare), spare)
 
 
 @REWRITES.register("arith.trunci")
-def _truncate(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _truncate(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     source = op.operands[0]
-    if width(op.result) == 1:
+    if width_of(op.result) == 1:
         return b.compare("ne", b("andi", b.widened(source), 1), 0)
-    return None if is_vector(source) or width(source) >= 32 else b.narrowed(b.widened(source), element(op.result))
+    return None if is_vector(source) or width_of(source) >= 32 else b.narrowed(b.widened(source), element_of(op.result))
 
 
 @REWRITES.register("arith.bitcast")
-def _bitcast(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _bitcast(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     earlier = producer(op.operands[0], "arith.bitcast")
-    return None if earlier is None else b.cast("bitcast", earlier.operands[0], element(op.result))
+    return None if earlier is None else b.cast("bitcast", earlier.operands[0], element_of(op.result))
 
 
 @REWRITES.register("vector.bitcast")
-def _bitcast_vector(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _bitcast_vector(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Between types of one width."""
-    if width(op.operands[0]) != width(op.result):
+    if width_of(op.operands[0]) != width_of(op.result):
         raise PassError(op, "it cannot change the last dimension; pltpu.bitcast packs rows instead")
-    return b.cast("bitcast", op.operands[0], element(op.result))
+    return b.cast("bitcast", op.operands[0], element_of(op.result))
 
 
 @REWRITES.register("arith.sitofp", "arith.uitofp", "tpu.sitofp", "tpu.uitofp")
-def _to_float(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _to_float(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any integers to any floats."""
     source, unsigned = op.operands[0], op.name.endswith("uitofp")
-    if op.name.startswith("tpu") and width(source) == width(op.result) == 32:
+    if op.name.startswith("tpu") and width_of(source) == width_of(op.result) == 32:
         return None
-    name = "tpu.uitofp" if unsigned and width(source) == 32 else "tpu.sitofp"
+    name = "tpu.uitofp" if unsigned and width_of(source) == 32 else "tpu.sitofp"
     mode = "#tpu.rounding_mode<to_nearest_even>"
     return b.narrowed(
-        b.op(name, like(source, "f32"), b.widened(source, unsigned), rounding_mode=mode), element(op.result)
+        b.op(name, like(source, "f32"), b.widened(source, unsigned), rounding_mode=mode), element_of(op.result)
     )
 
 
 @REWRITES.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
-def _to_integer(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _to_integer(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any floats to any integers, saturating. A NaN becomes a narrow zero, as it does outside kernels."""
-    source, unsigned, bits = op.operands[0], op.name.endswith("fptoui"), width(op.result)
-    if op.name.startswith("tpu") and width(source) == bits == 32:
+    source, unsigned, bits = op.operands[0], op.name.endswith("fptoui"), width_of(op.result)
+    if op.name.startswith("tpu") and width_of(source) == bits == 32:
         return None
     source, name = b.widened(source), "tpu.fptoui" if unsigned and bits == 32 else "tpu.fptosi"
     if bits < 32:
@@ -94,20 +103,21 @@ def _to_integer(b: Builder, op: ir.Operation) -> ir.Value | None:
         clamped = b("minimumf", b("maximumf", source, least), least + (1 << bits) - 1)
         source = b.select(b.compare("oeq", source, source), clamped, 0)
     mode = op.attributes.get("rounding_mode", "#tpu.rounding_mode<towards_zero>")
-    return b.narrowed(b.op(name, like(source, "i32"), source, rounding_mode=mode), element(op.result))
+    return b.narrowed(b.op(name, like(source, "i32"), source, rounding_mode=mode), element_of(op.result))
 
 
 @REWRITES.register("tpu.reduce_precision")
-def _reduce_precision(b: Builder, op: ir.Operation) -> ir.Value:
+def _reduce_precision(b: Legalizer, op: ir.Operation) -> ir.Value:
     """To any number of bits."""
+    CHECKS[op.name](op)
     exponent, mantissa = (op.attributes[name].value for name in ("exponent_bits", "mantissa_bits"))
-    return b.narrowed(with_less_precision(b, b.widened(op.operands[0]), exponent, mantissa), element(op.result))
+    return b.narrowed(with_less_precision(b, b.widened(op.operands[0]), exponent, mantissa), element_of(op.result))
 
 
 @REWRITES.register("tpu.stochastic_convert")
-def _round_at_random(b: Builder, op: ir.Operation) -> ir.Value:
+def _round_at_random(b: Legalizer, op: ir.Operation) -> ir.Value:
     """From f32."""
-    kind = element(op.result)
+    kind = element_of(op.result)
     bits = b.op(
         "tpu.stochastic_convert_elementwise", like(op.result, "i32"), *op.operands, dst_type=ir.TypeAttr.get(kind)
     )

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from smalti_passes.canonicalize_mosaic.building import Builder, like
+from smalti.framework.values import (
+    like,
+)
+from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 
 _INFINITY, _NAN, _MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
 _SPELLING = re.compile(r"f\dE(\d)M(\d)(?:B(\d+))?(FN(?:UZ|U)?)?")
@@ -37,7 +40,7 @@ class Format(NamedTuple):
         return self.sign - (1 << self.mantissa)
 
 
-def decoded(b: Builder, bits: ir.Value, form: Format) -> ir.Value:
+def decoded(b: Legalizer, bits: ir.Value, form: Format) -> ir.Value:
     """The f32 that these bits stand for."""
     shift = 23 - form.mantissa
     if form.specials == "FNU":
@@ -61,7 +64,7 @@ def decoded(b: Builder, bits: ir.Value, form: Format) -> ir.Value:
     return b.cast("bitcast", b("ori", word, sign), "f32")
 
 
-def encoded(b: Builder, value: ir.Value, form: Format) -> ir.Value:
+def encoded(b: Legalizer, value: ir.Value, form: Format) -> ir.Value:
     """The bits nearest to an f32, ties to even. Too large a number becomes infinity, else NaN, else the largest."""
     word = b.cast("bitcast", value, "i32")
     magnitude = b("andi", word, _MAGNITUDE)
@@ -81,7 +84,7 @@ def encoded(b: Builder, value: ir.Value, form: Format) -> ir.Value:
     return b.select(b.compare("eq", bits, 0), bits, signed) if form.specials == "FNUZ" else signed
 
 
-def with_less_precision(b: Builder, value: ir.Value, exponent: int, mantissa: int) -> ir.Value:
+def with_less_precision(b: Legalizer, value: ir.Value, exponent: int, mantissa: int) -> ir.Value:
     """An f32 rounded to so many bits, with no subnormals."""
     word = b.cast("bitcast", value, "i32")
     magnitude = result = b("andi", word, _MAGNITUDE)
@@ -95,7 +98,7 @@ def with_less_precision(b: Builder, value: ir.Value, exponent: int, mantissa: in
     return b.op("arith.bitcast", like(value, "f32"), result)
 
 
-def _rounded(b: Builder, magnitude: ir.Value, mantissa: int) -> ir.Value:
+def _rounded(b: Legalizer, magnitude: ir.Value, mantissa: int) -> ir.Value:
     """Right in the leading `mantissa` bits of its fraction."""
     odd = b("andi", b("shrui", magnitude, 23 - mantissa), 1)
     return b("addi", b("addi", magnitude, (1 << 22 - mantissa) - 1), odd)

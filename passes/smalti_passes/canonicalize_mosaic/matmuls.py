@@ -5,41 +5,40 @@ import math
 
 from jaxlib.mlir import ir
 
-from smalti.targets import Target
-from smalti_passes.canonicalize_mosaic.building import (
-    REWRITES,
-    Builder,
+from smalti.framework.values import (
     attributes_of,
-    element,
+    element_of,
     is_float,
     like,
-    shape,
-    width,
+    shape_of,
+    width_of,
 )
-from smalti_passes.products import FLOPS, Product, spelled
+from smalti.mosaic.products import FLOPS, Product, spelled
+from smalti.targets import Target
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _EXACT_SUM = 1 << 24
 """Sums of integers are exact in f32 up to here."""
 
 
 @REWRITES.register("tpu.matmul")
-def _matmul(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _matmul(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     product, (left, right, start) = Product.of(op), op.operands
     if _is_by_one_row(op, product) and "precision" not in op.attributes:
         attributes = attributes_of(op) | {"precision": "#tpu.contract_precision<fp32>"}
         return b.op(op.name, start.type, left, right, start, **attributes)
     if not product.is_plain:
         return _as_matrices(b, op, product)
-    if width(start) < 32:
+    if width_of(start) < 32:
         wide = b.widened(start)
-        return b.narrowed(b.again(op, wide.type, left, right, wide), element(start))
+        return b.narrowed(b.again(op, wide.type, left, right, wide), element_of(start))
     if not is_float(start) and (is_float(left) or is_float(right)):
         zero = b.constant(like(start, "f32"), 0)
         return b("addi", start, b.cast("fptosi", b.again(op, zero.type, left, right, zero), "i32"))
     kinds = _float_types(op, b.chip) if is_float(start) else _integer_types(left, right, b.chip)
     if kinds is None:
         return _by_bytes(b, op, product)
-    if kinds == (str(element(left)), str(element(right))):
+    if kinds == (str(element_of(left)), str(element_of(right))):
         return None
     return b.again(op, start.type, _converted(b, left, kinds[0]), _converted(b, right, kinds[1]), start)
 
@@ -49,36 +48,39 @@ def _is_by_one_row(op: ir.Operation, product: Product) -> bool:
     sides = product.left, product.right
     if math.prod(product.right.sizes(product.right.free)) > 1:
         return False
-    are_f32 = all(str(element(side)) == "f32" for side in op.operands[:2])
+    are_f32 = all(str(element_of(side)) == "f32" for side in op.operands[:2])
     return are_f32 and all(side.contracted == (len(side.shape) - 1,) for side in sides)
 
 
 def _float_types(op: ir.Operation, chip: Target) -> tuple[str, str]:
     """The narrowest that hold the operands exactly."""
-    left, right = (str(element(side)) for side in op.operands[:2])
+    left, right = (str(element_of(side)) for side in op.operands[:2])
     if "precision" in op.attributes and "fp32" in str(op.attributes["precision"]):
         return "f32", "f32"
-    if chip.generation >= 7 and {left, right} <= {"f8E5M2", "f8E4M3FN"}:
+    if all(kind.startswith("f") and kind in chip.matmul_types for kind in (left, right)):
         return left, right
-    left, right = ("bf16" if width(side) <= 8 or str(element(side)) == "bf16" else "f32" for side in op.operands[:2])
+    left, right = (
+        "bf16" if width_of(side) <= 8 or str(element_of(side)) == "bf16" else "f32" for side in op.operands[:2]
+    )
     return "f32" if right == "f32" else left, right
 
 
 def _integer_types(left: ir.Value, right: ir.Value, chip: Target) -> tuple[str, str] | None:
-    bits = max(width(left), width(right), 4)
-    return (f"i{bits}",) * 2 if bits <= 8 and chip.generation in (5, 6) else None  # type: ignore[return-value]
+    """The narrowest that the matrix units take, if any holds both operands."""
+    kinds = (f"i{bits}" for bits in (4, 8) if bits >= max(width_of(left), width_of(right)))
+    return next(((kind, kind) for kind in kinds if kind in chip.matmul_types), None)
 
 
-def _converted(b: Builder, value: ir.Value, kind: str) -> ir.Value:
+def _converted(b: Legalizer, value: ir.Value, kind: str) -> ir.Value:
     return b.cast("extf" if is_float(value) else "extsi" if kind[0] == "i" else "sitofp", value, kind)
 
 
-def _as_matrices(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
+def _as_matrices(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
     (first, second, order), turned = product, product.transposes_rhs
     batch = first.sizes(first.batch)
 
     def stacked(value: ir.Value, *groups: tuple[int, ...]) -> ir.Value:
-        sizes = [math.prod(shape(value)[axis] for axis in group) for group in groups[1:]]
+        sizes = [math.prod(shape_of(value)[axis] for axis in group) for group in groups[1:]]
         return b.reshape(b.transpose(value, [axis for group in groups for axis in group]), [*batch, *sizes])
 
     places, split = [order.index(at) for at in range(len(order))], len(batch) + len(first.free)
@@ -91,9 +93,9 @@ def _as_matrices(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
     return b.transpose(b.reshape(result, [*batch, *first.sizes(first.free), *second.sizes(second.free)]), order)
 
 
-def _by_bytes(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
+def _by_bytes(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
     """Exactly, with no integer matmul: a byte is exact in bf16, and a short enough sum of their products in f32."""
-    (left, right, total), depth = op.operands, shape(op.operands[0])[-1]
+    (left, right, total), depth = op.operands, shape_of(op.operands[0])[-1]
     lefts, rights = _bytes(b, left), _bytes(b, right)
     step = _EXACT_SUM >> (14 if len(lefts) == len(rights) == 1 else 16)
     zero = b.constant(like(total, "f32"), 0)
@@ -108,8 +110,8 @@ def _by_bytes(b: Builder, op: ir.Operation, product: Product) -> ir.Value:
     return total
 
 
-def _bytes(b: Builder, value: ir.Value) -> list[ir.Value]:
+def _bytes(b: Legalizer, value: ir.Value) -> list[ir.Value]:
     """From the lowest. Only the last has a sign."""
-    word, shifts = b.widened(value), range(0, width(value), 8)
+    word, shifts = b.widened(value), range(0, width_of(value), 8)
     parts = [b("shrsi", word, shift) if shift else word for shift in shifts]
     return [b.cast("sitofp", part, "bf16") for part in (*(b("andi", part, 255) for part in parts[:-1]), parts[-1])]

@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
-from smalti_passes.canonicalize_mosaic.building import (
-    REWRITES,
-    Builder,
-    element,
+from smalti.framework.values import (
+    case_of,
+    element_of,
     is_float,
     like,
-    shape,
-    width,
+    shape_of,
+    width_of,
 )
-from smalti_passes.ir_values import case_of
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _SIGN = 1 << 31
 _IDENTITIES = {"add": 0, "maximumf": -math.inf, "minimumf": math.inf, "maxsi": -_SIGN, "minsi": _SIGN - 1}
@@ -25,30 +24,29 @@ def _kind(op: ir.Operation) -> str:
     return case_of(op.attributes["kind"])
 
 
-def _reduced(b: Builder, kind: str, source: ir.Value, axes: Sequence[int], start: ir.Value | None = None) -> ir.Value:
+def _reduced(b: Legalizer, kind: str, source: ir.Value, axes: Sequence[int], start: ir.Value | None = None) -> ir.Value:
     if start is None:
-        start = b.constant(like(source, element(source), _without(shape(source), axes)), _IDENTITIES[kind])
-    attributes = {"kind": f"#vector.kind<{kind}>", "reduction_dims": ir.DenseI64ArrayAttr.get(list(axes))}
-    return b.op("vector.multi_reduction", start.type, source, start, **attributes)
+        start = b.constant(like(source, element_of(source), _without(shape_of(source), axes)), _IDENTITIES[kind])
+    return b.reduce(kind, source, start, axes)
 
 
 def _without(sizes: Sequence[int], axes: Sequence[int]) -> list[int]:
     return [size for axis, size in enumerate(sizes) if axis not in axes]
 
 
-def _reduced_in_place(b: Builder, kind: str, source: ir.Value, axes: Sequence[int]) -> ir.Value:
+def _reduced_in_place(b: Legalizer, kind: str, source: ir.Value, axes: Sequence[int]) -> ir.Value:
     """The reduced axes stay, with size 1."""
-    sizes = shape(source)
+    sizes = shape_of(source)
     reduced = _reduced(b, kind, b.reshape(source, [1, *sizes]), [axis + 1 for axis in axes])
     return b.reshape(reduced, [1 if axis in axes else size for axis, size in enumerate(sizes)])
 
 
 @REWRITES.register("vector.multi_reduction")
-def _reduction(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _reduction(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     (source, start), kind, axes = op.operands, _kind(op), list(op.attributes["reduction_dims"])
-    if width(source) < 32:
+    if width_of(source) < 32:
         wide, wide_start = (b.widened(value, kind.endswith("ui")) for value in (source, start))
-        return b.narrowed(_reduced(b, kind, wide, axes, wide_start), element(source))
+        return b.narrowed(_reduced(b, kind, wide, axes, wide_start), element_of(source))
     if kind.endswith("ui"):
         return b("xori", _reduced(b, f"{kind[:3]}si", b("xori", source, _SIGN), axes, b("xori", start, _SIGN)), _SIGN)
     if kind.endswith("numf"):
@@ -59,20 +57,20 @@ def _reduction(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 
 @REWRITES.register("tpu.reduce")
-def _reduce(b: Builder, op: ir.Operation) -> ir.Value:
+def _reduce(b: Legalizer, op: ir.Operation) -> ir.Value:
     """Sums, maxima and minima over any axes."""
     source, suffix = op.operands[0], "imumf" if is_float(op.operands[0]) else "si"
     kind = {"sum": "add", "max": f"max{suffix}", "min": f"min{suffix}"}.get(_kind(op), _kind(op))
     if kind not in _IDENTITIES:
         raise PassError(op, f"the kind {kind} is not supported")
     reduced = _reduced_in_place(b, kind, b.widened(source), list(op.attributes["dimensions"]))
-    return b.reshape(b.narrowed(reduced, element(op.result)), shape(op.result))
+    return b.reshape(b.narrowed(reduced, element_of(op.result)), shape_of(op.result))
 
 
 @REWRITES.register("tpu.reduce_index")
-def _index_of_extreme(b: Builder, op: ir.Operation) -> ir.Value:
+def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value:
     """Argmax and argmin over any axis. The first of equals wins, and a NaN beats any number."""
-    source, axis, sizes = b.widened(op.operands[0]), op.attributes["axis"].value, shape(op.operands[0])
+    source, axis, sizes = b.widened(op.operands[0]), op.attributes["axis"].value, shape_of(op.operands[0])
     if _kind(op) not in ("arg_max", "arg_min") or not 0 <= axis < len(sizes):
         raise PassError(op, "it must be an arg_max or an arg_min, over one of the operand's axes")
     kind = _kind(op)[-3:] + ("imumf" if is_float(source) else "si")
@@ -80,6 +78,6 @@ def _index_of_extreme(b: Builder, op: ir.Operation) -> ir.Value:
     found = b.compare("oeq" if is_float(source) else "eq", source, extreme)
     found = b("ori", found, b.compare("une", source, source)) if is_float(source) else found
     # The cross-lane unit reduces floats, which hold any index exactly.
-    places = b.cast("sitofp", b.op("tpu.iota", like(source, "i32"), dimensions=f"array<i32: {axis}>"), "f32")
+    places = b.cast("sitofp", b.iota(sizes, axis), "f32")
     first = _reduced_in_place(b, "minimumf", b.select(found, places, math.inf), [axis])
-    return b.reshape(b.narrowed(b.cast("fptosi", first, "i32"), element(op.result)), shape(op.result))
+    return b.reshape(b.narrowed(b.cast("fptosi", first, "i32"), element_of(op.result)), shape_of(op.result))

@@ -4,28 +4,27 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir, passmanager
 
-from smalti_passes.canonicalize_mosaic.building import (
-    REWRITES,
-    Builder,
+from smalti.framework.values import (
     attributes_of,
-    element,
+    element_of,
     is_float,
+    is_vector,
     like,
-    shape,
-    width,
+    shape_of,
+    width_of,
 )
-from smalti_passes.ir_values import is_vector
+from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 
 @REWRITES.register("arith.constant")
-def _constant(b: Builder, op: ir.Operation) -> ir.Value | None:
-    result, kind = op.result, element(op.result)
-    if width(result) >= 32:
+def _constant(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    result, kind = op.result, element_of(op.result)
+    if width_of(result) >= 32:
         return None
     value = op.attributes["value"]
     if is_vector(result) and not isinstance(value, ir.DenseElementsAttr):
         return None
-    if (value.is_splat and str(kind) in ("i1", "bf16", "i16", "i8")) if is_vector(result) else width(result) == 1:
+    if (value.is_splat and str(kind) in ("i1", "bf16", "i16", "i8")) if is_vector(result) else width_of(result) == 1:
         return None
     # The bindings cannot read the elements of most narrow types, but MLIR can fold their bits into words.
     integers, words = like(result, f"i{kind.width}"), like(result, "i32")
@@ -42,36 +41,36 @@ def _constant(b: Builder, op: ir.Operation) -> ir.Value | None:
 
 
 @REWRITES.register("vector.broadcast")
-def _splat(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _splat(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     source = op.operands[0]
-    if is_vector(source) or width(source) >= 32:
+    if is_vector(source) or width_of(source) >= 32:
         return None
-    return b.from_bits(b.broadcast(b.bits(source), shape(op.result)), element(source))
+    return b.from_bits(b.broadcast(b.bits(source), shape_of(op.result)), element_of(source))
 
 
 @REWRITES.register("vector.extract")
-def _extract(b: Builder, op: ir.Operation) -> ir.Value | None:
-    if is_vector(op.result) or width(op.result) >= 32:
+def _extract(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    if is_vector(op.result) or width_of(op.result) >= 32:
         return None
     return b.from_bits(b.again(op, like(op.result, "i32"), b.bits(op.operands[0]), *op.operands[1:]), op.result.type)
 
 
 @REWRITES.register("tpu.iota")
-def _iota(b: Builder, op: ir.Operation) -> ir.Value | None:
-    return None if width(op.result) >= 32 else b.narrowed(b.again(op, like(op.result, "i32")), element(op.result))
+def _iota(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    return None if width_of(op.result) >= 32 else b.narrowed(b.again(op, like(op.result, "i32")), element_of(op.result))
 
 
 @REWRITES.register("tpu.dynamic_gather")
-def _gather(b: Builder, op: ir.Operation) -> ir.Value | None:
+def _gather(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     source, indices = op.operands
-    if width(source) == width(indices) == 32:
+    if width_of(source) == width_of(indices) == 32:
         return None
     gathered = b.again(op, like(op.result, "i32"), b.bits(source), b.widened(indices, unsigned=True))
-    return b.from_bits(gathered, element(source))
+    return b.from_bits(gathered, element_of(source))
 
 
 @REWRITES.register("tpu.vector_store")
-def _accumulate(b: Builder, op: ir.Operation) -> Sequence[ir.Value] | None:
+def _accumulate(b: Legalizer, op: ir.Operation) -> Sequence[ir.Value] | None:
     if "add" not in op.attributes or not op.attributes["add"].value:
         return None
     (value, memref, *rest), rank = op.operands, op.operands[1].type.rank

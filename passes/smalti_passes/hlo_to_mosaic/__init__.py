@@ -2,9 +2,9 @@
 
 from jaxlib.mlir import ir
 
-from smalti.framework import Pass, PassError, walk
+from smalti.framework import Builder, Pass, PassError, walk
 from smalti_passes.hlo_to_mosaic import elementwise, shapes  # noqa: F401
-from smalti_passes.hlo_to_mosaic.building import RULES, Source, mosaic_type
+from smalti_passes.hlo_to_mosaic.sources import RULES, Source, mosaic_type
 
 __all__ = ["RULES", "HloToMosaic"]
 
@@ -36,8 +36,8 @@ class HloToMosaic(Pass):
             rule = RULES.for_op(inner)
             if len(inner.results) != 1:
                 raise PassError(inner, "only ops with one result can be rewritten")
-            with ir.InsertionPoint(inner), inner.location:
-                inner.result.replace_all_uses_with(rule(source))
+            with inner.location:
+                inner.result.replace_all_uses_with(rule(Builder(inner), source))
             inner.erase()
 
 

@@ -2,22 +2,9 @@
 
 from jaxlib.mlir import ir
 
-from smalti.framework import PassError
-from smalti_passes.hlo_to_mosaic.building import (
-    RULES,
-    Kind,
-    Source,
-    broadcast,
-    build,
-    integer,
-    kind,
-    mosaic_type,
-    shape_of,
-    shaped,
-    splat,
-)
-from smalti_passes.ir_values import case_of, element_of
-from smalti_passes.op_groups import FLOAT_TESTS, INTEGER_TESTS
+from smalti.framework import Builder, PassError
+from smalti.framework.values import case_of, element_of, shape_of
+from smalti_passes.hlo_to_mosaic.sources import RULES, Kind, Source, broadcast, kind, mosaic_type
 
 _KINDS: tuple[Kind, ...] = ("float", "signed", "unsigned", "bool")
 
@@ -48,133 +35,129 @@ _DIRECT: dict[str, tuple[str | None, ...]] = {
 }
 
 
-def _apply(source: Source, name: str, *operands: ir.Value) -> ir.Value:
+def _apply(b: Builder, source: Source, name: str, *operands: ir.Value) -> ir.Value:
     target = dict(zip(_KINDS, _DIRECT[name], strict=False)).get(kind(source.tensors[0]))
     if target is None:
         raise PassError(source.op, f"there is no rewrite for operands of type {element_of(source.tensors[0])}")
-    return build(target, source.type, *operands)
+    return b.op(target, source.type, *operands)
 
 
-def _compare(direction: str, operand_kind: Kind, left: ir.Value, right: ir.Value) -> ir.Value:
+def _compare(b: Builder, direction: str, operand_kind: Kind, left: ir.Value, right: ir.Value) -> ir.Value:
     if operand_kind == "bool":
-        word = shaped(shape_of(left.type), ir.IntegerType.get_signless(32))
-        return _compare(direction, "signed", build("arith.extui", word, left), build("arith.extui", word, right))
-    test, mask = direction.lower(), shaped(shape_of(left.type), ir.IntegerType.get_signless(1))
+        return _compare(b, direction, "signed", b.widened(left, unsigned=True), b.widened(right, unsigned=True))
+    test = direction.lower()
     if operand_kind == "float":
-        name, predicate = "arith.cmpf", FLOAT_TESTS.index("une" if test == "ne" else f"o{test}")
-    else:
-        name, predicate = "arith.cmpi", INTEGER_TESTS.index(test if test in ("eq", "ne") else operand_kind[0] + test)
-    return build(name, mask, left, right, predicate=integer(predicate))
+        return b.compare("une" if test == "ne" else f"o{test}", left, right)
+    return b.compare(test if test in ("eq", "ne") else operand_kind[0] + test, left, right)
 
 
-def converted(value: ir.Value, old: Kind, type_: ir.Type, new: Kind) -> ir.Value:
+def converted(b: Builder, value: ir.Value, old: Kind, type_: ir.Type, new: Kind) -> ir.Value:
     """`value` as another element type."""
     old_width, new_width = element_of(value.type).width, element_of(type_).width
     if value.type == type_:
         return value
     if new == "bool":
-        return _compare("NE", old, value, splat(value.type, 0))
+        return _compare(b, "NE", old, value, b.constant(value.type, 0))
     if old == "bool" and new == "float":
-        word = shaped(shape_of(type_), ir.IntegerType.get_signless(32))
-        return converted(build("arith.extui", word, value), "signed", type_, new)
+        return converted(b, b.widened(value, unsigned=True), "signed", type_, new)
     if old == new == "float":
         if old_width == new_width:
-            value = build("arith.extf", shaped(shape_of(type_), ir.F32Type.get()), value)
-        return build("arith.extf" if old_width < new_width else "arith.truncf", type_, value)
+            value = b.widened(value)
+        return b.op("arith.extf" if old_width < new_width else "arith.truncf", type_, value)
     if new == "float":
-        return build("arith.sitofp" if old == "signed" else "arith.uitofp", type_, value)
+        return b.op("arith.sitofp" if old == "signed" else "arith.uitofp", type_, value)
     if old == "float":
-        return build("arith.fptosi" if new == "signed" else "arith.fptoui", type_, value)
+        return b.op("arith.fptosi" if new == "signed" else "arith.fptoui", type_, value)
     widen = "arith.extsi" if old == "signed" else "arith.extui"
-    return build(widen if old_width < new_width else "arith.trunci", type_, value)
+    return b.op(widen if old_width < new_width else "arith.trunci", type_, value)
 
 
 @RULES.register(*(f"stablehlo.{name}" for name in _DIRECT))
-def _direct(source: Source) -> ir.Value:
-    return _apply(source, source.op.name.removeprefix("stablehlo."), *source.operands)
+def _direct(b: Builder, source: Source) -> ir.Value:
+    return _apply(b, source, source.op.name.removeprefix("stablehlo."), *source.operands)
 
 
 @RULES.register("builtin.unrealized_conversion_cast")
-def _cast(source: Source) -> ir.Value:
+def _cast(b: Builder, source: Source) -> ir.Value:
     if len(source.tensors) != 1 or mosaic_type(source.tensors[0], source.op) != source.type:
         raise PassError(source.op, "a cast between a tensor and a vector must keep the shape and the element type")
     return source.operands[0]
 
 
 @RULES.register("stablehlo.constant", "arith.constant")
-def _constant(source: Source) -> ir.Value:
+def _constant(b: Builder, source: Source) -> ir.Value:
     dense, type_ = source.op.attributes["value"], source.type
     if not isinstance(dense, ir.DenseElementsAttr):
         raise PassError(source.op, "only dense constants can be rewritten")
     # The bindings cannot give an attribute another type, but its text reads as any type of that shape.
     elements = str(dense).removeprefix("dense<").rpartition("> : ")[0]
     text = f"dense<{elements}> : {type_}" if shape_of(type_) else f"{elements} : {type_}"
-    return build("arith.constant", type_, value=ir.Attribute.parse(text.removesuffix(" : i1")))
+    return b.op("arith.constant", type_, value=ir.Attribute.parse(text.removesuffix(" : i1")))
 
 
 @RULES.register("stablehlo.convert")
-def _convert(source: Source) -> ir.Value:
-    return converted(source.operands[0], kind(source.tensors[0]), source.type, kind(source.op.result.type))
+def _convert(b: Builder, source: Source) -> ir.Value:
+    return converted(b, source.operands[0], kind(source.tensors[0]), source.type, kind(source.op.result.type))
 
 
 @RULES.register("stablehlo.bitcast_convert")
-def _bitcast(source: Source) -> ir.Value:
+def _bitcast(b: Builder, source: Source) -> ir.Value:
     (value,) = source.operands
     if shape_of(value.type) != shape_of(source.type):
         raise PassError(source.op, "only bitcasts between types of one width can be rewritten")
-    return build("tpu.bitcast" if shape_of(value.type) else "arith.bitcast", source.type, value)
+    return b.op("tpu.bitcast" if shape_of(value.type) else "arith.bitcast", source.type, value)
 
 
 @RULES.register("stablehlo.compare")
-def _comparison(source: Source) -> ir.Value:
+def _comparison(b: Builder, source: Source) -> ir.Value:
     if "TOTALORDER" in str(source.op.attributes.get("compare_type")):
         raise PassError(source.op, "comparisons in total order cannot be rewritten")
     direction = case_of(source.op.attributes["comparison_direction"])
-    return _compare(direction, kind(source.tensors[0]), *source.operands)
+    return _compare(b, direction, kind(source.tensors[0]), *source.operands)
 
 
 @RULES.register("stablehlo.select")
-def _select(source: Source) -> ir.Value:
-    return build("arith.select", source.type, *source.operands)
+def _select(b: Builder, source: Source) -> ir.Value:
+    return b.op("arith.select", source.type, *source.operands)
 
 
 @RULES.register("stablehlo.clamp")
-def _clamp(source: Source) -> ir.Value:
-    low, value, high = (broadcast(operand, shape_of(source.type)) for operand in source.operands)
-    return _apply(source, "minimum", _apply(source, "maximum", value, low), high)
+def _clamp(b: Builder, source: Source) -> ir.Value:
+    low, value, high = (broadcast(b, operand, shape_of(source.type)) for operand in source.operands)
+    return _apply(b, source, "minimum", _apply(b, source, "maximum", value, low), high)
 
 
 @RULES.register("stablehlo.negate")
-def _negate(source: Source) -> ir.Value:
+def _negate(b: Builder, source: Source) -> ir.Value:
     if kind(source.tensors[0]) == "float":
-        return build("arith.negf", source.type, *source.operands)
-    return _apply(source, "subtract", splat(source.type, 0), *source.operands)
+        return b.op("arith.negf", source.type, *source.operands)
+    return _apply(b, source, "subtract", b.constant(source.type, 0), *source.operands)
 
 
 @RULES.register("stablehlo.not")
-def _not(source: Source) -> ir.Value:
-    return _apply(source, "xor", *source.operands, splat(source.type, -1))
+def _not(b: Builder, source: Source) -> ir.Value:
+    return _apply(b, source, "xor", *source.operands, b.constant(source.type, -1))
 
 
 @RULES.register("stablehlo.sign")
-def _sign(source: Source) -> ir.Value:
+def _sign(b: Builder, source: Source) -> ir.Value:
     """Zeros and NaNs stay as they are."""
     (value,) = source.operands
-    result, zero = value, splat(source.type, 0)
+    result, zero = value, b.constant(source.type, 0)
     for direction, sign in (("GT", 1), ("LT", -1)):
-        matches = _compare(direction, kind(source.tensors[0]), value, zero)
-        result = build("arith.select", source.type, matches, splat(source.type, sign), result)
+        matches = _compare(b, direction, kind(source.tensors[0]), value, zero)
+        result = b.select(matches, sign, result)
     return result
 
 
 @RULES.register("stablehlo.is_finite")
-def _is_finite(source: Source) -> ir.Value:
+def _is_finite(b: Builder, source: Source) -> ir.Value:
     (value,) = source.operands
-    difference = build("arith.subf", value.type, value, value)
-    return _compare("EQ", "float", difference, splat(value.type, 0))
+    difference = b.op("arith.subf", value.type, value, value)
+    return _compare(b, "EQ", "float", difference, b.constant(value.type, 0))
 
 
 @RULES.register("stablehlo.logistic")
-def _logistic(source: Source) -> ir.Value:
-    one, decay = splat(source.type, 1), _apply(source, "exponential", _negate(source))
-    return _apply(source, "divide", one, _apply(source, "add", one, decay))
+def _logistic(b: Builder, source: Source) -> ir.Value:
+    one, decay = b.constant(source.type, 1), _apply(b, source, "exponential", _negate(b, source))
+    return _apply(b, source, "divide", one, _apply(b, source, "add", one, decay))

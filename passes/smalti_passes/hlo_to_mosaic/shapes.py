@@ -5,23 +5,11 @@ from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
-from smalti.framework import PassError
-from smalti_passes.hlo_to_mosaic.building import (
-    RULES,
-    Source,
-    broadcast,
-    build,
-    integer,
-    kind,
-    reshaped,
-    shape_of,
-    shaped,
-    splat,
-    transposed,
-)
+from smalti.framework import Builder, PassError
+from smalti.framework.values import element_of, shape_of
+from smalti.mosaic.products import spelled
 from smalti_passes.hlo_to_mosaic.elementwise import converted
-from smalti_passes.ir_values import element_of
-from smalti_passes.products import spelled
+from smalti_passes.hlo_to_mosaic.sources import RULES, Source, broadcast, kind, reshaped, shaped
 
 # The reductions that the chip has, on floats and on 32-bit signed integers. Masks reduce as 0 and 1.
 _REDUCTIONS = {
@@ -33,61 +21,60 @@ _REDUCTIONS = {
 
 
 @RULES.register("stablehlo.reshape")
-def _reshape(source: Source) -> ir.Value:
-    return reshaped(source.operands[0], shape_of(source.type))
+def _reshape(b: Builder, source: Source) -> ir.Value:
+    return reshaped(b, source.operands[0], shape_of(source.type))
 
 
 @RULES.register("stablehlo.transpose")
-def _transpose(source: Source) -> ir.Value:
-    return transposed(source.operands[0], source.integers("permutation"))
+def _transpose(b: Builder, source: Source) -> ir.Value:
+    return b.transpose(source.operands[0], source.integers("permutation"))
 
 
 @RULES.register("stablehlo.broadcast")
-def _broadcast(source: Source) -> ir.Value:
-    return broadcast(source.operands[0], shape_of(source.type))
+def _broadcast(b: Builder, source: Source) -> ir.Value:
+    return broadcast(b, source.operands[0], shape_of(source.type))
 
 
 @RULES.register("stablehlo.broadcast_in_dim")
-def _broadcast_in_dim(source: Source) -> ir.Value:
+def _broadcast_in_dim(b: Builder, source: Source) -> ir.Value:
     (value,), shape, places = source.operands, shape_of(source.type), source.integers("broadcast_dimensions")
     if places:
         sizes = dict(zip(places, value.type.shape, strict=True))
-        value = transposed(value, sorted(range(len(places)), key=places.__getitem__))
-        value = reshaped(value, [sizes.get(axis, 1) for axis in range(len(shape))])
-    return broadcast(value, shape)
+        value = b.transpose(value, sorted(range(len(places)), key=places.__getitem__))
+        value = reshaped(b, value, [sizes.get(axis, 1) for axis in range(len(shape))])
+    return broadcast(b, value, shape)
 
 
 @RULES.register("stablehlo.concatenate")
-def _concatenate(source: Source) -> ir.Value:
+def _concatenate(b: Builder, source: Source) -> ir.Value:
     if len(source.operands) == 1:
         return source.operands[0]
-    axis = integer(source.op.attributes["dimension"].value, 32)
-    return build("tpu.concatenate", source.type, *source.operands, dimension=axis)
+    axis = f"{source.op.attributes['dimension'].value} : i32"
+    return b.op("tpu.concatenate", source.type, *source.operands, dimension=axis)
 
 
 @RULES.register("stablehlo.slice")
-def _slice(source: Source) -> ir.Value:
+def _slice(b: Builder, source: Source) -> ir.Value:
     shape = shape_of(source.type)
     if any(stride != 1 for stride in source.integers("strides")):
         raise PassError(source.op, "only slices with strides of 1 can be rewritten")
     if not shape:
         return source.operands[0]
     lists = {"offsets": source.integers("start_indices"), "sizes": shape, "strides": [1] * len(shape)}
-    attributes = {name: ir.ArrayAttr.get([integer(number) for number in numbers]) for name, numbers in lists.items()}
-    return build("vector.extract_strided_slice", source.type, *source.operands, **attributes)
+    attributes = {name: str(numbers) for name, numbers in lists.items()}
+    return b.op("vector.extract_strided_slice", source.type, *source.operands, **attributes)
 
 
 @RULES.register("stablehlo.iota")
-def _iota(source: Source) -> ir.Value:
+def _iota(b: Builder, source: Source) -> ir.Value:
     shape, axis = shape_of(source.type), source.op.attributes["iota_dimension"].value
     extra = [1] if len(shape) == 1 else []
-    type_, axes = shaped(extra + shape, ir.IntegerType.get_signless(32)), ir.DenseI32ArrayAttr.get([len(extra) + axis])
-    counted = reshaped(build("tpu.iota", type_, dimensions=axes), shape)
-    return converted(counted, "signed", source.type, kind(source.op.result.type))
+    counted = b.reshape(b.iota(extra + shape, len(extra) + axis), shape)
+    return converted(b, counted, "signed", source.type, kind(source.op.result.type))
 
 
 @RULES.register("stablehlo.reduce")
-def _reduce(source: Source) -> ir.Value:
+def _reduce(b: Builder, source: Source) -> ir.Value:
     block, old = source.op.regions[0].blocks[0], kind(source.tensors[0])
     combiner, *rest = block
     combining = _REDUCTIONS[old].get(combiner.operation.name.removeprefix("stablehlo."))
@@ -98,37 +85,33 @@ def _reduce(source: Source) -> ir.Value:
         raise PassError(source.op, f"the body must be one of {', '.join(_REDUCTIONS[old])}, on its two arguments")
     word = element_of(source.type) if old == "float" else ir.IntegerType.get_signless(32)
     value, initial = (
-        converted(x, old, shaped(shape_of(x.type), word), "float" if old == "float" else "signed")
+        converted(b, x, old, shaped(shape_of(x.type), word), "float" if old == "float" else "signed")
         for x in source.operands
     )
 
     def in_signed_order(x: ir.Value) -> ir.Value:
         flips = old == "unsigned" and combining != "add"
-        return build("arith.xori", x.type, x, splat(x.type, -(1 << 31))) if flips else x
+        return b("xori", x, 1 << 31) if flips else x
 
     if not shape_of(value.type):
-        value, axes = reshaped(value, [1]), [0]
+        value, axes = reshaped(b, value, [1]), [0]
     else:
         axes = sorted(source.integers("dimensions"))
-    initial = broadcast(in_signed_order(initial), shape_of(source.type))
-    attributes = {
-        "kind": ir.Attribute.parse(f"#vector.kind<{combining}>"),
-        "reduction_dims": ir.DenseI64ArrayAttr.get(axes),
-    }
-    result = in_signed_order(
-        build("vector.multi_reduction", initial.type, in_signed_order(value), initial, **attributes)
-    )
-    return converted(result, "float" if old == "float" else "signed", source.type, old)
+    initial = broadcast(b, in_signed_order(initial), shape_of(source.type))
+    result = in_signed_order(b.reduce(combining, in_signed_order(value), initial, axes))
+    return converted(b, result, "float" if old == "float" else "signed", source.type, old)
 
 
-def _matrices(value: ir.Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> ir.Value:
+def _matrices(
+    b: Builder, value: ir.Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
+) -> ir.Value:
     """A matrix, or a stack of them if there are batch axes."""
     sizes = [math.prod(shape_of(value.type)[axis] for axis in group) for group in (batch, rows, columns)]
-    return reshaped(transposed(value, [*batch, *rows, *columns]), sizes if batch else sizes[1:])
+    return reshaped(b, b.transpose(value, [*batch, *rows, *columns]), sizes if batch else sizes[1:])
 
 
 @RULES.register("stablehlo.dot", "stablehlo.dot_general")
-def _dot(source: Source) -> ir.Value:
+def _dot(b: Builder, source: Source) -> ir.Value:
     from jaxlib.mlir.dialects import stablehlo  # Slow to import, and needed only here.
 
     lhs, rhs = source.operands
@@ -147,10 +130,13 @@ def _dot(source: Source) -> ir.Value:
     result_kind, word = kind(source.op.result.type), ir.IntegerType.get_signless(32)
     if {"unsigned", "bool"} & set(map(kind, source.tensors)):  # The matrix unit takes integers as signed.
         lhs, rhs = (
-            converted(value, kind(tensor), shaped(shape_of(tensor), word), "signed")
+            converted(b, value, kind(tensor), shaped(shape_of(tensor), word), "signed")
             for value, tensor in zip(source.operands, source.tensors, strict=True)
         )
-    lhs, rhs = _matrices(lhs, batch[0], lhs_free, contracted[0]), _matrices(rhs, batch[1], contracted[1], rhs_free)
+    lhs, rhs = (
+        _matrices(b, lhs, batch[0], lhs_free, contracted[0]),
+        _matrices(b, rhs, batch[1], contracted[1], rhs_free),
+    )
 
     floats = kind(source.tensors[0]) == "float"
     type_ = shaped([*lhs.type.shape[:-1], rhs.type.shape[-1]], ir.F32Type.get() if floats else word)
@@ -161,5 +147,7 @@ def _dot(source: Source) -> ir.Value:
     full_width = all(isinstance(value.type.element_type, ir.F32Type) for value in (lhs, rhs))
     if full_width and "HIGH" in str(source.op.attributes.get("precision_config")):
         attributes["precision"] = ir.Attribute.parse("#tpu.contract_precision<fp32>")
-    product = reshaped(build("tpu.matmul", type_, lhs, rhs, splat(type_, 0), **attributes), shape_of(source.type))
-    return converted(product, "float" if floats else "signed", source.type, result_kind)
+    product = reshaped(
+        b, b.op("tpu.matmul", type_, lhs, rhs, b.constant(type_, 0), **attributes), shape_of(source.type)
+    )
+    return converted(b, product, "float" if floats else "signed", source.type, result_kind)

@@ -1,6 +1,6 @@
 """From vectors of any shape to vregs: choosing layouts, marking where they change, and applying them."""
 
-from smalti_passes.vector_layout.graph import Op, Value
+from smalti.mosaic.graph import Op, Value
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
 from smalti_passes.vector_layout.passes import ApplyVectorLayout, InferVectorLayout, InsertRelayouts, work_by_op
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Option, Rule

@@ -4,11 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smalti.compat.op_forms import reinterpret_cast_segments
 from smalti.framework import PassError
-from smalti_passes.ir_values import memory_space, space_attribute
+from smalti.mosaic.forms import reinterpret_cast_segments
+from smalti.mosaic.graph import Op, Value
 from smalti_passes.vector_layout import refs
-from smalti_passes.vector_layout.graph import Op, Value
 from smalti_passes.vector_layout.mover import Memory, View
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.refs import Slide
@@ -43,11 +42,11 @@ class Access:
     @classmethod
     def of(cls, op: Op, setting: Setting, exact: bool = False) -> "Access":
         """Unless it is to be `exact`, a store takes in padding where that is cheaper."""
-        known = setting.graph.accesses
+        known = setting.function.accesses
         if (op, exact) not in known:
             vector, (memref, *rest) = (op.result, op.operands) if op.results else (op.operands[0], op.operands[1:])
-            ref, kind = refs.trace(memref, setting.chip, setting.graph.refs), memref.element
-            if "vmem" not in memory_space(memref.element):
+            ref, kind = refs.trace(memref, setting.chip, setting.function.refs), memref.type
+            if "vmem" not in (kind.space or ""):
                 raise PassError(op.ir, f"vectors are loaded and stored only in VMEM, unlike {kind}; copy with a DMA")
             rank, strides = len(ref.axes), op.integers("strides") if op.has("strides") else []
             if vector.element == "i1" or len(vector.shape) > rank or len(strides) not in (0, rank):
@@ -84,7 +83,7 @@ class Access:
     def memory(self, vregs: Vregs, starts: Sequence[Node] = ()) -> Memory:
         """The buffer from the run-time offsets on. `starts` stand for those that are loose."""
         word = "f32" if self.vector.element == "f32" else "i32"
-        lanes, space = vregs.chip.lanes, space_attribute(self.ref.root.element)
+        lanes, space = vregs.chip.lanes, self.ref.root.type.space_attribute
         type_ = f"memref<{self.ref.rows}x{lanes}x{word}, #tpu.tiled<(1,{lanes}),[1,1]>, {space}>"
         segments = (("operandSegmentSizes", reinterpret_cast_segments()),)
         root, cast = self.ref.root, "tpu.reinterpret_cast"
@@ -155,7 +154,7 @@ def rest_of(vregs: Vregs, slide: Slide) -> Node:
 
 def _with_padding(ref: refs.Ref, sizes: Sequence[int], steps: Sequence[int], rank: int, lanes: int) -> list[int]:
     """A store that ends where its buffer does goes on to the end of the word and of the lanes, and needs no mask."""
-    shape, packing, sizes = ref.root.ir.type.shape, 32 // ref.buffer.bitwidth, list(sizes)
+    shape, packing, sizes = ref.root.type.shape, 32 // ref.buffer.bitwidth, list(sizes)
     units = {0: lanes * packing} if len(shape) == 1 else {len(shape) - 2: packing, len(shape) - 1: lanes}
     for at in range(len(sizes) - rank, len(sizes)) if ref.view.move.name == "source" else ():
         axis, offset = ref.axes[at], ref.offsets[ref.axes[at]]

@@ -2,15 +2,61 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 from jaxlib.mlir import ir
 
-from smalti.framework import MissingPass, PassError
+from smalti.framework import MissingPass, PassError, analysis
 from smalti.layout import IN_LAYOUT, OUT_LAYOUT, RELAYOUT, VectorLayout
+from smalti.mosaic.graph import Graph, Op, Value, carried
 from smalti.targets import Target
-from smalti_passes.vector_layout.graph import Graph, Op, Value, carried
+
+MAX_RANK = 16
 
 _parse_layout = functools.lru_cache(1 << 10)(VectorLayout.parse)
+
+
+class LaidOut:
+    """The analysis that the layout passes share: a function's graph, with its vectors' layouts for one chip.
+
+    `refs` and `accesses` keep what has been found out about its memrefs, and about its loads and stores.
+    """
+
+    def __init__(self, function: ir.Operation, chip: Target) -> None:
+        self.graph, self.chip = analysis(Graph, function), chip
+        self.refs: dict[Value, Any] = {}
+        self.accesses: dict[tuple[Op, bool], Any] = {}
+        _check_vectors(self.graph)
+
+    def read(self) -> None:
+        """Gives the graph the layouts that are in the IR, unless it has them."""
+        if self.graph.laid_out_for != self.chip:
+            self.clear()
+            _read_layouts(self.graph, self.chip)
+            self.graph.laid_out_for = self.chip
+
+    def clear(self) -> None:
+        for op in self.graph.vector_ops() if self.graph.laid_out_for else ():
+            op.in_layouts = []
+            for value in (*op.operands, *op.results):
+                value.layout = None
+
+
+def _check_vectors(graph: Graph) -> None:
+    if any(argument.shape is not None for argument in graph.body.arguments):
+        raise PassError(graph.function, "a kernel's arguments are memrefs and scalars, not vectors")
+    for kind in graph.types.values():
+        if kind.is_vector and (flaw := _flaw(kind.ir)):
+            raise PassError(next(op for op in graph.ops if any(one.type is kind for one in op.results)).ir, flaw)
+
+
+def _flaw(vector: ir.VectorType) -> str | None:
+    element = vector.element_type
+    if vector.scalable or vector.rank > MAX_RANK:
+        return f"a vector needs a fixed shape of rank {MAX_RANK} or less, unlike {vector}"
+    if not isinstance(element, ir.IntegerType | ir.FloatType) or element.width not in (1, 2, 4, 8, 16, 32):
+        return f"a vreg cannot hold elements of type {element}"
+    return None
 
 
 def spelled(layouts: Sequence[VectorLayout | None]) -> ir.Attribute:
@@ -33,13 +79,12 @@ def relayout(value: Value, layout: VectorLayout, user: Op) -> Op:
     point, location = ir.InsertionPoint(user.ir), user.ir.location
     native = ir.Operation.create(RELAYOUT, [value.ir.type], [value.ir], layouts, loc=location, ip=point).operation
     marker = Op(native, RELAYOUT, user.scope, user.order, [value], [], [], [value.layout], has_vectors=True)
-    marker.results.append(Value(native.result, value.shape, value.element, user.scope, marker, [], layout))
+    marker.results.append(Value(native.result, value.type, value.shape, value.element, user.scope, marker, [], layout))
     value.uses.append((marker, 0))
     return marker
 
 
-def read_layouts(function: ir.Operation, chip: Target) -> Graph:
-    graph = Graph(function)
+def _read_layouts(graph: Graph, chip: Target) -> None:
     parsed: dict[ir.Attribute, list[VectorLayout | None]] = {}
 
     def read(op: Op, name: str, values: Sequence[Value]) -> list[VectorLayout | None]:
@@ -68,8 +113,6 @@ def read_layouts(function: ir.Operation, chip: Target) -> Graph:
             user, position = carry.uses[0]
             for value in carry.values:
                 value.layout = value.layout or user.in_layouts[position]
-    graph.chip = chip
-    return graph
 
 
 def _parse(op: Op, name: str, attribute: ir.Attribute, chip: Target) -> list[VectorLayout | None]:

@@ -5,8 +5,8 @@ Only vregs on the edge of a triangular or a length mask then need a comparison a
 
 import operator
 
-from smalti_passes.op_groups import INTEGER_TESTS
-from smalti_passes.vector_layout.graph import Op
+from smalti.framework.values import INTEGER_TESTS
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.mover.patterns import Recipe
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.vregs import Vregs
@@ -50,8 +50,8 @@ class Bounds:
         if op.name in ("arith.andi", "arith.ori"):
             if op.result.element != "i1" or not (known := first or second):
                 return made
-            decides = known[0] == (op.name == "arith.ori")
-            return operands[(known is first) != decides]
+            fixed, other = operands if known is first else operands[::-1]
+            return fixed if known[0] == (op.name == "arith.ori") else other
         if first is None or second is None:
             return made
         if op.name == "arith.cmpi":

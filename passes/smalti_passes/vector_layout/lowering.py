@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from smalti.framework import PassError
 from smalti.layout import RELAYOUT, VectorLayout
-from smalti.targets import Target
+from smalti.mosaic.graph import Op, Scope, Value
+from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.bounds import Bounds
-from smalti_passes.vector_layout.graph import Graph, Op, Scope, Value
 from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, can_hold, materialize
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import Option, Setting, rule_for, vectors, vreg_count
@@ -20,9 +20,9 @@ DEFAULT_BUDGET = 1_000_000
 class Lowering(Setting):
     """What a rule lowers with. Every vector has a view; `operand` puts one in vregs."""
 
-    def __init__(self, graph: Graph, chip: Target, budget: int = DEFAULT_BUDGET) -> None:
-        super().__init__(graph, chip)
-        self.vregs = Vregs(graph.body, chip, budget)
+    def __init__(self, function: LaidOut, budget: int = DEFAULT_BUDGET) -> None:
+        super().__init__(function)
+        self.vregs = Vregs(self.graph.body, self.chip, budget)
         self.bounds = Bounds(self.vregs)
         self.views: dict[Value, View] = {}
         self.slow_paths: list[SlowPath] = []

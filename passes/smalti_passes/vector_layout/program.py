@@ -8,8 +8,8 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
+from smalti.mosaic.graph import Op, Scope, Value
 from smalti_passes.prices import work_of
-from smalti_passes.vector_layout.graph import Op, Scope, Value
 
 Attributes = tuple[tuple[str, Any], ...]
 """Names with attributes, or with their text."""
@@ -62,7 +62,7 @@ class Program:
         """A scalar or a memref of the input program."""
         node = self._given.get(value)
         if node is None:
-            node = self._given[value] = Node("given", value.element, (), value, None, None)
+            node = self._given[value] = Node("given", value.type.text, (), value, None, None)
             node.scope, node.value = value.scope, value.ir
         return node
 

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.framework import MissingPass, PassError
-from smalti.layout import Tiling, kept_axes
+from smalti.layout import kept_axes
+from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.types import DYNAMIC
 from smalti.targets import Target
-from smalti_passes.op_groups import ERASE_LAYOUT, REARRANGING_VIEWS, SAME_ELEMENTS
-from smalti_passes.vector_layout.graph import Op, Value, bitwidth
 from smalti_passes.vector_layout.mover.moves import Buffer, Move, Unmappable, View, addresses, total
 
-_TRANSPARENT = *SAME_ELEMENTS, ERASE_LAYOUT
+_TRACED, _TRANSPARENT = ops_with(Trait.VIEW, without=(Trait.RETILES,)), ops_with(Trait.SAME_INDICES)
 _ANY_MULTIPLE = 1 << 20
 
 
@@ -106,21 +107,22 @@ def congruence(value: Value, depth: int = 12) -> tuple[int, int]:
 def trace(value: Value, chip: Target, known: dict[Value, Ref]) -> Ref:
     if value not in known:
         op = value.producer
-        is_view = op is not None and op.name in (*REARRANGING_VIEWS, *_TRANSPARENT)
-        known[value] = _viewed(trace(op.operands[0], chip, known), op, chip) if op and is_view else _root(value, chip)
+        known[value] = (
+            _viewed(trace(op.ref, chip, known), op, chip) if op and op.name in _TRACED else _root(value, chip)
+        )
     return known[value]
 
 
 def _root(value: Value, chip: Target) -> Ref:
-    kind, culprit = value.ir.type, value.producer.ir if value.producer else value.ir
-    tiling, shape, bits = Tiling.parse(value.element), kind.shape, bitwidth(str(kind.element_type))
+    kind, culprit = value.type, value.producer.ir if value.producer else value.ir
+    tiling, shape, bits = kind.tiling, kind.shape, kind.register_bits
     if tiling is None:
         raise MissingPass(culprit, "infer-memref-layout")
-    if not shape or min(shape) <= 0 or None in tiling.strides or len(tiling.strides) != len(shape):
+    if not shape or min(shape) <= 0 or None in tiling.strides:
         raise PassError(culprit, f"vectors are loaded and stored only in buffers of a fixed size, unlike {kind}")
     lanes, packing, tile = chip.lanes, 32 // bits, tiling.tile
     fits = tile[0] % (lanes * packing) == 0 if len(tile) == 1 else len(tile) == 2 and tile[1] == lanes
-    if not fits or not tile[0] or tile[0] % packing or len(tile) > len(shape):
+    if not fits or tile[0] % packing or (packing > 1 and f"({packing},1)" not in kind.text):
         raise PassError(culprit, f"tiles must be {lanes} lanes wide and hold whole words, unlike those of {kind}")
     size = math.prod(tile)
     steps = (*((1, 0),) * (len(shape) - len(tile)), *((tile[0], lanes),) * (len(tile) - 1), (tile[-1], 1))
@@ -138,15 +140,15 @@ def _root(value: Value, chip: Target) -> Ref:
 def _viewed(ref: Ref, op: Op, chip: Target) -> Ref:
     if op.name in _TRANSPARENT:
         return ref
-    before, after = op.operands[0].ir.type, op.result.ir.type
+    before, after = op.ref.type, op.result.type
     if op.name == "tpu.memref_slice":
-        return moved(ref, op.operands[1 : 1 + len(ref.axes)])
+        return moved(ref, op.indices)
     if op.name == "tpu.memref_squeeze":
         return ref._replace(axes=tuple(ref.axes[axis] for axis in kept_axes(before.shape, after.shape)))
-    old, new = ref.buffer.bitwidth, bitwidth(str(after.element_type))
+    old, new = ref.buffer.bitwidth, after.register_bits
     if before.shape == after.shape and old == new:
         return ref
-    if not (before.has_static_shape and after.has_static_shape):
+    if DYNAMIC in (*before.shape, *after.shape):
         raise PassError(op.ir, "a ref of dynamic size cannot be reshaped or bitcast and then loaded or stored")
     view, slides = window(ref, before.shape, (1,) * len(ref.axes), op, chip)
     if any(slide.rest for slide in slides):

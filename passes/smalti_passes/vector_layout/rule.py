@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from smalti.framework import Rules
 from smalti.layout import RELAYOUT, VectorLayout
-from smalti.targets import Target
-from smalti_passes.vector_layout.graph import Graph, Op, Value, bitwidth
+from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.types import register_bits
+from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.mover import View
 
 if TYPE_CHECKING:
@@ -31,8 +32,8 @@ class Option(NamedTuple):
 class Setting:
     """What a rule may ask while layouts are chosen, and again while they are applied."""
 
-    def __init__(self, graph: Graph, chip: Target) -> None:
-        self.graph, self.chip = graph, chip
+    def __init__(self, function: LaidOut) -> None:
+        self.function, self.graph, self.chip = function, function.graph, function.chip
         self._chains: dict[Value, int] = {}
 
     def cuts(self, op: Op) -> bool:
@@ -47,7 +48,7 @@ class Setting:
 
 @functools.cache
 def _native(element: str, rank: int, sublanes: int, lanes: int) -> VectorLayout:
-    return VectorLayout.native(bitwidth(element), rank, sublanes, lanes)
+    return VectorLayout.native(register_bits(element), rank, sublanes, lanes)
 
 
 class Rule:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from smalti.framework import remark
 from smalti.layout import RELAYOUT
+from smalti.mosaic.graph import Op
 from smalti_passes.prices import work_of
-from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.program import Node
 
 _USUAL_INSTRUCTIONS = 4

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 
 from smalti.framework import PassError
 from smalti.layout import VectorLayout
-from smalti.targets import Target
-from smalti_passes.vector_layout.graph import Carry, Graph, Op, Value, carried
+from smalti.mosaic.graph import Carry, Op, Value, carried
+from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.mover import Placed, Unmappable, View, can_hold, natural_layouts, price_of_view
 from smalti_passes.vector_layout.program import over_budget
 from smalti_passes.vector_layout.rule import Option, Rule, Setting, rule_for, vectors, vreg_count
@@ -61,10 +61,10 @@ class _Result:
 class Solver(Setting):
     """With `greedy`, each op takes what is cheapest given the ops before it, and keeps to that."""
 
-    def __init__(self, graph: Graph, chip: Target, budget: int, greedy: bool = False) -> None:
-        super().__init__(graph, chip)
+    def __init__(self, function: LaidOut, budget: int, greedy: bool = False) -> None:
+        super().__init__(function)
         self.budget, self.greedy = budget, greedy
-        self.rules = {op: rule_for(op) for op in graph.vector_ops()}
+        self.rules = {op: rule_for(op) for op in self.graph.vector_ops()}
         self.views: dict[Value, View] = {}
         self.wanted: dict[Value, list[VectorLayout]] = defaultdict(list)
         self.choices: dict[Op, _Choice] = {}

@@ -4,10 +4,11 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from smalti.compat.op_forms import reduction_kind, sublane_mask_is_attribute
+from smalti.framework.values import INTEGER_TESTS
+from smalti.mosaic.forms import reduction_kind, sublane_mask_is_attribute
+from smalti.mosaic.graph import Scope
+from smalti.mosaic.types import register_bits
 from smalti.targets import Target
-from smalti_passes.op_groups import INTEGER_TESTS
-from smalti_passes.vector_layout.graph import Scope, bitwidth
 from smalti_passes.vector_layout.program import Attributes, Node, Program
 
 _FOLDS = {
@@ -143,7 +144,7 @@ class Vregs(Program):
 
     def gather(self, vreg: Node, indices: Node, dimension: int) -> Node:
         """Each word comes from the sublane or lane that `indices` holds there."""
-        if dimension == 0 and self.chip.generation < 5:
+        if dimension == 0 and not self.chip.gathers_sublanes:
             rows = [self.pick_sublanes(vreg, [row] * self.chip.sublanes) for row in range(self.chip.sublanes)]
             return self.choose(indices, rows)
         attributes = (("dimensions", f"array<i32: {dimension}>"),)
@@ -224,5 +225,5 @@ def _packing(positions: tuple[int, ...], form: str) -> Attributes:
 
 @functools.cache
 def _vreg_type(prefix: str, element: str, bits: int | None) -> str:
-    packing = 32 // (bits or bitwidth(element))
+    packing = 32 // (bits or register_bits(element))
     return f"{prefix}{packing}x{element}>" if packing > 1 else f"{prefix}{element}>"

@@ -1,1 +1,1 @@
-"""Everything that touches JAX's private modules or differs between JAX versions, a module for each topic."""
+"""Everything that touches JAX's private modules, a module for each topic. `patches` lists what is changed."""

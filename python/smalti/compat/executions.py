@@ -3,35 +3,43 @@
 import functools
 import types
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax._src.interpreters import pxla
 
-from smalti.executor.watch import Watch
-
 __all__ = ["watch_of"]
 
 
-def watch_of(ctx: Any, is_only_caller: bool) -> Watch:
-    """Of the program that is being lowered. JAX hands it on to the executable, among the things to keep alive."""
+Watch = TypeVar("Watch")
+
+
+class _Kept(NamedTuple):
+    watch: Any
+
+
+def watch_of(ctx: Any, make: Callable[[type[Exception], bool], Watch]) -> Watch:
+    """Of the program that is being lowered. JAX hands it on to the executable, among the things to keep alive.
+
+    `make` gets XLA's kind of error, and whether the program is on several devices.
+    """
     program = ctx.module_context
     if not (found := _find(program.keepalives)):
         axes = program.axis_context
         devices = axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices
-        program.add_keepalive(found := Watch(jax.errors.JaxRuntimeError, on_several_devices=devices > 1))
-    found.is_only_caller |= is_only_caller
-    return found
+        program.add_keepalive(_Kept(found := make(jax.errors.JaxRuntimeError, devices > 1)))
+    return found  # type: ignore[no-any-return]
 
 
-def _find(keepalives: Any) -> Watch | None:
-    return next((kept for kept in keepalives or () if isinstance(kept, Watch)), None)
+def _find(keepalives: Any) -> Any:
+    return next((kept.watch for kept in keepalives or () if isinstance(kept, _Kept)), None)
 
 
 class _Watched:
     """Stands in for an executable."""
 
-    def __init__(self, caller: Any, watch: Watch) -> None:
+    def __init__(self, caller: Any, watch: Any) -> None:
         self._caller: Any = weakref.proxy(caller)
         self._executable, self._watch = caller.xla_executable, watch
         self._has_effects = caller.has_unordered_effects

@@ -50,14 +50,10 @@ def _answer(owner: type, name: str, answer: Callable[[Target, Any], Any]) -> Non
     setattr(owner, name, property(get))
 
 
-def _devices_per_chip(chip: Target) -> int:
-    return 2 if chip.generation >= 7 else 1
-
-
 def _coords(chip: Target, device: Any) -> list[int]:
     """A host's chips are two wide. Those with one core lie in a plane."""
-    number = device.id // _devices_per_chip(chip)
-    is_flat = chip.cores * _devices_per_chip(chip) == 1
+    number = device.id // chip.devices_per_chip
+    is_flat = chip.cores * chip.devices_per_chip == 1
     return [number % 2, number // 2, 0] if is_flat else [number % 2, number // 2 % 2, number // 4]
 
 
@@ -66,7 +62,7 @@ _answer(xla_client.Device, "platform", lambda chip, device: "tpu")
 _answer(xla_client.Device, "device_kind", lambda chip, device: chip.device_kind)
 _answer(xla_client.Device, "num_cores", lambda chip, device: chip.cores)
 _answer(xla_client.Device, "coords", _coords)
-_answer(xla_client.Device, "core_on_chip", lambda chip, device: device.id % _devices_per_chip(chip))
+_answer(xla_client.Device, "core_on_chip", lambda chip, device: device.id % chip.devices_per_chip)
 
 
 _get_abstract_mesh = jax.sharding.get_abstract_mesh

@@ -9,19 +9,18 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import copy_module, deserialize, is_lowered, serialize
 from smalti.compat.function_lines import locate_functions, remembering_lines
-from smalti.compat.operand_types import retype_call, retype_refs
 from smalti.compat.versions import check_jax_version, libtpu_serde_version
 from smalti.framework import Pipeline, new_context
-from smalti.targets import TARGETS, Target
+from smalti.mosaic.custom_call import copy_module, deserialize, is_lowered, serialize
+from smalti.mosaic.operand_types import retype_call, retype_refs
+from smalti.targets import Target
 
 check_jax_version()
 
@@ -30,7 +29,7 @@ from jax._src.frozen_dict import FrozenDict  # noqa: E402
 from jax._src.interpreters import mlir  # noqa: E402
 from jax._src.pallas import mpmd, pallas_call  # noqa: E402
 from jax._src.pallas.mosaic import core as tpu_core  # noqa: E402
-from jax._src.pallas.mosaic import pallas_call_registration, tpu_info  # noqa: E402
+from jax._src.pallas.mosaic import pallas_call_registration  # noqa: E402
 from jax.experimental import mosaic  # noqa: E402
 
 from smalti.compat import tags  # noqa: E402
@@ -38,7 +37,6 @@ from smalti.compat import tags  # noqa: E402
 __all__ = [
     "Interceptor",
     "KernelCall",
-    "ambient_target",
     "current",
     "intercept",
     "intercept_everything",
@@ -158,12 +156,6 @@ def intercept_everything(interceptor: Interceptor | None) -> None:
     _ACTIVE.set_global(interceptor)
 
 
-def ambient_target() -> Target | None:
-    """The chip that JAX would lower for by itself: the abstract mesh's, or else the default device."""
-    chip = tpu_info.chip_version_from_device_kind(_jax_device_kind())
-    return next((t for t in TARGETS.values() if tpu_info.chip_version_from_device_kind(t.device_kind) == chip), None)
-
-
 # JAX 0.12 keeps a body's source locations beside it, so that they do not change the persistent cache's key.
 _SPLITS_LOCATIONS = "debug_locations" in {f.name for f in dataclasses.fields(tpu_custom_call.CustomCallBackendConfig)}
 _CONFIG_TAKES_CTX = "ctx" in inspect.signature(tpu_custom_call._lower_to_custom_call_config).parameters
@@ -193,22 +185,6 @@ def wrap(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
         setattr(owner, name, wrapper)
 
     return install
-
-
-# Pallas asks these two which chip it is working for. Answering here leaves the user's abstract mesh alone.
-_chip_queries = sys.modules[tpu_info.get_device_kind.__module__]
-_jax_device_kind, _jax_device_cores = _chip_queries.get_device_kind, _chip_queries.get_num_device_cores
-
-
-@wrap(_chip_queries, "get_device_kind")
-def _device_kind(active: Interceptor) -> str:
-    return active.target.device_kind
-
-
-@wrap(_chip_queries, "get_num_device_cores")
-def _device_cores(active: Interceptor) -> int:
-    # A two-core chip can be run as two devices, which only the mesh or the device knows.
-    return _jax_device_cores() if ambient_target() == active.target else active.target.cores
 
 
 @wrap(mosaic, "lower_module_to_custom_call")

@@ -11,7 +11,6 @@ from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-import smalti.compat.source_lines  # noqa: F401
 from smalti.compat.interception import current, wrap
 
 # isort: split

@@ -8,8 +8,8 @@ import warnings
 import jax
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import deserialize, serialize
-from smalti.compat.dialects import new_context
+from smalti.framework.dialects import new_context
+from smalti.mosaic.custom_call import deserialize, serialize
 
 _TESTED = re.compile(r"0\.10\.2(?!\d)|0\.1[12]\.")
 _LIBTPU_READS = (((0, 0, 54), 20), ((0, 0, 55), 22))

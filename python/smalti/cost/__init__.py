@@ -19,14 +19,15 @@ from smalti.cost.records import (
     Estimate,
     KernelCost,
     LineCost,
+    Peaks,
     RooflineResult,
     Unknown,
 )
 from smalti.cost.rules import COST_RULES, OpInfo, Tensor
 
 if TYPE_CHECKING:
-    from smalti.cost.estimating import estimate, estimate_cost
-    from smalti.cost.rooflines import roofline, roofline_and_grad
+    from smalti.frontend.estimate import estimate, estimate_cost
+    from smalti.frontend.roofline import roofline, roofline_and_grad
 
 __all__ = [
     "BOUNDS",
@@ -38,6 +39,7 @@ __all__ = [
     "KernelCost",
     "LineCost",
     "OpInfo",
+    "Peaks",
     "RooflineResult",
     "Tensor",
     "Unknown",
@@ -57,5 +59,5 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "rooflines" if name.startswith("roofline") else "estimating"
-    return getattr(importlib.import_module(f"{__name__}.{home}"), name)
+    home = "roofline" if name.startswith("roofline") else "estimate"
+    return getattr(importlib.import_module(f"smalti.frontend.{home}"), name)

@@ -23,7 +23,8 @@ from typing import Any, TypeVar
 from jaxlib.mlir import ir
 
 from smalti.cost.records import Cost, Estimate, KernelCost
-from smalti.cost.rules import checked
+from smalti.cost.rules import COST_RULES, OpInfo, apply_rule, checked
+from smalti.framework import PassError
 
 VERSION = 1
 OP_COST = "smalti.cost"
@@ -65,6 +66,15 @@ def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
         raise ValueError(
             f"{GIVEN_COST} must be a dictionary such as {{flops = 8, bytes_accessed = 4}}: {error}"
         ) from None
+
+
+def given_cost(op: ir.Operation, name: str) -> Cost | None:
+    """Of one run, by the op's attribute or else by the rule of that name in `COST_RULES`."""
+    try:
+        given = read_given_cost(op)
+        return apply_rule(COST_RULES[name], OpInfo.of(op)) if given is None and name in COST_RULES else given
+    except (TypeError, ValueError) as error:
+        raise PassError(op, str(error)) from None
 
 
 def write_kernel_cost(function: ir.Operation | ir.OpView, cost: KernelCost) -> None:

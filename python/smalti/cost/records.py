@@ -7,6 +7,8 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
+from smalti.targets import Target
+
 BOUNDS = ("matrix", "vector", "transcendental", "cross-lane", "load/store", "HBM", "interconnect", "grid overhead")
 
 
@@ -100,7 +102,7 @@ class Unknown:
     """Something whose cost cannot be read from the IR.
 
     Attributes:
-        kind: "trip count", "custom call" or "op".
+        kind: "trip count", "custom call" or "op"; or "price", for an op in a kernel.
         key: The name under which to supply it: `file.py:line` for a loop, else the call's target or the op's name.
         message: What was assumed in its place.
     """
@@ -124,6 +126,25 @@ class Buffer:
     bytes: int = 0
 
 
+@dataclasses.dataclass(frozen=True)
+class Peaks:
+    """What a target can do at best. Its flops are on 16-bit matrices."""
+
+    flops_per_second: float = 0.0
+    bytes_per_second: float = 0.0
+    hbm_bytes: float = 0.0
+
+    @classmethod
+    def of(cls, chip: Target) -> Self:
+        return cls(chip.bf16_flops_per_second, chip.hbm_bytes_per_second, chip.hbm_bytes)
+
+    def flops_share(self, cost: Cost) -> float:
+        return cost.flops / (self.flops_per_second * cost.seconds) if cost.seconds else 0.0
+
+    def bandwidth_share(self, cost: Cost) -> float:
+        return cost.bytes_accessed / (self.bytes_per_second * cost.seconds) if cost.seconds else 0.0
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KernelCost(Cost):
     """One call of a Mosaic kernel, over its whole grid.
@@ -140,6 +161,7 @@ class KernelCost(Cost):
 
     name: str = ""
     target: str = ""
+    peaks: Peaks = Peaks()
     file: str = ""
     line: int = 0
     calls: int = 1
@@ -185,6 +207,7 @@ class Estimate(Cost):
 
     name: str = ""
     target: str = ""
+    peaks: Peaks = Peaks()
     unfused_bytes: int = 0
     peak_hbm_bytes: int = 0
     unfused_peak_bytes: int = 0

@@ -26,6 +26,8 @@ class Tensor:
         """A tuple counts as its bytes, and a token as none."""
         if isinstance(kind, ir.TupleType):
             return cls((sum(cls.of(kind.get_type(index)).bytes for index in range(kind.num_types)),), "i8")
+        if isinstance(kind, ir.IntegerType | ir.FloatType | ir.IndexType):
+            return cls((), str(kind))
         if not isinstance(kind, ir.ShapedType):
             return cls((0,), "i8")
         if not kind.has_static_shape:
@@ -50,7 +52,7 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class OpInfo:
-    """One op of a StableHLO module. The `name` of a custom call is its target, and that of a composite its own."""
+    """One op of a program or a kernel. The `name` of a custom call is its target, and that of a composite its own."""
 
     name: str
     operands: tuple[Tensor, ...]

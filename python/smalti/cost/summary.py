@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Iterator
 
+from smalti.cost import wording
 from smalti.cost.records import Estimate, KernelCost
+from smalti.cost.wording import duration, percent, place, plural, quantity, ratio, size
 from smalti.framework.locations import printable
-from smalti.report import wording
-from smalti.report.wording import duration, percent, place, plural, quantity, ratio, size
 
 _DEAREST = 5
 

@@ -13,7 +13,7 @@ from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.compiled import JAX
 from smalti.executor.devices import Outcome
 from smalti.executor.errors import send
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.watch import Watch
 
 Run = Callable[[dict[int, Sequence[Array]], int], Outcome]
@@ -26,7 +26,7 @@ def device_id(axes: dict[str, int]) -> Array:
 
 
 def run_on_host(
-    kernel: Kernel, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool, watch: Watch
+    kernel: Runnable, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool, watch: Watch
 ) -> list[Array]:
     """To be traced by JAX.
 

@@ -7,7 +7,7 @@ import math
 
 from smalti.executor.compiled.batching import Batcher, pieces
 from smalti.executor.durations import UNKNOWN_TRIPS, Durations
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.program import DYNAMIC, Block
 
 _NEGLIGIBLE_SECONDS = 0.3
@@ -21,7 +21,7 @@ _AGREEMENT_SECONDS = 1.5
 """What it is worth to a test that those are XLA's, as in its reference. NumPy's differ in the last bit."""
 
 
-def is_worth_compiling(kernel: Kernel, runs_once: bool) -> bool:
+def is_worth_compiling(kernel: Runnable, runs_once: bool) -> bool:
     """A compiled kernel runs so much faster that its own time can be left out."""
     run = _numpy_seconds(kernel)
     calls, most = _PATIENCE[kernel.is_lowered]
@@ -36,7 +36,7 @@ def is_worth_compiling(kernel: Kernel, runs_once: bool) -> bool:
     return seconds * max(seconds / _LINEAR_SECONDS, 1) <= budget
 
 
-def _numpy_seconds(kernel: Kernel) -> float:
+def _numpy_seconds(kernel: Runnable) -> float:
     is_dynamic = DYNAMIC in kernel.grid
     steps = math.prod(size for size in kernel.grid if size != DYNAMIC) * (UNKNOWN_TRIPS if is_dynamic else 1)
     return 1e-3 + steps * (Durations().on_numpy(kernel.body, is_dynamic) + 2e-4 * len(kernel.windows))

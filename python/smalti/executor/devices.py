@@ -13,12 +13,12 @@ import numpy as np
 from smalti.executor.arrays import Array
 from smalti.executor.eager import EagerMachine
 from smalti.executor.errors import Note, place
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.program import Op
 from smalti.executor.watch import Watch
 from smalti.executor.windows import Pipeline
 
-MakeMachine = Callable[[Kernel, Sequence[Array], "Cluster", int, int], EagerMachine]
+MakeMachine = Callable[[Runnable, Sequence[Array], "Cluster", int, int], EagerMachine]
 
 
 class Outcome(NamedTuple):
@@ -41,7 +41,7 @@ class Cluster:
 
     def __init__(
         self,
-        kernel: Kernel,
+        kernel: Runnable,
         operands: dict[int, Sequence[Array]],
         make: MakeMachine = EagerMachine,
         devices: int = 1,

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from smalti.executor.arrays import NUMPY, Array
 from smalti.executor.buffers import Buffer
 from smalti.executor.errors import KernelError, Note
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.machine import Machine, blend, endless_wait
 from smalti.executor.meanings.memory import credit
 from smalti.executor.meanings.products import matmul_flops
@@ -37,7 +37,7 @@ class _Flight:
 class EagerMachine(Machine):
     xp = NUMPY
 
-    def __init__(self, kernel: Kernel, operands: Sequence[Array], cluster: "Cluster", device: int, core: int) -> None:
+    def __init__(self, kernel: Runnable, operands: Sequence[Array], cluster: "Cluster", device: int, core: int) -> None:
         super().__init__(kernel, kernel.bounds(operands), np.int32(device), core)
         self.cluster = cluster
         self.flights: dict[tuple[Any, ...], collections.deque[_Flight]] = collections.defaultdict(collections.deque)

@@ -14,13 +14,15 @@ from jaxlib.mlir import ir
 
 from smalti.executor.buffers import Buffer
 from smalti.executor.meanings import memory
-from smalti.executor.outline import Outline
-from smalti.executor.program import DYNAMIC, Op
+from smalti.executor.program import DYNAMIC, Op, Program
 from smalti.executor.refs import Ref
+from smalti.framework import Builder
+from smalti.framework.values import like
 from smalti.layout import OVERRUNS
+from smalti.mosaic import OPS
 
 if TYPE_CHECKING:
-    from smalti.executor.kernel import Kernel
+    from smalti.executor.kernel import Runnable
     from smalti.executor.machine import Machine
 
 _RESHAPES = ("vector.shape_cast", "tpu.reshape")
@@ -50,7 +52,7 @@ class Guard:
 
 
 def _ref_of(access: Op) -> int:
-    return access.name in memory.STORES
+    return OPS[access.name].ref
 
 
 def _indices(access: Op) -> list[int]:
@@ -66,8 +68,8 @@ class _Mask(NamedTuple):
 class _Masks:
     """Finds the mask of an access. Where the op takes none, Pallas spells it as a select."""
 
-    def __init__(self, outline: Outline, kernel: "Kernel") -> None:
-        self.decoder, self.name = outline.decoder, kernel.survey.name
+    def __init__(self, program: Program, kernel: "Runnable") -> None:
+        self.decoder, self.name = program.decoder, kernel.survey.name
         self.makers = {number: op for op in kernel.body.walk() for number in op.results}
         self.users: dict[int, list[Op | None]] = collections.defaultdict(list)
         for op in kernel.body.walk():
@@ -115,7 +117,7 @@ def _long(shape: Sequence[int]) -> list[int]:
     return [size for size in shape if size != 1]
 
 
-def insert_guards(outline: Outline, kernel: "Kernel", lowers: bool, checks: bool) -> dict[str, Guard]:
+def insert_guards(program: Program, kernel: "Runnable", lowers: bool, checks: bool) -> dict[str, Guard]:
     """Changes the module that `kernel` was read from, if it needs guards. Returns each by its marker's tag.
 
     Without `checks`, a kernel that has turned its bounds checks off needs none.
@@ -125,35 +127,32 @@ def insert_guards(outline: Outline, kernel: "Kernel", lowers: bool, checks: bool
     }
     if not doubtful:
         return {}
-    finder = _Masks(outline, kernel)
+    finder = _Masks(program, kernel)
     masks = {op: mask for op in doubtful if (mask := finder.of(op))}
     if not masks and not lowers:
         return {}
     is_unchecked = not kernel.signature.checks_bounds
     if masks or is_unchecked or any(reach.cannot_fit for part in doubtful.values() if part for reach in part.doubts()):
-        outline.entry.attributes[OVERRUNS] = ir.UnitAttr.get(outline.entry.context)
+        program.entry.attributes[OVERRUNS] = ir.UnitAttr.get(program.entry.context)
     if is_unchecked and not checks:
         return {}
-    guards, decoder = dict[str, Guard](), outline.decoder
+    guards, decoder = dict[str, Guard](), program.decoder
     for access, part in doubtful.items():
         if access in finder.kept or not (guard := _guard(kernel, access)):
             continue
         mask, tag = masks.get(access), f"smalti bounds {len(guards)}"
-        with (
-            access.location.context,
-            ir.InsertionPoint(mask.before if mask else decoder.operations[access]),
-            access.location,
-        ):
+        with access.location.context, access.location:
+            b = Builder(mask.before if mask else decoder.operations[access])
             operands = [decoder.values[number] for number in guard.leaves]
             for axis, mask_axis in _masked_axes(access, part, kernel.types[mask.value].shape) if mask else ():
                 guard.axes.append(axis)
-                operands += _enabled_range(decoder.values[mask.value], mask_axis)  # type: ignore[union-attr]
-            ir.Operation.create("tpu.log", [], operands, {"tag": ir.StringAttr.get(tag)})
+                operands += _enabled_range(b, decoder.values[mask.value], mask_axis)  # type: ignore[union-attr]
+            b.create("tpu.log", [], operands, {"tag": ir.StringAttr.get(tag)})
         guards[tag] = guard
     return guards
 
 
-def _guard(kernel: "Kernel", access: Op) -> Guard | None:
+def _guard(kernel: "Runnable", access: Op) -> Guard | None:
     root, views, survey = access.operands[_ref_of(access)], list[Op](), kernel.survey
     while (op := survey.makers.get(root)) and op.pure and op.operand_types[0].space:
         root, views = op.operands[0], [op, *views]
@@ -174,25 +173,11 @@ def _masked_axes(access: Op, part: Ref | None, mask: Sequence[int]) -> list[tupl
     return [pair for pair in pairs if not part or part.axes[pair[0]] in (doubted or ())] or pairs[:1]
 
 
-def _enabled_range(mask: ir.Value, axis: int) -> list[ir.Value]:
+def _enabled_range(b: Builder, mask: ir.Value, axis: int) -> list[ir.Value]:
     """The first and the last index along the axis at which the mask holds. If it never does, the last comes first."""
-    shape, word = list(mask.type.shape), ir.IntegerType.get_signless(32)
-
-    def make(name: str, sizes: Sequence[int] | None, *operands: ir.Value, **attributes: str) -> ir.Value:
-        parsed = {key: ir.Attribute.parse(text) for key, text in attributes.items()}
-        return ir.Operation.create(
-            name, [word if sizes is None else ir.VectorType.get(sizes, word)], operands, parsed
-        ).result
-
-    def splat(sizes: Sequence[int], number: int) -> ir.Value:
-        return make("arith.constant", sizes, value=f"dense<{number}> : {ir.VectorType.get(sizes, word)}")
-
-    index, ends = make("tpu.iota", shape, dimensions=f"array<i32: {axis}>"), []
+    shape = mask.type.shape
+    index, ends = b.iota(shape, axis), []
     for kind, absent in (("minsi", shape[axis]), ("maxsi", -1)):
-        chosen = make("vector.shape_cast", [1, *shape], make("arith.select", shape, mask, index, splat(shape, absent)))
-        axes = f"array<i64: {', '.join(str(k + 1) for k in range(len(shape)))}>"
-        end = make(
-            "vector.multi_reduction", [1], chosen, splat([1], absent), kind=f"#vector.kind<{kind}>", reduction_dims=axes
-        )
-        ends.append(make("vector.extract", None, end, static_position="array<i64: 0>"))
+        chosen, start = b.reshape(b.select(mask, index, absent), [1, *shape]), like(index, "i32", [1])
+        ends.append(b.scalar(b.reduce(kind, chosen, b.constant(start, absent), range(1, len(shape) + 1))))
     return ends

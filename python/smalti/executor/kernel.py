@@ -13,8 +13,7 @@ from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
 from smalti.executor.guards import Guard
 from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
-from smalti.executor.outline import Outline
-from smalti.executor.program import DYNAMIC, Block, Numerics, Op, Type
+from smalti.executor.program import DYNAMIC, Block, Numerics, Op, Program, Type
 from smalti.executor.survey import Survey
 from smalti.executor.windows import Window
 from smalti.layout import OVERRUNS
@@ -44,7 +43,7 @@ class Signature:
     """The buffers whose slices had run-time sizes as the kernel was written, though passes may have folded them."""
 
 
-class Kernel:
+class Runnable:
     """Nothing here changes while it runs, so one kernel can run many times at once.
 
     Attributes:
@@ -57,7 +56,7 @@ class Kernel:
 
     def __init__(
         self,
-        outline: Outline,
+        program: Program,
         signature: Signature,
         numerics: Numerics = Numerics.EXACT,
         guards: Mapping[str, Guard] | None = None,
@@ -65,11 +64,10 @@ class Kernel:
     ) -> None:
         """Unless it `runs`, it is only surveyed, and may have ops that a pass has yet to rewrite."""
         self.runs = runs
-        function = outline.function
-        self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in outline.entry.attributes
-        self.name, self.location, self.body = function["sym_name"], function.location, outline.body
-        self.grid, self.prefetched, self.signature = outline.grid, outline.prefetched, signature
-        self.semantics = (*function.get("dimension_semantics", ()), *["arbitrary"] * len(self.grid))[: len(self.grid)]
+        self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in program.entry.attributes
+        self.name, self.location, self.body = program.kernel.name, program.entry.location, program.body
+        self.grid, self.prefetched, self.signature = program.grid, program.prefetched, signature
+        self.semantics = program.kernel.semantics
         self.core_axis = self.semantics.index("core_parallel") if "core_parallel" in self.semantics else None
         self.generator = Buffer("the random generator", Type(np.dtype(np.uint32), (2,), "smem"), self.location)
         self.generator.written = True
@@ -79,10 +77,10 @@ class Kernel:
         self.results: list[Buffer] = []
         self.arguments: list[Buffer] = []
         self.windows: list[Window] = []
-        self._bind(outline)
-        self.types = outline.decoder.types
+        self._bind(program)
+        self.types = program.decoder.types
         self.constants: list[Any] = [None] * len(self.types)
-        self.roots: dict[int, tuple[Buffer, ...]] = dict(zip(outline.refs, zip(self.arguments), strict=True))
+        self.roots: dict[int, tuple[Buffer, ...]] = dict(zip(program.refs, zip(self.arguments), strict=True))
         self.blocks = [self.body, *(window.index_map for window in self.windows if window.index_map)]
         for block in self.blocks[1:]:
             self.roots |= {
@@ -95,24 +93,24 @@ class Kernel:
         self.is_lowered = any(op.name in memory.VREG_ACCESSES for op in self.body.walk())
         self.survey = Survey(self)
 
-    def _bind(self, outline: Outline) -> None:
+    def _bind(self, program: Program) -> None:
         bounds, signature = self.grid.count(DYNAMIC), self.signature
         arrays, inputs = [*signature.operands[bounds:], *signature.results], len(signature.operands) - bounds
-        if len(arrays) != outline.operand_count:
-            message = f"the kernel has {outline.operand_count} inputs and outputs, but its call has {len(arrays)}"
+        if len(arrays) != program.operand_count:
+            message = f"the kernel has {program.operand_count} inputs and outputs, but its call has {len(arrays)}"
             raise Unsupported(self.location, message)
         aliased = {inputs + result: operand - bounds for operand, result in signature.aliases}
         groups = {"scalar prefetch": self.prefetched, "input": inputs - self.prefetched, "output": len(arrays) - inputs}
         names = [f"{group} {k}" for group, count in groups.items() for k in range(count)]
-        names += [f"scratch {k}" for k in range(len(outline.refs) - len(arrays))]
-        self.arguments = [Buffer(name, type, self.location) for name, type in zip(names, outline.types, strict=True)]
-        homes, in_place = [], [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(outline.types)]
+        names += [f"scratch {k}" for k in range(len(program.refs) - len(arrays))]
+        self.arguments = [Buffer(name, type, self.location) for name, type in zip(names, program.types, strict=True)]
+        homes, in_place = [], [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(program.types)]
         for pair in aliased.items():
-            spaces = {type.space for k in pair for type in (arrays[pair[1]], outline.types[k])}
-            if len(spaces) == 1 and all(arrays[k].shape == outline.types[k].shape for k in pair):
+            spaces = {type.space for k in pair for type in (arrays[pair[1]], program.types[k])}
+            if len(spaces) == 1 and all(arrays[k].shape == program.types[k].shape for k in pair):
                 in_place[pair[0]] = in_place[pair[1]] = True
         for number, (array, buffer) in enumerate(zip(arrays, self.arguments, strict=False)):
-            windowed = "window_bounds" in outline.window_params[number] and not in_place[number]
+            windowed = not in_place[number] and program.kernel.windows[number - self.prefetched].is_blocked
             fits = len(array.shape) == len(buffer.type.shape) if windowed else array.size == buffer.type.size
             if not fits or (array.bits != buffer.type.bits and not buffer.is_semaphore):
                 raise Unsupported(self.location, f"{buffer.name} is {array}, which does not fit its ref, {buffer.type}")
@@ -125,13 +123,14 @@ class Kernel:
             if in_place[number]:
                 self.arguments[number] = home
                 continue
-            params, index_map = outline.window_params[number], outline.index_map(number)
-            block, location = (index_map.blocks[0], index_map.location) if index_map else (None, self.location)
-            buffer, is_output = self.arguments[number], number >= inputs
+            given, buffer = program.kernel.windows[number - self.prefetched], self.arguments[number]
+            block = given.index_map and program.index_map(given.index_map, len(buffer.type.shape))
+            location, is_output = (given.index_map or program.entry).location, number >= inputs
             is_aliased_whole = number in aliased and buffer.type.shape == home.type.shape
-            is_fetched = not is_output or is_aliased_whole or params.get("revisit_mode") == "any"
-            padding, is_synchronous = params.get("window_kind"), params.get("pipeline_mode") == "synchronous"
-            self.windows.append(Window(buffer, home, is_output, block, location, padding, is_fetched, is_synchronous))
+            is_fetched = not is_output or is_aliased_whole or given.is_revisited
+            self.windows.append(
+                Window(buffer, home, is_output, block, location, given.padding, is_fetched, given.is_synchronous)
+            )
         self.operands, self.results = homes[:inputs], homes[inputs:]
         for buffer in self.arguments:
             self._check_static(buffer)

@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 
 from smalti.executor.arrays import Array, Arrays, unsigned
 from smalti.executor.buffers import Buffer
-from smalti.executor.kernel import Kernel, refusal
+from smalti.executor.kernel import Runnable, refusal
 from smalti.executor.program import Block, Op
 from smalti.executor.refs import Reach, Ref, Region
 from smalti.executor.windows import Index, Window
@@ -33,7 +33,7 @@ class Machine:
 
     xp: Arrays
 
-    def __init__(self, kernel: Kernel, grid: Sequence[Array], device: Array, core: int = 0) -> None:
+    def __init__(self, kernel: Runnable, grid: Sequence[Array], device: Array, core: int = 0) -> None:
         self.kernel, self.grid, self.device, self.core = kernel, grid, device, np.int32(core)
         self.point: Index = ()
         """The step of the grid."""

@@ -1,6 +1,7 @@
 """A Mosaic module decoded into plain Python, so that running it never calls into MLIR."""
 
 import ast
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -15,6 +16,10 @@ from jaxlib.mlir import ir
 
 from smalti.executor.errors import Unsupported
 from smalti.executor.tiling import Tiling
+from smalti.framework import CompileError, PassError
+from smalti.mosaic import graph, types
+from smalti.mosaic.kernel import Kernel, kernels_of
+from smalti.mosaic.types import DYNAMIC
 
 _DTYPES: dict[str, Any] = {
     "i1": np.bool_,
@@ -26,7 +31,6 @@ _DTYPES: dict[str, Any] = {
     **{f"{sign}i{bits}": f"int{bits}" for sign in ("", "u", "s") for bits in (2, 4, 8, 16, 32, 64)},
     **dict.fromkeys(("!tpu.semaphore", "!tpu.dma_semaphore"), np.int32),
 }
-DYNAMIC = -1
 _NOT_FOR_RUNNING = ("smalti.", "arg_attrs", "res_attrs", "fastmath", "overflowFlags", "in_layout", "out_layout")
 _LARGEST = 1 << 34
 
@@ -143,7 +147,7 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 class Decoder:
-    """Numbers the values of the ops that it is given. A call gets a copy of its callee's body as a block."""
+    """Numbers the values of the graphs that it is given. A call gets a copy of its callee's body as a block."""
 
     def __init__(self, functions: Mapping[str, ir.Operation]) -> None:
         self._functions, self._callers = functions, set[str]()
@@ -152,72 +156,112 @@ class Decoder:
         self.values: list[ir.Value] = []
         self.operations: dict[Op, ir.Operation] = {}
         """Those that take a memref. Like the values, they are valid until the module changes."""
-        self._numbers: dict[ir.Value, int] = {}
-        self._type = functools.cache(_decode_type)
+        self._numbers: dict[graph.Value, int] = {}
+        self._types: dict[str, Type] = {}
         self._attribute = functools.cache(_decode_attribute)
 
-    def op(self, op: ir.Operation) -> Op:
-        name, types = op.name, self.types
+    def function(self, function: ir.Operation) -> Block:
+        with _as_compile_error():
+            body = graph.Graph(function).body
         try:
-            given = op.attributes
+            return self._block(body)
+        except ValueError as error:
+            raise Unsupported(function.location, f"the function cannot be executed: {error}") from None
+
+    def alone(self, op: graph.Op) -> Op:
+        """An op whose operands the decoder has not met."""
+        self._define(op.operands)
+        return self._op(op)
+
+    def _op(self, op: graph.Op) -> Op:
+        name, types, location = op.name, self.types, op.ir.location
+        try:
+            given = op.ir.attributes
             attributes = {key: self._attribute(given[key]) for key in given if not key.startswith(_NOT_FOR_RUNNING)}
             operands, results = [self._numbers[value] for value in op.operands], self._define(op.results)
-            blocks = self._callee(attributes["callee"]) if name == "func.call" else self._regions(op)
+            blocks = self._callee(attributes["callee"]) if name == "func.call" else list(map(self._block, op.regions))
         except ValueError as error:
-            raise Unsupported(op.location, f"'{name}' cannot be executed: {error}") from None
-        decoded = Op(
-            name,
-            operands,
-            results,
-            [types[k] for k in results],
-            [types[k] for k in operands],
-            attributes,
-            blocks,
-            op.location,
-        )
-        if any(type.space for type in decoded.operand_types):
-            self.operations[decoded] = op
+            raise Unsupported(location, f"'{name}' cannot be executed: {error}") from None
+        operand_types = [types[k] for k in operands]
+        decoded = Op(name, operands, results, [types[k] for k in results], operand_types, attributes, blocks, location)
+        if any(type.space for type in operand_types):
+            self.operations[decoded] = op.ir
         return decoded
-
-    def _regions(self, op: ir.Operation) -> list[Block]:
-        if any(len(region.blocks) > 1 for region in op.regions):
-            raise ValueError("it has a region of several blocks")
-        return [self._block(block) for region in op.regions for block in region.blocks]
 
     def _callee(self, name: str) -> list[Block]:
         if name in self._callers or name not in self._functions:
             raise ValueError(f"@{name} is recursive or has no body")
         self._callers.add(name)
-        blocks = self._regions(self._functions[name])
+        body = self.function(self._functions[name])
         self._callers.remove(name)
-        return blocks
+        return [body]
 
-    def _block(self, block: ir.Block) -> Block:
-        arguments = self._define(block.arguments)
-        *ops, terminator = (self.op(op.operation) for op in block.operations)
+    def _block(self, scope: graph.Scope) -> Block:
+        arguments = self._define(scope.arguments)
+        *ops, terminator = map(self._op, scope.ops)
         return Block(arguments, ops, terminator.operands)
 
-    def _define(self, values: Any) -> list[int]:
+    def _define(self, values: list[graph.Value]) -> list[int]:
         first = len(self.types)
         for value in values:
+            if value.type.text not in self._types:
+                self._types[value.type.text] = _held_as(value.type)
             self._numbers[value] = len(self.types)
-            self.types.append(self._type(value.type))
-            self.values.append(value)
+            self.types.append(self._types[value.type.text])
+            self.values.append(value.ir)
         return list(range(first, len(self.types)))
 
 
-def _decode_type(type: ir.Type) -> Type:
-    if not isinstance(type, ir.VectorType | ir.MemRefType):
-        return Type(_dtype(str(type)))
-    dtype, shape = _dtype(str(type.element_type)), tuple(max(size, DYNAMIC) for size in type.shape)
-    if math.prod(shape) > _LARGEST or (isinstance(type, ir.VectorType) and type.scalable):
+class Program:
+    """A kernel's function, decoded, before the arrays of its call are known. `refs` are its memref arguments."""
+
+    def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
+        self.entry = entry or _only_entry(module)
+        with _as_compile_error():
+            self.kernel = kernel = Kernel(self.entry)
+        self.decoder = Decoder(kernel.functions)
+        self.body = self.decoder.function(self.entry)
+        self.grid = tuple(DYNAMIC if bound is None else bound for bound in kernel.grid)
+        self.refs = self.body.arguments[len(self.grid) :]
+        self.types = [self.decoder.types[ref] for ref in self.refs]
+        if any(type.space is None for type in self.types):
+            message = "a kernel's arguments must be its indices in the grid, then memrefs"
+            raise Unsupported(self.entry.location, message)
+        self.prefetched, self.operand_count = len(kernel.prefetched), len(kernel.prefetched) + len(kernel.windows)
+
+    def index_map(self, function: ir.Operation, rank: int) -> Block:
+        block = self.decoder.function(function)
+        if len(block.arguments) != len(self.grid) + self.prefetched or len(block.yields) != rank:
+            name = function.attributes["sym_name"].value
+            raise Unsupported(function.location, f"@{name} does not map the grid to the indices of a block")
+        return block
+
+
+def _only_entry(module: ir.Operation) -> ir.Operation:
+    entries = kernels_of(module)
+    entries = [op for op in entries if op.attributes["sym_name"].value == "main"] or entries
+    if len(entries) != 1:
+        raise Unsupported(module.location, f"the module has {len(entries)} kernels, and only one can be executed")
+    return entries[0]
+
+
+@contextlib.contextmanager
+def _as_compile_error() -> Iterator[None]:
+    try:
+        yield
+    except PassError as error:
+        raise CompileError([error.diagnostic]) from None
+
+
+def _held_as(type: types.Type) -> Type:
+    if math.prod(type.shape) > _LARGEST or (type.is_vector and type.ir.scalable):
         raise ValueError(f"the executor cannot hold a {type}")
-    if isinstance(type, ir.VectorType):
-        return Type(dtype, shape)
-    space = re.search(r"<(\w+)", str(type.memory_space))
-    element = str(type.element_type)
-    default = "semaphore_mem" if "semaphore" in element else "vmem"
-    return Type(dtype, shape, space[1] if space else default, Tiling.parse(str(type.layout)), "dma_sem" in element)
+    tiling = Tiling.parse(str(type.ir.layout)) if type.space else None
+    return Type(_dtype(type.element), type.shape, type.space, tiling, "dma_sem" in type.element)
+
+
+def _decode_type(type: ir.Type) -> Type:
+    return _held_as(types.Type.of(type))
 
 
 def _dtype(name: str) -> np.dtype:

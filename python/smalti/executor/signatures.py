@@ -10,9 +10,8 @@ from jaxlib.mlir import ir
 from smalti.executor.arrays import Array
 from smalti.executor.devices import Cluster
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import Kernel, Signature
-from smalti.executor.outline import Outline
-from smalti.executor.program import DYNAMIC, Type
+from smalti.executor.kernel import Runnable, Signature
+from smalti.executor.program import DYNAMIC, Program, Type
 from smalti.framework import CompileError
 
 DYNAMIC_BOUND = 2
@@ -34,11 +33,11 @@ def guess_signature(
     module: ir.Operation, entry: ir.Operation | None, scalars: Callable[[Type], Array]
 ) -> tuple[Signature, list[Array]]:
     """Also returns the first operands: the grid's bounds, and what `scalars` made for each prefetch."""
-    outline = Outline(module, entry)
-    bounds = [np.full(1, DYNAMIC_BOUND, np.int32)] * outline.grid.count(DYNAMIC)
-    arrays = [Type(type.dtype, type.shape) for type in outline.types[: outline.operand_count]]
+    program = Program(module, entry)
+    bounds = [np.full(1, DYNAMIC_BOUND, np.int32)] * program.grid.count(DYNAMIC)
+    arrays = [Type(type.dtype, type.shape) for type in program.types[: program.operand_count]]
     leading = [Type(bound.dtype, bound.shape) for bound in bounds]
-    kernel = Kernel(outline, Signature([*leading, *arrays], []))
+    kernel = Runnable(program, Signature([*leading, *arrays], []))
     given = [*bounds, *map(scalars, arrays[: kernel.prefetched])]
     blanks = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in arrays[kernel.prefetched :]]
     machine = Cluster(kernel, {0: [*given, *blanks]}).machines[0, 0]

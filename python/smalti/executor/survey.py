@@ -21,7 +21,7 @@ from smalti.executor.program import DYNAMIC, Block, Op
 from smalti.executor.refs import Ref
 
 if TYPE_CHECKING:
-    from smalti.executor.kernel import Kernel
+    from smalti.executor.kernel import Runnable
 
 _ANY, _EITHER = Interval(), Interval(0, 1)
 
@@ -75,7 +75,7 @@ class Survey:
         makers: The op that makes each scalar and memref.
     """
 
-    def __init__(self, kernel: "Kernel") -> None:
+    def __init__(self, kernel: "Runnable") -> None:
         self.kernel = kernel
         self.doubtful: dict[Op, Ref | None] = {}
         self.grains: dict[Buffer, Grain] = {}

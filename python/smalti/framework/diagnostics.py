@@ -1,5 +1,6 @@
 """Errors, warnings and remarks, each at the location of an op."""
 
+import collections
 import contextlib
 import contextvars
 import dataclasses
@@ -81,6 +82,8 @@ class Collector:
     diagnostics: list[Diagnostic] = dataclasses.field(default_factory=list)
     # MLIR's `Operation.walk` replaces an exception from its callback with a RuntimeError, so a copy is kept here.
     latest_error: Diagnostic | None = None
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    """The statistics of the step that is running."""
 
     @property
     def failed(self) -> bool:
@@ -119,6 +122,24 @@ def warning(culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]]
 def remark(culprit: Culprit, message: str, notes: Iterable[tuple[Culprit, str]] = ()) -> None:
     """Adds a remark to the running pipeline's diagnostics, if there is one."""
     _emit(_diagnostic("remark", culprit, message, notes))
+
+
+def pass_on(diagnostics: Iterable[Diagnostic]) -> None:
+    """Emits the warnings and remarks of a pipeline that a pass has run."""
+    for diagnostic in diagnostics:
+        _emit(diagnostic)
+
+
+def count(statistic: str, amount: int = 1) -> None:
+    """Adds to a statistic of the running pass, if there is one."""
+    if collector := _collector.get():
+        collector.counts[statistic] += amount
+
+
+def counted() -> dict[str, int]:
+    """The statistics of the pass that is running, or has just run."""
+    collector = _collector.get()
+    return dict(collector.counts) if collector else {}
 
 
 def _emit(diagnostic: Diagnostic) -> None:

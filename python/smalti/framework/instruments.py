@@ -1,5 +1,6 @@
-"""Ready-made instrumentation: IR dumps and timing."""
+"""Ready-made instrumentation: IR dumps, timing and statistics."""
 
+import collections
 import dataclasses
 import re
 import sys
@@ -9,8 +10,9 @@ from pathlib import Path
 
 from jaxlib.mlir import ir
 
-from smalti.framework.diagnostics import PassError
+from smalti.framework.diagnostics import PassError, counted
 from smalti.framework.running import Instrumentation, Step
+from smalti.framework.walking import walk
 
 
 @dataclasses.dataclass
@@ -20,7 +22,7 @@ class PrintIR(Instrumentation):
     `before` and `after` are the names of passes, or True for all of them.
     """
 
-    _only_reads = True
+    preserves = "all"
 
     before: Collection[str] | bool = False
     after: Collection[str] | bool = True
@@ -63,7 +65,7 @@ class PrintIR(Instrumentation):
 class Timing(Instrumentation):
     """Adds up the wall time of each pass, with the verification after it. Put it last, so that it times no dumps."""
 
-    _only_reads = True
+    preserves = "all"
 
     def __init__(self) -> None:
         self.seconds: dict[str, float] = {}
@@ -79,14 +81,39 @@ class Timing(Instrumentation):
 
     def __str__(self) -> str:
         total = sum(self.seconds.values())
-        rule = f"==={'-' * 73}==="
         rows = [
             f"  {seconds:8.4f} ({seconds / (total or 1):6.1%})  {name}"
             for name, seconds in [*self.seconds.items(), ("Total", total)]
         ]
-        title = "... Execution time report ...".center(79).rstrip()
         heading = f"  Total Execution Time: {total:.4f} seconds\n\n  ----Wall Time----  ----Name----"
-        return "\n".join([rule, title, rule, heading, *rows])
+        return "\n".join([_banner("Execution time report"), heading, *rows])
+
+
+class Statistics(Instrumentation):
+    """What each pass counted, and how many ops it found and left. A pass that runs several times gets the sums."""
+
+    preserves = "all"
+
+    def __init__(self) -> None:
+        self.counts = collections.defaultdict[str, collections.Counter[str]](collections.Counter)
+
+    def before_pass(self, step: Step, module: ir.Operation) -> None:
+        self.counts[step.name]["ops before"] += sum(1 for _ in walk(module))
+
+    def after_pass(self, step: Step, module: ir.Operation) -> None:
+        self.counts[step.name].update({"ops after": sum(1 for _ in walk(module))} | counted())
+
+    def __str__(self) -> str:
+        lines = [_banner("Pass statistics report")]
+        for name, counts in self.counts.items():
+            width = len(str(max(counts.values())))
+            lines += [name, *(f"  (S) {number:{width}} {statistic}" for statistic, number in counts.items())]
+        return "\n".join(lines)
+
+
+def _banner(title: str) -> str:
+    rule = f"==={'-' * 73}==="
+    return "\n".join([rule, f"... {title} ...".center(79).rstrip(), rule])
 
 
 def _selects(names: Collection[str] | bool, step: Step) -> bool:

@@ -1,4 +1,4 @@
-"""A Mosaic kernel's function: which one of a module it is, and what MLIR's verifier leaves unchecked in it."""
+"""What MLIR's verifier leaves unchecked in a kernel's function."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework.diagnostics import PassError
 
-_KINDS = {
+KERNEL_ATTRIBUTES = {
     "iteration_bounds": (ir.DenseI64ArrayAttr, "an array<i64: ...>"),
     "dimension_semantics": (ir.ArrayAttr, "a list"),
     "scalar_prefetch": (ir.IntegerAttr, "an integer"),
@@ -32,34 +32,10 @@ class Arguments(NamedTuple):
         return slice(len(self.grid) + self.prefetched, self.total - self.scratch)
 
 
-def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
-    """Those that have a body, by name."""
-    ops = (op.operation for op in module.regions[0].blocks[0])
-    return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
-
-
-def kernels_of(module: ir.Operation) -> list[ir.Operation]:
-    """The functions that have a kernel's attributes, or else those that take a memref."""
-    functions = functions_of(module).values()
-    marked = [op for op in functions if any(mark in op.attributes for mark in _KINDS)]
-    return marked or [op for op in functions if "memref" in str(op.attributes["function_type"])]
-
-
-def kernel_of(module: ir.Operation) -> ir.Operation | None:
-    """The function that is most like a kernel, for a module that should hold one. The back end goes by the core."""
-    kernels = kernels_of(module)
-
-    def unlikeness(op: ir.Operation) -> tuple[bool, ...]:
-        has_results = bool(ir.FunctionType(op.attributes["function_type"].value).results)
-        return "tpu.core_type" not in op.attributes, op not in kernels, has_results
-
-    return min(functions_of(module).values(), key=unlikeness, default=None)
-
-
 def arguments_of(function: ir.Operation) -> Arguments:
     """Raises PassError if the function's attributes are malformed, or count more arguments than it has."""
     attributes = function.attributes
-    for name, (kind, description) in _KINDS.items():
+    for name, (kind, description) in KERNEL_ATTRIBUTES.items():
         if name in attributes and not isinstance(attributes[name], kind):
             raise PassError(function, f"{name} must be {description}")
     grid = tuple(

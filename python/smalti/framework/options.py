@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from smalti.framework.syntax import PipelineError
+from smalti.targets import Target
 
 REQUIRED = inspect.Parameter.empty
 
@@ -61,6 +62,8 @@ def format_value(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, enum.Enum):
         return str(value.value)
+    if isinstance(value, Target):
+        return value.name
     if isinstance(value, tuple | list):
         return ",".join(map(format_value, value))
     return str(value)

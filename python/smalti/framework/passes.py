@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Iterator
-from typing import ClassVar, dataclass_transform
+from collections.abc import Callable, Hashable
+from typing import ClassVar, Self, TypeVar, dataclass_transform
 
 from jaxlib.mlir import ir
 
-from smalti.framework import registry
+from smalti.framework import analyses, registry
 from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
 from smalti.targets import DEFAULT_TARGET, TARGETS, Target, get_target
 
 MODULE = "builtin.module"
+Result = TypeVar("Result")
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
@@ -22,18 +23,23 @@ class Pass:
     """A subclass is a frozen dataclass whose fields are its options. Giving it a `name` registers it.
 
     It runs on each op called `anchor`, with that op's context and location entered. `__post_init__` may refuse
-    options by raising ValueError.
+    options by raising ValueError. `preserves` lists the analyses that still hold after it, or is "all"; a subclass
+    does not inherit it.
     """
 
     name: ClassVar[str]
     anchor: ClassVar[str] = MODULE
+    preserves: ClassVar[analyses.Preserved] = ()
 
     def __init_subclass__(cls) -> None:
         summary = inspect.cleandoc(cls.__doc__ or "").partition("\n")[0]
-        if inspect.get_annotations(cls) or len(cls.__bases__) > 1:  # Making a dataclass is slow enough to skip.
+        has_options = any("ClassVar" not in str(hint) for hint in inspect.get_annotations(cls).values())
+        if has_options or len(cls.__bases__) > 1:  # Making a dataclass is slow enough to skip.
             dataclasses.dataclass(frozen=True, kw_only=True, repr=False)(cls)
         if "name" in vars(cls):
             registry.register(cls.name, registry.Entry("pass", summary, cls))
+        elif not hasattr(cls, "name") or cls.name in (base.__name__ for base in cls.__mro__):
+            cls.name = cls.__name__  # For diagnostics. Such a pass runs only as an object.
 
     def __post_init__(self) -> None:
         pass
@@ -41,10 +47,13 @@ class Pass:
     def run(self, op: ir.Operation) -> None:
         raise NotImplementedError(f"{type(self).__name__} does not define run(self, op)")
 
-    def _resume(self, op: ir.Operation, analysis: object) -> object:
-        """What a pipeline calls. The result is the next step's `analysis`, if nothing can have changed the op since."""
-        self.run(op)
-        return None
+    def analysis(self, compute: Callable[..., Result], op: ir.Operation, *arguments: Hashable) -> Result:
+        """`compute(op, *arguments)`, for a function or a class. It is kept until a pass does not preserve it."""
+        return analyses.analysis_for(self, compute, op, *arguments)
+
+    def for_target(self, target: Target) -> Self:
+        """The pass as it runs in a pipeline for this chip. Raises ValueError if it names another."""
+        return self
 
     def __repr__(self) -> str:
         options = (f"{field.name}={getattr(self, field.name)!r}" for field in dataclasses.fields(self))
@@ -58,9 +67,9 @@ class Pass:
 
 
 class TargetPass(Pass):
-    """A pass that compiles for a chip, given by its name or by Mosaic's three options."""
+    """A pass that compiles for a chip, given by its name, as a `Target`, or by Mosaic's three options."""
 
-    target: str | None = None
+    target: str | Target | None = None
     hardware_generation: int | None = None
     sublane_count: int | None = None
     lane_count: int | None = None
@@ -84,21 +93,10 @@ class TargetPass(Pass):
             if count is not None and (count.bit_count() != 1 or not 1 <= count <= 1024):
                 raise ValueError(f"{option} must be a power of two up to 1024, not {count}")
         sublanes, lanes = self.sublane_count or chip.sublanes, self.lane_count or chip.lanes
-        return dataclasses.replace(chip, sublanes=sublanes, lanes=lanes)
+        is_usual = (sublanes, lanes) == (chip.sublanes, chip.lanes)
+        return chip if is_usual else dataclasses.replace(chip, sublanes=sublanes, lanes=lanes)
 
-
-def walk(op: "ir.Operation | ir.OpView | ir.Module") -> Iterator[ir.Operation]:
-    """The op and all ops inside it, outer ones first, as they are now. The caller may insert and erase as it goes."""
-    ops = []
-
-    def add(inner: ir.Operation) -> ir.WalkResult:
-        ops.append(inner)
-        return ir.WalkResult.ADVANCE
-
-    op.operation.walk(add, ir.WalkOrder.PRE_ORDER)
-    return _holding(op, ops)
-
-
-def _holding(root: object, ops: list[ir.Operation]) -> Iterator[ir.Operation]:
-    """Inner ops do not keep their module alive, and the caller's may be a temporary."""
-    yield from ops
+    def for_target(self, target: Target) -> Self:
+        if self.target is not None and (named := format_value(self.target)) != target.name:
+            raise ValueError(f"the target is {target.name}, but the pipeline's {self.name} is for {named}")
+        return dataclasses.replace(self, target=target)

@@ -10,13 +10,14 @@ from typing import Self, TypeAlias
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
-from smalti.compat.dialects import new_context
 from smalti.framework import registry
 from smalti.framework.diagnostics import Diagnostic
+from smalti.framework.dialects import new_context
 from smalti.framework.options import call_with_options, suggestion
 from smalti.framework.passes import MODULE, Pass
 from smalti.framework.running import Instrumentation, NativePass, Run, Step
 from smalti.framework.syntax import Element, PipelineError, format_element, parse_elements
+from smalti.targets import Target, get_target
 
 Piece: TypeAlias = "str | Pass | Pipeline"
 
@@ -57,6 +58,12 @@ class Pipeline:
 
     def remove(self, name: str, *, occurrence: int = 0) -> Self:
         return self.replace(name, "", occurrence=occurrence)
+
+    def for_target(self, target: str | Target) -> Self:
+        """With each pass that takes a chip given this one. Raises ValueError if one names another."""
+        chip = get_target(target)
+        bound = (step.action.for_target(chip) if isinstance(step.action, Pass) else step.action for step in self.steps)
+        return type(self)(tuple(Step(action, step.nesting) for action, step in zip(bound, self.steps, strict=True)))
 
     def run(
         self,

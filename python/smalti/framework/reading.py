@@ -9,10 +9,11 @@ from collections.abc import Iterator
 
 from jaxlib.mlir import ir
 
-from smalti.compat.dialects import deserialize_stablehlo, new_context
-from smalti.framework.diagnostics import Collector, CompileError, Diagnostic
-from smalti.framework.passes import walk
+from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
+from smalti.framework.dialects import admit_declared, deserialize_stablehlo, new_context, verify_declared
 from smalti.framework.pipeline import Pipeline
+from smalti.framework.registry import load_installed_plugins
+from smalti.framework.walking import walk
 
 MAX_INPUT_BYTES = 256 << 20
 MAX_INPUT_NESTING = 200
@@ -28,6 +29,7 @@ _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*')
 _BASE64_BYTECODE = re.compile(
     r'\s*(?:\{.*?"body":\s*"|")?(TUzv(?:[A-Za-z0-9+/]{4})*+(?:[A-Za-z0-9+/]{2}[A-Za-z0-9+/=]=)?)', re.S
 )
+_NEGATIVE_DIMENSION = re.compile(r"dimension_numbers\s*(?:=\s*)?<[][\d,\s]*(-\s*\d+)")
 _BLANK = re.compile(r"(?:\s+|//.*)*+")
 _BRACKET_DEPTH = {ord(bracket): 1 for bracket in "([{<"} | {ord(bracket): -1 for bracket in ")]}>"}
 _NOT_BRACKETS = bytes(set(range(256)) - set(_BRACKET_DEPTH))
@@ -53,7 +55,9 @@ def parse_module(
             raise _refusal(context, name, "the input is empty")
         serialized = '"stable_mosaic.' in source
         _check_nesting(source, context, name)
+        _check_dimensions(source, context, name)
     collector = Collector()
+    load_installed_plugins()
     try:
         with _reading(context, serialized), collector.collecting(context):
             module = _parse(source, context, deserialize)
@@ -72,6 +76,11 @@ def parse_module(
     if serialized and deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
         with _reading(context, serialized):
             Pipeline.parse("mosaic-serde{serialize=false}").run(module)
+    try:
+        if verify_declared(module.operation, context.allow_unregistered_dialects or serialized):
+            admit_declared(context)
+    except PassError as error:
+        raise CompileError([error.diagnostic]) from None
     return module
 
 
@@ -117,11 +126,21 @@ def _check_nesting(text: str, context: ir.Context, name: str) -> None:
         raise _refusal(context, name, f"the input nests aliases deeper than the limit of {MAX_ALIAS_NESTING}")
 
 
+def _check_dimensions(text: str, context: ir.Context, name: str) -> None:
+    """The verifier of `tpu.matmul` indexes by its dimension numbers unchecked, and runs as a part of parsing."""
+    for found in _NEGATIVE_DIMENSION.finditer(text):
+        start = text.rfind("\n", 0, found.start()) + 1
+        if "//" not in text[start : found.start()]:
+            message = f"'tpu.matmul': its dimension numbers cannot be negative, as {found[1]} is"
+            raise _refusal(context, name, message, text.count("\n", 0, found.start(1)) + 1)
+
+
 @contextlib.contextmanager
 def _reading(context: ir.Context, serialized: bool) -> Iterator[None]:
     """Sends errors to handlers: the bindings abort if they put one that quotes stray bytes into an exception."""
     before = context.allow_unregistered_dialects, context.emit_error_diagnostics
     context.allow_unregistered_dialects |= serialized
+    admit_declared(context)
     context.emit_error_diagnostics = True
     try:
         yield

@@ -1,7 +1,7 @@
 """The names of passes and pipelines, and the plugins that provide them."""
 
-import difflib
 import importlib
+import importlib.machinery
 import importlib.util
 import os
 import pkgutil
@@ -9,12 +9,13 @@ import sys
 import threading
 import traceback
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from smalti.framework.entry_points import entry_points
 from smalti.framework.syntax import NAME
+from smalti.targets import LOADERS
 
 ENTRY_POINT_GROUP = "smalti.passes"
 
@@ -48,6 +49,7 @@ class Entry(NamedTuple):
 _entries: dict[str, Entry] = {}
 _lazy_packages: set[str] = set()
 _unimported: list[str] = []
+_homes: dict[str, str] = {}
 _entry_points_seen: set[str] = set()
 _installed_plugins_loaded = False
 _loading = threading.RLock()
@@ -69,10 +71,16 @@ def register_pipeline(name: str, summary: str, build: Callable[..., Any]) -> Non
     register(name, Entry("pipeline", summary, build))
 
 
-def register_lazily(package: str) -> None:
-    """Promises that the modules directly in this package define passes. Each is imported when a name is looked for."""
+def register_lazily(package: str, homes: Mapping[str, str] | None = None) -> None:
+    """Promises that the modules directly in this package define passes, and has them imported as names are looked for.
+
+    A pass is sought first in the module of its name, `my_pass` for `my-pass`, or in the one that `homes` gives for it.
+    """
+    modules = [module.name for module in pkgutil.iter_modules(sys.modules[package].__path__)]
     _lazy_packages.add(package)
-    _unimported.extend(module.name for module in pkgutil.iter_modules(sys.modules[package].__path__, f"{package}."))
+    _unimported.extend(f"{package}.{module}" for module in modules)
+    for name, module in [*((module.replace("_", "-"), module) for module in modules), *(homes or {}).items()]:
+        _homes[name] = f"{package}.{module}"
 
 
 def lookup(name: str) -> Entry | None:
@@ -81,7 +89,7 @@ def lookup(name: str) -> Entry | None:
         load_installed_plugins()
         if name in NATIVE_PASSES:
             return None
-        _unimported.sort(key=lambda module: _likeness(name, module))
+        _unimported.sort(key=lambda module: module == _homes.get(name))
         # A name from outside the lazy packages could clash with one inside, which only importing them all reveals.
         while _unimported and not (name in _entries and _is_from_lazy_package(_entries[name])):
             _import_next()
@@ -115,6 +123,9 @@ def load_installed_plugins() -> None:
         _installed_plugins_loaded = True
 
 
+LOADERS.append(load_installed_plugins)
+
+
 def load_plugin(path: str | os.PathLike[str]) -> None:
     """Runs a .py file, once, for the passes, pipelines and rules that it defines."""
     file = Path(path).resolve()
@@ -123,12 +134,13 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
         load_installed_plugins()
         if any(getattr(sys.modules.get(known), "__file__", None) == str(file) for known in (name, file.stem)):
             return
-        spec = importlib.util.spec_from_file_location(name, file)
-        if not file.is_file() or spec is None or spec.loader is None:
+        loader = importlib.machinery.SourceFileLoader(name, str(file))
+        spec = importlib.util.spec_from_file_location(name, file, loader=loader)
+        if not file.is_file() or file.suffix.lower() != ".py" or spec is None:
             raise PluginError(f"cannot load the plugin {path}: {'not a .py file' if file.exists() else 'no such file'}")
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(module)
+            loader.exec_module(module)
         except (Exception, SystemExit) as error:
             del sys.modules[name]
             for orphan in [key for key, entry in _entries.items() if entry.factory.__module__ == name]:
@@ -151,10 +163,6 @@ def _import_next() -> None:
 
 def _is_from_lazy_package(entry: Entry) -> bool:
     return any(origin(entry.factory).startswith(f"{package}.") for package in _lazy_packages)
-
-
-def _likeness(name: str, module: str) -> float:
-    return difflib.SequenceMatcher(None, name[:100].replace("-", "_"), module.rpartition(".")[2]).ratio()
 
 
 def _cannot_load(plugin: str, error: BaseException, file: str | None = None) -> PluginError:

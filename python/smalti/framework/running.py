@@ -4,12 +4,15 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
+from smalti.framework.analyses import Analyses, Preserved
 from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
+from smalti.framework.dialects import admit_declared, verify_declared
+from smalti.framework.mistakes import catching_mistakes
 from smalti.framework.passes import Pass
 
 
@@ -40,7 +43,12 @@ class Step:
 
 
 class Instrumentation:
-    """Watches a run. Each method gets the whole module, and may fail the run by raising PassError."""
+    """Watches a run. Each method gets the whole module, and may fail the run by raising PassError.
+
+    One that changes no IR says `preserves = "all"`, as a pass does. Otherwise analyses last for one pass only.
+    """
+
+    preserves: ClassVar[Preserved] = ()
 
     def before_pass(self, step: Step, module: ir.Operation) -> None:
         pass
@@ -50,6 +58,10 @@ class Instrumentation:
 
     def after_pass_failed(self, step: Step, module: ir.Operation) -> None:
         """Called in place of `after_pass`. The module may not verify."""
+
+
+STEP_WATCHERS: list[Callable[[Step], None]] = []
+"""Each is told of every step of every pipeline in the process, before it runs."""
 
 
 class Run:
@@ -62,12 +74,11 @@ class Run:
         self.collector = Collector()
         self.unfinished: Step | None = None
         self.exception: BaseException | None = None
-        # A subclass of an instrument that only reads may do more.
-        self._hands_on = all(vars(type(instrument)).get("_only_reads") for instrument in instruments)
-        self._left: dict[ir.Operation, object] = {}
-        self._inherited: dict[ir.Operation, object] = {}
+        self.analyses = Analyses(module)
+        self.allows_unknown_ops = module.context.allow_unregistered_dialects
 
     def __call__(self, steps: Sequence[Step]) -> list[Diagnostic]:
+        admit_declared(self.module.context)
         manager = self._manager(self.module.name)
         for number, step in enumerate(steps, 1):
             self._add(manager, "before", functools.partial(self._before, step))
@@ -95,27 +106,40 @@ class Run:
     def _before(self, step: Step, module: ir.Operation) -> None:
         for instrument in self.instruments:
             instrument.before_pass(step, module)
-        self._inherited, self._left = self._left if self._hands_on else {}, {}
+            self.analyses.keep_only_for(instrument)
+        for watcher in STEP_WATCHERS:
+            watcher(step)
+        self.analyses.start(step.action)
+        self.collector.counts.clear()
         self.unfinished = step
 
-    def _resume(self, action: Pass, op: ir.Operation) -> None:
-        if (analysis := action._resume(op, self._inherited.pop(op, None))) is not None:
-            self._left[op] = analysis
+    def _run_pass(self, action: Pass, op: ir.Operation) -> None:
+        with catching_mistakes(action.name, op):
+            action.run(op)
 
     def _after(self, step: Step, verify: bool, module: ir.Operation) -> None:
-        if verify:
-            try:
-                module.verify()
-            except ir.MLIRError as error:
-                culprit = step.name if self.verify_each else "the pipeline"
-                note = Diagnostic("note", f"the IR does not verify after {culprit}", module.location)
-                for found in map(Diagnostic.from_mlir, error.error_diagnostics):
-                    note = dataclasses.replace(note, location=found.location)
-                    self.collector.diagnostics.append(dataclasses.replace(found, notes=(*found.notes, note)))
-                return
+        self.analyses.keep_only_for(step.action)
+        flaws = self._flaws(module) if verify else []
+        for flaw in flaws:
+            culprit = step.name if self.verify_each else "the pipeline"
+            note = Diagnostic("note", f"the IR does not verify after {culprit}", flaw.location)
+            self.collector.diagnostics.append(dataclasses.replace(flaw, notes=(*flaw.notes, note)))
+        if flaws:
+            return
         self.unfinished = None
         for instrument in reversed(self.instruments):
             instrument.after_pass(step, module)
+            self.analyses.keep_only_for(instrument)
+
+    def _flaws(self, module: ir.Operation) -> list[Diagnostic]:
+        try:
+            module.verify()
+            verify_declared(module, self.allows_unknown_ops)
+        except ir.MLIRError as error:
+            return list(map(Diagnostic.from_mlir, error.error_diagnostics))
+        except PassError as error:
+            return [error.diagnostic]
+        return []
 
     def _manager(self, anchor: str) -> PassManager:
         manager = PassManager(anchor, self.module.context)
@@ -133,7 +157,7 @@ class Run:
     def _add_nested(self, manager: PassManager, action: Pass, nesting: tuple[str, ...]) -> None:
         """The bindings cannot nest a Python pass, so an adaptor runs an inner manager on each op of that name."""
         if not nesting:
-            self._add(manager, action.name, functools.partial(self._resume, action))
+            self._add(manager, action.name, functools.partial(self._run_pass, action))
             return
         inner = self._manager(nesting[0])
         self._add_nested(inner, action, nesting[1:])
@@ -151,7 +175,7 @@ class Run:
 
         def guarded(op: ir.Operation, handle: Any) -> None:
             try:
-                with op.context, op.location, self.collector.collecting(op.context):
+                with op.context, op.location, self.collector.collecting(op.context), self.analyses.serving():
                     function(op)
             except PassError as error:
                 self.collector.diagnostics.append(error.diagnostic)

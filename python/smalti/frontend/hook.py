@@ -13,14 +13,17 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti.frontend.gaps  # noqa: F401
-from smalti.compat.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
-from smalti.compat.interception import Interceptor, KernelCall, ambient_target, current, intercept
+import smalti.compat.patches
+import smalti.pallas  # noqa: F401
+from smalti.compat.chips import ambient_target
+from smalti.compat.interception import Interceptor, KernelCall, current, intercept
 from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate
 from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
-from smalti.framework.kernels import kernels_of
 from smalti.layout import OVERRUNS
+from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
+from smalti.mosaic.kernel import kernels_of
+from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import Target, get_target
 
 __all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
@@ -40,6 +43,7 @@ class CompiledKernel:
     module: ir.Module
     """As XLA gets it."""
     cost: KernelCost
+    """As the pipeline leaves it."""
     diagnostics: Sequence[Diagnostic]
     """The pipeline's warnings and remarks."""
 
@@ -60,19 +64,21 @@ class Hook(Interceptor):
         if is_sparse_core(call.module):
             warnings.warn(f"{call.name} is a SparseCore kernel, which smalti leaves to Google's passes", stacklevel=1)
             return call.emit()
-        if (ambient := ambient_target()) not in (None, self.target):
+        if (ambient := ambient_target()) and ambient.device_kind != self.target.device_kind:
             message = f"{call.name} is lowered for the hook's {self.target.name}, but JAX's device is a {ambient.name}"
             warnings.warn(message, stacklevel=1)
         original = copy_module(call.module)
         for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
             function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        diagnostics = run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
+        diagnostics, changed = run_pipeline(
+            call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name
+        )
         if not is_lowered(call.module):
             message = f"the hook's pipeline has no apply-vector-layout, so Google's passes will lay out {call.name}"
             warnings.warn(message, stacklevel=1)
         estimate = call.config.cost_estimate
         if estimate is None or self.callbacks:
-            cost = kernel_cost(original, self.target)
+            cost = kernel_cost(changed or original, self.target)
             cost = dataclasses.replace(cost, vmem_limit_bytes=call.config.vmem_limit_bytes or cost.vmem_limit_bytes)
             estimate = cost_estimate_fields(cost) if estimate is None else estimate
             for callback in self.callbacks:
@@ -141,26 +147,27 @@ def run_pipeline(
     *,
     dump_to: Path | None = None,
     name: str = "kernel",
-) -> list[Diagnostic]:
-    """Lowers a kernel in place, unless it is lowered already. The pipeline's warnings become Python's too."""
+) -> tuple[list[Diagnostic], ir.Module | None]:
+    """Lowers a kernel in place, unless it is lowered already. The pipeline's warnings become Python's too.
+
+    If the pipeline has more than the usual lowering, this also returns the kernel as it is to be costed.
+    """
     if is_lowered(module):
-        return []
-    parsed = Pipeline.parse(f"mosaic-pipeline{{target={target.name}}}" if pipeline is None else pipeline)
-    for step in parsed.steps:
-        chip = getattr(step.action, "chip", target)
-        if chip.name != target.name:
-            raise ValueError(f"the target is {target.name}, but the pipeline's {step.name} is for {chip.name}")
+        return [], None
+    own, usual = split_off_lowering(pipeline, target)
     dumps = [] if dump_to is None else [_dump(dump_to, name, module)]
-    diagnostics = parsed.run(module, dumps, verify_each=pipeline is not None)
+    diagnostics = own.run(module, dumps)
+    changed = copy_module(module) if own.steps else None
+    diagnostics += usual.run(module, dumps, verify_each=False)
     for diagnostic in diagnostics:
         if diagnostic.severity == "warning" and diagnostic.message != _EMPTY_SLICE:
             warnings.warn(str(diagnostic), stacklevel=1)
-    return diagnostics
+    return diagnostics, changed
 
 
 def kernel_cost(module: ir.Module, target: Target) -> KernelCost:
     annotated = copy_module(module)
-    Pipeline.parse(f"cost-pipeline{{target={target.name}}}").run(annotated, verify_each=False)
+    Pipeline.parse("cost-pipeline{annotate-ops=false}").for_target(target).run(annotated, verify_each=False)
     return read_estimate(annotated).kernels[0]
 
 

@@ -12,12 +12,10 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-import smalti.compat.identity
-import smalti.compat.pins
-import smalti.frontend.gaps  # noqa: F401
+import smalti.compat.patches
+import smalti.pallas  # noqa: F401
 from smalti.compat import analyses, plain_products
 from smalti.compat.callbacks import mesh_axes
-from smalti.compat.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.compat.executions import watch_of
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.executor.arrays import Array
@@ -29,12 +27,12 @@ from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
 from smalti.executor.guards import Guard, insert_guards
-from smalti.executor.kernel import Kernel, Signature
+from smalti.executor.kernel import Runnable, Signature
 from smalti.executor.meanings.products import plain_product
-from smalti.executor.outline import Outline
-from smalti.executor.program import Numerics, Type
+from smalti.executor.program import Numerics, Program, Type
 from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
+from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 
 __all__ = ["NUMERICS", "Interpreter"]
 
@@ -42,9 +40,9 @@ NUMERICS = ("chip", "exact")
 
 
 class _Forms(NamedTuple):
-    written: Kernel
+    written: Runnable
     """What the checks see: a lowered kernel touches more memory than it uses."""
-    final: Kernel
+    final: Runnable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,13 +94,18 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             results = None if self.checks or self.nans else self._compile(call, forms.final, axes)
             mode = "checked" if self.checks or self.nans else "NumPy" if results is None else "compiled"
             if results is None:
-                watch = watch_of(call.ctx, self.whole_program)
+                watch = self._watch(call)
                 run, is_checked = functools.partial(self._run, forms, watch), mode == "checked"
                 results = call.lower_with(lambda *given: run_on_host(forms.final, run, given, axes, is_checked, watch))
         if self.runs_once and not call.is_exported:
             stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
-            watch_of(call.ctx, self.whole_program).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
+            self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
+
+    def _watch(self, call: KernelCall) -> Watch:
+        watch = watch_of(call.ctx, Watch)
+        watch.is_only_caller |= self.whole_program
+        return watch
 
     def _cost(self, call: KernelCall) -> Any:
         from smalti.frontend.hook import kernel_cost  # It loads the passes and the cost model.
@@ -124,26 +127,26 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         )
         checks = self.checks or self.nans
         lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
-        outline = Outline(module)
-        written = Kernel(outline, signature, self._numerics, runs=checks or not lowers)
-        guards = insert_guards(outline, written, lowers, checks)
+        program = Program(module)
+        written = Runnable(program, signature, self._numerics, runs=checks or not lowers)
+        guards = insert_guards(program, written, lowers, checks)
         if guards and (checks or not lowers):
-            written = Kernel(Outline(module), signature, self._numerics, guards)
+            written = Runnable(Program(module), signature, self._numerics, guards)
         padded = frozenset(buffer.name for roots in written.roots.values() for buffer in roots if buffer.overrun)
         signature = dataclasses.replace(signature, padded=padded)
         return _Forms(written, self._lower(call, signature, guards) if lowers else written)
 
-    def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Kernel:
+    def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Runnable:
         from smalti.frontend.hook import run_pipeline
 
         run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
-        return Kernel(Outline(call.module.operation), signature, self._numerics, guards)
+        return Runnable(Program(call.module.operation), signature, self._numerics, guards)
 
-    def _compile(self, call: KernelCall, kernel: Kernel, axes: dict[str, int]) -> Sequence[ir.Value] | None:
+    def _compile(self, call: KernelCall, kernel: Runnable, axes: dict[str, int]) -> Sequence[ir.Value] | None:
         wanted = self.compiled
         if not (call.is_exported or is_worth_compiling(kernel, self.runs_once) if wanted is None else wanted):
             return None
-        watch, devices = functools.partial(watch_of, call.ctx, self.whole_program), int(np.prod(list(axes.values())))
+        watch, devices = functools.partial(self._watch, call), int(np.prod(list(axes.values())))
         try:
             return call.lower_with(lambda *operands: run_compiled(kernel, operands, device_id(axes), watch, devices))
         except Unsupported as error:

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
-import smalti.compat.callbacks
-import smalti.compat.identity
-import smalti.frontend.gaps  # noqa: F401
-from smalti.compat.custom_call import Kernel, copy_module, read_kernels
+import smalti.compat.patches
+import smalti.pallas  # noqa: F401
 from smalti.compat.interception import Interceptor, KernelCall, intercept
+from smalti.mosaic.custom_call import StoredKernel, copy_module, read_kernels
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
-__all__ = ["Kernel", "Lowered", "lower", "lowering_for"]
+__all__ = ["Lowered", "StoredKernel", "lower", "lowering_for"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Lowered:
 
     module: ir.Module
     """StableHLO."""
-    kernels: list[Kernel]
+    kernels: list[StoredKernel]
     """One for each `tpu_custom_call` in `module`, in order."""
     target: Target
 

@@ -1,5 +1,6 @@
 """Gathers what a report shows."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -8,24 +9,28 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import smalti
-from smalti.compat.custom_call import kernel_calls, read_kernel
 from smalti.cost import CostWarning, Estimate
+from smalti.framework import Pass, Pipeline
+from smalti.gpu import Device
+from smalti.mosaic.custom_call import kernel_calls, read_kernel
+from smalti.mosaic.pipelines import whole_lowering
 from smalti.report.lowering import Lowering, trace_lowering
 from smalti.report.records import Report
-from smalti.targets import DEFAULT_TARGET
+from smalti.targets import DEFAULT_TARGET, Target, get_target
 
 
 def report(
     program: Callable[..., Any] | ir.Module,
     /,
     *args: Any,
-    target: str | Sequence[str] = DEFAULT_TARGET,
+    target: str | Target | Sequence[str | Target] = DEFAULT_TARGET,
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, Any] | None = None,
+    pipeline: str | Pass | Pipeline | None = None,
     **kwargs: Any,
 ) -> Report:
     """Costs a function or a module as `smalti.estimate` does, for one target or several, and lowers its kernels."""
-    targets = [target] if isinstance(target, str) else list(dict.fromkeys(target))
+    targets = [target] if isinstance(target, str | Target | Device) else list(dict.fromkeys(target))
     if not targets:
         raise ValueError("a report needs at least one target")
     if not callable(program) and not isinstance(program, ir.Module):
@@ -34,26 +39,31 @@ def report(
         import jax
 
         program = jax.jit(program, keep_unused=True)  # Once, so that JAX lowers it once for each target.
-    estimates, lowerings = [], {}
-    for name in targets:
+    from smalti.frontend.estimate import pipeline_for  # It loads JAX.
+
+    estimates, lowerings = list[Estimate](), {}
+    for each in targets:
+        passes = pipeline_for(each, pipeline)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CostWarning)  # The report says the same.
-            estimate = smalti.estimate(program, *args, target=name, trips=trips, costs=costs, **kwargs)
+            estimate = smalti.estimate(program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs)
+        if any(estimate.target == earlier.target for earlier in estimates):  # One chip, with other figures.
+            estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
         estimates.append(estimate)
         if estimate.kernels:
-            module = smalti.lower(program, *args, target=name, **kwargs).module if callable(program) else program
-            lowerings[estimate.target] = _lowerings(module, estimate)
+            module = smalti.lower(program, *args, target=each, **kwargs).module if callable(program) else program
+            lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, get_target(each)))
     return Report(estimates[0].name.removeprefix("jit_"), tuple(estimates), lowerings)
 
 
-def _lowerings(module: ir.Module, estimate: Estimate) -> tuple[Lowering, ...]:
+def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline) -> tuple[Lowering, ...]:
     calls = kernel_calls(module)
     if not calls:
-        return (trace_lowering(module, estimate.target),)
+        return (trace_lowering(module, pipeline),)
     bodies = [call.attributes["backend_config"] for call in calls]
 
     @functools.cache
     def trace(position: int) -> Lowering:
-        return trace_lowering(read_kernel(calls[position]).module, estimate.target)
+        return trace_lowering(read_kernel(calls[position]).module, pipeline)
 
     return tuple(trace(bodies.index(bodies[kernel.position])) for kernel in estimate.kernels)

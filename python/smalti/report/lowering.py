@@ -4,9 +4,9 @@ import dataclasses
 
 from jaxlib.mlir import ir
 
-from smalti.compat.custom_call import copy_module, is_lowered, is_sparse_core
 from smalti.framework import CompileError, Diagnostic, Instrumentation, Pipeline, Step, source_line, walk
 from smalti.layout import OUT_LAYOUT
+from smalti.mosaic.custom_call import copy_module, is_lowered, is_sparse_core
 
 MAX_IR_LINES = 1500
 
@@ -58,7 +58,7 @@ class Lowering:
     remarks: tuple[Remark, ...] = ()
 
 
-def trace_lowering(kernel: ir.Module, target: str) -> Lowering:
+def trace_lowering(kernel: ir.Module, pipeline: Pipeline) -> Lowering:
     """Lowers a copy of the kernel. If that fails, the errors are among the remarks."""
     module = copy_module(kernel)
     recorder = _Recorder()
@@ -66,9 +66,7 @@ def trace_lowering(kernel: ir.Module, target: str) -> Lowering:
     diagnostics: list[Diagnostic] = []
     if not is_lowered(module) and not is_sparse_core(module):
         try:
-            diagnostics += Pipeline.parse(f"mosaic-pipeline{{target={target}}}").run(
-                module, [recorder], verify_each=False
-            )
+            diagnostics += pipeline.run(module, [recorder], verify_each=False)
         except CompileError as error:
             if error.__cause__:
                 raise
@@ -78,6 +76,8 @@ def trace_lowering(kernel: ir.Module, target: str) -> Lowering:
 
 
 class _Recorder(Instrumentation):
+    preserves = "all"
+
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.values: tuple[Value, ...] = ()

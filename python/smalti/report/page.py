@@ -3,21 +3,18 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import jinja2
 import markupsafe
 
-from smalti.cost import BOUNDS, Estimate, KernelCost
+from smalti.cost import BOUNDS, Estimate, KernelCost, wording
 from smalti.framework.locations import printable
-from smalti.report import roofline, wording
+from smalti.report import roofline
 from smalti.report.listing import listing
 from smalti.report.lowering import MAX_IR_LINES, Lowering, Value
 from smalti.report.pictures import picture
 from smalti.report.records import Report
-
-if TYPE_CHECKING:
-    from smalti.tuning import Ranking
+from smalti.tuning.records import Ranking, describe
 
 _KERNELS_IN_DETAIL = 12
 _CANDIDATES = 15
@@ -32,14 +29,18 @@ def render(report: Report, template: str) -> str:
 def render_cost(cost: Estimate | KernelCost) -> str:
     """What a notebook shows for an estimate or a kernel's cost."""
     if isinstance(cost, KernelCost):
-        whole = {"name": cost.name, "target": cost.target, "unknowns": cost.unknowns, "notes": cost.notes}
+        whole = {
+            "name": cost.name,
+            "target": cost.target,
+            "peaks": cost.peaks,
+            "unknowns": cost.unknowns,
+            "notes": cost.notes,
+        }
         cost = Estimate.of(cost, kernels=(cost,), **whole)
     return render(Report(cost.name.removeprefix("jit_"), (cost,)), "fragment.html")
 
 
-def render_ranking(ranking: "Ranking") -> str:
-    from smalti.tuning.records import describe
-
+def render_ranking(ranking: Ranking) -> str:
     measured = any(each.measured_seconds is not None for each in ranking)
     template = _environment().get_template("ranking.html")
     return template.render(ranking=ranking, measured=measured, describe=describe, CANDIDATES=_CANDIDATES)

@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from smalti.cost.wording import plural
 from smalti.layout import VectorLayout
-from smalti.report.wording import plural
 
 _MAP_SIDE = 4
 

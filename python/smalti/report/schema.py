@@ -6,8 +6,9 @@ Adding a field keeps the version. Removing one, or changing what it means, raise
 from typing import Any
 
 from smalti.cost import Cost, Estimate, KernelCost, LineCost
+from smalti.cost.peaks import peaks_for
+from smalti.cost.records import Peaks
 from smalti.report.lowering import Lowering
-from smalti.report.peaks import Peaks, peaks_of
 from smalti.report.records import Report
 
 VERSION = 1
@@ -21,7 +22,7 @@ def as_json(report: Report) -> Json:
 
 
 def _estimate(estimate: Estimate, lowerings: list[Lowering]) -> Json:
-    peaks = peaks_of(estimate.target)
+    peaks = peaks_for(estimate)
     return {
         "target": estimate.target,
         **_whole(estimate, peaks),

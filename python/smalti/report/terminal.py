@@ -10,12 +10,11 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from smalti.cost import Cost, Estimate, KernelCost, LineCost
+from smalti.cost import Cost, Estimate, KernelCost, LineCost, wording
+from smalti.cost.wording import duration, percent, place, ratio
 from smalti.framework.locations import printable
-from smalti.report import wording
 from smalti.report.lowering import Lowering
 from smalti.report.records import Report
-from smalti.report.wording import duration, percent, place, ratio
 
 _KERNELS_IN_DETAIL = 3
 _BAR_WIDTH = 10

@@ -12,7 +12,8 @@ import rich.console
 import rich.progress
 
 from smalti.cost import CostWarning, Estimate
-from smalti.cost.estimating import cost_pass
+from smalti.framework import Pass, Pipeline
+from smalti.frontend.estimate import cost_pass, pipeline_for
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
@@ -30,6 +31,7 @@ def tune(
     top: int = 3,
     vmem_limit_bytes: int | None = None,
     trips: Mapping[str, int] | int | None = None,
+    pipeline: str | Pass | Pipeline | None = None,
     progress: bool | None = None,
     processes: int | None = None,
 ) -> Ranking:
@@ -37,7 +39,7 @@ def tune(
 
     Args:
         space: Maps each parameter of `make_fn` to its candidates, or lists whole configurations.
-        args: Arrays or shapes, as for `smalti.estimate`, which also explains `trips`.
+        args: Arrays or shapes, as for `smalti.estimate`, which also explains `trips` and `pipeline`.
         measure: `measure(fn, *args)` gives the seconds that a function really takes.
         top: How many of the best are costed in full and handed to `measure`.
         vmem_limit_bytes: Stands for each kernel's own limit, to find what raising it would gain.
@@ -52,8 +54,9 @@ def tune(
     if processes is not None and processes < 1:
         raise ValueError(f"processes must be at least 1, not {processes}")
     _check_names(make_fn, configs)
-    cost_pass(chip, trips)  # Refuses malformed trips.
-    search = _Search(Problem(args, chip, trips), vmem_limit_bytes)
+    passes = pipeline_for(chip, pipeline)
+    cost_pass(chip, trips, pipeline=passes)  # Refuses malformed trips, and a pipeline for another chip.
+    search = _Search(Problem(args, chip, trips, passes), vmem_limit_bytes)
     console = rich.console.Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
     with rich.progress.Progress(console=console, disable=not shown) as bar:

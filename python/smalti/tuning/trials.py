@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from jaxlib.mlir import ir
 
 from smalti.cost import CostWarning, Estimate, KernelCost
-from smalti.cost.estimating import cost_pass, lower_with_values, run
-from smalti.framework import CompileError
+from smalti.framework import CompileError, Pipeline
 from smalti.framework.garbage import collecting_later
+from smalti.frontend.estimate import cost_pass, lower_with_values, run
 from smalti.targets import Target
 from smalti.tuning.records import Config
 
@@ -25,6 +25,7 @@ class Problem(NamedTuple):
     args: Sequence[Any]
     chip: Target
     trips: Mapping[str, int] | int | None
+    pipeline: Pipeline | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -40,7 +41,7 @@ class Trial:
     @collecting_later()
     def __call__(self, layouts: bool = False) -> Estimate | Exception:
         """The cost, or the kernel's reason for refusing. Without `layouts` it takes a fraction of the time."""
-        args, chip, trips = self.problem
+        args, chip, trips, pipeline = self.problem
         try:
             if self._module is None:
                 self.fn = self.make_fn(**self.config)
@@ -50,7 +51,9 @@ class Trial:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
-                return run(dataclasses.replace(cost_pass(chip, trips), layouts=layouts), self._module)
+                return run(
+                    dataclasses.replace(cost_pass(chip, trips, pipeline=pipeline), layouts=layouts), self._module
+                )
         except CompileError as error:
             if error.__cause__:
                 raise

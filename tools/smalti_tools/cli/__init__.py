@@ -5,13 +5,18 @@ import os
 import sys
 from collections.abc import Sequence
 
-from smalti_tools.cli.arguments import parse_arguments
-from smalti_tools.console import exit_status
+from smalti_tools.supervising import supervise
 
 __all__ = ["main"]
 
 
 def main(words: Sequence[str] | None = None) -> int:
+    """Without `words` this is the whole process."""
+    if words is None and any(word.startswith("--load-pass-plugin") for word in sys.argv):
+        supervise("smalti")
+    from smalti_tools.cli.arguments import parse_arguments
+    from smalti_tools.console import exit_status
+
     def command() -> int:
         arguments = parse_arguments(sys.argv[1:] if words is None else words)
         # Otherwise an installed libtpu would look for a chip, and take it from whoever is using it.

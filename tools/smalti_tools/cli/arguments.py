@@ -7,6 +7,7 @@ from pathlib import Path
 
 from smalti.framework import load_plugin
 from smalti.framework.options import suggestion
+from smalti.framework.registry import load_installed_plugins
 from smalti.targets import DEFAULT_TARGET, TARGETS
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 
@@ -43,6 +44,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     _tune(commands["tune"])
     _explain_layout(commands["explain-layout"])
     commands["targets"].add_argument("--json", action="store_true", help="print every figure, as JSON")
+    _plugins(commands["targets"])
 
     name, *rest = words or ["--help"]
     if name not in commands:
@@ -55,12 +57,15 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         hint = suggestion(unknown[0].partition("=")[0], flags)
         raise UsageError(f"{name} does not take '{unknown[0]}'{hint} (see smalti {name} --help)")
     arguments.command = name
-    if name == "report":
-        arguments.target = arguments.target or [DEFAULT_TARGET]
-        if arguments.json is not None and arguments.json == arguments.html:
-            raise UsageError("--json and --html cannot write to the same place")
+    load_installed_plugins()
     for plugin in getattr(arguments, "load_pass_plugin", ()):
         load_plugin(plugin)
+    if name in ("run", "tune"):
+        arguments.target = _known(arguments.target)
+    if name == "report":
+        arguments.target = [target for names in arguments.target or [DEFAULT_TARGET] for target in _targets(names)]
+        if arguments.json is not None and arguments.json == arguments.html:
+            raise UsageError("--json and --html cannot write to the same place")
     return arguments
 
 
@@ -74,13 +79,19 @@ def _program(parser: argparse.ArgumentParser, what: str) -> None:
         help="one for each argument: a shape such as 'bf16[1024,512]', values such as 'i32[2]=3,5', or a .npy file",
     )
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="a keyword argument for the function")
-    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes or rules")
+    add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
+    _plugins(parser)
     add("--traceback", action="store_true", help="if the function raises an exception, show it whole")
+
+
+def _plugins(parser: argparse.ArgumentParser) -> None:
+    description = "a .py file of passes, rules or targets"
+    parser.add_argument("--load-pass-plugin", action="append", default=[], metavar="FILE", help=description)
 
 
 def _target(parser: argparse.ArgumentParser) -> None:
     names = f"{', '.join(TARGETS)} (default: %(default)s)"
-    parser.add_argument("-t", "--target", type=_known, default=DEFAULT_TARGET, help=names)
+    parser.add_argument("-t", "--target", default=DEFAULT_TARGET, help=names)
 
 
 def _trips(parser: argparse.ArgumentParser) -> None:
@@ -104,8 +115,7 @@ def _report(parser: argparse.ArgumentParser) -> None:
     add(
         "-t",
         "--target",
-        action="extend",
-        type=_targets,
+        action="append",
         metavar="NAME,...",
         help=f"one or more of {', '.join(TARGETS)}, or all, or a GPU from `smalti targets` (default: {DEFAULT_TARGET})",
     )
@@ -127,7 +137,6 @@ def _run(parser: argparse.ArgumentParser) -> None:
     _program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
     _target(parser)
     add = parser.add_argument
-    add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
     add(
         "--checks",
         action="store_true",
@@ -165,7 +174,7 @@ def _count(text: str) -> int:
 
 
 def _known(text: str, names: Collection[str] = TARGETS) -> str:
-    if (name := text.strip().lower()) not in names:
+    if (name := text if text in names else text.strip().lower()) not in names:
         raise UsageError(f"unknown target '{text}'{suggestion(name, names)} (there are {', '.join(names)})")
     return name
 

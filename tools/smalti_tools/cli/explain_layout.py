@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.table import Column
 
+from smalti.cost.wording import percent, plural
 from smalti.layout import VectorLayout
 from smalti.report.pictures import Run, Vreg, picture
 from smalti.report.terminal import show, table, text
-from smalti.report.wording import percent, plural
 from smalti_tools.cli.shapes import Shape, bit_width, parse_array
 from smalti_tools.console import UsageError
 

@@ -9,7 +9,8 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import smalti
-from smalti.compat.custom_call import copy_module, is_sparse_core, kernel_calls, read_kernel
+from smalti.mosaic.custom_call import copy_module, is_sparse_core, kernel_calls, read_kernel
+from smalti.mosaic.pipelines import whole_lowering
 from smalti.report import Report, report
 from smalti.targets import TARGETS
 from smalti_tools.cli.programs import abstract, arrays_for, load_program, users_code
@@ -24,9 +25,9 @@ def main(arguments: argparse.Namespace) -> None:
         if arguments.arrays and not callable(program):
             raise UsageError(f"{arguments.program} is a module, which has its shapes already")
         arrays = abstract(arrays_for(program, arguments.arrays)) if callable(program) else []
-        result = report(program, *arrays, target=arguments.target, trips=trips)
+        result = report(program, *arrays, target=arguments.target, trips=trips, pipeline=arguments.pipeline)
         if arguments.dump_to:
-            _dump(arguments.dump_to, result, program, arrays)
+            _dump(arguments.dump_to, result, program, arrays, arguments.pipeline)
     if "-" not in (arguments.json, arguments.html):
         result.show(arguments.lines)
     if arguments.json:
@@ -37,7 +38,9 @@ def main(arguments: argparse.Namespace) -> None:
             print(f"Wrote {Path(arguments.html).resolve().as_uri()}", file=sys.stderr)
 
 
-def _dump(folder: Path, result: Report, program: Callable[..., Any] | ir.Module, arrays: list[Any]) -> None:
+def _dump(
+    folder: Path, result: Report, program: Callable[..., Any] | ir.Module, arrays: list[Any], pipeline: str | None
+) -> None:
     from smalti.frontend.hook import run_pipeline
 
     for target in result.lowerings:
@@ -45,4 +48,5 @@ def _dump(folder: Path, result: Report, program: Callable[..., Any] | ir.Module,
         kernels = [(kernel.name, kernel.module) for kernel in map(read_kernel, kernel_calls(module))]
         for name, kernel in kernels or [(result.name, copy_module(module))]:
             if not is_sparse_core(kernel):
-                run_pipeline(kernel, TARGETS[target], dump_to=folder / target, name=name)
+                chip = TARGETS[target]
+                run_pipeline(kernel, chip, whole_lowering(pipeline, chip), dump_to=folder / target, name=name)

@@ -12,11 +12,11 @@ from jaxlib.mlir import ir
 
 import smalti
 from smalti.compat.interception import intercept
+from smalti.cost.wording import plural
 from smalti.executor.signatures import guess_signature
 from smalti.framework import walk
 from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text
-from smalti.report.wording import plural
 from smalti.targets import get_target
 from smalti_tools.cli.programs import arrays_for, load_function, load_program, users_code
 from smalti_tools.cli.shapes import Shape, is_integer, parse_arrays

@@ -9,8 +9,8 @@ from typing import Any
 from rich.table import Column
 
 from smalti.cost import CostWarning
+from smalti.cost.wording import caveats, duration, plural, size
 from smalti.report.terminal import figure, show, table, text
-from smalti.report.wording import caveats, duration, plural, size
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
 from smalti_tools.cli.programs import abstract, arrays_for, bind, load_function, names_function, settings, users_code
@@ -37,7 +37,9 @@ def main(arguments: argparse.Namespace) -> None:
 
         first = {name: values[0] for name, values in space.items()}
         arrays = arrays_for((lambda *_: None) if is_factory else make_fn(**first), arguments.arrays)
-        ranking = tune(make_fn, space, *abstract(arrays), target=arguments.target, trips=trips)
+        ranking = tune(
+            make_fn, space, *abstract(arrays), target=arguments.target, trips=trips, pipeline=arguments.pipeline
+        )
     if not ranking:
         raise UsageError(f"no configuration is left: {ranking}")
     if arguments.json != "-":

@@ -4,12 +4,15 @@ import gc
 import sys
 from collections.abc import Sequence
 
+from smalti_tools.supervising import supervise
+
 __all__ = ["main"]
 
 
 def main(words: Sequence[str] | None = None) -> int:
     """Without `words` this is the whole process, which need not look for garbage while it starts or as it ends."""
     if words is None:
+        supervise("smalti-opt")
         gc.set_threshold(200_000)
     from smalti_tools.opt.driver import run
 

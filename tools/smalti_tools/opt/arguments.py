@@ -28,6 +28,7 @@ _SWITCHES = {
     "--mlir-print-op-generic": "print ops in the generic form",
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print locations and attributes in place, without aliases",
+    "--mlir-pass-statistics": "print what each pass counted, and how many ops it found and left",
     "--mlir-timing": "print the time that each pass takes",
     "--verify-each": "verify the IR after each pass (the default); with =false, only after the last",
     "--mlir-disable-threading": "for mlir-opt's scripts: passes always run on one thread",
@@ -100,7 +101,9 @@ def _parser() -> ArgumentParser:
     add("input", nargs="?", default="-", help="a text or bytecode file (default: stdin)")
     add("-o", dest="output", default="-", metavar="FILE", help="where to write the result (default: stdout)")
     add("--pass-pipeline", "-p", metavar="TEXT", help="such as 'builtin.module(cse,func.func(canonicalize))'")
-    add("--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes or rules")
+    add(
+        "--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes, rules or targets"
+    )
     for flag, description in _SWITCHES.items():
         add(flag, action="store_true", help=description)
     for when in ("before", "after"):

@@ -15,6 +15,7 @@ from smalti.framework import (
     Instrumentation,
     Pipeline,
     PrintIR,
+    Statistics,
     Timing,
     new_context,
     parse_module,
@@ -26,6 +27,7 @@ from smalti_tools.console import UsageError, exit_status, input_name, print_fail
 from smalti_tools.opt.arguments import parse_arguments, pass_listing
 from smalti_tools.opt.expectations import mismatches
 from smalti_tools.opt.reproducer import Reproducer, split_reproducer
+from smalti_tools.supervising import note_activity
 
 _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$|^// -----// IR Dump .*$", re.M)
 
@@ -44,6 +46,8 @@ def _run(arguments: argparse.Namespace) -> int:
             return 0
     driver = _Driver(arguments)
     results = [driver.process(part) for part in driver.parts]
+    if arguments.mlir_pass_statistics:
+        print(driver.statistics, file=sys.stderr)
     if arguments.mlir_timing:
         print(driver.timing, file=sys.stderr)
     if not driver.failed or arguments.output == "-":
@@ -57,7 +61,7 @@ class _Driver:
         self.name = input_name(arguments.input)
         self.context = new_context()
         self.failed = False
-        self.timing = Timing()
+        self.timing, self.statistics = Timing(), Statistics()
         source, recorded = self._read()
         if arguments.run_reproducer and recorded is None:
             raise UsageError(f"--run-reproducer: {self.name} records no pipeline")
@@ -69,12 +73,14 @@ class _Driver:
         # The ops of a serialised kernel belong to no dialect. A user who names that pass wants the input as it is.
         serde = [str(step) for step in self.pipeline.steps if step.name == "mosaic-serde"]
         self.deserialize = not (serde and re.search(r"serialize=(false|0)", serde[0], re.I))
-        self.context.allow_unregistered_dialects = arguments.allow_unregistered_dialect or bool(serde)
+        self.allows_unknown_ops = arguments.allow_unregistered_dialect or bool(serde)
 
     def process(self, part: str | bytes) -> bytes:
         """The output for one part of the input, which is empty if it fails."""
         output, failure = b"", None
         diagnostics: Sequence[Diagnostic]
+        self.context.allow_unregistered_dialects = self.allows_unknown_ops
+        note_activity(f"while reading {self.name}, which must be malformed")
         try:
             module = parse_module(part, self.context, name=self.name, deserialize=self.deserialize)
             diagnostics = self._transform(module.operation)
@@ -111,6 +117,8 @@ class _Driver:
                 from smalti.executor import VerifyExecution  # It loads the whole executor.
 
                 instruments.append(VerifyExecution())
+            if arguments.mlir_pass_statistics:
+                instruments.append(self.statistics)
             instruments += self.printer, self.timing
             return self.pipeline.run(module, instruments, verify_each=arguments.verify_each)
 

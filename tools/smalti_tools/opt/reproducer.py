@@ -19,6 +19,8 @@ _RECORD = re.compile(
 class Reproducer(Instrumentation):
     """Keeps `FILE.pending` up to date during a run, so that even a crash of the process leaves a reproducer."""
 
+    preserves = "all"
+
     def __init__(self, path: str, pipeline: Pipeline, local: bool) -> None:
         self.path, self.pipeline, self.local = path, pipeline, local
         self.pending = f"{path}.pending"

@@ -6,15 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from smalti_passes.prices import price_of
+from smalti_passes.prices import RECIPE_SHARE, STEP_PRICES
 from smalti_passes.vector_layout.mover import patterns
 from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, SOURCE_SHIFT
 
 BIAS = 1 << (SOURCE_SHIFT - 1)
 """Plans see addresses relative to an anchor, which has this one."""
-_RECIPE_SHARE = 0.1  # A mask or a table of indices is mostly shared by many vregs.
-_KINDS = {"load": "tpu.load", "lanes": "rotate-lanes", "gather": "gather-lanes", "diagonal": "gather-lanes"}
-_PRICES = {"take": 0.0, "blend": 3.0, "unpack": 1.0} | {step: price_of(kind) for step, kind in _KINDS.items()}
 
 
 class Kind(NamedTuple):
@@ -51,14 +48,14 @@ class Plan:
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
-            self.price += _PRICES.get(name, 1.0) if price is None else price
+            self.price += STEP_PRICES.get(name, 1.0) if price is None else price
             if name in ("select", "blend", "gather", "gather-sublanes"):
                 self.recipes.add(argument)
         return self._numbers[step]
 
     @property
     def rank(self) -> float:
-        return self.price + _RECIPE_SHARE * sum(map(patterns.size, self.recipes))
+        return self.price + RECIPE_SHARE * sum(map(patterns.size, self.recipes))
 
 
 def plan(where: np.ndarray, setting: Setting) -> Plan:

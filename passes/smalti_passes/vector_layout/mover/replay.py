@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from smalti.layout import VectorLayout
-from smalti_passes.vector_layout.graph import Op
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.mover import patterns
 from smalti_passes.vector_layout.mover.moves import Buffer, Shape, View
 from smalti_passes.vector_layout.mover.planner import Plan

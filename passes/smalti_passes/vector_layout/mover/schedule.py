@@ -157,7 +157,7 @@ def schedule(
 ) -> Schedule:
     kinds = tuple(map(_kind, placements))
     converts = converts or any(kind.bitwidth != layout.bitwidth for kind in kinds)
-    setting = Setting(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, chip.generation >= 5)
+    setting = Setting(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, chip.gathers_sublanes)
     return Schedule(lay_out(addresses(chain, placements), chain.shape, layout), setting)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from smalti.layout import VectorLayout
-from smalti_passes.vector_layout.graph import bitwidth
+from smalti.mosaic.types import register_bits
 from smalti_passes.vector_layout.mover.moves import View
 from smalti_passes.vector_layout.mover.replay import Tensor, materialize
 from smalti_passes.vector_layout.program import Node
@@ -31,7 +31,7 @@ def widened(vregs: Vregs, view: View) -> Tensor:
 
 def narrowed(vregs: Vregs, tensor: Tensor, element: str) -> Tensor:
     """The reverse of `widened`."""
-    bits = bitwidth(element)
+    bits = register_bits(element)
     if bits < 32:
         tensor = materialize(vregs, tensor.view, native_layout(vregs, bits, len(tensor.shape)), f"i{bits}")
     return as_type(vregs, tensor, element)

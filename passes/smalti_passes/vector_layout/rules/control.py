@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from smalti.framework import PassError
-from smalti_passes.vector_layout.graph import Op, Scope, Value, carried
+from smalti.mosaic.graph import Op, Scope, Value, carried
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
@@ -56,7 +56,7 @@ class Region(Yield):
             lowering.lower_ops(scope.ops)
         lowering.enter(op)
         scalars = [value for value in op.results if value.shape is None]
-        types = [value.element for value in scalars] + [one for v in vectors(op.results) for one in _types(vregs, v)]
+        types = [value.type.text for value in scalars] + [one for v in vectors(op.results) for one in _types(vregs, v)]
         results = iter(vregs.results(vregs.rebuild(op, types, operands)))
         for value in scalars:
             vregs.replace(value, next(results))

@@ -4,19 +4,18 @@ import itertools
 from collections.abc import Iterable
 
 from smalti.framework import MissingPass
-from smalti_passes.op_groups import ELEMENTWISE
+from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.graph import Op
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.bounds import FOLLOWED
-from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Option, Rule, Setting, vreg_count, with_bitwidth
 
-_CONVERSIONS = "tpu.sitofp", "tpu.uitofp", "tpu.fptosi", "tpu.fptoui", "tpu.stochastic_convert_elementwise"
 _BITWISE = "arith.andi", "arith.ori", "arith.xori"
 
 
-@LAYOUT_RULES.register(*ELEMENTWISE, *_CONVERSIONS, "arith.cmpf", "arith.select", "math.ctlz")
+@LAYOUT_RULES.default_for(ops_with(Trait.ELEMENTWISE, without=(Trait.EMULATED,)))
 class Elementwise(Rule):
     """Any shape."""
 

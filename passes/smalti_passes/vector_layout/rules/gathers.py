@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from smalti.framework import MissingPass, PassError
-from smalti_passes.vector_layout.graph import Op
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Rule
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from smalti.framework import MissingPass
+from smalti.mosaic.graph import Op
+from smalti.mosaic.products import FLOPS, Product
 from smalti_passes.prices import price_of
-from smalti_passes.products import FLOPS, Product
-from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor, View, materialize
 from smalti_passes.vector_layout.mover.shifts import as_type, narrowed, native_layout, widened
@@ -126,7 +126,7 @@ class TransposeTiles(Rule):
 def _transposed(vregs: Vregs, view: View, element: str) -> Tensor:
     """With the last two dimensions swapped."""
     bits, chip = view.sources[0].placement.bitwidth, vregs.chip
-    widens = element == "i1" or bits < (8 if chip.generation >= 6 else 16)
+    widens = element == "i1" or bits < chip.transpose_bits
     source = widened(vregs, view) if widens else materialize(vregs, view, native_layout(vregs, bits, len(view.shape)))
     if source.element not in ("f32", "bf16"):
         source = as_type(vregs, source, f"i{source.layout.bitwidth}")

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from smalti.framework import MissingPass
 from smalti.layout import VectorLayout
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.accesses import Access, rest_of
-from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Placed, Tensor, View, natural_layouts
 from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shift, widened

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from smalti.framework import PassError
 from smalti.layout import RELAYOUT
-from smalti_passes.vector_layout.graph import Op
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, materialize
 from smalti_passes.vector_layout.mover.shifts import native_layout, shift

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from smalti.framework import MissingPass
+from smalti.framework.values import case_of
 from smalti.layout import VectorLayout
-from smalti_passes.ir_values import case_of
+from smalti.mosaic.graph import Op
 from smalti_passes.prices import price_of
-from smalti_passes.vector_layout.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor
 from smalti_passes.vector_layout.program import Node

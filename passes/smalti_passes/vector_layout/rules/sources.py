@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, PassError
 from smalti.layout import VectorLayout
-from smalti_passes.vector_layout.graph import Op
+from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Placed, Tensor, View, patterns
 from smalti_passes.vector_layout.mover.moves import Terms, along

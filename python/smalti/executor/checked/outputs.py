@@ -9,7 +9,7 @@ from smalti.executor.buffers import Buffer
 from smalti.executor.checked.carries import CarryingMachine
 from smalti.executor.checked.definedness import Undefined, first_index
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.program import Op
 from smalti.executor.refs import Ref, Region
 from smalti.executor.windows import Index, Window
@@ -18,7 +18,7 @@ Point = tuple[int, ...]
 
 
 class CheckedMachine(CarryingMachine):
-    def __init__(self, kernel: Kernel, *arguments: Any, **options: Any) -> None:
+    def __init__(self, kernel: Runnable, *arguments: Any, **options: Any) -> None:
         super().__init__(kernel, *arguments, **options)
         self.blocks: dict[Window, Point] = {}
         """The block that each output's window holds."""

@@ -8,7 +8,7 @@ from smalti.executor.checked.definedness import Undefined
 from smalti.executor.checked.outputs import CheckedMachine
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.watch import Watch
 
 WAIVABLE = (
@@ -32,7 +32,7 @@ WAIVABLE = (
 
 
 def run_checked(
-    kernel: Kernel,
+    kernel: Runnable,
     operands: dict[int, Sequence[Array]],
     devices: int,
     nans: bool,

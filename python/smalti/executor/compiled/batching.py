@@ -14,7 +14,7 @@ import numpy as np
 
 from smalti.executor.buffers import Buffer
 from smalti.executor.frames import LANES
-from smalti.executor.kernel import GUARD, Kernel
+from smalti.executor.kernel import GUARD, Runnable
 from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS, sublanes
 from smalti.executor.program import Block, Op
 
@@ -44,7 +44,7 @@ def pieces(block: Block, batcher: "Batcher | None") -> Iterator[Batch]:
 
 
 class Batcher:
-    def __init__(self, kernel: Kernel) -> None:
+    def __init__(self, kernel: Runnable) -> None:
         self.kernel = kernel
         self.sums = {op.results[0]: op for op in kernel.body.walk() if op.name == "arith.addi" and not op.type.shape}
         self.addresses = {op: found for op in kernel.body.walk() if (found := self._address(op))}

@@ -21,7 +21,7 @@ from smalti.executor.compiled.faults import Faults
 from smalti.executor.compiled.flights import Flights
 from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
 from smalti.executor.durations import Durations
-from smalti.executor.kernel import Kernel
+from smalti.executor.kernel import Runnable
 from smalti.executor.machine import Machine, Memory, blend, endless_wait
 from smalti.executor.meanings.memory import STORES, VREG_STORES, WAITS, credit
 from smalti.executor.program import Block, Op, Type
@@ -39,7 +39,7 @@ class TracingMachine(Machine):
     xp = JAX
 
     def __init__(
-        self, kernel: Kernel, grid: Sequence[Array], device: Array, watch: Callable[[], Watch], devices: int
+        self, kernel: Runnable, grid: Sequence[Array], device: Array, watch: Callable[[], Watch], devices: int
     ) -> None:
         super().__init__(kernel, grid, device)
         self.batcher = Batcher(kernel) if kernel.is_lowered else None

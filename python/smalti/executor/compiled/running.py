@@ -7,14 +7,14 @@ import numpy as np
 
 from smalti.executor.arrays import Array
 from smalti.executor.compiled.machine import TracingMachine
-from smalti.executor.kernel import Kernel, refusal
+from smalti.executor.kernel import Runnable, refusal
 from smalti.executor.meanings.memory import named
 from smalti.executor.watch import Watch
 from smalti.executor.windows import Pipeline
 
 
 def run_compiled(
-    kernel: Kernel, operands: Sequence[Array], device: Array, watch: Callable[[], Watch] = Watch, devices: int = 1
+    kernel: Runnable, operands: Sequence[Array], device: Array, watch: Callable[[], Watch] = Watch, devices: int = 1
 ) -> list[Array]:
     """To be traced by JAX. Raises `Unsupported` at the first thing that only the NumPy executor can do.
 

@@ -10,6 +10,7 @@ import numpy as np
 from smalti.executor.arrays import Array, Arrays, unsigned
 from smalti.executor.meanings.table import MEANINGS
 from smalti.executor.program import Op, bit_width, is_float
+from smalti.framework.values import FLOAT_TESTS, INTEGER_TESTS
 
 Formula = Callable[..., Array]
 _F32, _I32, _U32 = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.uint32)
@@ -113,6 +114,8 @@ _define(
         "arith.sitofp tpu.sitofp": lambda xp, x: x.astype(_F32),
         "math.absf math.absi": "abs",
         "math.powf": "power",
+        "math.fpowi": lambda xp, x, power: xp.power(x, power.astype(x.dtype)),
+        "math.erfc": lambda xp, x: 1 - xp.erf(x),
         "math.fma": lambda xp, a, b, c: a * b + c,
         "math.round": _round_away,
         "math.roundeven": "rint",
@@ -164,20 +167,18 @@ def select(xp: Arrays, op: Op, condition: Array, a: Array, b: Array) -> Array:
 
 
 _RELATIONS: dict[str, Any] = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-_INTEGER_PREDICATES = ("seq", "sne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt", "uge")
-_FLOAT_PREDICATES = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()  # noqa: SIM905
 
 
 @MEANINGS.register("arith.cmpi")
 def compare_integers(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
-    predicate = _INTEGER_PREDICATES[op["predicate"]]
-    read = widen if predicate[0] == "s" else widen_unsigned
-    return _RELATIONS[predicate[1:]](read(xp, a), read(xp, b))
+    predicate = INTEGER_TESTS[op["predicate"]]
+    read = widen_unsigned if predicate[0] == "u" else widen
+    return _RELATIONS[predicate[-2:]](read(xp, a), read(xp, b))
 
 
 @MEANINGS.register("arith.cmpf")
 def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
-    predicate, a, b = _FLOAT_PREDICATES[op["predicate"]], widen(xp, a), widen(xp, b)
+    predicate, a, b = FLOAT_TESTS[op["predicate"]], widen(xp, a), widen(xp, b)
     if predicate in ("oeq", "ogt", "oge", "olt", "ole", "une"):
         return _RELATIONS[predicate[1:]](a, b)
     if predicate in ("true", "false"):
@@ -209,6 +210,12 @@ def leading_zeros(xp: Arrays, op: Op, x: Array) -> Array:
     for step in range((op.type.bits - 1).bit_length()):
         x = x | x >> (1 << step)
     return narrow(xp, op.type.bits - xp.bitwise_count(x).astype(_I32), op.type.dtype)
+
+
+@MEANINGS.register("math.cttz")
+def trailing_zeros(xp: Arrays, op: Op, x: Array) -> Array:
+    x = widen_unsigned(xp, x)
+    return narrow(xp, xp.minimum(xp.bitwise_count(~x & x - 1).astype(_I32), _I32.type(op.type.bits)), op.type.dtype)
 
 
 @MEANINGS.register("arith.mulsi_extended", "arith.mului_extended")

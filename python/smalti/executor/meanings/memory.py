@@ -15,16 +15,15 @@ from smalti.executor.meanings.table import EFFECTS, MEANINGS
 from smalti.executor.meanings.vregs import from_words, packing, to_words
 from smalti.executor.program import DYNAMIC, Op, Type
 from smalti.executor.refs import Ref, Rows
+from smalti.mosaic import OPS, Trait, ops_with
 
 if TYPE_CHECKING:
     from smalti.executor.machine import Machine
 
-ALLOCATIONS = ("memref.alloca", "tpu.alloca_union", "tpu.internal_scratch", "tpu.sem_alloc", "tpu.sem_barrier")
-VREG_LOADS = ("tpu.load", "tpu.shuffled_load")
-VREG_STORES = ("tpu.store", "tpu.shuffled_store")
-VREG_ACCESSES = (*VREG_LOADS, *VREG_STORES)
-LOADS = ("vector.load", "memref.load", "tpu.vector_load", "tpu.strided_load")
-STORES = ("vector.store", "memref.store", "tpu.vector_store", "tpu.strided_store")
+ALLOCATIONS = ops_with(Trait.ALLOCATION)
+VREG_LOADS, VREG_STORES = (ops_with(trait, Trait.BY_SUBLANES) for trait in (Trait.LOAD, Trait.STORE))
+VREG_ACCESSES = ops_with(Trait.BY_SUBLANES)
+LOADS, STORES = (ops_with(trait, without=(Trait.BY_SUBLANES,)) for trait in (Trait.LOAD, Trait.STORE))
 READS = (*LOADS, *VREG_LOADS, "tpu.log_buffer", "tpu.sem_read")
 WAITS = ("tpu.wait_dma", "tpu.wait_dma2")
 SYNCHRONIZATIONS = (*WAITS, "tpu.enqueue_dma", "tpu.sem_signal", "tpu.sem_wait", "tpu.sem_read")
@@ -209,16 +208,8 @@ def credit(ref: Ref, semaphore: Ref) -> Any:
 
 def named(op: Op, operands: Sequence[Any], *names: str) -> list[Any]:
     """The op's operands, with None for those that are absent."""
-    given = dict(zip(_OPERANDS[op.name].split(), op.segments(operands), strict=False))
+    given = dict(zip(OPS[op.name].groups, op.segments(operands), strict=False))
     return [given[name][0] if given.get(name) else None for name in names]
-
-
-_OPERANDS = {
-    "tpu.enqueue_dma": "source source_semaphore target target_semaphore device core",
-    "tpu.wait_dma": "source source_semaphore target target_semaphore device core",
-    "tpu.wait_dma2": "target_semaphore source target device core",
-    "tpu.sem_signal": "target_semaphore amount device core",
-}
 
 
 @EFFECTS.register("tpu.enqueue_dma")

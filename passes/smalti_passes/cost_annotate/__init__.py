@@ -1,0 +1,128 @@
+"""`cost-annotate`: counts, time and memory of a StableHLO program or a Mosaic kernel, written on its ops."""
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+from jaxlib.mlir import ir
+
+from smalti.cost import Estimate, write_estimate
+from smalti.framework import PassError, Pipeline, TargetPass, register_pipeline, walk, warning
+from smalti.framework.garbage import collecting_later
+from smalti.mosaic.kernel import kernel_of
+from smalti.mosaic.pipelines import split_off_lowering
+from smalti.targets import TARGETS, Target
+from smalti_passes.cost_annotate.findings import Findings, SuppliedTrips
+from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_vmem
+from smalti_passes.cost_annotate.options import KernelOptions
+
+# All that only programs need is imported on use, so that costing a kernel starts quickly.
+if TYPE_CHECKING:
+    from smalti_passes.cost_annotate.program.machines import Machine
+
+__all__ = ["CostAnnotate"]
+
+
+class CostAnnotate(TargetPass):
+    """Annotates each op of a StableHLO program or Mosaic kernel with its cost, and the module with the total.
+
+    For a StableHLO program the target may be a GPU.
+    """
+
+    name = "cost-annotate"
+    trips: tuple[str, ...] = ()
+    """Trip counts that the IR does not give: FILE:LINE=COUNT for one loop, or COUNT for all such loops."""
+    entry: str | None = None
+    """The function that is the program. By default `main`, or else the first public one."""
+    only: str | None = None
+    """Counts nothing but the program's last call of this function."""
+    annotate_ops: bool = True
+    """If false, only the module is annotated."""
+    layouts: bool = True
+    """If false, kernels are costed without choosing vector layouts, which is quicker and leaves out relayouts."""
+    pipeline: str | Pipeline | None = None
+    """What lowers each kernel in place of `mosaic-pipeline`. The kernels are costed as it leaves them."""
+
+    def __post_init__(self) -> None:
+        SuppliedTrips(self.trips)
+        _ = self._kernel_options
+
+    @functools.cached_property
+    def tpu(self) -> Target | None:
+        """None for a GPU."""
+        if self.target is None or isinstance(self.target, Target) or self.target in TARGETS:
+            return super().chip
+        return self._machine(self.target).chip
+
+    @functools.cached_property
+    def chip(self) -> Target:
+        if self.tpu is None:
+            raise AttributeError(f"{self.target} is not a TPU")
+        return self.tpu
+
+    @functools.cached_property
+    def _kernel_options(self) -> KernelOptions | None:
+        if self.tpu is None:
+            return None
+        passes = Pipeline() if self.pipeline is None else split_off_lowering(self.pipeline, self.tpu)[0]
+        return KernelOptions(self.tpu, self.layouts, passes)
+
+    def run(self, op: ir.Operation) -> None:
+        findings = Findings(trips := SuppliedTrips(self.trips))
+        is_kernel = _is_mosaic(op) and kernel_of(op) is not None
+        estimate = self._estimate_kernel(op, findings) if is_kernel else self._estimate_program(op, findings)
+        findings.warn()
+        for key in sorted(trips.unused):
+            warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
+        write_estimate(op, dataclasses.replace(estimate, unknowns=findings.unknowns, notes=tuple(findings.notes)))
+
+    @staticmethod
+    def _machine(target: Any) -> "Machine":
+        from smalti_passes.cost_annotate.program.machines import machine_for
+
+        return machine_for(target)
+
+    def _estimate_program(self, module: ir.Operation, findings: Findings) -> Estimate:
+        from smalti_passes.cost_annotate.program.estimate import estimate_program
+
+        machine = self._machine(self.tpu or self.target)
+        with collecting_later():
+            return estimate_program(
+                module, machine, findings, self.entry, self.only, self.annotate_ops, self._kernel_options
+            )
+
+    def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
+        if self._kernel_options is None:
+            gpu = self._machine(self.target).name
+            raise PassError(kernel_of(module), f"a Mosaic kernel needs a TPU target, and {gpu} is a GPU")
+        name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
+        statics = self._kernel_options.read(module)
+        cost = annotate_kernel(statics, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)
+        warn_about_vmem(statics.kernel.function, cost)
+        findings.add(statics.kernel.function.location, cost)
+        details = {
+            "name": cost.name,
+            "target": cost.target,
+            "peaks": cost.peaks,
+            "kernels": (cost,),
+            "lines": cost.lines,
+        }
+        return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
+
+
+def _is_mosaic(module: ir.Operation) -> bool:
+    """A kernel works on memrefs, and a program on tensors."""
+    functions = [op for op in module.regions[0].blocks[0] if op.operation.name == "func.func"]
+    types = [kind for op in functions for kind in ir.FunctionType(op.attributes["function_type"].value).inputs]
+    if any(isinstance(kind, ir.MemRefType | ir.RankedTensorType) for kind in types):
+        return not any(isinstance(kind, ir.RankedTensorType) for kind in types)
+    return any(op.name.startswith(("tpu.", "vector.", "memref.")) for op in walk(module))
+
+
+def _cost_pipeline(
+    target: str | None = None, trips: tuple[str, ...] = (), entry: str | None = None, annotate_ops: bool = True
+) -> CostAnnotate:
+    return CostAnnotate(target=target, trips=trips, entry=entry, annotate_ops=annotate_ops)
+
+
+register_pipeline("cost-pipeline", "Costs a StableHLO program or a Mosaic kernel, at any stage.", _cost_pipeline)

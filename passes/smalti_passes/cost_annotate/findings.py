@@ -1,0 +1,91 @@
+"""What the user supplied, and what had to be assumed."""
+
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxlib.mlir import ir
+
+from smalti.cost import KernelCost, Unknown
+from smalti.framework import SourceLine, source_line, walk, warning
+
+EVERY_LOOP = "*"
+
+_REMEDIES = {
+    "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
+    "op": "costs={{{key!r}: Cost(...)}}, a rule in COST_RULES, or a smalti.given_cost attribute",
+    "price": "an entry in smalti_passes.prices.PRICES, or a rule in COST_RULES",
+}
+
+
+class SuppliedTrips(Mapping[str, int]):
+    """Trip counts by `file.py:line`, from entries such as "train.py:12=100". A bare number is for every loop."""
+
+    def __init__(self, entries: Sequence[str]) -> None:
+        self._counts = {}
+        for entry in entries:
+            key, _, count = entry.rpartition("=")
+            if not (count.isascii() and count.isdigit()):
+                raise ValueError(f"a trip count is written FILE:LINE=COUNT, or COUNT for every loop, not {entry!r}")
+            self._counts[os.path.basename(key) or EVERY_LOOP] = int(count)
+        self.unused = set(self._counts) - {EVERY_LOOP}
+
+    def __getitem__(self, key: str) -> int:
+        self.unused.discard(key)
+        return self._counts[key if key in self._counts else EVERY_LOOP]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._counts)
+
+    def __len__(self) -> int:
+        return len(self._counts)
+
+
+@dataclasses.dataclass
+class Findings:
+    """Of a program, or of one call of a kernel."""
+
+    trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    _unknowns: dict[tuple[str, str], tuple[Unknown, ir.Location]] = dataclasses.field(default_factory=dict)
+
+    @property
+    def unknowns(self) -> tuple[Unknown, ...]:
+        return tuple(unknown for unknown, _ in self._unknowns.values())
+
+    def note(self, text: str, about: ir.Operation | None = None) -> None:
+        self.notes[text if about is None else f"{place(line_of(about), about.name)}: {text}"] = None
+
+    def unknown(self, where: ir.Location, unknown: Unknown) -> None:
+        self._unknowns.setdefault((unknown.kind, unknown.key), (unknown, where))
+
+    def unknown_in_kernel(self, op: ir.Operation, kind: str, key: str, message: str) -> None:
+        file, line, _ = line_of(op)
+        self.unknown(op.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
+
+    def assume_trips(self, loop: ir.Operation) -> int:
+        key = place(line_of(loop), loop.name)
+        if key not in self.trips:
+            message = "a loop in the kernel has an unknown trip count, and counts once"
+            self.unknown_in_kernel(loop, "trip count", key, message)
+        return self.trips.get(key, 1)
+
+    def add(self, where: ir.Location, found: "KernelCost | Findings") -> None:
+        for unknown in found.unknowns:
+            self.unknown(where, unknown)
+        self.notes.update(dict.fromkeys(found.notes))
+
+    def warn(self) -> None:
+        for unknown, where in self._unknowns.values():
+            remedy = _REMEDIES.get(unknown.kind, _REMEDIES["op"]).format(key=unknown.key)
+            warning(where, f"{unknown.message}; supply it with {remedy}")
+
+
+def line_of(op: ir.Operation) -> SourceLine:
+    """Pallas gives a kernel's function no location, so that of the first op inside it stands in."""
+    lines = (source_line(inner.location) for inner in walk(op))
+    return source_line(op.location) or next(filter(None, lines), SourceLine("", 0, 0))
+
+
+def place(line: SourceLine, otherwise: str) -> str:
+    return f"{os.path.basename(line.file)}:{line.line}" if line.file else otherwise

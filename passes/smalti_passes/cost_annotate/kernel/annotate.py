@@ -1,0 +1,161 @@
+"""Puts a kernel's counts, time and VMEM together, and writes them on its ops."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+
+from jaxlib.mlir import ir
+
+from smalti.cost.annotations import OP_COST, write_cost, write_kernel_cost
+from smalti.cost.records import Cost, KernelCost, LineCost, Peaks
+from smalti.framework import PassError, source_line
+from smalti.mosaic.graph import Op
+from smalti.mosaic.kernel import kernel_of
+from smalti.targets import Target
+from smalti_passes.cost_annotate.findings import Findings, line_of
+from smalti_passes.cost_annotate.kernel.call import operands_of
+from smalti_passes.cost_annotate.kernel.grid import Contents
+from smalti_passes.cost_annotate.kernel.profile import Profile, Statics, profile_kernel, read_statics
+from smalti_passes.cost_annotate.kernel.timing import Timing, by_bound, predict, sustained, unit_cycles
+from smalti_passes.cost_annotate.kernel.vmem import vmem_buffers
+from smalti_passes.cost_annotate.kernel.work import Work
+
+REMOTE = "remote DMA"
+_Alike = tuple[Cost, list[Op]]
+
+
+def read_kernel(module: ir.Operation, target: Target, layouts: bool) -> Statics:
+    """Reads the kernel in `module`, which may be as Pallas made it, have layouts, or be lowered.
+
+    With `layouts` they are chosen, on a copy, for a kernel that has none. Otherwise relayouts are left out.
+    """
+    if (function := kernel_of(module)) is None:
+        raise PassError(module, "the module has no function to cost")
+    return read_statics(function, target, layouts)
+
+
+def annotate_kernel(
+    statics: Statics,
+    target: Target,
+    *,
+    name: str = "",
+    contents: Contents | None = None,
+    operand_types: Sequence[ir.Type] | None = None,
+    result_types: Sequence[ir.Type] | None = None,
+    trips: Mapping[str, int] | None = None,
+    vmem_limit_bytes: int | None = None,
+    annotate_ops: bool = True,
+    annotate_function: bool = True,
+) -> KernelCost:
+    """Costs one call of a kernel.
+
+    Args:
+        contents: It is asked only for the operands that steer the kernel.
+        operand_types: The call's, with `result_types`. They tell inputs from outputs, and where edge blocks end.
+        trips: Trip counts that cannot be read from the IR, by their `Unknown.key`.
+        vmem_limit_bytes: The call's own limit, if it sets one.
+        annotate_ops: Whether each op gets its `Cost`.
+        annotate_function: Whether the function gets the result.
+    """
+    kernel, findings, name = statics.kernel, Findings(trips or {}), name or statics.kernel.name
+    operands = operands_of(kernel, statics.graph, operand_types, result_types)
+    profile = profile_kernel(statics, operands, contents or (lambda _: None), target, name, findings)
+    timing = predict(profile.schedule)
+    costs = list(_op_costs(profile, timing, target))
+    if annotate_ops:
+        _write(profile, costs)
+
+    file, line, _ = line_of(kernel.function)
+    body = Cost.total((cost, len(ops)) for cost, ops in costs)
+    waiting = {
+        bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0) for bound in ("HBM", "grid overhead")
+    }
+    pipeline = LineCost(
+        ops=("the grid and its windows",),
+        bytes_accessed=profile.window_bytes,
+        seconds=max(timing.seconds - body.seconds, 0),
+        unit_seconds={bound: seconds for bound, seconds in waiting.items() if seconds > 0},
+    )
+    cost = KernelCost.of(
+        dataclasses.replace(body + pipeline, seconds=timing.seconds, unit_seconds=timing.unit_seconds),
+        name=name,
+        target=target.name,
+        peaks=Peaks.of(target),
+        file=file,
+        line=line,
+        grid=profile.grid,
+        vmem=vmem_buffers(profile, operands, target),
+        vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
+        lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
+        relayouts=_dearest_first(_relayouts(profile, timing, target)),
+        unknowns=findings.unknowns,
+        notes=tuple(findings.notes),
+    )
+    if annotate_function:
+        write_kernel_cost(kernel.function, cost)
+    return cost
+
+
+def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike]:
+    """Each cost, with the ops of one name and location that have it. A lowered kernel has thousands that are alike."""
+    statics = profile.statics
+    for block, (scope, runs) in enumerate(zip(statics.graph.scopes, profile.runs, strict=True)):
+        alike: dict[tuple, dict[Hashable, list[Op]]] = collections.defaultdict(dict)
+        for op in scope.ops if runs else ():
+            counts, work = statics.counts[op], statics.work[op]
+            if any(counts) or work or op in profile.copied:
+                moved = profile.copied.get(op, 0), profile.sent.get(op, 0)
+                alike[counts, work, *moved].setdefault((op.name, op.ir.location), []).append(op)
+        for (counts, work, copied, sent), groups in alike.items():
+            cost = dataclasses.replace(
+                _cost_of_work(work, block, profile, timing, chip),
+                flops=round(counts.flops * runs),
+                matmul_flops=round(counts.matmul_flops * runs),
+                transcendentals=round(counts.transcendentals * runs),
+                bytes_accessed=copied,
+                ici_bytes={REMOTE: sent} if sent else {},
+            )
+            yield from ((cost, ops) for ops in groups.values())
+
+
+def _relayouts(profile: Profile, timing: Timing, chip: Target) -> Iterator[LineCost]:
+    return _by_line(
+        (_cost_of_work(tuple(work.items()), op.scope.number, profile, timing, chip), [op], change)
+        for op, change, work in profile.statics.relayouts
+        if profile.runs[op.scope.number]
+    )
+
+
+def _cost_of_work(work: Work, block: int, profile: Profile, timing: Timing, chip: Target) -> Cost:
+    """Of all the runs of the block."""
+    runs, instructions = profile.runs[block], collections.Counter[str]()
+    for unit, count in work:
+        instructions[unit] += round(count * runs)
+    cycles = sustained(unit_cycles(work, chip), chip) * runs
+    busy = by_bound(cycles / chip.clock_hz / profile.schedule.cores)
+    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[block]), work=dict(instructions), unit_seconds=busy)
+
+
+def _write(profile: Profile, costs: list[_Alike]) -> None:
+    for op in profile.statics.graph.ops:
+        if op.has(OP_COST):
+            del op.ir.attributes[OP_COST]
+    for cost, (first, *others) in costs:
+        write_cost(first.ir, cost)
+        for op in others if first.has(OP_COST) else ():
+            op.ir.attributes[OP_COST] = first.ir.attributes[OP_COST]
+
+
+def _by_line(costs: Iterable[tuple[Cost, list[Op], str]]) -> Iterator[LineCost]:
+    """Sums costs, each of which comes with the ops that have it and a name for them."""
+    lines, line_at = collections.defaultdict(list), functools.cache(source_line)
+    for cost, ops, name in costs:
+        lines[(line_at(ops[0].ir.location) or ("", 0))[:2]].append((cost, len(ops), name))
+    for (file, line), entries in lines.items():
+        total = Cost.total((cost, times) for cost, times, _ in entries)
+        yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(name for *_, name in entries)))
+
+
+def _dearest_first(lines: Iterable[LineCost]) -> tuple[LineCost, ...]:
+    return tuple(sorted(lines, key=lambda line: -line.seconds))

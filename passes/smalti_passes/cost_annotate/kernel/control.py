@@ -1,0 +1,332 @@
+"""Evaluates the scalar side of a function, to count how often each of its blocks runs.
+
+Only the values that steer are computed, for all grid steps at once. A loop is multiplied out if its trips are alike,
+becomes one more array axis if they differ but are independent, and is stepped through only if it carries steering
+state. Stepping burns fuel; once that is spent, the trips seen so far stand for the rest.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from smalti.mosaic.graph import Graph, Op, Scope, Value
+from smalti.mosaic.ops import DMA
+from smalti.mosaic.refs import address, buffer_of, dynamic_sizes
+from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.kernel.dma import near_end
+from smalti_passes.cost_annotate.kernel.memory import Memory
+from smalti_passes.cost_annotate.kernel.sampling import MAX_POINTS, sample
+from smalti_passes.cost_annotate.kernel.scalars import Known, anywhere, meaning, where
+from smalti_passes.cost_annotate.kernel.steering import Steering, share_of_trips
+
+FUEL = 600_000  # In scalar ops: about half a second.
+_ELEMENTS_PER_FUEL = 100
+
+# How often each block runs and, for each DMA with dynamic sizes, the sum of their product.
+Tally = dict[Hashable, Known]
+Step = Callable[[Tally, Known], None]
+
+
+@dataclasses.dataclass
+class _Code:
+    """A compiled block. The sets hold the slots read, and the buffers written, in it and in the blocks inside it."""
+
+    key: int
+    arguments: list[int]
+    results: list[int]
+    steps: list[Step] = dataclasses.field(default_factory=list)
+    reads: set[int] = dataclasses.field(default_factory=set)
+    writes: set[int] = dataclasses.field(default_factory=set)
+
+
+class Evaluator:
+    """A function, compiled to closures over one list of slots.
+
+    Attributes:
+        graph: A tally's key for a block is its number here, and for a DMA the op.
+        price: How dear one run of a block is, to choose between the sides of an unknown branch.
+    """
+
+    def __init__(self, graph: Graph, grid: Sequence[int], findings: Findings) -> None:
+        self.graph, self.steering, self.grid, self.findings = graph, Steering(graph), grid, findings
+        self.price: Callable[[Hashable], float] = lambda key: 1.0
+        self.fuel: float = FUEL
+        self._rank = len(grid)
+        # Slot 0 takes every value that does not steer, and slot 1 stays unknown.
+        self._slots = {value: slot for slot, value in enumerate(self.steering.values, 2)}
+        self._env: list[Known] = [None] * (len(self._slots) + 2)
+        for value, slot in self._slots.items():
+            if (op := value.made_by("arith.constant")) and (constant := meaning(op)):
+                self._env[slot] = constant()
+        self._code = self._compile(graph.body)
+
+    def __call__(self, arguments: Sequence[Known], tally: Tally) -> list[Known]:
+        return self._run(self._code, arguments, tally, True)
+
+    def _from(self, values: Sequence[Value]) -> list[int]:
+        return [self._slots.get(value, 1) for value in values]
+
+    def _to(self, values: Sequence[Value]) -> list[int]:
+        return [self._slots.get(value, 0) for value in values]
+
+    def _set(self, slots: Sequence[int], values: Sequence[Known]) -> None:
+        for slot, value in zip(slots, values, strict=False):
+            self._env[slot] = value
+
+    def _get(self, slots: Sequence[int]) -> list[Known]:
+        return [self._env[slot] for slot in slots]
+
+    def _run(self, code: _Code, arguments: Sequence[Known], tally: Tally, active: Known) -> list[Known]:
+        self._set(code.arguments, arguments)
+        self.fuel -= len(code.steps) + 4
+        tally[code.key] = tally.get(code.key, 0) + 1
+        for step in code.steps:
+            step(tally, active)
+        return self._get(code.results)
+
+    def _add(self, tally: Tally, part: Tally, times: Known) -> None:
+        for key, count in part.items():
+            tally[key] = total = tally.get(key, 0) + count * times
+            if isinstance(total, np.ndarray):
+                self.fuel -= total.size / _ELEMENTS_PER_FUEL + 10
+
+    def _forget(self, buffers: set[int]) -> None:
+        for memory in self._get(list(buffers)):
+            if memory is not None:
+                memory.store(None, None)
+
+    def _compile(self, scope: Scope) -> _Code:
+        code = _Code(scope.number, self._to(scope.arguments), self._from(scope.ops[-1].operands))
+        code.reads.update(code.results)
+        for op in scope.ops:
+            if (op.has_vectors and not op.regions) or op.name == "arith.constant":
+                continue
+            inner = list(map(self._compile, op.regions))
+            if step := self._control(op, inner) if inner else self._simple(op, code):
+                code.steps.append(step)
+                code.reads.update(self._from(op.operands), *(child.reads for child in inner))
+                code.writes.update(*(child.writes for child in inner))
+        return code
+
+    def _simple(self, op: Op, code: _Code) -> Step | None:
+        env, name = self._env, op.name
+        if name == DMA and (sizes := dynamic_sizes(near_end(op))):
+            code.reads.update(self._from([size for size, _ in sizes]))
+            return self._dma(op, sizes)
+        if name == "memref.store" and (buffer := self._slots.get(buffer_of(op.ref))):
+            code.writes.add(buffer)
+            indices, (stored,) = self._address(op, code), self._from([op.operands[0]])
+            return lambda tally, active: env[buffer] and env[buffer].store(indices(), env[stored])
+        if not any(results := self._to(op.results)):
+            return None
+        operands = self._from(op.operands)
+        function: Callable | None
+        if name == "memref.load" and buffer_of(op.operands[0]) not in self.steering.opaque:
+            indices, operands = self._address(op, code), self._from([buffer_of(op.operands[0])])
+            function = lambda memory: memory and memory.load(indices())  # noqa: E731
+        elif name == "memref.alloca":
+            shape = op.result.type.shape
+            function = lambda: Memory(shape)  # noqa: E731
+        elif name == "tpu.iteration_bound":
+            bound = self.grid[op.integer("dim")]
+            function = lambda: bound  # noqa: E731
+        else:
+            function = meaning(op)
+        return function and _assignment(env, results, function, operands)
+
+    def _address(self, op: Op, code: _Code) -> Callable[[], list[Known] | None]:
+        terms = address(op.ref, op.indices)
+        slots = [self._from(dimension) for dimension in terms or ()]
+        code.reads.update(self._from([buffer_of(op.ref)]), *slots)
+
+        def evaluate() -> list[Known] | None:
+            parts = [self._get(dimension) for dimension in slots]
+            unknown = terms is None or any(term is None for part in parts for term in part)
+            self.fuel -= 5
+            return None if unknown else [sum(part) for part in parts]
+
+        return evaluate
+
+    def _dma(self, op: Op, sizes: list[tuple[Value, int]]) -> Step:
+        slots = self._from([size for size, _ in sizes])
+
+        def step(tally: Tally, active: Known) -> None:
+            values = self._get(slots)
+            if any(value is None for value in values):
+                self.findings.note("the size of a DMA is unknown, and counts as the most that its buffer holds", op.ir)
+            extents = (limit if value is None else value for value, (_, limit) in zip(values, sizes, strict=True))
+            tally[op] = tally.get(op, 0) + math.prod(extents)
+
+        return step
+
+    def _control(self, op: Op, inner: list[_Code]) -> Step:
+        rules = {"scf.if": self._branch, "scf.for": self._for, "scf.while": self._while}
+        rule = rules.get(op.name, lambda op, inner, operands, *state: [self._run(c, (), *state) for c in inner][-1])
+        operands, results = self._from(op.operands), self._to(op.results)
+        return lambda tally, active: self._set(results, rule(op, inner, self._get(operands), tally, active))
+
+    def _branch(self, op: Op, sides: list[_Code], operands: list, tally: Tally, active: Known) -> list[Known]:
+        (condition,) = operands
+        if condition is not None and not isinstance(condition, np.ndarray):
+            side = 0 if condition else 1
+            return self._run(sides[side], (), tally, active) if side < len(sides) else []
+        parts: list[Tally] = [{}, {}]
+        masks = (True, True) if condition is None else (condition, ~condition)
+        results = [[None] * len(sides[0].results)] * 2
+        for side, code in enumerate(sides):
+            if anywhere(mask := active & masks[side]):
+                results[side] = self._run(code, (), parts[side], mask)
+                self._forget(code.writes)
+        if condition is None:
+            self.findings.note("a branch depends on values that are not known, and counts as its dearer side", op.ir)
+            self._add(tally, max(parts, key=lambda part: sum(np.mean(n) * self.price(k) for k, n in part.items())), 1)
+        elif not parts[0] or not parts[1]:
+            self._add(tally, parts[0] or parts[1], masks[0 if parts[0] else 1])
+            return results[0 if parts[0] else 1]
+        else:
+            self._add(tally, parts[0], masks[0])
+            self._add(tally, parts[1], masks[1])
+        return [where(condition, a, b) for a, b in zip(*results, strict=True)]
+
+    def _for(self, op: Op, inner: list[_Code], operands: list, tally: Tally, active: Known) -> list[Known]:
+        (body,), (start, stop, stride, *carried) = inner, operands
+        is_known = not (start is None or stop is None or stride is None)
+        if is_known:
+            trips = -((start - stop) // (stride + (stride == 0)))
+        else:
+            trips = share_of_trips(op, self.findings.assume_trips(op.ir))
+        trips = trips * (trips > 0)
+        if isinstance(trips, np.ndarray):
+            trips = trips * active
+        count = int(trips.max() if isinstance(trips, np.ndarray) else trips)
+
+        def index(trip: Known) -> Known:
+            return None if start is None or stride is None else start + trip * stride
+
+        if count and (body.writes or any(body.arguments[1:])):
+            carried = self._step_through(op, body, index, trips, count, carried, tally, active)
+        elif count and body.arguments[0]:
+            self._spread(op, body, index, trips, count, tally, active)
+        elif count:
+            self._run(body, (), part := Tally(), active)
+            self._add(tally, part, trips * 1.0)
+        if not is_known:
+            self._forget(body.writes)
+        return carried if is_known else [None] * len(carried)
+
+    def _spread(
+        self, op: Op, body: _Code, index: Callable, trips: Known, count: int, tally: Tally, active: Known
+    ) -> None:
+        """Runs all trips at once, along a new first axis."""
+        outer = [value for value in (index(0), trips, active, *self._get(list(body.reads))) if _is_array(value)]
+        shapes = (value.shape for value in outer if value.ndim <= self._rank)
+        room = max(MAX_POINTS // math.prod(_widest(shapes)), 1)
+        points = sample(count, room)
+        if len(points.indices) < count:
+            self.findings.note("the trips of a long loop were sampled", op.ir)
+        self._rank += 1
+        for first in range(0, len(points.indices), room):
+            trip, weight = (array[first : first + room].reshape(-1, *(1,) * (self._rank - 1)) for array in points)
+            self._run(body, [index(trip)], part := Tally(), active & (trip < trips))
+            weight = weight * (trip < trips)
+            for key, runs in part.items():
+                part[key] = (runs * weight).sum(0) if np.ndim(runs) == self._rank else runs * weight.sum(0)
+            self._add(tally, part, 1)
+        self._rank -= 1
+
+    def _step_through(
+        self,
+        op: Op,
+        body: _Code,
+        index: Callable,
+        trips: Known,
+        count: int,
+        carried: list[Known],
+        tally: Tally,
+        active: Known,
+    ) -> list[Known]:
+        seen: Tally = {}
+        for trip in range(count):
+            if self.fuel < 0 and trip >= 4:
+                self.findings.note("the first trips of a long loop stand for the rest", op.ir)
+                self._add(tally, seen, where(trips > trip, trips / trip, 1))
+                return [None] * len(carried)
+            carried = self._trip(body, [index(trip), *carried], carried, trip < trips, seen, active)
+        self._add(tally, seen, 1)
+        return carried
+
+    def _trip(self, body: _Code, arguments: list, old: list, alive: Known, tally: Tally, active: Known) -> list[Known]:
+        """One trip, of the steps for which the loop is still alive."""
+        if not _is_array(alive):
+            return self._run(body, arguments, tally, active)
+        new = self._run(body, arguments, part := Tally(), active & alive)
+        self._add(tally, part, alive)
+        return [where(alive, a, b) for a, b in zip(new, old, strict=True)]
+
+    def _while(self, op: Op, inner: list[_Code], carried: list, tally: Tally, active: Known) -> list[Known]:
+        (before, after), seen, trips, previous = inner, Tally(), 0, carried
+        alive, results = True, [None] * len(before.results)
+        while True:
+            going, *passed = results = self._trip(before, carried, results, alive, seen, active)
+            if going is not None and not anywhere(active & (alive := alive & going)):
+                self._add(tally, seen, 1)
+                return passed
+            if going is None or (self.fuel < 0 and trips >= 4):
+                break
+            previous, carried = carried, self._trip(after, passed, carried, alive, seen, active)
+            trips += 1
+        if going is not None and (left := self._trips_left(before, previous, carried)) is not None:
+            self.findings.note("the first trips of a long loop stand for the rest", op.ir)
+            self._add(tally, seen, 1 + left / trips)
+        else:
+            self._add(tally, seen, 1)
+            self._run(after, passed if going is not None else [None] * len(passed), part := Tally(), active)
+            self._add(tally, part, alive * max(self.findings.assume_trips(op.ir) - trips, 0))
+        self._forget(before.writes | after.writes)
+        return [None] * len(passed)
+
+    def _trips_left(self, test: _Code, previous: list[Known], current: list[Known]) -> int | None:
+        """How long the loop goes on if each carried value keeps changing as it just did."""
+
+        def goes_on(trips: int) -> bool:
+            state = [None if a is None or b is None else b + (b - a) * trips for a, b in zip(previous, current)]  # noqa: B905
+            going = self._run(test, state, {}, True)[0]
+            return going is None or anywhere(going)
+
+        low, high = 0, 1
+        while goes_on(high):
+            if high > 1 << 32:
+                return None
+            low, high = high, 2 * high
+        while high - low > 1:
+            middle = (low + high) // 2
+            low, high = (middle, high) if goes_on(middle) else (low, middle)
+        return high
+
+
+def _is_array(value: Known) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def _widest(shapes: collections.abc.Iterable[tuple[int, ...]]) -> list[int]:
+    """Like broadcasting, but slots may still hold arrays of other lengths from an earlier run."""
+    sizes: dict[int, int] = collections.defaultdict(int)
+    for shape in shapes:
+        for axis, size in enumerate(reversed(shape)):
+            sizes[axis] = max(sizes[axis], size)
+    return list(sizes.values())
+
+
+def _assignment(env: list[Known], results: list[int], function: Callable, operands: list[int]) -> Step:
+    def general(tally: Tally, active: Known) -> None:
+        made = function(*[env[slot] for slot in operands])
+        for slot, value in zip(results, made if len(results) > 1 else (made,), strict=True):
+            env[slot] = value
+
+    def binary(tally: Tally, active: Known) -> None:
+        env[results[0]] = function(env[operands[0]], env[operands[1]])
+
+    return binary if (len(operands), len(results)) == (2, 1) else general

@@ -1,0 +1,193 @@
+"""Walks a kernel's grid: how often each block of its body runs in each step, and which windows move."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Sequence
+
+import numpy as np
+
+from smalti.mosaic.graph import Graph, Value
+from smalti.mosaic.kernel import Kernel
+from smalti.mosaic.types import padded_bytes
+from smalti.targets import Target
+from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.kernel.call import Operand
+from smalti_passes.cost_annotate.kernel.control import Evaluator, Tally
+from smalti_passes.cost_annotate.kernel.memory import Memory
+from smalti_passes.cost_annotate.kernel.sampling import sample_grid
+from smalti_passes.cost_annotate.kernel.scalars import Known
+
+Contents = Callable[[int], np.ndarray | None]
+"""Gives the value of the call's operand at a position, if it is known."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Traffic:
+    """What is copied for one window. `moved` has the bytes, with padding, that each visited step needs or leaves."""
+
+    operand: Operand
+    moved: np.ndarray
+    logical_bytes: int
+
+
+class Grid:
+    """The steps of one call. A value for each step is a number, or an array that broadcasts to `shape`.
+
+    Attributes:
+        sizes: The grid.
+        shape: The steps that are visited, which are all unless there are millions.
+        weights: How many steps each visited one stands for.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        graph: Graph,
+        operands: Sequence[Operand],
+        contents: Contents,
+        chip: Target,
+        name: str,
+        findings: Findings,
+    ) -> None:
+        self.kernel, self.graph, self.operands, self.contents = kernel, graph, operands, contents
+        self.chip, self.findings = chip, findings
+        self._index_maps = {own: Graph(own.window.index_map) for own in operands if own.window.index_map}
+        self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
+        samples = sample_grid(self.sizes)
+        self.shape = tuple(len(points.indices) for points in samples)
+        self._indices = list(np.ix_(*(points.indices for points in samples)))
+        self.weights = np.ones(self.shape) * math.prod(np.ix_(*(points.weights for points in samples)))
+        if self.shape != self.sizes:
+            findings.note("the steps of the grid were sampled", kernel.function)
+
+    def total(self, value: Known) -> float:
+        """The sum over all steps."""
+        if self.shape == self.sizes or not np.ndim(value):
+            return float(np.sum(value, dtype=float)) * (math.prod(self.sizes) // max(np.size(value), 1))
+        return float(np.sum(self.weights * value))
+
+    def tally(self, body: Evaluator) -> Tally:
+        """For each step, how often each block runs."""
+        arguments = [*self._indices, *(self._memory(argument, body) for argument in self._buffers)]
+        tally: Tally = {}
+        if not self.weights.size:
+            return tally
+        if body.steering.has_state:
+            return self._tally_in_order(body, arguments)
+        body(arguments, tally)
+        return tally
+
+    def traffic(self, operand: Operand) -> Traffic:
+        """An input block is fetched, and an output block written back, once for each run of steps that share it."""
+        block, bits = operand.argument.type.shape, operand.argument.bits
+        origin, depends_on = self._origin(operand)
+        is_new = np.zeros(self.weights.size, bool)
+        is_new[:1] = True
+        for value in depends_on:
+            if np.ndim(value):
+                flat = np.broadcast_to(value, self.shape).ravel()
+                is_new[1:] |= flat[1:] != flat[:-1]
+        extents: Sequence[Known] = block
+        if operand.array_shape is not None and len(operand.array_shape) == len(block):
+            extents = [
+                np.clip(limit - (0 if start is None else start), 0, size)
+                for start, size, limit in zip(origin, block, operand.array_shape, strict=True)
+            ]
+        elements = math.prod(extent * 1.0 for extent in extents)
+        logical = self.total(is_new.reshape(self.shape) * elements) * bits / 8
+        moves = np.roll(is_new, -1) if operand.is_output else is_new
+        padded = elements * padded_bytes(block, bits, self.chip) / max(math.prod(block), 1)
+        return Traffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical))
+
+    @property
+    def _buffers(self) -> list[Value]:
+        return self.graph.body.arguments[len(self.sizes) :]
+
+    def _size(self, axis: int, name: str) -> int:
+        if (bound := self.kernel.grid[axis]) is not None:
+            return bound
+        if (given := self.contents(self.kernel.dynamic_axes.index(axis))) is not None:
+            return max(int(given.item()), 0)
+        key = f"{name}.grid[{axis}]"
+        if key in self.findings.trips:
+            return self.findings.trips[key]
+        size = min(self._tables_indexed_by(axis), default=1)
+        assumed = f"{size}, the length of a table that it indexes" if size > 1 else "1"
+        message = f"axis {axis} of the grid of {name} has an unknown size, and counts as {assumed}"
+        self.findings.unknown_in_kernel(self.kernel.function, "trip count", key, message)
+        return size
+
+    def _tables_indexed_by(self, axis: int) -> list[int]:
+        lengths = []
+        for graph in (self.graph, *self._index_maps.values()):
+            for load in (op for op in graph.ops if op.name == "memref.load"):
+                for index, size in zip(load.indices, load.ref.type.shape, strict=True):
+                    if index.producer and index.producer.operands == [graph.body.arguments[axis]]:
+                        lengths.append(size)
+        return lengths
+
+    def _table(self, position: int, argument: Value, origin: Sequence[Known] = ()) -> Memory:
+        shape, contents = argument.type.shape, self.contents(position)
+        if contents is not None and contents.size == math.prod(shape):
+            return Memory(shape, contents.reshape(shape))
+        is_known = contents is not None and contents.ndim == len(shape) and all(start is not None for start in origin)
+        return Memory(shape, contents, origin) if is_known else Memory(shape)
+
+    def _memory(self, argument: Value, user: Evaluator) -> Memory | None:
+        """What is in a buffer at the start, if it steers."""
+        if argument not in user.steering.values or not argument.type.space:
+            return None
+        if (index := argument.position - len(self.sizes)) < len(self.kernel.prefetched):
+            return self._table(len(self.kernel.dynamic_axes) + index, argument)
+        for operand in self.operands:
+            if operand.argument is argument and not operand.is_output and argument.type.space == "smem":
+                return self._table(operand.position, argument, self._origin(operand)[0])
+        return Memory(argument.type.shape)
+
+    def _origin(self, operand: Operand) -> tuple[list[Known], list[Known]]:
+        """Where the window's block begins, and the values of which one must change for it to move."""
+        block = operand.argument.type.shape
+        if operand not in self._index_maps:
+            return [0] * len(block), []
+        index_map = Evaluator(self._index_maps[operand], self.sizes, self.findings)
+        parameters = index_map.graph.body.arguments
+        tables = [self._memory(parameter, index_map) for parameter in parameters[len(self.sizes) :]]
+        indices = index_map([*self._indices, *tables], {})
+        depends_on = [index for index in indices if index is not None]
+        if len(depends_on) < len(indices):
+            text = "a block's index is unknown, and counts as changing whenever a grid index that it depends on does"
+            self.findings.note(text, self.kernel.function)
+            used = index_map.steering.values
+            depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
+        if operand.window.padding is not None or len(indices) != len(block):
+            return [None] * len(block), depends_on
+        return [None if i is None else i * size for i, size in zip(indices, block, strict=True)], depends_on
+
+    def _tally_in_order(self, body: Evaluator, arguments: list[Known]) -> Tally:
+        """One step at a time, since each leaves state for the next."""
+        memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, Memory)]
+        steps: list[Tally] = []
+
+        def at(value: Known, point: tuple[int, ...]) -> Known:
+            return np.broadcast_to(value, self.shape).item(point) if isinstance(value, np.ndarray) else value
+
+        for point in np.ndindex(self.shape):
+            if body.fuel < 0 and len(steps) > 1:
+                self.findings.note("the first steps of a long grid stand for the rest", self.kernel.function)
+                break
+            for memory, origin in memories:
+                memory.origin = [at(start, point) for start in origin]
+            body.fuel -= 10 * len(arguments)
+            steps.append({})
+            body([at(argument, point) for argument in arguments], steps[-1])
+
+        # What is repeated is whole sweeps of the inner axes, and not the first, in which a kernel sets up.
+        sweeps = (math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1))
+        sweep = next((size for size in sweeps if 2 * size <= len(steps)), 1)
+        seen = len(steps) // sweep * sweep
+
+        def spread(key: Hashable) -> np.ndarray:
+            counts = np.array([step.get(key, 0) for step in steps[:seen]], float)
+            return np.concatenate([counts, np.resize(counts[sweep:], self.weights.size - seen)]).reshape(self.shape)
+
+        return {key: spread(key) for key in {key for step in steps for key in step}}

@@ -1,0 +1,79 @@
+"""The matrix units: what a product asks of them, and of the units that feed them.
+
+A matrix unit holds a square tile of the right operand, and the rows of the left operand stream through it. The next
+tile is pushed in while the rows stream. The unit "matrix" counts passes of one vreg's rows, in bf16, through one tile,
+and "weights" the vregs that are pushed.
+"""
+
+import math
+
+from smalti.mosaic.graph import Op
+from smalti.mosaic.types import Type, native_vregs
+from smalti.targets import Target
+from smalti_passes.cost_annotate.kernel.counts import PRODUCTS, PUSH, STREAMS, product_of
+
+_PASSES_AT_FULL_PRECISION = 6
+
+
+def passes_per_cycle(chip: Target) -> float:
+    """Of one core's matrix units together."""
+    return chip.bf16_flops_per_second / (chip.cores * chip.clock_hz * 2 * chip.sublanes * chip.mxu_size**2)
+
+
+def pushes_per_cycle(chip: Target) -> float:
+    """A narrow unit takes a vreg every four cycles, and a wide one every two."""
+    return chip.mxu_count * chip.mxu_size / 512
+
+
+def uses_matrix_units(op: Op) -> bool:
+    return op.name in PRODUCTS or op.name in STREAMS or op.name == PUSH
+
+
+def matrix_work(op: Op, chip: Target) -> dict[str, int]:
+    """Of an op that uses the matrix units."""
+    if op.name == PUSH:
+        return {"weights": op.operands[0].type.vregs(chip)}
+    if op.name in STREAMS:
+        return {"matrix": math.ceil(op.operands[0].shape[0] / chip.sublanes / _speedup(op.operands[0].type, chip))}
+    batch, m, k, n, transposed_lhs = product_of(op)
+    lhs, rhs = op.operands[0].type, op.operands[1].type
+    depth, width = _tiles(k, n, chip)
+    precise = op.has("precision") and "fp32" in op.text("precision") and lhs.register_bits == 32
+    repeats = _PASSES_AT_FULL_PRECISION if precise else 1
+    speedup = min(_speedup(lhs, chip), _speedup(rhs, chip))
+    partial_sums = (1 if chip.adds_partial_sums else depth) * repeats
+    work = {
+        "matrix": depth * width * -(-m // chip.sublanes) * repeats / speedup,
+        "weights": native_vregs((k, n), rhs.register_bits if speedup > 1 else max(rhs.register_bits, 16), chip)
+        * repeats,
+        "vector": native_vregs((m, n), 32, chip) * (partial_sums - 1),
+        "cross-lane": native_vregs((m, k), lhs.register_bits, chip) * transposed_lhs,
+    }
+    return {unit: math.ceil(batch * count) for unit, count in work.items()}
+
+
+def rereads_packed_lhs(op: Op, chip: Target) -> bool:
+    """Whether a 16-bit left operand is kept, once rearranged for the matrix units, to stream through further tiles."""
+    depth, width = _tiles(*product_of(op)[2:4], chip)
+    return (
+        op.operands[0].type.register_bits == 16
+        and depth > 2
+        and width > (chip.mxu_count if chip.adds_partial_sums else 1)
+    )
+
+
+def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
+    return -(-k // chip.mxu_size), -(-n // chip.mxu_size)
+
+
+def _speedup(kind: Type, chip: Target) -> float:
+    """Over bf16. Types that the chip cannot multiply are widened to it."""
+    bits, is_integer = kind.register_bits, kind.element.startswith("i")
+    if bits > 8:
+        return 1
+    integers = (bits < 8 and chip.int4_flops_per_second) or chip.int8_flops_per_second
+    return max((integers if is_integer else chip.fp8_flops_per_second) / chip.bf16_flops_per_second, 1)
+
+
+def spans_tiles(op: Op, chip: Target) -> bool:
+    return math.prod(_tiles(*product_of(op)[2:4], chip)) > 1

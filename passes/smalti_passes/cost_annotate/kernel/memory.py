@@ -1,0 +1,47 @@
+"""The contents of the buffers that steer a kernel."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from smalti_passes.cost_annotate.kernel.scalars import Known
+
+
+class Memory:
+    """A buffer of scalars, and which of them are known. `origin` is where the kernel's window on it begins."""
+
+    def __init__(self, shape: Sequence[int], contents: np.ndarray | None = None, origin: Sequence[Known] = ()) -> None:
+        self.known = np.full(shape, False) if contents is None else np.full(contents.shape, True)
+        self.values = np.zeros(shape, object) if contents is None else _widened(contents)
+        self.origin = list(origin) or [0] * len(shape)
+
+    def _index(self, indices: list[Known]) -> tuple[Known, ...]:
+        """Steps that skip an access are evaluated with those that make it, and may be out of bounds."""
+        shifted = (index + start for index, start in zip(indices, self.origin, strict=True))
+        return tuple(
+            index.clip(0, size - 1) if isinstance(index, np.ndarray) else min(max(index, 0), size - 1)
+            for index, size in zip(shifted, self.values.shape, strict=True)
+        )
+
+    def load(self, indices: list[Known] | None) -> Known:
+        if indices is None or not self.values.size:
+            return None
+        index = self._index(indices)
+        known = self.known[index]
+        if isinstance(known, np.ndarray):
+            values = self.values[index]
+            return (np.array(values.tolist()) if values.dtype == object else values) if known.all() else None
+        return self.values.item(index) if known else None
+
+    def store(self, indices: list[Known] | None, value: Known) -> None:
+        index = ... if indices is None else self._index(indices)
+        self.known[index] = known = indices is not None and value is not None
+        if known:
+            self.values[index] = value
+
+
+def _widened(contents: np.ndarray) -> np.ndarray:
+    """MLIR's integers have no sign, and we hold them as signed."""
+    if contents.dtype.kind == "u":
+        contents = contents.view(f"i{contents.itemsize}")
+    return contents.astype(np.int64 if contents.dtype.kind in "ib" else np.float64)

@@ -1,0 +1,146 @@
+"""Traffic of collectives, with each mesh axis a ring of its own. The figures are defined as in JAX's roofline."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from smalti.framework import PassError
+from smalti_passes.cost_annotate.program.counts import COUNT_RULES, Counts, Kind, Transfer
+from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.sharding import Mesh, named_axes
+
+# The one axis of a program that names devices without a mesh.
+_UNNAMED = "devices"
+# Shardy's collectives, with the attribute that names the axes of each.
+_SHARDY_AXES = {
+    "sdy.all_gather": "gathering_axes",
+    "sdy.reduce_scatter": "reduce_scatter_axes",
+    "sdy.all_reduce": "reduction_axes",
+    "sdy.all_to_all": "params",
+    "sdy.collective_permute": "out_sharding",
+}
+
+
+def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
+    """The mesh, and the devices' coordinates in it along a new first dimension."""
+    count = int(devices.max(initial=0)) + 1
+    mesh = node.site.mesh if node.site.mesh and math.prod(node.site.mesh.values()) >= count else {_UNNAMED: count}
+    return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
+
+
+def _devices(node: Node, name: str) -> Any:
+    """An op's groups or pairs of devices. Custom calls keep theirs in other places."""
+    for key in ("mhlo.backend_config", "backend_config"):
+        if isinstance(config := node.attribute(key), ir.DictAttr) and name in config:
+            return config[name]
+    if "async_collective_config" in (attributes := node.attribute("mhlo.frontend_attributes", {})):
+        return json.loads(attributes["async_collective_config"].value)[name]
+    if node.attribute(name) is None:
+        raise PassError(node.op, f"the collective has no {name}")
+    return node.attribute(name)
+
+
+def _rings(node: Node) -> dict[str, int]:
+    """The axes that one group of devices spans, with its extent along each."""
+    if node.name in _SHARDY_AXES:
+        return named_axes(node.attribute(_SHARDY_AXES[node.name]), node.site.mesh or {})
+    groups, mesh = _devices(node, "replica_groups"), node.site.mesh or {}
+    if not isinstance(groups, ir.DenseElementsAttr | list):
+        names = [stablehlo.AxisRefAttr(axis).name for axis in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
+        return {name: mesh[name] for name in names if mesh[name] > 1}
+    if not len(groups):
+        return {name: size for name, size in mesh.items() if size > 1}
+    group = np.array(groups)[0]
+    mesh, coordinates = _coordinates(node, group[group >= 0])
+    extents = {name: len(np.unique(along)) for name, along in zip(mesh, coordinates, strict=True)}
+    rings = {name: extent for name, extent in extents.items() if extent > 1}
+    if math.prod(rings.values()) > coordinates.shape[1]:
+        return {max(rings, key=rings.__getitem__): coordinates.shape[1]}
+    return rings
+
+
+def _within_one_device(node: Node) -> Counts:
+    axes = tuple(name for name, size in (node.site.mesh or {}).items() if size == 1)
+    return Counts(Kind.ALIAS, transfer=Transfer(axes, 0, 0, 0))
+
+
+def _collective(*names: str) -> Callable[[Callable[[int, Mapping[str, int]], tuple[int, int]]], None]:
+    """Registers a function from the operands' bytes and the rings to the bytes on a link and the hops."""
+
+    def register(traffic: Callable[[int, Mapping[str, int]], tuple[int, int]]) -> None:
+        def rule(node: Node) -> Counts:
+            if not (rings := _rings(node)):
+                return _within_one_device(node)
+            sent = node.operands[:1] if node.name == "ragged_all_to_all" else node.operands
+            size, hops = traffic(sum(operand.bytes for operand in sent), rings)
+            return Counts(Kind.OPAQUE, transfer=Transfer(tuple(rings), size, hops, size / 2))
+
+        COUNT_RULES.register(*names)(rule)
+
+    return register
+
+
+def _gather(shard: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """The shard is cut into one part for each axis, and the parts go round the axes in different orders."""
+    return shard // len(rings) * (math.prod(rings.values()) - 1), max(rings.values()) * len(rings)
+
+
+def _scatter(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    return _gather(-(-size // math.prod(rings.values())), rings)
+
+
+_collective("stablehlo.all_gather", "sdy.all_gather", "all-gather-start")(_gather)
+_collective("stablehlo.reduce_scatter", "sdy.reduce_scatter", "reduce-scatter-start")(_scatter)
+
+
+@_collective("stablehlo.all_reduce", "sdy.all_reduce", "stablehlo.cross-replica-sum", "all-reduce-start")
+def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    sent, hops = _scatter(size, rings)
+    return 2 * sent, 2 * hops
+
+
+@_collective("stablehlo.all_to_all", "sdy.all_to_all", "all-to-all-start", "ragged_all_to_all")
+def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
+    shortest = min(rings.values())
+    links = shortest ** (len(rings) - 1) * (2 if shortest > 2 else 1)
+    return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
+
+
+@_collective("stablehlo.collective_broadcast", "stablehlo.collective_reduce", "sdy.collective_permute")
+def _across(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
+    """One message goes to the far side of the mesh."""
+    return size, sum(extent // 2 for extent in rings.values())
+
+
+@COUNT_RULES.register("stablehlo.collective_permute", "collective-permute-start")
+def _permute(node: Node) -> Counts:
+    """Each message takes the shorter way round one axis after another."""
+    mesh, ends = _coordinates(node, np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2))
+    moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
+    if not moves.any():
+        return _within_one_device(node)
+    rings = {name: size for (name, size), moved in zip(mesh.items(), moves, strict=True) if moved}
+    sizes = tuple(rings.values())
+    routes = np.unique(np.concatenate([ends[moves, :, 0], ends[moves, :, 1]]), axis=1)
+    here, there = np.split(routes, 2)
+    loads = np.zeros((2, len(sizes), *sizes), np.int64)
+    hops = np.zeros(routes.shape[1], np.int64)
+    for axis, size in enumerate(sizes):
+        backwards = (there[axis] - here[axis]) % size > size // 2
+        while (moving := here[axis] != there[axis]).any():
+            # A link is named by its lower end. The two ways round a ring of two are the same link.
+            link = here[:, moving]
+            downwards = backwards[moving] if size > 2 else link[axis] == 1
+            link[axis] = (link[axis] - downwards) % size
+            np.add.at(loads, (downwards.astype(np.intp), axis, *link), 1)
+            here[axis, moving] = (here[axis, moving] + np.where(backwards[moving], -1, 1)) % size
+            hops += moving
+    size = node.operands[0].bytes
+    transfer = Transfer(tuple(rings), size * int(loads.sum(axis=0).max()), int(hops.max()), size * int(loads.max()))
+    return Counts(Kind.OPAQUE, transfer=transfer)

@@ -1,0 +1,404 @@
+"""StableHLO ops on NumPy arrays: enough to follow the small tables that lead to a kernel or bound a loop.
+
+An op that is missing here has no known value, which is always safe: its users are costed from shapes.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo
+
+from smalti.cost.rules import Tensor
+from smalti.framework import Rules
+from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, Block, Node, Value
+from smalti_passes.cost_annotate.program.rules import CONSTANTS
+
+Array: TypeAlias = np.ndarray
+Meaning: TypeAlias = Callable[..., Any]
+
+MEANINGS: Rules[Meaning] = Rules("meaning")
+"""Each takes the node and its operands' values, and returns the value of its result, or a list of them."""
+
+_DTYPES: dict[str, Any] = {"i1": np.bool_}
+_DTYPES |= {
+    f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("ui", "uint")) for bits in (8, 16, 32, 64)
+}
+_DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
+
+
+class NoValue(Exception):
+    """The value cannot be worked out here."""
+
+
+def dtype_of(tensor: Tensor) -> np.dtype:
+    if tensor.dtype == "bf16":
+        import ml_dtypes  # It is slow to import.
+
+        return np.dtype(ml_dtypes.bfloat16)
+    if tensor.dtype not in _DTYPES:
+        raise NoValue
+    return np.dtype(_DTYPES[tensor.dtype])
+
+
+def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
+    if node.name not in MEANINGS:
+        raise NoValue
+    with np.errstate(all="ignore"):
+        results = MEANINGS[node.name](node, *operands)
+        listed = results if isinstance(results, list) else [results]
+        return [np.asarray(x).astype(dtype_of(r.type), copy=False) for x, r in zip(listed, node.results, strict=True)]
+
+
+def evaluate_each(node: Node, operands: Sequence[Array]) -> list[Array]:
+    """Runs an op of scalars on arrays of them."""
+    if node.regions or any(value.type.shape for value in (*node.operands, *node.results)):
+        raise NoValue
+    if node.name in ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose"):
+        return list(operands)
+    return evaluate(node, operands)
+
+
+def read_dense(attribute: Any, tensor: Tensor) -> Array:
+    dtype = dtype_of(tensor)
+    if not isinstance(attribute, ir.DenseElementsAttr):
+        raise NoValue
+    if attribute.is_splat:
+        return np.broadcast_to(np.array(attribute.get_splat_value().value).astype(dtype), tensor.shape)
+    if tensor.dtype == "bf16":
+        return np.array(list(attribute), dtype).reshape(tensor.shape)
+    return np.array(attribute).astype(dtype, copy=False)
+
+
+def _apply(region: Block, *arguments: Array) -> list[Array]:
+    """Runs a region of scalars on arrays of them."""
+    values: dict[Value, Array] = dict(zip(region.arguments, arguments, strict=True))
+    try:
+        for node in region.nodes:
+            operands = [values[operand] for operand in node.operands]
+            values.update(zip(node.results, evaluate_each(node, operands), strict=True))
+        return [np.broadcast_to(values[result], arguments[0].shape) for result in region.results]
+    except KeyError:
+        raise NoValue from None
+
+
+def _shape(node: Node) -> tuple[int, ...]:
+    return node.results[0].type.shape
+
+
+def _unsigned(x: Array) -> Array:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "and": np.bitwise_and,
+    "ceil": np.ceil,
+    "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
+    "convert": lambda x: x,
+    "count_leading_zeros": lambda x: 8 * x.dtype.itemsize - np.frexp(_unsigned(x).astype(np.longdouble))[1],
+    "divide": _divide,
+    "exponential": np.exp,
+    "floor": np.floor,
+    "is_finite": np.isfinite,
+    "log": np.log,
+    "maximum": np.maximum,
+    "minimum": np.minimum,
+    "multiply": np.multiply,
+    "negate": np.negative,
+    "not": np.invert,
+    "or": np.bitwise_or,
+    "popcnt": lambda x: np.bitwise_count(_unsigned(x)),
+    "power": lambda x, y: np.power(x.astype(np.float64), y),
+    "remainder": np.fmod,
+    "round_nearest_afz": lambda x: np.trunc(x + np.copysign(0.5, x)),
+    "round_nearest_even": np.rint,
+    "select": np.where,
+    "shift_left": np.left_shift,
+    "shift_right_arithmetic": lambda x, by: x.view(f"i{x.dtype.itemsize}") >> by.view(f"i{x.dtype.itemsize}"),
+    "shift_right_logical": lambda x, by: _unsigned(x) >> _unsigned(by),
+    "sign": np.sign,
+    "sqrt": np.sqrt,
+    "subtract": np.subtract,
+    "xor": np.bitwise_xor,
+}
+COMPARISONS = {
+    "EQ": np.equal,
+    "NE": np.not_equal,
+    "LT": np.less,
+    "LE": np.less_equal,
+    "GT": np.greater,
+    "GE": np.greater_equal,
+}
+IDENTITIES = (
+    BARRIER,
+    "sdy.sharding_constraint",
+    *(f"sdy.{op}" for op in ("reshard", "all_gather", "all_slice", "all_to_all", "collective_permute")),
+    # Before these, the one array stands for the sum of the devices' parts.
+    "sdy.all_reduce",
+    "sdy.reduce_scatter",
+    "Sharding",
+    "LayoutConstraint",
+)
+
+
+@MEANINGS.register(*(f"stablehlo.{name}" for name in _ELEMENTWISE))
+def _elementwise(node: Node, *operands: Array) -> Array:
+    return _ELEMENTWISE[node.name.removeprefix("stablehlo.")](*operands)
+
+
+@MEANINGS.register(*IDENTITIES)
+def _identity(node: Node, *operands: Array) -> list[Array]:
+    return list(operands)
+
+
+@MEANINGS.register(TO_LOCAL, TO_GLOBAL)
+def _replicated(node: Node, x: Array) -> Array:
+    if x.shape != _shape(node):
+        raise NoValue
+    return x
+
+
+@MEANINGS.register(*CONSTANTS)
+def _constant(node: Node) -> Array:
+    dtype_of(node.results[0].type)  # Attributes of some other types cannot be opened.
+    return read_dense(node.attribute("value"), node.results[0].type)
+
+
+@MEANINGS.register("stablehlo.compare")
+def _compare(node: Node, a: Array, b: Array) -> Array:
+    return COMPARISONS[node.keyword("comparison_direction")](a, b)
+
+
+@MEANINGS.register("stablehlo.bitcast_convert")
+def _bitcast(node: Node, x: Array) -> Array:
+    dtype = dtype_of(node.results[0].type)
+    same_width = dtype.itemsize == x.dtype.itemsize
+    return x.view(dtype) if same_width else np.ascontiguousarray(x).reshape(-1).view(dtype).reshape(_shape(node))
+
+
+@MEANINGS.register("stablehlo.iota")
+def _iota(node: Node) -> Array:
+    return np.broadcast_to(np.indices(_shape(node), sparse=True)[node.attribute("iota_dimension").value], _shape(node))
+
+
+@MEANINGS.register("stablehlo.reshape")
+def _reshape(node: Node, x: Array) -> Array:
+    return x.reshape(_shape(node))
+
+
+@MEANINGS.register("stablehlo.transpose")
+def _transpose(node: Node, x: Array) -> Array:
+    return x.transpose(node.integers("permutation"))
+
+
+@MEANINGS.register("stablehlo.reverse")
+def _reverse(node: Node, x: Array) -> Array:
+    return np.flip(x, tuple(node.integers("dimensions")))
+
+
+@MEANINGS.register("stablehlo.broadcast_in_dim")
+def _broadcast(node: Node, x: Array) -> Array:
+    dimensions, shape = node.integers("broadcast_dimensions"), _shape(node)
+    new = [axis for axis in range(len(shape)) if axis not in dimensions]
+    return np.broadcast_to(np.expand_dims(x.transpose(np.argsort(dimensions).tolist()), new), shape)
+
+
+@MEANINGS.register("stablehlo.concatenate")
+def _concatenate(node: Node, *parts: Array) -> Array:
+    return np.concatenate(parts, node.attribute("dimension").value)
+
+
+@MEANINGS.register("stablehlo.slice")
+def _slice(node: Node, x: Array) -> Array:
+    return x[tuple(map(slice, *map(node.integers, ("start_indices", "limit_indices", "strides"))))]
+
+
+def _window(whole: Array, starts: Sequence[Array], shape: Sequence[int]) -> tuple[slice, ...]:
+    clamped = (min(max(int(start), 0), n - size) for start, n, size in zip(starts, whole.shape, shape, strict=True))
+    return tuple(slice(start, start + size) for start, size in zip(clamped, shape, strict=True))
+
+
+@MEANINGS.register("stablehlo.dynamic_slice")
+def _dynamic_slice(node: Node, x: Array, *starts: Array) -> Array:
+    return x[_window(x, starts, _shape(node))]
+
+
+@MEANINGS.register("stablehlo.dynamic_update_slice")
+def _update_slice(node: Node, x: Array, update: Array, *starts: Array) -> Array:
+    x = x.copy()
+    x[_window(x, starts, update.shape)] = update
+    return x
+
+
+def _padded(x: Array, fill: Array, lows: Sequence[int], highs: Sequence[int], steps: Sequence[int]) -> Array:
+    spread = np.full([max(0, (size - 1) * step + 1) for size, step in zip(x.shape, steps, strict=True)], fill)
+    spread[tuple(slice(None, None, step) for step in steps)] = x
+    if not x.ndim:
+        return spread
+    edges = list(zip(lows, highs, strict=True))
+    grown = np.pad(spread, np.maximum(edges, 0), constant_values=fill)
+    return grown[tuple(slice(max(0, -low), high if high < 0 else None) for low, high in edges)]
+
+
+@MEANINGS.register("stablehlo.pad")
+def _pad(node: Node, x: Array, fill: Array) -> Array:
+    steps = [gap + 1 for gap in node.integers("interior_padding")]
+    return _padded(x, fill, node.integers("edge_padding_low"), node.integers("edge_padding_high"), steps)
+
+
+def _fold(region: Block, arrays: list[Array], initial: Sequence[Array]) -> list[Array]:
+    """Reduces the last axis, as a tree that keeps the elements' order."""
+    arrays = [np.concatenate([np.full((*x.shape[:-1], 1), i), x], -1) for x, i in zip(arrays, initial, strict=True)]
+    while (size := arrays[0].shape[-1]) > 1:
+        paired = size - size % 2
+        halves = _apply(region, *(x[..., start:paired:2] for start in (0, 1) for x in arrays))
+        arrays = [np.concatenate([half, x[..., paired:]], -1) for half, x in zip(halves, arrays, strict=True)]
+    return [x[..., 0] for x in arrays]
+
+
+@MEANINGS.register("stablehlo.reduce")
+def _reduce(node: Node, *operands: Array) -> list[Array]:
+    count, axes = len(node.results), sorted(node.integers("dimensions"))
+    length = int(np.prod([operands[0].shape[axis] for axis in axes]))
+    arrays = [np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*_shape(node), length) for x in operands[:count]]
+    return _fold(node.regions[0], arrays, operands[count:])
+
+
+@MEANINGS.register("stablehlo.reduce_window")
+def _reduce_window(node: Node, *operands: Array) -> list[Array]:
+    """One axis at a time, doubling the width: a window costs its logarithm. The initial value must be an identity."""
+    count, rank = len(node.results), operands[0].ndim
+    window = node.integers("window_dimensions")
+    strides, spreads, dilations = (
+        node.integers(name, [1] * rank) for name in ("window_strides", "base_dilations", "window_dilations")
+    )
+    padding = node.integers("padding", [0] * 2 * rank)
+    pairs = zip(operands[:count], operands[count:], strict=True)
+    arrays = [_padded(x, fill, padding[::2], padding[1::2], spreads) for x, fill in pairs]
+
+    def join(left: list[Array], right: list[Array], offset: int) -> list[Array]:
+        length = max(0, len(right[0]) - offset)
+        return _apply(node.regions[0], *(x[:length] for x in left), *(x[offset:] for x in right))
+
+    for axis, width in enumerate(window):
+        runs, total, covered = [np.moveaxis(x, axis, 0) for x in arrays], list[Array](), 0
+        for bit in range(width.bit_length()):
+            if width >> bit & 1:
+                total = join(total, runs, covered * dilations[axis]) if covered else runs
+                covered += 1 << bit
+            runs = join(runs, runs, dilations[axis] << bit)
+        arrays = [np.moveaxis(x[:: strides[axis]], 0, axis) for x in total]
+    return arrays
+
+
+@MEANINGS.register("stablehlo.sort")
+def _sort(node: Node, *operands: Array) -> list[Array]:
+    """A bitonic network, so that the comparator runs on whole arrays. Ties keep their order."""
+    axis = node.attribute("dimension").value if node.attribute("dimension") is not None else -1
+    arrays = [np.moveaxis(x, axis, -1).copy() for x in operands]
+    size = arrays[0].shape[-1]
+    order = np.broadcast_to(np.arange(size), arrays[0].shape).copy()
+
+    def precedes(first: Array, second: Array) -> Array:
+        return _apply(node.regions[0], *(x[..., side] for x in arrays for side in (first, second)))[0]
+
+    for level in range(max(0, size - 1).bit_length()):
+        for mask in ((2 << level) - 1, *(1 << bit for bit in reversed(range(level)))):
+            low = np.arange(size)
+            low = low[(low < low ^ mask) & (low ^ mask < size)]
+            high = low ^ mask
+            swap = precedes(high, low) | (~precedes(low, high) & (order[..., low] > order[..., high]))
+            for x in (*arrays, order):
+                a, b = x[..., low], x[..., high]
+                x[..., low], x[..., high] = np.where(swap, b, a), np.where(swap, a, b)
+    return [np.moveaxis(x, -1, axis) for x in arrays]
+
+
+@MEANINGS.register("chlo.top_k")
+def _top_k(node: Node, x: Array) -> list[Array]:
+    order = np.argsort(-x.astype(np.float64), axis=-1, kind="stable")[..., : _shape(node)[-1]]
+    return [np.take_along_axis(x, order, -1), order]
+
+
+@MEANINGS.register("stablehlo.dot_general")
+def _dot(node: Node, a: Array, b: Array) -> Array:
+    if a.size * b.size > 1 << 32:
+        raise NoValue
+    numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    shared = [*numbers.lhs_batching_dimensions, *numbers.lhs_contracting_dimensions]
+    for i, j in zip(shared, [*numbers.rhs_batching_dimensions, *numbers.rhs_contracting_dimensions], strict=True):
+        right[j] = i
+    out = [*numbers.lhs_batching_dimensions, *(label for label in left + right if label not in shared)]
+    wide = np.int64 if dtype_of(node.results[0].type).kind in "iub" else np.float64
+    return np.einsum(a.astype(wide), left, b.astype(wide), right, out)
+
+
+def _addresses(
+    shape: Sequence[int],
+    operand: Array,
+    indices: Array,
+    index_axis: int,
+    window_axes: Sequence[int],
+    dropped: Sequence[int],
+    batching: Sequence[tuple[int, int]],
+    starts: Sequence[int],
+    limits: Sequence[int] | None = None,
+) -> list[Array]:
+    """For each element of a gather's result or a scatter's updates, its coordinates in the operand."""
+    indices = np.moveaxis(indices[..., None] if index_axis == indices.ndim else indices, index_axis, 0).astype(np.int64)
+    grid = np.indices(shape, sparse=True)
+    batch = [grid[axis] for axis in range(len(shape)) if axis not in window_axes]
+    address: list[Any] = [0] * operand.ndim
+    for component, axis in zip(indices, starts, strict=True):
+        start = component[tuple(batch)]
+        address[axis] = start if limits is None else np.clip(start, 0, limits[axis])
+    for axis, source in batching:
+        address[axis] = batch[source - (source > index_axis)]
+    kept = [axis for axis in range(operand.ndim) if axis not in dropped and axis not in dict(batching)]
+    for axis, source in zip(kept, window_axes, strict=True):
+        address[axis] = address[axis] + grid[source]
+    return [np.broadcast_to(coordinate, shape) for coordinate in address]
+
+
+@MEANINGS.register("stablehlo.gather")
+def _gather(node: Node, x: Array, indices: Array) -> Array:
+    n = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
+    batching = list(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
+    limits = [whole - part for whole, part in zip(x.shape, node.integers("slice_sizes"), strict=True)]
+    layout = n.index_vector_dim, n.offset_dims, n.collapsed_slice_dims, batching, n.start_index_map
+    return np.broadcast_to(x[tuple(_addresses(_shape(node), x, indices, *layout, limits))], _shape(node))
+
+
+@MEANINGS.register("stablehlo.scatter")
+def _scatter(node: Node, *operands: Array) -> list[Array]:
+    count = len(node.results)
+    targets, indices, updates = operands[:count], operands[count], operands[count + 1 :]
+    n = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
+    batching = list(zip(n.input_batching_dims, n.scatter_indices_batching_dims, strict=True))
+    layout = n.index_vector_dim, n.update_window_dims, n.inserted_window_dims, batching
+    shape = targets[0].shape
+    address = _addresses(updates[0].shape, targets[0], indices, *layout, n.scattered_dims_to_operand_dims)
+    bounds = ((coordinate >= 0) & (coordinate < size) for coordinate, size in zip(address, shape, strict=True))
+    inside = functools.reduce(np.logical_and, bounds, np.ones(updates[0].shape, bool))
+    places = np.ravel_multi_index([c[inside] for c in address], shape) if shape else np.zeros(inside.sum(), np.intp)
+    # Updates of one place are applied in turns: the first of every place, then the second, and so on.
+    order = np.argsort(places, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(places[order], places[order])
+    order, edges = order[np.argsort(turns, kind="stable")], np.cumsum([0, *np.bincount(turns)])
+    results, values = [x.flatten() for x in targets], [x[inside] for x in updates]
+    for start, stop in itertools.pairwise(edges):
+        turn = order[start:stop]
+        combined = _apply(node.regions[0], *(x[places[turn]] for x in results), *(x[turn] for x in values))
+        for result, new in zip(results, combined, strict=True):
+            result[places[turn]] = new
+    return [x.reshape(shape) for x in results]

@@ -1,0 +1,65 @@
+"""The costs of a program's `tpu_custom_call`s. A kernel is read once, and costed once for each set of values."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from smalti.cost import KernelCost
+from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
+from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.kernel import annotate_kernel
+from smalti_passes.cost_annotate.kernel.profile import Statics
+from smalti_passes.cost_annotate.options import KernelOptions
+from smalti_passes.cost_annotate.program.graph import Node
+
+
+@dataclasses.dataclass(eq=False)
+class _Body:
+    kernel: StoredKernel
+    statics: Statics | None = None
+    costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
+    """By the operands that the kernel's cost depended on, and then by their values."""
+
+
+class Kernels:
+    def __init__(self, options: KernelOptions | None, findings: Findings) -> None:
+        """A GPU has no options."""
+        self._options, self._findings = options, findings
+        self._bodies: dict[Hashable, _Body] = {}
+
+    def cost(self, node: Node, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
+        """Of one call, or None if the kernel is not for this machine's TensorCores."""
+        body = self._body(node)
+        if self._options is None or is_sparse_core(body.kernel.module):
+            return None
+        for indices, costs in body.costs.items():
+            if (key := tuple(_digest(operand(index)) for index in indices)) in costs:
+                return costs[key]
+        asked: dict[int, np.ndarray | None] = {}
+        body.statics = body.statics or self._options.read(body.kernel.module.operation)
+        cost = annotate_kernel(
+            body.statics,
+            self._options.chip,
+            name=body.kernel.name,
+            contents=lambda index: asked.setdefault(index, operand(index)),
+            operand_types=[value.type for value in node.op.operands],
+            result_types=[value.type for value in node.op.results],
+            trips=self._findings.trips,
+            vmem_limit_bytes=body.kernel.vmem_limit_bytes,
+            annotate_ops=False,
+            annotate_function=False,
+        )
+        body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
+        return cost
+
+    def _body(self, node: Node) -> _Body:
+        types = (value.type for value in (*node.operands, *node.results))
+        key = node.attribute("backend_config"), node.attribute("kernel_name"), *types
+        if key not in self._bodies:
+            self._bodies[key] = _Body(kernel_in(node.op))
+        return self._bodies[key]
+
+
+def _digest(array: np.ndarray | None) -> bytes | None:
+    return None if array is None else array.tobytes()

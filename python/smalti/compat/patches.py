@@ -1,0 +1,27 @@
+"""Every change that smalti makes to JAX. Importing a module makes its changes, which wait for an interceptor."""
+
+from smalti.compat import (
+    analyses,  # `stages.Traced`, `Lowered` and `Compiled`: their text and their cost analysis
+    callbacks,  # `emit_python_callback`
+    chips,  # The three queries behind `pltpu.get_tpu_info`
+    executions,  # `pxla.ExecuteReplicated`
+    identity,  # The properties of devices and clients, the backend's lookup, and `get_abstract_mesh`
+    interception,  # `lower_module_to_custom_call`; the lowerings of `pallas_call`, `mpmd_map` and `tpu_custom_call`
+    pallas_rules,  # Pallas's table of TensorCore rules, its types, and its tracing of a kernel
+    pins,  # The lowerings of `pin` and `unpin`, and their type
+    plain_products,  # The lowerings of `dot_general` and `conv_general_dilated`
+    source_lines,  # `source_info_to_location`, and Pallas's detached functions
+)
+
+__all__ = [
+    "analyses",
+    "callbacks",
+    "chips",
+    "executions",
+    "identity",
+    "interception",
+    "pallas_rules",
+    "pins",
+    "plain_products",
+    "source_lines",
+]

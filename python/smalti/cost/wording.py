@@ -1,0 +1,123 @@
+"""Figures and verdicts in words, the same for the terminal and the page."""
+
+import math
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from smalti.cost import Estimate, KernelCost, LineCost
+from smalti.cost.peaks import peaks_for
+from smalti.framework.locations import source_text
+
+
+class Finding(NamedTuple):
+    text: str
+    bad: bool = False
+
+
+def duration(seconds: float) -> str:
+    return "<1 ns" if 0 < seconds < 1e-9 else _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
+
+
+def size(count: float) -> str:
+    return _scaled(count, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
+
+
+def quantity(count: float, unit: str = "") -> str:
+    return _scaled(count, 1000, [prefix + unit for prefix in ("", "k", "M", "G", "T", "P", "E")]).strip()
+
+
+def percent(share: float) -> str:
+    if 0 < share < 0.001:
+        return "<0.1%"
+    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+
+
+def ratio(part: float, whole: float) -> float:
+    return part / whole if whole else 0.0
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def place(file: str, line: int) -> str:
+    return f"{os.path.basename(file)}:{line}" if file else "(no source)"
+
+
+def path(file: str) -> str:
+    """A file as its owner would name it: from the current folder, or from its package."""
+    return file.rpartition(f"site-packages{os.sep}")[2].removeprefix(os.getcwd() + os.sep)
+
+
+def code(line: LineCost) -> str:
+    """The line's text, or where that cannot be read, its ops."""
+    return "".join(source_text(line.file)[line.line - 1 : line.line]).strip() or ", ".join(line.ops)
+
+
+def vmem(kernel: KernelCost) -> str:
+    return f"{size(kernel.vmem_bytes)} {'of' if kernel.fits else 'is over'} {size(kernel.vmem_limit_bytes)}"
+
+
+def verdict(estimate: Estimate) -> dict[str, Finding]:
+    """The few findings that come first, by their labels."""
+    peaks = peaks_for(estimate)
+    findings = {
+        "Predicted time": Finding(duration(estimate.seconds)),
+        "Bound by": Finding(estimate.bound or "nothing"),
+        "Share of peak FLOP/s": Finding(percent(peaks.flops_share(estimate))),
+        "Share of HBM bandwidth": Finding(percent(peaks.bandwidth_share(estimate))),
+    }
+    if estimate.kernels:
+        fullest = max(estimate.kernels, key=lambda kernel: ratio(kernel.vmem_bytes, kernel.vmem_limit_bytes))
+        findings["VMEM"] = Finding(vmem(fullest), not fullest.fits)
+    if not is_one_kernel(estimate):
+        over = estimate.peak_hbm_bytes > peaks.hbm_bytes
+        limit = f"{'is over' if over else 'of'} {size(peaks.hbm_bytes)}"
+        findings["Peak HBM"] = Finding(f"{size(estimate.peak_hbm_bytes)} {limit}", over)
+    if estimate.devices > 1:
+        findings["Figures are for"] = Finding(
+            f"{'one of' if estimate.per_device else 'all'} {estimate.devices} devices"
+        )
+    if estimate.unknowns:
+        findings["Incomplete"] = Finding(plural(len(estimate.unknowns), "unknown"), True)
+    return findings
+
+
+def is_one_kernel(estimate: Estimate) -> bool:
+    """Whether the program is one call of a kernel and next to nothing else."""
+    return len(estimate.kernels) == 1 and estimate.kernels[0].seconds >= 0.99 * estimate.seconds
+
+
+def caveats(estimate: Estimate) -> list[str]:
+    """What the figures guess, and what they take for granted."""
+    wholes: list[Estimate | KernelCost] = [estimate, *estimate.kernels]
+    guesses = (f"{place(each.file, each.line)}: {each.message}" for whole in wholes for each in whole.unknowns)
+    return list(dict.fromkeys([*guesses, *estimate.notes]))
+
+
+def advice(kernel: KernelCost) -> str | None:
+    """What to try first, where the figures point to one thing."""
+    if not kernel.fits:
+        largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
+        return (
+            f"It does not fit in VMEM, where {largest.name} takes most ({size(largest.bytes)}). "
+            "Use smaller blocks, or raise vmem_limit_bytes."
+        )
+    steps = math.prod(kernel.grid)
+    if kernel.bound == "grid overhead" and steps > 1:
+        return f"Its {steps:,} grid steps cost more than their work. Use larger blocks: 'smalti tune' ranks them."
+    relayouts = ratio(sum(line.seconds for line in kernel.relayouts), kernel.seconds)
+    if relayouts >= 0.2:
+        first = kernel.relayouts[0]
+        return f"Relayouts take {percent(relayouts)} of its time. The dearest is at {place(first.file, first.line)}."
+    return None
+
+
+def _scaled(value: float, step: int, units: Sequence[str]) -> str:
+    """Three significant digits, in the first unit that needs no more."""
+    for unit in units:
+        if value < 999.5 or unit == units[-1]:
+            break
+        value /= step
+    return f"{value:.3g} {unit}" if value < 999.5 else f"{value:,.0f} {unit}"

@@ -1,0 +1,103 @@
+"""The differential check: a module's kernels must give the same results after each pass as before the first."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti.executor.checked.definedness import Undefined
+from smalti.executor.errors import KernelError
+from smalti.executor.kernel import Runnable
+from smalti.executor.program import Program
+from smalti.executor.verifying.trials import FAILURES, Baseline
+from smalti.framework import CompileError, Diagnostic, Instrumentation, PassError, Step, warning
+from smalti.mosaic.custom_call import kernel_calls, kernel_in
+from smalti.mosaic.kernel import kernels_of
+
+
+class VerifyExecution(Instrumentation):
+    """Fails the run at the first pass that changes what a kernel computes from seeded inputs.
+
+    The inputs are small, then large, then from the whole range of their types with its edge values. Integers must be
+    equal. Floats may differ by what reordering causes in the kernel's narrowest type, and elements that were undefined
+    may become anything. A kernel that cannot be executed gets a warning, and is checked from the first pass after which
+    it can be.
+    """
+
+    preserves = "all"
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = seed
+        self._baselines: list[Baseline | None] = []
+        self._warned: set[int] = set()
+
+    def before_pass(self, step: Step, module: ir.Operation) -> None:
+        kernels = list(_kernels(module))
+        if not kernels and not self._warned:
+            self._warned.add(-1)
+            warning(module, "execution is not verified: the module has no kernel")
+        self._baselines += [None] * (len(kernels) - len(self._baselines))
+        for number, (parent, entry) in enumerate(kernels):
+            try:
+                self._baselines[number] = self._baselines[number] or self._baseline(parent, entry)
+            except FAILURES as error:
+                if number not in self._warned:
+                    self._warned.add(number)
+                    reason = _diagnostic(error)
+                    message = f"execution is not verified across {step.name}: the kernel cannot be run before it"
+                    warning(entry, message, [(reason.location, reason.message)])
+
+    def after_pass(self, step: Step, module: ir.Operation) -> None:
+        kernels = list(_kernels(module))
+        if len(kernels) != len(self._baselines):
+            if any(self._baselines):
+                warning(module, f"execution is not verified across {step.name}, which changes the number of kernels")
+            self._baselines = []
+            return
+        for baseline, (parent, entry) in zip(self._baselines, kernels, strict=True):
+            if baseline:
+                _compare(step, baseline, parent, entry)
+
+    def _baseline(self, module: ir.Operation, entry: ir.Operation) -> Baseline:
+        baseline = Baseline(module, entry, self.seed)
+        if not baseline.is_whole:
+            warning(entry, "execution is not verified on the whole range of inputs, where the kernel faults")
+        return baseline
+
+
+def _kernels(module: ir.Operation) -> Iterator[tuple[ir.Operation, ir.Operation]]:
+    """Each kernel's module and function: those of StableHLO's custom calls, or else the module's own."""
+    if calls := kernel_calls(module):
+        for call in calls:
+            inner = kernel_in(call).module
+            yield from _kernels(inner.operation)
+        return
+    yield from ((module, entry) for entry in kernels_of(module))
+    for op in module.regions[0].blocks[0].operations:
+        if op.operation.name == "builtin.module":
+            yield from _kernels(op.operation)
+
+
+def _diagnostic(error: Any) -> Diagnostic:
+    error = error.error if isinstance(error, Undefined) else error
+    return error.diagnostic if isinstance(error, KernelError) else error.diagnostics[0]
+
+
+def _compare(step: Step, baseline: Baseline, module: ir.Operation, entry: ir.Operation) -> None:
+    name = entry.attributes["sym_name"].value
+    try:
+        kernel = Runnable(Program(module, entry), baseline.signature)
+        for trial in baseline.trials:
+            for number, (after, wrong) in enumerate(trial.differences(kernel)):
+                if wrong.any():
+                    at = tuple(map(int, np.unravel_index(np.argmax(wrong), wrong.shape)))
+                    detail = f"{wrong.sum()} of {wrong.size} elements of output {number} differ"
+                    first = f"the first, at {list(at)}, was {trial.results[number][at]!s} and is {after[at]!s}"
+                    there = ", ".join(str(x[at]) for x in trial.operands if x.shape == wrong.shape)
+                    message = f"{step.name} changes the results of @{name}: {detail}; {first}"
+                    raise PassError(entry, message, [(entry, f"the inputs hold {there} there")] if there else [])
+    except (CompileError, KernelError) as error:
+        reason = _diagnostic(error)
+        message = f"@{name} cannot be executed after {step.name}"
+        raise PassError(entry, message, [(reason.location, reason.message)]) from None

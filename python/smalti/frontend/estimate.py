@@ -1,0 +1,205 @@
+"""`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
+
+import dataclasses
+import itertools
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jaxlib.mlir import ir
+
+from smalti import gpu
+from smalti.compat.arguments import module_arguments
+from smalti.compat.callbacks import without_runtime
+from smalti.compat.interception import current
+from smalti.compat.whole_primitives import lower_whole
+from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
+from smalti.cost.records import CostWarning, Estimate
+from smalti.cost.rules import OpInfo, apply_rule, rule_name
+from smalti.framework import Pass, Pipeline, parse_module, walk
+from smalti.framework.registry import lookup
+from smalti.frontend.lower import Lowered, lowering_for
+from smalti.mosaic.custom_call import copy_module
+from smalti.targets import DEFAULT_TARGET, Target
+
+# Larger arguments are only shapes. Tables that steer kernels are integers.
+MAX_INTEGERS, MAX_FLOATS = 1 << 20, 1 << 12
+
+
+def estimate(
+    fn: Callable[..., Any] | Lowered | ir.Module | str | os.PathLike[str],
+    /,
+    *args: Any,
+    target: "str | Target | gpu.Device | None" = None,
+    trips: Mapping[str, int] | int | None = None,
+    costs: Mapping[str, Any] | None = None,
+    pipeline: str | Pass | Pipeline | None = None,
+    **kwargs: Any,
+) -> Estimate:
+    """The counts, predicted time and memory of `fn(*args, **kwargs)`, from shapes and small arrays alone.
+
+    Args:
+        fn: A function, or a StableHLO or Mosaic module: parsed, as text, as a path, or from `smalti.lower`.
+        target: A TPU or a GPU. By default the v5e, or what a module from `smalti.lower` was lowered for.
+        trips: The trip counts that the result lists as unknown, by their keys, or one count for all of them.
+        costs: By the name of an op, a custom call or a kernel: a `Cost`, a `pl.CostEstimate`, or a function from an
+            `OpInfo` to either.
+        pipeline: What lowers each kernel in place of `mosaic-pipeline`, or only the passes to run before that. By
+            default, that of an enclosing `smalti.hook` for the same chip.
+    """
+    if target is None:
+        target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
+    annotate = cost_pass(target, trips, pipeline=pipeline_for(target, pipeline))
+    if isinstance(fn, jax.stages.Traced):
+        raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
+    if callable(fn):
+        module, _ = lower_with_values(fn, args, kwargs, annotate.tpu)
+    elif args or kwargs:
+        raise TypeError("only a function takes arguments, and this is a module")
+    else:
+        module = _module(fn)
+    return run(annotate, module, costs)
+
+
+def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A `pl.CostEstimate` of `fun(*args, **kwargs)`, as `pl.estimate_cost` takes them, for a `pallas_call` to declare.
+
+    Its bytes are those of the arguments and the results, since a kernel keeps everything between them in VMEM.
+    """
+    from jax.experimental import pallas as pl
+
+    annotate = dataclasses.replace(cost_pass(DEFAULT_TARGET), layouts=False)
+    module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.tpu)
+    cost = run(annotate, module)
+    arrays = jax.tree.leaves((lowered.args_info, lowered.out_info))
+    size = sum(int(np.prod(array.shape, dtype=object)) * array.dtype.itemsize for array in arrays)
+    return pl.CostEstimate(flops=cost.flops, transcendentals=cost.transcendentals, bytes_accessed=size)
+
+
+def pipeline_for(target: Any, given: str | Pass | Pipeline | None) -> Pipeline | None:
+    if given is not None:
+        return Pipeline.parse(given)
+    active = current()
+    is_for_target = active is not None and active.target.name == getattr(target, "name", target)
+    return getattr(active, "pipeline", None) if is_for_target else None
+
+
+def cost_pass(
+    target: Any, trips: Mapping[str, int] | int | None = None, only: str | None = None, pipeline: Pipeline | None = None
+) -> Any:
+    if isinstance(trips, Mapping):
+        entries = tuple(f"{key}={count}" for key, count in trips.items())
+    else:
+        entries = () if trips is None else (str(trips),)
+    registered = lookup("cost-annotate")
+    if registered is None:
+        raise RuntimeError("the pass cost-annotate is not installed")
+    return registered.factory(target=target, trips=entries, only=only, annotate_ops=False, pipeline=pipeline)
+
+
+def lower_with_values(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | None, whole: bool = False
+) -> tuple[ir.Module, Any]:
+    """The module, with the values of small arguments on it, and JAX's `Lowered`. With no chip it is for a GPU.
+
+    With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
+    """
+    if not hasattr(fn, "trace"):
+        fn, args, kwargs = _over_arrays(fn, args, kwargs)
+    jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
+    shapes, named_shapes = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
+    with lowering_for(chip) if chip else without_runtime():
+        traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if chip else "cuda"
+        lowered = lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
+    module = copy_module(lowered.compiler_ir())
+    _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
+    return module, lowered
+
+
+def run(annotate: Any, module: ir.Module, costs: Mapping[str, Any] | None = None) -> Estimate:
+    if costs:
+        _attach_costs(module, costs)
+    for diagnostic in Pipeline.parse(annotate).run(module, verify_each=False):
+        if diagnostic.severity == "warning":
+            warnings.warn(str(diagnostic), CostWarning, stacklevel=3)
+    return read_estimate(module)
+
+
+def _module(source: Any) -> ir.Module:
+    if isinstance(source, ir.Module):
+        return copy_module(source)
+    if isinstance(getattr(source, "module", None), ir.Module):
+        return copy_module(source.module)
+    if isinstance(source, jax.export.Exported):
+        return parse_module(source.mlir_module())
+    if hasattr(source, "compiler_ir"):
+        return copy_module(source.compiler_ir())
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and source.endswith((".mlir", ".mlirbc"))):
+        return parse_module(Path(source).read_bytes(), name=os.fspath(source))
+    if isinstance(source, str | bytes):
+        return parse_module(source)
+    raise TypeError(f"expected a function or a module to estimate, not {source!r}")
+
+
+def _over_arrays(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
+    """The same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
+    leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
+    traced = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
+    if all(traced):
+        return fn, args, kwargs
+
+    def fixed(*arrays: Any) -> Any:
+        given = iter(arrays)
+        args, kwargs = tree.unflatten(next(given) if each else leaf for leaf, each in zip(leaves, traced, strict=True))
+        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
+
+    fixed.__name__ = getattr(fn, "__name__", "function")
+    return fixed, list(itertools.compress(leaves, traced)), {}
+
+
+def _untraced(leaf: Any) -> Any:
+    if not isinstance(leaf, jax.core.Tracer):
+        return leaf
+    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
+
+
+def _attach_values(function: Any, leaves: list[Any]) -> None:
+    arguments = list(function.regions[0].blocks[0].arguments)
+    with function.context, ir.Location.unknown():
+        entries = argument_attributes(function)
+        for leaf, argument, entry in zip(leaves[::-1], arguments[::-1], entries[::-1], strict=False):
+            if (value := _small_value(leaf, argument.type)) is not None:
+                entry[VALUE] = value
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in entries])
+
+
+def _small_value(leaf: Any, kind: ir.Type) -> ir.Attribute | None:
+    if isinstance(leaf, jax.Array):
+        if leaf.is_deleted() or not leaf.is_fully_addressable or not isinstance(leaf.dtype, np.dtype):
+            return None
+    elif not isinstance(leaf, np.ndarray | np.generic | int | float):
+        return None
+    dtype = jax.dtypes.result_type(leaf)
+    if dtype.kind not in "iubf" or np.size(leaf) > (MAX_FLOATS if dtype.kind == "f" else MAX_INTEGERS):
+        return None
+    if not isinstance(kind, ir.RankedTensorType) or tuple(kind.shape) != np.shape(leaf) or not np.size(leaf):
+        return None
+    value = ir.DenseElementsAttr.get(np.array(leaf, dtype, order="C"), signless=dtype.kind != "u")
+    return value if value.type == kind else None
+
+
+def _attach_costs(module: ir.Module, costs: Mapping[str, Any]) -> None:
+    unused = set(costs)
+    for op in walk(module):
+        names = (getattr(op.attributes.get("kernel_name"), "value", None), rule_name(op))
+        if name := next((name for name in names if name in costs), None):
+            write_given_cost(op, apply_rule(costs[name], OpInfo.of(op)))
+            unused.discard(name)
+    for name in sorted(unused):
+        warnings.warn(f"a cost was given for {name!r}, but the program has no such op", CostWarning, stacklevel=4)

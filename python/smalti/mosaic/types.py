@@ -1,0 +1,130 @@
+"""Types as plain values, and the room that they take in registers and in memory."""
+
+import dataclasses
+import functools
+import math
+import re
+from collections.abc import Sequence
+
+from jaxlib.mlir import ir
+
+from smalti.layout import Tiling
+from smalti.targets import Target
+
+DYNAMIC = -1
+
+_WIDTH = re.compile(r"(?:bf|f|[su]?i)(\d+)")
+_SPACE = re.compile(r"#tpu\.memory_space<(\w+)[^>]*>")
+_TILE = re.compile(r"\(([^()]*)\)")
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Type:
+    """A scalar, a vector or a memref.
+
+    Attributes:
+        shape: Empty for a scalar. A size that is not static is `DYNAMIC`.
+        element: As MLIR spells it.
+        bits: Of an element. A mask has one, and an index or a semaphore is a word.
+        space: A memref's, such as "vmem", "smem", "hbm" or "any"; otherwise None. One that names none is in VMEM.
+        tiling: A memref's, if it has one.
+    """
+
+    ir: ir.Type
+    text: str
+    is_vector: bool
+    shape: tuple[int, ...]
+    element: str
+    bits: int
+    space: str | None = None
+    tiling: Tiling | None = None
+
+    @classmethod
+    def of(cls, native: ir.Type) -> "Type":
+        """Raises ValueError at a tiling that contradicts the rest of the type."""
+        text, is_vector = str(native), isinstance(native, ir.VectorType)
+        if not is_vector and not isinstance(native, ir.MemRefType):
+            return cls(native, text, False, (), text, element_bits(text))
+        element, shape = str(native.element_type), tuple(max(size, DYNAMIC) for size in native.shape)
+        found = cls(native, text, is_vector, shape, element, element_bits(element))
+        if not is_vector:
+            named = _SPACE.search(text)
+            found.space = named[1] if named else "semaphore_mem" if found.is_semaphore else "vmem"
+            found.tiling = Tiling.parse(text)
+            if flaw := "#tpu.tiled" in text and _tiling_flaw(found):
+                raise ValueError(f"the tiling of {text} contradicts its type: {flaw}")
+        return found
+
+    @property
+    def is_semaphore(self) -> bool:
+        return "semaphore" in self.element
+
+    @property
+    def in_hbm(self) -> bool:
+        """Or anywhere else that only a DMA reaches."""
+        return self.space in ("hbm", "any", "host")
+
+    @property
+    def space_attribute(self) -> str:
+        named = _SPACE.search(self.text)
+        return named[0] if named else f"#tpu.memory_space<{self.space}>"
+
+    @property
+    def register_bits(self) -> int:
+        return register_bits(self.element)
+
+    def vregs(self, chip: Target) -> int:
+        """In the native layout. Only a vector takes any."""
+        return native_vregs(self.shape, self.register_bits, chip) if self.is_vector else 0
+
+    def stored_bytes(self, chip: Target) -> int:
+        """Of a memref, with its padding. Each dynamic size counts as 1."""
+        return padded_bytes([max(size, 1) for size in self.shape], self.register_bits, chip, self.tiling)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@functools.cache
+def element_bits(element: str) -> int:
+    width = _WIDTH.match(element)
+    return int(width[1]) if width else 32
+
+
+@functools.cache
+def register_bits(element: str) -> int:
+    """What an element takes in a vreg or in a buffer, where a mask counts as a word."""
+    return 32 if element == "i1" else element_bits(element)
+
+
+def native_vregs(shape: Sequence[int], bits: int, chip: Target) -> int:
+    packing = max(32 // bits, 1)
+    if tuple(shape) == (chip.sublanes, chip.lanes, packing):
+        return 1
+    *major, rows, columns = (1, 1, *shape)
+    return math.prod(major) * -(-rows // (chip.sublanes * packing)) * -(-columns // chip.lanes)
+
+
+def padded_bytes(shape: Sequence[int], bits: int, chip: Target, tiling: Tiling | None = None) -> int:
+    """The size of a buffer made of whole tiles. Without a tiling, in the one that XLA would choose."""
+    tiling = tiling or Tiling.of_operand(shape, min(bits, 32), chip.sublanes, chip.lanes)
+    return math.prod(tiling.tile_counts(shape)) * math.prod(tiling.tile) * bits // 8
+
+
+def _tiling_flaw(memref: Type) -> str | None:
+    tiling, rank, packing = memref.tiling, len(memref.shape), max(32 // memref.register_bits, 1)
+    if tiling is None or 0 in tiling.tile:
+        return "tiles need positive sizes, and strides cannot be negative"
+    if len(tiling.strides) != rank or len(tiling.tile) > max(rank, 1):
+        return f"it must have {rank} strides, and tiles of rank {rank} or less"
+    _, *inner = _TILE.findall(memref.text.partition("#tpu.tiled")[2]) or [""]
+    if inner and (last := inner[-1].replace(" ", "")) != f"{packing},1":
+        return f"a word holds {packing} of its elements, so its last tile cannot be ({last})"
+    reach, counts = 1, tiling.tile_counts(memref.shape) if rank else ()
+    for stride, count in sorted(
+        (own, count) for own, count in zip(tiling.strides, counts, strict=True) if own is not None
+    ):
+        if count > 1 and stride < reach:
+            return "its strides make tiles overlap"
+        reach += stride * max(count - 1, 0)
+    return None

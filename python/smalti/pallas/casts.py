@@ -1,0 +1,38 @@
+"""Casts, bitcasts and iotas of any type."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from smalti.compat.pallas_rules import Use, fills
+from smalti.pallas.types import bits, is_float, widened
+
+
+def _between_floats_of_one_width(use: Use) -> bool:
+    old, new = use.dtype, use.output.dtype
+    return old != new and is_float(old) and is_float(new) and bits(old) == bits(new)
+
+
+@fills("convert_element_type", when=_between_floats_of_one_width)
+def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+    return widened(x).astype(new_dtype)
+
+
+@fills("bitcast_convert_type", when=lambda use: bits(use.dtype) != bits(use.output.dtype))
+def _bitcast(x: Array, *, new_dtype: Any) -> Array:
+    """The narrow type has one more axis, which runs from the low bits to the high ones."""
+    old, new = bits(x.dtype), bits(new_dtype)
+    words = lax.bitcast_convert_type(x, jnp.dtype(f"uint{old}")).astype(jnp.uint32)
+    if old > new:
+        words = jnp.stack([words >> shift for shift in range(0, old, new)], -1)
+    else:
+        words = functools.reduce(lax.bitwise_or, (words[..., i] << i * old for i in range(new // old)))
+    return lax.bitcast_convert_type(words.astype(f"uint{new}"), new_dtype)
+
+
+@fills("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
+def _iota(*, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Array:
+    return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)

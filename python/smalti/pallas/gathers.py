@@ -1,0 +1,138 @@
+"""Any gather, as one `take_along_axis` on a minor axis; and any scatter, one window at a time."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from smalti.compat.pallas_rules import Use, fills
+from smalti.pallas.types import widened
+
+_UNCHECKED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+
+
+def _along(axis: int, rank: int) -> lax.GatherDimensionNumbers:
+    others = tuple(other for other in range(rank) if other != axis)
+    return lax.GatherDimensionNumbers((), (axis,), (axis,), others, others)
+
+
+def _is_native(use: Use) -> bool:
+    (x, indices), rank = use.inputs, use.inputs[0].ndim
+    return (
+        rank >= 2
+        and indices.ndim == rank + 1
+        and indices.dtype == jnp.int32
+        and x.dtype != jnp.bool_
+        and use.params["mode"] in (_UNCHECKED, lax.GatherScatterMode.FILL_OR_DROP)
+        and use.params["dimension_numbers"] in (_along(rank - 1, rank), _along(rank - 2, rank))
+    )
+
+
+def _take_along(x: Array, indices: Array, axis: int) -> Array:
+    source = widened(x) if x.dtype == jnp.bool_ else x
+    return lax.gather(source, indices[..., None], _along(axis, x.ndim), (1,) * x.ndim, mode=_UNCHECKED).astype(x.dtype)
+
+
+@fills("gather", when=lambda use: not _is_native(use))
+def _gather(
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Sequence[int],
+    mode: Any,
+    fill_value: Any,
+    **_: Any,
+) -> Array:
+    numbers = dimension_numbers
+    batched, indexed = list(numbers.operand_batching_dims), list(numbers.start_index_map)
+    whole = [axis for axis in range(x.ndim) if axis not in (*batched, *indexed)]
+    for axis in whole:
+        x = lax.slice_in_dim(x, 0, slice_sizes[axis], axis=axis)
+
+    # `position` counts through the indexed axes of x. Its axes are those of the indices, then those of a window.
+    index_axes = list(numbers.start_indices_batching_dims)
+    index_axes += [axis for axis in range(indices.ndim - 1) if axis not in index_axes]
+    index_shape = [indices.shape[axis] for axis in index_axes]
+    shape = (*index_shape, *(slice_sizes[axis] for axis in indexed))
+    batch = math.prod(index_shape[: len(batched)])
+    position, inside = jnp.zeros((batch, math.prod(shape) // batch), jnp.int32), jnp.ones((), bool)
+    for component, axis in enumerate(indexed):
+        start = indices[..., component].astype(jnp.int32).transpose(index_axes)
+        start = lax.broadcast_in_dim(start, shape, range(len(index_shape))).reshape(position.shape)
+        clamped = jnp.clip(start, 0, x.shape[axis] - slice_sizes[axis])
+        inside &= clamped == start
+        if slice_sizes[axis] > 1:
+            clamped += lax.broadcasted_iota(jnp.int32, shape, len(index_shape) + component).reshape(position.shape)
+        position = position * x.shape[axis] + clamped
+
+    # Gather whole rows if the minor axis is not indexed, and lanes if it is.
+    rows, width = x.ndim - 1 in whole, math.prod(x.shape[axis] for axis in whole)
+    if rows:
+        table, across = x.transpose(*batched, *indexed, *whole).reshape(batch, -1, width), 2
+    else:
+        table, across = x.transpose(*batched, *whole, *indexed).reshape(batch, width, -1), 1
+    taken = _take_along(table, jnp.repeat(jnp.expand_dims(position, across), width, across), 3 - across)
+    if mode == lax.GatherScatterMode.FILL_OR_DROP:
+        taken = jnp.where(jnp.expand_dims(inside, across), taken, jnp.asarray(fill_value, x.dtype))
+    taken = (taken if rows else taken.swapaxes(1, 2)).reshape(*shape, *(x.shape[axis] for axis in whole))
+
+    window = {axis: len(index_axes) + place for place, axis in enumerate([*indexed, *whole])}
+    offsets = iter(window[axis] for axis in sorted(window) if axis not in numbers.collapsed_slice_dims)
+    lookups = iter(np.argsort(index_axes).tolist())
+    rank = len(index_axes) + len(numbers.offset_dims)
+    order = [next(offsets if axis in numbers.offset_dims else lookups) for axis in range(rank)]
+    collapsed = [window[axis] for axis in numbers.collapsed_slice_dims]
+    return taken.transpose(*collapsed, *order).reshape([taken.shape[axis] for axis in order])
+
+
+def _scatter(
+    combine: Callable[[Array, Array], Array] | None,
+    x: Array,
+    indices: Array,
+    update: Array,
+    *,
+    dimension_numbers: Any,
+    mode: Any,
+    **_: Any,
+) -> Array:
+    numbers = dimension_numbers
+    across = [axis for axis in range(update.ndim) if axis not in numbers.update_window_dims]
+    shape, count = indices.shape[:-1], math.prod(indices.shape[:-1])
+    columns = [indices[..., component].astype(jnp.int32) for component in range(indices.shape[-1])]
+    columns += [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in numbers.scatter_indices_batching_dims]
+    axes = *numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims
+    units, lengths = (*numbers.inserted_window_dims, *numbers.operand_batching_dims), iter(numbers.update_window_dims)
+    window = [1 if axis in units else update.shape[next(lengths)] for axis in range(x.ndim)]
+    if not shape:
+        return _write_window(combine, x, dict(zip(axes, columns, strict=True)), update.reshape(window), mode)
+    columns = [column.reshape(count) for column in columns]
+    windows = update.transpose(*across, *numbers.update_window_dims).reshape(count, *window)
+
+    def write(number: Array, x: Array) -> Array:
+        *starts, part = (lax.dynamic_index_in_dim(each, number, keepdims=False) for each in (*columns, windows))
+        return _write_window(combine, x, dict(zip(axes, starts, strict=True)), part, mode)
+
+    return lax.fori_loop(0, count, write, x)
+
+
+def _write_window(
+    combine: Callable[[Array, Array], Array] | None, x: Array, given: dict[int, Array], update: Array, mode: Any
+) -> Array:
+    starts, inside = [jnp.int32(0)] * x.ndim, jnp.ones((), bool)
+    for axis, start in given.items():
+        starts[axis] = jnp.clip(start, 0, x.shape[axis] - update.shape[axis])
+        inside &= starts[axis] == start
+    if combine is not None:
+        update = combine(lax.dynamic_slice(x, starts, update.shape), update)
+    updated = lax.dynamic_update_slice(x, update, starts)
+    return updated if mode == lax.GatherScatterMode.CLIP else jnp.where(inside, updated, x)
+
+
+fills("scatter")(functools.partial(_scatter, None))
+for _name, _combine in {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "min": lax.min, "max": lax.max}.items():
+    fills(f"scatter-{_name}", f"scatter_{_name}")(functools.partial(_scatter, _combine))

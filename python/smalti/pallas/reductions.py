@@ -1,0 +1,77 @@
+"""Reductions, argmax and argmin of any type, and cumulative sums and their kin."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from smalti.compat.pallas_rules import Use, fills
+from smalti.pallas.types import bits, in_signed_order, is_float, widened
+
+Combine = Callable[[Array, Array], Array]
+
+
+def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    if not axes:
+        return x
+    if x.dtype != jnp.uint32 or reduce is lax.reduce_sum:
+        return reduce(widened(x), axes).astype(x.dtype)
+    return in_signed_order(reduce(in_signed_order(x), axes).astype(x.dtype)).astype(x.dtype)
+
+
+def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+    """For the operations that the chip has no reduction for."""
+    wide = widened(x)
+    for axis in axes:
+        odd_ones = []
+        while (size := wide.shape[axis]) > 1:
+            part = functools.partial(lax.slice_in_dim, wide, axis=axis)
+            odd_ones += [part(size - 1, size)] if size % 2 else []
+            wide = combine(part(0, size // 2), part(size // 2, size // 2 * 2))
+        wide = functools.reduce(combine, odd_ones, wide)
+    return lax.squeeze(wide, axes).astype(x.dtype)
+
+
+def _index_of(
+    extreme: Callable[..., Array], native: Callable[..., Array], x: Array, *, axes: Any, index_dtype: Any
+) -> Array:
+    (axis,) = axes
+    if is_float(x.dtype) or bits(x.dtype) < 32:  # These are exact in float32.
+        return native(x.astype(jnp.float32), axis, jnp.int32).astype(index_dtype)
+    x, position = in_signed_order(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    return jnp.where(x == extreme(x, axis, keepdims=True), position, x.shape[axis]).min(axis).astype(index_dtype)
+
+
+def _scan(combine: Combine, x: Array, *, axis: int, reverse: bool) -> Array:
+    """Each step doubles the number of elements that have been combined into each one."""
+    dtype, size = x.dtype, x.shape[axis]
+    x = widened(x) if bits(dtype) < 32 else x
+    for distance in (1 << step for step in range((size - 1).bit_length())):
+        part = functools.partial(lax.slice_in_dim, x, axis=axis)
+        pairs = combine(part(0, size - distance), part(distance, size))
+        x = lax.concatenate([pairs, part(size - distance, size)] if reverse else [part(0, distance), pairs], axis)
+    return x.astype(dtype)
+
+
+def _unusual_type(use: Use) -> bool:
+    """Pallas starts a maximum from minus infinity, which most 8-bit floats lack."""
+    return not use.params["axes"] or not (bits(use.dtype) > 8 if is_float(use.dtype) else use.dtype == jnp.int32)
+
+
+def _not_native_index(use: Use) -> bool:
+    return use.dtype != jnp.float32 or use.output.dtype != jnp.int32
+
+
+for _reduce in (lax.reduce_sum, lax.reduce_max, lax.reduce_min):
+    fills(_reduce.__name__, when=_unusual_type)(functools.partial(_reduce_widened, _reduce))
+
+for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():
+    fills(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))
+
+fills("argmax", when=_not_native_index)(functools.partial(_index_of, jnp.max, lax.argmax))
+fills("argmin", when=_not_native_index)(functools.partial(_index_of, jnp.min, lax.argmin))
+
+for _name, _combine in {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}.items():
+    fills(f"cum{_name}")(functools.partial(_scan, _combine))

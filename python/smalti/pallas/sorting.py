@@ -1,0 +1,86 @@
+"""Stable sorts, as a bitonic network, and the largest k of any type."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import tpu as pltpu
+
+from smalti.compat.pallas_rules import Use, fills
+from smalti.pallas.types import in_signed_order, is_float, widened
+
+_LAST = jnp.iinfo(jnp.int32).max
+
+
+def _key(x: Array) -> Array:
+    """int32s in the order of `x`. For floats that is the total order of their bits."""
+    if not is_float(x.dtype):
+        return in_signed_order(x)
+    bits = lax.bitcast_convert_type(widened(x), jnp.int32)
+    return jnp.where(bits < 0, bits ^ _LAST, bits)
+
+
+def _compare_in_total_order(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    """As `searchsorted` does."""
+    return relation(_key(a), _key(b))
+
+
+for _name, _relation in {"eq_to": jnp.equal, "le_to": jnp.less_equal, "lt_to": jnp.less}.items():
+    fills(_name)(functools.partial(_compare_in_total_order, _relation))
+
+
+def _permutation(keys: Sequence[Array], axis: int) -> Array:
+    """The indices that sort by each key in turn. The index is the last key, which leaves no ties."""
+    size = keys[0].shape[axis]
+    levels = (size - 1).bit_length()
+    padding = [(0, (1 << levels) - size if other == axis else 0, 0) for other in range(keys[0].ndim)]
+    columns = [lax.pad(key, jnp.int32(_LAST), padding) for key in keys]
+    position = lax.broadcasted_iota(jnp.int32, columns[0].shape, axis)
+    columns.append(position)
+
+    def exchange(level: Array, step: Array, columns: list[Array]) -> list[Array]:
+        distance = 1 << level - step
+        is_first = position & distance == 0
+        partners = [
+            jnp.where(is_first, pltpu.roll(x, (1 << levels) - distance, axis), pltpu.roll(x, distance, axis))
+            for x in columns
+        ]
+        is_less = columns[-1] < partners[-1]
+        for x, partner in zip(columns[-2::-1], partners[-2::-1], strict=True):
+            is_less = (x < partner) | ((x == partner) & is_less)
+        stays = is_less ^ is_first ^ (position & 2 << level == 0)
+        return [jnp.where(stays, x, partner) for x, partner in zip(columns, partners, strict=True)]
+
+    def merge(level: Array, columns: list[Array]) -> list[Array]:
+        return lax.fori_loop(0, level + 1, functools.partial(exchange, level), columns)
+
+    return lax.slice_in_dim(lax.fori_loop(0, levels, merge, columns)[-1], 0, size, axis=axis)
+
+
+@fills("sort")
+def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
+    def key(x: Array) -> Array:
+        """As in XLA, the zeros are equal, and so are the NaNs, which come last."""
+        return jnp.where(x != x, _LAST, jnp.where(x == 0, 0, _key(x))) if is_float(x.dtype) else _key(x)
+
+    order = _permutation([key(x) for x in operands[:num_keys]], dimension)
+    return [jnp.take_along_axis(x, order, dimension, mode="promise_in_bounds") for x in operands]
+
+
+def _pallas_refuses(use: Use) -> bool:
+    return use.params.get("is_stable", True) or use.dtype not in (jnp.float32, jnp.bfloat16)
+
+
+@fills("top_k", when=_pallas_refuses)
+def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
+    """Takes out the largest, k times over. Of equal ones the first goes first."""
+    key, position = _key(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    is_left, found = jnp.ones(x.shape, bool), []
+    for _step in range(k):
+        largest = jnp.where(is_left, key, ~_LAST).max(axis, keepdims=True)
+        found.append(jnp.where(is_left & (key == largest), position, _LAST).min(axis, keepdims=True))
+        is_left &= position != found[-1]
+    order = jnp.concatenate(found, axis)
+    return [jnp.take_along_axis(x, order, axis, mode="promise_in_bounds"), order]
