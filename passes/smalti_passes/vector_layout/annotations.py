@@ -14,6 +14,7 @@ from smalti.targets import Target
 MAX_RANK = 16
 
 _parse_layout = functools.lru_cache(1 << 10)(VectorLayout.parse)
+_text = functools.lru_cache(1 << 10)(lambda layout: str(layout or "none"))
 
 
 class LaidOut:
@@ -60,7 +61,7 @@ def _flaw(vector: ir.VectorType) -> str | None:
 
 
 def spelled(layouts: Sequence[VectorLayout | None]) -> ir.Attribute:
-    return ir.ArrayAttr.get([ir.StringAttr.get(str(layout or "none")) for layout in layouts])
+    return ir.ArrayAttr.get([ir.StringAttr.get(_text(layout)) for layout in layouts])
 
 
 def write_layouts(graph: Graph) -> None:
@@ -70,7 +71,7 @@ def write_layouts(graph: Graph) -> None:
         if op.operands:
             attributes[IN_LAYOUT] = attribute(tuple(op.in_layouts))
         if op.results:
-            attributes[OUT_LAYOUT] = attribute(tuple(value.layout for value in op.results))
+            attributes[OUT_LAYOUT] = attribute(tuple([value.layout for value in op.results]))
 
 
 def relayout(value: Value, layout: VectorLayout, user: Op) -> Op:

@@ -47,9 +47,10 @@ class InferVectorLayout(_BudgetedPass):
         if _is_done(op):
             return
         function = self.analysis(LaidOut, op, self.chip)
-        function.clear()
-        Solver(function, self.op_budget, self.greedy).run()
-        write_layouts(function.graph)
+        if function.graph.vector_ops():
+            function.clear()
+            Solver(function, self.op_budget, self.greedy).run()
+            write_layouts(function.graph)
         function.graph.laid_out_for = self.chip
 
 
@@ -76,7 +77,8 @@ class InsertRelayouts(TargetPass):
                     marker = markers[value, layout] = relayout(value, layout, user)
                     inserted[user].append(marker)
                 user.set_operand(position, marker.result)
-        function.graph.insert(inserted)
+        if inserted:
+            function.graph.insert(inserted)
         count("relayouts", sum(map(len, inserted.values())))
 
 
@@ -92,7 +94,7 @@ class ApplyVectorLayout(_BudgetedPass):
         function = self.analysis(LaidOut, op, self.chip)
         # Lowered loads and stores go round these, so they are erased unless something else uses them.
         views = [view.ir for view in function.graph.ops if view.name in _REARRANGING or view.name == ERASE_LAYOUT]
-        if any(function.graph.vector_ops()):
+        if function.graph.vector_ops():
             lowering = _lowered(function, self.op_budget)
             nodes = lowering.vregs.live_nodes()
             remark_on(lowering.slow_paths)

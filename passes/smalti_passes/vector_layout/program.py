@@ -8,6 +8,7 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
+from smalti.framework.mistakes import erase_unchecked
 from smalti.mosaic.graph import Op, Scope, Value
 from smalti_passes.prices import work_of
 
@@ -205,7 +206,7 @@ class Program:
                 for position in reversed(range(len(scope.arguments))):
                     if scope.arguments[position].shape is not None:
                         scope.block.erase_argument(position)
-            replaced.ir.erase()
+            erase_unchecked(replaced.ir)
 
 
 def over_budget(op: Op, budget: int) -> PassError:

@@ -20,14 +20,13 @@ class Analyses:
         self._results: dict[tuple[Hashable, ...], list[tuple[ir.Operation, Any]]] = {}
 
     def get(self, compute: Callable[..., Result], op: ir.Operation, *arguments: Hashable) -> Result:
-        if not _is_within(op, self.module):  # It may be freed at any time.
-            return compute(op, *arguments)
-        # An op's own hash changes with its attributes.
-        known = self._results.setdefault((compute, next(iter(op.results), None), *arguments), [])
-        for other, result in known:
+        key = compute, op.location, *arguments  # An op's own hash changes with its attributes.
+        for other, result in self._results.get(key, ()):
             if other == op:
                 return result  # type: ignore[no-any-return]
-        known.append((op, result := compute(op, *arguments)))
+        result = compute(op, *arguments)
+        if _is_within(op, self.module):  # Any other may be freed at any time.
+            self._results.setdefault(key, []).append((op, result))
         return result
 
     def start(self, actor: object) -> None:
@@ -63,7 +62,9 @@ def analysis(compute: Callable[..., Result], op: "ir.Operation | ir.OpView", *ar
 def analysis_for(actor: object, compute: Callable[..., Result], op: ir.Operation, *arguments: Hashable) -> Result:
     """A pass that another one calls, and not the pipeline, cannot tell what has changed, and gets a fresh result."""
     current = _current.get()
-    with (current if current and current.actor is actor else Analyses(op.operation)).serving():
+    if current and current.actor is actor:
+        return current.get(compute, op.operation, *arguments)
+    with Analyses(op.operation).serving():
         return analysis(compute, op, *arguments)
 
 

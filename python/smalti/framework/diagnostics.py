@@ -92,20 +92,21 @@ class Collector:
     def add_native(self, error: ir.MLIRError) -> None:
         self.diagnostics += map(Diagnostic.from_mlir, error.error_diagnostics)
 
+    def take(self, native: ir.Diagnostic) -> bool:
+        """A handler of MLIR's diagnostics."""
+        try:
+            self.diagnostics.append(Diagnostic.from_mlir(native))
+        except RuntimeError:  # The bindings cannot convert the message.
+            nowhere = ir.Location.unknown(native.location.context)
+            self.diagnostics.append(Diagnostic("error", "a name is not valid UTF-8", nowhere))
+        return True
+
     @contextlib.contextmanager
     def collecting(self, context: ir.Context) -> Iterator[None]:
         """Takes what MLIR emits in this context, and what `warning` and `remark` emit in this thread."""
-
-        def take(native: ir.Diagnostic) -> bool:
-            try:
-                self.diagnostics.append(Diagnostic.from_mlir(native))
-            except RuntimeError:  # The bindings cannot convert the message.
-                self.diagnostics.append(Diagnostic("error", "a name is not valid UTF-8", ir.Location.unknown(context)))
-            return True
-
         token = _collector.set(self)
         try:
-            with context.attach_diagnostic_handler(take):
+            with context.attach_diagnostic_handler(self.take):
                 yield
         finally:
             _collector.reset(token)

@@ -6,7 +6,7 @@ a pass.
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
@@ -29,25 +29,35 @@ _running = contextvars.ContextVar[_Running | None]("running", default=None)
 _kept: list[ir.Module] = []
 
 
-@contextlib.contextmanager
-def catching_mistakes(name: str, anchor: ir.Operation) -> Iterator[None]:
-    """Around one run of a pass on an op."""
+def run_guarded(name: str, run: Callable[[ir.Operation], None], anchors: Iterable[ir.Operation]) -> None:
+    """Runs a pass on each of these ops, with that op's location entered."""
     nowhere = ir.Module.create()
-    token = _running.set(_Running(name, nowhere))
+    token, built = _running.set(_Running(name, nowhere)), nowhere.body.operations
     try:
         with ir.InsertionPoint(nowhere.body), tracking_walks():
-            yield
+            for anchor in anchors:
+                try:
+                    with anchor.location:
+                        run(anchor)
+                finally:
+                    strays = _move_strays(nowhere, anchor) if len(built) else []
+                if strays:
+                    users = (use.owner for op in strays for result in op.results for use in result.uses)
+                    culprit, advice = strays[0].operation.name, "use `with ir.InsertionPoint(op):`"
+                    location = next((user for user in users if user not in strays), strays[0]).location
+                    raise PassError(location, f"{name} built '{culprit}' outside any block: {advice}")
     finally:
         _running.reset(token)
-        strays = [op for op in nowhere.body if op.operation.name not in _COPIES]
-        for op in reversed(strays):  # They may use the anchor's values, so they have to be freed with it.
-            _insert(ir.InsertionPoint.at_block_begin(anchor.regions[0].blocks[0]), op.detach_from_parent())
-        if len(nowhere.body.operations):
+        if len(built):
             _kept.append(nowhere)  # The pass may still hold its clone of a function.
-    if strays:
-        users = (use.owner for op in strays for result in op.results for use in result.uses)
-        message = f"{name} built '{strays[0].operation.name}' outside any block: use `with ir.InsertionPoint(op):`"
-        raise PassError(next((user for user in users if user not in strays), strays[0]).location, message)
+
+
+def _move_strays(nowhere: ir.Module, anchor: ir.Operation) -> list[ir.OpView]:
+    """They may use the anchor's values, so they have to be freed with it."""
+    strays = [op for op in nowhere.body if op.operation.name not in _COPIES]
+    for op in reversed(strays):
+        _insert(ir.InsertionPoint.at_block_begin(anchor.regions[0].blocks[0]), op.detach_from_parent())
+    return strays
 
 
 @contextlib.contextmanager

@@ -56,7 +56,10 @@ class Rules(Mapping[str, Rule]):
             load_installed_plugins()
         if op_name in self._rules:
             return self._rules[op_name]
-        return next((rule for names, rule in self._defaults if op_name in names), default)
+        for names, rule in self._defaults:
+            if op_name in names:
+                return rule
+        return default
 
     def __getitem__(self, op_name: str) -> Rule:
         if (rule := self.get(op_name, self)) is self:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from jaxlib.mlir import ir
@@ -12,7 +12,7 @@ from jaxlib.mlir.passmanager import PassManager
 from smalti.framework.analyses import Analyses, Preserved
 from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
 from smalti.framework.dialects import admit_declared, verify_declared
-from smalti.framework.mistakes import catching_mistakes
+from smalti.framework.mistakes import run_guarded
 from smalti.framework.passes import Pass
 
 
@@ -68,7 +68,7 @@ class Run:
     """One run of some steps on one module."""
 
     def __init__(self, module: ir.Operation, instruments: Sequence[Instrumentation], verify_each: bool) -> None:
-        self.module = module
+        self.module = self.anchor = module
         self.instruments = instruments
         self.verify_each = verify_each
         self.collector = Collector()
@@ -78,19 +78,22 @@ class Run:
         self.allows_unknown_ops = module.context.allow_unregistered_dialects
 
     def __call__(self, steps: Sequence[Step]) -> list[Diagnostic]:
-        admit_declared(self.module.context)
-        manager = self._manager(self.module.name)
+        admit_declared(context := self.module.context)
+        manager = PassManager(self.module.name, context)
+        manager.enable_verifier(False)  # `_after` verifies, once for each step.
         for number, step in enumerate(steps, 1):
             self._add(manager, "before", functools.partial(self._before, step))
             if isinstance(step.action, NativePass):
                 manager.add(str(step))
             else:
-                self._add_nested(manager, step.action, step.nesting)
+                self._add(manager, step.name, functools.partial(self._run_pass, step.action, step.nesting))
             self._add(manager, "after", functools.partial(self._after, step, self.verify_each or number == len(steps)))
-        with self.collector.collecting(self.module.context):
-            succeeded = self._run(manager, self.module)
-        if succeeded:
+        try:
+            with context, self.module.location, self.collector.collecting(context), self.analyses.serving():
+                manager.run(self.module)
             return self.collector.diagnostics
+        except ir.MLIRError as error:
+            self.collector.add_native(error)
         if self.exception is not None and not isinstance(self.exception, Exception):
             raise self.exception
         if not self.collector.failed:
@@ -113,9 +116,19 @@ class Run:
         self.collector.counts.clear()
         self.unfinished = step
 
-    def _run_pass(self, action: Pass, op: ir.Operation) -> None:
-        with catching_mistakes(action.name, op):
-            action.run(op)
+    def _run_pass(self, action: Pass, nesting: tuple[str, ...], module: ir.Operation) -> None:
+        """The bindings cannot nest a Python pass, so this is its adaptor too."""
+        run_guarded(action.name, action.run, self._anchors(module, nesting))
+
+    def _anchors(self, op: ir.Operation, nesting: tuple[str, ...]) -> Iterator[ir.Operation]:
+        if not nesting:
+            self.anchor = op
+            yield op
+            self.anchor = self.module
+            return
+        for child in [child.operation for child in op.regions[0].blocks[0].operations]:
+            if child.name == nesting[0] and len(child.regions[0].blocks):
+                yield from self._anchors(child, nesting[1:])
 
     def _after(self, step: Step, verify: bool, module: ir.Operation) -> None:
         self.analyses.keep_only_for(step.action)
@@ -141,41 +154,12 @@ class Run:
             return [error.diagnostic]
         return []
 
-    def _manager(self, anchor: str) -> PassManager:
-        manager = PassManager(anchor, self.module.context)
-        manager.enable_verifier(False)  # `_after` verifies, once for each step.
-        return manager
-
-    def _run(self, manager: PassManager, op: ir.Operation) -> bool:
-        try:
-            manager.run(op)
-        except ir.MLIRError as error:
-            self.collector.add_native(error)
-            return False
-        return True
-
-    def _add_nested(self, manager: PassManager, action: Pass, nesting: tuple[str, ...]) -> None:
-        """The bindings cannot nest a Python pass, so an adaptor runs an inner manager on each op of that name."""
-        if not nesting:
-            self._add(manager, action.name, functools.partial(self._run_pass, action))
-            return
-        inner = self._manager(nesting[0])
-        self._add_nested(inner, action, nesting[1:])
-
-        def adaptor(op: ir.Operation) -> None:
-            children = [child.operation for region in op.regions for block in region for child in block]
-            for child in children:
-                if child.name == nesting[0] and not _is_declaration(child) and not self._run(inner, child):
-                    return
-
-        self._add(manager, action.name, adaptor)
-
     def _add(self, manager: PassManager, name: str, function: Callable[[ir.Operation], None]) -> None:
         """Adds a Python function as a pass. No exception may unwind through MLIR's C++."""
 
         def guarded(op: ir.Operation, handle: Any) -> None:
             try:
-                with op.context, op.location, self.collector.collecting(op.context), self.analyses.serving():
+                with op.context.attach_diagnostic_handler(self.collector.take):
                     function(op)
             except PassError as error:
                 self.collector.diagnostics.append(error.diagnostic)
@@ -183,7 +167,7 @@ class Run:
                 self.collector.diagnostics += error.diagnostics
                 self.exception = error.__cause__
             except BaseException as error:
-                self._crashed(op, error)
+                self._crashed(self.anchor, error)
             if self.collector.failed:
                 handle.signal_pass_failure()
 
@@ -200,7 +184,3 @@ class Run:
 
     def _error(self, op: ir.Operation, message: str) -> None:
         self.collector.diagnostics.append(Diagnostic("error", message, op.location))
-
-
-def _is_declaration(op: ir.Operation) -> bool:
-    return op.name == "func.func" and len(op.regions[0].blocks) == 0

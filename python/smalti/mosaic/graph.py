@@ -1,7 +1,7 @@
 """A function read once into plain Python objects, which are far cheaper to visit than MLIR's bindings."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
@@ -112,8 +112,8 @@ class Op:
     def attributes(self) -> tuple[tuple[str, ir.Attribute], ...]:
         """All but those that smalti has added, and flags of which none is set."""
         own = self.ir.attributes
-        named = ((name, own[name]) for name in own if not name.startswith("smalti."))
-        return tuple(pair for pair in named if pair[0] not in _FLAGS or not str(pair[1]).endswith("<none>"))
+        named = [(name, own[name]) for name in own if not name.startswith("smalti.")]
+        return tuple([pair for pair in named if pair[0] not in _FLAGS or not _is_none(pair[1])])
 
     def segments(self) -> list[list[Value]]:
         """The operands in the groups that the op declares."""
@@ -139,8 +139,8 @@ class Graph:
             raise PassError(function, "the function has no body")
         self.body = scopes[0]
 
-    def vector_ops(self) -> Iterator[Op]:
-        return (op for op in self.ops if op.has_vectors)
+    def vector_ops(self) -> list[Op]:
+        return [op for op in self.ops if op.has_vectors]
 
     def insert(self, earlier: Mapping[Op, Sequence[Op]]) -> None:
         """Takes in ops that the IR has gained, each listed under the op that it stands before."""
@@ -167,31 +167,34 @@ class Graph:
         scope.visible = {scope, *(owner.scope.visible if owner else ())}
         scope.overruns = OVERRUNS in self.function.attributes
         scope.arguments = [self._define(argument, scope, None) for argument in block.arguments]
-        values, ops = self._values, self.ops
-        for view in block:
+        value_of, ops, define = self._values.__getitem__, self.ops, self._define
+        for view in block.operations:
             native = view.operation
-            op = Op(native, native.name, scope, len(ops), [values[value] for value in native.operands], [], [], [])
+            name, operands = native.name, [*map(value_of, native.operands)]
+            op = Op(native, name, scope, len(ops), operands, [], [], [])
             ops.append(op)
             scope.ops.append(op)
-            for position, operand in enumerate(op.operands):
+            for position, operand in enumerate(operands):
                 operand.uses.append((op, position))
-                op.has_vectors |= operand.shape is not None
+                if operand.shape is not None:
+                    op.has_vectors = True
             for result in native.results:
-                op.results.append(value := self._define(result, scope, op))
-                op.has_vectors |= value.shape is not None
-            if op.name in CHECKS:
-                CHECKS[op.name](native)
-            elif op.name == "arith.constant":
+                op.results.append(value := define(result, scope, op))
+                if value.shape is not None:
+                    op.has_vectors = True
+            if name in CHECKS:
+                CHECKS[name](native)
+            elif name == "arith.constant":
                 if value.element[0] == "i" and value.shape is None:
                     value.constant = int(native.attributes["value"].value)
-            elif not op.name.startswith(_WITHOUT_REGIONS) and len(native.regions):
+            elif not name.startswith(_WITHOUT_REGIONS) and len(native.regions):
                 op.regions = self._regions(native, op, weight * _runs(op))
         return scope
 
     def _define(self, native: ir.Value, scope: Scope, producer: Op | None) -> Value:
-        kind = self.types.get(native.type)
+        kind = self.types.get(native_type := native.type)
         if kind is None:
-            kind = self.types[native.type] = type_of(native)
+            kind = self.types[native_type] = type_of(native)
         shape = kind.shape if kind.is_vector else None
         value = self._values[native] = Value(native, kind, shape, kind.element, scope, producer, [])
         return value
@@ -202,6 +205,10 @@ def type_of(value: ir.Value) -> Type:
         return Type.of(value.type)
     except ValueError as error:
         raise PassError(value, str(error)) from None
+
+
+def _is_none(flags: ir.Attribute) -> bool:
+    return str(flags).endswith("<none>")
 
 
 def _runs(op: Op) -> float:

@@ -5,6 +5,7 @@ import functools
 import math
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -14,6 +15,7 @@ from smalti.targets import Target
 DYNAMIC = -1
 
 _WIDTH = re.compile(r"(?:bf|f|[su]?i)(\d+)")
+_SHAPED = re.compile(r"(vector|memref)<((?:[\d?\[\]]+x)*)([^*,<>]+(?:<[^<>]*>)?)[,>]")
 _SPACE = re.compile(r"#tpu\.memory_space<(\w+)[^>]*>")
 _TILE = re.compile(r"\(([^()]*)\)")
 
@@ -42,18 +44,7 @@ class Type:
     @classmethod
     def of(cls, native: ir.Type) -> "Type":
         """Raises ValueError at a tiling that contradicts the rest of the type."""
-        text, is_vector = str(native), isinstance(native, ir.VectorType)
-        if not is_vector and not isinstance(native, ir.MemRefType):
-            return cls(native, text, False, (), text, element_bits(text))
-        element, shape = str(native.element_type), tuple(max(size, DYNAMIC) for size in native.shape)
-        found = cls(native, text, is_vector, shape, element, element_bits(element))
-        if not is_vector:
-            named = _SPACE.search(text)
-            found.space = named[1] if named else "semaphore_mem" if found.is_semaphore else "vmem"
-            found.tiling = Tiling.parse(text)
-            if flaw := "#tpu.tiled" in text and _tiling_flaw(found):
-                raise ValueError(f"the tiling of {text} contradicts its type: {flaw}")
-        return found
+        return cls(native, *_parsed(str(native)))
 
     @property
     def is_semaphore(self) -> bool:
@@ -85,6 +76,22 @@ class Type:
         return self.text
 
 
+@functools.lru_cache(1 << 10)
+def _parsed(text: str) -> tuple[Any, ...]:
+    """The fields but the first. One call into the bindings costs more than looking up their text."""
+    if not (shaped := _SHAPED.match(text)):
+        return text, False, (), text, element_bits(text)
+    sizes, element = shaped[2].split("x")[:-1], shaped[3]
+    shape = tuple(DYNAMIC if size == "?" else int(size.strip("[]")) for size in sizes)
+    if shaped[1] == "vector":
+        return text, True, shape, element, element_bits(element)
+    named, tiling = _SPACE.search(text), Tiling.parse(text)
+    if flaw := "#tpu.tiled" in text and _tiling_flaw(text, shape, register_bits(element), tiling):
+        raise ValueError(f"the tiling of {text} contradicts its type: {flaw}")
+    space = named[1] if named else "semaphore_mem" if "semaphore" in element else "vmem"
+    return text, False, shape, element, element_bits(element), space, tiling
+
+
 @functools.cache
 def element_bits(element: str) -> int:
     width = _WIDTH.match(element)
@@ -111,16 +118,16 @@ def padded_bytes(shape: Sequence[int], bits: int, chip: Target, tiling: Tiling |
     return math.prod(tiling.tile_counts(shape)) * math.prod(tiling.tile) * bits // 8
 
 
-def _tiling_flaw(memref: Type) -> str | None:
-    tiling, rank, packing = memref.tiling, len(memref.shape), max(32 // memref.register_bits, 1)
+def _tiling_flaw(text: str, shape: tuple[int, ...], bits: int, tiling: Tiling | None) -> str | None:
+    rank, packing = len(shape), max(32 // bits, 1)
     if tiling is None or 0 in tiling.tile:
         return "tiles need positive sizes, and strides cannot be negative"
     if len(tiling.strides) != rank or len(tiling.tile) > max(rank, 1):
         return f"it must have {rank} strides, and tiles of rank {rank} or less"
-    _, *inner = _TILE.findall(memref.text.partition("#tpu.tiled")[2]) or [""]
+    _, *inner = _TILE.findall(text.partition("#tpu.tiled")[2]) or [""]
     if inner and (last := inner[-1].replace(" ", "")) != f"{packing},1":
         return f"a word holds {packing} of its elements, so its last tile cannot be ({last})"
-    reach, counts = 1, tiling.tile_counts(memref.shape) if rank else ()
+    reach, counts = 1, tiling.tile_counts(shape) if rank else ()
     for stride, count in sorted(
         (own, count) for own, count in zip(tiling.strides, counts, strict=True) if own is not None
     ):
