@@ -4,7 +4,6 @@ time      CPU time of `mosaic-pipeline` with cold caches, over that of the C++ p
 scaling   time and memory for ten times the vregs or the ops, and how soon a kernel past the budget is refused
 layouts   instructions with layouts chosen over the whole kernel, over those with layouts chosen greedily. The count
           is smalti's own, so it shows what the solver gains, and nothing about Google's passes.
-bundles   the length of libtpu's final schedules, through our passes over through Google's; only with libtpu
 """
 
 import argparse
@@ -33,10 +32,10 @@ from jax.experimental.pallas.ops.tpu import flash_attention as flash  # noqa: E4
 import smalti  # noqa: E402
 from smalti.framework import Pipeline  # noqa: E402
 from smalti.mosaic.custom_call import copy_module  # noqa: E402
-from smalti.targets import get_target  # noqa: E402
+from smalti.targets import TARGETS, get_target  # noqa: E402
 from smalti_passes.prices import WEIGHTS  # noqa: E402
 from smalti_passes.vector_layout import work_by_op  # noqa: E402
-from workloads import SUITES, kernels, libtpu, open_mosaic  # noqa: E402
+from workloads import SUITES, kernels, open_mosaic  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
 REPEATS = 3
@@ -48,22 +47,6 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print("\n| " + " | ".join(header) + " |\n|---" + "|--:" * (len(header) - 1) + "|")
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
-
-
-def compare_bundles(suite: str, chip: str, pipeline: str | None) -> None:
-    """Lists each kernel, but only the worst of the probes."""
-    results = {}
-    for through in ("smalti", "google"):
-        options = {"chip": chip, "through": through, "pipeline": pipeline, "count_bundles": True}
-        results[through] = {result.case: result for result in libtpu.compile_cases(f"workloads.{suite}", **options)}
-    ours, theirs = results["smalti"], results["google"]
-    ratios = {name: ours[name].bundles / theirs[name].bundles for name in ours if ours[name].ok and theirs[name].ok}
-    worst = sorted(ratios, key=ratios.__getitem__, reverse=True)
-    shown = worst[:10] if suite == "probes" else ratios
-    rows = [[name, ours[name].bundles, theirs[name].bundles, f"{ratios[name]:.2f}"] for name in shown]
-    rows.append([f"Geometric mean of {len(ratios)}", "", "", f"{statistics.geometric_mean(ratios.values()):.3f}"])
-    rows.append([f"Compiled, of {len(ours)}", *(sum(r.ok for r in side.values()) for side in (ours, theirs)), ""])
-    table([f"Bundles of {suite}, {chip}", "smalti", "Google", "Ratio"], rows)
 
 
 def instructions(modules: Iterable[Any], chip: str, greedy: bool) -> Counter[str]:
@@ -192,15 +175,12 @@ def compare_sizes() -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = ["time", "scaling", "layouts", "bundles"]
+    parts = ["time", "scaling", "layouts"]
     parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["kernels", "probes"])
-    parser.add_argument("--chips", nargs="+", choices=libtpu.MACHINES, default=["v5e", "v6e"])
-    parser.add_argument("--greedy", action="store_true", help="count bundles with layouts chosen first come")
+    parser.add_argument("--chips", nargs="+", choices=TARGETS, default=["v5e", "v6e"])
     parser.add_argument("--old-python", type=Path, help="one with jax==0.5.3 and absl-py (default: install one)")
     options = parser.parse_args()
-    if "bundles" in (options.only or ()) and not libtpu.AVAILABLE:
-        parser.error("counting bundles needs libtpu: pip install 'jax[tpu]'")
     chosen, runs = options.only or parts, [(suite, chip) for suite in options.suites for chip in options.chips]
     print(f"JAX {jax.__version__}")
     if "time" in chosen:
@@ -210,11 +190,6 @@ def main() -> None:
     if "layouts" in chosen:
         for suite, chip in runs:
             compare_layouts(suite, chip)
-    if "bundles" in chosen and not libtpu.AVAILABLE:
-        print("\nBundles were not counted: libtpu is not installed.")
-    elif "bundles" in chosen:
-        for suite, chip in runs:
-            compare_bundles(suite, chip, f"mosaic-pipeline{{target={chip} greedy=true}}" if options.greedy else None)
 
 
 if __name__ == "__main__":

@@ -2,12 +2,9 @@
 
 python benchmarks/tune_tpu.py records FOLDER   # how close each recorded configuration is predicted to our best
 python benchmarks/tune_tpu.py speed            # 200 configurations of flash attention, beside JAX's own lowering
-python benchmarks/tune_tpu.py compile          # whether libtpu compiles the best three for 20 shapes
 """
 
 import argparse
-import itertools
-import sys
 import time
 import warnings
 from pathlib import Path
@@ -15,7 +12,6 @@ from pathlib import Path
 import jax
 import numpy as np
 import tpu_workloads
-import vmem_cases
 from tpu_workloads import Record, array
 
 import smalti
@@ -79,27 +75,6 @@ def speed(processes: int | None) -> None:
     print(f"smalti.tune: {ours:.1f} s, {ours / theirs:.2f} times JAX's tracing and lowering alone")
 
 
-def compile_picks(chip: str) -> None:
-    sys.path.append(str(Path(__file__).parents[1] / "test"))
-    from workloads import libtpu
-
-    if not libtpu.AVAILABLE:
-        sys.exit("this needs libtpu")
-    problems = [
-        ("matmul", matmul_space(m, k, n), (array(m, k), array(k, n)))
-        for m, k, n in itertools.product((2048, 16384), (1024, 8192), (1536, 4096, 14336))
-    ]
-    for kernel, length, width in itertools.product(("flash", "splash"), (2048, 8192), (128, 256)):
-        problems.append((kernel, attention_space(length, length), (array(8, 16, length, width),) * 3))
-    names = [
-        vmem_cases.name_of(kernel, pick.config, *args)
-        for kernel, space, args in problems
-        for pick in smalti.tune(getattr(tpu_workloads, kernel), space, *args, target=chip)[:3]
-    ]
-    failed = [each for each in libtpu.compile_cases("vmem_cases", names, chip=chip, through="google") if not each.ok]
-    print(*failed, f"{len(names) - len(failed)} of {len(names)} picks compile", sep="\n")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     command = parser.add_subparsers(required=True).add_parser
@@ -109,8 +84,6 @@ def main() -> None:
     checking.add_argument("--equal", action="store_true", help="take unrecorded group sizes as equal")
     (timing := command("speed")).set_defaults(run=speed)
     timing.add_argument("--processes", type=int, help="default: as many as pay off")
-    (compiling := command("compile")).set_defaults(run=compile_picks)
-    compiling.add_argument("--chip", default="v5e")
     options = vars(parser.parse_args())
     warnings.simplefilter("ignore", CostWarning)  # Some records were made with a raised VMEM limit.
     options.pop("run")(**options)

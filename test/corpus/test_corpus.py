@@ -1,6 +1,5 @@
-"""Every workload, through the executor, the hook and libtpu. A slice runs by default, and the rest with `-m slow`."""
+"""Every workload, through the executor and the hook. A slice runs by default, and the rest with `-m slow`."""
 
-import contextlib
 import importlib
 
 import jax
@@ -10,19 +9,18 @@ from jax._src.pallas.mosaic.error_handling import VerificationError
 import smalti
 from smalti.framework import Pipeline, parse_module
 from smalti.mosaic.custom_call import read_kernels
-from smalti.targets import TARGETS
-from workloads import SUITES, executor, libtpu
+from workloads import SUITES, executor
 
 CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in SUITES}
 CHIPS = ["v5e", "v6e"]
 
 # One case in so many is quick. The probes have nine for each op.
 INTERPRETED = {"kernels": 2, "probes": 19, "reports": 1, "features": 5, "gaps": 7, "primitives": 29, "shipped": 19}
-COMPILED = {"kernels": 7, "probes": 59, "reports": 4, "features": 17, "gaps": 23, "primitives": 149, "shipped": 19}
+EXPORTED = {"kernels": 7, "probes": 59, "reports": 4, "features": 17, "gaps": 23, "primitives": 149, "shipped": 19}
 
 
 def cases(chips, strides):
-    """By chip, so that one compiler serves many cases. The quick ones take the first two chips in turn."""
+    """The quick ones take the chips in turn."""
     for turn, chip in enumerate(chips):
         for suite, stride in strides.items():
             for number, name in enumerate(CASES[suite]):
@@ -35,7 +33,7 @@ def test_values(suite, name, chip):
     executor.check(CASES[suite][name](), chip)
 
 
-@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, COMPILED)))
+@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, EXPORTED)))
 def test_exported_under_the_hook(suite, name, chip):
     """An export stores kernels in the oldest serialisation that JAX writes, which lacks the newest ops."""
     case = CASES[suite][name]()
@@ -47,27 +45,6 @@ def test_exported_under_the_hook(suite, name, chip):
         assert kernel.cost_estimate is not None
         assert not kernel.config["custom_call_config"].get("needs_layout_passes")
         Pipeline.parse(f"check-lowered{{target={case.chip or chip}}}").run(kernel.module)
-
-
-@pytest.fixture(scope="module")
-def compile_case():
-    compilers = {}
-
-    def compile_case(suite, name, chip, through="smalti"):
-        if (chip, through) not in compilers:
-            compilers[chip, through] = stack.enter_context(libtpu.Compiler("workloads", chip=chip, through=through))
-        return compilers[chip, through].compile(name, f"workloads.{suite}")
-
-    with contextlib.ExitStack() as stack:
-        yield compile_case
-
-
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(dict.fromkeys([*CHIPS, *TARGETS]), COMPILED)))
-def test_libtpu_compiles(compile_case, suite, name, chip):
-    """On the other three chips, whatever compiles through Google's passes must compile through ours."""
-    result = compile_case(suite, name, chip)
-    assert result.ok or (chip not in CHIPS and not compile_case(suite, name, chip, "google").ok), result.error
 
 
 @pytest.mark.parametrize("name", ["strided_slice-int8", "narrow_max-int8", "array_constant-float32"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from smalti.targets import TARGETS
-from workloads import executor, libtpu
+from workloads import executor
 from workloads.generator import KINDS, case_of, generate, shrink
 
 CHIPS = list(TARGETS)
@@ -18,21 +18,10 @@ def test_values(seed):
     executor.check(case_of(source), CHIPS[seed % len(CHIPS)])
 
 
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-def test_libtpu_compiles():
-    results = libtpu.compile_cases("workloads.generator", [generate(seed).source for seed in range(8)])
-    assert [result for result in results if not result.ok] == []
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize(("seeds", "through"), [("0:5000", "executor"), ("0:300", "libtpu")])
-def test_sweep(monkeypatch, request, seeds, through):
-    if through == "libtpu" and not libtpu.AVAILABLE:
-        pytest.skip("needs libtpu")
+def test_sweep(monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.path.parents[1]))
-    subprocess.run(
-        [sys.executable, "-m", "workloads.generator", seeds, "--through", through, "--chip", *CHIPS], check=True
-    )
+    subprocess.run([sys.executable, "-m", "workloads.generator", "0:5000", "--chip", *CHIPS], check=True)
 
 
 def test_seeds_repeat_and_reach_every_kind_of_step():

@@ -6,16 +6,13 @@ import re
 import subprocess
 from pathlib import Path
 
-import jax
 import pytest
 from jaxlib.mlir import ir
 
 import smalti
 from smalti.framework import Pass, Pipeline, parse_module
-from workloads import kernels, libtpu, open_mosaic, probes, reports
+from workloads import kernels, open_mosaic
 from workloads.open_mosaic import with_dynamic_rotates
-
-CASES = {"kernels": kernels.CASES, "probes": probes.CASES, "reports": reports.CASES}
 
 
 def shapes(module):
@@ -46,7 +43,7 @@ def check(case, dumps):
 
 
 def test_a_dump_runs_in_place_of_its_kernel():
-    """With our own lowering, spelled as libtpu's dumps are. Changing the dump must change the result."""
+    """With our own lowering, spelled as the open passes spelled it. Changing the dump must change the result."""
     case = kernels.CASES["rope"]()
     module = smalti.lower(case.fn, *case.args).kernels[0].module
     Pipeline.parse("mosaic-pipeline").run(module)
@@ -59,24 +56,6 @@ def test_a_dump_runs_in_place_of_its_kernel():
     check(case, [dump])
     with pytest.raises(AssertionError):
         check(case, [dump.replace("by 64", "by 63")])
-
-
-def cases():
-    for suite in CASES:
-        for name in CASES[suite]:
-            yield pytest.param(suite, name, marks=[] if suite == "kernels" else [pytest.mark.slow])
-
-
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="later versions of libtpu dump a private dialect")
-@pytest.mark.parametrize(("suite", "name"), list(cases()))
-def test_googles_lowering_gives_the_right_values(suite, name, tmp_path):
-    (compiled,) = libtpu.compile_cases(f"workloads.{suite}", [name], through="google", dump_to=tmp_path)
-    if not compiled.ok:
-        pytest.skip(f"Google's passes refuse it: {compiled.error}")
-    dumps = [path.read_text() for path in sorted((tmp_path / name).glob("*post-apply-vector-layout.*"))]
-    assert dumps
-    check(CASES[suite][name](), dumps)
 
 
 # JAX has changed the arguments of its own kernel since.

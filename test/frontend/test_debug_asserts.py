@@ -7,7 +7,6 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.framework import Pipeline
-from workloads import libtpu
 from workloads.case import Case, data
 
 PIPELINE = "debug-assert-insertion{checks=bounds,multiples},mosaic-pipeline"
@@ -21,9 +20,6 @@ def window(start):
     specs = [pl.BlockSpec(memory_space=pltpu.VMEM), pl.BlockSpec(memory_space=pltpu.SMEM)]
     fn = pl.pallas_call(kernel, jax.ShapeDtypeStruct((8, 128), jnp.float32), in_specs=specs)
     return Case(fn, (data((20, 128), jnp.float32), jnp.array([start])), lambda x, _: x[start : start + 8])
-
-
-CASES = {"window": lambda: window(0)}
 
 
 def run_with_assertions(case):
@@ -44,10 +40,3 @@ def test_a_broken_promise_names_its_line(start, message):
         Exception, match=rf"{message}.* at .*test_debug_asserts\.py:{kernel.__code__.co_firstlineno + 1}"
     ):
         run_with_assertions(window(start))
-
-
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-def test_libtpu_compiles_the_assertions(monkeypatch, request):
-    monkeypatch.syspath_prepend(request.path.parent)
-    (result,) = libtpu.compile_cases("test_debug_asserts", CASES, pipeline=PIPELINE)
-    assert result.ok, result.error

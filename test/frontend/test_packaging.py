@@ -8,7 +8,6 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.framework import CompileError, Pipeline, parse_module
 from smalti.mosaic.custom_call import is_lowered, read_kernels
-from workloads import libtpu
 from workloads.case import Case, data
 
 X = jax.ShapeDtypeStruct((16, 128), jnp.float32)
@@ -62,12 +61,6 @@ def sent_to_xla(fn):
 def test_a_module_runs_as_a_function(name):
     case = CASES[name]()
     case.check(smalti.interpret(case.fn)(*case.args))
-
-
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-def test_libtpu_compiles_each_without_a_hook(monkeypatch, request):
-    monkeypatch.syspath_prepend(request.path.parent)
-    assert [result for result in libtpu.compile_cases("test_packaging", CASES, through="google") if not result.ok] == []
 
 
 def test_layout_passes_are_off_exactly_when_the_module_is_lowered():

@@ -7,8 +7,6 @@ from pathlib import Path
 
 import pytest
 
-from workloads import libtpu
-
 PRELUDE = """
 import jax, jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -36,20 +34,6 @@ class SkipDivision(Pass):
         for op in walk(module):
             if op.name == "arith.divf":
                 op.result.replace_all_uses_with(op.operands[0])
-"""
-
-WITH_A_PERSISTENT_CACHE = """
-import contextlib, smalti
-from jax.experimental import topologies
-from smalti.compat.versions import serialize_for_installed_libtpu
-
-serialize_for_installed_libtpu()
-chip = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc("v5e:2x2", "tpu").devices[0])
-for hook in contextlib.nullcontext, smalti.hook, contextlib.nullcontext, smalti.hook:
-    jax.clear_caches()
-    with hook():
-        compiled = normalize.lower(jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=chip)).compile()
-    print('"needs_layout_passes":true' in compiled.as_text().replace(" ", ""))
 """
 
 
@@ -101,11 +85,3 @@ def test_a_switch_that_cannot_take_effect_stops_the_program(tmp_path):
     assert (done.returncode, done.stdout) == (2, "")
     assert "SMALTI_HOOK cannot take effect: unknown target 'v9'" in done.stderr
     assert "Traceback" not in done.stderr
-
-
-@pytest.mark.skipif(not libtpu.AVAILABLE, reason="needs libtpu")
-def test_the_persistent_cache_keeps_hooked_and_plain_programs_apart(tmp_path):
-    cache = {"JAX_COMPILATION_CACHE_DIR": "cache", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    done = run(tmp_path, WITH_A_PERSISTENT_CACHE, **cache)
-    assert done.stdout.split() == ["True", "False"] * 2, done.stderr
-    assert len(list(tmp_path.glob("cache/jit_wrapped*"))) == 2

@@ -68,5 +68,5 @@ def test_an_installed_copy_works(source, tmp_path):
     (tmp_path / "theirs/pyproject.toml").write_text(PLUGIN_PROJECT)
     shutil.copy(ROOT / "examples/plugin.py", tmp_path / "theirs/divide_once/__init__.py")
     run("pip", "install", "-q", "./theirs")
-    assert "arith.mulf" in run("smalti-opt", ROOT / "test/lit/examples/divide-once.mlir", "--divide-once")
+    assert "arith.mulf" in run("smalti-opt", ROOT / "examples/test/divide-once.mlir", "--divide-once")
     shutil.rmtree(tmp_path / "env")

@@ -21,7 +21,7 @@ from jax._src.pallas.mosaic import core as tpu_core
 from jax._src.pallas.mosaic import lowering
 from jax._src.state.indexing import NDIndexer
 
-__all__ = ["NE_MISSES_NANS", "Use", "fills", "scan_groups"]
+__all__ = ["NE_MISSES_NANS", "Use", "elementwise_op", "fills", "scan_groups"]
 
 # JAX 0.10.2 lowers `x != y` as a comparison that is false for a NaN, so that `isnan` is never true.
 NE_MISSES_NANS = lowering._cmpf_lowering_types[jax.lax.ne_p] == arith.CmpFPredicate.ONE
@@ -143,6 +143,22 @@ def _copy_squeezed(theirs: Callable[..., Any], ctx: Any, operands: Sequence[Any]
 for _name in ("_bitcast_memref", "_reshape_memref"):
     wrap(lowering, _name)(functools.partial(_view_squeezed, getattr(lowering, _name)))
 _Rules.ours.update(dma_start=_copy_squeezed, dma_wait=_copy_squeezed)
+
+_op_p = Primitive("smalti_op")
+_op_p.def_abstract_eval(lambda first, *_, name, results: first)
+
+
+def elementwise_op(name: str, *arrays: jax.Array, results: int = 1) -> jax.Array:
+    """Inside a rewrite, the last result of an MLIR op whose operands and results all have one type."""
+    return _op_p.bind(*jax.numpy.broadcast_arrays(*arrays), name=name, results=results)
+
+
+def _lower_op(_: None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> ir.Value:
+    values = list(map(lowering._ensure_mlir_value, operands, ctx.avals_in))
+    return ir.Operation.create(params["name"], [values[0].type] * params["results"], values).results[-1]
+
+
+_Rules.ours[_op_p.name] = _lower_op
 
 _constant_p = Primitive("smalti_constant")
 _constant_p.def_abstract_eval(lambda *, words, shape, dtype: core.ShapedArray(shape, dtype))

@@ -41,14 +41,6 @@ def libtpu_serde_version() -> int | None:
     return readable if readable and newest and readable < newest else None
 
 
-def serialize_for_installed_libtpu() -> None:
-    """Has JAX itself write that version from now on. For measuring Google's own passes away from a TPU."""
-    from jax._src import tpu_custom_call
-
-    if libtpu_serde_version():
-        tpu_custom_call.ir_version_override = libtpu_serde_version
-
-
 def slices_bfloat16_in_place() -> bool:
     """Otherwise XLA's CPU compiler converts a whole array to f32 and back to update a slice of it."""
     return jax.__version_info__ >= (0, 12)

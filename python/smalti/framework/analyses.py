@@ -20,7 +20,7 @@ class Analyses:
         self._results: dict[tuple[Hashable, ...], list[tuple[ir.Operation, Any]]] = {}
 
     def get(self, compute: Callable[..., Result], op: ir.Operation, *arguments: Hashable) -> Result:
-        key = compute, op.location, *arguments  # An op's own hash changes with its attributes.
+        key = compute, next(iter(op.results), None), *arguments  # An op's own hash changes with its attributes.
         for other, result in self._results.get(key, ()):
             if other == op:
                 return result  # type: ignore[no-any-return]

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.pallas_rules import NE_MISSES_NANS, Use, fills
+from smalti.compat.pallas_rules import NE_MISSES_NANS, Use, elementwise_op, fills
 from smalti.pallas.types import bits, is_float, widened
 
 
@@ -46,10 +46,7 @@ def _erf_inv(x: Array) -> Array:
 
 @fills("expm1")
 def _expm1(x: Array, **_: Any) -> Array:
-    """Near zero, where exp(x) - 1 cancels, tanh(x / 2) * (exp(x) + 1) is the same and does not."""
-    wide = widened(x)
-    power = jnp.exp(wide)
-    return jnp.where(abs(wide) > 0.5, power - 1, jnp.tanh(wide / 2) * (power + 1)).astype(x.dtype)
+    return elementwise_op("math.expm1", x)
 
 
 @fills("reduce_precision", when=_is_scalar)
@@ -68,13 +65,8 @@ def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Ar
 
 @fills("mulhi", when=_is_narrow)
 def _multiply_high(x: Array, y: Array) -> Array:
-    if bits(x.dtype) < 32:
-        return (widened(x) * widened(y) >> bits(x.dtype)).astype(x.dtype)
-    # Long multiplication in halves of 16 bits. The upper halves keep the signs.
-    (x_high, x_low), (y_high, y_low) = ((z >> 16, z & 0xFFFF) for z in (x, y))
-    first = x_high * y_low + ((x_low * y_low >> 16) & 0xFFFF)
-    second = x_low * y_high + (first & 0xFFFF)
-    return x_high * y_high + (first >> 16) + (second >> 16)
+    sign = "s" if jnp.issubdtype(x.dtype, jnp.signedinteger) else "u"
+    return elementwise_op(f"arith.mul{sign}i_extended", x, y, results=2)
 
 
 @fills("select_n", when=lambda use: len(use.inputs) > 3)

@@ -8,7 +8,6 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti
 from smalti.cost import CostWarning, Estimate
 from smalti.framework import Pass, Pipeline
 from smalti.gpu import Device
@@ -39,19 +38,22 @@ def report(
         import jax
 
         program = jax.jit(program, keep_unused=True)  # Once, so that JAX lowers it once for each target.
-    from smalti.frontend.estimate import pipeline_for  # It loads JAX.
+    from smalti.frontend import estimate as estimating  # These load JAX.
+    from smalti.frontend.lower import lower
 
     estimates, lowerings = list[Estimate](), {}
     for each in targets:
-        passes = pipeline_for(each, pipeline)
+        passes = estimating.pipeline_for(each, pipeline)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CostWarning)  # The report says the same.
-            estimate = smalti.estimate(program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs)
+            estimate = estimating.estimate(
+                program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs
+            )
         if any(estimate.target == earlier.target for earlier in estimates):  # One chip, with other figures.
             estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
         estimates.append(estimate)
         if estimate.kernels:
-            module = smalti.lower(program, *args, target=each, **kwargs).module if callable(program) else program
+            module = lower(program, *args, target=each, **kwargs).module if callable(program) else program
             lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, get_target(each)))
     return Report(estimates[0].name.removeprefix("jit_"), tuple(estimates), lowerings)
 

@@ -8,8 +8,8 @@ same names in NumPy, it gives the right answer. Only kernels with exactly one ri
 
 from workloads.generator import control, memory, values  # noqa: F401
 from workloads.generator.building import KINDS, generate
-from workloads.generator.cases import CASES, case_of
+from workloads.generator.cases import case_of
 from workloads.generator.programs import Program, shrink
 from workloads.generator.reference import DTYPES
 
-__all__ = ["CASES", "DTYPES", "KINDS", "Program", "case_of", "generate", "shrink"]
+__all__ = ["DTYPES", "KINDS", "Program", "case_of", "generate", "shrink"]

@@ -4,12 +4,12 @@ import argparse
 import collections
 import contextlib
 import faulthandler
+import functools
 import re
 import sys
 from pathlib import Path
 
 from smalti.targets import TARGETS
-from workloads import libtpu
 from workloads.generator import DTYPES, KINDS, case_of, generate, shrink
 from workloads.generator.reference import Undefined
 
@@ -40,12 +40,11 @@ def _arguments():
     parser = argparse.ArgumentParser(prog="python -m workloads.generator", description=__doc__)
     parser.add_argument("kernels", nargs="+", help="a seed, a range of seeds FIRST:END, or a file with a reproducer")
     parser.add_argument("--chip", nargs="+", choices=TARGETS, default=["v5e"], help="seeds take these in turn")
-    judges = ["executor", "unlowered", "libtpu", "google", "print"]
     parser.add_argument(
         "--through",
-        choices=judges,
+        choices=["executor", "unlowered", "print"],
         default="executor",
-        help="run in the executor, lowered or not; compile with libtpu, after our passes or Google's; or only print",
+        help="run in the executor, lowered or not, or only print",
     )
     parser.add_argument("--kinds", nargs="+", choices=KINDS, metavar="KIND", help=f"only of {', '.join(KINDS)}")
     parser.add_argument("--without", nargs="+", choices=KINDS, default=[], metavar="KIND")
@@ -67,62 +66,42 @@ def _arguments():
     return options, kernels
 
 
-@contextlib.contextmanager
-def _judge(through):
-    """A function of a kernel's source and a chip that says what is wrong, if anything."""
-    compilers = {}
-    with contextlib.ExitStack() as stack:
-
-        def compiler_failure(source, chip):
-            if chip not in compilers:
-                passes = "google" if through == "google" else "smalti"
-                compilers[chip] = stack.enter_context(libtpu.Compiler("workloads.generator", chip=chip, through=passes))
-            case_of(source)
-            result = compilers[chip].compile(source)
-            return None if result.ok else f"{result.status}: {result.error}"
-
-        if through in ("libtpu", "google"):
-            yield compiler_failure
-        else:
-            yield lambda source, chip: executor_failure(source, chip, lowered=through == "executor")
-
-
 def main():
     options, kernels = _arguments()
     faulthandler.enable()
     kinds = [name for name in options.kinds or KINDS if name not in options.without]
     seen = collections.defaultdict(list)
-    with _judge(options.through) as judge:
-        for kernel in kernels:
-            if isinstance(kernel, Path):
-                program, source, chip = None, kernel.read_text(), options.chip[0]
-            else:
-                program = generate(kernel, kinds=kinds, dtypes=options.dtypes, max_vregs=options.max_vregs)
-                source, chip = program.source, options.chip[kernel % len(options.chip)]
-            if options.through == "print":
-                print(f"# {kernel}\n{source}")
-                continue
-            if (failure := judge(source, chip)) is None:
-                continue
-            symptom = _symptom(failure)
-            seen[symptom].append(kernel)
-            # Wrong values all have one symptom, but seldom one cause.
-            if len(seen[symptom]) > options.examples * (10 if symptom == "wrong value" else 1):
-                continue
-            failures = {source: failure}
+    judge = functools.partial(executor_failure, lowered=options.through == "executor")
+    for kernel in kernels:
+        if isinstance(kernel, Path):
+            program, source, chip = None, kernel.read_text(), options.chip[0]
+        else:
+            program = generate(kernel, kinds=kinds, dtypes=options.dtypes, max_vregs=options.max_vregs)
+            source, chip = program.source, options.chip[kernel % len(options.chip)]
+        if options.through == "print":
+            print(f"# {kernel}\n{source}")
+            continue
+        if (failure := judge(source, chip)) is None:
+            continue
+        symptom = _symptom(failure)
+        seen[symptom].append(kernel)
+        # Wrong values all have one symptom, but seldom one cause.
+        if len(seen[symptom]) > options.examples * (10 if symptom == "wrong value" else 1):
+            continue
+        failures = {source: failure}
 
-            def still_fails(candidate, chip=chip, symptom=symptom, failures=failures):
-                with contextlib.suppress(Undefined):
-                    failures[candidate] = judge(candidate, chip)
-                return failures.get(candidate) is not None and _symptom(failures[candidate]) == symptom
+        def still_fails(candidate, chip=chip, symptom=symptom, failures=failures):
+            with contextlib.suppress(Undefined):
+                failures[candidate] = judge(candidate, chip)
+            return failures.get(candidate) is not None and _symptom(failures[candidate]) == symptom
 
-            source = shrink(program, still_fails).source if program else source
-            remarks = [f"{kernel} on {chip}", *filter(None, failures[source].splitlines())]
-            report = source + "".join(f"# {line[:300]}\n" for line in remarks[:9])
-            print(report, flush=True)
-            if options.save_to and program:
-                options.save_to.mkdir(parents=True, exist_ok=True)
-                (options.save_to / f"{kernel}.py").write_text(report)
+        source = shrink(program, still_fails).source if program else source
+        remarks = [f"{kernel} on {chip}", *filter(None, failures[source].splitlines())]
+        report = source + "".join(f"# {line[:300]}\n" for line in remarks[:9])
+        print(report, flush=True)
+        if options.save_to and program:
+            options.save_to.mkdir(parents=True, exist_ok=True)
+            (options.save_to / f"{kernel}.py").write_text(report)
     if options.through != "print":
         for symptom, failed in sorted(seen.items(), key=lambda item: -len(item[1])):
             print(f"{len(failed):5} {symptom}: {' '.join(map(str, failed[:10]))}")

@@ -75,12 +75,3 @@ def case_of(source):
         )(*args[: len(inputs)])
 
     return Case(fn, (*inputs, *([np.int32(grid)] if grid and dynamic_grid else [])), lambda *_: outputs)
-
-
-class _BySource(dict):
-    def __missing__(self, source):
-        return lambda: case_of(source)
-
-
-CASES = _BySource()
-"""For `workloads.libtpu`: a random kernel's name is its source."""

@@ -1,4 +1,4 @@
-// RUN: smalti-opt %s --load-pass-plugin %examples/plugin.py --divide-once=explain --verify-diagnostics | FileCheck %s
+// RUN: smalti-opt %s --load-pass-plugin %S/../plugin.py --divide-once=explain --verify-diagnostics | FileCheck %s
 
 // CHECK-LABEL: func.func @by_a_column
 // CHECK-SAME:    (%[[X:.*]]: vector<8x256xf32>, %[[Y:.*]]: vector<8x1xf32>)

@@ -1,0 +1,3 @@
+import smalti.testing
+
+smalti.testing.configure_lit(config)  # noqa: F821
