@@ -59,6 +59,12 @@ def test_a_pass_changes_the_estimate_the_report_and_the_ranking(pipeline):
     )
 
 
+def test_other_processes_rank_with_the_pass_too():
+    space = {"rows": [32, 64, 128, 256, 512]}
+    ranking = smalti.tune(lambda rows: call(heavy, rows), space, X, pipeline=DropExp(), processes=2, top=1)
+    assert [each.estimate.transcendentals for each in ranking] == [0] * 5
+
+
 def test_the_usual_pipeline_given_by_name_changes_nothing():
     assert smalti.estimate(call(heavy), X, pipeline="mosaic-pipeline") == smalti.estimate(call(heavy), X)
 
