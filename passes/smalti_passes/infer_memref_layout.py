@@ -1,5 +1,6 @@
 """Gives every memref its tiling."""
 
+import functools
 from collections.abc import Iterator
 
 from jaxlib.mlir import ir
@@ -17,6 +18,7 @@ _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
 _PASSED_THROUGH, _IN_ANY_SPACE = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"
+_of_operand, _spelled = map(functools.lru_cache(1 << 8), (Tiling.of_operand, Tiling.spelled))
 
 
 class InferMemrefLayout(TargetPass):
@@ -28,39 +30,38 @@ class InferMemrefLayout(TargetPass):
     def run(self, op: ir.Operation) -> None:
         if not len(op.regions[0].blocks):
             return
-        scratch = check_kernel(op).scratch
-        block = op.regions[0].blocks[0]
+        counts, block = check_kernel(op), op.regions[0].blocks[0]
         allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS or inner.name in _RETILING]
-        _mark_operands(op, block)
-        for argument in block.arguments:
-            self.tile(
-                argument, argument.arg_number >= len(block.arguments) - scratch, ir.InsertionPoint.at_block_begin(block)
-            )
+        kinds = block.arguments.types
+        if buffers := {at: str(kind) for at, kind in enumerate(kinds) if isinstance(kind, ir.MemRefType)}:
+            _mark_operands(op, [_marks(buffers.get(at, "")) for at in range(len(kinds))])
+            for at in buffers:
+                self.tile(block.arguments[at], at >= counts.windows.stop, ir.InsertionPoint.at_block_begin(block))
+            results = op.attributes["function_type"].value.results
+            op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, results))
         for allocation in allocations:
             for result in allocation.results:
-                self.tile(result, allocation.name == "memref.alloca", ir.InsertionPoint.after(allocation))
-        results = op.attributes["function_type"].value.results
-        op.attributes["function_type"] = ir.TypeAttr.get(ir.FunctionType.get(block.arguments.types, results))
+                if isinstance(result.type, ir.MemRefType):
+                    self.tile(result, allocation.name == "memref.alloca", ir.InsertionPoint.after(allocation))
 
     def tile(self, buffer: ir.Value, is_scratch: bool, point: ir.InsertionPoint) -> None:
-        kind, chip = buffer.type, self.chip
-        if not isinstance(kind, ir.MemRefType):
-            return
-        tiling, shape, bits = type_of(buffer).tiling, kind.shape, _bits(kind)
-        if tiling is not None:
-            return _carry(buffer, tiling)
-        if kind.layout != ir.MemRefType.get(shape, kind.element_type).layout:
+        described, chip = type_of(buffer), self.chip
+        if described.tiling is not None:
+            return _carry(buffer, described.tiling)
+        kind, shape, semaphores = described.ir, described.shape, described.is_semaphore
+        if kind.layout != ir.MemRefType.get(kind.shape, kind.element_type).layout:
             raise PassError(buffer, f"a buffer's layout must be #tpu.tiled or absent, unlike that of {kind}")
-        semaphores = "semaphore" in str(kind.element_type)
-        if 0 in shape or (bits not in (2, 4, 8, 16, 32) and not semaphores):
+        if 0 in shape or (bits := _bits(kind)) not in (2, 4, 8, 16, 32):
             raise PassError(buffer, f"a buffer cannot be empty, and its elements take 2 to 32 bits, unlike {kind}")
-        space = str(kind.memory_space or f"#tpu.memory_space<{'semaphore_mem' if semaphores else 'vmem'}>")
+        space = kind.memory_space
+        if space is None or _ANY in described.text:
+            space = ir.Attribute.parse(f"#tpu.memory_space<{'hbm' if space else described.space}>")
         users, rows = list(_users(buffer)), chip.sublanes * 32 // bits
-        tiling = Tiling.dense(shape, ()) if semaphores else Tiling.of_operand(shape, bits, chip.sublanes, chip.lanes)
+        tiling = Tiling.dense(shape, ()) if semaphores else _of_operand(shape, bits, chip.sublanes, chip.lanes)
         # Whole vregs load at once, but DMAs and reshapes rely on XLA's tiles, and a run-time row on short ones.
         if is_scratch and bits < 32 and len(shape) > 1 and shape[-2] % rows == 0 and all(map(_has_fixed_rows, users)):
             tiling = Tiling.dense(shape, (rows, chip.lanes))
-        buffer.set_type(_tiled(kind, tiling, ir.Attribute.parse(space.replace(_ANY, "#tpu.memory_space<hbm>"))))
+        buffer.set_type(_tiled(kind, tiling, space))
         # A DMA moves whole tiles. One tile wide, the same words are also tiles of one row, of which it can move any.
         copied = any("dma" in user.name for user in users)
         if copied and bits == 32 and len(tiling.tile) == 2 and tiling.tile[0] > 1 and 0 < shape[-1] <= chip.lanes:
@@ -75,9 +76,8 @@ class InferMemrefLayout(TargetPass):
         _carry(buffer, tiling)
 
 
-def _mark_operands(function: ir.Operation, block: ir.Block) -> None:
+def _mark_operands(function: ir.Operation, marks: list[list[str]]) -> None:
     """XLA hands over semaphores, and what is in no particular memory, with no copy. The latter counts as HBM."""
-    marks = [_marks(str(kind)) for kind in block.arguments.types]
     if any(marks):
         old = function.attributes.get("arg_attrs", [()] * len(marks))
         new = [
@@ -95,8 +95,8 @@ def _marks(kind: str) -> list[str]:
     return [_PASSED_THROUGH] if "semaphore" in kind else []
 
 
-def _is_tiled_view(op: ir.Operation) -> bool:
-    return op.name in _VIEWS and op.name != ERASE_LAYOUT
+def _is_tiled_view(name: str) -> bool:
+    return name in _VIEWS and name != ERASE_LAYOUT
 
 
 def _bits(kind: ir.MemRefType) -> int:
@@ -107,7 +107,7 @@ def _bits(kind: ir.MemRefType) -> int:
 
 
 def _tiled(kind: ir.MemRefType, tiling: Tiling | None, space: ir.Attribute) -> ir.Type:
-    layout = tiling and ir.Attribute.parse(tiling.spelled(_bits(kind)))
+    layout = tiling and ir.Attribute.parse(_spelled(tiling, _bits(kind)))
     return ir.MemRefType.get(kind.shape, kind.element_type, layout, space)
 
 
@@ -115,7 +115,7 @@ def _users(memref: ir.Value) -> Iterator[ir.Operation]:
     for use in memref.uses:
         user = use.owner.operation
         yield user
-        if _is_tiled_view(user):
+        if _is_tiled_view(user.name):
             yield from _users(user.result)
 
 
@@ -131,20 +131,21 @@ def _has_fixed_rows(user: ir.Operation) -> bool:
 
 def _carry(memref: ir.Value, tiling: Tiling | None) -> None:
     """A view that no tiling describes goes on without one. Loads and stores look through it all the same."""
-    space = memref.type.memory_space
+    space, plain = memref.type.memory_space, None
     for user, position in [(use.owner.operation, use.operand_number) for use in memref.uses]:
-        if _is_tiled_view(user) and position == 0:
+        name = user.name
+        if _is_tiled_view(name) and position == 0:
             kind, own = user.result.type, tiling and _viewed(user, tiling)
-            own_space = kind.memory_space if user.name == "memref.memory_space_cast" else space
+            own_space = kind.memory_space if name == "memref.memory_space_cast" else space
             user.result.set_type(_tiled(kind, own, own_space))
             if tiling and not (own and _verifies(user)):
                 own = None
-                _erase_layout(user, position)
+                _erase_layout(user, position, memref, _tiled(memref.type, None, space))
                 user.result.set_type(_tiled(kind, None, own_space))
             _carry(user.result, own)
-        elif user.name in _UNTILED_ONLY and tiling:
-            _erase_layout(user, position)
-        elif user.name.startswith(("scf.", "func.")) or user.name in ("arith.select", "tpu.yield"):
+        elif name in _UNTILED_ONLY and tiling:
+            _erase_layout(user, position, memref, plain := plain or _tiled(memref.type, None, space))
+        elif name.startswith(("scf.", "func.")) or name in ("arith.select", "tpu.yield"):
             raise PassError(user, "a ref cannot be passed on or chosen at run time; index one larger ref instead")
 
 
@@ -181,7 +182,6 @@ def _verifies(op: ir.Operation) -> bool:
         return False
 
 
-def _erase_layout(user: ir.Operation, position: int) -> None:
-    memref = user.operands[position]
-    plain, point = _tiled(memref.type, None, memref.type.memory_space), ir.InsertionPoint(user)
+def _erase_layout(user: ir.Operation, position: int, memref: ir.Value, plain: ir.Type) -> None:
+    point = ir.InsertionPoint(user)
     user.operands[position] = ir.Operation.create(ERASE_LAYOUT, [plain], [memref], loc=user.location, ip=point).result

@@ -96,13 +96,14 @@ class ApplyVectorLayout(_BudgetedPass):
         views = [view.ir for view in function.graph.ops if view.name in _REARRANGING or view.name == ERASE_LAYOUT]
         if function.graph.vector_ops():
             lowering = _lowered(function, self.op_budget)
-            nodes = lowering.vregs.live_nodes()
+            program, nodes = lowering.vregs, lowering.vregs.live_nodes()
             remark_on(lowering.slow_paths)
+            del lowering  # It holds the nodes, which `write` frees as it goes.
             for (culprit, exact), access in function.accesses.items():
                 if not exact and not may_overrun(culprit) and is_out_of_bounds(access.ref, access.spans):
                     message = "this access is out of bounds, and the kernel's results are undefined if it runs"
                     warning(culprit.ir, message)
-            lowering.vregs.write(nodes)
+            program.write(nodes)
         for view in reversed(views):
             if next(iter(view.result.uses), None) is None:
                 view.erase()

@@ -169,20 +169,23 @@ class Program:
                 work[op].update({unit: count * each for unit, each in work_of(kind).items()})
         return dict(work)
 
-    def write(self, order: Sequence[Node]) -> None:
-        """Turns these nodes into IR, and erases the ops that they replace."""
+    def write(self, order: list[Node]) -> None:
+        """Turns these nodes into IR, and erases the ops that they replace. This uses up the list and the program."""
         if not self._replaced:
             return
         types = _Parsed(ir.Type.parse)
         result_types = _Parsed(lambda text: [types[one] for one in ((text,) if isinstance(text, str) else text)])
         parsed = _Parsed(lambda attribute: ir.Attribute.parse(attribute) if isinstance(attribute, str) else attribute)
-        attributes = _Parsed(lambda pairs: {name: parsed[attribute] for name, attribute in pairs})
+        attributes = _Parsed(lambda pairs: {name: parsed[attribute] for name, attribute in pairs} or None)
         points, locations = _Parsed(lambda op: ir.InsertionPoint(op.ir)), _Parsed(lambda op: op.ir.location)
         for node in self._arguments:
             node.value = node.scope.block.add_argument(types[node.type], locations[node.scope.owner])
-        create = ir.Operation.create
+        create, integer = ir.Operation.create, ir.IntegerAttr.get
         site = cause = point = location = pairs = named = None
-        for node in order:
+        self.nodes, self._shared = [], {}  # Each node then goes with its last user, while it is still in the cache.
+        order.reverse()
+        while order:
+            node = order.pop()
             name, type_ = node.name, node.type
             if name == "result":
                 node.value = node.operands[0].value[node.attributes]
@@ -190,13 +193,16 @@ class Program:
             if node.site is not site or node.cause is not cause:
                 site, cause = node.site, node.cause
                 point, location = points[site], locations[cause]
-            operands = [*map(_VALUE, node.operands)]
+            operands, node.operands = [*map(_VALUE, node.operands)], ()
             if name == "rebuilt":
                 op = _rebuilt(node.attributes.ir, result_types[type_], operands, point)
             else:
-                if node.attributes is not pairs:
+                if name == "number":
+                    name, pairs = "arith.constant", None
+                    named = {"value": integer(types[type_], node.attributes)}
+                elif node.attributes is not pairs:
                     pairs = node.attributes
-                    named = attributes[pairs] or None
+                    named = attributes[pairs]
                 op = create(name, result_types[type_], operands, named, None, 0, location, point)
             node.value = op.result if type_.__class__ is str else type_ and op.results
         for value, node in self._replacements:

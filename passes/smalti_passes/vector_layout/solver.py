@@ -135,9 +135,15 @@ class Solver(Setting):
         )
         options = list(rule.options(op, self, offered, wanted))
         costs = [option.price * weight for option in options]
-        for position, value in enumerate(operands if len(options) > 1 else ()):
-            for at, option in enumerate(options):
-                costs[at] += self.edge(self.views[value], option.operands[position], weight)
+        hopeless = math.inf
+        for at, option in enumerate(options if len(options) > 1 else ()):
+            if costs[at] > hopeless:
+                costs[at] = math.inf
+                continue
+            for value, layout in zip(operands, option.operands, strict=True):
+                costs[at] += self.edge(self.views[value], layout, weight)
+            if option.results and None not in option.operands[0].offsets if operands else False:
+                hopeless = min(hopeless, 4 * costs[at] + 64 * weight)
         choice.rank(options, costs)
 
     def weigh_carries(self, op: Op) -> None:

@@ -70,7 +70,8 @@ class Vregs(Program):
     def scalar(self, number: int, type_: str = "i32") -> Node:
         node = self._scalars.get((number, type_))
         if node is None:
-            node = self._scalars[number, type_] = self.constant(type_, str(number))
+            node = self._scalars[number, type_] = Node("number", type_, (), number, self._entry, self.cause)
+            self.nodes.append(node)
             self._numbers[node] = number
         return node
 
@@ -175,14 +176,12 @@ class Vregs(Program):
             "tpu.pack_subelements", self.type(element), tuple(filter(None, parts)), _packing(positions, form)
         )
 
-    def load(self, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], fresh: bool = False) -> Node:
-        """Sublane `i`, if it is enabled, gets row `row + i * stride` of a buffer that is one vreg wide.
+    def form_of_load(self, flat: Node, stride: int, sublanes: tuple[bool, ...]) -> tuple[str, Any, Attributes]:
+        """Its type, the operands that follow the buffer and the row, and its attributes.
 
-        A `fresh` load sees the stores that the same op has made so far.
+        Sublane `i`, if it is enabled, gets row `row + i * stride` of a buffer that is one vreg wide.
         """
-        rest, attributes = self._access(stride, sublanes, None)
-        type_ = self.f32 if "xf32" in flat.type else self.i32
-        return (self.effect if fresh else self.read)("tpu.load", type_, (flat, row, *rest), attributes)
+        return self.f32 if "xf32" in flat.type else self.i32, *self._access(stride, sublanes, None)
 
     def store(
         self, vreg: Node, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], mask: Node | None

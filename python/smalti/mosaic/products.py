@@ -33,20 +33,14 @@ class Product(NamedTuple):
 
     @classmethod
     def of(cls, op: ir.Operation) -> "Product":
-        sides, lists = sides_of(op), _lists_of(op)
-        first, second = sides
-        places = {(side, axis): at for side in (0, 1) for at, axis in enumerate(sides[side].batch)}
-        free = [(side, axis) for side in (0, 1) for axis in sides[side].free]
-        places |= {axis: at for at, axis in enumerate(free, len(first.batch))}
-        order = tuple(places.get(axis, -1) for axis in zip(lists[4][::2], lists[4][1::2], strict=False))
-        whole = all(sorted(side.batch + side.free + side.contracted) == [*range(len(side.shape))] for side in sides)
-        if not whole or sorted(order) != [*range(len(first.batch) + len(free))]:
-            raise PassError(op, "its dimension numbers must name each axis of the operands and of the result once")
-        sizes = first.sizes(first.batch + first.free) + second.sizes(second.free)
-        agree = first.sizes(first.batch + first.contracted) == second.sizes(second.batch + second.contracted)
-        if not agree or [sizes[at] for at in order] != op.result.type.shape or op.operands[2].type != op.result.type:
+        (left, right, start), result = (operand.type for operand in op.operands), op.result.type
+        try:
+            product, shape = _product(_lists_of(op), tuple(left.shape), tuple(right.shape))
+        except ValueError as error:
+            raise PassError(op, str(error)) from None
+        if shape != result.shape or start != result:
             raise PassError(op, "the shapes of its operands, its accumulator and its result do not agree")
-        return cls(first, second, order)
+        return product
 
     @property
     def transposes_rhs(self) -> bool:
@@ -70,11 +64,30 @@ class Product(NamedTuple):
 
 def sides_of(op: ir.Operation) -> tuple[Side, Side]:
     """As the op lists them, unchecked."""
-    lists, (left, right) = _lists_of(op), (tuple(op.operands[side].type.shape) for side in (0, 1))
+    return _sides(_lists_of(op), *(tuple(op.operands[side].type.shape) for side in (0, 1)))
+
+
+def _sides(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Side, Side]:
     return Side(left, lists[5], lists[2], lists[0]), Side(right, lists[6], lists[3], lists[1])
 
 
-def _lists_of(op: ir.Operation) -> list[Axes]:
+@functools.lru_cache(256)
+def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Product, list[int] | None]:
+    """With the shape of its result, or None if the sides do not agree."""
+    sides = first, second = _sides(lists, left, right)
+    places = {(side, axis): at for side in (0, 1) for at, axis in enumerate(sides[side].batch)}
+    free = [(side, axis) for side in (0, 1) for axis in sides[side].free]
+    places |= {axis: at for at, axis in enumerate(free, len(first.batch))}
+    order = tuple(places.get(axis, -1) for axis in zip(lists[4][::2], lists[4][1::2], strict=False))
+    whole = all(sorted(side.batch + side.free + side.contracted) == [*range(len(side.shape))] for side in sides)
+    if not whole or sorted(order) != [*range(len(first.batch) + len(free))]:
+        raise ValueError("its dimension numbers must name each axis of the operands and of the result once")
+    sizes = first.sizes(first.batch + first.free) + second.sizes(second.free)
+    agree = first.sizes(first.batch + first.contracted) == second.sizes(second.batch + second.contracted)
+    return Product(first, second, order), [sizes[at] for at in order] if agree else None
+
+
+def _lists_of(op: ir.Operation) -> tuple[Axes, ...]:
     attributes = op.attributes
     if "dimension_numbers" in attributes:
         return _lists(str(attributes["dimension_numbers"]))
@@ -82,6 +95,7 @@ def _lists_of(op: ir.Operation) -> list[Axes]:
     return _lists(spelled(max(op.operands[0].type.rank - 2, 0), *turned))
 
 
+@functools.cache
 def spelled(batches: int, transposes_lhs: bool, transposes_rhs: bool) -> str:
     """The dimension numbers of a product of matrices, whose batch axes come first."""
     batch, m, n = [*range(batches)], batches + transposes_lhs, batches + 1 - transposes_rhs
@@ -91,6 +105,6 @@ def spelled(batches: int, transposes_lhs: bool, transposes_rhs: bool) -> str:
 
 
 @functools.lru_cache(256)
-def _lists(text: str) -> list[Axes]:
+def _lists(text: str) -> tuple[Axes, ...]:
     lists = (part.partition("]")[0] for part in text.split("[")[1:])
-    return [tuple(map(int, entries.replace(",", " ").split())) for entries in lists]
+    return tuple(tuple(map(int, entries.replace(",", " ").split())) for entries in lists)

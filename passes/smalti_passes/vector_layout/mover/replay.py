@@ -1,7 +1,9 @@
 """Carries out the mover's plans."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -51,14 +53,21 @@ class Memory:
     def row(self, vregs: Vregs, offset: int) -> Node:
         return vregs.scalar(offset, "index") if self.base is None else vregs.arith("addi", self.base, offset)
 
-    def load(self, vregs: Vregs, row: int, stride: int, sublanes: tuple[bool, ...]) -> Node:
-        # An address cannot be negative, even if the sublanes that it would serve are not loaded.
-        skipped = sublanes.index(True) if row < 0 else 0
-        here, cause, vregs.site, vregs.cause = vregs.site, vregs.cause, self.site, self.site
-        enabled = sublanes[skipped:] + sublanes[:skipped]
-        vreg = vregs.load(self.flat, self.row(vregs, row + skipped * stride), stride, enabled)
-        vregs.site, vregs.cause = here, cause
-        return vregs.rotate(vreg, skipped, 0) if skipped else vreg
+    def loads(self, vregs: Vregs, rows: Iterable[int], stride: int, sublanes: tuple[bool, ...]) -> Iterator[Node]:
+        """Each is made when it is asked for."""
+        here, cause, load = vregs.site, vregs.cause, None
+        for row in rows:
+            # An address cannot be negative, even if the sublanes that it would serve are not loaded.
+            if row < 0 and (skipped := sublanes.index(True)):
+                (vreg,) = self.loads(vregs, [row + skipped * stride], stride, sublanes[skipped:] + sublanes[:skipped])
+                yield vregs.rotate(vreg, skipped, 0)
+                continue
+            vregs.site = vregs.cause = self.site
+            address = self.row(vregs, row)
+            type_, rest, attributes = load = load or vregs.form_of_load(self.flat, stride, sublanes)
+            vreg = vregs.read("tpu.load", type_, (self.flat, address, *rest), attributes)
+            vregs.site, vregs.cause = here, cause
+            yield vreg
 
 
 def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "", unsigned: bool = False) -> Tensor:
@@ -72,9 +81,9 @@ def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "
     found = schedule(view.move, placements, layout, vregs.chip, converts)
     vregs.reserve(int(found.estimate(lambda plan: len(plan.steps) / 2 - 1)))
     replay = _Replay(vregs, view.sources, layout, element, unsigned)
-    made = [
-        replay.run(found.plan(pattern), anchor) for pattern, anchor in zip(found.patterns, found.anchors, strict=True)
-    ]
+    anchors, made = iter(found.anchors), []
+    for pattern, alike in itertools.groupby(found.patterns):
+        made += replay.run(found.plan(pattern), list(itertools.islice(anchors, len(list(alike)))))
     return Tensor(view.shape, element or first.element, layout, made)
 
 
@@ -88,21 +97,31 @@ class _Replay:
         self.word_type = vregs.type(self.word)
         self.patterns: dict[Any, Node] = {}
 
-    def run(self, plan: Plan | None, anchor: int) -> Node:
+    def run(self, plan: Plan | None, anchors: list[int]) -> list[Node]:
+        """A vreg for each anchor."""
         if plan is None:
-            return self.vregs.zero(self.type)
+            return [self.vregs.zero(self.type)] * len(anchors)
+        *steps, (_, (last,), _) = plan.steps
+        fetched = [self.fetched(name, anchors, argument) for name, _, argument in steps]
+        results = fetched[0] if len(steps) == 1 else (self.once(steps, fetched)[last] for _ in anchors)
+        return [vreg if vreg.type == self.type else self.vregs.cast(vreg, self.type) for vreg in results]
+
+    def fetched(self, name: str, anchors: list[int], argument: Any) -> Any:
+        """An iterator of what a step gets from its source for each anchor, or None if it has other steps as inputs."""
+        if name not in ("take", "load"):
+            return None
+        source, offset = self.sources[argument[0]], argument[1]
+        if name == "take":
+            size = source.layout.rows * source.layout.lanes
+            return iter([source.vregs[anchor // size + offset] for anchor in anchors])
+        bits, word_row = source.placement.bitwidth, 32 * self.layout.lanes
+        return source.loads(self.vregs, [anchor * bits // word_row + offset for anchor in anchors], *argument[2:])
+
+    def once(self, steps: list[tuple[str, tuple[int, ...], Any]], fetched: list[Any]) -> list[Node]:
         made: list[Node] = []
-        for name, inputs, argument in plan.steps[:-1]:
-            if name == "take":
-                source = self.sources[argument[0]]
-                made.append(source.vregs[anchor // (source.layout.rows * source.layout.lanes) + argument[1]])
-            elif name == "load":
-                source = self.sources[argument[0]]
-                row = anchor * source.placement.bitwidth // (32 * self.layout.lanes) + argument[1]
-                made.append(source.load(self.vregs, row, argument[2], argument[3]))
-            else:
-                made.append(self.step(name, [made[number] for number in inputs], argument))
-        return self.vregs.cast(made[plan.steps[-1][1][0]], self.type)
+        for (name, inputs, argument), ready in zip(steps, fetched, strict=True):
+            made.append(next(ready) if ready else self.step(name, [made[number] for number in inputs], argument))
+        return made
 
     def step(self, name: str, inputs: list[Node], argument: Any) -> Node:
         vregs = self.vregs

@@ -101,9 +101,11 @@ def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: Ve
 def _emit(
     vregs: Vregs, memory: Memory, one: Store, anchor: int, vreg: Node, enabled: Node | None, bitwidth: int
 ) -> None:
-    vreg = _turned(vregs, vregs.cast(vreg, vregs.f32 if memory.element == "f32" else vregs.i32), one.rotation)
+    vreg = vregs.cast(vreg, vregs.f32 if memory.element == "f32" else vregs.i32)
+    vreg = vregs.rotate(vreg, one.rotation, 0) if one.rotation else vreg
     row = memory.row(vregs, one.row + anchor)
-    enabled = enabled and _turned(vregs, vregs.cast(enabled, vregs.i32), one.rotation)
+    enabled = enabled and vregs.cast(enabled, vregs.i32)
+    enabled = vregs.rotate(enabled, one.rotation, 0) if enabled and one.rotation else enabled
     mask = None if one.words is None else patterns.build(vregs, one.words)
     bits = None if one.bits is None else patterns.build(vregs, one.bits)
     if enabled is not None and bitwidth == 32:
@@ -114,14 +116,11 @@ def _emit(
         enabled = vregs.arith("muli", vregs.arith("andi", enabled, ones), (1 << bitwidth) - 1)
         bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
     if bits is not None:
-        old = vregs.load(memory.flat, row, one.stride, one.sublanes, fresh=True)
+        type_, rest, attributes = vregs.form_of_load(memory.flat, one.stride, one.sublanes)
+        old = vregs.effect("tpu.load", type_, (memory.flat, row, *rest), attributes)  # It sees this op's stores.
         vreg = blend(vregs, bits, vregs.cast(vreg, vregs.i32), vregs.cast(old, vregs.i32))
         vreg = vregs.cast(vreg, vregs.type(element_of(old.type)))
     vregs.store(vreg, memory.flat, row, one.stride, one.sublanes, mask)
-
-
-def _turned(vregs: Vregs, vreg: Node, sublanes: int) -> Node:
-    return vregs.rotate(vreg, sublanes, 0) if sublanes else vreg
 
 
 def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:

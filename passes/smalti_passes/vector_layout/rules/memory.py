@@ -1,5 +1,6 @@
 """Loads and stores. Each finds the rows of words that it touches, and leaves the rest to the mover."""
 
+import functools
 import itertools
 from collections.abc import Iterable, Sequence
 
@@ -8,7 +9,8 @@ from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.accesses import Access, rest_of
 from smalti_passes.vector_layout.lowering import Lowering
-from smalti_passes.vector_layout.mover import Placed, Tensor, View, natural_layouts
+from smalti_passes.vector_layout.mover import Buffer, Placed, Tensor, View, natural_layouts
+from smalti_passes.vector_layout.mover.moves import Move
 from smalti_passes.vector_layout.mover.shifts import as_type, native_layout, shift, widened
 from smalti_passes.vector_layout.mover.stores import moved_by_storing, plan_stores, store
 from smalti_passes.vector_layout.refs import taken
@@ -58,19 +60,9 @@ class Store(Rule):
         access = Access.of(op, setting)
         if op.has("add") and op.text("add") == "true":
             raise MissingPass(op.ir, "canonicalize-mosaic")
-        native, count, buffer = setting.native(access.vector), len(vectors(op.operands)), access.ref.buffer
-
-        def option(layout: VectorLayout, price: float = 0.0) -> Option:
-            return Option((layout, with_bitwidth(layout, 32))[:count], (), price)
-
-        if access.loose:
-            return [option(native)]
-        target = access.window.reshape(access.shape)
-        layouts = [*natural_layouts(target.move, (buffer,), native), *offered]
-        layouts = [layout.concrete for layout in layouts if layout.bitwidth == native.bitwidth]
-        plans = {layout: plan_stores(target.move, buffer, layout) for layout in layouts}
-        options = [option(layout, plan.price) for layout, plan in plans.items() if plan]
-        return options or [option(native)]
+        target = None if access.loose else access.window.reshape(access.shape).move
+        count = len(vectors(op.operands))
+        return _store_options(target, access.ref.buffer, setting.native(access.vector), tuple(offered), count)
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return not op.has("add") or op.text("add") != "true"
@@ -94,6 +86,19 @@ class Store(Rule):
         value, target, layout = found or (_extended(lowering.operand(op, 0).view, access.shape), target, layout)
         with lowering.moving(op, access.vreg_count(lowering)):
             store(vregs, value, mask, target, layout)
+
+
+@functools.lru_cache(1 << 10)
+def _store_options(
+    target: Move | None, buffer: Buffer, native: VectorLayout, offered: tuple[VectorLayout, ...], operands: int
+) -> tuple[Option, ...]:
+    """There is no `target` if a run-time offset may lie within a granule. The second operand is a mask."""
+    prices = {}
+    for layout in (*natural_layouts(target, (buffer,), native), *offered) if target else ():
+        if layout.bitwidth == native.bitwidth and (plan := plan_stores(target, buffer, layout.concrete)):
+            prices[layout.concrete] = plan.price
+    prices = prices or {native: 0.0}
+    return tuple(Option((layout, with_bitwidth(layout, 32))[:operands], (), price) for layout, price in prices.items())
 
 
 def _extended(view: View, shape: Sequence[int]) -> View:
