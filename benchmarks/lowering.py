@@ -38,7 +38,7 @@ from smalti_passes.vector_layout import work_by_op  # noqa: E402
 from workloads import SUITES, kernels, open_mosaic  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
-REPEATS = 3
+REPEATS = 6
 
 Program = tuple[Callable[..., Any], Sequence[Any]]
 
@@ -86,14 +86,18 @@ def timer(python: object, *arguments: object) -> dict[str, Any]:
 
 
 def measure(*programs: Program) -> dict[str, Any]:
-    """The quickest of a few runs on the programs' kernels, each run in a new process, so that caches start cold."""
+    """Runs the pipeline on the programs' kernels in a few new processes, so that caches start cold.
+
+    Each kernel gets its best time, as it does from the C++ passes.
+    """
     found = [kernel for fn, args in programs for kernel in smalti.lower(fn, *args, target="v5e").kernels]
     with tempfile.TemporaryDirectory() as folder:
         files = []
         for number, kernel in enumerate(found):
             files.append(Path(folder, f"{number}.mlir"))
             files[-1].write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
-        return min((timer(sys.executable, "smalti", "v5e", *files) for _ in range(REPEATS)), key=lambda r: r["seconds"])
+        runs = [timer(sys.executable, "smalti", "v5e", *files) for _ in range(REPEATS)]
+    return runs[0] | {"seconds": sum(map(min, zip(*(run["each"] for run in runs), strict=True)))}
 
 
 def measure_lowered(*programs: Program) -> dict[str, Any]:
@@ -104,7 +108,7 @@ def measure_lowered(*programs: Program) -> dict[str, Any]:
 
 
 def compare_time(python: Path) -> None:
-    """The C++ passes run before and after ours, and get their better time."""
+    """The C++ passes run three times before ours, and three times after."""
     before = timer(python, "c++")
     cases = {name: kernels.CASES[name]() for name in before}
     ours = {name: measure_lowered((case.fn, case.args))["seconds"] for name, case in cases.items()}

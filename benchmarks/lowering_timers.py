@@ -4,6 +4,7 @@ python lowering_timers.py smalti CHIP KERNEL.mlir...    # in the project's envir
 python lowering_timers.py c++                           # with jax==0.5.3, and test/ on PYTHONPATH
 """
 
+import itertools
 import json
 import re
 import sys
@@ -28,13 +29,15 @@ def time_smalti(chip: str, *files: str) -> dict[str, object]:
     pipeline = Pipeline.parse(f"mosaic-pipeline{{target={chip}}}")
     pipeline.run(parse_module("func.func @nothing() { return }"))
     modules = [parse_module(Path(file).read_bytes()) for file in files]
-    refusal, memory, start = "", peak_bytes(), time.process_time()
-    try:
-        for module in modules:
+    refusal, memory, times = "", peak_bytes(), [time.process_time()]
+    for module in modules:
+        try:
             pipeline.run(module, verify_each=False)
-    except CompileError as error:
-        refusal = str(error)
-    return {"seconds": time.process_time() - start, "bytes": peak_bytes() - memory, "refusal": refusal}
+        except CompileError as error:
+            refusal = str(error)
+        times.append(time.process_time())
+    each = [end - start for start, end in itertools.pairwise(times)]
+    return {"seconds": sum(each), "each": each, "bytes": peak_bytes() - memory, "refusal": refusal}
 
 
 def time_cpp() -> dict[str, float]:

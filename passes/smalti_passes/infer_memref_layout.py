@@ -18,7 +18,8 @@ _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
 _PASSED_THROUGH, _IN_ANY_SPACE = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"
-_of_operand, _spelled = map(functools.lru_cache(1 << 8), (Tiling.of_operand, Tiling.spelled))
+_of_operand = functools.lru_cache(1 << 8)(Tiling.of_operand)
+_spelled = functools.lru_cache(1 << 8)(Tiling.spelled)
 
 
 class InferMemrefLayout(TargetPass):

@@ -130,7 +130,9 @@ def test_an_own_chip_works_in_every_command(tmp_path):
     assert wide["unit_seconds"]["HBM"] == pytest.approx(v5e["unit_seconds"]["HBM"] / 2)
     assert run("smalti", "run", softmax, "f32[16,128]", "-t", "wide", *plugin).returncode == 0
     (tmp_path / "scaling.py").write_text("def make(by):\n    return lambda x: x * by\n")
-    tuned = run("smalti", "tune", f"{tmp_path}/scaling.py:make", "f32[8]", "--space=by=2,3", "-t", "wide", *plugin, "--json")
+    tuned = run(
+        "smalti", "tune", f"{tmp_path}/scaling.py:make", "f32[8]", "--space=by=2,3", "-t", "wide", *plugin, "--json"
+    )
     assert json.loads(tuned.stdout)["target"] == "wide", tuned.stderr
 
 

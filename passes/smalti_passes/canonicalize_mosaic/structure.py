@@ -18,10 +18,9 @@ from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 @REWRITES.register("arith.constant")
 def _constant(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    result, kind = op.result, element_of(op.result)
-    if width_of(result) >= 32:
+    if width_of(result := op.result) >= 32:
         return None
-    value = op.attributes["value"]
+    kind, value = element_of(result), op.attributes["value"]
     if is_vector(result) and not isinstance(value, ir.DenseElementsAttr):
         return None
     if (value.is_splat and str(kind) in ("i1", "bf16", "i16", "i8")) if is_vector(result) else width_of(result) == 1:

@@ -37,9 +37,10 @@ class Lowering(Setting):
                 continue
             rule = rule_for(op)
             self.enter(op)
-            chosen = Option(tuple(filter(None, op.in_layouts)), tuple(value.layout for value in vectors(op.results)))
+            results = vectors(op.results)
+            chosen = Option(tuple(filter(None, op.in_layouts)), tuple([value.layout for value in results]))
             try:
-                for value in vectors(op.results):
+                for value in results:
                     self.vregs.reserve(vreg_count(value.shape, value.layout))
                 if not rule.accepts(op, self, chosen):
                     spelled = (", ".join(map(str, layouts)) or "nothing" for layouts in chosen[:2])

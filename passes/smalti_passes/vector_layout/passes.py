@@ -20,8 +20,14 @@ from smalti_passes.vector_layout.solver import Solver
 _REARRANGING = ops_with(Trait.VIEW, without=(Trait.SAME_INDICES, Trait.RETILES))
 
 
-def _is_done(function: ir.Operation) -> bool:
-    return LOWERED in function.attributes or not len(function.regions[0].blocks)
+def _has_arrays(function: ir.Operation) -> bool:
+    """Most of a kernel's functions are index maps, which are not worth a graph."""
+    if LOWERED in function.attributes or not len(blocks := function.regions[0].blocks):
+        return False
+    if len(blocks) > 1 or any(isinstance(kind, ir.ShapedType) for kind in blocks[0].arguments.types):
+        return True
+    ops = blocks[0].operations
+    return any(len(op.regions) or any(isinstance(kind, ir.ShapedType) for kind in op.results.types) for op in ops)
 
 
 class _BudgetedPass(TargetPass):
@@ -38,16 +44,15 @@ class InferVectorLayout(_BudgetedPass):
     """Chooses the layout of every vector, by price over the whole kernel."""
 
     name = "infer-vector-layout"
-    preserves = Graph, LaidOut
+    preserves = Graph, LaidOut, _has_arrays
 
     greedy: bool = False
 
-    @collecting_later()
     def run(self, op: ir.Operation) -> None:
-        if _is_done(op):
+        if not self.analysis(_has_arrays, op):
             return
-        function = self.analysis(LaidOut, op, self.chip)
-        if function.graph.vector_ops():
+        with collecting_later():
+            function = self.analysis(LaidOut, op, self.chip)
             function.clear()
             Solver(function, self.op_budget, self.greedy).run()
             write_layouts(function.graph)
@@ -59,10 +64,10 @@ class InsertRelayouts(TargetPass):
 
     name = "insert-relayouts"
     anchor = "func.func"
-    preserves = Graph, LaidOut
+    preserves = Graph, LaidOut, _has_arrays
 
     def run(self, op: ir.Operation) -> None:
-        if _is_done(op):
+        if not self.analysis(_has_arrays, op):
             return
         function = self.analysis(LaidOut, op, self.chip)
         function.read()
@@ -87,11 +92,14 @@ class ApplyVectorLayout(_BudgetedPass):
 
     name = "apply-vector-layout"
 
-    @collecting_later()
     def run(self, op: ir.Operation) -> None:
-        if _is_done(op):
-            return
-        function = self.analysis(LaidOut, op, self.chip)
+        if self.analysis(_has_arrays, op):
+            self.lower(self.analysis(LaidOut, op, self.chip))
+        if len(op.regions[0].blocks):
+            op.attributes[LOWERED] = ir.UnitAttr.get()
+
+    @collecting_later()
+    def lower(self, function: LaidOut) -> None:
         # Lowered loads and stores go round these, so they are erased unless something else uses them.
         views = [view.ir for view in function.graph.ops if view.name in _REARRANGING or view.name == ERASE_LAYOUT]
         if function.graph.vector_ops():
@@ -107,7 +115,6 @@ class ApplyVectorLayout(_BudgetedPass):
         for view in reversed(views):
             if next(iter(view.result.uses), None) is None:
                 view.erase()
-        op.attributes[LOWERED] = ir.UnitAttr.get()
 
 
 @collecting_later()

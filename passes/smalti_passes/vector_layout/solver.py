@@ -21,6 +21,8 @@ from smalti_passes.vector_layout.rule import Option, Rule, Setting, rule_for, ve
 from smalti_passes.vector_layout.rules.control import Yield
 
 _MOST_OFFERS = 3
+_HOPELESS_TIMES, _HOPELESS_MARGIN = 4, 64
+"""An option that by itself is so much dearer than another with its operands' movement is not priced further."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -34,6 +36,9 @@ class _Choice:
 
     def rank(self, options: Sequence[Option], costs: Sequence[float]) -> None:
         """Of two that cost the same, the more replicated is never worse."""
+        if len(options) == 1:
+            self.options, self.costs = list(options), [0]
+            return
         spread = [sum(layout.offsets.count(None) for layout in option.results) for option in options]
         order = sorted(range(len(options)), key=lambda at: (costs[at], -spread[at]))
         order = [at for at in order if costs[at] < math.inf] or order
@@ -90,16 +95,17 @@ class Solver(Setting):
             op.in_layouts = op.in_layouts or [value.layout for value in op.operands]
 
     def measure(self, op: Op) -> None:
-        if any(vreg_count(value.shape, self.native(value)) > self.budget for value in vectors(op.results)):
-            raise over_budget(op, self.budget)
+        for value in op.results:
+            if value.shape is not None and vreg_count(value.shape, self.native(value)) > self.budget:
+                raise over_budget(op, self.budget)
 
     def wish(self, op: Op) -> None:
-        rule, results, operands = self.rules[op], vectors(op.results), vectors(op.operands)
-        wanted = [layout for value in results for layout in self.wanted.get(value, ())]
+        rule, wanted = self.rules[op], [layout for value in op.results for layout in self.wanted.get(value, ())]
         if isinstance(rule, Yield) or (op.results and not wanted):
             return
+        operands = vectors(op.operands)
         if op.name in ("vector.shape_cast", "tpu.reshape"):
-            layouts = wanted if operands[0].shape[-2:] == results[0].shape[-2:] else []
+            layouts = wanted if operands[0].shape[-2:] == op.result.shape[-2:] else []
             wishes: list[tuple[VectorLayout, ...]] = [(layout,) for layout in layouts]
         elif rule.passes_wishes:
             options = sorted(rule.options(op, self, (), wanted), key=lambda option: option.price)
@@ -142,8 +148,8 @@ class Solver(Setting):
                 continue
             for value, layout in zip(operands, option.operands, strict=True):
                 costs[at] += self.edge(self.views[value], layout, weight)
-            if option.results and None not in option.operands[0].offsets if operands else False:
-                hopeless = min(hopeless, 4 * costs[at] + 64 * weight)
+            if option.results and operands and None not in option.operands[0].offsets:
+                hopeless = min(hopeless, _HOPELESS_TIMES * costs[at] + _HOPELESS_MARGIN * weight)
         choice.rank(options, costs)
 
     def weigh_carries(self, op: Op) -> None:
@@ -201,9 +207,10 @@ class Solver(Setting):
                     source.choice.demands[view, layout] = min(op.scope.weight, source.choice.weight)
 
     def picked(self, choice: _Choice) -> Option:
-        options, costs = choice.options, list(choice.costs)
-        best = math.inf
-        for at, option in enumerate(options if len(options) > 1 else ()):
+        options, costs, best = choice.options, list(choice.costs), math.inf
+        if len(options) == 1:
+            return options[0]
+        for at, option in enumerate(options):
             choice.options = [option]
             for (view, layout), weight in choice.demands.items():
                 if costs[at] > best:
@@ -227,7 +234,7 @@ class Solver(Setting):
             return
         for value, layout in zip(vectors(op.operands), choice.options[0].operands, strict=True):
             view = self.views[value]
-            if not can_hold(view.move, tuple(source.placement for source in view.sources), layout):
+            if None in layout.offsets and not can_hold(view.move, tuple(one.placement for one in view.sources), layout):
                 self.rank(op, self.rules[op], choice, ())
                 break
         option = choice.close()

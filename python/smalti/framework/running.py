@@ -82,12 +82,16 @@ class Run:
         manager = PassManager(self.module.name, context)
         manager.enable_verifier(False)  # `_after` verifies, once for each step.
         for number, step in enumerate(steps, 1):
-            self._add(manager, "before", functools.partial(self._before, step))
+            before = functools.partial(self._before, step)
+            after = functools.partial(self._after, step, self.verify_each or number == len(steps))
             if isinstance(step.action, NativePass):
+                self._add(manager, "before", before)
                 manager.add(str(step))
+                self._add(manager, "after", after)
             else:
-                self._add(manager, step.name, functools.partial(self._run_pass, step.action, step.nesting))
-            self._add(manager, "after", functools.partial(self._after, step, self.verify_each or number == len(steps)))
+                self._add(
+                    manager, step.name, before, functools.partial(self._run_pass, step.action, step.nesting), after
+                )
         try:
             with context, self.module.location, self.collector.collecting(context), self.analyses.serving():
                 manager.run(self.module)
@@ -154,13 +158,15 @@ class Run:
             return [error.diagnostic]
         return []
 
-    def _add(self, manager: PassManager, name: str, function: Callable[[ir.Operation], None]) -> None:
-        """Adds a Python function as a pass. No exception may unwind through MLIR's C++."""
+    def _add(self, manager: PassManager, name: str, *functions: Callable[[ir.Operation], None]) -> None:
+        """Adds Python functions as one pass. No exception may unwind through MLIR's C++."""
 
         def guarded(op: ir.Operation, handle: Any) -> None:
             try:
                 with op.context.attach_diagnostic_handler(self.collector.take):
-                    function(op)
+                    for function in functions:
+                        if not self.collector.failed:
+                            function(op)
             except PassError as error:
                 self.collector.diagnostics.append(error.diagnostic)
             except CompileError as error:

@@ -1,7 +1,6 @@
 """Carries out the mover's plans."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -79,11 +78,9 @@ def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "
     if not converts and is_splat(view.move, placements, layout):
         return Tensor(view.shape, first.element, layout, first.vregs * math.prod(layout.vreg_grid(view.shape)))
     found = schedule(view.move, placements, layout, vregs.chip, converts)
-    vregs.reserve(int(found.estimate(lambda plan: len(plan.steps) / 2 - 1)))
+    vregs.reserve(found.least_ops)
     replay = _Replay(vregs, view.sources, layout, element, unsigned)
-    anchors, made = iter(found.anchors), []
-    for pattern, alike in itertools.groupby(found.patterns):
-        made += replay.run(found.plan(pattern), list(itertools.islice(anchors, len(list(alike)))))
+    made = [vreg for plan, anchors in found.runs for vreg in replay.run(plan, anchors)]
     return Tensor(view.shape, element or first.element, layout, made)
 
 

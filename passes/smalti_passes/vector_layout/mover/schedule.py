@@ -48,6 +48,12 @@ class Schedule:
         self.counts = Counter(map(operator.itemgetter(0), dict.fromkeys(zip(self.patterns, self.anchors, strict=True))))
         self._plans: dict[int, Plan | None] = {pattern: None for pattern in self.counts if least[pattern] < 0}
 
+    @functools.cached_property
+    def runs(self) -> list[tuple[Plan | None, list[int]]]:
+        """The vregs in order, as runs that share a plan, with the anchor of each."""
+        anchors, runs = iter(self.anchors), itertools.groupby(self.patterns)
+        return [(self.plan(pattern), [next(anchors) for _ in alike]) for pattern, alike in runs]
+
     def plan(self, pattern: int) -> Plan | None:
         """None if the vreg holds nothing."""
         if pattern not in self._plans:
@@ -59,6 +65,11 @@ class Schedule:
         sample = [(self.plan(pattern), count) for pattern, count in self.counts.most_common(_SAMPLE)]
         mean = sum(measure(plan) * count for plan, count in sample if plan) / sum(count for _, count in sample)
         return mean * self.counts.total()
+
+    @functools.cached_property
+    def least_ops(self) -> int:
+        """About the fewest that carrying it out takes."""
+        return int(self.estimate(lambda plan: len(plan.steps) / 2 - 1))
 
     @functools.cached_property
     def price(self) -> float:

@@ -1,5 +1,6 @@
 """Ops that treat each element alone, and so work in any layout."""
 
+import functools
 import itertools
 from collections.abc import Iterable
 
@@ -10,9 +11,17 @@ from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.bounds import FOLLOWED
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, can_hold, materialize, schedule
+from smalti_passes.vector_layout.mover.moves import Shape
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Option, Rule, Setting, vreg_count, with_bitwidth
 
 _BITWISE = "arith.andi", "arith.ori", "arith.xori"
+
+
+@functools.lru_cache(1 << 10)
+def _alike(layouts: Layouts, bits: int | None, operands: int, shape: Shape, each: float) -> tuple[Option, ...]:
+    """The options in which all operands and the result have one layout. Masks alone have no `bits`."""
+    fitted = (layout if bits in (None, layout.bitwidth) else with_bitwidth(layout, bits) for layout in layouts)
+    return tuple(Option((one,) * operands, (one,), each * vreg_count(shape, one)) for one in dict.fromkeys(fitted))
 
 
 @LAYOUT_RULES.default_for(ops_with(Trait.ELEMENTWISE, without=(Trait.EMULATED,)))
@@ -26,15 +35,8 @@ class Elementwise(Rule):
         sized = [value for value in values if value.element != "i1"]
         if any(value.shape is None for value in values) or len({value.bits for value in sized}) > 1:
             raise MissingPass(op.ir, "canonicalize-mosaic")
-        layouts = [*offered, *wanted, setting.native(sized[0] if sized else op.result)]
-        if sized:
-            bits = sized[0].bits
-            layouts = [layout if layout.bitwidth == bits else with_bitwidth(layout, bits) for layout in layouts]
-        each, shape = price_of(op.name), op.result.shape
-        return [
-            Option((layout,) * len(op.operands), (layout,), each * vreg_count(shape, layout))
-            for layout in dict.fromkeys(layouts)
-        ]
+        layouts = *offered, *wanted, setting.native(sized[0] if sized else op.result)
+        return _alike(layouts, sized[0].bits if sized else None, len(op.operands), op.result.shape, price_of(op.name))
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         if len({*chosen.operands, *chosen.results}) == 1 and len(chosen.operands) == len(op.operands):
