@@ -7,6 +7,7 @@ layouts   instructions with layouts chosen over the whole kernel, over those wit
 """
 
 import argparse
+import contextlib
 import functools
 import importlib
 import json
@@ -16,7 +17,7 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ from smalti_passes.vector_layout import work_by_op  # noqa: E402
 from workloads import SUITES, kernels, open_mosaic  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
-REPEATS = 6
+ROUNDS = 15
 
 Program = tuple[Callable[..., Any], Sequence[Any]]
 
@@ -81,43 +82,50 @@ def compare_layouts(suite: str, chip: str) -> None:
     table([f"Instructions of {suite}, {chip}", "Whole kernel", "Greedy", "Ratio", "Weighted"], rows)
 
 
-def timer(python: object, *arguments: object) -> dict[str, Any]:
-    return json.loads(subprocess.check_output([str(part) for part in (python, TIMERS, *arguments)]))
-
-
-def measure(*programs: Program) -> dict[str, Any]:
-    """Runs the pipeline on the programs' kernels in a few new processes, so that caches start cold.
-
-    Each kernel gets its best time, as it does from the C++ passes.
-    """
+@contextlib.contextmanager
+def timer_of(*programs: Program) -> Iterator[Callable[[], dict[str, Any]]]:
+    """A function that runs the pipeline on the programs' kernels in a new process, so that caches start cold."""
     found = [kernel for fn, args in programs for kernel in smalti.lower(fn, *args, target="v5e").kernels]
     with tempfile.TemporaryDirectory() as folder:
-        files = []
-        for number, kernel in enumerate(found):
-            files.append(Path(folder, f"{number}.mlir"))
-            files[-1].write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
-        runs = [timer(sys.executable, "smalti", "v5e", *files) for _ in range(REPEATS)]
-    return runs[0] | {"seconds": sum(map(min, zip(*(run["each"] for run in runs), strict=True)))}
+        files = [Path(folder, f"{number}.mlir") for number in range(len(found))]
+        for file, kernel in zip(files, found, strict=True):
+            file.write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
+        yield lambda: json.loads(subprocess.check_output([sys.executable, TIMERS, "smalti", "v5e", *files]))
 
 
-def measure_lowered(*programs: Program) -> dict[str, Any]:
-    result = measure(*programs)
-    if result["refusal"]:
-        sys.exit(result["refusal"])
-    return result
+def best(runs: Iterable[Sequence[float]]) -> float:
+    """The sum of each kernel's best time."""
+    return sum(map(min, zip(*runs, strict=True)))
+
+
+def measure(program: Program, refused: bool = False) -> dict[str, Any]:
+    with timer_of(program) as timer:
+        runs = [timer() for _ in range(3)]
+    if bool(runs[0]["refusal"]) != refused:
+        sys.exit(runs[0]["refusal"] or "a kernel past the budget was not refused")
+    return runs[0] | {"seconds": best(run["seconds"] for run in runs)}
 
 
 def compare_time(python: Path) -> None:
-    """The C++ passes run three times before ours, and three times after."""
-    before = timer(python, "c++")
-    cases = {name: kernels.CASES[name]() for name in before}
-    ours = {name: measure_lowered((case.fn, case.args))["seconds"] for name, case in cases.items()}
-    together = measure_lowered(*((case.fn, case.args) for case in cases.values()))["seconds"]
-    theirs = {name: min(before[name], seconds) for name, seconds in timer(python, "c++").items()}
-    times = {name: (ours[name], theirs[name]) for name in ours}
-    times[f"All {len(ours)}, each in a new process"] = sum(ours.values()), sum(theirs.values())
-    times[f"All {len(ours)}, in one new process"] = together, sum(theirs.values())
-    rows = ([name, f"{a * 1e3:.1f}", f"{b * 1e3:.1f}", f"{a / b:.1f}"] for name, (a, b) in times.items())
+    """The two take turns, since a shared machine's speed drifts. The C++ passes stay warm in one process."""
+    with subprocess.Popen([python, TIMERS, "c++"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+
+        def time_peer() -> dict[str, list[float]]:
+            print(file=peer.stdin, flush=True)
+            return json.loads(peer.stdout.readline())
+
+        def row(label: str, *names: str) -> list[str]:
+            cases = [kernels.CASES[name]() for name in names]
+            with timer_of(*((case.fn, case.args) for case in cases)) as timer:
+                rounds = [(timer(), time_peer()) for _ in range(ROUNDS if len(names) > 1 else 3)]
+            if refusal := rounds[0][0]["refusal"]:
+                sys.exit(refusal)
+            ours = best(run["seconds"] for run, _ in rounds)
+            theirs = sum(best(run[name] for _, run in rounds) for name in names)
+            return [label, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"]
+
+        names = list(time_peer())
+        rows = [*(row(name, name) for name in names), row(f"All {len(names)}, in one process", *names)]
     table(["Pipeline time, v5e", "smalti, ms", "C++, ms", "Ratio"], rows)
 
 
@@ -162,7 +170,7 @@ def compare_sizes() -> None:
     }
 
     def row(name: str, build: Callable[[int], Program], *sizes: int) -> list[str]:
-        small, large = (measure_lowered(build(size)) for size in sizes)
+        small, large = (measure(build(size)) for size in sizes)
         cells = [name]
         for key, unit in (("seconds", 1e-3), ("bytes", 1 << 20)):
             cells += [
@@ -172,8 +180,8 @@ def compare_sizes() -> None:
         return cells
 
     table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))
-    huge = measure(whole(jnp.exp, (1 << 20, 1 << 14)))
-    outcome = huge["refusal"].partition("error: ")[2].partition("\n")[0] or "it was not refused"
+    huge = measure(whole(jnp.exp, (1 << 20, 1 << 14)), refused=True)
+    outcome = huge["refusal"].partition("error: ")[2].partition("\n")[0]
     print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {outcome}")
 
 

@@ -37,23 +37,26 @@ def time_smalti(chip: str, *files: str) -> dict[str, object]:
             refusal = str(error)
         times.append(time.process_time())
     each = [end - start for start, end in itertools.pairwise(times)]
-    return {"seconds": sum(each), "each": each, "bytes": peak_bytes() - memory, "refusal": refusal}
+    return {"seconds": each, "bytes": peak_bytes() - memory, "refusal": refusal}
 
 
-def time_cpp() -> dict[str, float]:
-    """jaxlib's passes for a v5e, the best of three runs, on each of the kernels that so old a JAX can lower."""
+def serve_cpp() -> None:
+    """For each line of input, times jaxlib's passes for a v5e on each of the kernels that so old a JAX can lower."""
     from jax._src import tpu_custom_call
     from jaxlib.mlir import ir
 
     from workloads.open_mosaic import each_case
 
-    def run(bytecode: bytes) -> float:
-        module, start = ir.Module.parse(bytecode), time.process_time()
-        tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
-        return time.process_time() - start
+    def run(context: ir.Context, bytecode: bytes) -> float:
+        with context, ir.Location.unknown():
+            module, start = ir.Module.parse(bytecode), time.process_time()
+            tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
+            return time.process_time() - start
 
-    return {name: sum(times) for name, times in each_case("kernels", lambda code: min(run(code) for _ in range(3)))}
+    cases = dict(each_case("kernels", lambda bytecode: (ir.Context.current, bytecode)))
+    for _ in sys.stdin:
+        print(json.dumps({name: [run(*kernel) for kernel in kernels] for name, kernels in cases.items()}), flush=True)
 
 
 if __name__ == "__main__":
-    print(json.dumps(time_cpp() if sys.argv[1] == "c++" else time_smalti(*sys.argv[2:])))
+    serve_cpp() if sys.argv[1] == "c++" else print(json.dumps(time_smalti(*sys.argv[2:])))
