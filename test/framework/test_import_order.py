@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = "targets layout framework mosaic compat executor gpu cost pallas frontend tuning report testing"
+PACKAGES = "entry_points targets layout framework mosaic compat executor gpu cost pallas frontend tuning report testing"
 ORDER = [*(f"smalti.{name}" for name in PACKAGES.split()), "smalti", "smalti_passes", "smalti_tools"]
-WITHOUT_JAX = ORDER[:4]
+WITHOUT_JAX = ORDER[:5]
 DISPLAY_METHODS = "__str__", "__rich__", "_repr_html_", "show", "to_html", "to_json"
 """A record may import what renders it, when it is asked to show itself."""
 

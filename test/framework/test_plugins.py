@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from smalti.entry_points import entry_points
 from smalti.framework import PassError, Pipeline, PluginError, Rules, load_plugin, parse_module
-from smalti.framework.entry_points import entry_points
 
 PLUGIN = """
 from smalti.framework import Pass
@@ -74,6 +74,12 @@ def test_a_clash_with_a_built_in_pass_that_is_not_loaded_yet_is_an_error(tmp_pat
     result = opt_with_installed_plugin(tmp_path, PLUGIN.format(name="cost-annotate"), "--cost-annotate")
     assert result.returncode == 1
     assert "claim the name 'cost-annotate'" in result.stderr
+
+
+def test_an_installed_plugin_that_crashes_is_named(tmp_path):
+    source = PLUGIN.format(name="theirs") + "    def run(self, op): __import__('ctypes').string_at(0)"
+    result = opt_with_installed_plugin(tmp_path, source, "--theirs")
+    assert result.returncode == 1 and "SIGSEGV in or after the pass theirs" in result.stderr
 
 
 def test_a_broken_installed_plugin_stops_the_run(tmp_path):

@@ -11,6 +11,8 @@ import signal
 import sys
 import time
 
+from smalti.entry_points import PLUGINS, entry_points
+
 _CRASHES = "SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"
 _ECHO_SECONDS = 0.5
 _shared = mmap.mmap(-1, 1024)
@@ -22,8 +24,9 @@ def note_activity(what: str) -> None:
 
 
 def supervise(program: str) -> None:
-    """Returns only in the child, or where there is no fork."""
-    if not hasattr(os, "fork"):
+    """Returns only in the child. Forking adds a fifteenth to a short run, so it is done only if there is a plugin."""
+    loads = any(word.lstrip("-").startswith("load-pass-plugin") for word in sys.argv)
+    if not hasattr(os, "fork") or not (loads or any(home != "smalti_passes" for _, home in entry_points(PLUGINS))):
         return
     lifeline, held = os.pipe()
     if (child := os.fork()) == 0:

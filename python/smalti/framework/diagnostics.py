@@ -75,15 +75,14 @@ class MissingPass(PassError):
         super().__init__(culprit, f"the IR is not ready for this pass: run {prerequisite} first")
 
 
-@dataclasses.dataclass
 class Collector:
-    """The diagnostics of one run of a pipeline."""
+    """The diagnostics of one run of a pipeline, and the statistics of the step that is running."""
 
-    diagnostics: list[Diagnostic] = dataclasses.field(default_factory=list)
-    # MLIR's `Operation.walk` replaces an exception from its callback with a RuntimeError, so a copy is kept here.
-    latest_error: Diagnostic | None = None
-    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
-    """The statistics of the step that is running."""
+    def __init__(self) -> None:
+        self.diagnostics: list[Diagnostic] = []
+        self.counts = collections.Counter[str]()
+        # MLIR's `Operation.walk` replaces an exception from its callback with a RuntimeError, so a copy is kept here.
+        self.latest_error: Diagnostic | None = None
 
     @property
     def failed(self) -> bool:

@@ -1,6 +1,5 @@
 """Options: the typed parameters of a pass's constructor, or of a named pipeline's builder, as text and back."""
 
-import difflib
 import enum
 import inspect
 import types
@@ -80,6 +79,8 @@ def describe(kind: Any) -> str:
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """The clause that offers the nearest known word, or nothing if none is near."""
+    import difflib  # Only a mistake needs it.
+
     nearest = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"; did you mean '{nearest[0]}'?" if nearest else ""
 

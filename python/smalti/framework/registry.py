@@ -13,11 +13,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from smalti.framework.entry_points import entry_points
+from smalti.entry_points import PLUGINS, entry_points
 from smalti.framework.syntax import NAME
 from smalti.targets import LOADERS
-
-ENTRY_POINT_GROUP = "smalti.passes"
 
 # MLIR's bindings cannot list the passes linked into jaxlib. Others than these can be named in a pipeline too.
 NATIVE_PASSES = {
@@ -111,7 +109,7 @@ def load_installed_plugins() -> None:
     if _installed_plugins_loaded:
         return
     with _loading:
-        for name, target in entry_points(ENTRY_POINT_GROUP):
+        for name, target in entry_points(PLUGINS):
             if target in _entry_points_seen:
                 continue
             _entry_points_seen.add(target)

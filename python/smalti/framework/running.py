@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
@@ -16,8 +16,7 @@ from smalti.framework.mistakes import run_guarded
 from smalti.framework.passes import Pass
 
 
-@dataclasses.dataclass(frozen=True)
-class NativePass:
+class NativePass(NamedTuple):
     """One of the C++ passes in jaxlib."""
 
     name: str

@@ -12,7 +12,7 @@ __all__ = ["main"]
 
 def main(words: Sequence[str] | None = None) -> int:
     """Without `words` this is the whole process."""
-    if words is None and any(word.startswith("--load-pass-plugin") for word in sys.argv):
+    if words is None:
         supervise("smalti")
     from smalti_tools.cli.arguments import parse_arguments
     from smalti_tools.console import exit_status

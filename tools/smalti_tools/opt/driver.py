@@ -25,7 +25,6 @@ from smalti.framework.options import suggestion
 from smalti.framework.reading import BYTECODE_MAGIC, decode, is_blank
 from smalti_tools.console import UsageError, exit_status, input_name, print_failure, read_input, write_output
 from smalti_tools.opt.arguments import parse_arguments, pass_listing
-from smalti_tools.opt.expectations import mismatches
 from smalti_tools.opt.reproducer import Reproducer, split_reproducer
 from smalti_tools.supervising import note_activity
 
@@ -88,6 +87,8 @@ class _Driver:
         except CompileError as error:
             diagnostics, failure = error.diagnostics, error
         if self.arguments.verify_diagnostics and not (failure and failure.__cause__):
+            from smalti_tools.opt.expectations import mismatches  # Few runs need it.
+
             problems = mismatches(part if isinstance(part, str) else "", self.name, diagnostics)
             self.failed |= bool(problems)
             sys.stderr.writelines(f"{printable(problem)}\n" for problem in problems)

@@ -3,19 +3,27 @@
 `importlib.metadata` does the same, but importing and asking it takes a sixth of a whole run of `smalti-opt`.
 """
 
+import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+
+PLUGINS = "smalti.passes"
+"""The group in which packages name their passes."""
 
 _ENTRY = re.compile(r"^\s*([^\s#;=][^=\n]*?)\s*=\s*([\w.]+(?::[\w.]+)?)", re.M)
 
 
-def entry_points(group: str) -> Iterator[tuple[str, str]]:
+def entry_points(group: str) -> list[tuple[str, str]]:
     """The name and the `module` or `module:attribute` of each. As for imports, the first copy of a package wins."""
+    return _search(group, tuple(sys.path))
+
+
+@functools.cache
+def _search(group: str, folders: tuple[str, ...]) -> list[tuple[str, str]]:
     section = re.compile(rf"^\[{re.escape(group)}\]\s*$(.*?)(?=^\[|\Z)", re.M | re.S)
-    seen = set()
-    for folder in sys.path:
+    seen, found = set(), []
+    for folder in folders:
         for name in sorted(os.listdir(folder or ".")) if _can_list(folder or ".") else ():
             stem, extension = os.path.splitext(name)
             if extension not in (".dist-info", ".egg-info"):
@@ -24,7 +32,8 @@ def entry_points(group: str) -> Iterator[tuple[str, str]]:
             if package not in seen:
                 seen.add(package)
                 for body in section.findall(_read(os.path.join(folder, name, "entry_points.txt"))):
-                    yield from _ENTRY.findall(body)
+                    found += _ENTRY.findall(body)
+    return found
 
 
 def _can_list(folder: str) -> bool:
