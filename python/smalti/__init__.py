@@ -10,6 +10,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 # Importing JAX takes far longer than a run of `smalti-opt`, so each name loads its subpackage on first use.
 _HOMES = {
     "lower": "frontend.lower",
+    "check": "frontend.check",
     "hook": "frontend.hook",
     "interpret": "frontend.interpret",
     "as_tpu_kernel": "frontend.package",

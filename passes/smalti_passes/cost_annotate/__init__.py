@@ -13,7 +13,7 @@ from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import TARGETS, Target
 from smalti_passes.cost_annotate.findings import Findings, SuppliedTrips
-from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_vmem
+from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
 
 # All that only programs need is imported on use, so that costing a kernel starts quickly.
@@ -98,7 +98,7 @@ class CostAnnotate(TargetPass):
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         statics = self._kernel_options.read(module)
         cost = annotate_kernel(statics, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)
-        warn_about_vmem(statics.kernel.function, cost)
+        warn_about_memory(statics.kernel.function, cost)
         findings.add(statics.kernel.function.location, cost)
         details = {
             "name": cost.name,

@@ -138,6 +138,10 @@ class Vregs(Program):
         kind = "rotate-lanes" if dimension else "rotate-sublanes"
         return self.pure("tpu.dynamic_rotate", vreg.type, (vreg, amount), (("dimension", f"{dimension} : si32"),), kind)
 
+    def diagonal(self, vreg: Node, lane: int) -> Node:
+        """Sublane `i` is filled with what it holds in lane `lane + i`."""
+        return self.op("tpu.broadcast_in_sublanes", vreg, lane=f"{lane} : i32")
+
     def pick_sublanes(self, vreg: Node, sources: Sequence[int]) -> Node:
         return self.pure(
             "tpu.gather", vreg.type, (vreg,), (("indices", array("i32", sources)), ("dimension", "0 : i32"))

@@ -16,7 +16,7 @@ _chip_queries = sys.modules[tpu_info.get_device_kind.__module__]
 _jax_device_kind, _jax_device_cores = _chip_queries.get_device_kind, _chip_queries.get_num_device_cores
 
 
-def ambient_target() -> Target | None:
+def ambient_target(must_be_known: bool = False) -> Target | None:
     """The chip that JAX would lower for by itself: the abstract mesh's, or else the default device."""
     kind, version = _jax_device_kind(), tpu_info.chip_version_from_device_kind
     alike = (
@@ -24,7 +24,11 @@ def ambient_target() -> Target | None:
         for t in TARGETS.values()
         if t.device_kind == kind or (version(kind) and version(t.device_kind) == version(kind))
     )
-    return next(alike, None)
+    found = next(alike, None)
+    if found is None and must_be_known and kind.startswith("TPU"):
+        known = f"it knows {', '.join(TARGETS)}, and smalti.targets.register_target adds others"
+        raise ValueError(f"JAX's device is a {kind}, for which smalti cannot compile: {known}")
+    return found
 
 
 @wrap(_chip_queries, "get_device_kind")

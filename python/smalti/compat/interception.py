@@ -19,7 +19,7 @@ from smalti.compat.function_lines import locate_functions, remembering_lines
 from smalti.compat.versions import check_jax_version, libtpu_serde_version
 from smalti.framework import Pipeline, new_context
 from smalti.mosaic.custom_call import copy_module, deserialize, is_lowered, serialize
-from smalti.mosaic.operand_types import retype_call, retype_refs
+from smalti.mosaic.operand_types import is_retyped, retype_call, retype_refs
 from smalti.targets import Target
 
 check_jax_version()
@@ -119,7 +119,7 @@ class KernelCall:
         # JAX downgrades a body whose version is not the one that it wants.
         config = dataclasses.replace(self.config, lowered_module_asm_version=version, **stored, **changes)
         results = tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
-        return retype_call(results.owner.operation) if lowered else results
+        return retype_call(results.owner.operation) if results and is_retyped(self.module) else results
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,9 +132,20 @@ class Interceptor:
     """Also take kernels that are lowered for a CPU or GPU, or that ask for one of JAX's interpreters."""
     changes_kernels: ClassVar[bool] = True
     """If not, a kernel need not be copied out of JAX's context."""
+    only_checks: ClassVar[bool] = False
+    """Kernels are lowered as Pallas by itself would, wherever it can, and will not be run."""
+
+    @property
+    def adds_to_pallas(self) -> bool:
+        """If not, what Pallas by itself refuses raises Pallas's own error."""
+        return True
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         raise NotImplementedError
+
+    def refuse(self, error: Exception, kind: str, sources: Sequence[Any]) -> None:
+        """Pallas has refused a "block", or a whole "call". `sources` describe its functions, the likeliest first."""
+        raise error
 
 
 _ACTIVE = jax.make_user_context(None)
@@ -250,7 +261,11 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
             if not active.everywhere:
                 return original(ctx, *operands, **params)
             if len(ctx.platforms or ctx.module_context.platforms) == 1:
-                results = tpu_rule(ctx, *operands, **params)
+                try:
+                    results = tpu_rule(ctx, *operands, **params)
+                except Exception as error:
+                    active.refuse(error, "call", [(params.get("jaxpr") or params["jaxprs"][0]).debug_info])
+                    results = [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
             else:  # A TPU's branch has the kernel, and the others whatever the interceptor makes of it.
                 rules, effects = {"tpu": functools.partial(tpu_rule)}, core.no_effects
                 results = mlir.lower_per_platform(ctx, primitive.name, rules, tpu_rule, effects, *operands, **params)

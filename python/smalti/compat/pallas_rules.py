@@ -1,8 +1,9 @@
 """Adds to Pallas's TensorCore lowering while an interceptor is active, and only then."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,9 +13,11 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from smalti.compat.interception import current, wrap
+from smalti.framework import Builder
+from smalti.mosaic.additions import marked, refusals_in
 
 # isort: split
-from jax._src import core
+from jax._src import config, core
 from jax._src.pallas import pallas_call
 from jax._src.pallas.core import Squeezed
 from jax._src.pallas.mosaic import core as tpu_core
@@ -26,6 +29,7 @@ __all__ = ["NE_MISSES_NANS", "Use", "elementwise_op", "fills", "scan_groups"]
 # JAX 0.10.2 lowers `x != y` as a comparison that is false for a NaN, so that `isnan` is never true.
 NE_MISSES_NANS = lowering._cmpf_lowering_types[jax.lax.ne_p] == arith.CmpFPredicate.ONE
 
+_NO_RULE = "it has no rule for a TPU"
 _Rewrite = TypeVar("_Rewrite", bound=Callable[..., Any])
 
 
@@ -63,20 +67,93 @@ class _Rules(dict):
     ours: dict[str, Callable[..., Any]] = {}  # noqa: RUF012
 
     def __contains__(self, primitive: Any) -> bool:
-        return super().__contains__(primitive) or (primitive.name in self.ours and current() is not None)
+        active = current()
+        is_added = active is not None and (
+            active.only_checks or (active.adds_to_pallas and primitive.name in self.ours)
+        )
+        return is_added or super().__contains__(primitive) or primitive.name.startswith("smalti_")
 
     def __getitem__(self, primitive: Any) -> Callable[..., Any]:
         if current() is None:
             return super().__getitem__(primitive)
         ours = self.ours.get(primitive.name)
-        theirs: Any = super().__getitem__(primitive) if ours is None else self.get(primitive)
+        theirs: Any = self.get(primitive)
 
         def rule(ctx: Any, *operands: Any, **params: Any) -> Any:
-            if not primitive.multiple_results and _is_empty(ctx.avals_out[0]):
-                return arith.constant(ir.IntegerType.get_signless(32), 0)
+            if not primitive.multiple_results and _is_empty(ctx.avals_out[0]) and _adds_to_pallas():
+                with marked(f"{primitive.name} makes an empty array"):
+                    return arith.constant(ir.IntegerType.get_signless(32), 0)
+            if ours is None and theirs is None:
+                raise NotImplementedError(_NO_RULE)
             return theirs(ctx, *operands, **params) if ours is None else ours(theirs, ctx, operands, params)
 
-        return rule
+        return functools.partial(_or_zeros, primitive, rule) if _is_checking() else rule
+
+
+def _adds_to_pallas() -> bool:
+    return (active := current()) is not None and active.adds_to_pallas
+
+
+def _is_checking() -> bool:
+    return (active := current()) is not None and active.only_checks
+
+
+@contextlib.contextmanager
+def _trial() -> Iterator[ir.Operation]:
+    """An op that holds those made meanwhile, and is then erased with all that is left in it."""
+    trial = ir.Operation.create("scf.execute_region", regions=1)
+    try:
+        with ir.InsertionPoint(trial.regions[0].blocks.append()):
+            yield trial
+    finally:
+        trial.erase()
+
+
+def _verified(trial: ir.Operation) -> list[ir.OpView]:
+    """The ops within regions have had trials of their own."""
+    ops = list(trial.regions[0].blocks[0].operations)
+    return [op for op in ops if len(op.regions) or op.verify()]
+
+
+def _or_zeros(primitive: Any, rule: Callable[..., Any], ctx: Any, *operands: Any, **params: Any) -> Any:
+    """Goes on past a refusal, so that one run finds them all."""
+    with _trial() as trial:
+        try:
+            results = rule(ctx, *operands, **params)
+            for op in _verified(trial):
+                op.move_before(trial)
+            return results
+        except Exception as error:
+            if not all(isinstance(aval, core.ShapedArray) for aval in ctx.avals_out):
+                raise
+            with ir.InsertionPoint(trial), marked(f"{primitive.name}: {headline(error)}", "unknown"):
+                zeros = [Builder(trial).constant(ctx.aval_to_ir_type(aval), 0) for aval in ctx.avals_out]
+            return zeros if primitive.multiple_results else zeros[0]
+
+
+def whole_tracebacks() -> contextlib.AbstractContextManager[None]:
+    """While it is open, JAX leaves its own frames in tracebacks."""
+    return config.traceback_filtering("off")
+
+
+def headline(error: BaseException) -> str:
+    """The start of what Pallas or MLIR says, without its dumps."""
+    if isinstance(error, ir.MLIRError) and error.error_diagnostics:
+        return str(error.error_diagnostics[0].message)[:300]
+    return " ".join(str(error).strip().split("\n\n")[0].split())[:300] or type(error).__name__
+
+
+def _refusal(theirs: Callable[..., Any] | None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> str:
+    """What Pallas by itself, or the verifier after it, says to this use of a primitive. Empty if they take it."""
+    if theirs is None:
+        return _NO_RULE
+    with _trial() as trial:
+        try:
+            theirs(ctx, *operands, **params)
+            _verified(trial)
+        except Exception as error:
+            return headline(error)
+        return next((inner.reason.partition(": ")[2] or inner.reason for inner in refusals_in(trial)), "")
 
 
 lowering.lowering_rules[tpu_core.CoreType.TC] = _Rules(lowering.lowering_rules[tpu_core.CoreType.TC])
@@ -103,15 +180,23 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
     """
 
     def register(rewrite: _Rewrite) -> _Rewrite:
-        def rule(theirs: Callable[..., Any] | None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        def rule(name: str, theirs: Any, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
             output = ctx.avals_out[0] if ctx.avals_out else None
             if theirs is not None and not (when and when(Use(ctx.avals_in, output, params, operands))):
                 return theirs(ctx, *operands, **params)
+            refusal = _refusal(theirs, ctx, operands, params)
+            if not _adds_to_pallas() if refusal else _is_checking():
+                return theirs(ctx, *operands, **params)
             values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
-            with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
+            with (
+                marked(refusal and f"{name}: {refusal}"),
+                jax.numpy_dtype_promotion("standard"),
+                jax.numpy_rank_promotion("allow"),
+                jax.enable_x64(False),
+            ):
                 return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
 
-        _Rules.ours.update(dict.fromkeys(names, rule))
+        _Rules.ours.update({name: functools.partial(rule, name) for name in names})
         return rewrite
 
     return register
@@ -167,7 +252,8 @@ _constant_p.def_abstract_eval(lambda *, words, shape, dtype: core.ShapedArray(sh
 def _lower_constant(_: None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> ir.Value:
     vector = ctx.aval_to_ir_type(ctx.avals_out[0])
     elements = np.frombuffer(params["words"], params["dtype"]).reshape(params["shape"])
-    return arith.constant(vector, ir.DenseElementsAttr.get(elements, type=vector))
+    with marked("the kernel closes over an array, and must take it as an operand"):
+        return arith.constant(vector, ir.DenseElementsAttr.get(elements, type=vector))
 
 
 _Rules.ours[_constant_p.name] = _lower_constant
@@ -183,11 +269,23 @@ def _embedded(constant: Any) -> Any:
     return words.reshape(wide.shape).astype(dtype)
 
 
+_jax_block_check = lowering._check_block_mappings
+
+
+@wrap(lowering, "_check_block_mappings")
+def _check_blocks(active: Any, mappings: Sequence[Any], *context: Any) -> None:
+    for mapping in mappings:
+        try:
+            _jax_block_check((mapping,), *context)
+        except Exception as error:
+            active.refuse(error, "block", [mapping.index_map_jaxpr.jaxpr.debug_info, context[1]])
+
+
 _trace_kernel = pallas_call._trace_kernel_to_jaxpr
 
 
 @wrap(pallas_call, "_trace_kernel_to_jaxpr")
-def _trace_with_constants(_: Any, kernel: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
+def _trace_with_constants(active: Any, kernel: Callable[..., None], *args: Any, **kwargs: Any) -> Any:
     def self_contained(*refs: Any, **named_refs: Any) -> None:
         closed = jax.make_jaxpr(lambda: kernel(*refs, **named_refs))()
         core.eval_jaxpr(closed.jaxpr, [_embedded(constant) for constant in closed.consts])
@@ -196,6 +294,6 @@ def _trace_with_constants(_: Any, kernel: Callable[..., None], *args: Any, **kwa
     try:
         return _trace_kernel(kernel, *args, **kwargs)
     except ValueError as error:
-        if "captures constants" not in str(error):
+        if "captures constants" not in str(error) or not active.adds_to_pallas:
             raise
     return _trace_kernel(self_contained, *args, **kwargs)

@@ -154,6 +154,7 @@ class KernelCost(Cost):
         position: Which of the module's `tpu_custom_call`s it is, and so which of `smalti.lower`'s kernels.
         vmem: What `vmem_bytes` is made of.
         vmem_limit_bytes: What the kernel may use.
+        smem_bytes, smem_limit_bytes: The same for its tables and scalars, with no padding.
         lines: Cost by source line, dearest first.
         relayouts: The part of `lines` that only changes vector layouts, dearest first.
         notes: Assumptions that the figures rest on.
@@ -169,6 +170,8 @@ class KernelCost(Cost):
     grid: tuple[int, ...] = ()
     vmem: tuple[Buffer, ...] = ()
     vmem_limit_bytes: int = 0
+    smem_bytes: int = 0
+    smem_limit_bytes: int = 0
     lines: tuple[LineCost, ...] = ()
     relayouts: tuple[LineCost, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
@@ -180,7 +183,7 @@ class KernelCost(Cost):
 
     @property
     def fits(self) -> bool:
-        return self.vmem_bytes <= self.vmem_limit_bytes
+        return self.vmem_bytes <= self.vmem_limit_bytes and self.smem_bytes <= self.smem_limit_bytes
 
     def _repr_html_(self) -> str:
         from smalti.report.page import render_cost

@@ -1,11 +1,9 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
 import dataclasses
-import itertools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,9 +18,10 @@ from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
-from smalti.framework import Pass, Pipeline, parse_module, walk
+from smalti.framework import Pass, Pipeline, walk
 from smalti.framework.registry import lookup
 from smalti.frontend.lower import Lowered, lowering_for
+from smalti.frontend.programs import module_of, traceable
 from smalti.mosaic.custom_call import copy_module
 from smalti.targets import DEFAULT_TARGET, Target
 
@@ -61,7 +60,7 @@ def estimate(
     elif args or kwargs:
         raise TypeError("only a function takes arguments, and this is a module")
     else:
-        module = _module(fn)
+        module = module_of(fn)
     return run(annotate, module, costs)
 
 
@@ -108,10 +107,7 @@ def lower_with_values(
 
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
-    if not hasattr(fn, "trace"):
-        fn, args, kwargs = _over_arrays(fn, args, kwargs)
-    jitted: Any = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
-    shapes, named_shapes = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
+    jitted, shapes, named_shapes = traceable(fn, args, kwargs)
     with lowering_for(chip) if chip else without_runtime():
         traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if chip else "cuda"
         lowered = lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
@@ -127,46 +123,6 @@ def run(annotate: Any, module: ir.Module, costs: Mapping[str, Any] | None = None
         if diagnostic.severity == "warning":
             warnings.warn(str(diagnostic), CostWarning, stacklevel=3)
     return read_estimate(module)
-
-
-def _module(source: Any) -> ir.Module:
-    if isinstance(source, ir.Module):
-        return copy_module(source)
-    if isinstance(getattr(source, "module", None), ir.Module):
-        return copy_module(source.module)
-    if isinstance(source, jax.export.Exported):
-        return parse_module(source.mlir_module())
-    if hasattr(source, "compiler_ir"):
-        return copy_module(source.compiler_ir())
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and source.endswith((".mlir", ".mlirbc"))):
-        return parse_module(Path(source).read_bytes(), name=os.fspath(source))
-    if isinstance(source, str | bytes):
-        return parse_module(source)
-    raise TypeError(f"expected a function or a module to estimate, not {source!r}")
-
-
-def _over_arrays(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
-    """The same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
-    leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
-    traced = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
-    if all(traced):
-        return fn, args, kwargs
-
-    def fixed(*arrays: Any) -> Any:
-        given = iter(arrays)
-        args, kwargs = tree.unflatten(next(given) if each else leaf for leaf, each in zip(leaves, traced, strict=True))
-        return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
-
-    fixed.__name__ = getattr(fn, "__name__", "function")
-    return fixed, list(itertools.compress(leaves, traced)), {}
-
-
-def _untraced(leaf: Any) -> Any:
-    if not isinstance(leaf, jax.core.Tracer):
-        return leaf
-    return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)
 
 
 def _attach_values(function: Any, leaves: list[Any]) -> None:

@@ -1,4 +1,4 @@
-"""`smalti.hook`: JAX's TPU lowering, with our pipeline in place of Google's layout passes."""
+"""`smalti.hook`: JAX's TPU lowering, with a pipeline of ours run on each kernel."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
 from smalti.layout import OVERRUNS
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.kernel import kernels_of
-from smalti.mosaic.pipelines import split_off_lowering
+from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering
 from smalti.targets import Target, get_target
 
 __all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
@@ -53,8 +53,8 @@ Callback = Callable[[CompiledKernel], object]
 
 @dataclasses.dataclass(frozen=True)
 class Hook(Interceptor):
-    pipeline: Pipeline | None = None
-    """By default, the `mosaic-pipeline` for the target."""
+    pipeline: Pipeline = dataclasses.field(default_factory=lambda: Pipeline.parse(LEGALIZING))
+    """Google's layout passes follow it, unless it has `apply-vector-layout`."""
     callbacks: tuple[Callback, ...] = ()
     dump_to: Path | None = None
     occasion: object = None
@@ -64,7 +64,7 @@ class Hook(Interceptor):
         if is_sparse_core(call.module):
             warnings.warn(f"{call.name} is a SparseCore kernel, which smalti leaves to Google's passes", stacklevel=1)
             return call.emit()
-        if (ambient := ambient_target()) and ambient.device_kind != self.target.device_kind:
+        if (ambient := ambient_target(must_be_known=True)) and ambient.device_kind != self.target.device_kind:
             message = f"{call.name} is lowered for the hook's {self.target.name}, but JAX's device is a {ambient.name}"
             warnings.warn(message, stacklevel=1)
         original = copy_module(call.module)
@@ -73,9 +73,6 @@ class Hook(Interceptor):
         diagnostics, changed = run_pipeline(
             call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name
         )
-        if not is_lowered(call.module):
-            message = f"the hook's pipeline has no apply-vector-layout, so Google's passes will lay out {call.name}"
-            warnings.warn(message, stacklevel=1)
         estimate = call.config.cost_estimate
         if estimate is None or self.callbacks:
             cost = kernel_cost(changed or original, self.target)
@@ -88,14 +85,14 @@ class Hook(Interceptor):
 
 def hook(
     target: str | Target | None = None,
-    pipeline: str | Pass | Pipeline | None = None,
+    pipeline: str | Pass | Pipeline | None = LEGALIZING,
     *,
     callback: Callback | None = None,
     dump_to: str | os.PathLike[str] | None = None,
 ) -> "_Reusable":
     """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
 
-    The target is by default the enclosing hook's, or else the chip that JAX lowers for, or else the v5e. `callback`
+    The target is by default the enclosing hook's, or else JAX's TPU, or with no TPU at all the v5e. `callback`
     gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner
     hook decides the target and the pipeline; the callbacks and the folder of outer hooks still see its kernels.
     """
@@ -103,7 +100,7 @@ def hook(
         raise TypeError(f"the hook's callback must be a function, not {type(callback).__name__}")
     return _Reusable(
         None if target is None else get_target(target),
-        None if pipeline is None else Pipeline.parse(pipeline),
+        Pipeline.parse(LEGALIZING if pipeline is None else pipeline),
         () if callback is None else (callback,),
         None if dump_to is None else Path(dump_to).absolute(),
     )
@@ -127,10 +124,10 @@ class _Reusable(contextlib.ContextDecorator):
 
 @contextlib.contextmanager
 def _entered(
-    target: Target | None, pipeline: Pipeline | None, callbacks: tuple[Callback, ...], dump_to: Path | None
+    target: Target | None, pipeline: Pipeline, callbacks: tuple[Callback, ...], dump_to: Path | None
 ) -> Iterator[Hook]:
     outer = current()
-    target = target or (outer.target if outer else ambient_target() or get_target())
+    target = target or (outer.target if outer else ambient_target(must_be_known=True) or get_target())
     if isinstance(outer, Hook):
         callbacks, dump_to = outer.callbacks + callbacks, dump_to or outer.dump_to
     if dump_to:

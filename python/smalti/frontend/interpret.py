@@ -40,6 +40,7 @@ def interpret(
     pipeline: str | Pass | Pipeline | None = None,
     numerics: str = "chip",
     waive: str | Collection[str] = (),
+    strict: bool = False,
 ) -> Callable[..., Any]:
     """`fn`, with each Pallas TPU kernel in it run on JAX's default device. It is jitted, unless it needs values.
 
@@ -54,6 +55,7 @@ def interpret(
         pipeline: What to run on each kernel in place of `mosaic-pipeline`.
         numerics: "chip" rounds products and converts special values as a chip does. "exact" does not.
         waive: Kinds of fault that the checks are to pass, such as "unwritten".
+        strict: Raise an error for a kernel that the chip's compiler is certain to refuse, and do not only warn.
     """
     if not callable(fn):
         raise TypeError(f"smalti.interpret needs a function, not {type(fn).__name__}")
@@ -61,9 +63,8 @@ def interpret(
         None if pipeline is None else Pipeline.parse(pipeline),
         [waive] if isinstance(waive, str) else waive,
     )
-    return _wrap(
-        fn, Interpreter(get_target(target), lowered, checks, nans, compiled, passes, numerics, frozenset(waived))
-    )
+    options = lowered, checks, nans, compiled, passes, numerics, frozenset(waived), strict
+    return _wrap(fn, Interpreter(get_target(target), *options))
 
 
 def count_matmul_flops(

@@ -32,7 +32,10 @@ from smalti.executor.meanings.products import plain_product
 from smalti.executor.program import Numerics, Program, Type
 from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
+from smalti.frontend.check import verdict_on_call
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
+from smalti.mosaic.pipelines import mends
+from smalti.mosaic.verdicts import PortabilityError, PortabilityWarning
 
 __all__ = ["NUMERICS", "Interpreter"]
 
@@ -56,6 +59,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
     pipeline: Pipeline | None = None
     numerics: str = "chip"
     waive: frozenset[str] = frozenset()
+    strict: bool = False
     dump_to: Path | None = None
     count_flops: Callable[[int], object] | None = None
     whole_program: bool = False
@@ -70,6 +74,10 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             raise ValueError(f"numerics must be {' or '.join(map(repr, NUMERICS))}, not {self.numerics!r}")
         if unknown := sorted(self.waive.difference(WAIVABLE)):
             raise ValueError(f"{unknown[0]!r} cannot be waived; the faults that can are {', '.join(WAIVABLE)}")
+
+    @property
+    def adds_to_pallas(self) -> bool:
+        return not self.strict or mends(self.pipeline)
 
     @property
     def _numerics(self) -> Numerics:
@@ -89,6 +97,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         if analyses.wants_costs():
             return analyses.stand_in(call, call.config.cost_estimate or self._cost(call))
         analyses.mark(call, shows_kernels=self.whole_program)
+        self._tell_refusals(call)
         forms = self._prepare(call)
         with _own_settings(), mesh_axes(call.ctx) as axes:
             results = None if self.checks or self.nans else self._compile(call, forms.final, axes)
@@ -101,6 +110,13 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
             self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
+
+    def _tell_refusals(self, call: KernelCall) -> None:
+        if refusals := verdict_on_call(call, self.target, risks=False).refusals(mends(self.pipeline)):
+            message = "\n".join([f"a {self.target.name}'s compiler would refuse {call.name}", *map(str, refusals)])
+            if self.strict:
+                raise PortabilityError(message)
+            warnings.warn(message, PortabilityWarning, stacklevel=1)
 
     def _watch(self, call: KernelCall) -> Watch:
         watch = watch_of(call.ctx, Watch)

@@ -46,6 +46,7 @@ def switch_on() -> None:
     from smalti.framework import Pipeline, load_plugin
     from smalti.frontend.hook import Hook
     from smalti.frontend.interpreter import Interpreter
+    from smalti.mosaic.pipelines import LEGALIZING
 
     if hooked and interpreted:
         raise ValueError("SMALTI_INTERPRET is set too, and a kernel is either compiled or interpreted")
@@ -57,7 +58,7 @@ def switch_on() -> None:
     if dump_to:
         dump_to.mkdir(parents=True, exist_ok=True)
     if hooked:
-        intercept_everything(Hook(target, pipeline=pipeline, dump_to=dump_to))
+        intercept_everything(Hook(target, pipeline or Pipeline.parse(LEGALIZING), dump_to=dump_to))
     else:
         options = _interpreter_options(os.environ)
         options.update(whole_program=True, runs_once=_pytest_is_running)
@@ -68,7 +69,7 @@ def switch_on() -> None:
 
 def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:
     options: dict[str, Any] = {"waive": frozenset(variables.get("SMALTI_WAIVE", "").replace(",", " ").split())}
-    for name in ("checks", "lowered", "compiled"):
+    for name in ("checks", "strict", "lowered", "compiled"):
         if text := variables.get(variable := f"SMALTI_{name.upper()}"):
             if text not in ("0", "1"):
                 raise ValueError(f"{variable} must be 0 or 1, not {text!r}")

@@ -15,7 +15,7 @@ from jaxlib.mlir.passmanager import PassManager
 from smalti.framework import PassError
 from smalti.framework.dialects import admit_declared, load_dialects
 from smalti.layout import LOWERED
-from smalti.mosaic.operand_types import retype_call, retype_refs
+from smalti.mosaic.operand_types import is_retyped, retype_call, retype_refs
 
 __all__ = [
     "StoredKernel",
@@ -143,6 +143,7 @@ def write_kernel(kernel: StoredKernel) -> None:
     if is_lowered(kernel.module):
         fields.pop("needs_layout_passes", None)
         retype_refs(kernel.module)
+    if is_retyped(kernel.module):
         retype_call(kernel.call)
     fields["body"] = base64.b64encode(serialize(kernel.module, version)).decode()
     text = json.dumps(kernel.config | {"custom_call_config": fields})
@@ -197,8 +198,9 @@ def is_lowered(module: ir.Module) -> bool:
     return any(LOWERED in op.attributes for op in module.body.operations)
 
 
-def is_sparse_core(module: ir.Module) -> bool:
-    cores = (op.attributes["tpu.core_type"] for op in module.body.operations if "tpu.core_type" in op.attributes)
+def is_sparse_core(module: "ir.Module | ir.Operation") -> bool:
+    functions = module.operation.regions[0].blocks[0].operations
+    cores = (op.attributes["tpu.core_type"] for op in functions if "tpu.core_type" in op.attributes)
     return any(str(core) != "#tpu.core_type<tc>" for core in cores)
 
 

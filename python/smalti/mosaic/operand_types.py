@@ -1,26 +1,36 @@
 """Passes off the floating-point types that libtpu refuses as a kernel's arguments as integers of the same width.
 
-A lowered kernel moves such elements as bits and converts them with integer arithmetic, so only the types of its refs
-and of its call have to change. Does not import JAX.
+A lowered or legalised kernel moves such elements as bits and converts them with integer arithmetic, so only the
+types of its refs and of its call have to change. Does not import JAX.
 """
 
 from jaxlib.mlir import ir
 
-__all__ = ["retype_call", "retype_refs"]
+from smalti.framework.values import element_of, like, width_of
+from smalti.mosaic.ops import Trait, ops_with
 
+__all__ = ["is_retyped", "retype_call", "retype_refs"]
+
+_LOADS, _STORES = ops_with(Trait.LOAD), ops_with(Trait.STORE)
 # By every supported libtpu. The one that goes with JAX 0.10.2 refuses f16.
 _ACCEPTED = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f8E8M0FNU", "f4E2M1FN"}
 
 
-def retype_refs(module: ir.Module) -> None:
-    """Gives each ref of a refused type an integer type. Kernels without such an argument are not walked."""
-    for function in module.body.operations:
-        if function.operation.name != "func.func" or not any(_is_refused(value.type) for value in function.arguments):
+def retype_refs(module: "ir.Module | ir.Operation") -> None:
+    """Gives each ref of a refused type an integer type."""
+    for function in module.operation.regions[0].blocks[0].operations:
+        if function.operation.name != "func.func" or not len(function.regions[0].blocks):
             continue
         with module.context:
             function.operation.walk(_retype_op)
             signature = ir.FunctionType.get([value.type for value in function.arguments], function.type.results)
             function.attributes["function_type"] = ir.TypeAttr.get(signature)
+
+
+def is_retyped(module: ir.Module) -> bool:
+    """Whether no function has an argument of a refused type, so that its call can have none."""
+    functions = (op for op in module.body.operations if op.operation.name == "func.func")
+    return not any(_is_refused(kind) for function in functions for kind in function.type.inputs)
 
 
 def retype_call(call: ir.Operation) -> list[ir.Value]:
@@ -41,10 +51,14 @@ def _is_refused_scalar(type_: ir.Type) -> bool:
 
 
 def _as_integers(type_: ir.Type) -> ir.Type:
-    element = ir.IntegerType.get_signless(type_.element_type.width)
+    element = ir.IntegerType.get_signless(width_of(type_))
     if isinstance(type_, ir.MemRefType):
         return ir.MemRefType.get(type_.shape, element, type_.layout, type_.memory_space)
-    return ir.RankedTensorType.get(type_.shape, element)
+    return (
+        ir.RankedTensorType.get(type_.shape, element)
+        if isinstance(type_, ir.RankedTensorType)
+        else like(type_, element)
+    )
 
 
 def _cast(value: ir.Value, type_: ir.Type, place: ir.InsertionPoint) -> ir.Value:
@@ -54,7 +68,7 @@ def _cast(value: ir.Value, type_: ir.Type, place: ir.InsertionPoint) -> ir.Value
 
 def _retype_result(result: ir.Value) -> ir.Value:
     old = result.type
-    result.set_type(ir.IntegerType.get_signless(old.width) if isinstance(old, ir.FloatType) else _as_integers(old))
+    result.set_type(_as_integers(old))
     restored = _cast(result, old, ir.InsertionPoint.after(result.owner))
     result.replace_all_uses_except(restored, restored.owner.operation)
     return restored
@@ -65,9 +79,8 @@ def _retype_op(op: ir.Operation) -> ir.WalkResult:
         for value in (*op.results, *(value for region in op.regions for block in region for value in block.arguments)):
             if _is_refused(value.type):
                 value.set_type(_as_integers(value.type))
-        if op.name == "memref.load" and _is_refused_scalar(op.result.type):
+        if op.name in _LOADS and _is_refused_scalar(element_of(op.result)):
             _retype_result(op.result)
-        elif op.name == "memref.store" and _is_refused_scalar(op.operands[0].type):
-            word = ir.IntegerType.get_signless(op.operands[0].type.width)
-            op.operands[0] = _cast(op.operands[0], word, ir.InsertionPoint(op))
+        elif op.name in _STORES and _is_refused_scalar(element_of(op.operands[0])):
+            op.operands[0] = _cast(op.operands[0], _as_integers(op.operands[0].type), ir.InsertionPoint(op))
     return ir.WalkResult.ADVANCE

@@ -3,7 +3,12 @@
 from smalti.framework import Pass, Pipeline
 from smalti.targets import Target
 
-LOWERING = "mosaic-pipeline"
+LOWERING, LEGALIZING = "mosaic-pipeline", "legalize-mosaic"
+
+
+def mends(pipeline: Pipeline | None) -> bool:
+    """Whether a kernel that goes through it on its way to a chip is rid of what `legalize-mosaic` rewrites."""
+    return pipeline is not None and LEGALIZING in pipeline.names
 
 
 def split_off_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> tuple[Pipeline, Pipeline]:

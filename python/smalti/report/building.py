@@ -39,9 +39,10 @@ def report(
 
         program = jax.jit(program, keep_unused=True)  # Once, so that JAX lowers it once for each target.
     from smalti.frontend import estimate as estimating  # These load JAX.
+    from smalti.frontend.check import check
     from smalti.frontend.lower import lower
 
-    estimates, lowerings = list[Estimate](), {}
+    estimates, lowerings, verdicts = list[Estimate](), {}, {}
     for each in targets:
         passes = estimating.pipeline_for(each, pipeline)
         with warnings.catch_warnings():
@@ -55,7 +56,8 @@ def report(
         if estimate.kernels:
             module = lower(program, *args, target=each, **kwargs).module if callable(program) else program
             lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, get_target(each)))
-    return Report(estimates[0].name.removeprefix("jit_"), tuple(estimates), lowerings)
+            verdicts[estimate.target] = check(program, *args, target=each, **kwargs)
+    return Report(estimates[0].name.removeprefix("jit_"), tuple(estimates), lowerings, verdicts)
 
 
 def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline) -> tuple[Lowering, ...]:

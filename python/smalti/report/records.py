@@ -6,7 +6,8 @@ from typing import Any
 
 from rich.console import RenderableType
 
-from smalti.cost import Estimate
+from smalti.cost import Estimate, wording
+from smalti.mosaic.verdicts import Verdict
 from smalti.report.lowering import Lowering
 
 
@@ -18,6 +19,21 @@ class Report:
     estimates: tuple[Estimate, ...]
     lowerings: Mapping[str, tuple[Lowering, ...]] = dataclasses.field(default_factory=dict, repr=False)
     """By target, one for each of the estimate's kernels."""
+    verdicts: Mapping[str, Verdict] = dataclasses.field(default_factory=dict, repr=False)
+    """What `smalti.check` says, for each target on which there are kernels."""
+
+    def headlines(self, estimate: Estimate) -> dict[str, wording.Finding]:
+        """What the report opens with, by label."""
+        verdict = self.verdicts.get(estimate.target)
+        compiles = {"TPU's compiler": wording.Finding(verdict.summary, bool(verdict.errors))} if verdict else {}
+        return wording.verdict(estimate) | compiles
+
+    def findings(self, target: str) -> list[str]:
+        verdict = self.verdicts.get(target, Verdict(target))
+        return [
+            f"{wording.place(one.file, one.line)}: {one.severity}: {one.reason}; {one.remedy}"
+            for one in (*verdict.errors, *verdict.risks)
+        ]
 
     def lowerings_for(self, estimate: Estimate) -> list[Lowering]:
         return list(self.lowerings.get(estimate.target) or [Lowering()] * len(estimate.kernels))

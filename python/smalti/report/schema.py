@@ -17,12 +17,16 @@ Json = dict[str, Any]
 
 
 def as_json(report: Report) -> Json:
-    targets = [_estimate(estimate, report.lowerings_for(estimate)) for estimate in report.estimates]
+    targets = [_estimate(estimate, report) for estimate in report.estimates]
     return {"schema": "smalti-report", "version": VERSION, "name": report.name, "targets": targets}
 
 
-def _estimate(estimate: Estimate, lowerings: list[Lowering]) -> Json:
-    peaks = peaks_for(estimate)
+def _estimate(estimate: Estimate, report: Report) -> Json:
+    peaks, lowerings, verdict = (
+        peaks_for(estimate),
+        report.lowerings_for(estimate),
+        report.verdicts.get(estimate.target),
+    )
     return {
         "target": estimate.target,
         **_whole(estimate, peaks),
@@ -30,6 +34,7 @@ def _estimate(estimate: Estimate, lowerings: list[Lowering]) -> Json:
         "ici_bytes": dict(estimate.ici_bytes),
         "ici_latency": dict(estimate.ici_latency),
         "kernels": [_kernel(*pair, peaks) for pair in zip(estimate.kernels, lowerings, strict=True)],
+        "verdict": verdict and verdict.to_json(),
     }
 
 
@@ -37,7 +42,7 @@ def _kernel(kernel: KernelCost, lowering: Lowering, peaks: Peaks) -> Json:
     return {
         **_fields(kernel, "name file line calls grid"),
         **_whole(kernel, peaks),
-        **_fields(kernel, "vmem_limit_bytes fits"),
+        **_fields(kernel, "vmem_limit_bytes smem_bytes smem_limit_bytes fits"),
         "vmem": [_fields(buffer, "name kind shape dtype copies bytes") for buffer in kernel.vmem],
         "relayouts": [_line(line) for line in kernel.relayouts],
         "remarks": [_fields(remark, "severity message file line") for remark in lowering.remarks],

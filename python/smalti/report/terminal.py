@@ -17,6 +17,7 @@ from smalti.report.lowering import Lowering
 from smalti.report.records import Report
 
 _KERNELS_IN_DETAIL = 3
+_FINDINGS = 5
 _BAR_WIDTH = 10
 _WIDTH_OF_FILES = 160
 
@@ -62,6 +63,10 @@ def render(report: Report, lines: int) -> RenderableType:
     alone = all(map(wording.is_one_kernel, report.estimates))
 
     parts = [_verdict(report)]
+    findings = list(_merged({target: report.findings(target) for target in report.verdicts}))
+    shown = _bullets(findings[: max(lines, _FINDINGS)])
+    rest = _rest(len(findings) - max(lines, _FINDINGS), "more finding")
+    parts += _section("What a TPU's compiler refuses, or may", shown and Group(shown, *rest))
     if not alone:
         parts += _section("Dearest lines of the program", _lines(estimates, lines))
         parts += _section("Kernels", _kernels(costs[: max(lines, _KERNELS_IN_DETAIL)], estimates, len(costs)))
@@ -83,7 +88,7 @@ def _section(title: str, body: RenderableType | None) -> list[RenderableType]:
 def _verdict(report: Report) -> RenderableType:
     several = len(report.estimates) > 1
     grid = table("", *(Column(text(each.target, "bold not dim")) for each in report.estimates), title=several)
-    columns = [wording.verdict(estimate) for estimate in report.estimates]
+    columns = [report.headlines(estimate) for estimate in report.estimates]
     for label in dict.fromkeys(label for column in columns for label in column):
         cells = [column.get(label, wording.Finding("-")) for column in columns]
         plain = "bold" if label in ("Predicted time", "Bound by") else ""

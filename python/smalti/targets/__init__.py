@@ -49,6 +49,8 @@ class Target:
         matmul_types: What its matrix units take besides f32 and bf16, as MLIR spells it.
         adds_partial_sums: Whether they add up the results of successive tiles, or leave that to the vector unit.
         devices_per_chip: How many of JAX's devices share a package.
+        smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
+        tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
     """
 
     name: str
@@ -79,6 +81,8 @@ class Target:
     matmul_types: tuple[str, ...] = ("i8", "i4")
     adds_partial_sums: bool = False
     devices_per_chip: int = 1
+    smem_bytes: int = MIB - 136
+    tall_operands: bool = False
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots)).items():
@@ -124,7 +128,7 @@ BUILT_IN = {
         Target("7x", "TPU7x", 7, 1, 256, 2, 64 * MIB, 103e9, 3.7e12, 1.155e15, 0, 2.3e15, 0,
                clock_hz=2.2e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
                scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8,
-               matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2),
+               matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2, tall_operands=True),
     )
 }
 # fmt: on

@@ -15,8 +15,8 @@ import pytest
 
 from smalti.frontend.switches import expect_tests, switch_on
 
-_MARKER_OPTIONS = ("checks", "nans", "numerics", "waive", "lowered", "compiled", "devices")
-_VARIABLES = ("interpret", "checks", "numerics", "devices", "waive", "lowered", "compiled")
+_MARKER_OPTIONS = ("checks", "strict", "nans", "numerics", "waive", "lowered", "compiled", "devices")
+_VARIABLES = ("interpret", "checks", "strict", "numerics", "devices", "waive", "lowered", "compiled")
 _EXPECTED = pytest.StashKey[list[tuple[str, str]]]()
 _KERNELS = pytest.StashKey[collections.Counter[str]]()
 
@@ -29,6 +29,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
     add("interpret", "run every Pallas TPU kernel in smalti's executor, as on this chip", metavar="TARGET")
     add("checks", "look for every kind of fault in kernels", action="store_const", const="1")
+    add("strict", "raise an error for a kernel that the chip's compiler refuses", action="store_const", const="1")
     add("waive", "kinds of fault that the checks are to pass, with commas between", metavar="KINDS")
     add("numerics", "round as a chip does (the default), or not", choices=["chip", "exact"])
     add("devices", "how many devices the tests see", metavar="N")

@@ -42,7 +42,7 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Rejection:
-    """A configuration that was dropped. `kind` is "kernel", "vmem" or "measure": what refused it."""
+    """A configuration that was dropped. `kind` is "kernel", "chip", "vmem" or "measure": what refused it."""
 
     config: Config
     kind: str

@@ -14,6 +14,7 @@ import rich.progress
 from smalti.cost import CostWarning, Estimate
 from smalti.framework import Pass, Pipeline
 from smalti.frontend.estimate import cost_pass, pipeline_for
+from smalti.mosaic.verdicts import PortabilityError
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
@@ -128,7 +129,7 @@ class _Search:
 
     def _accepted(self, config: Config, cost: Estimate | Exception) -> Estimate | None:
         if isinstance(cost, Exception):
-            self._refuse(config, "kernel", cost)
+            self._refuse(config, "chip" if isinstance(cost, PortabilityError) else "kernel", cost)
             return None
         for kernel in cost.kernels:
             if reason := overflow(kernel, self.vmem_limit_bytes or kernel.vmem_limit_bytes):

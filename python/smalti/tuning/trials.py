@@ -11,7 +11,10 @@ from jaxlib.mlir import ir
 from smalti.cost import CostWarning, Estimate, KernelCost
 from smalti.framework import CompileError, Pipeline
 from smalti.framework.garbage import collecting_later
+from smalti.frontend.check import verdict_on
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
+from smalti.mosaic.pipelines import mends
+from smalti.mosaic.verdicts import PortabilityError
 from smalti.targets import Target
 from smalti.tuning.records import Config
 
@@ -51,6 +54,8 @@ class Trial:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
+                if not layouts and (refusal := _refusal(self._module, chip, pipeline)):
+                    return refusal
                 return run(
                     dataclasses.replace(cost_pass(chip, trips, pipeline=pipeline), layouts=layouts), self._module
                 )
@@ -66,6 +71,16 @@ class Trial:
         except Exception:
             return functools.partial, (type(None),)
         return Trial, (self.problem, lambda: fn, {})
+
+
+def _refusal(module: ir.Module, chip: Target, pipeline: Pipeline | None) -> PortabilityError | None:
+    """VMEM is left to `overflow`, since the search may have a limit of its own."""
+    refusals = verdict_on(module, chip, risks=False).refusals(mends(pipeline))
+    first = next((refusal for refusal in refusals if refusal.kind != "vmem"), None)
+    if first is None:
+        return None
+    remedy = "give the pipeline legalize-mosaic, which mends it" if first.is_mended else first.advice
+    return PortabilityError(f"{first.file}:{first.line}: {first.reason}; {remedy}")
 
 
 def overflow(kernel: KernelCost, limit: int) -> str | None:

@@ -179,19 +179,19 @@ class Builder(random.Random):
             self.steps, self.visible, self.counters, self.depth = saved
 
 
-def generate(seed, *, kinds=None, dtypes=None, max_vregs=32):
-    """The Program of that seed. `kinds` and `dtypes` narrow what it is made of."""
+def generate(seed, *, kinds=None, dtypes=None, max_vregs=32, steps=None):
+    """The Program of that seed. `kinds` and `dtypes` narrow what it is made of, and `steps` fixes its length."""
     for attempt in itertools.count():
         builder = Builder(f"{seed}/{attempt}", list(kinds or KINDS), list(dtypes or DTYPES), max_vregs)
         grid = builder.randint(2, 3) if builder.chance(0.15) else None
         builder.counters += ["pl.program_id(0)"] if grid else []
         with contextlib.suppress(Undefined):
             x = builder.operand(builder.dtype(), builder.shape())
-            for _ in range(builder.randint(2, 6)):
+            for _ in range(steps or builder.randint(2, 6)):
                 x = builder.grow(x if builder.chance(0.8) else builder.choice(builder.visible))
-            steps = builder.steps
-            used = {name for step in steps for name in names_in(str(step)) if name != step.result.name}
-            results = tuple(step.result for step in steps if step.result.name not in used)
-            program = Program(tuple(steps), builder.buffers, results, grid, builder.chance(0.3))
+            made = builder.steps
+            used = {name for step in made for name in names_in(str(step)) if name != step.result.name}
+            results = tuple(step.result for step in made if step.result.name not in used)
+            program = Program(tuple(made), builder.buffers, results, grid, builder.chance(0.3))
             run_reference(program.source)
             return program

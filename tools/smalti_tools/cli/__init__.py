@@ -1,4 +1,4 @@
-"""`smalti`: reports on, runs and tunes a JAX function or a .mlir file."""
+"""`smalti`: checks, reports on, runs and tunes a JAX function or a .mlir file."""
 
 import importlib
 import os
@@ -22,7 +22,6 @@ def main(words: Sequence[str] | None = None) -> int:
         # Otherwise an installed libtpu would look for a chip, and take it from whoever is using it.
         os.environ.setdefault("JAX_PLATFORMS", "cpu")
         # Each command has a module, imported only now: some load JAX, which takes a second.
-        importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").main(arguments)
-        return 0
+        return importlib.import_module(f"{__name__}.{arguments.command.replace('-', '_')}").main(arguments) or 0
 
     return exit_status("smalti", command)

@@ -12,13 +12,16 @@ from smalti.targets import DEFAULT_TARGET, TARGETS
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 
 _COMMANDS = {
+    "check": "say whether a TPU's compiler will take the kernels, and if not, why",
     "report": "predict the time and the VMEM, and show which lines cost most",
     "run": "run the kernels on this machine, from their IR",
     "tune": "rank block sizes, or any other keyword arguments, by predicted time",
     "targets": "list the chips and their figures",
     "explain-layout": "draw a vector layout, such as one from an error of Mosaic's",
 }
+_ANY_PROGRAM = "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)"
 _EXAMPLES = """examples:
+  smalti check examples/softmax.py:softmax 'f32[4096,1024]' --target v6e --strict
   smalti report examples/softmax.py:softmax 'f32[4096,1024]' --target v5e,v6e --html report.html
   smalti run examples/softmax.py:softmax 'f32[64,256]' --reference jax.nn:softmax --checks
   smalti tune examples/softmax.py:softmax 'f32[4096,1024]' --space rows=8,64,512
@@ -29,7 +32,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     """Parses the words, and loads the plugins that they name."""
     parser = ArgumentParser(
         prog="smalti",
-        description="Costs, runs and tunes TPU programs without a TPU.",
+        description="Checks, costs, runs and tunes TPU programs without a TPU.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -39,6 +42,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         name: subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         for name, summary in _COMMANDS.items()
     }
+    _check(commands["check"])
     _report(commands["report"])
     _run(commands["run"])
     _tune(commands["tune"])
@@ -60,7 +64,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     load_installed_plugins()
     for plugin in getattr(arguments, "load_pass_plugin", ()):
         load_plugin(plugin)
-    if name in ("run", "tune"):
+    if name in ("check", "run", "tune"):
         arguments.target = _known(arguments.target)
     if name == "report":
         arguments.target = [target for names in arguments.target or [DEFAULT_TARGET] for target in _targets(names)]
@@ -69,7 +73,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     return arguments
 
 
-def _program(parser: argparse.ArgumentParser, what: str) -> None:
+def _program(parser: argparse.ArgumentParser, what: str, has_pipeline: bool = True) -> None:
     add = parser.add_argument
     add("program", metavar="PROGRAM", help=what)
     add(
@@ -79,7 +83,8 @@ def _program(parser: argparse.ArgumentParser, what: str) -> None:
         help="one for each argument: a shape such as 'bf16[1024,512]', values such as 'i32[2]=3,5', or a .npy file",
     )
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="a keyword argument for the function")
-    add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
+    if has_pipeline:
+        add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
     _plugins(parser)
     add("--traceback", action="store_true", help="if the function raises an exception, show it whole")
 
@@ -109,8 +114,15 @@ def _json(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--json", nargs="?", type=_output, const="-", metavar="FILE", help=description)
 
 
+def _check(parser: argparse.ArgumentParser) -> None:
+    _program(parser, _ANY_PROGRAM, has_pipeline=False)
+    _target(parser)
+    parser.add_argument("--strict", action="store_true", help="fail on risks too, and not only on errors")
+    _json(parser, "findings")
+
+
 def _report(parser: argparse.ArgumentParser) -> None:
-    _program(parser, "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)")
+    _program(parser, _ANY_PROGRAM)
     add = parser.add_argument
     add(
         "-t",
@@ -142,6 +154,7 @@ def _run(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="stop at uninitialised memory, races and more, and not only at bad accesses",
     )
+    add("--strict", action="store_true", help="fail on a kernel that the chip's compiler is certain to refuse")
     add("--waive", action="append", default=[], metavar="KIND", help="a kind of fault that the checks are to pass")
     add("--numerics", choices=["chip", "exact"], default="chip", help="round as a chip does (the default), or not")
     add("--no-lowering", action="store_true", help="run kernels as Pallas made them, which is quicker to start")

@@ -44,6 +44,14 @@ def load_program(arguments: argparse.Namespace) -> Callable[..., Any] | ir.Modul
     return parse_module(data, name=name)
 
 
+def with_shapes(arguments: argparse.Namespace) -> tuple[Callable[..., Any] | ir.Module, list[Any]]:
+    """The program, and the arguments to trace it with if it is a function."""
+    program = load_program(arguments)
+    if arguments.arrays and not callable(program):
+        raise UsageError(f"{arguments.program} is a module, which has its shapes already")
+    return program, abstract(arrays_for(program, arguments.arrays)) if callable(program) else []
+
+
 def settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: parse_value(text) for name, text in parse_assignments("--set", arguments.set).items()}
 

@@ -13,18 +13,15 @@ from smalti.mosaic.custom_call import copy_module, is_sparse_core, kernel_calls,
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report import Report, report
 from smalti.targets import TARGETS
-from smalti_tools.cli.programs import abstract, arrays_for, load_program, users_code
+from smalti_tools.cli.programs import users_code, with_shapes
 from smalti_tools.cli.shapes import parse_trips
-from smalti_tools.console import UsageError, write_json, write_output
+from smalti_tools.console import write_json, write_output
 
 
 def main(arguments: argparse.Namespace) -> None:
     trips = parse_trips(arguments.trips)
     with users_code(arguments):
-        program = load_program(arguments)
-        if arguments.arrays and not callable(program):
-            raise UsageError(f"{arguments.program} is a module, which has its shapes already")
-        arrays = abstract(arrays_for(program, arguments.arrays)) if callable(program) else []
+        program, arrays = with_shapes(arguments)
         result = report(program, *arrays, target=arguments.target, trips=trips, pipeline=arguments.pipeline)
         if arguments.dump_to:
             _dump(arguments.dump_to, result, program, arrays, arguments.pipeline)

@@ -37,7 +37,7 @@ def main(arguments: argparse.Namespace) -> None:
         )
         arrays = _filled(given, np.random.default_rng(arguments.seed))
         options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
-        options |= {"numerics": arguments.numerics, "waive": arguments.waive}
+        options |= {"numerics": arguments.numerics, "waive": arguments.waive, "strict": arguments.strict}
         results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*arrays))
         with intercept(Interpreter(get_target(arguments.target), numerics=arguments.numerics, whole_program=True)):
             expected = _leaves(reference(*arrays)) if reference else None  # Its products are rounded as the kernel's.

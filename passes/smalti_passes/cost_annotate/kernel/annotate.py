@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
 from smalti.cost.annotations import OP_COST, write_cost, write_kernel_cost
-from smalti.cost.records import Cost, KernelCost, LineCost, Peaks
+from smalti.cost.records import Buffer, Cost, KernelCost, LineCost, Peaks
 from smalti.framework import PassError, source_line
 from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import kernel_of
@@ -18,7 +19,7 @@ from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
 from smalti_passes.cost_annotate.kernel.profile import Profile, Statics, profile_kernel, read_statics
 from smalti_passes.cost_annotate.kernel.timing import Timing, by_bound, predict, sustained, unit_cycles
-from smalti_passes.cost_annotate.kernel.vmem import vmem_buffers
+from smalti_passes.cost_annotate.kernel.vmem import buffers_in, spills
 from smalti_passes.cost_annotate.kernel.work import Work
 
 REMOTE = "remote DMA"
@@ -66,6 +67,9 @@ def annotate_kernel(
     if annotate_ops:
         _write(profile, costs)
 
+    def declared(space: str) -> list[Buffer]:
+        return buffers_in(space, kernel, statics.graph, operands, math.prod(profile.grid), target)
+
     file, line, _ = line_of(kernel.function)
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
@@ -85,7 +89,9 @@ def annotate_kernel(
         file=file,
         line=line,
         grid=profile.grid,
-        vmem=vmem_buffers(profile, operands, target),
+        vmem=(*declared("vmem"), *spills(statics.pressures, target)),
+        smem_bytes=sum(buffer.bytes for buffer in declared("smem")),
+        smem_limit_bytes=target.smem_bytes,
         vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
         lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
         relayouts=_dearest_first(_relayouts(profile, timing, target)),

@@ -1,4 +1,4 @@
-"""How much VMEM a kernel takes."""
+"""How much VMEM and SMEM a kernel takes."""
 
 import itertools
 import math
@@ -9,11 +9,11 @@ from jaxlib.mlir import ir
 from smalti.cost.records import Buffer, KernelCost
 from smalti.framework import warning
 from smalti.mosaic import Trait, ops_with
-from smalti.mosaic.graph import Op, Scope, Value
+from smalti.mosaic.graph import Graph, Op, Scope, Value
+from smalti.mosaic.kernel import Kernel
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.call import Operand
-from smalti_passes.cost_annotate.kernel.profile import Profile
-from smalti_passes.cost_annotate.kernel.spills import FREE_REGISTERS
+from smalti_passes.cost_annotate.kernel.spills import FREE_REGISTERS, Pressure
 
 _ALLOCATIONS = ops_with(Trait.ALLOCATION)
 WARNING_SHARE = 0.9
@@ -21,40 +21,59 @@ RUN_AHEAD = 0.9
 """The share of `Pressure.ahead` that is taken to be held."""
 
 
-def vmem_buffers(profile: Profile, operands: Sequence[Operand], chip: Target) -> tuple[Buffer, ...]:
+def buffers_in(
+    space: str, kernel: Kernel, graph: Graph, operands: Sequence[Operand], steps: int, chip: Target
+) -> list[Buffer]:
+    """What the kernel declares in "vmem" or in "smem", where nothing is known of padding."""
+
     def buffer(name: str, kind: str, value: Value, copies: int = 1) -> list[Buffer]:
-        if value.type.space != "vmem":
+        if value.type.space != space:
             return []
-        size = copies * value.type.stored_bytes(chip)
+        size = copies * _bytes(value, chip)
         return [Buffer(name=name, kind=kind, shape=value.type.shape, dtype=value.element, copies=copies, bytes=size)]
 
-    statics, buffers = profile.statics, []
+    arguments, buffers = graph.body.arguments, []
+    for number, position in enumerate(kernel.prefetched):
+        buffers += buffer(f"scalar prefetch {number}", "input", arguments[position])
     for operand in operands:
         kind, window = "output" if operand.is_output else "input", operand.window
-        copies = 1 if window.is_synchronous or window.index_map is None or math.prod(profile.grid) == 1 else 2
+        copies = 1 if window.is_synchronous or steps == 1 or not _moves(window.index_map) else 2
         buffers += buffer(f"{kind} {operand.position}", kind, operand.argument, copies)
-    for number, position in enumerate(statics.kernel.scratch):
-        buffers += buffer(f"scratch {number}", "scratch", statics.graph.body.arguments[position])
-    for number, allocation in enumerate(_scoped(statics.graph.body, chip)):
+    for number, position in enumerate(kernel.scratch):
+        buffers += buffer(f"scratch {number}", "scratch", arguments[position])
+    for number, allocation in enumerate(_scoped(graph.body, space, chip)):
         buffers += buffer(f"scoped {number}", "scratch", allocation)
-    held = max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in statics.pressures)
-    if (spilled := round(held - FREE_REGISTERS)) > 0:
-        buffers.append(Buffer(name="spills", kind="spill", bytes=spilled * chip.vreg_bytes))
-    return tuple(buffers)
+    return buffers
 
 
-def _scoped(scope: Scope, chip: Target) -> list[Value]:
+def spills(pressures: Sequence[Pressure], chip: Target) -> list[Buffer]:
+    spilled = round(max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in pressures) - FREE_REGISTERS)
+    return [Buffer(name="spills", kind="spill", bytes=spilled * chip.vreg_bytes)] if spilled > 0 else []
+
+
+def _bytes(buffer: Value, chip: Target) -> int:
+    kind = buffer.type
+    return kind.stored_bytes(chip) if kind.space == "vmem" else abs(math.prod(kind.shape)) * kind.register_bits // 8
+
+
+def _moves(index_map: ir.Operation | None) -> bool:
+    """A window that stays on one block needs no second buffer."""
+    arguments = index_map.regions[0].blocks[0].arguments if index_map else ()
+    return any(True for argument in arguments for _ in argument.uses)
+
+
+def _scoped(scope: Scope, space: str, chip: Target) -> list[Value]:
     """The allocations that live together when they take the most.
 
     Scopes that follow one another share memory, and so do the groups of a union.
     """
 
     def largest(groups: Iterable[list[Value]]) -> list[Value]:
-        in_vmem = ([value for value in group if value.type.space == "vmem"] for group in groups)
-        return max(in_vmem, key=lambda values: sum(value.type.stored_bytes(chip) for value in values), default=[])
+        here = ([value for value in group if value.type.space == space] for group in groups)
+        return max(here, key=lambda values: sum(_bytes(value, chip) for value in values), default=[])
 
     own = [value for op in scope.ops if op.name in _ALLOCATIONS for value in largest(_groups(op))]
-    return own + largest(_scoped(inner, chip) for op in scope.ops for inner in op.regions)
+    return own + largest(_scoped(inner, space, chip) for op in scope.ops for inner in op.regions)
 
 
 def _groups(allocation: Op) -> list[list[Value]]:
@@ -62,19 +81,22 @@ def _groups(allocation: Op) -> list[list[Value]]:
     return [list(itertools.islice(results, size)) for size in allocation.ir.attributes.get("group_sizes", [1])]
 
 
-def warn_about_vmem(culprit: ir.Operation, cost: KernelCost) -> None:
-    """Warns if the kernel is predicted to pass its limit, or to come closer than the prediction's error."""
+def warn_about_memory(culprit: ir.Operation, cost: KernelCost) -> None:
+    """Warns if the kernel is predicted to pass its limits, or to come closer than the prediction's error."""
     if cost.vmem_bytes > WARNING_SHARE * cost.vmem_limit_bytes:
-        warning(culprit, _describe(cost))
+        relation = "close to" if cost.vmem_bytes <= cost.vmem_limit_bytes else "over"
+        need = f"{cost.name} needs about {_mib(cost.vmem_bytes)} of VMEM"
+        warning(
+            culprit,
+            f"{need}, {relation} its limit of {_mib(cost.vmem_limit_bytes)} on {cost.target}; {parts(cost.vmem)}",
+        )
+    if cost.smem_bytes > cost.smem_limit_bytes:
+        warning(culprit, f"{cost.name} needs {cost.smem_bytes:,} bytes of SMEM, and can have {cost.smem_limit_bytes:,}")
 
 
-def _describe(cost: KernelCost) -> str:
-    largest = sorted(cost.vmem, key=lambda buffer: -buffer.bytes)[:3]
-    parts = ", ".join(f"{buffer.name} ({_mib(buffer.bytes)})" for buffer in largest)
-    return (
-        f"{cost.name} needs about {_mib(cost.vmem_bytes)} of VMEM, {'close to' if cost.fits else 'over'} its limit of "
-        f"{_mib(cost.vmem_limit_bytes)} on {cost.target}; the largest parts are {parts}"
-    )
+def parts(buffers: Iterable[Buffer]) -> str:
+    largest = sorted(buffers, key=lambda buffer: -buffer.bytes)[:3]
+    return "the largest parts are " + ", ".join(f"{buffer.name} ({_mib(buffer.bytes)})" for buffer in largest)
 
 
 def _mib(size: int) -> str:

@@ -13,7 +13,7 @@ from smalti.framework import PassError, walk
 from smalti.mosaic.custom_call import kernel_calls
 from smalti.mosaic.kernel import functions_of
 from smalti_passes.cost_annotate.findings import Findings
-from smalti_passes.cost_annotate.kernel import warn_about_vmem
+from smalti_passes.cost_annotate.kernel import warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.blocks import Blocks
@@ -172,7 +172,7 @@ def _kernels(
         merged[key] = dataclasses.replace(cost, calls=times, position=position)
         if (cost.name, cost.vmem_bytes) not in warned:
             warned.add((cost.name, cost.vmem_bytes))
-            warn_about_vmem(call.node.location, cost)
+            warn_about_memory(call.node.location, cost)
         if tally[call]:
             findings.add(call.node.location, cost)
     return tuple(merged.values())

@@ -141,7 +141,7 @@ class _Replay:
             case "gather" | "gather-sublanes":
                 return vregs.gather(words[0], self.pattern(argument), int(name == "gather"))
             case "diagonal":
-                return vregs.op("tpu.broadcast_in_sublanes", words[0], lane=f"{argument} : i32")
+                return vregs.diagonal(words[0], argument)
             case "shift":
                 return vregs.arith("shli" if argument > 0 else "shrui", words[0], abs(argument))
         return blend(vregs, self.pattern(argument), *words)

@@ -1,0 +1,122 @@
+"""Rewrites what lies outside the portable subset into it, at the level of whole vectors.
+
+Each round surveys the kernel, and takes one step for each op that leaves the subset: to 32 bits, to plain layouts, to a
+window of memory, and last to single tiles. The survey of the next round judges what came of it.
+"""
+
+import dataclasses
+
+from jaxlib.mlir import ir
+
+from smalti.framework import CompileError, Diagnostic, Pipeline, TargetPass, count
+from smalti.framework.analyses import Analyses
+from smalti.framework.diagnostics import pass_on
+from smalti.framework.garbage import collecting_later
+from smalti.layout import LOWERED
+from smalti.mosaic.additions import refusals_in
+from smalti.mosaic.custom_call import is_sparse_core
+from smalti.mosaic.graph import Graph, Op
+from smalti.mosaic.kernel import functions_of
+from smalti.mosaic.operand_types import retype_refs
+from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
+from smalti_passes.legalize_mosaic.rewrites import MOVEMENTS, STEPS, emulated
+from smalti_passes.legalize_mosaic.tiles import make_in_tiles
+from smalti_passes.portable import LIMITS, Departure, Survey
+from smalti_passes.portable.checking import TIDY, Found
+from smalti_passes.vector_layout.annotations import LaidOut
+
+__all__ = ["STEPS", "LegalizeMosaic"]
+
+_MOST_ROUNDS = 24
+_IN_TILES = *MOVEMENTS, "arith.constant", "tpu.dynamic_gather"
+
+
+class LegalizeMosaic(TargetPass):
+    """Rewrites a kernel into the subset that Google's layout passes are known to take. One inside it is left alone."""
+
+    name = "legalize-mosaic"
+
+    lenient: bool = False
+    """An op that cannot be rewritten, but that a newer compiler may take, gets a warning and no error."""
+
+    @collecting_later()
+    def run(self, op: ir.Operation) -> None:
+        if is_sparse_core(op) or any(LOWERED in function.attributes for function in functions_of(op).values()):
+            return
+        tidy, copy = Pipeline.parse(TIDY), op.clone(ip=False)
+        tidy.run(copy, verify_each=False)
+        left = self.departures(copy)
+        if any(LIMITS[departure.limit].is_mended for departure in left) or refusals_in(op):
+            retype_refs(op)
+            tidy.run(op, verify_each=False)
+            self.rewrite(op, tidy)
+            left = self.departures(op)
+        self.report(left)
+
+    def departures(self, module: ir.Operation) -> list[Departure]:
+        surveys = (Survey(Graph(function), self.chip) for function in functions_of(module).values())
+        return [departure for survey in surveys for departure in survey.departures]
+
+    def rewrite(self, module: ir.Operation, tidy: Pipeline) -> None:
+        """Folding can undo a step that is half done, so it waits until no step is left. It may then reveal more."""
+        sweep, is_tidy = Pipeline.parse("cse"), True
+        for _ in range(_MOST_ROUNDS):
+            with Analyses(module).serving():
+                steps = sum(self.step(LaidOut(function, self.chip)) for function in functions_of(module).values())
+            if not steps and is_tidy:
+                return
+            (sweep if steps else tidy).run(module, verify_each=False)
+            is_tidy = not steps
+
+    def step(self, function: LaidOut) -> int:
+        """Tiles come last, so that a chain of movements is planned as one."""
+        survey, tiled, steps = Survey(function.graph, self.chip), [], 0
+        ops = [departure.op for departure in survey.departures if LIMITS[departure.limit].is_mended]
+        done: set[Op] = set()
+        for op in ops:
+            if self.mend(op, survey, done):
+                steps += 1
+            elif op.name in _IN_TILES and op.result.shape is not None and op.result.element in ("f32", "i32"):
+                tiled.append(op)
+            else:
+                steps += self.mend_sources(op, survey, done)
+        if tiled and not steps:
+            make_in_tiles(function, tiled)
+            count("ops made in tiles", len(tiled))
+        return steps or len(tiled)
+
+    def mend(self, op: Op, survey: Survey, done: set[Op]) -> bool:
+        if op in done:
+            return True
+        b = Legalizer(op.ir, dataclasses.replace(self.chip, packed_ops=(), packed_masks=False))
+        with op.ir.location:
+            made = STEPS.get(op.name, emulated)(b, op, survey)
+        if made is None:
+            return False
+        done.add(op)
+        count(f"{op.name} rewritten")
+        results = [made] if isinstance(made, ir.Value) else list(made)
+        for old, new in zip(op.ir.results, results, strict=True):
+            if old != new:
+                old.replace_all_uses_with(new)
+        if not op.results and not op.regions:  # Any other op that is replaced is left to `cse`.
+            op.ir.erase()
+        return True
+
+    def mend_sources(self, op: Op, survey: Survey, done: set[Op]) -> bool:
+        """An op that has no simpler form may owe its trouble to the narrow layout of an operand."""
+        narrow = [value for value in op.operands if value.shape is not None and survey[value].bits < 32]
+        sources = [value.producer for value in narrow if value.producer and not value.producer.regions]
+        return sum(self.mend(one, survey, done) or self.mend_sources(one, survey, done) for one in sources) > 0
+
+    def report(self, departures: list[Departure]) -> None:
+        diagnostics = []
+        for found in map(Found.of, departures):
+            limit = LIMITS[found.limit]
+            is_error = limit.is_certain or not (self.lenient or found.limit == "dma-offset")
+            leave = "" if limit.is_certain or not is_error else ", or leave it to Google's compiler with lenient=true"
+            message = f"{found.reason}, and it cannot be rewritten; {limit.advice}{leave}"
+            diagnostics.append(Diagnostic("error" if is_error else "warning", message, found.location))
+        if any(diagnostic.severity == "error" for diagnostic in diagnostics):
+            raise CompileError(diagnostics)
+        pass_on(diagnostics)

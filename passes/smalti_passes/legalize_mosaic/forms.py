@@ -1,0 +1,66 @@
+"""Forms of a vector in which every op of the subset takes it: 32 bits wide, and with a plain layout."""
+
+from collections.abc import Sequence
+
+from jaxlib.mlir import ir
+
+from smalti.framework import Builder, constant_of, producer
+from smalti.framework.values import element_of, like, predicate_of, shape_of, width_of
+from smalti_passes.portable.placing import SUBLANES
+
+
+def as_words(b: Builder, value: ir.Value) -> ir.Value:
+    """Each element in a word of its own, whose other bits mean nothing. A mask is true where its word is not zero."""
+    if width_of(value) == 32:
+        return value
+    if width_of(value) == 1:
+        test = producer(value, "arith.cmpi")
+        if (
+            test
+            and predicate_of(test) == "ne"
+            and width_of(test.operands[0]) == 32
+            and constant_of(test.operands[1]) == 0
+        ):
+            return test.operands[0]
+        return b.widened(value, unsigned=True)
+    integers = b.cast("bitcast", value, f"i{width_of(value)}")
+    cut = producer(integers, "arith.trunci")
+    return cut.operands[0] if cut and width_of(cut.operands[0]) == 32 else b.widened(integers)
+
+
+def from_words(b: Builder, words: ir.Value, kind: ir.Type) -> ir.Value:
+    if width_of(kind) == 32:
+        return words
+    return b.compare("ne", words, 0) if width_of(kind) == 1 else b.from_bits(words, kind)
+
+
+def resized(sizes: Sequence[int], axis: int, size: int) -> list[int]:
+    return [size if at == axis % len(sizes) else old for at, old in enumerate(sizes)]
+
+
+def zeros(b: Builder, value: ir.Value, axis: int, size: int) -> ir.Value:
+    """Like the value, but of that size along the axis."""
+    return b.constant(like(value, element_of(value), resized(shape_of(value), axis, size)), 0)
+
+
+def joined(b: Builder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    sizes = resized(shape_of(parts[0]), axis, sum(shape_of(part)[axis] for part in parts))
+    kind = like(parts[0], element_of(parts[0]), sizes)
+    return b.op("tpu.concatenate", kind, *parts, dimension=f"{axis % len(sizes)} : i32")
+
+
+def padded(b: Builder, value: ir.Value, axis: int, size: int) -> ir.Value:
+    missing = size - shape_of(value)[axis]
+    return joined(b, [value, zeros(b, value, axis, missing)], axis) if missing > 0 else value
+
+
+def as_matrix(b: Builder, value: ir.Value) -> ir.Value:
+    """With at least two dimensions."""
+    return b.reshape(value, [*[1] * (2 - len(shape_of(value))), *shape_of(value)])
+
+
+def made_plain(b: Builder, value: ir.Value) -> ir.Value:
+    """A concatenation behind a whole tile settles the layout of a vector of words, and costs nothing itself."""
+    matrix = as_matrix(b, value)
+    behind = joined(b, [zeros(b, matrix, -2, SUBLANES), matrix], -2)
+    return b.reshape(b.slice(behind, -2, SUBLANES, shape_of(behind)[-2]), shape_of(value))

@@ -1,0 +1,201 @@
+"""Rules for the ops that compute: elementwise ones, conversions, reductions and products."""
+
+import math
+
+from smalti.framework.values import case_of, constant_of
+from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.products import Product, Side
+from smalti_passes.portable.movement import reshaped, transposed
+from smalti_passes.portable.placing import SPREAD, Placed, narrowed, placed, plain, tall, together, widened
+from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS, WIDENED, Outside
+from smalti_passes.portable.survey import RULES, Survey
+
+_NEWER = "tpu.logistic", "tpu.reduce_precision", "arith.mulsi_extended", "arith.mului_extended", "math.expm1"
+
+
+def _narrowed(survey: Survey, vector: Placed, bits: int) -> Placed:
+    return vector if bits == vector.bits else narrowed(vector, bits, bits in survey.subset.tall_bits)
+
+
+def _words(vector: Placed) -> Placed:
+    return vector if vector.bits == 32 else widened(vector, 32)
+
+
+@RULES.default_for(ops_with(Trait.ELEMENTWISE, without=(Trait.CONVERSION,)))
+@RULES.register("arith.bitcast", "tpu.pack_elementwise", "tpu.unpack_elementwise", "tpu.stochastic_convert_elementwise")
+def _elementwise(survey: Survey, op: Op) -> Placed | None:
+    result, kind = op.results[0], op.operands[-1].element
+    if op.name in _NEWER:
+        raise Outside("emulated")
+    if result.shape is None:
+        is_arithmetic = op.name not in ("arith.select", "arith.bitcast") and result.element == kind
+        if is_arithmetic and kind[0] == "i" and result.type.bits not in (1, 32):
+            raise Outside("narrow-scalar", kind)
+        return None
+    if op.name == "arith.addi" and kind not in ("i32", "i16"):
+        raise Outside("narrow-add", kind)
+    sized = {value.bits for value in (*op.operands, result) if value.element != "i1"}
+    if len(sized) > 1:
+        raise Outside("narrow")
+    operands, bits = [survey[value] for value in op.operands if value.shape is not None], next(iter(sized), None)
+    if op.name == "arith.select" and len(operands) == 3 and (bits or 32) < survey.subset.select_bits:
+        wide = 32 if kind == "bf16" else survey.subset.select_bits
+        chosen = together([operands[0], *(widened(one, wide) for one in operands[1:])], wide)
+        return _narrowed(survey, chosen, result.bits)
+    if op.name == "arith.select" and kind == "i1" and len(operands) == 3:
+        raise Outside("narrow")
+    if kind in ("bf16", "i16") and op.name in WIDENED and op.name not in survey.subset.packed:
+        return _narrowed(survey, together([_words(one) for one in operands], 32), result.bits)
+    return together(operands, bits)
+
+
+@RULES.register("arith.extf", "tpu.extf", "arith.truncf", "tpu.truncf")
+@RULES.register("arith.sitofp", "tpu.sitofp", "arith.fptosi", "tpu.fptosi")
+def _through_words(survey: Survey, op: Op) -> Placed | None:
+    if op.result.shape is None:
+        return None
+    if op.result.element[0] != "i" and op.result.bits < survey.subset.narrowest_float:
+        raise Outside("type", op.result.element)
+    if op.operands[0].element == "i1" or op.result.element == "i1":
+        raise Outside("narrow")
+    return _narrowed(survey, _words(survey[op.operands[0]]), op.result.bits)
+
+
+@RULES.register("arith.uitofp", "arith.fptoui", "tpu.uitofp", "tpu.fptoui")
+def _unsigned(survey: Survey, op: Op) -> Placed | None:
+    if op.result.shape is None:
+        return None
+    if op.operands[0].element != "i1" and op.operands[0].bits != op.result.bits:
+        raise Outside("narrow")
+    if op.name.startswith("tpu"):
+        raise Outside("emulated")
+    return together([survey[op.operands[0]]], op.result.bits)
+
+
+@RULES.register("arith.extsi", "arith.extui", "arith.trunci")
+def _resize(survey: Survey, op: Op) -> Placed | None:
+    if op.result.shape is None:
+        return None
+    source, bits = survey[op.operands[0]], op.result.bits
+    if op.name == "arith.extui" and op.operands[0].element == "i1":
+        return together([source], bits)
+    if "i1" in (op.operands[0].element, op.result.element):
+        raise Outside("narrow")
+    return widened(source, bits) if bits > source.bits else _narrowed(survey, source, bits)
+
+
+@RULES.register("tpu.stochastic_convert")
+def _stochastic(survey: Survey, op: Op) -> Placed:
+    if op.result.element not in survey.subset.stochastic:
+        raise Outside("stochastic", op.result.element)
+    return _narrowed(survey, together([survey[value] for value in op.operands], 32), op.result.bits)
+
+
+@RULES.register("tpu.bitcast")
+def _repack(survey: Survey, op: Op) -> Placed:
+    source, bits = survey[op.operands[0]], op.result.bits
+    before, (row, column) = tall(source.seen), source.seen.offsets
+    if bits != source.bits and len(source.shape) < 2:
+        raise Outside("rank")
+    if (row or 0) * source.bits % bits or (row is None and bits < source.bits):
+        row = 0
+    before = before._replace(offsets=(row, column), implicit=before.implicit if bits == source.bits else ())
+    source.within(before)
+    offsets = row and row * source.bits // bits, column
+    return placed(op.result.shape, tall(before._replace(bitwidth=bits, offsets=offsets)))
+
+
+@RULES.register("vector.multi_reduction")
+def _reduction(survey: Survey, op: Op) -> Placed:
+    (source, start), kind, result = op.operands, case_of(op.ir.attributes["kind"]), op.result
+    if result.shape is None or kind not in REDUCTIONS.get(source.element, ()):
+        raise Outside("reduction")
+    vector, is_widened = survey[source], source.element == "bf16" and "arith.addf" not in survey.subset.packed
+    vector = _words(vector) if is_widened else vector
+    before, rank, axes = vector.seen, len(source.shape), op.integers("reduction_dims")
+    rows, columns = (axis in axes for axis in before.expand(range(rank), None)[-2:])
+    implicit = (-2,) if rows else (-1,) if columns else before.implicit
+    before = tall(before) if rows or columns else before
+    if (rows and columns) or (before.implicit and (rows or columns)):
+        if result.shape[-1] == 1:
+            implicit = (-2,)
+        elif before.implicit:
+            row, column = before.offsets
+            before = before._replace(offsets=(0, row) if rows else (row or 0, column), implicit=())
+            rows, columns, implicit = False, True, (-1,)
+        else:
+            raise Outside("reduction")
+    offsets = None if rows else before.offsets[0], None if columns else before.offsets[1]
+    if kind == "add" and source.element[0] != "i":  # A sum must not depend on where its terms lie.
+        starts = 0 if rows else before.offsets[0], 0 if columns else before.offsets[1]
+        before = plain(before.bitwidth, rank)._replace(offsets=starts)
+    vector.within(before)
+    if before.bitwidth < 32 and any(
+        gone and at is None for gone, at in zip((rows, columns), before.offsets, strict=True)
+    ):
+        raise Outside("narrow")
+    reduced = placed(result.shape, before._replace(offsets=offsets, implicit=implicit))
+    if survey[start].layout.offsets != SPREAD:
+        (_words(survey[start]) if is_widened else survey[start]).within(reduced.layout)
+    elif not start.made_by("arith.constant") or constant_of(start.ir) != NEUTRAL[kind]:
+        raise Outside("reduction")
+    return _narrowed(survey, reduced, result.bits)
+
+
+@RULES.register("tpu.reduce_index")
+def _index_of_extreme(survey: Survey, op: Op) -> Placed:
+    source, axis = survey[op.operands[0]], op.integer("axis") - len(op.operands[0].shape)
+    if (op.operands[0].element, op.result.element) != ("f32", "i32"):
+        raise Outside("narrow")
+    if len(source.shape) < 2:
+        raise Outside("rank")
+    if axis < -2:
+        return placed(op.result.shape, source.within(source.seen).layout)
+    return placed(op.result.shape, plain(32)._replace(offsets=(0, None if axis == -1 else 0), implicit=(axis,)))
+
+
+@RULES.register("tpu.matmul")
+def _product(survey: Survey, op: Op) -> Placed:
+    (left, right, order), kinds = Product.of(op.ir), [value.element for value in op.operands]
+    _check_product_types(survey, *kinds)
+    by_row = kinds[:2] == ["f32"] * 2 and math.prod(right.sizes(right.free)) == 1 and len(right.free) < 2
+    by_row &= all(side.contracted == (len(side.shape) - 1,) for side in (left, right))
+    if by_row and left.batch:
+        raise Outside("product")
+    has_matrices = left.free and (right.free or by_row) and len(left.contracted) == 1
+    if not has_matrices or left.batch not in ((), (0,)) or right.batch != left.batch or order != tuple(sorted(order)):
+        raise Outside("product")
+    for side, value in zip((left, right), op.operands, strict=False):
+        _as_matrices(survey, side, value)
+    sizes = [*left.sizes(left.batch), *(math.prod(side.sizes(side.free)) for side in (left, right))]
+    if by_row:
+        column = plain(32)._replace(offsets=(0, None), implicit=(-1,))
+        return reshaped(Placed(tuple(sizes[:-1]), column), op.result.shape)
+    reshaped(survey[op.operands[2]], tuple(sizes))
+    return reshaped(Placed(tuple(sizes), plain(32)), op.result.shape)
+
+
+def _as_matrices(survey: Survey, side: Side, value: Value) -> None:
+    vector, free = survey[value], math.prod(side.sizes(side.free))
+    order = side.batch + side.contracted + side.free
+    is_leading = order == tuple(sorted(order))
+    order = order if is_leading else side.batch + side.free + side.contracted
+    vector = transposed(survey, vector, order)
+    if len(side.free) > 1:
+        sizes = [*side.sizes(side.contracted), free] if is_leading else [free, *side.sizes(side.contracted)]
+        vector = reshaped(vector, (*side.sizes(side.batch), *sizes))
+    if side.batch and len(vector.layout.implicit) + 1 > len(vector.shape):
+        raise Outside("layout")
+
+
+def _check_product_types(survey: Survey, left: str, right: str, result: str) -> None:
+    integers = [kind for kind in (left, right) if kind[0] == "i"]
+    taken = ("i8", "i4") if survey.subset.converts_products else survey.chip.matmul_types
+    if any(kind not in taken for kind in integers):
+        raise Outside("product-type", f"{left} and {right}")
+    if result not in ("f32", "i32"):
+        raise Outside("narrow")
+    is_mixed = len(integers) < 2 if result == "i32" else len(integers) == 2
+    if not survey.subset.converts_products and (is_mixed or len(set(integers)) > 1):
+        raise Outside("product")

@@ -1,0 +1,274 @@
+"""Rules for the ops that make vectors, or only move their elements."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from smalti.layout import VectorLayout
+from smalti.mosaic.graph import Op
+from smalti_passes.portable.placing import (
+    LANES,
+    SPREAD,
+    SUBLANES,
+    Placed,
+    covers,
+    narrowed,
+    placed,
+    plain,
+    tall,
+    together,
+    widened,
+    wrapped,
+)
+from smalti_passes.portable.subset import Outside
+from smalti_passes.portable.survey import RULES, Survey
+
+Shape = tuple[int, ...]
+Change = tuple[VectorLayout, VectorLayout]
+
+
+def _splat(op: Op) -> Placed:
+    return Placed(op.result.shape, plain(op.result.bits, len(op.result.shape))._replace(offsets=SPREAD))
+
+
+@RULES.register("arith.constant")
+def _constant(_: Survey, op: Op) -> Placed | None:
+    if op.result.shape is not None and not getattr(op.ir.attributes["value"], "is_splat", False):
+        raise Outside("constant")
+    return None if op.result.shape is None else _splat(op)
+
+
+@RULES.register("tpu.iota")
+def _iota(_: Survey, op: Op) -> Placed:
+    rank, axes = len(op.result.shape), op.integers("dimensions")
+    if op.result.bits < 16 or rank < 2:
+        raise Outside("rank" if rank < 2 else "narrow")
+    offsets = (0 if rank - 2 in axes else None), (0 if rank - 1 in axes else None)
+    return Placed(op.result.shape, plain(op.result.bits)._replace(offsets=offsets))
+
+
+@RULES.register("tpu.prng_random_bits")
+def _random(_: Survey, op: Op) -> Placed:
+    return placed(op.result.shape, plain(32))
+
+
+@RULES.register("vector.broadcast")
+def _broadcast(survey: Survey, op: Op) -> Placed:
+    source, shape = op.operands[0], op.result.shape
+    if source.shape is None:
+        return _splat(op)
+    vector = together([survey[source]], 32) if source.element == "i1" else survey[source]
+    vector = reshaped(vector, (1,) * (len(shape) - len(source.shape)) + source.shape)
+    before = vector.layout
+    if len(shape) > 1 and covers(vector, before._replace(implicit=())):
+        before = before._replace(implicit=())
+    old, new = before.expand(vector.shape)[-2:], before.expand(shape)[-2:]
+    if old[0] != new[0] and before.offsets[0] is not None:
+        is_free = before.tiling[0] == before.packing == 1
+        before = tall(before._replace(offsets=(None, before.offsets[1])) if is_free else before)
+    vector.within(before)
+    spreads = [a != b and offset is not None for a, b, offset in zip(old, new, before.offsets, strict=True)]
+    if all(spreads) or (any(spreads) and before.tiling[1] != LANES):
+        raise Outside("broadcast")
+    row, column = (offset if a == b else None for a, b, offset in zip(old, new, before.offsets, strict=True))
+    result = Placed(shape, before._replace(offsets=(row, column)))
+    return together([result], 32) if source.element == "i1" else result
+
+
+@RULES.register("vector.extract_strided_slice")
+def _slice(survey: Survey, op: Op) -> Placed:
+    vector, starts = survey[op.operands[0]], op.integers("offsets")
+    layout, starts = vector.layout, [*starts, *[0] * (len(vector.shape) - len(starts))]
+    pairs = zip(layout.offsets, layout.expand(starts, 0)[-2:], strict=True)
+    row, column = (None if offset is None else offset + start for offset, start in pairs)
+    return Placed(op.result.shape, wrapped(layout._replace(offsets=(row, column)), layout.span))
+
+
+@RULES.register("vector.extract")
+def _extract(survey: Survey, op: Op) -> Placed | None:
+    vector, shape = survey[op.operands[0]], op.result.shape
+    if len(op.operands) > 1:
+        raise Outside("op")
+    if shape is None and op.result.type.bits != 32:
+        raise Outside("narrow")
+    if shape is None:
+        return None
+    layout = vector.within(vector.seen).layout
+    if len(shape) == 1 and not layout.implicit:
+        row, column = layout.offsets
+        row = None if row is None else (row + op.integers("static_position")[-1]) % layout.span[0]
+        layout = layout._replace(offsets=(row, column), implicit=(-2,))
+    return placed(shape, layout)
+
+
+@RULES.register("tpu.concatenate", "tpu.repeat")
+def _concatenation(survey: Survey, op: Op) -> Placed:
+    parts = [survey[value] for value in op.operands] * (op.integer("times") if op.name == "tpu.repeat" else 1)
+    shape, first = op.result.shape, parts[0].seen
+    axis = op.integer("dimension") - len(shape)
+    if axis < -2:
+        for part in parts:
+            part.within(first.concrete)
+        return placed(shape, first.concrete)
+    layout = plain(first.bitwidth, len(shape))
+    layout = placed(shape, layout if len(shape) > 1 else layout._replace(tiling=(1, LANES))).layout
+    offsets, start = list(wrapped(first.concrete, layout.span).offsets), 0
+    for part in parts:
+        offsets[axis] = start % layout.span[axis]
+        within_word = axis == -2 and start % layout.packing and first.bitwidth < survey.subset.mask_bits
+        if offsets[axis] and op.result.element == "i1":
+            raise Outside("narrow")
+        if within_word or offsets[axis] >= layout.tiling[axis]:  # type: ignore[operator]
+            raise Outside("concatenation")
+        part.within(layout._replace(offsets=(offsets[0], offsets[1])))
+        start += part.shape[axis]
+    offsets[axis] = 0
+    return Placed(shape, layout._replace(offsets=(offsets[0], offsets[1])))
+
+
+@RULES.register("tpu.dynamic_rotate")
+def _roll(survey: Survey, op: Op) -> Placed:
+    shape, amount = op.result.shape, op.operands[1].constant
+    axis, stride = op.integer("dimension") - len(shape), op.integer("stride") if op.has("stride") else 0
+    if op.result.type.bits != 32 or len(shape) < 2:
+        raise Outside("rank" if len(shape) < 2 else "narrow")
+    tile, offsets = {-2: SUBLANES, -1: LANES}.get(axis, 1), [0, 0]
+    if shape[axis] % tile:
+        if amount is None or stride:
+            raise Outside("roll")
+        offsets[axis] = (shape[axis] - amount % shape[axis]) % tile
+    across = op.integer("stride_dimension") - len(shape) if stride else None
+    if across == -1 or (across == -2 and (axis != -1 or not survey.subset.strided_rolls)):
+        raise Outside("roll")
+    if across == -2 and (amount or 0) % LANES + stride * (SUBLANES - 1) > LANES:
+        raise Outside("roll")
+    return Placed(shape, plain(32)._replace(offsets=(offsets[0], offsets[1])))
+
+
+@RULES.register("tpu.dynamic_gather")
+def _gather(survey: Survey, op: Op) -> Placed:
+    (source, indices), axes = op.operands, [axis - len(op.result.shape) for axis in op.integers("dimensions")]
+    if source.type.bits != indices.type.bits or source.type.bits < 8 or (source.bits < 32 and axes != [-2]):
+        raise Outside("narrow")
+    if len(source.shape) < 2:
+        raise Outside("rank")
+    layout = plain(source.bits)
+    if axes not in ([-2], [-1]) or source.shape[axes[0]] > layout.tiling[axes[0]]:
+        raise Outside("gather")
+    if axes == [-2] and not survey.chip.gathers_sublanes:
+        raise Outside("gather")
+    return Placed(op.result.shape, layout)
+
+
+@RULES.register("tpu.gather")
+def _static_gather(survey: Survey, op: Op) -> Placed:
+    vector = survey[op.operands[0]]
+    is_one_vreg = vector.shape == op.result.shape == (SUBLANES, LANES) and op.integer("dimension") == 0
+    if not is_one_vreg or vector.layout.concrete != plain(32) or op.result.element == "i1":
+        raise Outside("gather")
+    return vector
+
+
+@RULES.register("tpu.transpose", "vector.transpose")
+def _transpose(survey: Survey, op: Op) -> Placed:
+    vector, order = survey[op.operands[0]], op.integers("permutation")
+    if op.result.element == "i1" and min(order[-2:]) < len(order) - 2:
+        raise Outside("narrow")
+    return transposed(survey, vector, order)
+
+
+def transposed(survey: Survey, vector: Placed, order: Sequence[int]) -> Placed:
+    shape, rank, bits = tuple(vector.shape[axis] for axis in order), len(order), vector.bits
+    if list(order) == sorted(order):
+        return vector
+    if order[-1] != rank - 1 and bits == 8 < survey.subset.transpose_bits:
+        return narrowed(transposed(survey, widened(vector, 16), order), 8, False)
+    if set(order[-2:]) == {rank - 2, rank - 1}:
+        layout = vector.seen if order[-1] == rank - 1 else plain(bits)
+    elif order[-1] == rank - 1:
+        layout = vector.layout._replace(offsets=(0, 0), implicit=())
+    else:
+        layout = plain(bits)
+    if layout.implicit:
+        raise Outside("layout")
+    return Placed(shape, vector.within(layout).layout)
+
+
+@RULES.register("vector.shape_cast", "tpu.reshape")
+def _reshape(survey: Survey, op: Op) -> Placed:
+    return reshaped(survey[op.operands[0]], op.result.shape, op.result.element == "i1")
+
+
+def reshaped(vector: Placed, shape: Shape, is_mask: bool = False) -> Placed:
+    if shape == vector.shape:
+        return vector
+    own = Placed(vector.shape, vector.seen)
+    ways = _renamings(own, shape), *(() if is_mask else (_refoldings(own, shape), _shuffles(own, shape)))
+    before, after = next(itertools.chain(*ways), (None, None))
+    if before is None or after is None:
+        raise Outside("reshape", f"{list(vector.shape)} to {list(shape)}")
+    vector.within(before)
+    return placed(shape, after)
+
+
+def _implicits(shape: Shape) -> list[tuple[int, ...]]:
+    return [(), (-2,), (-1,)][len(shape) < 2 :]
+
+
+def _renamings(vector: Placed, shape: Shape) -> Iterator[Change]:
+    """The rows and columns stay as they are."""
+    for implicit in _implicits(shape):
+        if (after := vector.layout._replace(implicit=implicit)).expand(shape)[-2:] == vector.tiled:
+            yield vector.layout, after
+
+
+def _refoldings(vector: Placed, shape: Shape) -> Iterator[Change]:
+    """Whole tiles, or whole vregs of one long row, are counted otherwise."""
+    own, (rows, columns) = vector.layout, vector.tiled
+    size, flat, native = own.rows * LANES, (1, LANES * own.packing), (own.rows, LANES)
+    for implicit in _implicits(shape):
+        new_rows, new_columns = own._replace(implicit=implicit).expand(shape)[-2:]
+        heights = [own.tiling[0] >> halved for halved in range(own.tiling[0].bit_length())]
+        for height in (height for height in heights if height >= own.packing or height == heights[0]):
+            same = columns == new_columns or (height == 1 and columns % size == new_columns % size == 0)
+            if same and rows % height == new_rows % height == 0:
+                before = own._replace(offsets=(0, own.offsets[1]), tiling=(height, LANES))
+                yield before, before._replace(implicit=implicit)
+        if columns != new_columns and columns % own.tiling[1] == new_columns % own.tiling[1] == 0:
+            before, after = own._replace(offsets=(0, 0)), own._replace(offsets=(0, 0), implicit=implicit)
+            if new_columns == LANES and new_rows % own.rows == columns % size == 0:
+                yield before._replace(tiling=flat), after._replace(tiling=native)
+            if columns == LANES and rows % own.rows == new_columns % size == 0:
+                yield before._replace(tiling=native), after._replace(tiling=flat)
+
+
+def _shuffles(vector: Placed, shape: Shape) -> Iterator[Change]:
+    """A row becomes a column, or rows of 128 are put in another order."""
+    own, old = vector.layout, vector.shape
+    if shape[-2:] == (vector.tiled[1], 1):
+        crosses = (own.offsets[1] or 0) % SUBLANES and (own.offsets[1] or 0) + vector.tiled[1] > LANES
+        if own.bitwidth == 32 and not crosses:
+            yield tall(own), plain(32)._replace(offsets=(0, None))
+        return
+    before, after = _filling(old, own.bitwidth), _filling(shape, own.bitwidth)
+    flat = plain(own.bitwidth)._replace(tiling=(1, LANES * own.packing))
+    if before and after:
+        ragged = [sizes[-2] % layout.tiling[0] > 0 for sizes, layout in ((old, before), (shape, after))]
+        if not any(ragged) or (all(ragged) and math.prod(old[-2:]) == math.prod(shape[-2:])):
+            yield before, after
+    if before and math.prod(old[-2:]) == shape[-1]:
+        yield before, flat
+    if after and math.prod(shape[-2:]) == old[-1]:
+        yield flat, after
+    if own.bitwidth >= 8 and min(len(old), len(shape)) > 1 and old[-1] % LANES == shape[-1] % LANES == 0:
+        yield plain(own.bitwidth), plain(own.bitwidth)
+
+
+def _filling(shape: Shape, bits: int) -> VectorLayout | None:
+    """The layout in which whole rows of this shape fill vregs exactly, if there is one."""
+    native = plain(bits)
+    height, rest = divmod(native.rows * LANES, shape[-1])
+    if len(shape) > 1 and shape[-1] % (native.rows * LANES) == 0:
+        return native._replace(tiling=(1, LANES * native.packing))
+    fits = len(shape) > 1 and not rest and height % native.packing == 0 and height <= native.rows
+    return native._replace(tiling=(height, LANES)) if fits else None

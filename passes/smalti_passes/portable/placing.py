@@ -1,0 +1,189 @@
+"""The layouts that Google's passes give vectors, and which changes between them they make.
+
+Unlike smalti's solver they never choose: an op's layout follows from those of its operands. So a layout that one op
+makes can be what the next refuses, and the subset has to follow layouts through the kernel.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from smalti.layout import VectorLayout
+from smalti_passes.portable.subset import Outside
+
+SUBLANES, LANES = 8, 128
+SHORT = SUBLANES, LANES
+SPREAD = None, None
+
+
+class Placed(NamedTuple):
+    """A vector with its layout."""
+
+    shape: tuple[int, ...]
+    layout: VectorLayout
+
+    @property
+    def bits(self) -> int:
+        return self.layout.bitwidth
+
+    @property
+    def tiled(self) -> tuple[int, ...]:
+        """Its rows and columns."""
+        return self.layout.expand(self.shape)[-2:]
+
+    @property
+    def seen(self) -> VectorLayout:
+        """As most ops take it: they know only of columns that start in a vreg's first tile."""
+        row, column = self.layout.offsets
+        return self.layout._replace(offsets=(row, 0)) if (column or 0) >= self.layout.tiling[1] else self.layout
+
+    @property
+    def is_plain(self) -> bool:
+        return self.layout == plain(self.bits, len(self.shape))
+
+    @property
+    def is_one_vreg_everywhere(self) -> bool:
+        row, column = self.layout.offsets
+        return column is None and (row is None or self.layout.tiling[0] == self.tiled[0] == 1)
+
+    def within(self, layout: VectorLayout) -> "Placed":
+        """The vector in that layout. Raises Outside unless the change is known to be made."""
+        moved = placed(self.shape, layout)
+        if layout.bitwidth != self.bits:
+            _change_mask(self, layout)
+        elif layout != self.layout:
+            _change(self, layout)
+        return moved
+
+
+def plain(bits: int, rank: int = 2) -> VectorLayout:
+    return VectorLayout.native(bits, max(rank, 1))
+
+
+def tall(layout: VectorLayout) -> VectorLayout:
+    """With tiles of a whole vreg."""
+    return layout._replace(tiling=(layout.rows, LANES))
+
+
+def placed(shape: Sequence[int], layout: VectorLayout) -> Placed:
+    (height, width), word_row = layout.tiling, LANES * layout.packing
+    is_tiled = height * width % word_row == 0 and SUBLANES % (height * width // word_row) == 0
+    if not is_tiled or len(shape) + len(layout.implicit) < 2:
+        raise Outside("layout")
+    if any((offset or 0) >= size for offset, size in zip(layout.offsets, layout.span, strict=True)):
+        raise Outside("layout")
+    return Placed(tuple(shape), layout)
+
+
+def wrapped(layout: VectorLayout, sizes: Sequence[int]) -> VectorLayout:
+    row, column = (offset and offset % size for offset, size in zip(layout.offsets, sizes, strict=True))
+    return layout._replace(offsets=(row, column))
+
+
+def common(first: Placed, second: Placed) -> VectorLayout | None:
+    """A layout that both are in already."""
+    a, b = first.layout, second.layout
+    for one, other in ((first, b), (second, a)):
+        if one.is_one_vreg_everywhere and len(one.layout.implicit) <= len(other.implicit):
+            return other
+    pairs = list(zip(a.offsets, b.offsets, strict=True))
+    if (a.bitwidth, a.tiling, first.tiled) != (b.bitwidth, b.tiling, second.tiled):
+        return None
+    if any(None not in pair and pair[0] != pair[1] for pair in pairs):
+        return None
+    row, column = (x if x is not None else y for x, y in pairs)
+    return a._replace(offsets=(row, column))
+
+
+def covers(vector: Placed, wanted: VectorLayout) -> bool:
+    """Whether its vregs are already right for the other layout."""
+    own, (rows, columns) = vector.layout, vector.tiled
+    if any(mine not in (None, theirs) for mine, theirs in zip(own.offsets, wanted.offsets, strict=True)):
+        return False
+    by_rows = own.tiling[0] == wanted.tiling[0] == 1 and (-1,) not in (own.implicit, wanted.implicit)
+    if not by_rows and vector.tiled != wanted.expand(vector.shape)[-2:]:
+        return False
+    row, column = (offset or 0 for offset in own.offsets)
+    in_one_tile = column + columns <= LANES and row + rows <= min(own.tiling[0], wanted.tiling[0])
+    return own.tiling == wanted.tiling or (own.tiling[1] == wanted.tiling[1] == LANES and in_one_tile)
+
+
+def _change(vector: Placed, wanted: VectorLayout) -> None:
+    """Any change is made, except to a replicated layout that a step on the way has not kept."""
+    own = vector.layout
+    if None not in wanted.offsets:
+        return
+    before, after = (_replicated_axes(vector.shape, layout) for layout in (own, wanted))
+    if any(vector.shape[axis] > 1 for axis in after - before):
+        raise Outside("layout")
+    if covers(vector, wanted) or (vector.is_one_vreg_everywhere and len(own.implicit) <= len(wanted.implicit)):
+        return
+    rows, columns = _kept_by_retiling(vector, wanted.tiling)
+    if own.implicit != wanted.implicit and vector.tiled != wanted.expand(vector.shape)[-2:]:
+        steps = {(): (False, rows if own.implicit == (-1,) else columns), (-1,): (False, True)}
+        rows, columns = steps.get(wanted.implicit, (True, rows) if own.implicit else (rows, columns))
+    if any(offset is None and not kept for offset, kept in zip(wanted.offsets, (rows, columns), strict=True)):
+        raise Outside("layout")
+
+
+def _replicated_axes(shape: Sequence[int], layout: VectorLayout) -> set[int]:
+    axes = layout.expand(range(len(shape)), None)[-2:]
+    return {axis for axis, offset in zip(axes, layout.offsets, strict=True) if offset is None and axis is not None}
+
+
+def _kept_by_retiling(vector: Placed, tiling: tuple[int, int]) -> tuple[bool, bool]:
+    """Whether the rows, and the columns, are replicated afterwards."""
+    own, is_row = vector.layout, vector.tiled[0] == 1
+    rows, columns = own.offsets[0] is None, own.offsets[1] is None
+    if own.tiling == tiling:
+        return rows, columns
+    rows |= is_row and own.tiling[0] == 1
+    if (rows and columns) or own.tiling[1] != tiling[1]:
+        return rows, columns
+    if tiling[0] > own.tiling[0] and (rows or (is_row and own.packing == 1)):
+        return True, columns
+    unpacks = own.bitwidth in (8, 16, 2) and {own.tiling, tiling} == {SHORT, (own.rows, LANES)}
+    return (rows, columns) if unpacks or (tiling[0] < own.tiling[0] and columns) else (False, False)
+
+
+def _change_mask(mask: Placed, wanted: VectorLayout) -> None:
+    """It changes its width as integers, in a tiling that suits both widths."""
+    own, packing = mask.layout, max(mask.layout.packing, wanted.packing)
+    if own.tiling[1] != LANES or wanted.tiling[1] != LANES or packing * max(own.bitwidth, wanted.bitwidth) > 256:
+        raise Outside("layout")
+    tiling = max(min(own.tiling[0], wanted.tiling[0]), packing), LANES
+    after = own._replace(bitwidth=wanted.bitwidth, tiling=tiling, implicit=wanted.implicit)
+    after = wrapped(after, after.span)
+    if (after.offsets[1] or 0) >= LANES:
+        raise Outside("layout")
+    mask.within(after._replace(bitwidth=own.bitwidth))
+    placed(mask.shape, after).within(wanted)
+
+
+def widened(vector: Placed, bits: int) -> Placed:
+    own = vector.seen
+    if own == tall(own):
+        after = tall(own._replace(bitwidth=bits))
+        before = wrapped(own, after.tiling)
+    elif bits == 32 and SUBLANES % own.tiling[0] == 0 and own.tiling[1] == LANES:
+        before = after = own
+    elif own.packing > SUBLANES:
+        before, after = wrapped(tall(own), tall(own).tiling), tall(own._replace(bitwidth=bits))
+    else:
+        before = after = wrapped(own._replace(tiling=SHORT), SHORT)
+    vector.within(before)
+    return placed(vector.shape, wrapped(after._replace(bitwidth=bits, offsets=before.offsets), after.tiling))
+
+
+def narrowed(vector: Placed, bits: int, is_tall: bool) -> Placed:
+    before = vector.within(tall(vector.seen)).layout
+    after = before._replace(bitwidth=bits)
+    return placed(vector.shape, tall(after) if is_tall else after)
+
+
+def together(operands: Sequence[Placed], bits: int | None) -> Placed:
+    """The result of an elementwise op. `bits` is None if it has only masks."""
+    bits, shape, layout = bits or operands[0].bits, operands[0].shape, None
+    for operand in (Placed(shape, one.seen) for one in operands if one.bits == bits):
+        layout = (common(operand, Placed(shape, layout)) or layout.concrete) if layout else operand.layout
+    first, *_ = (operand.within(layout or plain(bits)) for operand in operands)
+    return first

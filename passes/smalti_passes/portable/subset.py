@@ -1,0 +1,175 @@
+"""The portable subset: what Google's compiler is known to take on each chip, and each way of leaving that.
+
+The facts come from Mosaic's last open passes (jaxlib 0.8.1), from their sources, and from JAX's sources and tests.
+`benchmarks/portability.py` holds them against those passes.
+"""
+
+import math
+from typing import NamedTuple
+
+from smalti.mosaic.verdicts import BY_PALLAS
+from smalti.targets import Target
+
+
+class Subset(NamedTuple):
+    """What differs between generations.
+
+    Attributes:
+        packed: The elementwise ops that stay on bf16 or i16. The compiler widens the others of `WIDENED` by itself.
+        select_bits: The narrowest elements that a select keeps packed.
+        mask_bits: The narrowest elements that a mask can tell apart within a word.
+        tall_bits: The widths at which a narrowed vector, and a scratch buffer, get tiles of a whole vreg.
+        transpose_bits: Narrower elements are widened to this around a transpose.
+        strided_rolls: Whether each row can be rolled by its own amount.
+        stochastic: The types to which it rounds stochastically.
+        narrowest_float: The fewest bits of a float that it converts to.
+        converts_products: Whether integers of 4 and 8 bits are turned into floats for the matrix units.
+    """
+
+    packed: frozenset[str] = frozenset(["arith.divf"])
+    select_bits: int = 32
+    mask_bits: int = 16
+    tall_bits: tuple[int, ...] = (2,)
+    transpose_bits: int = 16
+    strided_rolls: bool = False
+    stochastic: tuple[str, ...] = ()
+    narrowest_float: int = 8
+    converts_products: bool = False
+
+
+WIDENED = frozenset(
+    """arith.addf arith.subf arith.mulf arith.divf arith.maximumf arith.minimumf arith.cmpf arith.addi math.powf
+    math.tanh math.exp math.exp2 math.log""".split()  # noqa: SIM905
+)
+FLOATS = "f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f4E2M1FN"
+REDUCTIONS = {
+    "f32": ("add", "maximumf", "minimumf"),
+    "bf16": ("add", "maximumf", "minimumf"),
+    "i32": ("add", "maxsi", "minsi"),
+}
+
+NEUTRAL = {"add": 0, "maximumf": -math.inf, "minimumf": math.inf, "maxsi": -(1 << 31), "minsi": (1 << 31) - 1}
+"""A reduction of each kind must start from this."""
+
+_V4 = Subset()
+_V5 = _V4._replace(
+    packed=_V4.packed | {"arith.cmpf"},
+    select_bits=8,
+    mask_bits=8,
+    strided_rolls=True,
+    stochastic=("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ"),
+)
+_V6 = _V5._replace(packed=WIDENED, tall_bits=(2, 16), transpose_bits=8)
+SUBSETS = {4: _V4, 5: _V5, 6: _V6, 7: _V6._replace(narrowest_float=4, converts_products=True)}
+
+
+def subset_for(chip: Target) -> Subset:
+    """A chip of one's own gets that of the nearest generation."""
+    return SUBSETS[min(SUBSETS, key=lambda generation: abs(generation - chip.generation))]
+
+
+class Limit(NamedTuple):
+    """A way of leaving the subset. It `is_certain` if no compiler is known to take it."""
+
+    reason: str
+    advice: str
+    evidence: str = "Mosaic's last open passes (jaxlib 0.8.1) refuse it"
+    is_certain: bool = False
+    is_mended: bool = True
+
+
+_WIDEN = "convert to 32 bits first"
+_TESTS = "JAX's tests expect a TPU to refuse it"
+_ALIGN = "start at a multiple of the tile, and say so with pl.multiple_of"
+
+LIMITS = {
+    "pallas": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True),
+    "unknown": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True, False),
+    "unchecked": Limit(
+        "it is not checked",
+        "compile it for the chip",
+        "the subset is of TensorCore kernels before layouts",
+        False,
+        False,
+    ),
+    "flat-block": Limit(
+        "a block of rank 1 must be the whole array, or whole tiles of XLA's",
+        "use a block of a multiple of that size, or reshape the array to rank 2",
+        "XLA's tiling of the array, and public reports of 'XLA layout does not match Mosaic layout'",
+        True,
+        False,
+    ),
+    "vmem": Limit(
+        "its buffers pass the limit on VMEM",
+        "use smaller blocks, or raise vmem_limit_bytes in its CompilerParams",
+        "the sizes of its buffers, and the limit in Pallas's documentation",
+        True,
+        False,
+    ),
+    "spills": Limit(
+        "with the values that it spills, it is predicted to pass the limit on VMEM",
+        "use smaller blocks, or raise vmem_limit_bytes in its CompilerParams",
+        "smalti's model of spills",
+        is_mended=False,
+    ),
+    "smem": Limit(
+        "its buffers pass the size of SMEM",
+        "keep large tables in HBM, and copy the part that a step needs",
+        "the sizes of its buffers, and JAX's table of chips",
+        True,
+        False,
+    ),
+    "dma": Limit(
+        "a DMA moves whole tiles",
+        "copy whole tiles, and slice the value that is loaded",
+        "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
+        True,
+        False,
+    ),
+    "dma-offset": Limit(
+        "a DMA starts at a whole tile, and this offset is not known to be one",
+        _ALIGN,
+        "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
+        is_mended=False,
+    ),
+    "type": Limit("a TPU has no such type", "use bf16 or f32", _TESTS, True),
+    "narrow-add": Limit("a TPU adds only integers of 32 and 16 bits", _WIDEN, _TESTS, True),
+    "narrow-scalar": Limit("the scalar unit has only 32-bit numbers", _WIDEN, _TESTS, True),
+    "lane-stride": Limit("a load or a store cannot stride along lanes", "stride along rows", _TESTS, True),
+    "product-type": Limit(
+        "the matrix units lack these types", "convert both sides to bf16", "JAX's table of chips", True
+    ),
+    "stochastic": Limit("the chip cannot round stochastically to this type", "use astype", is_certain=True),
+    "op": Limit("Google's passes are not known to have a rule for this op", "use other operations", is_mended=False),
+    "emulated": Limit("Google's passes are not known to have a rule for this op", "use other operations"),
+    "narrow": Limit("it is known to work only on 32-bit elements", _WIDEN),
+    "rank": Limit("it is not known to work at this rank", "keep at least two dimensions, with keepdims=True"),
+    "layout": Limit(
+        "an operand is not known to reach the layout that this needs",
+        "keep values at rank 2 or more, in 32 bits, and cut them at multiples of (8, 128)",
+    ),
+    "reshape": Limit(
+        "no rule is known for this reshape", "keep the last dimension, or keep it a multiple of 128 on both sides"
+    ),
+    "broadcast": Limit("it spreads along rows and lanes at once, or from rank 1", "broadcast along one axis at a time"),
+    "concatenation": Limit("its parts meet within a tile or a word", "join whole tiles, or convert to 32 bits first"),
+    "roll": Limit(
+        "a roll by a run-time amount or a stride needs whole tiles", "pad the axis to a multiple of the tile"
+    ),
+    "gather": Limit("a gather stays within one vreg", "gather along 128 lanes or 8 rows at most"),
+    "constant": Limit("a constant must be the same in every element", "pass the table as an operand"),
+    "reduction": Limit("no rule is known for this reduction", "reduce one axis at a time, with keepdims=True"),
+    "product": Limit("no rule is known for these dimensions", "multiply matrices, with at most one batch axis"),
+    "offset": Limit("a run-time index is not known to be a multiple of the tile", _ALIGN),
+    "stride": Limit("a stride needs a buffer of 32-bit elements that is 128 wide", "load all rows, and then pick"),
+    "flat-store": Limit("a narrow store of rank 1 must fill whole rows of words", "give the array two dimensions"),
+    "view": Limit("this view of a ref does not keep its tiles", "load the ref, and then reshape or bitcast the value"),
+    "scalar-buffer": Limit("a buffer has rank 0", "give it the shape (1,)", is_mended=False),
+}
+
+
+class Outside(Exception):
+    """Raised by a rule at an op that leaves the subset."""
+
+    def __init__(self, limit: str, detail: str = "") -> None:
+        self.limit, self.detail = limit, detail

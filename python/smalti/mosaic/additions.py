@@ -1,0 +1,50 @@
+"""Where a kernel has what Pallas by itself refuses.
+
+The ops of each rewrite in `smalti.pallas` stand between two marks. A mark is an unused constant, so Pallas copies it
+with those ops, and the first `canonicalize` removes it.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jaxlib.mlir import ir
+
+from smalti.framework import walk
+
+_START, _KIND, _END = "smalti.refused", "smalti.refusal", "smalti.resumed"
+
+
+class Refusal(NamedTuple):
+    """The kind is "pallas" if smalti has put something of the same meaning in its place, else "unknown"."""
+
+    location: ir.Location
+    reason: str
+    kind: str
+
+
+@contextlib.contextmanager
+def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
+    """Around the making of ops. There is no `reason` if Pallas has a rule too, whatever it thinks of these ops."""
+    _mark({_START: ir.StringAttr.get(reason), _KIND: ir.StringAttr.get(kind)})
+    try:
+        yield
+    finally:
+        _mark({_END: ir.UnitAttr.get()})
+
+
+def refusals_in(root: ir.Operation) -> list[Refusal]:
+    found, depth = [], 0
+    for op in walk(root):
+        attributes = op.attributes if op.name == "arith.constant" else {}
+        if _START in attributes:
+            if not depth and attributes[_START].value:
+                found.append(Refusal(op.location, attributes[_START].value, attributes[_KIND].value))
+            depth += 1
+        depth -= _END in attributes
+    return found
+
+
+def _mark(attributes: dict[str, ir.Attribute]) -> None:
+    word = ir.IntegerType.get_signless(32)
+    ir.Operation.create("arith.constant", [word], attributes={"value": ir.IntegerAttr.get(word, 0), **attributes})

@@ -1,0 +1,111 @@
+"""What `check-mosaic` finds, as plain values."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any, Self
+
+from jaxlib.mlir import ir
+
+from smalti.framework.locations import printable, source_text
+
+_ATTRIBUTE = "smalti.verdict"
+VERSION = 1
+BY_PALLAS = "Pallas's own lowering, run here"
+
+
+class PortabilityWarning(UserWarning):
+    """A kernel runs in the executor, but a TPU's compiler would refuse it."""
+
+
+class PortabilityError(Exception):
+    """The same, under the strict option."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One reason why a TPU's compiler refuses a kernel, or may.
+
+    Attributes:
+        severity: "error" if it is certain, and otherwise "risk".
+        kind: The name of the limit, such as "reshape" or "vmem".
+        op: The op at fault, if it is one op.
+        evidence: How the limit is known.
+        is_mended: Whether `legalize-mosaic`, and so the hook, rewrites it.
+    """
+
+    severity: str
+    kind: str
+    reason: str
+    evidence: str
+    advice: str
+    is_mended: bool = False
+    kernel: str = ""
+    op: str = ""
+    file: str = ""
+    line: int = 0
+
+    @property
+    def remedy(self) -> str:
+        if self.is_mended:
+            return f"compile under smalti.hook, where legalize-mosaic mends it; or {self.advice}"
+        return f"{self.advice}; legalize-mosaic does not mend it"
+
+    def __str__(self) -> str:
+        place = f"{self.file}:{self.line}" if self.file else self.kernel or "<unknown>"
+        quoted = [text.strip()[:200] for text in source_text(self.file)[self.line - 1 : self.line]]
+        details = [*quoted, f"evidence: {self.evidence}", f"to do: {self.remedy}"]
+        return printable("\n    ".join([f"{place}: {self.severity}: {self.reason} [{self.kind}]", *details]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """Whether a TPU's compiler will take a program's kernels. `kernels` has their names."""
+
+    target: str
+    kernels: tuple[str, ...] = ()
+    errors: tuple[Finding, ...] = ()
+    risks: tuple[Finding, ...] = ()
+
+    @classmethod
+    def of(cls, target: str, kernels: Iterable[str], findings: Iterable[Finding]) -> Self:
+        distinct = dict.fromkeys(findings)
+        errors, risks = (tuple(one for one in distinct if one.severity == kind) for kind in ("error", "risk"))
+        return cls(target, tuple(kernels), errors, risks)
+
+    @property
+    def ok(self) -> bool:
+        return not (self.errors or self.risks)
+
+    def refusals(self, is_legalized: bool) -> list[Finding]:
+        """The errors that stand, with `legalize-mosaic` or without it."""
+        return [error for error in self.errors if not (is_legalized and error.is_mended)]
+
+    @property
+    def summary(self) -> str:
+        if self.ok:
+            return "inside the portable subset" if self.kernels else "there is no kernel"
+        groups = ("error", self.errors), ("risk", self.risks)
+        counts = " and ".join(f"{len(found)} {word}{'s' * (len(found) > 1)}" for word, found in groups if found)
+        mended = sum(finding.is_mended for finding in (*self.errors, *self.risks))
+        share = "all" if mended == len(self.errors) + len(self.risks) else mended or "none"
+        return f"{counts}; legalize-mosaic mends {share}"
+
+    def to_json(self) -> dict[str, Any]:
+        findings = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("errors", "risks")}
+        return {"target": self.target, "ok": self.ok, "kernels": list(self.kernels), **findings}
+
+    def __str__(self) -> str:
+        return "\n".join([*map(str, (*self.errors, *self.risks)), f"{self.target}: {self.summary}"])
+
+
+def write_verdict(module: ir.Operation, verdict: Verdict) -> None:
+    module.attributes[_ATTRIBUTE] = ir.StringAttr.get(json.dumps({"version": VERSION} | verdict.to_json()))
+
+
+def take_verdict(module: "ir.Module | ir.Operation") -> Verdict:
+    """What `check-mosaic{annotate=true}` wrote, which is then no longer on the module."""
+    stored = json.loads(module.operation.attributes[_ATTRIBUTE].value)
+    del module.operation.attributes[_ATTRIBUTE]
+    findings = (Finding(**fields) for fields in (*stored["errors"], *stored["risks"]))
+    return Verdict.of(stored["target"], stored["kernels"], findings)

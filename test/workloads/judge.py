@@ -1,0 +1,121 @@
+"""Mosaic's last open passes, those of jaxlib 0.8.1, as a judge: do they take a kernel, and in how many vreg ops?
+
+They run in a second process, which is this file. That jaxlib is installed under build/, or where OPEN_MOSAIC says.
+"""
+
+import base64
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+SERIALISATION = 9
+_FREE = "arith.constant", "tpu.roll_vectors", "tpu.unroll_vectors", "tpu.bitcast_vreg", "scf."
+
+
+class Ruling(NamedTuple):
+    """The status is "taken", "refused", or "unreadable" if the kernel has an op that is newer than the judge."""
+
+    status: str
+    reason: str = ""
+    vreg_ops: int = 0
+
+
+def vreg_ops(module):
+    """Those that make or take a vector, but for constants, regrouping and control flow."""
+    from jaxlib.mlir import ir
+
+    count = 0
+
+    def visit(op):
+        nonlocal count
+        has_vectors = any(str(value.type).startswith("vector") for value in (*op.operands, *op.results))
+        count += has_vectors and not op.name.startswith(_FREE)
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    return count
+
+
+def as_stored_then(module):
+    """The kernel's text in the judge's serialisation, or None if it has none."""
+    from smalti.framework import CompileError, Pipeline
+    from smalti.mosaic.custom_call import copy_module
+
+    copy = copy_module(module)
+    copy.context.allow_unregistered_dialects = True
+    try:
+        Pipeline.parse(f"mosaic-serde{{serialize=true target-version={SERIALISATION}}}").run(copy)
+    except CompileError:
+        return None
+    return copy.operation.get_asm(print_generic_op_form=True)
+
+
+class Judge:
+    def __init__(self):
+        default = Path(__file__).parents[2] / "build" / f"jax-0.8.1-py{sys.version_info.minor}"
+        folder = Path(os.environ.get("OPEN_MOSAIC", default))
+        if not (folder / "jaxlib").exists():
+            install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", folder]
+            subprocess.run([*install, "jax==0.8.1", "jaxlib==0.8.1"], check=True, stdout=sys.stderr)
+        self._environment, self._process = os.environ | {"PYTHONPATH": str(folder)}, None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self._process:
+            self._process.kill()
+            self._process.communicate()
+        self._process = None
+
+    def __call__(self, module, chip):
+        """`module` is a kernel before any layout pass, and `chip` a `Target`."""
+        if (text := as_stored_then(module)) is None:
+            return Ruling("unreadable")
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        self._process = self._process or subprocess.Popen(
+            [sys.executable, "-P", __file__], env=self._environment, text=True, **pipes
+        )
+        question = chip.generation, chip.mxu_size, base64.b64encode(text.encode()).decode()
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        if answer := self._process.stdout.readline():
+            return Ruling(*json.loads(answer))
+        self.__exit__()
+        return Ruling("refused", "an assertion ended the passes")
+
+
+def _serve():
+    from jax._src.interpreters import mlir
+    from jax.experimental.mosaic.dialects import tpu
+    from jaxlib.mlir import ir
+    from jaxlib.mlir.passmanager import PassManager
+
+    def rule(generation, mxu, text):
+        chip, tidy = f"hardware-generation={generation}", "canonicalize,cse"
+        sizes = f"mxu-contracting-size={mxu} mxu-noncontracting-size={mxu} max-sublanes-in-scratch=72"
+        early = f"pre-canonicalization-optimization{{{chip}}},tpu-canonicalize-mosaic{{{chip}}}"
+        late = f"tpu-infer-vector-layout{{{chip}}},tpu-relayout-insertion{{{chip}}}"
+        late += f",tpu-apply-vector-layout{{{chip} {sizes}}}"
+        status = "unreadable"
+        try:
+            module = ir.Module.parse(base64.b64decode(text))
+            PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
+            status = "refused"
+            for passes in (f"tpu-infer-memref-layout{{{chip}}}", early, late):
+                PassManager.parse(f"builtin.module(func.func({passes}),{tidy})").run(module.operation)
+        except ir.MLIRError as error:
+            return Ruling(status, str(next((one.message for one in error.error_diagnostics), error))[:300])
+        return Ruling("taken", "", vreg_ops(module))
+
+    for line in sys.stdin:
+        with mlir.make_ir_context() as context, ir.Location.unknown():
+            tpu.register_dialect(context)
+            context.allow_unregistered_dialects = True
+            print(json.dumps(rule(*json.loads(line))), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

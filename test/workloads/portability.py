@@ -1,0 +1,73 @@
+"""Holds `smalti.check` and `legalize-mosaic` against the judge, one case at a time."""
+
+import contextlib
+import warnings
+from typing import NamedTuple
+
+import jax
+
+import smalti
+from smalti.framework import CompileError, Pipeline
+from smalti.mosaic.custom_call import copy_module, read_kernels
+from smalti.targets import get_target
+from workloads.judge import Ruling, vreg_ops
+
+
+class Outcome(NamedTuple):
+    """What became of a case on a chip.
+
+    Attributes:
+        stock: The judge's ruling on the kernels as Pallas by itself makes them. What Pallas refuses is "refused".
+        kinds: Those of the findings of `smalti.check`.
+        legalized: The ruling under the hook. What the hook refuses is "refused".
+        own_ops: The vreg ops of smalti's own lowering, if the hook has rewritten a kernel.
+        wrong: What is wrong with the values of the rewritten kernels, if anything.
+    """
+
+    stock: Ruling
+    kinds: tuple[str, ...]
+    legalized: Ruling
+    own_ops: int = 0
+    wrong: str = ""
+
+
+def kernels_for_xla(case, chip, hook=None):
+    """The modules that XLA gets from JAX, on a chip that is only described."""
+    fields = {"device_kind": chip.device_kind, "num_cores": 1, "platform": "tpu"}
+    device = jax.sharding.AbstractDevice(**{name: fields[name] for name in jax.sharding.AbstractDevice.__annotations__})
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
+    with jax.sharding.use_abstract_mesh(mesh), hook or contextlib.nullcontext():
+        lowered = jax.jit(lambda *args: case.fn(*args)).trace(*case.args).lower(lowering_platforms=("tpu",))
+    return [kernel.module for kernel in read_kernels(copy_module(lowered.compiler_ir()))]
+
+
+def ruling_on(judge, case, chip, hook=None):
+    """The ruling, and the kernels' text."""
+    try:
+        modules = kernels_for_xla(case, chip, hook)
+    except Exception as error:
+        if hook and not isinstance(error, CompileError):
+            raise
+        return Ruling("refused", f"before the judge: {str(error).strip()[:300]}"), []
+    rulings = [judge(module, chip) for module in modules]
+    taken = Ruling("taken", "", sum(ruling.vreg_ops for ruling in rulings))
+    return next((ruling for ruling in rulings if ruling.status != "taken"), taken), list(map(str, modules))
+
+
+def outcome_of(judge, case, chip):
+    chip = get_target(case.chip or chip)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        verdict = smalti.check(case.fn, *case.args, target=chip)
+        (stock, before), (legalized, after) = (ruling_on(judge, case, chip, hook) for hook in (None, smalti.hook(chip)))
+        outcome = Outcome(stock, tuple(finding.kind for finding in (*verdict.errors, *verdict.risks)), legalized)
+        if not after or before == after:
+            return outcome
+        own = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
+        for module in own:
+            Pipeline.parse("mosaic-pipeline,canonicalize,cse").for_target(chip).run(module, verify_each=False)
+        try:
+            case.check(smalti.interpret(case.fn, chip, pipeline="legalize-mosaic", compiled=False)(*case.args))
+        except Exception as error:
+            outcome = outcome._replace(wrong=f"{type(error).__name__}: {str(error).strip()[:300]}")
+        return outcome._replace(own_ops=max(sum(map(vreg_ops, own)), 1))
