@@ -82,9 +82,6 @@ def summarise(chip, outcomes, lists):
         lambda each: each.legalized.reason,
     )
     share("rewritten, and wrong", rewritten, lambda each: each.wrong, lambda each: each.wrong)
-    share(
-        "inside the subset, yet rewritten", among(lambda each: not each.kinds), lambda each: each.own_ops, lambda _: ""
-    )
     ratios = {
         name: each.legalized.vreg_ops / each.own_ops for name, each in rewritten.items() if each.legalized.vreg_ops
     }

@@ -9,10 +9,12 @@ import fnmatch
 import importlib
 import json
 import sys
+import warnings
 
 import jax
 
 import smalti
+from smalti.mosaic.verdicts import PortabilityWarning
 from smalti.targets import TARGETS
 from workloads import SUITES
 
@@ -38,6 +40,7 @@ def main():
     parser.add_argument("--compiled", action="store_true", help="use the compiled executor, and not NumPy's")
     parser.add_argument("--checks", action="store_true", help="look for races and other faults too")
     options = parser.parse_args()
+    warnings.simplefilter("ignore", PortabilityWarning)
     jax.config.update("jax_num_cpu_devices", 4)
     cases, failed = importlib.import_module(f"workloads.{options.suite}").CASES, False
     names = [name for name in cases if any(fnmatch.fnmatchcase(name, pattern) for pattern in options.only)]

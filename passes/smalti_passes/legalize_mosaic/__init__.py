@@ -8,11 +8,12 @@ import dataclasses
 
 from jaxlib.mlir import ir
 
-from smalti.framework import CompileError, Diagnostic, Pipeline, TargetPass, count
+from smalti.framework import CompileError, Diagnostic, Pipeline, TargetPass, count, walk
 from smalti.framework.analyses import Analyses
 from smalti.framework.diagnostics import pass_on
 from smalti.framework.garbage import collecting_later
 from smalti.layout import LOWERED
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.additions import refusals_in
 from smalti.mosaic.custom_call import is_sparse_core
 from smalti.mosaic.graph import Graph, Op
@@ -29,6 +30,7 @@ __all__ = ["STEPS", "LegalizeMosaic"]
 
 _MOST_ROUNDS = 24
 _IN_TILES = *MOVEMENTS, "arith.constant", "tpu.dynamic_gather"
+_PURE = {*_IN_TILES, *ops_with(Trait.ELEMENTWISE)}
 
 
 class LegalizeMosaic(TargetPass):
@@ -65,17 +67,20 @@ class LegalizeMosaic(TargetPass):
                 steps = sum(self.step(LaidOut(function, self.chip)) for function in functions_of(module).values())
             if not steps and is_tidy:
                 return
+            _erase_unused(module)
             (sweep if steps else tidy).run(module, verify_each=False)
             is_tidy = not steps
 
     def step(self, function: LaidOut) -> int:
         """Tiles come last, so that a chain of movements is planned as one."""
         survey, tiled, steps = Survey(function.graph, self.chip), [], 0
-        ops = [departure.op for departure in survey.departures if LIMITS[departure.limit].is_mended]
+        ops = {departure.op for departure in survey.departures if LIMITS[departure.limit].is_mended}
         done: set[Op] = set()
-        for op in ops:
+        for op in sorted(ops | _narrow_chains(ops), key=lambda op: op.order):
             if self.mend(op, survey, done):
                 steps += 1
+            elif op not in ops:
+                continue
             elif op.name in _IN_TILES and op.result.shape is not None and op.result.element in ("f32", "i32"):
                 tiled.append(op)
             else:
@@ -99,7 +104,7 @@ class LegalizeMosaic(TargetPass):
         for old, new in zip(op.ir.results, results, strict=True):
             if old != new:
                 old.replace_all_uses_with(new)
-        if not op.results and not op.regions:  # Any other op that is replaced is left to `cse`.
+        if not op.results and not op.regions:  # Any other op that is replaced is left unused.
             op.ir.erase()
         return True
 
@@ -120,3 +125,25 @@ class LegalizeMosaic(TargetPass):
         if any(diagnostic.severity == "error" for diagnostic in diagnostics):
             raise CompileError(diagnostics)
         pass_on(diagnostics)
+
+
+def _erase_unused(module: ir.Operation) -> None:
+    """`cse` takes only the last op of an unused chain."""
+    for op in reversed(list(walk(module))):
+        if op.name in _PURE and not any(True for result in op.results for _ in result.uses):
+            op.erase()
+
+
+def _narrow_chains(ops: set[Op]) -> set[Op]:
+    """The narrow movements that are joined to such ones among `ops`. In words, a chain can be planned as one."""
+
+    def is_link(op: Op | None) -> bool:
+        return bool(op and op.name in MOVEMENTS and op.result.shape and op.result.type.bits < 32)
+
+    chains, pending = set[Op](), list(filter(is_link, ops))
+    while pending:
+        if (op := pending.pop()) not in chains:
+            chains.add(op)
+            joined = *(value.producer for value in op.operands), *(user for user, _ in op.result.uses)
+            pending += [other for other in joined if other and is_link(other)]
+    return chains

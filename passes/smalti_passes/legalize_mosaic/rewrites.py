@@ -77,6 +77,9 @@ def _bitwise(b: Legalizer, op: Op, survey: Survey) -> Any:
 def _unsigned(b: Legalizer, op: Op, survey: Survey) -> Any:
     if op.operands[0].type.bits != 32 or op.result.type.bits != 32:
         return emulated(b, op, survey)
+    if op.name == "tpu.uitofp":  # Each half is exact, so the sum is rounded once.
+        high, low = (b(name, op.ir.operands[0], number) for name, number in (("shrui", 16), ("andi", 0xFFFF)))
+        return b("addf", b("mulf", b.cast("sitofp", high, "f32"), 1 << 16), b.cast("sitofp", low, "f32"))
     point = ir.InsertionPoint(op.ir)  # The builder would turn it back.
     return ir.Operation.create(
         op.name.replace("tpu", "arith"), [op.result.ir.type], list(op.ir.operands), ip=point

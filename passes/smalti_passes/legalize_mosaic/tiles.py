@@ -147,8 +147,8 @@ def make_in_tiles(function: LaidOut, chosen: Collection[Op]) -> None:
     """Replaces these ops, and with them the movements that are all that their results are used for."""
     tiling, ops = _Tiling(function), set(chosen)
     for op in function.graph.vector_ops():
-        if op in ops and len(op.result.uses) == 1 and _movement(user := op.result.uses[0][0]):
-            ops.add(user)
+        if op in ops and all(map(_movement, users := [user for user, _ in op.result.uses])):
+            ops.update(users)
     for op in sorted(ops, key=lambda op: op.order):
         op.in_layouts = [None if value.shape is None else tiling.native(value) for value in op.operands]
         op.result.layout = tiling.native(op.result)

@@ -68,6 +68,8 @@ def _unsigned(survey: Survey, op: Op) -> Placed | None:
         return None
     if op.operands[0].element != "i1" and op.operands[0].bits != op.result.bits:
         raise Outside("narrow")
+    if any(user.name == "arith.truncf" for user, _ in op.result.uses):  # The two are folded into one.
+        raise Outside("narrow")
     if op.name.startswith("tpu"):
         raise Outside("emulated")
     return together([survey[op.operands[0]]], op.result.bits)

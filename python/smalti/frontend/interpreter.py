@@ -40,6 +40,7 @@ from smalti.mosaic.verdicts import PortabilityError, PortabilityWarning
 __all__ = ["NUMERICS", "Interpreter"]
 
 NUMERICS = ("chip", "exact")
+_QUOTED = 3
 
 
 class _Forms(NamedTuple):
@@ -113,7 +114,9 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
 
     def _tell_refusals(self, call: KernelCall) -> None:
         if refusals := verdict_on_call(call, self.target, risks=False).refusals(mends(self.pipeline)):
-            message = "\n".join([f"a {self.target.name}'s compiler would refuse {call.name}", *map(str, refusals)])
+            rest = [f"and {len(refusals) - _QUOTED} more, which smalti.check lists"] * (len(refusals) > _QUOTED)
+            headline = f"a {self.target.name}'s compiler would refuse {call.name}"
+            message = "\n".join([headline, *map(str, refusals[:_QUOTED]), *rest])
             if self.strict:
                 raise PortabilityError(message)
             warnings.warn(message, PortabilityWarning, stacklevel=1)

@@ -7,8 +7,10 @@ import faulthandler
 import functools
 import re
 import sys
+import warnings
 from pathlib import Path
 
+from smalti.mosaic.verdicts import PortabilityWarning
 from smalti.targets import TARGETS
 from workloads.generator import DTYPES, KINDS, case_of, generate, shrink
 from workloads.generator.reference import Undefined
@@ -69,6 +71,7 @@ def _arguments():
 def main():
     options, kernels = _arguments()
     faulthandler.enable()
+    warnings.simplefilter("ignore", PortabilityWarning)
     kinds = [name for name in options.kinds or KINDS if name not in options.without]
     seen = collections.defaultdict(list)
     judge = functools.partial(executor_failure, lowered=options.through == "executor")
