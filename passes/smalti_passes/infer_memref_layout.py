@@ -1,6 +1,7 @@
 """Gives every memref its tiling."""
 
 import functools
+import math
 from collections.abc import Iterator
 
 from jaxlib.mlir import ir
@@ -9,10 +10,11 @@ from smalti.framework import PassError, TargetPass, check_kernel, walk
 from smalti.layout import Tiling, kept_axes
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.forms import reinterpret_cast_segments
-from smalti.mosaic.graph import type_of
-from smalti.mosaic.ops import ERASE_LAYOUT
+from smalti.mosaic.graph import Graph, type_of
+from smalti.mosaic.ops import DMA, ERASE_LAYOUT
 
 _ALLOCATIONS, _RETILING, _SAME_INDICES = map(ops_with, (Trait.ALLOCATION, Trait.RETILES, Trait.SAME_INDICES))
+_NOTABLE = {*_ALLOCATIONS, *_RETILING, DMA}
 _VIEWS = ops_with(Trait.VIEW, without=(Trait.RETILES,))
 _UNTILED_ONLY = "vector.load", "vector.store"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
@@ -28,11 +30,17 @@ class InferMemrefLayout(TargetPass):
     name = "infer-memref-layout"
     anchor = "func.func"
 
+    any_dmas: bool = False
+    """Takes DMAs that split tiles too. No chip does those, but the executor can."""
+
     def run(self, op: ir.Operation) -> None:
         if not len(op.regions[0].blocks):
             return
         counts, block = check_kernel(op), op.regions[0].blocks[0]
-        allocations = [inner for inner in walk(op) if inner.name in _ALLOCATIONS or inner.name in _RETILING]
+        notable = [inner for inner in walk(op) if inner.name in _NOTABLE]
+        allocations = [inner for inner in notable if inner.name != DMA]
+        if len(allocations) < len(notable) and not self.any_dmas:
+            self.check_dmas(Graph(op))
         kinds = block.arguments.types
         if buffers := {at: str(kind) for at, kind in enumerate(kinds) if isinstance(kind, ir.MemRefType)}:
             _mark_operands(op, [_marks(buffers.get(at, "")) for at in range(len(kinds))])
@@ -44,6 +52,18 @@ class InferMemrefLayout(TargetPass):
             for result in allocation.results:
                 if isinstance(result.type, ir.MemRefType):
                     self.tile(result, allocation.name == "memref.alloca", ir.InsertionPoint.after(allocation))
+
+    def check_dmas(self, graph: Graph) -> None:
+        from smalti_passes.portable import LIMITS, Buffers, Outside  # Most kernels have no use for these.
+        from smalti_passes.vector_layout.refs import congruence
+
+        buffers = Buffers.of_xla(self.chip, lambda start, tile: math.gcd(*congruence(start)) % tile == 0)
+        for dma in (op for op in graph.ops if op.name == DMA):
+            try:
+                buffers.check_dma(dma)
+            except Outside as outside:
+                limit = LIMITS[outside.limit]
+                raise PassError(dma.ir, f"{limit.reason} ({outside.detail}); {limit.advice}") from None
 
     def tile(self, buffer: ir.Value, is_scratch: bool, point: ir.InsertionPoint) -> None:
         described, chip = type_of(buffer), self.chip
@@ -58,7 +78,8 @@ class InferMemrefLayout(TargetPass):
         if space is None or _ANY in described.text:
             space = ir.Attribute.parse(f"#tpu.memory_space<{'hbm' if space else described.space}>")
         users, rows = list(_users(buffer)), chip.sublanes * 32 // bits
-        tiling = Tiling.dense(shape, ()) if semaphores else _of_operand(shape, bits, chip.sublanes, chip.lanes)
+        tiling = _of_operand(shape, bits, chip.sublanes, chip.lanes, chip.tall_operands)
+        tiling = Tiling.dense(shape, ()) if semaphores else tiling
         # Whole vregs load at once, but DMAs and reshapes rely on XLA's tiles, and a run-time row on short ones.
         if is_scratch and bits < 32 and len(shape) > 1 and shape[-2] % rows == 0 and all(map(_has_fixed_rows, users)):
             tiling = Tiling.dense(shape, (rows, chip.lanes))

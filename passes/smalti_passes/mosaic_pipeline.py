@@ -20,12 +20,13 @@ def _pipeline(last: int | None) -> Callable[..., str]:
         lane_count: int | None = None,
         greedy: bool = False,
         op_budget: int | None = None,
+        any_dmas: bool = False,
     ) -> str:
         chip = {"hardware_generation": hardware_generation, "sublane_count": sublane_count, "lane_count": lane_count}
         passes = [
             _spelled("canonicalize-mosaic", target=target, **chip),
             "cse",
-            _spelled("infer-memref-layout", target=target, **chip),
+            _spelled("infer-memref-layout", target=target, **chip, any_dmas=any_dmas or None),
             _spelled("infer-vector-layout", target=target, **chip, greedy=greedy or None, op_budget=op_budget),
             _spelled("insert-relayouts", target=target, **chip),
             _spelled("apply-vector-layout", target=target, **chip, op_budget=op_budget),

@@ -11,7 +11,7 @@ from smalti.framework.values import (
     width_of,
 )
 from smalti.mosaic.checks import CHECKS
-from smalti_passes.canonicalize_mosaic.floats import Format, decoded, encoded, with_less_precision
+from smalti_passes.canonicalize_mosaic.floats import Format, decoded, encoded, rounded_at_random, with_less_precision
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _PACKABLE = "f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ"
@@ -112,6 +112,20 @@ def _reduce_precision(b: Legalizer, op: ir.Operation) -> ir.Value:
     CHECKS[op.name](op)
     exponent, mantissa = (op.attributes[name].value for name in ("exponent_bits", "mantissa_bits"))
     return b.narrowed(with_less_precision(b, b.widened(op.operands[0]), exponent, mantissa), element_of(op.result))
+
+
+@REWRITES.register("tpu.stochastic_convert_elementwise")
+def _round_words_at_random(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    """To any type, on any chip."""
+    (value, random), kind = op.operands, op.attributes["dst_type"].value
+    if str(kind) in b.chip.stochastic_types:
+        return None
+    fraction = b("mulf", b.cast("sitofp", b("andi", random, 0xFFFF), "f32"), 2.0**-16)
+    if isinstance(kind, ir.FloatType):
+        bits = b.bits(b.narrowed(rounded_at_random(b, value, random, fraction, _format(op, kind)), kind))
+    else:
+        bits = b.bits(b.cast("fptosi", b("math.floor", b("addf", value, fraction)), kind))
+    return b.cast("bitcast", bits, element_of(op.result))
 
 
 @REWRITES.register("tpu.stochastic_convert")

@@ -1,5 +1,6 @@
 """Floating-point formats, read and written with 32-bit integer arithmetic."""
 
+import math
 import re
 from typing import NamedTuple
 
@@ -96,6 +97,18 @@ def with_less_precision(b: Legalizer, value: ir.Value, exponent: int, mantissa: 
         result = b.select(b.compare("slt", result, 128 - bias << 23), 0, result)
     result = b.select(b.compare("sgt", magnitude, _INFINITY), word, b("ori", result, b("xori", word, magnitude)))
     return b.op("arith.bitcast", like(value, "f32"), result)
+
+
+def rounded_at_random(b: Legalizer, value: ir.Value, random: ir.Value, fraction: ir.Value, form: Format) -> ir.Value:
+    """An f32 that the format holds exactly. `fraction`, from 0 to 1, decides for subnormals."""
+    below, size = (1 << 23 - form.mantissa) - 1, b("math.absf", value)
+    word = b("andi", b("addi", b.bits(value), b("andi", random, below)), ~below)
+    rounded = b.select(b.compare("olt", size, math.inf), b.cast("bitcast", word, "f32"), value)
+    if form.exponent == 8:
+        return rounded
+    step = 2.0 ** (1 - form.bias - form.mantissa)
+    small = b("mulf", b("math.floor", b("addf", b("mulf", size, 1 / step), fraction)), step)
+    return b.select(b.compare("olt", size, 2.0 ** (1 - form.bias)), b("math.copysign", small, value), rounded)
 
 
 def _rounded(b: Legalizer, magnitude: ir.Value, mantissa: int) -> ir.Value:

@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework.values import (
     attributes_of,
+    constant_of,
     element_of,
     is_float,
     like,
@@ -24,9 +25,8 @@ _EXACT_SUM = 1 << 24
 @REWRITES.register("tpu.matmul")
 def _matmul(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     product, (left, right, start) = Product.of(op), op.operands
-    if _is_by_one_row(op, product) and "precision" not in op.attributes:
-        attributes = attributes_of(op) | {"precision": "#tpu.contract_precision<fp32>"}
-        return b.op(op.name, start.type, left, right, start, **attributes)
+    if _is_by_one_row(op, product) and str(element_of(start)) == "f32":
+        return _by_one_row(b, op, product)
     if not product.is_plain:
         return _as_matrices(b, op, product)
     if width_of(start) < 32:
@@ -50,6 +50,18 @@ def _is_by_one_row(op: ir.Operation, product: Product) -> bool:
         return False
     are_f32 = all(str(element_of(side)) == "f32" for side in op.operands[:2])
     return are_f32 and all(side.contracted == (len(side.shape) - 1,) for side in sides)
+
+
+def _by_one_row(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
+    (first, second, order), (left, right, start) = product, op.operands
+    left = b.transpose(left, first.batch + first.free + first.contracted)
+    right = b.transpose(right, second.batch + second.free + second.contracted)
+    *sizes, depth = shape_of(left := b.reshape(left, [1] * (len(shape_of(left)) < 2) + shape_of(left)))
+    row = b.reshape(right, [*second.sizes(second.batch), *[1] * (len(sizes) - len(second.batch)), depth])
+    terms = b("mulf", left, b.broadcast(row, [*sizes, depth]))
+    sums = b.reduce("add", terms, b.constant(like(left, "f32", sizes), 0), [len(sizes)])
+    sums = b.transpose(b.reshape(sums, [*first.sizes(first.batch + first.free), *second.sizes(second.free)]), order)
+    return sums if constant_of(start) == 0 else b("addf", sums, start)
 
 
 def _float_types(op: ir.Operation, chip: Target) -> tuple[str, str]:

@@ -118,7 +118,7 @@ class LegalizeMosaic(TargetPass):
         diagnostics = []
         for found in map(Found.of, departures):
             limit = LIMITS[found.limit]
-            is_error = limit.is_certain or not (self.lenient or found.limit == "dma-offset")
+            is_error = limit.is_certain or not (self.lenient or limit.is_left)
             leave = "" if limit.is_certain or not is_error else ", or leave it to Google's compiler with lenient=true"
             message = f"{found.reason}, and it cannot be rewritten; {limit.advice}{leave}"
             diagnostics.append(Diagnostic("error" if is_error else "warning", message, found.location))

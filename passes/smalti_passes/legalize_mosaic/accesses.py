@@ -13,7 +13,6 @@ from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, padded, resized
 from smalti_passes.portable import Survey
-from smalti_passes.portable.memory import tiled
 from smalti_passes.portable.placing import LANES, SUBLANES
 from smalti_passes.vector_layout.refs import Offset
 
@@ -56,7 +55,7 @@ class Window:
         self.base, self.axes = _traced(op, self.vector)
         if DYNAMIC in self.base.type.shape or self.base.type.space != "vmem":
             raise PassError(op.ir, "vectors are loaded and stored only in VMEM, in buffers of a fixed size")
-        ref, shape = tiled(survey, self.base), self.base.type.shape
+        ref, shape = survey.buffers[self.base], self.base.type.shape
         self.view = self.base.producer if ref.flaw else None
         tiles = (1,) * (len(shape) - len(ref.tile)) + ref.tile
         self.unit = (

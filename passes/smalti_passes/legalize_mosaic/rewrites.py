@@ -161,13 +161,9 @@ def _by_halves(b: Legalizer, value: ir.Value, axis: int, combine: Callable[..., 
 
 @STEPS.register("tpu.matmul")
 def _product(b: Legalizer, op: Op, survey: Survey) -> Any:
-    """A stack of products gets one batch axis, and a stack of products by a row becomes multiplications and a sum."""
+    """A stack of products gets one batch axis."""
     product, (left, right, start) = Product.of(op.ir), op.ir.operands
-    count, kinds = len(product.left.batch), {str(element_of(side)) for side in (left, right)}
-    if product.is_plain and count and product.transposes_rhs and shape_of(right)[-2] == 1 and kinds == {"f32"}:
-        terms = b("mulf", left, b.broadcast(right, shape_of(left)))
-        zeros = b.constant(like(left, "f32", shape_of(left)[:-1]), 0)
-        return b("addf", b.reshape(b.reduce("add", terms, zeros, [count + 1]), shape_of(start)), start)
+    count = len(product.left.batch)
     if (made := emulated(b, op, survey)) is not None or count < 2:
         return made or with_plain_operands(b, op, survey)
     stacks = (b.reshape(x, [math.prod(shape_of(x)[:-2]), *shape_of(x)[-2:]]) for x in (left, right, start))

@@ -26,6 +26,8 @@ def _words(vector: Placed) -> Placed:
 @RULES.register("arith.bitcast", "tpu.pack_elementwise", "tpu.unpack_elementwise", "tpu.stochastic_convert_elementwise")
 def _elementwise(survey: Survey, op: Op) -> Placed | None:
     result, kind = op.results[0], op.operands[-1].element
+    if op.has("dst_type") and op.text("dst_type") not in survey.chip.stochastic_types:
+        raise Outside("stochastic", op.text("dst_type"))
     if op.name in _NEWER:
         raise Outside("emulated")
     if result.shape is None:
@@ -84,12 +86,14 @@ def _resize(survey: Survey, op: Op) -> Placed | None:
         return together([source], bits)
     if "i1" in (op.operands[0].element, op.result.element):
         raise Outside("narrow")
+    if source.bits < survey.chip.narrowest_bits:
+        raise Outside("narrowest")
     return widened(source, bits) if bits > source.bits else _narrowed(survey, source, bits)
 
 
 @RULES.register("tpu.stochastic_convert")
 def _stochastic(survey: Survey, op: Op) -> Placed:
-    if op.result.element not in survey.subset.stochastic:
+    if op.result.element not in survey.chip.stochastic_types:
         raise Outside("stochastic", op.result.element)
     return _narrowed(survey, together([survey[value] for value in op.operands], 32), op.result.bits)
 

@@ -1,113 +1,17 @@
-"""Rules for views of refs, loads, stores and DMAs."""
+"""Rules for loads, stores and DMAs."""
 
-import math
-from typing import NamedTuple, cast
 
-from smalti.layout import VectorLayout, kept_axes
-from smalti.mosaic import Trait, ops_with
+from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.ops import DMA
-from smalti.mosaic.refs import VIEWS, dma_ends, slice_sizes, views_of
-from smalti.mosaic.types import DYNAMIC
-from smalti_passes.portable.placing import LANES, SHORT, SUBLANES, Placed, placed, plain, tall
+from smalti_passes.portable.buffers import Tiled, is_multiple
+from smalti_passes.portable.placing import LANES, SHORT, Placed, placed, plain, tall
 from smalti_passes.portable.subset import Outside
 from smalti_passes.portable.survey import RULES, Survey
 
-_SAME_INDICES = ops_with(Trait.SAME_INDICES)
-_PROOF_STEPS = 128
-
-
-class Tiled(NamedTuple):
-    """A memref as Google's passes see it.
-
-    Attributes:
-        shape: A whole buffer's is padded to whole tiles.
-        tile: Its rows and columns, or for rank 1 its length.
-        is_narrow: The buffer is one tile wide, so that its rows follow each other evenly.
-        is_dense: It has no gaps.
-        flaw: The view on the way that has left the subset, if any.
-    """
-
-    shape: tuple[int, ...]
-    tile: tuple[int, ...]
-    is_narrow: bool
-    is_dense: bool = True
-    flaw: Op | None = None
-
-
-def is_multiple(value: Value, factor: int, steps: int = _PROOF_STEPS) -> bool:
-    """Whether those passes can prove it."""
-    op = value.producer
-    if factor == 1 or value.constant is not None:
-        return (value.constant or 0) % factor == 0
-    if op is None or steps <= 0:
-        return False
-    if op.name == "tpu.assume_multiple":
-        return op.integer("multiple") % factor == 0
-    proofs = (is_multiple(operand, factor, steps // len(op.operands) - 1) for operand in op.operands)
-    return any(proofs) if op.name == "arith.muli" else op.name in ("arith.addi", "arith.index_cast") and all(proofs)
-
-
-def tiled(survey: Survey, memref: Value) -> Tiled:
-    if memref not in survey.known:
-        view = memref.producer
-        is_view = view is not None and view.name in VIEWS
-        survey.known[memref] = _viewed(tiled(survey, view.ref), view) if view and is_view else _buffer(survey, memref)
-    return cast(Tiled, survey.known[memref])
-
-
-def _buffer(survey: Survey, buffer: Value) -> Tiled:
-    shape, bits = buffer.type.shape, buffer.type.register_bits
-    if not shape or buffer.type.is_semaphore:
-        return Tiled(shape, (), False)
-    rows, packing = -(-shape[0] // LANES) if len(shape) == 1 else shape[-2], 32 // bits
-    most = max(SUBLANES, packing)
-    height = min(max(1 << (rows - 1).bit_length(), packing), most) if rows > 0 else most
-    is_tall = bits in survey.subset.tall_bits and (bits == 2 or buffer.producer is not None)
-    height = SUBLANES * packing if is_tall and len(shape) > 1 and rows % (SUBLANES * packing) == 0 else height
-    tile = (height * LANES,) if len(shape) == 1 else (height, LANES)
-    is_narrow = len(shape) > 1 and 0 < shape[-1] <= LANES
-    if is_narrow and bits == 32 and buffer.producer:
-        tile = 1, LANES
-    steps = (1,) * (len(shape) - len(tile)) + tile
-    padded = tuple(size if size < 0 else -(-size // step) * step for size, step in zip(shape, steps, strict=True))
-    return Tiled(padded, (1, LANES) if is_narrow and bits == 32 else tile, is_narrow)
-
-
-def _viewed(ref: Tiled, view: Op) -> Tiled:
-    old, new, tile = ref.shape, view.result.type.shape, ref.tile
-    if view.name in _SAME_INDICES or not tile:
-        return ref
-    if view.name == "tpu.memref_slice":
-        is_dense = ref.is_dense and new[1:] == old[1:] and len(new) > 1
-        return ref._replace(shape=new, is_dense=is_dense, flaw=ref.flaw or (view if _misaligned(ref, view) else None))
-    if view.name == "tpu.memref_squeeze":
-        kept = kept_axes(view.ref.type.shape, new)
-        lost = [size for axis, size in enumerate(tile, len(old) - len(tile)) if axis not in kept]
-        tile = tuple(size for axis, size in enumerate(tile, len(old) - len(tile)) if axis in kept)
-        fits = max(lost, default=1) == 1 and len(tile) == min(len(new), 2)
-    elif view.name == "tpu.memref_bitcast":
-        rows, rest = divmod(tile[0] * view.ref.type.bits, view.result.type.bits)
-        fits, tile = old == view.ref.type.shape and len(old) > 1 and not rest, (max(rows, 1), *tile[1:])
-    else:
-        whole_rows = len(tile) == 2 and len(new) > 1 and old[-2] % tile[0] == new[-2] % tile[0] == 0
-        keeps = (whole_rows and old[-1] == new[-1]) or old[-2:] == new[-2:]
-        keeps |= whole_rows and tile[0] == 1 and old[-1] % LANES == new[-1] % LANES == 0
-        fits = keeps and len(new) > 1 and ref.is_dense and math.prod(old) == math.prod(new)
-        ref = ref._replace(is_narrow=new[-1] <= LANES)
-    if len(tile) != min(len(new), 2):
-        tile = (LANES * 32 // view.result.type.register_bits,) if len(new) == 1 else SHORT
-    return ref._replace(shape=new, tile=tile, flaw=ref.flaw or (None if fits else view))
-
-
-def _misaligned(ref: Tiled, view: Op) -> list[tuple[int, Value]]:
-    """The tile's size and the start, along each axis where a slice is not known to start at a tile."""
-    starts = zip(ref.tile, view.indices[len(ref.shape) - len(ref.tile) :], strict=True)
-    return [(size, start) for size, start in starts if not is_multiple(start, size)]
-
 
 def _accessed(survey: Survey, op: Op, vector: Value) -> Tiled:
-    ref = tiled(survey, op.ref)
+    ref = survey.buffers[op.ref]
     if ref.flaw:
         raise Outside("view", f"through {ref.flaw.name}")
     if len(vector.shape) != len(ref.shape):
@@ -180,23 +84,4 @@ def _strided(survey: Survey, op: Op) -> Placed | None:
 
 @RULES.register(DMA)
 def _copy(survey: Survey, op: Op) -> None:
-    for end in dma_ends(op):
-        for view in () if "smem" in (end.type.space, op.operands[0].type.space) else views_of(end):
-            ref, after = tiled(survey, view.ref), tiled(survey, view.result)
-            if view.name == "tpu.memref_slice" and ref.tile:
-                _check_slice(ref, view)
-            elif view.name == "tpu.memref_squeeze" and after.flaw is view and ref.shape[-1:] != (1,):
-                raise Outside("dma", "and this ref has lost a tiled dimension")
-
-
-def _check_slice(ref: Tiled, view: Op) -> None:
-    for tile, start in _misaligned(ref, view):
-        if start.constant is not None:
-            raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
-        raise Outside("dma-offset", f"of {tile}")
-    count = len(ref.tile)
-    sizes = zip(ref.tile, slice_sizes(view)[-count:], view.ref.type.shape[-count:], strict=True)
-    for axis, (tile, size, whole) in enumerate(sizes, -count):
-        tile = min(tile, SUBLANES) if axis == -2 else tile
-        if isinstance(size, int) and size not in (whole, DYNAMIC) and size % tile:
-            raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
+    survey.copied.check_dma(op)

@@ -21,7 +21,6 @@ class Subset(NamedTuple):
         tall_bits: The widths at which a narrowed vector, and a scratch buffer, get tiles of a whole vreg.
         transpose_bits: Narrower elements are widened to this around a transpose.
         strided_rolls: Whether each row can be rolled by its own amount.
-        stochastic: The types to which it rounds stochastically.
         narrowest_float: The fewest bits of a float that it converts to.
         converts_products: Whether integers of 4 and 8 bits are turned into floats for the matrix units.
     """
@@ -32,7 +31,6 @@ class Subset(NamedTuple):
     tall_bits: tuple[int, ...] = (2,)
     transpose_bits: int = 16
     strided_rolls: bool = False
-    stochastic: tuple[str, ...] = ()
     narrowest_float: int = 8
     converts_products: bool = False
 
@@ -57,7 +55,6 @@ _V5 = _V4._replace(
     select_bits=8,
     mask_bits=8,
     strided_rolls=True,
-    stochastic=("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ"),
 )
 _V6 = _V5._replace(packed=WIDENED, tall_bits=(2, 16), transpose_bits=8)
 SUBSETS = {4: _V4, 5: _V5, 6: _V6, 7: _V6._replace(narrowest_float=4, converts_products=True)}
@@ -69,13 +66,20 @@ def subset_for(chip: Target) -> Subset:
 
 
 class Limit(NamedTuple):
-    """A way of leaving the subset. It `is_certain` if no compiler is known to take it."""
+    """A way of leaving the subset.
+
+    Attributes:
+        is_certain: No compiler is known to take it.
+        is_mended: `legalize-mosaic` rewrites it.
+        is_left: That pass leaves it to Google's compiler, with a warning and no error.
+    """
 
     reason: str
     advice: str
     evidence: str = "Mosaic's last open passes (jaxlib 0.8.1) refuse it"
     is_certain: bool = False
     is_mended: bool = True
+    is_left: bool = False
 
 
 _WIDEN = "convert to 32 bits first"
@@ -131,6 +135,14 @@ LIMITS = {
         _ALIGN,
         "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
         is_mended=False,
+        is_left=True,
+    ),
+    "narrowest": Limit(
+        "the chip does not unpack integers this narrow",
+        "use 4 bits, or shift and mask words",
+        "JAX's tests skip it on this chip, as unsupported",
+        is_mended=False,
+        is_left=True,
     ),
     "type": Limit("a TPU has no such type", "use bf16 or f32", _TESTS, True),
     "narrow-add": Limit("a TPU adds only integers of 32 and 16 bits", _WIDEN, _TESTS, True),

@@ -7,6 +7,7 @@ from smalti.framework import Rules
 from smalti.mosaic.graph import Graph, Op, Value, carried
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic import REWRITES
+from smalti_passes.portable.buffers import Buffers
 from smalti_passes.portable.placing import Placed, common, plain
 from smalti_passes.portable.subset import FLOATS, Outside, subset_for
 
@@ -34,8 +35,7 @@ class Survey:
     def __init__(self, graph: Graph, chip: Target) -> None:
         self.graph, self.chip, self.subset = graph, chip, subset_for(chip)
         self.placed: dict[Value, Placed] = {}
-        self.known: dict[Value, object] = {}
-        """For rules to keep what they have found out about memrefs."""
+        self.buffers, self.copied = Buffers(chip), Buffers.of_xla(chip)
         self._departures: dict[Op, Departure] = {}
         self._follow(graph.body.ops)
 

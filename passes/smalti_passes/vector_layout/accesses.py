@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from smalti.framework import PassError
-from smalti.mosaic.forms import reinterpret_cast_segments
 from smalti.mosaic.graph import Op, Value
 from smalti_passes.vector_layout import refs
 from smalti_passes.vector_layout.mover import Memory, View
@@ -82,20 +81,24 @@ class Access:
 
     def memory(self, vregs: Vregs, starts: Sequence[Node] = ()) -> Memory:
         """The buffer from the run-time offsets on. `starts` stand for those that are loose."""
-        word = "f32" if self.vector.element == "f32" else "i32"
-        lanes, space = vregs.chip.lanes, self.ref.root.type.space_attribute
-        type_ = f"memref<{self.ref.rows}x{lanes}x{word}, #tpu.tiled<(1,{lanes}),[1,1]>, {space}>"
-        segments = (("operandSegmentSizes", reinterpret_cast_segments()),)
-        root, cast = self.ref.root, "tpu.reinterpret_cast"
-        if root.producer and root.producer.name == cast and len(root.producer.operands) == 1:
-            root = root.producer.operands[0]
-        flat = vregs.pure(cast, type_, (vregs.given(root),), segments)
-        base, remaining = None, iter(starts)
+        root, remaining, base = self.ref.root, iter(starts), None
+        assert root.type.tiling is not None
+        tile = (1,) * (len(root.type.shape) - len(root.type.tiling.tile)) + root.type.tiling.tile
+        corner, sizes = [vregs.scalar(0)] * len(tile), list(root.type.shape)
         for slide in (*self.ref.slides, *self.slides):
             start = next(remaining) if slide.rest else _offset(vregs, slide, slide.offset.residue % slide.granule)
-            base = vregs.arith("addi", base or 0, _rows(vregs, slide, start))
-        base = base and vregs.op("arith.index_cast", base, type_="index")
-        return Memory(self.ref.buffer, self.vector.element, flat, base, self.op)
+            if self.ref.view.move.name == "source" and slide.granule % (step := tile[slide.axis]) == 0:
+                corner[slide.axis] = vregs.arith("muli", _steps(vregs, slide, start, step), step)
+                reach = self.reach(slide.axis) + (0 if slide.rest else slide.offset.residue % slide.granule)
+                sizes[slide.axis] = min(reach + -reach % slide.granule, sizes[slide.axis])
+            else:
+                base = vregs.arith("addi", base or 0, _rows(vregs, slide, start))
+        ref = vregs.given(root)
+        if any(start.name != "number" for start in corner):
+            type_ = f"memref<{'x'.join(map(str, sizes))}x{root.type.text.split('x', len(sizes))[-1]}"
+            segments = (("operandSegmentSizes", f"array<i32: 1, {len(sizes)}, 0>"),)
+            ref = vregs.pure("tpu.memref_slice", type_, (ref, *corner), segments)
+        return Memory(self.ref.buffer, self.vector.element, root.type, ref, base, self.op)
 
     def pieces(self, vregs: Vregs, slide: Slide) -> list[Piece]:
         """The granules that the access may touch. The last one, which it may not need, is kept in bounds."""
@@ -134,17 +137,16 @@ def _offset(vregs: Vregs, slide: Slide, less: int = 0) -> Node:
     return total
 
 
-def _rows(vregs: Vregs, slide: Slide, start: Node) -> Node:
-    def steps(offset: Node, size: int, rows: int) -> Node:
-        return vregs.arith(
-            "muli", vregs.arith("shrsi" if slide.overruns else "shrui", offset, size.bit_length() - 1), rows
-        )
+def _steps(vregs: Vregs, slide: Slide, offset: Node, size: int) -> Node:
+    return vregs.arith("shrsi" if slide.overruns else "shrui", offset, size.bit_length() - 1)
 
-    whole = steps(start, slide.period, slide.per_period)
+
+def _rows(vregs: Vregs, slide: Slide, start: Node) -> Node:
+    whole = vregs.arith("muli", _steps(vregs, slide, start, slide.period), slide.per_period)
     if slide.period == slide.granule:
         return whole
-    within = vregs.arith("andi", start, slide.period - 1)
-    return vregs.arith("addi", whole, steps(within, slide.granule, slide.per_granule))
+    within = _steps(vregs, slide, vregs.arith("andi", start, slide.period - 1), slide.granule)
+    return vregs.arith("addi", whole, vregs.arith("muli", within, slide.per_granule))
 
 
 def rest_of(vregs: Vregs, slide: Slide) -> Node:

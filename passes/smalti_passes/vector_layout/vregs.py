@@ -171,44 +171,53 @@ class Vregs(Program):
 
     def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
         """One part of a packed vreg, widened. A compressed part is adjacent rows; an interleaved one, a subelement."""
+        if (bits := 32 // self.packing(vreg.type)) < self.chip.narrowest_bits:
+            words, count = self.cast(vreg, self.i32), 32 // bits
+            place: Node | int = 32 - bits * (part + 1)
+            if form == "compressed":
+                sublane, first = divmod(part * self.chip.sublanes, count)
+                words = self.pick_sublanes(words, [sublane] * self.chip.sublanes)
+                place = self.arith("subi", 32 - bits * (first + 1), self.arith("muli", self.iota(0), bits))
+            return self.arith("shrui" if unsigned else "shrsi", self.arith("shli", words, place), 32 - bits)
         return self.pure("tpu.unpack_subelements", self.type(element), (vreg,), _unpacking(part, form, unsigned))
 
     def pack(self, parts: Sequence[Node | None], element: str, form: str = "compressed") -> Node:
         """The reverse of `unpack`. Floats are rounded and integers cut; where a part is None there is garbage."""
+        if register_bits(element) < self.chip.narrowest_bits:
+            return self.cast(self._packed_by_shifts(parts, register_bits(element), form), self.type(element))
         positions = tuple([position for position, part in enumerate(parts) if part])
         return self.pure(
             "tpu.pack_subelements", self.type(element), tuple(filter(None, parts)), _packing(positions, form)
         )
 
-    def form_of_load(self, flat: Node, stride: int, sublanes: tuple[bool, ...]) -> tuple[str, Any, Attributes]:
-        """Its type, the operands that follow the buffer and the row, and its attributes.
+    def _packed_by_shifts(self, parts: Sequence[Node | None], bits: int, form: str) -> Node:
+        placed = []
+        for number, part in ((number, part) for number, part in enumerate(parts) if part):
+            field = self.arith("andi", part, (1 << bits) - 1)
+            if form != "compressed":
+                placed.append(self.arith("shli", field, bits * number))
+                continue
+            sublane, first = divmod(number * self.chip.sublanes, 32 // bits)
+            field = self.arith("shli", field, self.arith("muli", self.arith("addi", self.iota(0), first), bits))
+            is_here = self.compare("eq", self.iota(0), sublane)
+            placed.append(self.select(is_here, self.all_reduce(field, 0, "sum"), self.word(0)))
+        return functools.reduce(functools.partial(self.arith, "ori"), placed)
 
-        Sublane `i`, if it is enabled, gets row `row + i * stride` of a buffer that is one vreg wide.
-        """
-        return self.f32 if "xf32" in flat.type else self.i32, *self._access(stride, sublanes, None)
-
-    def store(
-        self, vreg: Node, flat: Node, row: Node, stride: int, sublanes: tuple[bool, ...], mask: Node | None
-    ) -> None:
-        rest, attributes = self._access(stride, sublanes, mask is not None)
-        self.effect("tpu.store", (), (vreg, flat, row, *rest, mask) if mask else (vreg, flat, row, *rest), attributes)
-
-    def _access(
-        self, stride: int, sublanes: tuple[bool, ...], masked: bool | None
+    def form_of_access(
+        self, stride: int, sublanes: tuple[bool, ...], counts: tuple[int, int] | None = None
     ) -> tuple[tuple[Node, ...], Attributes]:
-        """The operands that follow the row, and the attributes. `masked` is None for a load."""
-        found = self._accesses.get((stride, sublanes, masked))
+        """The operands that follow the indices, and the attributes. A store has `counts`, of its indices and masks."""
+        found = self._accesses.get((stride, sublanes, counts))
         if found is None:
-            operands, attributes = [self.scalar(0, "index")], [("sublane_stride", f"{stride} : i32")]
+            operands, attributes = [], [("sublane_stride", f"{stride} : i32")]
             if sublane_mask_is_attribute():
                 attributes.append(("sublane_mask", array("i1", sublanes)))
             else:
                 operands.append(self.splat(f"vector<{len(sublanes)}xi1>", str(list(sublanes)).lower()))
-            if masked is not None:
-                attributes.append(
-                    ("operandSegmentSizes", array("i32", [1, 1, 2, *[1] * (len(operands) - 1), int(masked)]))
-                )
-            found = self._accesses[stride, sublanes, masked] = tuple(operands), tuple(attributes)
+            if counts:
+                segments = 1, 1, counts[0], *[1] * len(operands), counts[1]
+                attributes.append(("operandSegmentSizes", array("i32", segments)))
+            found = self._accesses[stride, sublanes, counts] = tuple(operands), tuple(attributes)
         return found
 
 

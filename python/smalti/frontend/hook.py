@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +23,12 @@ from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
 from smalti.layout import OVERRUNS
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.kernel import kernels_of
-from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering
+from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering, with_any_dmas
 from smalti.targets import Target, get_target
 
 __all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
 
+_TALL_TILES = "xla_tpu_enable_large_2nd_minor_layout_for_x16"
 _EMPTY_SLICE = "Non-positive constant for dynamic size"
 """What the dialect says of a DMA of no rows, which is allowed, when it cannot fold the size into the type."""
 
@@ -70,9 +71,8 @@ class Hook(Interceptor):
         original = copy_module(call.module)
         for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
             function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        diagnostics, changed = run_pipeline(
-            call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name
-        )
+        chip = _with_flags(self.target, call.config.flags or {})
+        diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
         estimate = call.config.cost_estimate
         if estimate is None or self.callbacks:
             cost = kernel_cost(changed or original, self.target)
@@ -81,6 +81,13 @@ class Hook(Interceptor):
             for callback in self.callbacks:
                 callback(CompiledKernel(call.name, self.target, original, call.module, cost, diagnostics))
         return call.emit(cost_estimate=estimate)
+
+
+def _with_flags(chip: Target, own: Mapping[str, object]) -> Target:
+    """One of XLA's flags changes how it hands a kernel its operands."""
+    given = re.findall(rf"--(no)?{_TALL_TILES}(?:=(\w+))?(?!\S)", os.environ.get("LIBTPU_INIT_ARGS", ""))
+    is_set = [not negated and value.lower() in ("", "1", "true") for negated, value in given]
+    return dataclasses.replace(chip, tall_operands=bool(own.get(_TALL_TILES, [chip.tall_operands, *is_set][-1])))
 
 
 def hook(
@@ -144,6 +151,7 @@ def run_pipeline(
     *,
     dump_to: Path | None = None,
     name: str = "kernel",
+    any_dmas: bool = False,
 ) -> tuple[list[Diagnostic], ir.Module | None]:
     """Lowers a kernel in place, unless it is lowered already. The pipeline's warnings become Python's too.
 
@@ -152,6 +160,7 @@ def run_pipeline(
     if is_lowered(module):
         return [], None
     own, usual = split_off_lowering(pipeline, target)
+    own, usual = map(with_any_dmas, (own, usual)) if any_dmas else (own, usual)
     dumps = [] if dump_to is None else [_dump(dump_to, name, module)]
     diagnostics = own.run(module, dumps)
     changed = copy_module(module) if own.steps else None

@@ -158,7 +158,8 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
     def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Runnable:
         from smalti.frontend.hook import run_pipeline
 
-        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name)
+        any_dmas = not (self.checks or self.strict)
+        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name, any_dmas=any_dmas)
         return Runnable(Program(call.module.operation), signature, self._numerics, guards)
 
     def _compile(self, call: KernelCall, kernel: Runnable, axes: dict[str, int]) -> Sequence[ir.Value] | None:

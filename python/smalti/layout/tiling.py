@@ -21,13 +21,15 @@ class Tiling(NamedTuple):
     strides: tuple[int | None, ...]
 
     @classmethod
-    def of_operand(cls, shape: Sequence[int], bitwidth: int, sublanes: int = 8, lanes: int = 128) -> "Tiling":
-        """The tiling in which XLA hands a kernel a buffer. A negative size is dynamic."""
+    def of_operand(
+        cls, shape: Sequence[int], bitwidth: int, sublanes: int = 8, lanes: int = 128, tall: bool = False
+    ) -> "Tiling":
+        """The tiling in which XLA hands a kernel a buffer. A negative size is dynamic. See `Target.tall_operands`."""
         packing = 32 // bitwidth
         if len(shape) < 2:
             return cls.dense(shape, (lanes * packing,)[: len(shape)])
         rows = shape[-2] if shape[-2] > 0 else sublanes * packing
-        if bitwidth <= 8 and rows % (sublanes * packing) == 0:
+        if bitwidth <= (16 if tall else 8) and rows % (sublanes * packing) == 0:
             return cls.dense(shape, (sublanes * packing, lanes))
         return cls.dense(shape, (max(packing, min(sublanes, 1 << (rows - 1).bit_length())), lanes))
 

@@ -9,11 +9,11 @@ from jaxlib.mlir import ir
 from smalti.framework.values import element_of, like, width_of
 from smalti.mosaic.ops import Trait, ops_with
 
-__all__ = ["is_retyped", "retype_call", "retype_refs"]
+__all__ = ["REF_FLOATS", "is_retyped", "retype_call", "retype_refs"]
 
 _LOADS, _STORES = ops_with(Trait.LOAD), ops_with(Trait.STORE)
-# By every supported libtpu. The one that goes with JAX 0.10.2 refuses f16.
-_ACCEPTED = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f8E8M0FNU", "f4E2M1FN"}
+# Every supported libtpu takes refs of these. The one that goes with JAX 0.10.2 refuses f16.
+REF_FLOATS = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f8E8M0FNU", "f4E2M1FN"}
 
 
 def retype_refs(module: "ir.Module | ir.Operation") -> None:
@@ -47,7 +47,7 @@ def _is_refused(type_: ir.Type) -> bool:
 
 
 def _is_refused_scalar(type_: ir.Type) -> bool:
-    return isinstance(type_, ir.FloatType) and str(type_) not in _ACCEPTED
+    return isinstance(type_, ir.FloatType) and str(type_) not in REF_FLOATS
 
 
 def _as_integers(type_: ir.Type) -> ir.Type:

@@ -1,6 +1,10 @@
 """Tells the part of a pipeline that changes a kernel from the usual lowering that follows it."""
 
+import dataclasses
+from typing import Any
+
 from smalti.framework import Pass, Pipeline
+from smalti.framework.running import Step
 from smalti.targets import Target
 
 LOWERING, LEGALIZING = "mosaic-pipeline", "legalize-mosaic"
@@ -23,7 +27,19 @@ def split_off_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> 
     return Pipeline(steps[:split]), Pipeline(steps[split:])
 
 
+def with_any_dmas(pipeline: Pipeline) -> Pipeline:
+    """For a kernel that no chip will get, and whose refusals are told in another way."""
+
+    def eased(step: Step) -> Step:
+        action: Any = step.action
+        is_strict = step.name == "infer-memref-layout"
+        return Step(dataclasses.replace(action, any_dmas=True), step.nesting) if is_strict else step
+
+    return Pipeline(tuple(map(eased, pipeline.steps)))
+
+
 def whole_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> Pipeline:
-    """The pipeline for the chip, and then the usual lowering if it has none."""
+    """The pipeline for the chip, and then the usual lowering if it has none, to be looked at."""
     given = Pipeline.parse(pipeline or "")
-    return Pipeline.parse(given, "" if "apply-vector-layout" in given.names else LOWERING).for_target(chip)
+    whole = Pipeline.parse(given, "" if "apply-vector-layout" in given.names else LOWERING)
+    return with_any_dmas(whole.for_target(chip))

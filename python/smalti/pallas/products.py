@@ -28,6 +28,8 @@ def _is_unusual_product(use: Use) -> bool:
         and tuple(map(tuple, batch)) in (((), ()), ((0,), (0,)))
         and bits(use.output.dtype) == 32
         and not any(_is_unsigned(side.dtype) for side in (lhs, rhs, use.output))
+        # Pallas takes any floats but f32 to be exact in bf16, and drops their precision.
+        and jnp.float16 not in (lhs.dtype, rhs.dtype)
         # Pallas has a path of its own for one narrow row on the right, which takes only some types.
         and not (
             lhs.ndim == 2
@@ -54,7 +56,7 @@ def _dot_general(
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
         return x.transpose([axis for group in groups for axis in group]).reshape(sizes if lhs_batch else sizes[1:])
 
-    if _is_unsigned(lhs.dtype) or _is_unsigned(rhs.dtype):
+    if any(_is_unsigned(side.dtype) or side.dtype == jnp.float16 for side in (lhs, rhs)):
         lhs, rhs = widened(lhs), widened(rhs)
     lhs = matrices(lhs, lhs_batch, lhs_free, lhs_contracted)
     if math.prod(rhs.shape[axis] for axis in rhs_free) == 1:

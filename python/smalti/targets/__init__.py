@@ -51,6 +51,8 @@ class Target:
         devices_per_chip: How many of JAX's devices share a package.
         smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
         tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
+        narrowest_bits: The narrowest integers that it packs and unpacks.
+        stochastic_types: Those to which it rounds stochastically.
     """
 
     name: str
@@ -83,6 +85,8 @@ class Target:
     devices_per_chip: int = 1
     smem_bytes: int = MIB - 136
     tall_operands: bool = False
+    narrowest_bits: int = 2
+    stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots)).items():
@@ -117,7 +121,7 @@ BUILT_IN = {
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1),
-               packed_masks=False, gathers_sublanes=False, matmul_types=()),
+               packed_masks=False, gathers_sublanes=False, matmul_types=(), narrowest_bits=4, stochastic_types=()),
         Target("v5e", "TPU v5 lite", 5, 1, 128, 4, 128 * MIB, 17.2e9, 8.2e11, 1.97e14, 3.94e14, 0, 7.88e14,
                clock_hz=1.5e9, slots=Slots(cross_lane=3)),
         Target("v5p", "TPU v5", 5, 2, 128, 4, 64 * MIB, 103e9, 2.46e12, 4.59e14, 9.18e14, 0, 1.84e15,

@@ -54,7 +54,7 @@ def chosen_work(graph: Graph, chip: Target, findings: Findings, choose: bool) ->
     for number, op in enumerate(walk(functions_of(copy)[name])):
         op.location = ir.Location.file(_NUMBERED, number, 0, copy.context)
     counting = _Counting(function=name, originals=graph, chosen=Chosen(defaultdict(Counter), []))
-    passes = "func.func(insert-relayouts)" if has_layouts else "mosaic-layout-pipeline"
+    passes = "func.func(insert-relayouts)" if has_layouts else "mosaic-layout-pipeline{any-dmas=true}"
     try:
         Pipeline.parse(passes, counting).for_target(chip).run(copy, verify_each=False)
     except CompileError as error:

@@ -1,8 +1,9 @@
 """One mover for relayouts, reshapes, transposes, slices, concatenations, broadcasts, rolls, loads and width changes."""
 
+from smalti_passes.vector_layout.mover.memory import Memory
 from smalti_passes.vector_layout.mover.moves import Buffer, Placed, Unmappable, View
 from smalti_passes.vector_layout.mover.natural import natural_layouts
-from smalti_passes.vector_layout.mover.replay import Memory, Tensor, materialize
+from smalti_passes.vector_layout.mover.replay import Tensor, materialize
 from smalti_passes.vector_layout.mover.schedule import can_hold, price_of_view, schedule
 
 __all__ = [

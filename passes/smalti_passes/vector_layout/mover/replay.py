@@ -2,15 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from smalti.layout import VectorLayout
-from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.mover import patterns
-from smalti_passes.vector_layout.mover.moves import Buffer, Shape, View
+from smalti_passes.vector_layout.mover.moves import Shape, View
 from smalti_passes.vector_layout.mover.planner import Plan
 from smalti_passes.vector_layout.mover.schedule import is_splat, schedule
 from smalti_passes.vector_layout.program import Node
@@ -37,36 +35,6 @@ class Tensor:
     @property
     def grid(self) -> np.ndarray:
         return np.fromiter(self.vregs, object, len(self.vregs)).reshape(self.layout.vreg_grid(self.shape))
-
-
-@dataclasses.dataclass(eq=False, slots=True)
-class Memory:
-    """What a load sees. `base` is the run-time part of the row of `flat`; loads are placed at `site`."""
-
-    placement: Buffer
-    element: str
-    flat: Node
-    base: Node | None
-    site: Op
-
-    def row(self, vregs: Vregs, offset: int) -> Node:
-        return vregs.scalar(offset, "index") if self.base is None else vregs.arith("addi", self.base, offset)
-
-    def loads(self, vregs: Vregs, rows: Iterable[int], stride: int, sublanes: tuple[bool, ...]) -> Iterator[Node]:
-        """Each is made when it is asked for."""
-        here, cause, load = vregs.site, vregs.cause, None
-        for row in rows:
-            # An address cannot be negative, even if the sublanes that it would serve are not loaded.
-            if row < 0 and (skipped := sublanes.index(True)):
-                (vreg,) = self.loads(vregs, [row + skipped * stride], stride, sublanes[skipped:] + sublanes[:skipped])
-                yield vregs.rotate(vreg, skipped, 0)
-                continue
-            vregs.site = vregs.cause = self.site
-            address = self.row(vregs, row)
-            type_, rest, attributes = load = load or vregs.form_of_load(self.flat, stride, sublanes)
-            vreg = vregs.read("tpu.load", type_, (self.flat, address, *rest), attributes)
-            vregs.site, vregs.cause = here, cause
-            yield vreg
 
 
 def materialize(vregs: Vregs, view: View, layout: VectorLayout, element: str = "", unsigned: bool = False) -> Tensor:

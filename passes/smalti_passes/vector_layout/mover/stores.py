@@ -9,12 +9,13 @@ from smalti.layout import VectorLayout
 from smalti.targets import Target
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.mover import patterns
+from smalti_passes.vector_layout.mover.memory import Memory
 from smalti_passes.vector_layout.mover.moves import NOWHERE, Buffer, Move, View, addresses, total
 from smalti_passes.vector_layout.mover.planner import progression
-from smalti_passes.vector_layout.mover.replay import Memory, Tensor, blend, materialize
+from smalti_passes.vector_layout.mover.replay import Tensor, blend, materialize
 from smalti_passes.vector_layout.mover.schedule import Rows, lay_out, price_of_view
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.vregs import Vregs, element_of
+from smalti_passes.vector_layout.vregs import Vregs
 
 
 class Store(NamedTuple):
@@ -103,7 +104,7 @@ def _emit(
 ) -> None:
     vreg = vregs.cast(vreg, vregs.f32 if memory.element == "f32" else vregs.i32)
     vreg = vregs.rotate(vreg, one.rotation, 0) if one.rotation else vreg
-    row = memory.row(vregs, one.row + anchor)
+    place = one.row + anchor, one.stride, one.sublanes
     enabled = enabled and vregs.cast(enabled, vregs.i32)
     enabled = vregs.rotate(enabled, one.rotation, 0) if enabled and one.rotation else enabled
     mask = None if one.words is None else patterns.build(vregs, one.words)
@@ -116,11 +117,8 @@ def _emit(
         enabled = vregs.arith("muli", vregs.arith("andi", enabled, ones), (1 << bitwidth) - 1)
         bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
     if bits is not None:
-        type_, rest, attributes = vregs.form_of_load(memory.flat, one.stride, one.sublanes)
-        old = vregs.effect("tpu.load", type_, (memory.flat, row, *rest), attributes)  # It sees this op's stores.
-        vreg = blend(vregs, bits, vregs.cast(vreg, vregs.i32), vregs.cast(old, vregs.i32))
-        vreg = vregs.cast(vreg, vregs.type(element_of(old.type)))
-    vregs.store(vreg, memory.flat, row, one.stride, one.sublanes, mask)
+        vreg = blend(vregs, bits, vregs.cast(vreg, vregs.i32), vregs.cast(memory.reload(vregs, *place), vregs.i32))
+    memory.store(vregs, vreg, *place, mask)
 
 
 def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:

@@ -68,27 +68,27 @@ class Matmul(Rule):
             raise MissingPass(op.ir, "canonicalize-mosaic")
         left, right, start = (lowering.operand(op, position) for position in range(3))
         turned, size = product.transposes_rhs, max(chip.mxu_size, chip.lanes, right.layout.rows)
-        wide, high = size // chip.lanes, size // right.layout.rows
-        lefts = _padded(vregs, _without_padding(vregs, left, 1), 1, wide)
-        rights = _padded(vregs, _without_padding(vregs, right, int(turned)), high, wide)
+        deep = size * (2 if max(left.layout.bitwidth, right.layout.bitwidth) < 8 else 1)
+        wide, long = size // chip.lanes, deep // chip.lanes
+        high, broad = (size // right.layout.rows, long) if turned else (deep // right.layout.rows, wide)
+        lefts = _padded(vregs, _without_padding(vregs, left, 1), 1, long)
+        rights = _padded(vregs, _without_padding(vregs, right, int(turned)), high, broad)
         sums = _padded(vregs, start.grid, left.layout.packing, wide)
         (depth, width), height = right.shape[-2:][:: -1 if turned else 1], left.shape[-2]
-        vregs.reserve(sums.size)
+        vregs.reserve(sums.size * -(-depth // deep))
         kept = tuple((name, value) for name, value in op.attributes() if name == "precision")
         attributes = *kept, *product.tile_attributes()
         share = op.integer(FLOPS) / product.flops if op.has(FLOPS) else 1
-        for batch in np.ndindex(sums.shape[:-2]):
-            for n in range(-(-width // size)):
-                columns = sums[batch][:, n * wide : (n + 1) * wide]
-                total = _rolled(vregs, columns, start.element)
-                for k in range(-(-depth // size)):
-                    row, column = (n, k) if turned else (k, n)
-                    weights = rights[batch][row * high : (row + 1) * high, column * wide : (column + 1) * wide]
-                    inputs = _rolled(vregs, lefts[batch][:, k * wide : (k + 1) * wide], left.element)
-                    flops = round(2 * height * min(size, depth - k * size) * min(size, width - n * size) * share)
-                    operands = inputs, _rolled(vregs, weights, right.element), total
-                    total = vregs.effect(op.name, total.type, operands, (*attributes, (FLOPS, f"{flops} : i64")))
-                _unroll(vregs, total, columns, vregs.type(start.element))
+        for *batch, n, k in np.ndindex(*sums.shape[:-2], -(-width // size), -(-depth // deep)):
+            (row, column), columns = (n, k) if turned else (k, n), sums[*batch, :, n * wide : (n + 1) * wide]
+            weights = rights[*batch, row * high : (row + 1) * high, column * broad : (column + 1) * broad]
+            parts = lefts[*batch, :, k * long : (k + 1) * long], weights, columns
+            operands = [
+                _rolled(vregs, part, one.element) for part, one in zip(parts, (left, right, start), strict=True)
+            ]
+            flops = round(2 * height * min(deep, depth - k * deep) * min(size, width - n * size) * share)
+            total = vregs.effect(op.name, operands[2].type, operands, (*attributes, (FLOPS, f"{flops} : i64")))
+            _unroll(vregs, total, columns, vregs.type(start.element))
         down, across = start.grid.shape[-2:]
         lowering.define(op.result, sums[..., :down, :across].ravel().tolist())
 

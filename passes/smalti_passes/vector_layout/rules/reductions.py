@@ -41,15 +41,16 @@ class Reduction(Rule):
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         source, native = op.operands[0], setting.native(op.operands[0])
         accumulator = op.operands[1]
-        options = []
+        options, is_rounded = [], source.element == "f32" and case_of(op.ir.attributes["kind"]) in ("add", "mul")
         for layout in dict.fromkeys([native, *offered[:4]]):
             if layout.bitwidth != 32 or len(source.shape) + len(layout.implicit) < 2:
                 continue
             layout = with_bitwidth(layout._replace(tiling=native.tiling), 32)
             reduced = self.axes(op, layout)[1]
-            row, column = (
-                offset or 0 if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True)
-            )
+            if is_rounded and layout.implicit != native.implicit and any(reduced + self.axes(op, native)[1]):
+                continue  # A result must not depend on where its terms lie.
+            pairs = zip(layout.offsets, reduced, strict=True)
+            row, column = ((0 if is_rounded else offset or 0) if gone else offset for offset, gone in pairs)
             before = layout._replace(offsets=(row, column))
             after = self.result_layout(before, reduced)
             count = vreg_count(op.result.shape or (), after)

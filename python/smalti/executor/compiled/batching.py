@@ -18,12 +18,13 @@ from smalti.executor.kernel import GUARD, Runnable
 from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS, sublanes
 from smalti.executor.program import Block, Op
 
+_SHIFTING_VIEWS = "tpu.memref_slice", "tpu.memref_squeeze"
 _BY_MEMBER = {"tpu.gather": "indices"}
 """An attribute that may differ within a batch."""
 
 
 class Address(NamedTuple):
-    """A vreg-level access to a memref that is one vreg wide: some rows, counted from a run-time base or from zero."""
+    """A vreg-level access: some rows of words, counted from the ref's start, or from a run-time row of a narrow ref."""
 
     ref: int
     base: int | None
@@ -46,7 +47,10 @@ def pieces(block: Block, batcher: "Batcher | None") -> Iterator[Batch]:
 class Batcher:
     def __init__(self, kernel: Runnable) -> None:
         self.kernel = kernel
-        self.sums = {op.results[0]: op for op in kernel.body.walk() if op.name == "arith.addi" and not op.type.shape}
+        scalars = [op for op in kernel.body.walk() if len(op.results) == 1 and not op.type.shape]
+        self.sums = {op.results[0]: op for op in scalars if op.name == "arith.addi"}
+        self.products = {op.results[0]: op for op in scalars if op.name == "arith.muli"}
+        self.views = {op.results[0]: op for op in kernel.body.walk() if op.name in _SHIFTING_VIEWS}
         self.addresses = {op: found for op in kernel.body.walk() if (found := self._address(op))}
         self.used = {number for op in kernel.body.walk() for number in self._needs(op)}
         self.used.update(number for op in kernel.body.walk() for block in op.blocks for number in block.yields)
@@ -57,18 +61,36 @@ class Batcher:
         if op.name not in VREG_ACCESSES or op.get("add"):
             return None
         first, constants = int(op.name not in VREG_LOADS), self.kernel.constants
-        type = op.operand_types[first]
-        if type.shape[1:] != (LANES,) or type.bits != 32 or not type.tiling or len(type.tiling.tiles) != 1:
-            return None
-        ref, row, column, *rest = op.operands[first:]
+        type, (ref, *rest) = op.operand_types[first], op.operands[first:]
+        indices, others = rest[: len(type.shape)], [self.kernel.types[number] for number in rest[len(type.shape) :]]
         masks = [constants[number] for number in rest if len(self.kernel.types[number].shape) == 1]
-        if type.tiling.tile_strides[0] != 1 or constants[column] != 0 or any(mask is None for mask in masks):
+        if not type.tiling or any(mask is None for mask in masks) or any(other.shape[2:] for other in others):
             return None
-        base, offset = (row, 0) if constants[row] is None else (None, int(constants[row]))
-        while base in self.sums and (added := constants[self.sums[base].operands[1]]) is not None:
-            base, offset = self.sums[base].operands[0], offset + int(added)
+        base, known = None, list[Any](constants[number] for number in indices)
+        if len(known) > 1 and known[-2] is None and type.shape[-1] <= LANES and type.tiling.tile_strides[-2] == 1:
+            base, known[-2] = indices[-2], 0
+            while base in self.sums and (added := constants[self.sums[base].operands[1]]) is not None:
+                base, known[-2] = self.sums[base].operands[0], known[-2] + int(added)
+        if any(index is None for index in known) or not self._starts_a_tile(ref):
+            return None
+        row, within = divmod(type.tiling.address(list(map(int, known))) * type.bits, 32 * LANES)
         enabled, offsets = sublanes(op, masks)
-        return Address(ref, base, enabled, offsets + offset)
+        return None if within else Address(ref, base, enabled, offsets + row)
+
+    def _starts_a_tile(self, ref: int) -> bool:
+        """Only then do the addresses of a slice's start and of its indices add up."""
+        if (view := self.views.get(ref)) is None:
+            return True
+        tiling, rank = view.operand_types[0].tiling, len(view.operand_types[0].shape)
+        if view.name != "tpu.memref_slice" or not tiling or not tiling.tiles:
+            return False
+        starts = zip(view.operands[rank::-1], tiling.tiles[0][::-1], strict=False)
+        return all(self._is_multiple(*start) for start in starts) and self._starts_a_tile(view.operands[0])
+
+    def _is_multiple(self, number: int, factor: int) -> bool:
+        if (constant := self.kernel.constants[number]) is not None or factor == 1:
+            return int(constant or 0) % factor == 0
+        return number in self.products and any(self._is_multiple(one, factor) for one in self.products[number].operands)
 
     def _needs(self, op: Op) -> list[int]:
         if not (address := self.addresses.get(op)):

@@ -16,7 +16,7 @@ from smalti.executor.frames import LANES, SUBLANES
 from smalti.executor.kernel import attempt, refusal
 from smalti.executor.machine import Machine
 from smalti.executor.meanings.memory import first_row
-from smalti.executor.meanings.vregs import roll_stack
+from smalti.executor.meanings.vregs import from_words, roll_stack, to_words
 from smalti.executor.program import Op
 from smalti.executor.refs import Rows
 
@@ -119,8 +119,9 @@ def _run_many(values: list[Any], ops: Sequence[Op]) -> Sequence[Any]:
 
 def _rows(machine: Machine, batch: Batch, offsets: np.ndarray) -> Rows:
     ref, base = batch.addresses[0][:2]
-    start = 0 if base is None else machine.values[base]
-    return Rows(machine.values[ref].buffer, first_row(machine.values[ref], [start, 0]), offsets)
+    memref = machine.values[ref]
+    indices = [0] * len(memref.axes) if base is None else [*[0] * (len(memref.axes) - 2), machine.values[base], 0]
+    return Rows(memref.buffer, first_row(memref, indices), offsets)
 
 
 def _load(machine: Machine, batch: Batch) -> Sequence[Any]:
@@ -132,7 +133,7 @@ def _load(machine: Machine, batch: Batch) -> Sequence[Any]:
     words = machine.read(op, _rows(machine, batch, table.ravel())).reshape(*table.shape, LANES)
     if not enabled.all():
         words = jnp.where(enabled, words, JAX.poison_bits((SUBLANES, LANES), 32))
-    return members(JAX.from_bits(words, op.type.dtype))
+    return members(from_words(JAX, words, op.type))
 
 
 def _store(machine: Machine, batch: Batch) -> Sequence[Any]:
@@ -142,11 +143,12 @@ def _store(machine: Machine, batch: Batch) -> Sequence[Any]:
     order = np.argsort(rows)
 
     def in_order(vregs: Sequence[Any]) -> Array:
-        return JAX.take(stacked(vregs).reshape(-1, LANES), chosen[order], 0)
+        stack = stacked(vregs)
+        return JAX.take(stack.reshape(-1, *stack.shape[2:]), chosen[order], 0)
 
     masks = [values[each.operands[-1]] if each.operand_types[-1].shape[1:] == (LANES,) else _ALL for each in batch.ops]
     mask = None if all(mask is _ALL for mask in masks) else jnp.where(in_order(masks), ~np.uint32(0), np.uint32(0))
-    words = JAX.to_bits(in_order([values[each.operands[0]] for each in batch.ops]))
+    words = to_words(JAX, in_order([values[each.operands[0]] for each in batch.ops]))
     machine.write(op, _rows(machine, batch, rows[order]), words, mask)
     return ()
 
