@@ -31,7 +31,7 @@ class InferMemrefLayout(TargetPass):
     anchor = "func.func"
 
     any_dmas: bool = False
-    """Takes DMAs that split tiles too. No chip does those, but the executor can."""
+    """Also takes DMAs that split tiles, or whose refs keep no tiling. Only the executor can do those."""
 
     def run(self, op: ir.Operation) -> None:
         if not len(op.regions[0].blocks):
@@ -52,6 +52,13 @@ class InferMemrefLayout(TargetPass):
             for result in allocation.results:
                 if isinstance(result.type, ir.MemRefType):
                     self.tile(result, allocation.name == "memref.alloca", ir.InsertionPoint.after(allocation))
+        for dma in (inner for inner in notable if inner.name == DMA and not self.any_dmas):
+            refs = (value.type for value in dma.operands if isinstance(value.type, ir.MemRefType))
+            if any("#tpu.tiled" not in str(kind) and "semaphore" not in str(kind) for kind in refs):
+                advice = "keep the dimension with pl.ds(index, 1), or leave the layouts to Google's passes"
+                raise PassError(
+                    dma, f"no tiling describes this view of a ref, so a DMA would lose its strides; {advice}"
+                )
 
     def check_dmas(self, graph: Graph) -> None:
         from smalti_passes.portable import LIMITS, Buffers, Outside  # Most kernels have no use for these.
@@ -75,6 +82,8 @@ class InferMemrefLayout(TargetPass):
         if 0 in shape or (bits := _bits(kind)) not in (2, 4, 8, 16, 32):
             raise PassError(buffer, f"a buffer cannot be empty, and its elements take 2 to 32 bits, unlike {kind}")
         space = kind.memory_space
+        if space is not None and "#tpu.memory_space" not in described.text:
+            raise PassError(buffer, f"a buffer's memory space must be a #tpu.memory_space or absent, unlike {space}")
         if space is None or _ANY in described.text:
             space = ir.Attribute.parse(f"#tpu.memory_space<{'hbm' if space else described.space}>")
         users, rows = list(_users(buffer)), chip.sublanes * 32 // bits

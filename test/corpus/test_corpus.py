@@ -34,17 +34,19 @@ def test_values(suite, name, chip):
 
 
 @pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, EXPORTED)))
-def test_exported_under_the_hook(suite, name, chip):
+@pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
+def test_exported_under_the_hook(suite, name, chip, pipeline):
     """An export stores kernels in the oldest serialisation that JAX writes, which lacks the newest ops."""
     case = CASES[suite][name]()
-    with executor.mesh_of(case), smalti.hook(case.chip or chip):
+    with executor.mesh_of(case), smalti.hook(case.chip or chip, pipeline):
         exported = jax.export.export(jax.jit(case.fn), platforms=["tpu"])(*case.args)
     kernels = read_kernels(parse_module(exported.mlir_module()))
     assert kernels
     for kernel in kernels:
         assert kernel.cost_estimate is not None
-        assert not kernel.config["custom_call_config"].get("needs_layout_passes")
-        Pipeline.parse(f"check-lowered{{target={case.chip or chip}}}").run(kernel.module)
+        is_left = kernel.config["custom_call_config"].get("needs_layout_passes", False)
+        assert is_left == (pipeline == "legalize-mosaic")
+        Pipeline.parse("check-mosaic" if is_left else "check-lowered").for_target(case.chip or chip).run(kernel.module)
 
 
 @pytest.mark.parametrize("name", ["strided_slice-int8", "narrow_max-int8", "array_constant-float32"])

@@ -114,7 +114,7 @@ def test_capabilities_decide_the_lowering():
     x = np.ones((16, 128), jnp.bfloat16)
     fn = call(lambda x: x + x, 16, x)
     for chip, adds in (V6E, 1), (dataclasses.replace(V6E, packed_ops=()), 2):
-        assert str(hooked(fn, chip, x=x)[0].module).count("arith.addf") == adds
+        assert str(hooked(fn, chip, "mosaic-pipeline", x=x)[0].module).count("arith.addf") == adds
         assert (smalti.interpret(fn, target=chip)(x) == 2).all()
 
 

@@ -34,7 +34,7 @@ def sent_to_xla(fn, x=X):
 def is_ours(fn):
     (kernel,) = sent_to_xla(fn)
     assert is_lowered(kernel.module) != kernel.config["custom_call_config"].get("needs_layout_passes", False)
-    return is_lowered(kernel.module)
+    return kernel.cost_estimate is not None
 
 
 def test_nothing_is_reused_across_the_edge_of_a_hook():
@@ -68,7 +68,7 @@ def test_a_hook_inside_a_jitted_function_takes_the_kernels_traced_under_it():
         return exponential("outside")(x)
 
     kernels = sent_to_xla(jax.jit(fn))
-    assert {kernel.name: is_lowered(kernel.module) for kernel in kernels} == {"inside": True, "outside": False}
+    assert {kernel.name: bool(kernel.cost_estimate) for kernel in kernels} == {"inside": True, "outside": False}
 
 
 def test_the_persistent_caches_key_tells_hooked_programs_from_plain_ones():
@@ -112,7 +112,6 @@ def test_compiler_parameters_are_intact():
     (theirs,) = sent_to_xla(fn)
     with smalti.hook("v5e"):
         (ours,) = sent_to_xla(fn)
-    del theirs.config["custom_call_config"]["needs_layout_passes"]
     assert ours.config == theirs.config
     assert (ours.vmem_limit_bytes, ours.cost_estimate["flops"]) == (1 << 21, 1)
     for name in set(theirs.call.attributes) - {"backend_config"}:
@@ -129,7 +128,7 @@ def test_a_kernel_without_a_cost_estimate_gets_ours():
 def test_hooks_nest_and_outer_callbacks_see_inner_kernels():
     outer, inner, fn = [], [], exponential()
     with smalti.hook("v6e", callback=outer.append):
-        with smalti.hook("v4", callback=inner.append):
+        with smalti.hook("v4", "mosaic-pipeline", callback=inner.append):
             sent_to_xla(fn)
         with smalti.hook():
             sent_to_xla(fn)
@@ -176,7 +175,7 @@ def test_pallas_sees_the_target():
 
 def test_dumps_have_a_folder_for_each_kernel_and_a_file_for_each_pass(tmp_path):
     for _ in range(2):
-        with smalti.hook("v5e", dump_to=tmp_path / "dumps"):
+        with smalti.hook("v5e", "mosaic-pipeline", dump_to=tmp_path / "dumps"):
             sent_to_xla(exponential("../up"))
     folders = sorted(tmp_path.glob("*/*"))
     assert [folder.name for folder in folders] == ["___up.0", "___up.1"]
@@ -195,9 +194,21 @@ def test_a_failure_names_the_users_line():
         sent_to_xla(exponential())
 
 
-def test_a_pipeline_that_does_not_lower_is_not_passed_over_in_silence():
-    with pytest.warns(UserWarning, match="Google's passes will lay out exponential"), smalti.hook("v5e", "cse"):
-        assert not is_ours(exponential())
+@pytest.mark.parametrize(("pipeline", "lowers"), [((), False), (("cse",), False), (("mosaic-pipeline",), True)])
+def test_googles_layout_passes_stay_on_unless_the_pipeline_replaces_them(pipeline, lowers):
+    with warnings.catch_warnings(action="error"), smalti.hook("v5e", *pipeline):
+        (kernel,) = sent_to_xla(exponential())
+    assert is_lowered(kernel.module) == lowers != kernel.config["custom_call_config"].get("needs_layout_passes", False)
+
+
+@pytest.mark.parametrize("kind", ["TPU v3", "TPU v4 lite", "TPU8t"])
+@pytest.mark.parametrize("target", [None, "v5e"])
+def test_an_unknown_chip_is_refused(kind, target):
+    fields = {"device_kind": kind, "num_cores": 1, "platform": "tpu"}
+    device = jax.sharding.AbstractDevice(**{name: fields[name] for name in jax.sharding.AbstractDevice.__annotations__})
+    mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
+    with pytest.raises(ValueError, match=f"a {kind}, for which smalti cannot compile"), mesh, smalti.hook(target):
+        sent_to_xla(exponential())
 
 
 def test_bad_arguments(tmp_path):
@@ -212,8 +223,9 @@ def test_bad_arguments(tmp_path):
         sent_to_xla(exponential())
 
 
-def test_half_precision_operands_go_as_integers():
-    with smalti.hook("v5e"):
+@pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
+def test_half_precision_operands_go_as_integers(pipeline):
+    with smalti.hook("v5e", pipeline):
         (kernel,) = sent_to_xla(exponential(dtype=jnp.float16), X.update(dtype=jnp.float16))
     assert "xf16" not in str(kernel.module.body.operations[0].type)
     assert [str(value.type) for value in (*kernel.call.operands, *kernel.call.results)] == ["tensor<32x256xi16>"] * 2

@@ -69,7 +69,7 @@ def test_layout_passes_are_off_exactly_when_the_module_is_lowered():
 
     assert needs_layout_passes(DOUBLE)
     assert not needs_layout_passes(lowered(DOUBLE))
-    with smalti.hook("v5e"):
+    with smalti.hook("v5e", "mosaic-pipeline"):
         assert not needs_layout_passes(DOUBLE)
         assert is_lowered(sent_to_xla(smalti.as_tpu_kernel(DOUBLE, X)).module)
 

@@ -14,11 +14,11 @@ from workloads import kernels
 
 
 @pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="needs libtpu")
-def test_libtpu_compiles_a_kernel_that_smalti_has_lowered():
+@pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
+def test_libtpu_compiles_a_kernel_under_the_hook(pipeline):
     case = kernels.CASES["rope"]()
     chip = jax.sharding.SingleDeviceSharding(topologies.get_topology_desc("v5e:2x2", "tpu").devices[0])
     shapes = [jax.ShapeDtypeStruct(arg.shape, arg.dtype, sharding=chip) for arg in case.args]
-    with smalti.hook("v5e"):
+    with smalti.hook("v5e", pipeline):
         program = jax.jit(case.fn).lower(*shapes).compile().as_text()
     assert "tpu_custom_call" in program
-    assert '"needs_layout_passes":true' not in program.replace(" ", "")

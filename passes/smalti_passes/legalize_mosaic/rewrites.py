@@ -70,6 +70,9 @@ STEPS.register("arith.constant", "tpu.dynamic_gather")(emulated)
 
 @STEPS.register("arith.andi", "arith.ori", "arith.xori")
 def _bitwise(b: Legalizer, op: Op, survey: Survey) -> Any:
+    if op.result.shape is None and 1 < op.result.type.bits < 32:  # Two like extensions would be folded away again.
+        left, right = (b.widened(*pair) for pair in zip(op.ir.operands, (True, False), strict=True))
+        return b.narrowed(b(op.name, left, right), op.ir.result.type)
     return (in_words if op.result.shape and 1 < op.result.type.bits < 32 else _usual)(b, op, survey)
 
 

@@ -68,31 +68,27 @@ class Buffers(dict[Value, Tiled]):
         return self.setdefault(memref, found)
 
     def check_dma(self, dma: Op) -> None:
-        """Raises Outside unless it moves whole tiles."""
+        """Raises Outside unless it moves whole tiles, or an aligned run of whole rows of words within one."""
         ends = dma_ends(dma)
         for view in (view for end in ends if all(one.type.space != "smem" for one in ends) for view in views_of(end)):
-            ref = self[view.ref]
-            if view.name == "tpu.memref_slice" and ref.tile:
-                self._check_slice(ref, view)
-            elif view.name == "tpu.memref_squeeze" and self[view.result].flaw is view and ref.shape[-1:] != (1,):
-                raise Outside("dma", "and this ref has lost a tiled dimension")
+            if view.name == "tpu.memref_slice" and (tile := self[view.ref].tile):
+                rank, packing = len(tile), 32 // view.ref.type.register_bits
+                axes = zip(view.indices[-rank:], slice_sizes(view)[-rank:], view.ref.type.shape[-rank:], strict=True)
+                units = [(tile[0], packing), (LANES, LANES)] if rank == 2 else [(LANES * packing,) * 2]
+                for axis, unit in zip(axes, units, strict=True):
+                    self._check_axis(*axis, *unit)
 
-    def _check_slice(self, ref: Tiled, view: Op) -> None:
-        for tile, start in self._misaligned(ref, view):
-            if start.constant is not None:
-                raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
-            raise Outside("dma-offset", f"of {tile}")
-        count = len(ref.tile)
-        sizes = zip(ref.tile, slice_sizes(view)[-count:], view.ref.type.shape[-count:], strict=True)
-        for axis, (tile, size, whole) in enumerate(sizes, -count):
-            tile = min(tile, SUBLANES) if axis == -2 else tile
-            if isinstance(size, int) and size not in (whole, DYNAMIC) and size % tile:
-                raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
+    def _check_axis(self, start: Value, size: "int | Value", whole: int, tile: int, least: int) -> None:
+        step = size if isinstance(size, int) and tile % size == size % least == 0 else tile
+        if start.constant is not None and start.constant % step:
+            raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
+        if isinstance(size, int) and size not in (whole, DYNAMIC, step) and size % max(min(tile, SUBLANES), least):
+            raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
+        if not self.proof(start, step):
+            raise Outside("dma-offset", f"of {step}")
 
-    def _misaligned(self, ref: Tiled, view: Op) -> list[tuple[int, Value]]:
-        """The tile's size and the start, along each axis where a slice is not known to start at a tile."""
-        starts = zip(ref.tile, view.indices[len(ref.shape) - len(ref.tile) :], strict=True)
-        return [(size, start) for size, start in starts if not self.proof(start, size)]
+    def _starts_a_tile(self, ref: Tiled, view: Op) -> bool:
+        return all(map(self.proof, view.indices[len(ref.shape) - len(ref.tile) :], ref.tile))
 
     def _buffer(self, buffer: Value) -> Tiled:
         shape, bits = buffer.type.shape, buffer.type.register_bits
@@ -119,7 +115,7 @@ class Buffers(dict[Value, Tiled]):
         if view.name == "tpu.memref_slice":
             is_dense = ref.is_dense and new[1:] == old[1:] and len(new) > 1
             return ref._replace(
-                shape=new, is_dense=is_dense, flaw=ref.flaw or (view if self._misaligned(ref, view) else None)
+                shape=new, is_dense=is_dense, flaw=ref.flaw or (None if self._starts_a_tile(ref, view) else view)
             )
         if view.name == "tpu.memref_squeeze":
             kept = kept_axes(view.ref.type.shape, new)

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
@@ -45,7 +45,12 @@ class Found(NamedTuple):
     def finding(self, kernel: str) -> Finding:
         limit, (file, line, _) = LIMITS[self.limit], source_line(self.location) or ("", 0, 0)
         severity = "error" if limit.is_certain else "risk"
-        words = {"reason": self.reason, "evidence": limit.evidence, "advice": limit.advice, "op": self.op}
+        words = {
+            "reason": self.reason,
+            "evidence": limit.evidence.format(op=self.op),
+            "advice": limit.advice,
+            "op": self.op,
+        }
         return Finding(
             severity=severity, kind=self.limit, is_mended=limit.is_mended, kernel=kernel, file=file, line=line, **words
         )
@@ -95,9 +100,9 @@ class CheckMosaic(TargetPass):
 
     def kernels(self, module: ir.Operation) -> Iterator[tuple[str, ir.Operation, Call]]:
         calls = kernel_calls(module)
-        for call in {(call.attributes["backend_config"], *call.operands.types): call for call in calls}.values():
+        for call in {(call.attributes["backend_config"], *_types(call.operands)): call for call in calls}.values():
             kernel = kernel_in(call)
-            given = Call(list(call.operands.types), list(call.results.types), kernel.vmem_limit_bytes)
+            given = Call(_types(call.operands), _types(call.results), kernel.vmem_limit_bytes)
             yield kernel.name, kernel.module.operation, given
         if not calls and (kernels := kernels_of(module)):
             name = module.attributes.get("sym_name", kernels[0].attributes["sym_name"]).value
@@ -110,6 +115,10 @@ class CheckMosaic(TargetPass):
             signature = ir.FunctionType(ir.Type.parse(self.signature))
             return [*map(ir.ShapedType, signature.inputs)], [*map(ir.ShapedType, signature.results)]
         raise PassError(module, f"the signature must be a function type over tensors, not '{self.signature}'")
+
+
+def _types(values: Iterable[ir.Value]) -> list[ir.Type]:
+    return [value.type for value in values]
 
 
 def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: bool) -> list[Found]:
@@ -149,18 +158,17 @@ def _memory(kernel: Kernel, graph: Graph, chip: Target, call: Call, with_spills:
     if (size := sum(buffer.bytes for buffer in smem)) > chip.smem_bytes:
         yield Found(location, "smem", f"{size:,} bytes of {chip.smem_bytes:,}; {parts(smem)}")
     for operand in operands:
-        if tile := _missed_tile(operand):
+        if _splits_a_long_tile(operand):
             place = operand.window.index_map.location if operand.window.index_map else location
-            sizes = f"{operand.argument.type.shape[0]} elements, in tiles of {tile}"
+            sizes = f"{operand.argument.type.shape[0]} elements, in tiles of {_LONGEST_TILE}"
             yield Found(place if source_line(place) else location, "flat-block", sizes)
     if any(not value.type.shape and value.type.space == "smem" for value in graph.body.arguments):
         yield Found(location, "scalar-buffer")
 
 
-def _missed_tile(operand: Operand) -> int | None:
-    """The tile of an array of rank 1, if its block is not made of those."""
+def _splits_a_long_tile(operand: Operand) -> bool:
+    """JAX's tests show that smaller blocks are taken from short arrays."""
     block, array = operand.argument.type, operand.array_shape
     if block.space != "vmem" or len(block.shape) != 1 or not array or len(array) != 1 or array == block.shape:
-        return None
-    tile = min(max(1 << (array[0] - 1).bit_length(), 128), _LONGEST_TILE)
-    return tile if block.shape[0] % tile else None
+        return False
+    return array[0] > 2 * _LONGEST_TILE and block.shape[0] % _LONGEST_TILE > 0

@@ -1,6 +1,5 @@
 """Rules for loads, stores and DMAs."""
 
-
 from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.ops import DMA

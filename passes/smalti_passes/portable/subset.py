@@ -82,8 +82,11 @@ class Limit(NamedTuple):
     is_left: bool = False
 
 
+def _says(words: str) -> str:
+    return f"JAX's tests expect a TPU's compiler to say 'Not {words}'"
+
+
 _WIDEN = "convert to 32 bits first"
-_TESTS = "JAX's tests expect a TPU to refuse it"
 _ALIGN = "start at a multiple of the tile, and say so with pl.multiple_of"
 
 LIMITS = {
@@ -97,7 +100,7 @@ LIMITS = {
         False,
     ),
     "flat-block": Limit(
-        "a block of rank 1 must be the whole array, or whole tiles of XLA's",
+        "a block of a long array of rank 1 must be whole tiles of XLA's",
         "use a block of a multiple of that size, or reshape the array to rank 2",
         "XLA's tiling of the array, and public reports of 'XLA layout does not match Mosaic layout'",
         True,
@@ -106,7 +109,7 @@ LIMITS = {
     "vmem": Limit(
         "its buffers pass the limit on VMEM",
         "use smaller blocks, or raise vmem_limit_bytes in its CompilerParams",
-        "the sizes of its buffers, and the limit in Pallas's documentation",
+        "the sizes of its buffers, and the limit in Pallas's documentation; XLA says 'Ran out of memory'",
         True,
         False,
     ),
@@ -144,10 +147,22 @@ LIMITS = {
         is_mended=False,
         is_left=True,
     ),
-    "type": Limit("a TPU has no such type", "use bf16 or f32", _TESTS, True),
-    "narrow-add": Limit("a TPU adds only integers of 32 and 16 bits", _WIDEN, _TESTS, True),
-    "narrow-scalar": Limit("the scalar unit has only 32-bit numbers", _WIDEN, _TESTS, True),
-    "lane-stride": Limit("a load or a store cannot stride along lanes", "stride along rows", _TESTS, True),
+    "type": Limit("a TPU has no such type", "use bf16 or f32", "JAX's tests expect a TPU to refuse it", True),
+    "narrow-add": Limit(
+        "a TPU adds only integers of 32 and 16 bits",
+        _WIDEN,
+        _says("implemented: Only vector<i16> and vector<i32>"),
+        True,
+    ),
+    "narrow-scalar": Limit(
+        "the scalar unit has only 32-bit numbers", _WIDEN, _says("implemented: Only i32 {op} is supported"), True
+    ),
+    "lane-stride": Limit(
+        "a load or a store cannot stride along lanes",
+        "stride along rows",
+        _says("Implemented: Stride on last dim is not 1"),
+        True,
+    ),
     "product-type": Limit(
         "the matrix units lack these types", "convert both sides to bf16", "JAX's table of chips", True
     ),

@@ -89,6 +89,8 @@ class Survey:
                 raise Outside("op")
             if carry.values[0].element not in (*FLOATS, "i1", "i2", "i4", "i8", "i16", "i32"):
                 raise Outside("type", carry.values[0].element)
+            if op.name == "scf.while" and carry.values[0].element == "i1":
+                raise Outside("narrow")
             if len(sources[0].shape) < 2 and op.name != "scf.while" and not common(sources[0], sources[-1]):
                 raise Outside("rank")
             for source in sources:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -143,17 +144,24 @@ def headline(error: BaseException) -> str:
     return " ".join(str(error).strip().split("\n\n")[0].split())[:300] or type(error).__name__
 
 
-def _refusal(theirs: Callable[..., Any] | None, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> str:
+def _refusal(theirs: Callable[[], Any]) -> str:
     """What Pallas by itself, or the verifier after it, says to this use of a primitive. Empty if they take it."""
-    if theirs is None:
-        return _NO_RULE
     with _trial() as trial:
         try:
-            theirs(ctx, *operands, **params)
+            theirs()
             _verified(trial)
         except Exception as error:
             return headline(error)
         return next((inner.reason.partition(": ")[2] or inner.reason for inner in refusals_in(trial)), "")
+
+
+def _in_place_of(name: str, theirs: Callable[[], Any] | None, ours: Callable[[], Any]) -> Any:
+    """Lowers something in our way, and marks it if Pallas refuses it. A check keeps Pallas's way where there is one."""
+    refusal = _NO_RULE if theirs is None else _refusal(theirs)
+    if theirs and (not _adds_to_pallas() if refusal else _is_checking()):
+        return theirs()
+    with marked(refusal and f"{name}: {refusal}"):
+        return ours()
 
 
 lowering.lowering_rules[tpu_core.CoreType.TC] = _Rules(lowering.lowering_rules[tpu_core.CoreType.TC])
@@ -184,17 +192,13 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
             output = ctx.avals_out[0] if ctx.avals_out else None
             if theirs is not None and not (when and when(Use(ctx.avals_in, output, params, operands))):
                 return theirs(ctx, *operands, **params)
-            refusal = _refusal(theirs, ctx, operands, params)
-            if not _adds_to_pallas() if refusal else _is_checking():
-                return theirs(ctx, *operands, **params)
-            values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
-            with (
-                marked(refusal and f"{name}: {refusal}"),
-                jax.numpy_dtype_promotion("standard"),
-                jax.numpy_rank_promotion("allow"),
-                jax.enable_x64(False),
-            ):
-                return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
+
+            def ours() -> Any:
+                values = map(lowering._ensure_mlir_value, operands, ctx.avals_in)
+                with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
+                    return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
+
+            return _in_place_of(name, theirs and functools.partial(theirs, ctx, *operands, **params), ours)
 
         _Rules.ours.update({name: functools.partial(rule, name) for name in names})
         return rewrite
@@ -202,27 +206,41 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
     return register
 
 
+def _is_squeezed(block_shape: Any) -> bool:
+    return isinstance(block_shape, tuple) and any(isinstance(size, Squeezed) for size in block_shape)
+
+
 def _squeezed(ref: Any, aval: Any, block_shape: Any) -> tuple[Any, Any]:
     """A block keeps its squeezed dimensions until it is indexed, which Pallas's other uses of a ref overlook."""
-    if not isinstance(block_shape, tuple) or not any(isinstance(size, Squeezed) for size in block_shape):
+    if not _is_squeezed(block_shape):
         return ref, block_shape
     return lowering._slice_memref(ref, NDIndexer.make_trivial_indexer(aval.shape), aval, block_shape)
 
 
 def _view_squeezed(original: Callable[..., Any], _: Any, ref: ir.Value, transform: Any, aval: Any, shape: Any) -> Any:
-    ref, shape = _squeezed(ref, aval, shape)
-    if aval.dtype == np.bool_:  # Memory holds a word for each, but Pallas would give the view single bits.
-        aval = aval.update(inner_aval=aval.inner_aval.update(dtype=np.dtype(np.int32)))
-    return original(ref, transform, aval, shape)
+    def ours() -> Any:
+        (whole, sizes), stored = _squeezed(ref, aval, shape), aval
+        if aval.dtype == np.bool_:  # Memory holds a word for each, but Pallas would give the view single bits.
+            stored = aval.update(inner_aval=aval.inner_aval.update(dtype=np.dtype(np.int32)))
+        return original(whole, transform, stored, sizes)
+
+    theirs = functools.partial(original, ref, transform, aval, shape)
+    return _in_place_of("a view of a ref", theirs, ours) if _is_squeezed(shape) or aval.dtype == np.bool_ else theirs()
 
 
-def _copy_squeezed(theirs: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    refs, shapes, index = list(operands), list(ctx.block_shapes), 0
-    for part in params["tree"].children():
-        if part.num_nodes == part.num_leaves == 1:
-            refs[index], shapes[index] = _squeezed(refs[index], ctx.avals_in[index], shapes[index])
-        index += part.num_leaves
-    return theirs(ctx.replace(block_shapes=shapes), *refs, **params)
+def _copy_squeezed(rule: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+    parts = params["tree"].children()
+    starts = itertools.accumulate((part.num_leaves for part in parts), initial=0)
+    bare = [at for at, part in zip(starts, parts, strict=False) if part.num_nodes == part.num_leaves == 1]
+
+    def ours() -> Any:
+        refs, shapes = list(operands), list(ctx.block_shapes)
+        for at in bare:
+            refs[at], shapes[at] = _squeezed(refs[at], ctx.avals_in[at], shapes[at])
+        return rule(ctx.replace(block_shapes=shapes), *refs, **params)
+
+    theirs = functools.partial(rule, ctx, *operands, **params)
+    return _in_place_of("a DMA", theirs, ours) if any(_is_squeezed(ctx.block_shapes[at]) for at in bare) else theirs()
 
 
 for _name in ("_bitcast_memref", "_reshape_memref"):

@@ -18,6 +18,7 @@ from smalti.compat import analyses, plain_products
 from smalti.compat.callbacks import mesh_axes
 from smalti.compat.executions import watch_of
 from smalti.compat.interception import Interceptor, KernelCall, intercept
+from smalti.compat.refusals import ChipRefusal
 from smalti.executor.arrays import Array
 from smalti.executor.calls import device_id, run_on_host
 from smalti.executor.checked import WAIVABLE, run_checked
@@ -35,7 +36,7 @@ from smalti.framework import Pipeline
 from smalti.frontend.check import verdict_on_call
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.pipelines import mends
-from smalti.mosaic.verdicts import PortabilityError, PortabilityWarning
+from smalti.mosaic.verdicts import PortabilityWarning
 
 __all__ = ["NUMERICS", "Interpreter"]
 
@@ -117,8 +118,8 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             rest = [f"and {len(refusals) - _QUOTED} more, which smalti.check lists"] * (len(refusals) > _QUOTED)
             headline = f"a {self.target.name}'s compiler would refuse {call.name}"
             message = "\n".join([headline, *map(str, refusals[:_QUOTED]), *rest])
-            if self.strict:
-                raise PortabilityError(message)
+            if self.strict or (self.checks and self.lowered and any(one.kind == "dma" for one in refusals)):
+                raise ChipRefusal(message).at(refusals[0])
             warnings.warn(message, PortabilityWarning, stacklevel=1)
 
     def _watch(self, call: KernelCall) -> Watch:
@@ -158,8 +159,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
     def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Runnable:
         from smalti.frontend.hook import run_pipeline
 
-        any_dmas = not (self.checks or self.strict)
-        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name, any_dmas=any_dmas)
+        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name, any_dmas=True)
         return Runnable(Program(call.module.operation), signature, self._numerics, guards)
 
     def _compile(self, call: KernelCall, kernel: Runnable, axes: dict[str, int]) -> Sequence[ir.Value] | None:

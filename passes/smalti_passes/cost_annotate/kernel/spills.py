@@ -88,8 +88,9 @@ class _Analysis:
 
         for op in ops:
             # The tiles of a lowered product hand on their sum, and together are one stage.
-            if op.name in PRODUCTS and (maker := makers.get(op.operands[-1], -1)) >= 0:
-                ends[maker] &= ops[maker].name not in PRODUCTS or len(users[op.operands[-1]]) > 1
+            for total in self._stored(op.operands[-1:]) if op.name in PRODUCTS else ():
+                if (maker := makers.get(total, -1)) >= 0:
+                    ends[maker] &= ops[maker].name not in PRODUCTS or len(users[total]) > 1
 
         earliest: list[int] = []
         for values in reads:

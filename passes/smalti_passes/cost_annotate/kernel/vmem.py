@@ -37,7 +37,7 @@ def buffers_in(
         buffers += buffer(f"scalar prefetch {number}", "input", arguments[position])
     for operand in operands:
         kind, window = "output" if operand.is_output else "input", operand.window
-        copies = 1 if window.is_synchronous or steps == 1 or not _moves(window.index_map) else 2
+        copies = 1 if window.is_synchronous or steps == 1 or not _moves(window.index_map, kernel.grid) else 2
         buffers += buffer(f"{kind} {operand.position}", kind, operand.argument, copies)
     for number, position in enumerate(kernel.scratch):
         buffers += buffer(f"scratch {number}", "scratch", arguments[position])
@@ -56,10 +56,11 @@ def _bytes(buffer: Value, chip: Target) -> int:
     return kind.stored_bytes(chip) if kind.space == "vmem" else abs(math.prod(kind.shape)) * kind.register_bits // 8
 
 
-def _moves(index_map: ir.Operation | None) -> bool:
+def _moves(index_map: ir.Operation | None, grid: Sequence[int | None]) -> bool:
     """A window that stays on one block needs no second buffer."""
     arguments = index_map.regions[0].blocks[0].arguments if index_map else ()
-    return any(True for argument in arguments for _ in argument.uses)
+    varying = (argument for argument, size in itertools.zip_longest(arguments, grid) if argument and size != 1)
+    return any(True for argument in varying for _ in argument.uses)
 
 
 def _scoped(scope: Scope, space: str, chip: Target) -> list[Value]:

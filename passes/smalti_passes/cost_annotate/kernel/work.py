@@ -37,6 +37,8 @@ def work_by_op(
         if op in dead and op.has_vectors:
             return ()
         earlier = op.operands[-1].producer if op.name in PRODUCTS else None
+        while earlier and earlier.name in ALIASES:
+            earlier = earlier.operands[0].producer
         if earlier and earlier.name in PRODUCTS and not chip.adds_partial_sums:
             return *native(op), ("vector", op.result.type.vregs(chip))
         return native(op)

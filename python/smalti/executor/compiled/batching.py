@@ -66,11 +66,12 @@ class Batcher:
         masks = [constants[number] for number in rest if len(self.kernel.types[number].shape) == 1]
         if not type.tiling or any(mask is None for mask in masks) or any(other.shape[2:] for other in others):
             return None
-        base, known = None, list[Any](constants[number] for number in indices)
+        base, known = None, [constants[number] for number in indices]
         if len(known) > 1 and known[-2] is None and type.shape[-1] <= LANES and type.tiling.tile_strides[-2] == 1:
-            base, known[-2] = indices[-2], 0
+            base, offset = indices[-2], 0
             while base in self.sums and (added := constants[self.sums[base].operands[1]]) is not None:
-                base, known[-2] = self.sums[base].operands[0], known[-2] + int(added)
+                base, offset = self.sums[base].operands[0], offset + int(added)
+            known[-2] = offset
         if any(index is None for index in known) or not self._starts_a_tile(ref):
             return None
         row, within = divmod(type.tiling.address(list(map(int, known))) * type.bits, 32 * LANES)
