@@ -94,9 +94,7 @@ def main():
         # With -P the checkout's own `jax` folder does not hide the one that is installed.
         command = ["unshare", "--net", "--map-root-user", sys.executable, "-P", "-m", "pytest", "-q", "--tb=no", "-rN"]
         command += ["-p", "outside", "-p", "no:cacheprovider", "--import-mode=importlib", "--max-worker-restart=99"]
-        command += [
-            f"--smalti-interpret={options.chip}",
-        ]
+        command += [f"--smalti-interpret={options.chip}", *["--smalti-strict"] * (folder == "tests/pallas")]
         command += [f"--smalti-xfail={HERE / 'suites' / apart}", f"-n{options.jobs}", f"--timeout={options.timeout}"]
         command += [f"{folder}/{name}_test.py" for name in options.files or names.split()]
         variables = {"PYTHONPATH": path, "OUTSIDE_SUITE": json.dumps(settings), "JAX_PLATFORMS": "cpu"}

@@ -24,6 +24,20 @@ lower = lambda: normalize.trace(x).lower(lowering_platforms=("tpu",)).as_text()
 print("needs_layout_passes" in concurrent.futures.ThreadPoolExecutor().submit(lower).result())
 """
 
+REFUSED = """
+import pytest
+y = jnp.ones((32, 128), "int8")
+add = pl.pallas_call(lambda x, o: o.set(x[...] + x[...]), y)
+
+def test_strict():
+    with pytest.raises(Exception, match="Only vector<i16> and vector<i32>"):
+        add(y)
+
+@pytest.mark.smalti(strict=False)
+def test_lenient():
+    assert (add(y) == 2).all()
+"""
+
 SKIP_DIVISION = """
 from smalti.framework import Pass, walk
 
@@ -55,6 +69,18 @@ def test_the_hook_reaches_every_thread_with_a_plugin_and_dumps(tmp_path):
     assert done.stdout == "False\n", done.stderr
     (dump,) = tmp_path.glob("dumps/normalize.0/*/0_divide-once.mlir")
     assert "arith.mulf" in dump.read_text()
+
+
+def test_the_hook_leaves_googles_layout_passes_on(tmp_path):
+    done = run(tmp_path, IN_A_THREAD, SMALTI_HOOK="v6e", SMALTI_DUMP_TO="dumps")
+    assert done.stdout == "True\n", done.stderr
+    assert list(tmp_path.glob("dumps/normalize.0/**/*legalize-mosaic.mlir"))
+
+
+def test_a_strict_suite_sees_what_a_chip_refuses(tmp_path):
+    done = run(tmp_path, REFUSED, "-m", "pytest", "--smalti-interpret=v5e", "--smalti-strict")
+    assert "2 passed, 1 warning" in done.stdout, done.stdout + done.stderr
+    assert "PortabilityWarning: a v5e's compiler would refuse" in done.stdout
 
 
 def test_a_pytest_suite_runs_in_the_executor(tmp_path):

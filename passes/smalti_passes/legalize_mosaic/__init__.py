@@ -75,6 +75,7 @@ class LegalizeMosaic(TargetPass):
         """Tiles come last, so that a chain of movements is planned as one."""
         survey, tiled, steps = Survey(function.graph, self.chip), [], 0
         ops = {departure.op for departure in survey.departures if LIMITS[departure.limit].is_mended}
+        ops |= set(filter(_carries_masks, function.graph.ops))
         done: set[Op] = set()
         for op in sorted(ops | _narrow_chains(ops), key=lambda op: op.order):
             if self.mend(op, survey, done):
@@ -132,6 +133,11 @@ def _erase_unused(module: ir.Operation) -> None:
     for op in reversed(list(walk(module))):
         if op.name in _PURE and not any(True for result in op.results for _ in result.uses):
             op.erase()
+
+
+def _carries_masks(op: Op) -> bool:
+    """The last open passes fail on some such loops, by no rule that is known."""
+    return op.name == "scf.for" and any(value.shape and value.element == "i1" for value in op.results)
 
 
 def _narrow_chains(ops: set[Op]) -> set[Op]:

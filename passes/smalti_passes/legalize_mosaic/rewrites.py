@@ -27,6 +27,7 @@ MOVEMENTS = frozenset(
     """vector.shape_cast tpu.reshape vector.broadcast vector.extract vector.extract_strided_slice tpu.concatenate
     tpu.repeat tpu.dynamic_rotate tpu.gather tpu.transpose vector.transpose""".split()  # noqa: SIM905
 )
+_ONLY_NEED_LAYOUTS = {"tpu.transpose", "vector.transpose", "vector.extract", "vector.extract_strided_slice"}
 
 
 def emulated(b: Legalizer, op: Op, _: Survey) -> Any:
@@ -63,8 +64,8 @@ def _first_of(*steps: Step) -> Step:
 
 _usual = _first_of(emulated, with_plain_operands)
 STEPS.default_for({*ops_with(Trait.ELEMENTWISE), *REWRITES, "tpu.pack_elementwise", "tpu.unpack_elementwise"})(_usual)
-STEPS.register(*MOVEMENTS - {"tpu.transpose", "vector.transpose"})(_first_of(in_words, emulated))
-STEPS.register("tpu.transpose", "vector.transpose")(_first_of(in_words, with_plain_operands))
+STEPS.register(*MOVEMENTS - _ONLY_NEED_LAYOUTS)(_first_of(in_words, emulated))
+STEPS.register(*_ONLY_NEED_LAYOUTS)(_first_of(in_words, emulated, with_plain_operands))
 STEPS.register("arith.constant", "tpu.dynamic_gather")(emulated)
 
 
@@ -74,6 +75,15 @@ def _bitwise(b: Legalizer, op: Op, survey: Survey) -> Any:
         left, right = (b.widened(*pair) for pair in zip(op.ir.operands, (True, False), strict=True))
         return b.narrowed(b(op.name, left, right), op.ir.result.type)
     return (in_words if op.result.shape and 1 < op.result.type.bits < 32 else _usual)(b, op, survey)
+
+
+@STEPS.register("arith.select")
+def _select(b: Legalizer, op: Op, survey: Survey) -> Any:
+    """The two sides are extended in different ways, or the extensions would be folded away again."""
+    if not op.result.shape or not 1 < op.result.type.bits < 32:
+        return _usual(b, op, survey)
+    mask, chosen, other = op.ir.operands
+    return from_words(b, b.select(mask, as_words(b, chosen), b.bits(other)), element_of(chosen))
 
 
 @STEPS.register("tpu.uitofp", "tpu.fptoui")

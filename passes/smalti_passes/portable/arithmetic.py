@@ -6,7 +6,7 @@ from smalti.framework.values import case_of, constant_of
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.products import Product, Side
-from smalti_passes.portable.movement import reshaped, transposed
+from smalti_passes.portable.movement import check_cut, reshaped, transposed
 from smalti_passes.portable.placing import SPREAD, Placed, narrowed, placed, plain, tall, together, widened
 from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS, WIDENED, Outside
 from smalti_passes.portable.survey import RULES, Survey
@@ -191,6 +191,8 @@ def _as_matrices(survey: Survey, side: Side, value: Value) -> None:
     if len(side.free) > 1:
         sizes = [*side.sizes(side.contracted), free] if is_leading else [free, *side.sizes(side.contracted)]
         vector = reshaped(vector, (*side.sizes(side.batch), *sizes))
+    if side.batch:
+        check_cut(vector.layout, [0] * len(vector.shape), vector.shape)
     if side.batch and len(vector.layout.implicit) + 1 > len(vector.shape):
         raise Outside("layout")
 

@@ -37,6 +37,22 @@ class Tiled(NamedTuple):
     flaw: Op | None = None
 
 
+class _Cut(NamedTuple):
+    """A slice along a tiled axis. `least` elements fill a word, or a row of them."""
+
+    start: Value
+    size: int | Value
+    whole: int
+    tile: int
+    least: int
+
+    @property
+    def step(self) -> int:
+        """It must start at a multiple of this. JAX's tests show that it can be an even share of a tile."""
+        size = self.size
+        return size if isinstance(size, int) and size > 0 and self.tile % size == size % self.least == 0 else self.tile
+
+
 def is_multiple(value: Value, factor: int, steps: int = _PROOF_STEPS) -> bool:
     """Whether those passes can prove it."""
     op = value.producer
@@ -71,24 +87,24 @@ class Buffers(dict[Value, Tiled]):
         """Raises Outside unless it moves whole tiles, or an aligned run of whole rows of words within one."""
         ends = dma_ends(dma)
         for view in (view for end in ends if all(one.type.space != "smem" for one in ends) for view in views_of(end)):
-            if view.name == "tpu.memref_slice" and (tile := self[view.ref].tile):
-                rank, packing = len(tile), 32 // view.ref.type.register_bits
-                axes = zip(view.indices[-rank:], slice_sizes(view)[-rank:], view.ref.type.shape[-rank:], strict=True)
-                units = [(tile[0], packing), (LANES, LANES)] if rank == 2 else [(LANES * packing,) * 2]
-                for axis, unit in zip(axes, units, strict=True):
-                    self._check_axis(*axis, *unit)
+            for axis in self._axes(self[view.ref], view) if view.name == "tpu.memref_slice" else ():
+                start, size, whole, tile, least = axis
+                if start.constant is not None and start.constant % axis.step:
+                    raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
+                unit = max(min(tile, SUBLANES), least)
+                if isinstance(size, int) and size not in (whole, DYNAMIC, axis.step) and size % unit:
+                    raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
+                if not self.proof(start, axis.step):
+                    raise Outside("dma-offset", f"of {axis.step}")
 
-    def _check_axis(self, start: Value, size: "int | Value", whole: int, tile: int, least: int) -> None:
-        step = size if isinstance(size, int) and tile % size == size % least == 0 else tile
-        if start.constant is not None and start.constant % step:
-            raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
-        if isinstance(size, int) and size not in (whole, DYNAMIC, step) and size % max(min(tile, SUBLANES), least):
-            raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
-        if not self.proof(start, step):
-            raise Outside("dma-offset", f"of {step}")
+    def _axes(self, ref: Tiled, view: Op) -> list[_Cut]:
+        rank, packing = len(ref.tile), 32 // view.ref.type.register_bits
+        units = [(ref.tile[0], packing), (LANES, LANES)] if rank == 2 else [(LANES * packing, LANES * packing)] * rank
+        axes = zip(view.indices[-rank:], slice_sizes(view)[-rank:], view.ref.type.shape[-rank:], strict=True)
+        return [_Cut(*axis, *unit) for axis, unit in zip(axes, units, strict=False)]
 
     def _starts_a_tile(self, ref: Tiled, view: Op) -> bool:
-        return all(map(self.proof, view.indices[len(ref.shape) - len(ref.tile) :], ref.tile))
+        return all(self.proof(axis.start, axis.step) for axis in self._axes(ref, view))
 
     def _buffer(self, buffer: Value) -> Tiled:
         shape, bits = buffer.type.shape, buffer.type.register_bits

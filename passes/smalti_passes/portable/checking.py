@@ -128,15 +128,16 @@ def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: boo
         return [Found(functions[0].location, "unchecked", "it is for the SparseCore")]
     if any(LOWERED in function.attributes for function in functions):
         return [Found(functions[0].location, "unchecked", "it is lowered already")]
-    found = [Found(location, kind, reason) for location, reason, kind in refusals_in(module)]
-    refused = {source_line(one.location) for one in found}
+    refusals = refusals_in(module)
+    found = [Found(refusal.location, refusal.kind, refusal.reason) for refusal in refusals]
+    added = {location for refusal in refusals for location in refusal.inner}
     copy = module.clone(ip=False)
     Pipeline.parse(TIDY).run(copy, verify_each=False)
     kernels = kernels_of(copy)
     for function in functions_of(copy).values():
         graph = Graph(function)
         others = map(Found.of, Survey(graph, chip).departures)
-        found += [one for one in others if source_line(one.location) not in refused - {None}]
+        found += [one for one in others if one.location not in added]
         found += _memory(Kernel(function), graph, chip, call, with_spills) if function in kernels else ()
     distinct = {(source_line(one.location) or one.location, one.limit, one.detail): one for one in reversed(found)}
     located = (

@@ -75,10 +75,18 @@ def _broadcast(survey: Survey, op: Op) -> Placed:
     return together([result], 32) if source.element == "i1" else result
 
 
+def check_cut(layout: VectorLayout, starts: Sequence[int], sizes: Sequence[int]) -> None:
+    """A replicated axis has one vreg, and the passes stop at a cut that reaches beyond it."""
+    ends = layout.expand([start + size for start, size in zip(starts, sizes, strict=True)])[-2:]
+    if any(offset is None and end > span for offset, end, span in zip(layout.offsets, ends, layout.span, strict=True)):
+        raise Outside("layout")
+
+
 @RULES.register("vector.extract_strided_slice")
 def _slice(survey: Survey, op: Op) -> Placed:
     vector, starts = survey[op.operands[0]], op.integers("offsets")
     layout, starts = vector.layout, [*starts, *[0] * (len(vector.shape) - len(starts))]
+    check_cut(layout, starts, op.result.shape)
     pairs = zip(layout.offsets, layout.expand(starts, 0)[-2:], strict=True)
     row, column = (None if offset is None else offset + start for offset, start in pairs)
     return Placed(op.result.shape, wrapped(layout._replace(offsets=(row, column)), layout.span))
@@ -91,12 +99,14 @@ def _extract(survey: Survey, op: Op) -> Placed | None:
         raise Outside("op")
     if shape is None and op.result.type.bits != 32:
         raise Outside("narrow")
+    position = op.integers("static_position")
+    check_cut(vector.layout, [*position, *[0] * len(shape or ())], [*[1] * len(position), *(shape or ())])
     if shape is None:
         return None
     layout = vector.within(vector.seen).layout
     if len(shape) == 1 and not layout.implicit:
         row, column = layout.offsets
-        row = None if row is None else (row + op.integers("static_position")[-1]) % layout.span[0]
+        row = None if row is None else (row + position[-1]) % layout.span[0]
         layout = layout._replace(offsets=(row, column), implicit=(-2,))
     return placed(shape, layout)
 
@@ -203,7 +213,7 @@ def reshaped(vector: Placed, shape: Shape, is_mask: bool = False) -> Placed:
     if shape == vector.shape:
         return vector
     own = Placed(vector.shape, vector.seen)
-    ways = _renamings(own, shape), *(() if is_mask else (_refoldings(own, shape), _shuffles(own, shape)))
+    ways = _renamings(own, shape), _refoldings(own, shape), *(() if is_mask else (_shuffles(own, shape),))
     before, after = next(itertools.chain(*ways), (None, None))
     if before is None or after is None:
         raise Outside("reshape", f"{list(vector.shape)} to {list(shape)}")

@@ -16,7 +16,7 @@ RULES: Rules[Rule] = Rules("portability")
 """A rule gives an op's result with its layout, or raises Outside."""
 
 _ONLY_RENAME = "arith.bitcast", "tpu.bitcast"
-_REWRITTEN = ("tpu.vector_load",)
+_REWRITTEN = "tpu.vector_load", "tpu.conv"
 _CONTROL = "scf.for", "scf.while", "scf.if", "tpu.region"
 _ENDS = "scf.yield", "scf.condition", "tpu.yield"
 

@@ -21,6 +21,8 @@ class Refusal(NamedTuple):
     location: ir.Location
     reason: str
     kind: str
+    inner: set[ir.Location]
+    """Those of the ops that stand in its place."""
 
 
 @contextlib.contextmanager
@@ -34,13 +36,16 @@ def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
 
 
 def refusals_in(root: ir.Operation) -> list[Refusal]:
-    found, depth = [], 0
+    found, depth, is_refused = list[Refusal](), 0, False
     for op in walk(root):
         attributes = op.attributes if op.name == "arith.constant" else {}
         if _START in attributes:
             if not depth and attributes[_START].value:
-                found.append(Refusal(op.location, attributes[_START].value, attributes[_KIND].value))
+                found.append(Refusal(op.location, attributes[_START].value, attributes[_KIND].value, set()))
+            is_refused = bool(attributes[_START].value) if not depth else is_refused
             depth += 1
+        if depth and is_refused:
+            found[-1].inner.add(op.location)
         depth -= _END in attributes
     return found
 

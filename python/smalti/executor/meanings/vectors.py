@@ -149,4 +149,8 @@ def reduce(xp: Arrays, op: Op, x: Array) -> Array:
 
 @MEANINGS.register("tpu.all_reduce")
 def all_reduce(xp: Arrays, op: Op, x: Array) -> Array:
+    """A sum is made by halves, since NumPy's order follows the strides, and XLA's what it fuses."""
+    while x.dtype == np.float32 and _REDUCTIONS.get(op["kind"]) == "sum" and x.shape[op["dim"]] % 2 == 0:
+        half, before = x.shape[op["dim"]] // 2, (slice(None),) * op["dim"]
+        x = x[*before, :half] + x[*before, half:]
     return xp.broadcast_to(narrow(xp, _reduce(xp, op, x, op["dim"]), op.type.dtype), op.type.shape)
