@@ -2,6 +2,7 @@
 
 import sys
 import time
+import tracemalloc
 import warnings
 from pathlib import Path
 
@@ -48,6 +49,25 @@ PROGRAMS = {
 }
 
 
+SCALING = {
+    "8 to 80 layers, unrolled": ({"layers": 8, "scan": False}, {"scan": False}),
+    "80 to 800 layers, scanned": ({}, {"layers": 800}),
+    "256 to 8,192 devices": ({}, {"data": 2048, "batch": 8192}),
+}
+
+
+def costing(config):
+    """The seconds, and the most bytes of Python's that are held at once."""
+    fn, *args = transformer.gradient(transformer.Config(**config))
+    smalti.lower(fn, *args, target="v5p")
+    seconds = timed(smalti.estimate, fn, *args, target="v5p")
+    tracemalloc.start()
+    smalti.estimate(fn, *args, target="v5p")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return seconds, peak
+
+
 def timed(fn, *args, **kwargs):
     start = time.process_time()
     fn(*args, **kwargs)
@@ -61,8 +81,12 @@ def main():
     for name, build in PROGRAMS.items():
         fn, *args = build()
         # JAX keeps the lowering, so the second call only costs it.
-        lowering, costing = (timed(call, fn, *args, target="v5p") for call in (smalti.lower, smalti.estimate))
-        print(f"| {name} | {lowering:.2f} s | {costing:.2f} s | {costing / lowering:.1f} |", flush=True)
+        lowering, own = (timed(call, fn, *args, target="v5p") for call in (smalti.lower, smalti.estimate))
+        print(f"| {name} | {lowering:.2f} s | {own:.2f} s | {own / lowering:.1f} |", flush=True)
+    print("\n| The 70B gradient, from | Time | Memory |\n|---|--:|--:|")
+    for name, configs in SCALING.items():
+        (seconds, peak), (more_seconds, more_peak) = map(costing, configs)
+        print(f"| {name} | {more_seconds / seconds:.1f} times | {more_peak / peak:.1f} times |", flush=True)
 
 
 if __name__ == "__main__":

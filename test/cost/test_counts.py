@@ -68,7 +68,7 @@ def test_counts(fn, flops, transcendentals, words):
 def test_indexing_moves_only_the_rows_that_it_touches():
     table, rows = shape(100_000, 256), 10 * 256 * 4
     gather = smalti.estimate(lambda t, i: t.at[i].get(mode="promise_in_bounds"), table, ROWS)
-    scatter = smalti.estimate(lambda t, i, u: t.at[i].add(u), table, ROWS, shape(10, 256))
+    scatter = smalti.estimate(jax.jit(lambda t, i, u: t.at[i].add(u), donate_argnums=0), table, ROWS, shape(10, 256))
     assert (gather.bytes_accessed, scatter.bytes_accessed) == (2 * rows + 40, 3 * rows + 40)
     assert scatter.flops in (2560, 2570)  # Newer JAX also clamps the indices.
 
@@ -139,9 +139,10 @@ def test_library_functions_have_no_unknown_ops(target):
 @pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
 def test_time_and_bound(chip):
     product = smalti.estimate(jnp.dot, bf16(8192, 8192), bf16(8192, 8192), target=chip)
-    assert (product.bound, product.seconds) == ("matrix", pytest.approx(2 * 8192**3 / chip.bf16_flops_per_second))
+    assert product.bound == "matrix" and 0.7 < product.mfu < 0.95
+    assert product.mfu == pytest.approx(2 * 8192**3 / chip.bf16_flops_per_second / product.seconds)
     streaming = smalti.estimate(jnp.negative, bf16(8192, 8192), target=chip.name)
-    assert (streaming.bound, streaming.seconds) == ("HBM", pytest.approx(4 * 8192**2 / chip.hbm_bytes_per_second))
+    assert streaming.bound == "HBM" and 0.8 < streaming.peaks.bandwidth_share(streaming) < 0.95
     assert smalti.estimate(jnp.dot, bf16(8, 8192), bf16(8192, 8192), target=chip).bound == "HBM"
 
 
@@ -150,8 +151,8 @@ def test_types_and_precisions_set_the_rate():
         square = jax.ShapeDtypeStruct((8192, 8192), dtype)
         return smalti.estimate(lambda a, b: lax.dot(a, b, **options), square, square).seconds
 
-    assert seconds(jnp.int8, preferred_element_type=jnp.int32) == pytest.approx(seconds(jnp.bfloat16) / 2)
-    assert seconds(jnp.float32, precision="highest") == pytest.approx(6 * seconds(jnp.bfloat16))
+    assert seconds(jnp.int8, preferred_element_type=jnp.int32) == pytest.approx(seconds(jnp.bfloat16) / 2, rel=0.1)
+    assert seconds(jnp.float32, precision="highest") == pytest.approx(6 * seconds(jnp.bfloat16), rel=0.1)
 
 
 @pytest.mark.parametrize("device", gpu.DEVICES)

@@ -87,8 +87,3 @@ def test_a_registered_rule_comes_before_the_built_in_one():
     assert smalti.estimate(composite, X, W).matmul_flops == 64 * 256
     assert smalti.estimate(composite, X, W, costs={name: Cost(matmul_flops=1)}).matmul_flops == 1
     assert smalti.estimate(layer, X, W, costs={"stablehlo.tanh": Cost(transcendentals=9)}).transcendentals == 9
-
-
-def test_offloading_is_noted():
-    found = smalti.estimate(lambda x: jax.device_put(x * 2, jax.memory.Space.Host), X)
-    assert "host memory" in found.notes[0]

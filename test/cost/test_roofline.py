@@ -133,7 +133,7 @@ def test_agrees_on_both_passes():
     assert figures(ours[1]) == figures(other[1])
     transposed = 2 * 256 * 256 * 2  # JAX takes the weight gradient's transpose to be free.
     assert figures(ours[2]) == figures(other[2]) | {"unfused_hbm_bytes": other[2].unfused_hbm_bytes + transposed}
-    assert ours[1].per_device and ours[1].notes == ("the figures are for one of 32 devices",)
+    assert ours[1].per_device and ours[1].notes[0] == "the figures are for one of 32 devices"
 
 
 def test_bare_shapes_will_do_on_an_explicit_mesh():

@@ -10,7 +10,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = "entry_points targets layout framework mosaic compat executor gpu cost pallas frontend tuning report testing"
 ORDER = [*(f"smalti.{name}" for name in PACKAGES.split()), "smalti", "smalti_passes", "smalti_tools"]
 WITHOUT_JAX = ORDER[:5]
-DISPLAY_METHODS = "__str__", "__rich__", "_repr_html_", "show", "to_html", "to_json"
+DISPLAY_METHODS = "__str__", "__rich__", "_repr_html_", "show", "to_html", "to_json", "to_trace"
 """A record may import what renders it, when it is asked to show itself."""
 
 FILES = {

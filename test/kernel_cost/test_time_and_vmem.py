@@ -137,3 +137,15 @@ def test_the_warning_comes_before_the_limit_and_follows_the_kernels_own():
     with warnings.catch_warnings():
         warnings.simplefilter("error", CostWarning)
         assert cost_of(jnp.negative, (2048, 1024), vmem_limit_bytes=64 * MIB).fits
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Pallas takes this precision from JAX 0.12 on")
+def test_high_precision_takes_three_passes():
+    def passes(precision):
+        def kernel(x_ref, out_ref):
+            out_ref[...] = jnp.dot(x_ref[...], x_ref[...], precision=precision)
+
+        x = jax.ShapeDtypeStruct((512, 512), jnp.float32)
+        return smalti.estimate(pl.pallas_call(kernel, x), x).work["matrix"]
+
+    assert passes("high") == 3 * passes("default") == passes("highest") / 2

@@ -13,6 +13,7 @@ from smalti.cost import LineCost
 from smalti.report import report
 from smalti.report.listing import listing
 from smalti.report.lowering import Lowering
+from workloads.meshes import abstract, array, mapped
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 SOURCE = f'''
@@ -119,3 +120,27 @@ def test_names_and_source_stay_text(page):
     text = page.inner_text("body")
     assert "</code></pre><script>alert(2)</script>" in text and "<b>&größe.py" in text and "onerror" in text
     assert page.locator("img, script").count() == 0
+
+
+def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
+    mesh = abstract(x=4)
+
+    def layer(x, w):
+        with jax.named_scope(HOSTILE), jax.named_scope("mlp"):
+            return jnp.tanh(x @ jax.lax.all_gather(w, "x", tiled=True)), None
+
+    step = mapped(lambda x, w: jax.lax.scan(layer, x, w)[0], mesh)
+    result = report(step, array((4096, 4096), mesh), array((8, 1024, 4096), mesh))
+    page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+    page.set_content(result.to_html())
+    trip, (_, timeline) = page.locator(".timeline", has_text="A trip of the loop"), result.estimates[0].timelines
+    track, stall = trip.locator(".track").first.bounding_box(), trip.locator(".track .stall").bounding_box()
+    wait = next(span for span in timeline.spans if span.bound == "stall")
+    assert stall["width"] / track["width"] == pytest.approx(wait.seconds / timeline.seconds, abs=0.01)
+    assert trip.locator(".track .link").first.bounding_box()["x"] == pytest.approx(stall["x"], abs=1)
+    assert trip.locator(".memory path").first.bounding_box()["height"] > 40
+    assert page.locator(".scopes td:first-child").all_inner_texts() == [HOSTILE, "mlp"]
+    assert "argument w" in page.locator(".live").inner_text() and "Predicted gain" in page.inner_text(".advice")
+    page.set_viewport_size({"width": 360, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360 and page.locator("img, script").count() == 0
+    page.close()

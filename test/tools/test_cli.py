@@ -61,6 +61,14 @@ def halve(x):
 def make(width):
     return lambda x: x[:, :width] @ x[:width]
 
+def batched(batch):
+    return mlp, jax.ShapeDtypeStruct((batch, 512), "float32"), jax.ShapeDtypeStruct((512, 512), "float32")
+
+@jax.named_scope("sum")
+def summed(x):
+    mesh, whole = jax.sharding.AbstractMesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P()
+    return jax.shard_map(lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(x)
+
 def broken(x):
     raise ValueError("no good")
 
@@ -179,6 +187,7 @@ def test_run_takes_a_mosaic_file(smalti):
 
 def test_run_repeats_for_a_seed(smalti):
     first, again, other = (smalti("run", "@double", "bf16[16,128]", f"--seed={seed}").out for seed in (1, 1, 2))
+    first = first.removeprefix("loading\n")  # The program prints that if no test has loaded it yet.
     assert first == again != other
 
 
@@ -198,6 +207,27 @@ def test_tune_ranks_and_says_what_it_dropped(smalti):
 
 def test_tune_takes_a_function_that_makes_functions(smalti):
     assert smalti("tune", "@make", "f32[2048,2048]", "--space", "width=2048,128").lines[1].endswith("width=128")
+
+
+def test_a_system_on_the_command_line(smalti):
+    spelled, flagged = (
+        smalti("report", "@summed", "bf16[4096,4096]", *words, "--json", "--trace", "trace.json")
+        for words in (["-t", "2xv5e:2x2"], ["--slices", "2", "--topology", "2x2"])
+    )
+    (target,) = json.loads(spelled.out)["targets"]
+    assert spelled.out == flagged.out and (target["target"], target["fits"]) == ("2xv5e:2x2", True)
+    assert target["scopes"]["sum"]["seconds"] == target["seconds"] and target["advice"][0]["kind"] == "exposed"
+    assert "data-centre network" in Path("trace.json").read_text()
+    assert {"Advice", "Scopes", "In HBM at the peak", "Fits yes"} < set(
+        smalti("report", "@summed", "bf16[4096,4096]").lines
+    )
+    for words, message in (["--slices", "0"], "at least one slice"), (["-t", "3xv5e"], "do not go into 3 equal slices"):
+        result = smalti("report", "@summed", "bf16[8,128]", *words)
+        assert result.status and message in result.err and "Traceback" not in result.err
+
+
+def test_tune_takes_a_function_that_makes_its_arguments_too(smalti):
+    assert smalti("tune", "@batched", "--space", "batch=8,4096", "--per", "batch").lines[1].endswith("batch=4096")
 
 
 def test_targets_are_listed(smalti):

@@ -13,7 +13,7 @@ import pytest
 from jax.experimental.pallas.ops.tpu import flash_attention
 
 import smalti
-from smalti.targets import get_target
+from smalti.targets import get_system
 from smalti.tuning import workers
 from smalti.tuning.pickling import pickled
 from smalti.tuning.trials import Problem, Trial
@@ -67,7 +67,7 @@ Q = jax.ShapeDtypeStruct((1, 2, 1024, 128), jnp.bfloat16)
 
 
 def test_a_library_kernel_costs_the_same_in_another_process():
-    cost = Trial(Problem((Q, Q, Q), get_target("v6e"), None), attention, {"block_q": 256, "block_kv": 512})
+    cost = Trial(Problem((Q, Q, Q), get_system("v6e"), None), attention, {"block_q": 256, "block_kv": 512})
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)().seconds)"
     assert float(subprocess.check_output([sys.executable, "-c", script], input=pickled({0: cost})[0])) == cost().seconds
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
 
 from jaxlib.mlir import ir
 
@@ -11,14 +10,10 @@ from smalti.framework import PassError, Pipeline, TargetPass, register_pipeline,
 from smalti.framework.garbage import collecting_later
 from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
-from smalti.targets import TARGETS, Target
+from smalti.targets import System, Target, get_system
 from smalti_passes.cost_annotate.findings import Findings, SuppliedTrips
 from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
-
-# All that only programs need is imported on use, so that costing a kernel starts quickly.
-if TYPE_CHECKING:
-    from smalti_passes.cost_annotate.program.machines import Machine
 
 __all__ = ["CostAnnotate"]
 
@@ -26,7 +21,7 @@ __all__ = ["CostAnnotate"]
 class CostAnnotate(TargetPass):
     """Annotates each op of a StableHLO program or Mosaic kernel with its cost, and the module with the total.
 
-    For a StableHLO program the target may be a GPU.
+    For a StableHLO program the target may be a GPU, or a system such as 4xv5e:16x16.
     """
 
     name = "cost-annotate"
@@ -48,11 +43,16 @@ class CostAnnotate(TargetPass):
         _ = self._kernel_options
 
     @functools.cached_property
+    def system(self) -> System:
+        given = None if self.target is None else get_system(self.target)
+        if given and not isinstance(given.chip, Target):
+            return given
+        return System(super().chip, given.slices, given.topology) if given else System(super().chip)
+
+    @functools.cached_property
     def tpu(self) -> Target | None:
         """None for a GPU."""
-        if self.target is None or isinstance(self.target, Target) or self.target in TARGETS:
-            return super().chip
-        return self._machine(self.target).chip
+        return self.system.chip if isinstance(self.system.chip, Target) else None
 
     @functools.cached_property
     def chip(self) -> Target:
@@ -76,25 +76,21 @@ class CostAnnotate(TargetPass):
             warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
         write_estimate(op, dataclasses.replace(estimate, unknowns=findings.unknowns, notes=tuple(findings.notes)))
 
-    @staticmethod
-    def _machine(target: Any) -> "Machine":
-        from smalti_passes.cost_annotate.program.machines import machine_for
-
-        return machine_for(target)
-
     def _estimate_program(self, module: ir.Operation, findings: Findings) -> Estimate:
+        # These are imported on use, so that costing a kernel starts quickly.
         from smalti_passes.cost_annotate.program.estimate import estimate_program
+        from smalti_passes.cost_annotate.program.machines import machine_for
+        from smalti_passes.cost_annotate.program.reading import read_program
 
-        machine = self._machine(self.tpu or self.target)
         with collecting_later():
-            return estimate_program(
-                module, machine, findings, self.entry, self.only, self.annotate_ops, self._kernel_options
-            )
+            program, machine = read_program(module, self.entry, self.only, bool(self.tpu)), machine_for(self.system)
+            return estimate_program(module, program, machine, findings, self.annotate_ops, self._kernel_options)
 
     def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
         if self._kernel_options is None:
-            gpu = self._machine(self.target).name
-            raise PassError(kernel_of(module), f"a Mosaic kernel needs a TPU target, and {gpu} is a GPU")
+            raise PassError(
+                kernel_of(module), f"a Mosaic kernel needs a TPU target, and {self.system.chip.name} is a GPU"
+            )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         statics = self._kernel_options.read(module)
         cost = annotate_kernel(statics, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)

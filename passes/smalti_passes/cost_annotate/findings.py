@@ -11,12 +11,6 @@ from smalti.framework import SourceLine, source_line, walk, warning
 
 EVERY_LOOP = "*"
 
-_REMEDIES = {
-    "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
-    "op": "costs={{{key!r}: Cost(...)}}, a rule in COST_RULES, or a smalti.given_cost attribute",
-    "price": "an entry in smalti_passes.prices.PRICES, or a rule in COST_RULES",
-}
-
 
 class SuppliedTrips(Mapping[str, int]):
     """Trip counts by `file.py:line`, from entries such as "train.py:12=100". A bare number is for every loop."""
@@ -77,8 +71,7 @@ class Findings:
 
     def warn(self) -> None:
         for unknown, where in self._unknowns.values():
-            remedy = _REMEDIES.get(unknown.kind, _REMEDIES["op"]).format(key=unknown.key)
-            warning(where, f"{unknown.message}; supply it with {remedy}")
+            warning(where, f"{unknown.message}; supply it with {unknown.remedy}")
 
 
 def line_of(op: ir.Operation) -> SourceLine:

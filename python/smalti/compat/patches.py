@@ -4,6 +4,7 @@ from smalti.compat import (
     analyses,  # `stages.Traced`, `Lowered` and `Compiled`: their text and their cost analysis
     callbacks,  # `emit_python_callback`
     chips,  # The three queries behind `pltpu.get_tpu_info`
+    cudnn,  # The queries of cuDNN's version, and of a GPU's compute capability
     executions,  # `pxla.ExecuteReplicated`
     identity,  # The properties of devices and clients, the backend's lookup, and `get_abstract_mesh`
     interception,  # `lower_module_to_custom_call`; the lowerings of `pallas_call`, `mpmd_map` and `tpu_custom_call`
@@ -17,6 +18,7 @@ __all__ = [
     "analyses",
     "callbacks",
     "chips",
+    "cudnn",
     "executions",
     "identity",
     "interception",

@@ -7,9 +7,25 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
-from smalti.targets import Target
+from smalti.targets import Target, get_system
+from smalti.targets.gpus import Device
 
-BOUNDS = ("matrix", "vector", "transcendental", "cross-lane", "load/store", "HBM", "interconnect", "grid overhead")
+BOUNDS = (
+    "matrix",
+    "vector",
+    "transcendental",
+    "cross-lane",
+    "load/store",
+    "HBM",
+    "interconnect",
+    "grid overhead",
+    "host link",
+)
+_REMEDIES = {
+    "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
+    "op": "costs={{{key!r}: Cost(...)}}, a rule in COST_RULES, or a smalti.given_cost attribute",
+    "price": "an entry in smalti_passes.prices.PRICES, or a rule in COST_RULES",
+}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -113,6 +129,11 @@ class Unknown:
     file: str = ""
     line: int = 0
 
+    @property
+    def remedy(self) -> str:
+        """How to supply it."""
+        return _REMEDIES.get(self.kind, _REMEDIES["op"]).format(key=self.key)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Buffer:
@@ -126,6 +147,70 @@ class Buffer:
     bytes: int = 0
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Live:
+    """The arrays of one argument, or of one line, that are in HBM at the peak. `largest` is the type of one of them."""
+
+    name: str = ""
+    file: str = ""
+    line: int = 0
+    largest: str = ""
+    arrays: int = 1
+    bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Span:
+    """Something that takes a unit, an engine or a link for a while.
+
+    Attributes:
+        bound: Its busiest resource; "stall" for a wait; or "inner" for a loop, a branch or a kernel.
+        start: From the start of its timeline.
+        bytes: What is live in HBM meanwhile. Only the spans of a program's core have it.
+    """
+
+    track: str = ""
+    name: str = ""
+    bound: str = ""
+    start: float = 0.0
+    seconds: float = 0.0
+    file: str = ""
+    line: int = 0
+    scope: str = ""
+    bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Timeline:
+    """One run of a program, one trip of a loop, or one step of a grid. It first starts at `start`."""
+
+    name: str = ""
+    runs: int = 1
+    start: float = 0.0
+    seconds: float = 0.0
+    spans: tuple[Span, ...] = ()
+
+    @property
+    def tracks(self) -> dict[str, list[Span]]:
+        """The spans of each track, in the order of their starts."""
+        tracks = {span.track: list[Span]() for span in self.spans}
+        for span in sorted(self.spans, key=lambda span: span.start):
+            tracks[span.track].append(span)
+        return tracks
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Advice:
+    """A change, with the `seconds` and the `bytes` of memory that it is predicted to save."""
+
+    kind: str = ""
+    message: str = ""
+    file: str = ""
+    line: int = 0
+    seconds: float = 0.0
+    bytes: int = 0
+
+
 @dataclasses.dataclass(frozen=True)
 class Peaks:
     """What a target can do at best. Its flops are on 16-bit matrices."""
@@ -135,8 +220,10 @@ class Peaks:
     hbm_bytes: float = 0.0
 
     @classmethod
-    def of(cls, chip: Target) -> Self:
-        return cls(chip.bf16_flops_per_second, chip.hbm_bytes_per_second, chip.hbm_bytes)
+    def of(cls, chip: Target | Device) -> Self:
+        if isinstance(chip, Device):
+            return cls(chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes)
+        return cls(chip.bf16_flops_per_second, chip.hbm_bytes_per_second * chip.hbm_rating, chip.hbm_bytes)
 
     def flops_share(self, cost: Cost) -> float:
         return cost.flops / (self.flops_per_second * cost.seconds) if cost.seconds else 0.0
@@ -204,6 +291,10 @@ class Estimate(Cost):
         per_device: Whether the figures are for one of several devices.
         kernels: The Mosaic kernels, in program order.
         lines: Cost by source line, dearest first. A kernel counts at the line that calls it.
+        scopes: Cost by `jax.named_scope`, with names joined by "/". A scope includes those inside it.
+        live: What `peak_hbm_bytes` is made of, largest first.
+        timelines: The program's schedule, and then those of its dearest loops.
+        advice: Changes to the program, outside its kernels.
         unknowns: What the figures leave out or guess.
         notes: Assumptions that the figures rest on.
     """
@@ -219,6 +310,10 @@ class Estimate(Cost):
     per_device: bool = False
     kernels: tuple[KernelCost, ...] = ()
     lines: tuple[LineCost, ...] = ()
+    scopes: Mapping[str, Cost] = dataclasses.field(default_factory=dict)
+    live: tuple[Live, ...] = ()
+    timelines: tuple[Timeline, ...] = dataclasses.field(default=(), repr=False)
+    advice: tuple[Advice, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
     notes: tuple[str, ...] = ()
 
@@ -226,6 +321,27 @@ class Estimate(Cost):
     def vmem_bytes(self) -> int:
         """The most VMEM that any one kernel needs."""
         return max((kernel.vmem_bytes for kernel in self.kernels), default=0)
+
+    @property
+    def limits(self) -> Peaks:
+        """`peaks`, or for an estimate that was stored without them, those of the target that it names."""
+        return self.peaks if self.peaks.flops_per_second else Peaks.of(get_system(self.target).chip)
+
+    @property
+    def fits(self) -> bool:
+        """Whether it is within HBM, and each kernel within VMEM and SMEM."""
+        return self.peak_hbm_bytes <= self.limits.hbm_bytes and all(kernel.fits for kernel in self.kernels)
+
+    @property
+    def mfu(self) -> float:
+        """Its `matmul_flops` over what the chip's peak rate on 16 bits gives in its time, from 0 to 1."""
+        return min(self.matmul_flops / (self.limits.flops_per_second * self.seconds), 1.0) if self.seconds else 0.0
+
+    def to_trace(self) -> dict[str, Any]:
+        """Its timelines, as JSON that Perfetto opens."""
+        from smalti.cost.trace import as_trace
+
+        return as_trace([self])
 
     def __str__(self) -> str:
         from smalti.cost.summary import summarize

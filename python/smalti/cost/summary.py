@@ -30,8 +30,12 @@ def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
     yield "time", f"{duration(whole.seconds)}, bound by {whole.bound or 'nothing'}"
     yield "busy", ", ".join(f"{unit} {duration(seconds)}" for seconds, unit in busy[:3]) or "nothing"
     yield "flops", f"{quantity(whole.flops)}, of which matmul {quantity(whole.matmul_flops)}"
+    yield "MFU", percent(whole.mfu)
     yield "transcendentals", quantity(whole.transcendentals)
     yield "HBM", f"{size(whole.bytes_accessed)} moved, {size(whole.peak_hbm_bytes)} at the peak"
+    yield "fits", "yes" if whole.fits else "no"
+    for number, live in enumerate(() if whole.peak_hbm_bytes <= whole.limits.hbm_bytes else whole.live[:_DEAREST]):
+        yield "" if number else "at the peak", f"{size(live.bytes):>8}  {wording.holding(live)}"
     if sent := [f"{axis} {size(count)}" for axis, count in whole.ici_bytes.items() if count]:
         yield "interconnect", ", ".join(sent)
     alike = collections.defaultdict(list)
@@ -45,5 +49,10 @@ def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
         yield "", f"and {len(kernels) - _DEAREST} more"
     for number, line in enumerate(line for line in whole.lines[:_DEAREST] if line.seconds):
         yield "" if number else "dearest lines", f"{share(line.seconds)}  {place(line.file, line.line)} ({line.bound})"
+    dearest = sorted(whole.scopes, key=lambda scope: -whole.scopes[scope].seconds)[:_DEAREST]
+    for number, (scope, cost) in enumerate(pair for pair in wording.scope_tree(whole) if pair[0] in dearest):
+        yield "" if number else "scopes", f"{share(cost.seconds)}  {scope}"
+    for number, advice in enumerate(whole.advice[:_DEAREST]):
+        yield "" if number else "advice", wording.suggestion(advice)
     for number, caveat in enumerate(wording.caveats(whole)):
         yield "" if number else "assumptions", caveat

@@ -1,12 +1,12 @@
 """Figures and verdicts in words, the same for the terminal and the page."""
 
+import itertools
 import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from smalti.cost import Estimate, KernelCost, LineCost
-from smalti.cost.peaks import peaks_for
+from smalti.cost import Advice, Cost, Estimate, KernelCost, LineCost, Live
 from smalti.framework.locations import source_text
 
 
@@ -61,7 +61,7 @@ def vmem(kernel: KernelCost) -> str:
 
 def verdict(estimate: Estimate) -> dict[str, Finding]:
     """The few findings that come first, by their labels."""
-    peaks = peaks_for(estimate)
+    peaks = estimate.limits
     findings = {
         "Predicted time": Finding(duration(estimate.seconds)),
         "Bound by": Finding(estimate.bound or "nothing"),
@@ -72,9 +72,11 @@ def verdict(estimate: Estimate) -> dict[str, Finding]:
         fullest = max(estimate.kernels, key=lambda kernel: ratio(kernel.vmem_bytes, kernel.vmem_limit_bytes))
         findings["VMEM"] = Finding(vmem(fullest), not fullest.fits)
     if not is_one_kernel(estimate):
+        findings["MFU"] = Finding(percent(estimate.mfu))
         over = estimate.peak_hbm_bytes > peaks.hbm_bytes
         limit = f"{'is over' if over else 'of'} {size(peaks.hbm_bytes)}"
         findings["Peak HBM"] = Finding(f"{size(estimate.peak_hbm_bytes)} {limit}", over)
+        findings["Fits"] = Finding("yes" if estimate.fits else "no", not estimate.fits)
     if estimate.devices > 1:
         findings["Figures are for"] = Finding(
             f"{'one of' if estimate.per_device else 'all'} {estimate.devices} devices"
@@ -94,6 +96,26 @@ def caveats(estimate: Estimate) -> list[str]:
     wholes: list[Estimate | KernelCost] = [estimate, *estimate.kernels]
     guesses = (f"{place(each.file, each.line)}: {each.message}" for whole in wholes for each in whole.unknowns)
     return list(dict.fromkeys([*guesses, *estimate.notes]))
+
+
+def suggestion(advice: Advice) -> str:
+    gains = [duration(advice.seconds)] * (advice.seconds > 0) + [size(advice.bytes)] * (advice.bytes > 0)
+    return f"{place(advice.file, advice.line)}: {advice.message} Predicted gain: {' and '.join(gains)}."
+
+
+def holding(live: Live) -> str:
+    arrays = f"{plural(live.arrays, 'array')}, up to {live.largest}" if live.arrays > 1 else live.largest
+    return "  ".join(filter(None, (live.file and place(live.file, live.line), live.name.rpartition(".")[2], arrays)))
+
+
+def scope_tree(estimate: Estimate) -> list[tuple[str, Cost]]:
+    """Each scope comes before those inside it, and the dearest of those comes first."""
+
+    def rank(scope: str) -> list[tuple[float, str]]:
+        outer = itertools.accumulate(scope.split("/"), "{}/{}".format)
+        return [(-estimate.scopes.get(name, Cost()).seconds, name) for name in outer]
+
+    return [(scope, estimate.scopes[scope]) for scope in sorted(estimate.scopes, key=rank)]
 
 
 def advice(kernel: KernelCost) -> str | None:

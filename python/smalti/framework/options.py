@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 from smalti.framework.syntax import PipelineError
-from smalti.targets import Target
+from smalti.targets import System, Target
 
 REQUIRED = inspect.Parameter.empty
 
@@ -61,7 +61,7 @@ def format_value(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, enum.Enum):
         return str(value.value)
-    if isinstance(value, Target):
+    if isinstance(value, Target | System):
         return value.name
     if isinstance(value, tuple | list):
         return ",".join(map(format_value, value))

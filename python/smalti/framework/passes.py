@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 from smalti.framework import analyses, registry
 from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
-from smalti.targets import DEFAULT_TARGET, TARGETS, Target, get_target
+from smalti.targets import DEFAULT_TARGET, TARGETS, System, Target, get_target
 
 MODULE = "builtin.module"
 Result = TypeVar("Result")
@@ -69,7 +69,7 @@ class Pass:
 class TargetPass(Pass):
     """A pass that compiles for a chip, given by its name, as a `Target`, or by Mosaic's three options."""
 
-    target: str | Target | None = None
+    target: str | Target | System | None = None
     hardware_generation: int | None = None
     sublane_count: int | None = None
     lane_count: int | None = None
@@ -97,6 +97,6 @@ class TargetPass(Pass):
         return chip if is_usual else dataclasses.replace(chip, sublanes=sublanes, lanes=lanes)
 
     def for_target(self, target: Target) -> Self:
-        if self.target is not None and (named := format_value(self.target)) != target.name:
+        if self.target is not None and (named := get_target(self.target).name) != target.name:
             raise ValueError(f"the target is {target.name}, but the pipeline's {self.name} is for {named}")
         return dataclasses.replace(self, target=target)

@@ -1,18 +1,19 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti import gpu
 from smalti.compat.arguments import module_arguments
 from smalti.compat.callbacks import without_runtime
+from smalti.compat.cudnn import answering_as
 from smalti.compat.interception import current
 from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
@@ -23,7 +24,8 @@ from smalti.framework.registry import lookup
 from smalti.frontend.lower import Lowered, lowering_for
 from smalti.frontend.programs import module_of, traceable
 from smalti.mosaic.custom_call import copy_module
-from smalti.targets import DEFAULT_TARGET, Target
+from smalti.targets import DEFAULT_TARGET, System, Target, get_system
+from smalti.targets.gpus import Device
 
 # Larger arguments are only shapes. Tables that steer kernels are integers.
 MAX_INTEGERS, MAX_FLOATS = 1 << 20, 1 << 12
@@ -33,7 +35,7 @@ def estimate(
     fn: Callable[..., Any] | Lowered | ir.Module | str | os.PathLike[str],
     /,
     *args: Any,
-    target: "str | Target | gpu.Device | None" = None,
+    target: str | Target | Device | System | None = None,
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, Any] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
@@ -43,7 +45,7 @@ def estimate(
 
     Args:
         fn: A function, or a StableHLO or Mosaic module: parsed, as text, as a path, or from `smalti.lower`.
-        target: A TPU or a GPU. By default the v5e, or what a module from `smalti.lower` was lowered for.
+        target: A TPU, a GPU or a `System`. By default the v5e, or what a module from `smalti.lower` was lowered for.
         trips: The trip counts that the result lists as unknown, by their keys, or one count for all of them.
         costs: By the name of an op, a custom call or a kernel: a `Cost`, a `pl.CostEstimate`, or a function from an
             `OpInfo` to either.
@@ -56,7 +58,7 @@ def estimate(
     if isinstance(fn, jax.stages.Traced):
         raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
     if callable(fn):
-        module, _ = lower_with_values(fn, args, kwargs, annotate.tpu)
+        module, _ = lower_with_values(fn, args, kwargs, annotate.system.chip)
     elif args or kwargs:
         raise TypeError("only a function takes arguments, and this is a module")
     else:
@@ -72,7 +74,7 @@ def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from jax.experimental import pallas as pl
 
     annotate = dataclasses.replace(cost_pass(DEFAULT_TARGET), layouts=False)
-    module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.tpu)
+    module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.chip)
     cost = run(annotate, module)
     arrays = jax.tree.leaves((lowered.args_info, lowered.out_info))
     size = sum(int(np.prod(array.shape, dtype=object)) * array.dtype.itemsize for array in arrays)
@@ -83,7 +85,7 @@ def pipeline_for(target: Any, given: str | Pass | Pipeline | None) -> Pipeline |
     if given is not None:
         return Pipeline.parse(given)
     active = current()
-    is_for_target = active is not None and active.target.name == getattr(target, "name", target)
+    is_for_target = active is not None and active.target.name == get_system(target).chip.name
     return getattr(active, "pipeline", None) if is_for_target else None
 
 
@@ -101,19 +103,25 @@ def cost_pass(
 
 
 def lower_with_values(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | None, whole: bool = False
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | Device, whole: bool = False
 ) -> tuple[ir.Module, Any]:
-    """The module, with the values of small arguments on it, and JAX's `Lowered`. With no chip it is for a GPU.
+    """The module, with the values of small arguments on it, and JAX's `Lowered`.
 
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
     jitted, shapes, named_shapes = traceable(fn, args, kwargs)
-    with lowering_for(chip) if chip else without_runtime():
-        traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if chip else "cuda"
+    with lowering_for(chip) if isinstance(chip, Target) else _lowering_for_gpu(chip):
+        traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if isinstance(chip, Target) else "cuda"
         lowered = lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
     module = copy_module(lowered.compiler_ir())
     _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
     return module, lowered
+
+
+@contextlib.contextmanager
+def _lowering_for_gpu(device: Device) -> Iterator[None]:
+    with without_runtime(), answering_as(device.capability):
+        yield
 
 
 def run(annotate: Any, module: ir.Module, costs: Mapping[str, Any] | None = None) -> Estimate:

@@ -47,7 +47,7 @@ def roofline(
         fn = _gradient(fn) if vjp else fn
         if is_mapped and mesh.explicit_axes:
             args = _placed(args, mesh, in_specs)
-        module, lowered = lower_with_values(fn, args, {}, annotate.tpu, whole=True)
+        module, lowered = lower_with_values(fn, args, {}, annotate.system.chip, whole=True)
         if print_jaxpr:
             with lowering_for(annotate.tpu or DEFAULT_TARGET):
                 print(jax.make_jaxpr(fn)(*args))

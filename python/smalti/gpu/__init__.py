@@ -1,9 +1,9 @@
 """Analytic models of a tiled matmul on NVIDIA GPUs. They need neither torch, Triton, JAX nor a GPU."""
 
 from smalti.gpu.autotuning import early_config_prune, estimate_matmul_time, matmul_breakdown
-from smalti.gpu.devices import DEFAULT_DEVICE, DEVICES, Device, get_device
 from smalti.gpu.records import Blocking, Breakdown, Config, Matmul
 from smalti.gpu.selection import best_blocking
+from smalti.targets.gpus import DEFAULT_DEVICE, DEVICES, Device, get_device
 
 __all__ = [
     "DEFAULT_DEVICE",

@@ -4,14 +4,15 @@ import collections
 import copy
 import dataclasses
 import math
+import re
 import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 from smalti.gpu import classic, waves
-from smalti.gpu.devices import DEFAULT_DEVICE, DEVICES, Device, get_device
 from smalti.gpu.records import Blocking, Breakdown, Matmul, dtype_name, element_bytes
+from smalti.targets.gpus import DEFAULT_DEVICE, DEVICES, Device, get_device
 
 AnyConfig = TypeVar("AnyConfig")
 
@@ -156,8 +157,9 @@ def _device(given: Mapping[str, Any]) -> Device:
         return get_device(name or DEFAULT_DEVICE)
     except ValueError:
         advice = f"pass device= with one of {', '.join(DEVICES)} or a smalti.gpu.Device"
-        warnings.warn(f"smalti has no figures for the {name} and takes the {DEFAULT_DEVICE}'s; {advice}", stacklevel=3)
-        return get_device()
+        nearest = next((known for known in DEVICES if known in re.split(r"\W", str(name).lower())), DEFAULT_DEVICE)
+        warnings.warn(f"smalti has no figures for the {name} and takes the {nearest}'s; {advice}", stacklevel=3)
+        return get_device(nearest)
 
 
 def _holder(array: Any) -> str | None:

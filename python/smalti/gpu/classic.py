@@ -1,7 +1,7 @@
 """The matmul model that Triton shipped, with its units: work in 2^30 flops and traffic in MiB, over decimal rates."""
 
-from smalti.gpu.devices import MIB, Device
 from smalti.gpu.records import Blocking, Breakdown, Matmul
+from smalti.targets.gpus import MIB, Device
 
 _REREAD_FROM_DRAM = 0.2
 _L2_SPEEDUP = 4

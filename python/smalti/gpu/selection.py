@@ -4,8 +4,8 @@ import functools
 import itertools
 
 from smalti.gpu import waves
-from smalti.gpu.devices import DEFAULT_DEVICE, Device, get_device
 from smalti.gpu.records import Blocking, Breakdown, Matmul
+from smalti.targets.gpus import DEFAULT_DEVICE, Device, get_device
 
 _TILES = (16, 32), (16, 128), (32, 32), (32, 64), (64, 64), (64, 128), (128, 128), (128, 256)
 _SHAPES = sorted({*_TILES, *(tile[::-1] for tile in _TILES)})

@@ -7,8 +7,8 @@ take turns at its tensor cores and its shared memory, and so hide each other's w
 import dataclasses
 import math
 
-from smalti.gpu.devices import KIB, Device
 from smalti.gpu.records import Blocking, Breakdown, Matmul
+from smalti.targets.gpus import KIB, Device
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,26 +10,26 @@ from jaxlib.mlir import ir
 
 from smalti.cost import CostWarning, Estimate
 from smalti.framework import Pass, Pipeline
-from smalti.gpu import Device
 from smalti.mosaic.custom_call import kernel_calls, read_kernel
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report.lowering import Lowering, trace_lowering
 from smalti.report.records import Report
-from smalti.targets import DEFAULT_TARGET, Target, get_target
+from smalti.targets import DEFAULT_TARGET, System, Target, get_target
+from smalti.targets.gpus import Device
 
 
 def report(
     program: Callable[..., Any] | ir.Module,
     /,
     *args: Any,
-    target: str | Target | Sequence[str | Target] = DEFAULT_TARGET,
+    target: str | Target | Device | System | Sequence[str | Target | Device | System] = DEFAULT_TARGET,
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, Any] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
     **kwargs: Any,
 ) -> Report:
     """Costs a function or a module as `smalti.estimate` does, for one target or several, and lowers its kernels."""
-    targets = [target] if isinstance(target, str | Target | Device) else list(dict.fromkeys(target))
+    targets = [target] if isinstance(target, str | Target | Device | System) else list(dict.fromkeys(target))
     if not targets:
         raise ValueError("a report needs at least one target")
     if not callable(program) and not isinstance(program, ir.Module):
@@ -54,9 +54,10 @@ def report(
             estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
         estimates.append(estimate)
         if estimate.kernels:
-            module = lower(program, *args, target=each, **kwargs).module if callable(program) else program
-            lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, get_target(each)))
-            verdicts[estimate.target] = check(program, *args, target=each, **kwargs)
+            chip = get_target(each)
+            module = lower(program, *args, target=chip, **kwargs).module if callable(program) else program
+            lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip))
+            verdicts[estimate.target] = check(program, *args, target=chip, **kwargs)
     return Report(estimates[0].name.removeprefix("jit_"), tuple(estimates), lowerings, verdicts)
 
 

@@ -18,6 +18,16 @@ from smalti.tuning.records import Ranking, describe
 
 _KERNELS_IN_DETAIL = 12
 _CANDIDATES = 15
+_ROWS = 60
+# The class of style.css for each bound of a span.
+_COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall")} | {
+    "cross-lane": "lanes",
+    "load/store": "loads",
+    "HBM": "copy",
+    "interconnect": "link",
+    "host link": "link",
+    "inner": "other",
+}
 
 Kind = tuple[tuple[int, ...], str, str]
 
@@ -84,7 +94,9 @@ def _environment() -> jinja2.Environment:
         kinds=_kinds,
         dearest_first=_dearest_first,
         no_lowering=Lowering(),
+        colours=_COLOURS,
         BOUNDS=BOUNDS,
+        ROWS=_ROWS,
         KERNELS_IN_DETAIL=_KERNELS_IN_DETAIL,
         MAX_IR_LINES=MAX_IR_LINES,
     )

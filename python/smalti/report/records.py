@@ -50,6 +50,12 @@ class Report:
 
         return as_json(self)
 
+    def to_trace(self) -> dict[str, Any]:
+        """The timelines, as JSON that Perfetto opens."""
+        from smalti.cost.trace import as_trace
+
+        return as_trace(self.estimates)
+
     def to_html(self) -> str:
         """A whole page, which loads nothing and runs no script."""
         from smalti.report.page import render

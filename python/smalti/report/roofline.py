@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from smalti.cost import Cost, Estimate, wording
-from smalti.cost.peaks import peaks_for
 
 WIDTH, HEIGHT = 440, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, 424, 12, 256
@@ -53,7 +52,7 @@ class Roofline(NamedTuple):
 
 def roofline(estimates: Sequence[Estimate]) -> Roofline:
     """A roof for each target, with a point for the program and for each of its kernels that computes and moves data."""
-    peaks = [peaks_for(estimate) for estimate in estimates]
+    peaks = [estimate.limits for estimate in estimates]
     ridges = [peak.flops_per_second / peak.bytes_per_second for peak in peaks]
     costs = [list(_plotted(estimate)) for estimate in estimates]
     everything = [cost for some in costs for _, cost in some]

@@ -6,7 +6,6 @@ Adding a field keeps the version. Removing one, or changing what it means, raise
 from typing import Any
 
 from smalti.cost import Cost, Estimate, KernelCost, LineCost
-from smalti.cost.peaks import peaks_for
 from smalti.cost.records import Peaks
 from smalti.report.lowering import Lowering
 from smalti.report.records import Report
@@ -23,14 +22,17 @@ def as_json(report: Report) -> Json:
 
 def _estimate(estimate: Estimate, report: Report) -> Json:
     peaks, lowerings, verdict = (
-        peaks_for(estimate),
+        estimate.limits,
         report.lowerings_for(estimate),
         report.verdicts.get(estimate.target),
     )
     return {
         "target": estimate.target,
         **_whole(estimate, peaks),
-        **_fields(estimate, "unfused_bytes peak_hbm_bytes devices per_device"),
+        **_fields(estimate, "unfused_bytes peak_hbm_bytes devices per_device fits mfu"),
+        "scopes": {name: _cost(cost) for name, cost in estimate.scopes.items()},
+        "live": [_fields(live, "name file line largest arrays bytes") for live in estimate.live],
+        "advice": [_fields(advice, "kind message file line seconds bytes") for advice in estimate.advice],
         "ici_bytes": dict(estimate.ici_bytes),
         "ici_latency": dict(estimate.ici_latency),
         "kernels": [_kernel(*pair, peaks) for pair in zip(estimate.kernels, lowerings, strict=True)],

@@ -67,8 +67,12 @@ def render(report: Report, lines: int) -> RenderableType:
     shown = _bullets(findings[: max(lines, _FINDINGS)])
     rest = _rest(len(findings) - max(lines, _FINDINGS), "more finding")
     parts += _section("What a TPU's compiler refuses, or may", shown and Group(shown, *rest))
+    advice = {target: map(wording.suggestion, estimate.advice) for target, estimate in estimates.items()}
+    parts += _section("Advice", _bullets(list(_merged(advice))))
     if not alone:
         parts += _section("Dearest lines of the program", _lines(estimates, lines))
+        parts += _section("Scopes", _scopes(estimates, lines))
+        parts += _section("In HBM at the peak", _live(estimates, lines))
         parts += _section("Kernels", _kernels(costs[: max(lines, _KERNELS_IN_DETAIL)], estimates, len(costs)))
     for position, (row, by_target) in enumerate(zip(kernels, costs, strict=True)):
         name = next(iter(by_target.values())).name
@@ -115,6 +119,31 @@ def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
             cells = [_time(line), text(percent(share)), _bar(share), _busiest(line)]
         grid.add_row(*cells, _source(line))
     return Group(grid, *_rest(len(rows) - count, "more line"))
+
+
+def _scopes(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
+    """The dearest, each after the scopes around it."""
+    first, several = next(iter(estimates.values())), len(estimates) > 1
+    dearest = sorted(first.scopes, key=lambda scope: (-first.scopes[scope].seconds, scope))[:count]
+    grid = table(*(figure(target if several else "time") for target in estimates), figure("matmul flops"), "scope")
+    for scope, cost in wording.scope_tree(first):
+        if scope in dearest:
+            times = (_time(estimate.scopes.get(scope)) for estimate in estimates.values())
+            grid.add_row(*times, text(wording.quantity(cost.matmul_flops)), text(scope))
+    return Group(grid, *_rest(len(first.scopes) - count, "more scope")) if dearest else None
+
+
+def _live(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
+    rows = _aligned(
+        {target: each.live for target, each in estimates.items()}, lambda one: (one.name, one.file, one.line)
+    )
+    grid = table(
+        *(figure(target if len(estimates) > 1 else "size") for target in estimates), Column("arrays", overflow="fold")
+    )
+    for row in rows[:count]:
+        sizes = (text(wording.size(row[target].bytes) if target in row else "-") for target in estimates)
+        grid.add_row(*sizes, text(wording.holding(next(iter(row.values())))))
+    return Group(grid, *_rest(len(rows) - count, "more line")) if rows[:count] else None
 
 
 def _kernels(

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from smalti.cost import Estimate
+from smalti.cost.wording import duration, is_one_kernel, size
 
 Config = dict[str, Any]
 _SHOWN = 10
@@ -13,23 +14,34 @@ _SHOWN = 10
 
 @dataclasses.dataclass(frozen=True)
 class Candidate:
-    """A configuration that the kernel accepts and that fits in VMEM.
+    """A configuration that the function accepts, that fits, and whose cost is known.
 
     Attributes:
         refined: Whether its vector layouts were chosen, as `smalti.estimate` does. If not, it was too far behind to
             win, and its estimate leaves out relayouts.
         measured_seconds: What the user's timing function returned, if it was called.
+        units: How much work it does, as `per` counts it.
     """
 
     config: Config
     estimate: Estimate = dataclasses.field(repr=False)
     refined: bool = False
     measured_seconds: float | None = None
+    units: float = 1
 
     @property
     def seconds(self) -> float:
         """Predicted."""
         return self.estimate.seconds
+
+    @property
+    def score(self) -> float:
+        """The predicted seconds for each unit, by which it is ranked."""
+        return self.seconds / self.units
+
+    @property
+    def peak_hbm_bytes(self) -> int:
+        return self.estimate.peak_hbm_bytes
 
     @property
     def bound(self) -> str | None:
@@ -42,7 +54,7 @@ class Candidate:
 
 @dataclasses.dataclass(frozen=True)
 class Rejection:
-    """A configuration that was dropped. `kind` is "kernel", "chip", "vmem" or "measure": what refused it."""
+    """A configuration that was dropped. `kind` is "kernel", "chip", "vmem", "hbm", "unknown" or "measure"."""
 
     config: Config
     kind: str
@@ -64,7 +76,7 @@ class Ranking(list[Candidate]):
         return self[0]
 
     def __str__(self) -> str:
-        rows = [["predicted", "measured", "bound", "VMEM", "configuration"], *map(_row, self[:_SHOWN])]
+        rows = [["predicted", "measured", "bound", "VMEM", "HBM", "configuration"], *map(_row, self[:_SHOWN])]
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
         lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
@@ -88,8 +100,12 @@ def describe(config: Mapping[str, Any]) -> str:
 def _row(candidate: Candidate) -> list[str]:
     times = (candidate.seconds, candidate.measured_seconds)
     return [
-        *("" if seconds is None else f"{seconds * 1e6:.1f} µs" for seconds in times),
+        *(
+            "" if seconds is None else f"{seconds * 1e6:.1f} µs" if seconds < 0.01 else duration(seconds)
+            for seconds in times
+        ),
         candidate.bound or "",
-        f"{candidate.vmem_bytes / 2**20:.1f} MiB",
+        f"{candidate.vmem_bytes / 2**20:.1f} MiB" if candidate.estimate.kernels else "",
+        "" if is_one_kernel(candidate.estimate) else size(candidate.peak_hbm_bytes),
         describe(candidate.config),
     ]

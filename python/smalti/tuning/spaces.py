@@ -1,13 +1,14 @@
-"""Spaces of block sizes to start from."""
+"""Spaces of block sizes and of meshes to start from."""
 
 import itertools
+import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from smalti.tuning.records import Config
 
-Space = Mapping[str, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Space = Mapping[Any, Iterable[Any]] | Iterable[Mapping[str, Any]]
 
 _LANES = 128
 
@@ -28,10 +29,22 @@ def attention_space(
     return dict(zip(_three(names), sizes, strict=True))
 
 
+def mesh_space(devices: int, names: Sequence[str] = ("data", "model")) -> dict[tuple[str, ...], list[tuple[int, ...]]]:
+    """Every way to share the devices between axes of those names."""
+    if operator.index(devices) < 1 or isinstance(names, str) or not names:
+        raise ValueError(f"a mesh needs devices and a list of names, not {devices!r} and {names!r}")
+    divisors = [size for size in range(1, devices + 1) if devices % size == 0]
+    later = itertools.product(divisors, repeat=len(names) - 1)
+    return {tuple(names): [(devices // math.prod(rest), *rest) for rest in later if devices % math.prod(rest) == 0]}
+
+
 def configurations(space: Space) -> list[Config]:
-    """Every combination of a mapping's candidates, or else the configurations as they are listed."""
+    """Every combination of a mapping's candidates, or else the configurations as they are listed.
+
+    A key that is a tuple of names has tuples as its candidates, which go together.
+    """
     if isinstance(space, Mapping):
-        return [dict(zip(space, values, strict=True)) for values in itertools.product(*_candidates(space))]
+        return [dict(itertools.chain(*parts)) for parts in itertools.product(*_candidates(space))]
     configs = list(space) if isinstance(space, Iterable) else [space]
     if not all(isinstance(config, Mapping) for config in configs):
         raise TypeError(f"a space maps names to candidates, or lists configurations; {space!r} does neither")
@@ -40,14 +53,14 @@ def configurations(space: Space) -> list[Config]:
     return [dict(config) for config in configs]
 
 
-def _candidates(space: Mapping[str, Iterable[Any]]) -> Iterator[list[Any]]:
+def _candidates(space: Mapping[Any, Iterable[Any]]) -> Iterator[list[list[tuple[str, Any]]]]:
     for name, values in space.items():
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise TypeError(f"the candidates for {name} must be a list, such as [{values!r}]")
         # Pallas takes Python's integers as block sizes, and not always NumPy's.
         if not (listed := values.tolist() if hasattr(values, "tolist") else list(values)):
             raise ValueError(f"{name} has no candidates")
-        yield listed
+        yield [list(zip(name, one, strict=True)) if isinstance(name, tuple) else [(name, one)] for one in listed]
 
 
 def _three(names: Sequence[str]) -> Sequence[str]:

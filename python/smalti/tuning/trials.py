@@ -15,7 +15,7 @@ from smalti.frontend.check import verdict_on
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
 from smalti.mosaic.pipelines import mends
 from smalti.mosaic.verdicts import PortabilityError
-from smalti.targets import Target
+from smalti.targets import System, Target
 from smalti.tuning.records import Config
 
 # Spills are the only part of a kernel's VMEM that is estimated. A candidate must fit with a margin for their error.
@@ -26,9 +26,10 @@ class Problem(NamedTuple):
     """What all configurations have in common."""
 
     args: Sequence[Any]
-    chip: Target
+    system: System
     trips: Mapping[str, int] | int | None
     pipeline: Pipeline | None = None
+    costs: Mapping[str, Any] | None = None
 
 
 @dataclasses.dataclass(eq=False)
@@ -39,25 +40,33 @@ class Trial:
     make_fn: Callable[..., Any]
     config: Config
     fn: Any = None
+    args: Sequence[Any] = ()
     _module: ir.Module | None = None
 
     @collecting_later()
     def __call__(self, layouts: bool = False) -> Estimate | Exception:
         """The cost, or the kernel's reason for refusing. Without `layouts` it takes a fraction of the time."""
-        args, chip, trips, pipeline = self.problem
+        args, system, trips, pipeline, costs = self.problem
         try:
             if self._module is None:
-                self.fn = self.make_fn(**self.config)
-                self._module, _ = lower_with_values(self.fn, args, {}, chip)
+                made = self.make_fn(**self.config)
+                self.fn, *self.args = (*made, *args) if isinstance(made, tuple) else (made, *args)
+                self._module, _ = lower_with_values(self.fn, self.args, {}, system.chip)
         except Exception as error:
             return error
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
-                if not layouts and (refusal := _refusal(self._module, chip, pipeline)):
+                if (
+                    not layouts
+                    and isinstance(system.chip, Target)
+                    and (refusal := _refusal(self._module, system.chip, pipeline))
+                ):
                     return refusal
                 return run(
-                    dataclasses.replace(cost_pass(chip, trips, pipeline=pipeline), layouts=layouts), self._module
+                    dataclasses.replace(cost_pass(system, trips, pipeline=pipeline), layouts=layouts),
+                    self._module,
+                    costs,
                 )
         except CompileError as error:
             if error.__cause__:

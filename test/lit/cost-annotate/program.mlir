@@ -4,7 +4,8 @@
 // CHECK-LABEL: module @fused
 // CHECK-SAME: smalti.estimate = {bytes_accessed = 1408 : i64, flops = 4096 : i64
 // CHECK-SAME: matmul_flops = 4096 : i64
-// CHECK-SAME: target = "v5e", transcendentals = 64 : i64
+// CHECK-SAME: target = "v5e"
+// CHECK-SAME: transcendentals = 64 : i64
 // CHECK: stablehlo.dot_general {{.*}}smalti.cost = {bytes_accessed = 1280 : i64, flops = 4096 : i64
 // CHECK: stablehlo.tanh {{.*}}smalti.cost = {bytes_accessed = 128 : i64
 module @fused {

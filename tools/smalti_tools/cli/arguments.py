@@ -1,6 +1,7 @@
 """The command line of `smalti`."""
 
 import argparse
+import itertools
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
@@ -8,7 +9,8 @@ from pathlib import Path
 from smalti.framework import load_plugin
 from smalti.framework.options import suggestion
 from smalti.framework.registry import load_installed_plugins
-from smalti.targets import DEFAULT_TARGET, TARGETS
+from smalti.targets import DEFAULT_TARGET, TARGETS, System, get_system
+from smalti.targets.gpus import DEVICES
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 
 _COMMANDS = {
@@ -64,12 +66,16 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     load_installed_plugins()
     for plugin in getattr(arguments, "load_pass_plugin", ()):
         load_plugin(plugin)
-    if name in ("check", "run", "tune"):
-        arguments.target = _known(arguments.target)
+    if name in ("check", "run"):
+        arguments.target = _system(arguments.target, TARGETS).chip.name
+    if name == "tune":
+        arguments.target = _wired(arguments.target, arguments)
     if name == "report":
-        arguments.target = [target for names in arguments.target or [DEFAULT_TARGET] for target in _targets(names)]
-        if arguments.json is not None and arguments.json == arguments.html:
-            raise UsageError("--json and --html cannot write to the same place")
+        names = (TARGETS if text == "all" else text.split(",") for text in arguments.target or [DEFAULT_TARGET])
+        arguments.target = [_wired(text, arguments) for some in names for text in some]
+        for one, other in itertools.combinations(("json", "html", "trace"), 2):
+            if getattr(arguments, one) is not None and getattr(arguments, one) == getattr(arguments, other):
+                raise UsageError(f"--{one} and --{other} cannot write to the same place")
     return arguments
 
 
@@ -97,6 +103,19 @@ def _plugins(parser: argparse.ArgumentParser) -> None:
 def _target(parser: argparse.ArgumentParser) -> None:
     names = f"{', '.join(TARGETS)} (default: %(default)s)"
     parser.add_argument("-t", "--target", default=DEFAULT_TARGET, help=names)
+
+
+def _wiring(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--slices",
+        type=_count,
+        metavar="N",
+        help="how many slices the devices are in; a target such as 4xv5e says it too",
+    )
+    add(
+        "--topology", metavar="AxB", help="the chips along each axis of a slice; a target such as v5e:16x16 says it too"
+    )
 
 
 def _trips(parser: argparse.ArgumentParser) -> None:
@@ -141,6 +160,8 @@ def _report(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="write a page (default: report.html)",
     )
+    add("--trace", type=_output, metavar="FILE", help="write the timelines as a trace, which Perfetto opens")
+    _wiring(parser)
     add("--dump-to", type=Path, metavar="FOLDER", help="write each kernel's IR after each pass")
     _trips(parser)
 
@@ -170,6 +191,8 @@ def _tune(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and its candidates")
     _trips(parser)
+    _wiring(parser)
+    add("--per", metavar="NAME", help="rank by the time for each unit of this argument, such as a batch size")
     add("--top", type=_count, default=10, metavar="N", help="how many configurations to list (default: %(default)s)")
     _json(parser, "ranking")
 
@@ -186,16 +209,23 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _known(text: str, names: Collection[str] = TARGETS) -> str:
-    if (name := text if text in names else text.strip().lower()) not in names:
+def _system(text: str, names: Collection[str]) -> System:
+    spelled = text if text in names else text.strip().lower()
+    if (name := re.sub(r"^\d+x(?=[^:])|:.*", "", spelled)) not in names and spelled not in names:
         raise UsageError(f"unknown target '{text}'{suggestion(name, names)} (there are {', '.join(names)})")
-    return name
+    try:
+        return get_system(spelled)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
-def _targets(text: str) -> list[str]:
-    from smalti.gpu import DEVICES
-
-    return list(TARGETS) if text == "all" else [_known(name, [*TARGETS, *DEVICES]) for name in text.split(",")]
+def _wired(text: str, arguments: argparse.Namespace) -> str:
+    system = _system(text, [*TARGETS, *DEVICES])
+    slices = system.slices if arguments.slices is None else arguments.slices
+    try:
+        return System(system.chip, slices, arguments.topology or system.topology).name
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def _output(path: str) -> str:

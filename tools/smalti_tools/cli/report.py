@@ -12,7 +12,7 @@ import smalti
 from smalti.mosaic.custom_call import copy_module, is_sparse_core, kernel_calls, read_kernel
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report import Report, report
-from smalti.targets import TARGETS
+from smalti.targets import get_target
 from smalti_tools.cli.programs import users_code, with_shapes
 from smalti_tools.cli.shapes import parse_trips
 from smalti_tools.console import write_json, write_output
@@ -25,10 +25,12 @@ def main(arguments: argparse.Namespace) -> None:
         result = report(program, *arrays, target=arguments.target, trips=trips, pipeline=arguments.pipeline)
         if arguments.dump_to:
             _dump(arguments.dump_to, result, program, arrays, arguments.pipeline)
-    if "-" not in (arguments.json, arguments.html):
+    if "-" not in (arguments.json, arguments.html, arguments.trace):
         result.show(arguments.lines)
     if arguments.json:
         write_json(arguments.json, result.to_json())
+    if arguments.trace:
+        write_json(arguments.trace, result.to_trace())
     if arguments.html:
         write_output(arguments.html, result.to_html().encode())
         if arguments.html != "-":
@@ -45,5 +47,5 @@ def _dump(
         kernels = [(kernel.name, kernel.module) for kernel in map(read_kernel, kernel_calls(module))]
         for name, kernel in kernels or [(result.name, copy_module(module))]:
             if not is_sparse_core(kernel):
-                chip = TARGETS[target]
+                chip = get_target(target)
                 run_pipeline(kernel, chip, whole_lowering(pipeline, chip), dump_to=folder / target, name=name)

@@ -9,7 +9,7 @@ from typing import Any
 from rich.table import Column
 
 from smalti.cost import CostWarning
-from smalti.cost.wording import caveats, duration, plural, size
+from smalti.cost.wording import caveats, duration, is_one_kernel, plural, size
 from smalti.report.terminal import figure, show, table, text
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
@@ -25,21 +25,22 @@ def main(arguments: argparse.Namespace) -> None:
     if not space or not all(space.values()):
         raise UsageError("say what to try, as in --space rows=8,64,512")
     fixed, trips = settings(arguments), parse_trips(arguments.trips)
+    if arguments.per not in (None, *space):
+        raise UsageError(f"--per must name one of the --space arguments, which are {', '.join(space)}")
     if both := sorted(space.keys() & fixed.keys()):
         raise UsageError(f"both --set and --space give '{both[0]}'")
     with users_code(arguments), warnings.catch_warnings():
         warnings.simplefilter("ignore", CostWarning)  # The output says the same.
         function = load_function(arguments.program)
-        is_factory = _takes_only(function, [*fixed, *space]) and bool(arguments.arrays)
+        is_factory = _takes_only(function, [*fixed, *space])
 
-        def make_fn(**config: Any) -> Callable[..., Any]:
+        def make_fn(**config: Any) -> Any:
             return function(**fixed, **config) if is_factory else bind(function, fixed | config)
 
         first = {name: values[0] for name, values in space.items()}
         arrays = arrays_for((lambda *_: None) if is_factory else make_fn(**first), arguments.arrays)
-        ranking = tune(
-            make_fn, space, *abstract(arrays), target=arguments.target, trips=trips, pipeline=arguments.pipeline
-        )
+        options = {"target": arguments.target, "trips": trips, "pipeline": arguments.pipeline, "per": arguments.per}
+        ranking = tune(make_fn, space, *abstract(arrays), **options)
     if not ranking:
         raise UsageError(f"no configuration is left: {ranking}")
     if arguments.json != "-":
@@ -59,11 +60,18 @@ def _takes_only(function: Callable[..., Any], names: list[str]) -> bool:
 
 
 def _show(ranking: Ranking, top: int) -> None:
-    headings = figure("predicted"), figure("of best"), Column("bound by", no_wrap=True), figure("VMEM")
+    are_kernels = all(is_one_kernel(each.estimate) for each in ranking)
+    headings = (
+        figure("predicted"),
+        figure("of best"),
+        Column("bound by", no_wrap=True),
+        figure("VMEM" if are_kernels else "HBM"),
+    )
     grid = table(*headings, Column("configuration", overflow="fold"))
     for each in ranking[:top]:
-        slower = each.seconds / ranking.best.seconds if ranking.best.seconds else 1
-        cells = duration(each.seconds), f"{slower:.2f}x", each.bound or "", size(each.vmem_bytes), describe(each.config)
+        slower = each.score / ranking.best.score if ranking.best.score else 1
+        memory = each.vmem_bytes if are_kernels else each.peak_hbm_bytes
+        cells = duration(each.seconds), f"{slower:.2f}x", each.bound or "", size(memory), describe(each.config)
         grid.add_row(*map(text, cells), style="bold" if each is ranking.best else "")
     notes = [f"and {plural(len(ranking) - top, 'slower configuration')}"] if len(ranking) > top else []
     notes += [f"dropped {describe(each.config)}: {each.reason}" for each in ranking.rejected[:top]]
@@ -72,7 +80,7 @@ def _show(ranking: Ranking, top: int) -> None:
 
 
 def _as_json(ranking: Ranking, target: str) -> dict[str, Any]:
-    fields = "config", "seconds", "bound", "vmem_bytes", "refined"
+    fields = "config", "seconds", "bound", "vmem_bytes", "peak_hbm_bytes", "score", "refined"
     return {
         "schema": "smalti-tune",
         "version": 1,

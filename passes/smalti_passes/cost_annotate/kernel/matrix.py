@@ -12,7 +12,7 @@ from smalti.mosaic.types import Type, native_vregs
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.counts import PRODUCTS, PUSH, STREAMS, product_of
 
-_PASSES_AT_FULL_PRECISION = 6
+_PASSES = {"fp32": 6, "bf16x3": 3, "bf16x9": 9}
 
 
 def passes_per_cycle(chip: Target) -> float:
@@ -38,8 +38,8 @@ def matrix_work(op: Op, chip: Target) -> dict[str, int]:
     batch, m, k, n, transposed_lhs = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)
-    precise = op.has("precision") and "fp32" in op.text("precision") and lhs.register_bits == 32
-    repeats = _PASSES_AT_FULL_PRECISION if precise else 1
+    precision = op.text("precision") if op.has("precision") and lhs.register_bits == 32 else ""
+    repeats = next((count for name, count in _PASSES.items() if name in precision), 1)
     speedup = min(_speedup(lhs, chip), _speedup(rhs, chip))
     partial_sums = (1 if chip.adds_partial_sums else depth) * repeats
     work = {

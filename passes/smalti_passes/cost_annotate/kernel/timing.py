@@ -138,7 +138,7 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     in_flight = np.maximum(compute, streaming + (streaming > 0) * parameters.dma_seconds)
     latency = total(schedule.waits) * parameters.dma_seconds + 2 * parameters.dma_seconds * (schedule.exposed > 0)
     waiting = (total(schedule.awaited) + schedule.exposed) / rate
-    sending = schedule.remote / chip.ici_bytes_per_second
+    sending = schedule.remote / chip.ici_bytes_per_second * chip.devices_per_chip
 
     busy = by_bound(schedule.weights @ schedule.runs @ by_unit * cycle / schedule.cores)
     overhead = busy.get("grid overhead", 0) + latency + total(fixed + in_flight - np.maximum(compute, streaming))

@@ -1,8 +1,9 @@
-"""Traffic of collectives, with each mesh axis a ring of its own. The figures are defined as in JAX's roofline."""
+"""What collectives move. Their bytes and hops are as in JAX's roofline, where each mesh axis is a ring of its own."""
 
+import functools
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from smalti.framework import PassError
-from smalti_passes.cost_annotate.program.counts import COUNT_RULES, Counts, Kind, Transfer
+from smalti_passes.cost_annotate.program.counts import COUNT_RULES, UNNAMED, Counts, Kind, Transfer
 from smalti_passes.cost_annotate.program.graph import Node
 from smalti_passes.cost_annotate.program.sharding import Mesh, named_axes
 
-# The one axis of a program that names devices without a mesh.
-_UNNAMED = "devices"
 # Shardy's collectives, with the attribute that names the axes of each.
 _SHARDY_AXES = {
     "sdy.all_gather": "gathering_axes",
@@ -29,7 +28,7 @@ _SHARDY_AXES = {
 def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
     """The mesh, and the devices' coordinates in it along a new first dimension."""
     count = int(devices.max(initial=0)) + 1
-    mesh = node.site.mesh if node.site.mesh and math.prod(node.site.mesh.values()) >= count else {_UNNAMED: count}
+    mesh = node.site.mesh if node.site.mesh and math.prod(node.site.mesh.values()) >= count else {UNNAMED: count}
     return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
 
 
@@ -66,23 +65,7 @@ def _rings(node: Node) -> dict[str, int]:
 
 def _within_one_device(node: Node) -> Counts:
     axes = tuple(name for name, size in (node.site.mesh or {}).items() if size == 1)
-    return Counts(Kind.ALIAS, transfer=Transfer(axes, 0, 0, 0))
-
-
-def _collective(*names: str) -> Callable[[Callable[[int, Mapping[str, int]], tuple[int, int]]], None]:
-    """Registers a function from the operands' bytes and the rings to the bytes on a link and the hops."""
-
-    def register(traffic: Callable[[int, Mapping[str, int]], tuple[int, int]]) -> None:
-        def rule(node: Node) -> Counts:
-            if not (rings := _rings(node)):
-                return _within_one_device(node)
-            sent = node.operands[:1] if node.name == "ragged_all_to_all" else node.operands
-            size, hops = traffic(sum(operand.bytes for operand in sent), rings)
-            return Counts(Kind.OPAQUE, transfer=Transfer(tuple(rings), size, hops, size / 2))
-
-        COUNT_RULES.register(*names)(rule)
-
-    return register
+    return Counts(Kind.ALIAS, transfer=Transfer(axes=axes))
 
 
 def _gather(shard: int, rings: Mapping[str, int]) -> tuple[int, int]:
@@ -94,17 +77,11 @@ def _scatter(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return _gather(-(-size // math.prod(rings.values())), rings)
 
 
-_collective("stablehlo.all_gather", "sdy.all_gather", "all-gather-start")(_gather)
-_collective("stablehlo.reduce_scatter", "sdy.reduce_scatter", "reduce-scatter-start")(_scatter)
-
-
-@_collective("stablehlo.all_reduce", "sdy.all_reduce", "stablehlo.cross-replica-sum", "all-reduce-start")
 def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     sent, hops = _scatter(size, rings)
     return 2 * sent, 2 * hops
 
 
-@_collective("stablehlo.all_to_all", "sdy.all_to_all", "all-to-all-start", "ragged_all_to_all")
 def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
     shortest = min(rings.values())
@@ -112,16 +89,52 @@ def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
 
 
-@_collective("stablehlo.collective_broadcast", "stablehlo.collective_reduce", "sdy.collective_permute")
 def _across(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
     """One message goes to the far side of the mesh."""
     return size, sum(extent // 2 for extent in rings.values())
 
 
+_ON_RINGS = {
+    "gather": _gather,
+    "scatter": _scatter,
+    "reduce": _all_reduce,
+    "all-to-all": _all_to_all,
+    "across": _across,
+}
+_KINDS = {
+    "gather": "stablehlo.all_gather sdy.all_gather all-gather-start",
+    "scatter": "stablehlo.reduce_scatter sdy.reduce_scatter reduce-scatter-start",
+    "reduce": "stablehlo.all_reduce sdy.all_reduce stablehlo.cross-replica-sum all-reduce-start",
+    "all-to-all": "stablehlo.all_to_all sdy.all_to_all all-to-all-start ragged_all_to_all",
+    "across": "stablehlo.collective_broadcast stablehlo.collective_reduce sdy.collective_permute",
+}
+
+
+def collective(kind: str, size: int, rings: Mapping[str, int], mesh: Mesh) -> Counts:
+    """`size` is that of one device's operands."""
+    sent, hops = _ON_RINGS[kind](size, rings)
+    whole = size * math.prod(rings.values()) if kind == "gather" else size
+    mesh = mesh if set(rings) <= set(mesh) else rings
+    transfer = Transfer(kind, whole, tuple(mesh.items()), tuple(rings.items()), b"", tuple(rings), sent, hops)
+    return Counts(Kind.OPAQUE, transfer=transfer)
+
+
+def _count(kind: str, node: Node) -> Counts:
+    if not (rings := _rings(node)):
+        return _within_one_device(node)
+    sent = node.operands[:1] if node.name == "ragged_all_to_all" else node.operands
+    return collective(kind, sum(operand.bytes for operand in sent), rings, node.site.mesh or {})
+
+
+for _kind, _names in _KINDS.items():
+    COUNT_RULES.register(*_names.split())(functools.partial(_count, _kind))
+
+
 @COUNT_RULES.register("stablehlo.collective_permute", "collective-permute-start")
 def _permute(node: Node) -> Counts:
     """Each message takes the shorter way round one axis after another."""
-    mesh, ends = _coordinates(node, np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2))
+    pairs = np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2)
+    mesh, ends = _coordinates(node, pairs)
     moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
     if not moves.any():
         return _within_one_device(node)
@@ -142,5 +155,5 @@ def _permute(node: Node) -> Counts:
             here[axis, moving] = (here[axis, moving] + np.where(backwards[moving], -1, 1)) % size
             hops += moving
     size = node.operands[0].bytes
-    transfer = Transfer(tuple(rings), size * int(loads.sum(axis=0).max()), int(hops.max()), size * int(loads.max()))
-    return Counts(Kind.OPAQUE, transfer=transfer)
+    on_rings = tuple(rings), size * int(loads.sum(axis=0).max()), int(hops.max())
+    return Counts(Kind.OPAQUE, transfer=Transfer("permute", size, tuple(mesh.items()), (), pairs.tobytes(), *on_rings))

@@ -1,5 +1,6 @@
 """What one run of an op does, whatever the chip."""
 
+import builtins
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
@@ -8,6 +9,10 @@ from typing import TypeAlias
 from smalti.cost import Cost
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.program.graph import Node
+
+UNNAMED = "devices"
+"""The one axis of a program that names devices without a mesh."""
+TO_HOST, FROM_HOST = "to the host", "from the host"
 
 
 class Kind(enum.Enum):
@@ -43,22 +48,37 @@ class Product:
 
 @dataclasses.dataclass(frozen=True)
 class Transfer:
-    """A collective's traffic. Each of `axes` carries `bytes` on its busiest link, at the same time."""
+    """What a collective, or a copy to or from the host, moves.
 
-    axes: tuple[str, ...]
-    bytes: int
-    hops: int
-    one_way_bytes: float
-    """In the busier direction of that link."""
+    Attributes:
+        kind: "gather", "scatter", "reduce", "all-to-all", "across", "permute", or a direction of the host's link.
+        size: The bytes of the larger of a device's operands and results.
+        extents: How many of the devices along each axis of `mesh` work together.
+        pairs: A permute's sources and targets, as the bytes of an array of int64.
+        axes, bytes, hops: As JAX's roofline has it, each of `axes` carries `bytes` on its busiest link, at once.
+    """
+
+    kind: str = ""
+    size: int = 0
+    mesh: tuple[tuple[str, int], ...] = ()
+    extents: tuple[tuple[str, int], ...] = ()
+    pairs: builtins.bytes = b""
+    axes: tuple[str, ...] = ()
+    bytes: int = 0
+    hops: int = 0
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(slots=True)
 class Counts:
     kind: Kind
     flops: int = 0
     """Apart from `matmul_flops`."""
     transcendentals: int = 0
     matmul_flops: int = 0
+    shuffles: int = 0
+    """Steps on single elements that the vector unit takes besides, and that are no arithmetic."""
+    serial: int = 0
+    """Rows that are addressed one after another."""
     product: Product | None = None
     transfer: Transfer | None = None
     reads: Mapping[int, int] = dataclasses.field(default_factory=dict)

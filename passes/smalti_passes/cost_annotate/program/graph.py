@@ -2,20 +2,16 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti
 from smalti.cost.annotations import GIVEN_COST, argument_attributes
 from smalti.cost.rules import COST_RULES, Tensor, rule_name
 from smalti.framework import PassError, SourceLine, source_line
-from smalti.framework.locations import frames, is_users
 from smalti.framework.values import case_of
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.sharding import Axes, Mesh
@@ -25,11 +21,9 @@ BRANCHES = ("stablehlo.case", "stablehlo.if")
 BARRIER = "stablehlo.optimization_barrier"
 # The two sides of a shard_map, whose body is inlined between them.
 TO_LOCAL, TO_GLOBAL = "smalti.to_local", "smalti.to_global"
+EXCHANGE = "sdy.collective_permute"
 
 _CALLEES = {"func.call": "callee", "stablehlo.composite": "decomposition"}
-_INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-# Frames from these outwards asked for the program, and are no part of it.
-_TRACERS = tuple(os.path.join(smalti.__path__[0], name) for name in ("cost", "tuning", "frontend/lower.py"))
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -39,10 +33,11 @@ class Value:
     """How many loops would be around its definition, if it were moved out of those in which it cannot change."""
     axes: Axes = frozenset()
     """The mesh axes over which the partitioner splits it. Inside a shard_map `type` is one device's already."""
-    node: "Node | None" = None
+    node: "Node | None" = dataclasses.field(default=None, repr=False)
     index: int = 0
+    sharding: ir.Attribute | None = None
     bytes: int = dataclasses.field(init=False)
-    """On one device."""
+    """In the memory of one device, which is none of it if it is kept on the host."""
 
     def __post_init__(self) -> None:
         self.bytes = -(-self.type.bytes // ways(self.axes))
@@ -72,6 +67,8 @@ class Node:
     site: "Site"
     results: Sequence[Value] = ()
     regions: Sequence[Block] = ()
+    counts: Any = None
+    """Its `Counts`, once the graph is whole."""
 
     @property
     def steers(self) -> bool:
@@ -90,19 +87,11 @@ class Node:
     @property
     def location(self) -> ir.Location:
         """Its own, or that of the nearest call if it has no line of the user's."""
-        return next((op.location for op in (self.op, *self.site.calls) if _line(op.location)), self.op.location)
+        return next((op.location for op in (self.op, *self.site.calls) if source_line(op.location)), self.op.location)
 
     @property
     def source(self) -> SourceLine:
-        return _line(self.location) or SourceLine("", 0, 0)
-
-    @property
-    def own_source(self) -> SourceLine:
-        """For an op of an installed library, the line outside libraries that leads to it."""
-        *inner, outermost = (op.location for op in (self.op, *self.site.calls))
-        # A function is traced once, so the further frames of its ops may be those of another call.
-        lines = (*map(_line, inner), _line_outside_libraries(outermost))
-        return next((line for line in lines if line and not _INSTALLED.search(line.file)), None) or self.source
+        return source_line(self.location) or SourceLine("", 0, 0)
 
     def captures(self) -> list[Value]:
         """The values from outside that its regions use."""
@@ -123,7 +112,7 @@ class Site:
 
     depth: int = 0
     calls: tuple[ir.Operation, ...] = ()
-    """Innermost first."""
+    """With the shard_maps, innermost first."""
     mesh: Mesh | None = None
     """That of the enclosing shard_map, or of a collective of Shardy's."""
 
@@ -138,17 +127,6 @@ def is_given(op: ir.Operation) -> bool:
     return GIVEN_COST in op.attributes or rule_name(op) in COST_RULES
 
 
-@functools.lru_cache(maxsize=4096)
-def _line(location: ir.Location) -> SourceLine | None:
-    return source_line(location)
-
-
-@functools.lru_cache(maxsize=4096)
-def _line_outside_libraries(location: ir.Location) -> SourceLine | None:
-    traced = itertools.takewhile(lambda frame: not frame.file.startswith(_TRACERS), frames(location))
-    return next((frame for frame in traced if is_users(frame.file) and not _INSTALLED.search(frame.file)), None)
-
-
 class Graph:
     """The graph of one function. The body of the last call of `focus`, if there is one, is kept as `self.focus`."""
 
@@ -157,12 +135,13 @@ class Graph:
         self._meshes = meshes
         self._focus_name = focus and re.compile(rf"{re.escape(focus)}(_\d+)*")  # Copies of a function are numbered.
         self._types: dict[ir.Type, Tensor] = {}
-        self._facts: dict[ir.Operation, tuple[str, list[tuple[Tensor, Axes]]]] = {}
+        self._facts: dict[ir.Operation, tuple[str, list[tuple[Tensor, Axes, Any]]]] = {}
         self._axes = functools.cache(functools.partial(sharding.split_axes, meshes=meshes))
         self.focus: Block | None = None
         body = function.regions[0].blocks[0]
         shardings = [attributes.get("sdy.sharding") for attributes in argument_attributes(function)]
-        arguments = [self._value(a, 0, self._axes(s)) for a, s in zip(body.arguments, shardings, strict=True)]
+        pairs = zip(body.arguments, shardings, strict=True)
+        arguments = [Value(self._type(argument), 0, self._axes(own), sharding=own) for argument, own in pairs]
         self.main = self._block(body, arguments, {}, Site())
 
     def _value(self, value: ir.Value, depth: int, axes: Axes = frozenset()) -> Value:
@@ -210,13 +189,14 @@ class Graph:
             return operands
         if name == "sdy.manual_computation":
             return self._add_manual(op, operands, names, site, nodes)
-        if op not in self._facts:
-            axes = map(self._axes, sharding.result_shardings(op))
-            self._facts[op] = rule_name(op), list(zip((self._type(r) for r in op.results), axes, strict=True))
-        rule, kinds = self._facts[op]
+        if (facts := self._facts.get(op)) is None:
+            pairs = zip(op.results, sharding.result_shardings(op), strict=True)
+            rule = "stablehlo.constant" if name == "sdy.constant" else rule_name(op)
+            facts = self._facts[op] = rule, [(self._type(each), self._axes(own), own) for each, own in pairs]
+        rule, kinds = facts
         steers = name == WHILE or name in BRANCHES
         depth = site.depth if steers else max((operand.depth for operand in operands), default=0)
-        results = [Value(kind, depth, split) for kind, split in kinds]
+        results = [Value(kind, depth, split, None, 0, own) for kind, split, own in kinds]
         if name == WHILE:
             return self._add_loop(op, operands, results, names, site, nodes)
         if name.startswith("sdy.") and "out_sharding" in op.attributes:
@@ -248,7 +228,8 @@ class Graph:
         inside = dataclasses.replace(site, depth=site.depth + 1)
         arguments, after = list(operands), list(operands)
         for position, index in enumerate(changing):
-            arguments[index] = Value(results[index].type, inside.depth, results[index].axes, index=position)
+            own = results[index]
+            arguments[index] = Value(own.type, inside.depth, own.axes, None, position, own.sharding)
             after[index] = results[index]
         node = _append(nodes, Node(op, WHILE, [operands[i] for i in changing], site), [results[i] for i in changing])
         node.regions = [self._block(block, arguments, names, inside) for block in (condition, body)]
@@ -269,7 +250,7 @@ class Graph:
         for operand, argument in zip(operands, arguments, strict=True):
             _append(nodes, Node(op, TO_LOCAL, [operand], site), [argument])
         mesh = sharding.mesh_of([*inputs, *outputs], self._meshes)
-        local = self._inline(body, arguments, names, dataclasses.replace(site, mesh=mesh), nodes)
+        local = self._inline(body, arguments, names, Site(site.depth, (op, *site.calls), mesh), nodes)
         results = [self._value(r, site.depth, self._axes(each)) for r, each in zip(op.results, outputs, strict=True)]
         for value, result in zip(local, results, strict=True):
             _append(nodes, Node(op, TO_GLOBAL, [value], site), [result])

@@ -1,5 +1,6 @@
 """Counts of matrix products and convolutions."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterable
@@ -11,6 +12,7 @@ from smalti.cost.rules import Tensor
 from smalti_passes.cost_annotate.program.counts import COUNT_RULES, Counts, Kind, Product
 from smalti_passes.cost_annotate.program.graph import Node
 
+RAGGED = "chlo.ragged_dot"
 # A TPU multiplies f32 as bf16, and makes up the higher precisions from several such products.
 _PASSES = {"HIGHEST": 6, "HIGH": 3}
 
@@ -52,13 +54,15 @@ def _dot(node: Node) -> Counts:
     return _contraction(node, 1, node.operands[0].type.shape[-1])
 
 
-@COUNT_RULES.register("chlo.ragged_dot")
+@COUNT_RULES.register(RAGGED)
 def _ragged_dot(node: Node) -> Counts:
     """Whichever dimension is ragged, each of its positions belongs to one group."""
     numbers = chlo.RaggedDotDimensionNumbers(node.attribute("ragged_dot_dimension_numbers"))
     lhs, rhs = (operand.type for operand in node.operands[:2])
     batch, k = _extent(lhs, numbers.lhs_batching_dimensions), _extent(lhs, numbers.lhs_contracting_dimensions)
-    return _contraction(node, batch, k, _extent(rhs, numbers.rhs_group_dimensions))
+    return dataclasses.replace(
+        _contraction(node, batch, k, _extent(rhs, numbers.rhs_group_dimensions)), kind=Kind.OPAQUE
+    )
 
 
 @COUNT_RULES.register("stablehlo.convolution")

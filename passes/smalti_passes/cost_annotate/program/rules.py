@@ -1,6 +1,9 @@
 """Counts of the StableHLO and CHLO ops, and of the custom calls that XLA itself implements."""
 
+import functools
+import json
 import math
+import re
 from collections.abc import Iterable
 
 from jaxlib.mlir.dialects import stablehlo
@@ -32,11 +35,8 @@ def _names(**by_dialect: str) -> list[str]:
 def _each(names: Iterable[str], kind: Kind, flops: int = 0, transcendentals: int = 0) -> None:
     """Registers ops that do so much for each element of their result."""
 
-    def rule(node: Node) -> Counts:
-        size = node.results[0].type.size if node.results else 0
-        return Counts(kind, flops=flops * size, transcendentals=transcendentals * size)
-
-    COUNT_RULES.register(*names)(rule)
+    of_size = functools.lru_cache(64)(lambda size: Counts(kind, flops * size, transcendentals * size))
+    COUNT_RULES.register(*names)(lambda node: of_size(node.results[0].type.size if node.results else 0))
 
 
 def _applied(region: Block, times: int, kind: Kind, **details: object) -> Counts:
@@ -137,17 +137,23 @@ def _reduce(node: Node) -> Counts:
     return _applied(node.regions[0], max(0, node.operands[0].type.size - node.results[0].type.size), Kind.REDUCTION)
 
 
+def cumulative_axis(node: Node) -> int | None:
+    """A `reduce_window` is how JAX spells cumsum and its kin, and XLA turns it back into a scan."""
+    source, window = node.operands[0].type, node.integers("window_dimensions")
+    padding = node.integers("padding", [0] * 2 * len(window))
+    for axis, size in enumerate(source.shape if node.results[0].type.shape == source.shape else ()):
+        if sorted(padding[2 * axis : 2 * axis + 2]) == [0, size - 1] and size == window[axis] == math.prod(window) > 1:
+            return axis
+    return None
+
+
 @COUNT_RULES.register("stablehlo.reduce_window")
 def _reduce_window(node: Node) -> Counts:
-    source, out = node.operands[0].type, node.results[0].type
-    window = node.integers("window_dimensions")
-    padding = node.integers("padding", [0] * 2 * len(window))
-    for axis, size in enumerate(source.shape):
-        # This is how JAX spells cumsum and its kin, and XLA turns it back into a scan.
-        cumulative = sorted(padding[2 * axis : 2 * axis + 2]) == [0, size - 1] and out.shape == source.shape
-        if cumulative and size == window[axis] == math.prod(window) > 1:
-            return _applied(node.regions[0], out.size - out.size // size, Kind.REDUCTION)
-    return _applied(node.regions[0], out.size * (math.prod(window) - 1), Kind.REDUCTION)
+    out = node.results[0].type
+    if (axis := cumulative_axis(node)) is None:
+        return _applied(node.regions[0], out.size * (math.prod(node.integers("window_dimensions")) - 1), Kind.REDUCTION)
+    steps = out.size * _log2(out.shape[axis])
+    return _applied(node.regions[0], out.size - out.size // out.shape[axis], Kind.OPAQUE, shuffles=steps)
 
 
 @COUNT_RULES.register("chlo.scan")
@@ -165,14 +171,24 @@ def _select_and_scatter(node: Node) -> Counts:
 
 @COUNT_RULES.register("stablehlo.gather", "stablehlo.torch_index_select")
 def _gather(node: Node) -> Counts:
-    return Counts(Kind.ELEMENTWISE, reads={0: node.results[0].type.size})
+    return Counts(Kind.ELEMENTWISE, reads={0: node.results[0].type.size}, serial=_indices(node, 1, "dimension_numbers"))
+
+
+def _indices(node: Node, operand: int, numbers: str) -> int:
+    """How many places a gather or a scatter addresses."""
+    indices, found = node.operands[operand].type, re.search(r"index_vector_dim = (\d+)", str(node.attribute(numbers)))
+    axis = int(found[1]) if found else 0
+    return indices.size // max(math.prod(indices.shape[axis : axis + 1]), 1)
 
 
 @COUNT_RULES.register("stablehlo.scatter")
 def _scatter(node: Node) -> Counts:
     updates, targets = node.operands[-1].type.size, tuple(range(len(node.results)))
     reads = dict.fromkeys(targets, updates)
-    return _applied(node.regions[0], updates, Kind.UPDATE, reads=reads, writes=updates, overwrites=targets)
+    serial = 2 * _indices(node, len(targets), "scatter_dimension_numbers")  # Each place is read, and then written.
+    return _applied(
+        node.regions[0], updates, Kind.UPDATE, reads=reads, writes=updates, overwrites=targets, serial=serial
+    )
 
 
 @COUNT_RULES.register("stablehlo.dynamic_update_slice")
@@ -187,13 +203,22 @@ def _log2(size: int) -> int:
 @COUNT_RULES.register("stablehlo.sort")
 def _sort(node: Node) -> Counts:
     keys = node.operands[0].type
-    axis = node.attribute("dimension")
-    return Counts(Kind.OPAQUE, flops=keys.size * _log2(keys.shape[-1 if axis is None else axis.value]))
+    length = keys.shape[getattr(node.attribute("dimension"), "value", -1)]
+    return Counts(
+        Kind.OPAQUE, flops=keys.size * _log2(length), shuffles=_network(keys.size, length, len(node.operands))
+    )
+
+
+def _network(size: int, length: int, arrays: int) -> int:
+    """Each stage of a bitonic sort moves every element beside its partner, and selects one of the two."""
+    return 2 * arrays * size * _log2(length) * (_log2(length) + 1) // 2
 
 
 @COUNT_RULES.register(*_names(chlo="top_k", mhlo="topk", call="TopK"))
 def _top_k(node: Node) -> Counts:
-    return Counts(Kind.OPAQUE, flops=node.operands[0].type.size * max(1, _log2(node.results[0].type.shape[-1])))
+    """XLA sorts all the values, with their indices."""
+    source, steps = node.operands[0].type, max(1, _log2(node.results[0].type.shape[-1]))
+    return Counts(Kind.OPAQUE, flops=source.size * steps, shuffles=_network(source.size, source.shape[-1], 2))
 
 
 @COUNT_RULES.register("ApproxTopK", "PartialReduce")
@@ -237,6 +262,25 @@ _factorization(_names(call="Eigh cusolver_syevd_ffi"), 0, 9)
 _factorization(_names(call="cusolver_sytrd_ffi"), 0, 4 / 3)
 _factorization(_names(call="cusolver_gesvd_ffi cusolver_gesvdj_ffi"), 14, 8)
 _each(_names(call="cu_lu_pivots_to_permutation"), Kind.OPAQUE)
+
+
+@COUNT_RULES.register(
+    *(
+        f"__cudnn$fmha{bias}Softmax{dropout}{way}"
+        for bias in ("", "ScaleBias")
+        for dropout in ("", "Dropout")
+        for way in ("", "Backward")
+    )
+)
+def _flash_attention(node: Node) -> Counts:
+    """Two products forwards and five backwards, on the scores that the mask leaves. No score goes to memory."""
+    config = json.loads(node.attribute("backend_config").value)["cudnn_fmha_backend_config"]
+    batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
+    reach = min(int(config.get("sliding_window_length") or keys), keys)
+    seen = reach - (reach - 1) * min(reach, queries) / (2 * queries) if "CAUSAL" in config["mask_type"] else keys
+    scores, (depth, width) = round(batch * heads * queries * seen), (node.operands[at].type.shape[-1] for at in (0, 2))
+    flops = 2 * scores * (3 * depth + 2 * width if "Backward" in node.name else depth + width)
+    return Counts(Kind.OPAQUE, flops=4 * scores, transcendentals=scores, matmul_flops=flops)
 
 
 @COUNT_RULES.register("cusolver_syrk_ffi")

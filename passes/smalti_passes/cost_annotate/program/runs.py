@@ -1,18 +1,18 @@
 """How often each block and each kernel runs."""
 
-import collections
-import dataclasses
 import functools
 from collections.abc import Mapping
-from typing import TypeAlias
 
 import numpy as np
 
-from smalti.cost import Cost, KernelCost, Unknown
+from smalti.cost import Cost, Unknown
 from smalti_passes.cost_annotate.findings import Findings, place
-from smalti_passes.cost_annotate.program.blocks import Blocks
+from smalti_passes.cost_annotate.program.charges import is_call, ragged_product
 from smalti_passes.cost_annotate.program.graph import WHILE, Block, Node, Value
 from smalti_passes.cost_annotate.program.kernels import Kernels
+from smalti_passes.cost_annotate.program.products import RAGGED
+from smalti_passes.cost_annotate.program.rules import KERNEL
+from smalti_passes.cost_annotate.program.timing import Call, Steps, Tally
 from smalti_passes.cost_annotate.program.values import (
     DEVICE,
     FLOATS,
@@ -36,23 +36,11 @@ _PATHS = 128
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """A kernel's call with particular values. `cost` is None if it is unknown."""
-
-    node: Node
-    identity: int
-    cost: KernelCost | None = dataclasses.field(compare=False)
-
-
-Tally: TypeAlias = collections.Counter[Block | Call]
-
-
 class Runs:
     """Each method adds to a tally, and returns what its additions change with."""
 
-    def __init__(self, blocks: Blocks, kernels: Kernels, findings: Findings) -> None:
-        self._blocks, self._kernels, self._findings = blocks, kernels, findings
+    def __init__(self, steps: Steps, kernels: Kernels, findings: Findings) -> None:
+        self._steps, self._kernels, self._findings = steps, kernels, findings
         self._active = functools.cache(self._find_active)
         self._consulted: set[tuple[Value | None, Causes]] = set()
         """What has steered the tally: each branch's choice, and as None the values of kernels and loops."""
@@ -67,29 +55,25 @@ class Runs:
             tally = last if which == "last" else tally
         reached = {key.node for key in tally if isinstance(key, Call)}
         for node in block.walk():
-            if node not in reached and self._blocks.is_kernel(node):
+            if node not in reached and node.name == KERNEL and is_call(node):
                 cost = self._kernels.cost(node, lambda _: None)
                 tally[Call(node, id(cost), cost)] = 0
         return tally
 
-    def cost_of(self, key: Block | Call) -> Cost:
-        return self._blocks.cost(key).total if isinstance(key, Block) else key.cost or Cost()
-
     def _find_active(self, block: Block) -> list[Node]:
-        blocks = self._blocks
-        return [n for n in block.nodes if (n.steers or blocks.is_kernel(n)) and blocks.counts(n).given is None]
+        return [node for node in block.nodes if is_call(node) or (node.steers and node.counts.given is None)]
 
     def _block(self, block: Block, scope: Scope, tally: Tally, budget: int) -> Causes:
         tally[block] += 1
         causes = 0
         for node in self._active(block):
             if not node.steers:
-                causes |= self._kernel(node, scope, tally)
+                causes |= self._call(node, scope, tally)
             else:
                 causes |= (self._loop if node.name == WHILE else self._branch)(node, scope, tally, budget)
         return causes
 
-    def _kernel(self, node: Node, scope: Scope, tally: Tally) -> Causes:
+    def _call(self, node: Node, scope: Scope, tally: Tally) -> Causes:
         causes = 0
 
         def operand(index: int) -> np.ndarray | None:
@@ -98,8 +82,14 @@ class Runs:
             causes |= known.causes if known else 0
             return known.array if known else None
 
-        cost = self._kernels.cost(node, operand)
-        tally[Call(node, id(cost), cost)] += 1
+        if node.name == RAGGED:
+            if (sizes := operand(2)) is None:
+                self._findings.note(f"{place(node.source, RAGGED)}: the group sizes are not known, and count as equal")
+            identity = None if sizes is None else sizes.tobytes()
+            tally[Call(node, identity, ragged_product(node, sizes, self._steps.machine))] += 1
+        else:
+            cost = self._kernels.cost(node, operand)
+            tally[Call(node, id(cost), cost)] += 1
         self._consulted.add((None, causes))
         return causes
 
@@ -116,7 +106,10 @@ class Runs:
         return causes
 
     def _price(self, tally: Tally) -> tuple[float, int]:
-        total = Cost.total((self.cost_of(key), times) for key, times in tally.items())
+        costs = (
+            (self._steps.total(key) if isinstance(key, Block) else key.cost, times) for key, times in tally.items()
+        )
+        total = Cost.total((cost, times) for cost, times in costs if cost)
         return total.seconds, total.flops
 
     def _loop(self, node: Node, scope: Scope, tally: Tally, budget: int) -> Causes:
@@ -141,7 +134,7 @@ class Runs:
             tally.update(by_path[0])
             return by_path[1]
         tally.update(first)
-        if any(isinstance(key, Call) for key in first):
+        if any(isinstance(key, Call) and key.node.name == KERNEL for key in first):
             most = min(budget, count if count <= _TRIPS_OF_KERNELS else _SAMPLES_OF_KERNELS)
         else:
             before = loop.scope.evaluations

@@ -16,7 +16,9 @@ class Device:
         simd_tflops: The CUDA cores on f32, with a multiply-add as two.
         shared_memory_bytes: The most that one CTA can have.
         f64_tflops: By default half of `simd_tflops`.
-        link_gbps: To other GPUs, in one direction.
+        link_gbps: To the switch that joins the GPUs of a node, in one direction.
+        node_devices, network_gbps: How many share that switch, and each one's rate to other nodes.
+        host_gbps: To the host's memory, in one direction.
     """
 
     name: str
@@ -32,6 +34,9 @@ class Device:
     f64_tflops: float | None = None
     link_gbps: float = 16
     warps_per_sm: int = 64
+    node_devices: int = 8
+    network_gbps: float = 50
+    host_gbps: float = 32
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -70,6 +75,16 @@ def get_device(device: str | Device = DEFAULT_DEVICE) -> Device:
     if isinstance(device, Device):
         return device
     words = re.findall(r"[a-z0-9]+", device.lower()) if isinstance(device, str) else []
-    if name := next((word for word in words if word in DEVICES), None):
-        return DEVICES[name]
-    raise ValueError(f"unknown GPU {device!r}; pass one of {', '.join(DEVICES)}, or a smalti.gpu.Device")
+    found = next((DEVICES[word] for word in words if word in DEVICES), None)
+    if found is None:
+        raise ValueError(f"unknown GPU {device!r}; pass one of {', '.join(DEVICES)}, or a smalti.gpu.Device")
+    if other := [word for word in words if word != found.name and not _describes(word, found)]:
+        known = f"the {found.name} is the model with {found.dram_bytes / 1e9:.0f} GB, and SXM where there is one"
+        raise ValueError(f"unknown GPU {device!r}: {known}, and not the {' '.join(other)}; pass a smalti.gpu.Device")
+    return found
+
+
+def _describes(word: str, device: Device) -> bool:
+    if size := re.fullmatch(r"(\d+)gb", word):
+        return abs(int(size[1]) * 1e9 / device.dram_bytes - 1) < 0.1
+    return bool(re.fullmatch(r"nvidia|tesla|sxm\d*|hbm\d\w*", word))

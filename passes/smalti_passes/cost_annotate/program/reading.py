@@ -1,0 +1,125 @@
+"""A module as the program that one device runs, whatever the speed of that device."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping
+
+from jaxlib.mlir import ir
+
+from smalti.cost.annotations import VALUE, argument_attributes
+from smalti.framework import PassError
+from smalti.mosaic.kernel import functions_of
+from smalti_passes.cost_annotate.program import sharding
+from smalti_passes.cost_annotate.program.counts import Counts
+from smalti_passes.cost_annotate.program.dead_code import remove_dead_code
+from smalti_passes.cost_annotate.program.exchanges import add_exchanges
+from smalti_passes.cost_annotate.program.folding import NoValue, read_dense
+from smalti_passes.cost_annotate.program.fusion import Fused, fuse
+from smalti_passes.cost_annotate.program.graph import Block, Graph, Node, Value
+from smalti_passes.cost_annotate.program.hosts import move_to_hosts
+from smalti_passes.cost_annotate.program.partitioning import Partitioned
+from smalti_passes.cost_annotate.program.rules import count
+from smalti_passes.cost_annotate.program.values import FLOATS, INTEGERS, Known
+
+_DONATED = "jax.buffer_donor", "tf.aliasing_output"
+
+
+@dataclasses.dataclass(eq=False)
+class Program:
+    """`nodes` are all those of `main` and of its regions.
+
+    Attributes:
+        names: Of its arguments, as the user's function has them.
+        held: The arguments that the caller keeps.
+        known: Those whose values were given.
+        is_tiled: Whether its memory is in tiles, as a TPU's is.
+    """
+
+    name: str
+    main: Block
+    nodes: list[Node]
+    devices: int
+    partitioned: Partitioned | None
+    names: Mapping[Value, str]
+    held: frozenset[Value]
+    known: Mapping[Value, Known]
+    is_tiled: bool
+
+    def __post_init__(self) -> None:
+        self.fused = functools.cache(self._fuse)
+
+    def _fuse(self, block: Block) -> Fused:
+        return fuse(block, self.is_tiled, self.held)
+
+    def original(self, node: Node) -> ir.Operation | None:
+        """Its op in the user's module."""
+        return self.partitioned.original(node.op) if self.partitioned else node.op
+
+
+def read_program(module: ir.Operation, entry: str | None, only: str | None, is_tiled: bool) -> Program:
+    meshes = sharding.read_meshes(module)
+    devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
+    partitioned = Partitioned(module) if devices > 1 and meshes else None
+    given = _entry_function(module, entry)
+    graph = Graph(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
+    remove_dead_code(graph.main, graph.focus)
+    if (main := graph.main if only is None else graph.focus) is None:
+        raise PassError(module, f"the program does not call a function @{only}")
+    by_op: dict[tuple[ir.Operation, int], Counts] = {}
+    for node in main.walk():
+        key = node.op, id(node.site.mesh)
+        node.counts = by_op.get(key) or by_op.setdefault(key, count(node))
+    if partitioned:
+        add_exchanges(main, meshes)
+    nodes, attributes = list(main.walk()), dict(zip(graph.main.arguments, argument_attributes(given), strict=True))
+    move_to_hosts(nodes, [value for value, own in attributes.items() if "host" in str(own.get("mhlo.memory_kind"))])
+    arguments = dict(zip(attributes, given.regions[0].blocks[0].arguments, strict=True))
+    return Program(
+        name=(module if "sym_name" in module.attributes else given).attributes["sym_name"].value,
+        main=main,
+        nodes=nodes,
+        devices=devices,
+        partitioned=partitioned,
+        names={value: getattr(own.location, "name_str", f"%arg{own.arg_number}") for value, own in arguments.items()},
+        held=frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED)),
+        known=dict(_known(given, arguments, attributes)),
+        is_tiled=is_tiled,
+    )
+
+
+def _entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
+    """The function of that name, or else `main`, or else the first public one."""
+    functions = functions_of(module)
+    if name is None:
+        public = [key for key, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
+        name = "main" if "main" in functions else next(iter([*public, *functions]), None)
+    if name is None:
+        raise PassError(module, "the module has no function to cost")
+    if name not in functions:
+        raise PassError(module, f"the module has no function @{name}; its functions are {', '.join(functions)}")
+    if len(functions[name].regions[0].blocks) > 1:
+        raise PassError(functions[name], "the function has several blocks, and costs need structured control flow")
+    return functions[name]
+
+
+def _devices(module: ir.Operation) -> int:
+    names = "mhlo.num_partitions", "mhlo.num_replicas"
+    return math.prod(module.attributes[name].value for name in names if name in module.attributes)
+
+
+def _known(
+    function: ir.Operation,
+    arguments: Mapping[Value, ir.BlockArgument],
+    attributes: Mapping[Value, Mapping[str, ir.Attribute]],
+) -> Iterator[tuple[Value, Known]]:
+    for value, argument in arguments.items():
+        if (given := attributes[value].get(VALUE)) is None:
+            continue
+        if not isinstance(given, ir.DenseElementsAttr) or given.type != argument.type:
+            raise PassError(function, f"{VALUE} of argument {argument.arg_number} must be dense<...> : {argument.type}")
+        try:
+            array = read_dense(given, value.type)
+        except NoValue:
+            continue
+        yield value, Known(array, INTEGERS if array.dtype.kind in "iub" else FLOATS)

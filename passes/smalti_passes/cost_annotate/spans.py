@@ -1,0 +1,47 @@
+"""Keeps a timeline small enough to store and to draw."""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from smalti.cost import Span
+
+CORE, STALL = "core", "stall"
+MOST_SPANS = 1000
+
+
+class Draft(NamedTuple):
+    """The fields of a `Span`, which takes far longer to make."""
+
+    track: str
+    name: str
+    bound: str
+    start: float
+    seconds: float
+    file: str
+    line: int
+    scope: str = ""
+    bytes: int = 0
+
+
+def spans_of(drafts: Sequence[Draft]) -> tuple[Span, ...]:
+    """If they are too many, those that start close together on a track become one, named after the longest."""
+    if len(drafts) > MOST_SPANS:
+        tracks = {draft.track: None for draft in drafts}
+        width = max(draft.start + draft.seconds for draft in drafts) * len(tracks) / MOST_SPANS
+        groups = itertools.groupby(
+            sorted(drafts, key=lambda draft: (draft.track != CORE, draft.track, draft.start)),
+            key=lambda draft: (draft.track, draft.start // width),
+        )
+        drafts = [_joined(list(group)) for _, group in groups]
+    return tuple(Span(**draft._asdict()) for draft in drafts)
+
+
+def _joined(group: list[Draft]) -> Draft:
+    longest, start = max(group, key=lambda draft: draft.seconds), group[0].start
+    return longest._replace(
+        name=f"{longest.name} and {len(group) - 1} more" if len(group) > 1 else longest.name,
+        start=start,
+        seconds=max(draft.start + draft.seconds for draft in group) - start,
+        bytes=max(draft.bytes for draft in group),
+    )
