@@ -150,6 +150,12 @@ def splash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = Tr
     return attend
 
 
+def splash_by_position(**options: Any) -> Function:
+    """As it was timed: on [batch, length, heads, size], which is scaled and transposed around the kernel."""
+    attend = splash(**options)
+    return lambda q, k, v: attend(*(each.swapaxes(1, 2) for each in (q * 0.125, k, v))).swapaxes(1, 2)
+
+
 @dataclasses.dataclass(frozen=True)
 class Record:
     """One published timing: `make_fn(**config)(*args)` took `seconds` on `chip`."""
@@ -201,9 +207,9 @@ def grouped_matmul_records(folder: Path, equal: bool = False) -> Iterator[Record
 
 def attention_records(folder: Path) -> Iterator[Record]:
     for row in _rows(folder / "tpu_attention.csv"):
-        q = array(row["batch"], row["q_heads"], row["q_len"], row["head_dim"])
-        k, v = (array(row["batch"], row["kv_heads"], row["kv_len"], row[size]) for size in ("head_dim", "v_head_dim"))
-        make_fn = functools.partial(splash, causal=bool(row["causal"]))
+        q = array(row["batch"], row["q_len"], row["q_heads"], row["head_dim"])
+        k, v = (array(row["batch"], row["kv_len"], row["kv_heads"], row[size]) for size in ("head_dim", "v_head_dim"))
+        make_fn = functools.partial(splash_by_position, causal=bool(row["causal"]))
         config = {name: row[name] for name in ("block_q", "block_kv", "block_kv_compute")}
         yield Record("attention", row["chip"], q.shape, make_fn, config, (q, k, v), float(row["ms"]) / 1e3)
 

@@ -27,7 +27,7 @@ def space_for(record: Record) -> list[dict[str, int]]:
     """The suggested space, as thin as leaves 50 configurations. Short sequences have fewer blocks that divide them."""
     for per_axis in range(4, 9):
         if record.table == "attention":
-            space = configurations(attention_space(record.shape[2], record.shape[2], per_axis=per_axis))
+            space = configurations(attention_space(record.shape[1], record.shape[1], per_axis=per_axis))
             space = [config for config in space if config["block_kv"] % config["block_kv_compute"] == 0]
         else:
             space = configurations(matmul_space(*record.shape[:3], per_axis=per_axis))

@@ -43,10 +43,11 @@ class Places:
         key = node.op.location.attr, *self._calls(node.site.calls)
         if (place := self._known.get(key)) is None:
             locations = [op.location for op in (node.op, *node.site.calls)]
-            # A function is traced once, so the further frames of its ops may be those of another call.
-            lines = (*map(source_line, locations[:-1]), _line_outside_libraries(locations[-1]))
+            # A jitted function is traced once, so the further frames of its ops may be those of another call.
+            pairs = zip(locations, [*map(_calls_jitted, locations[1:]), False], strict=True)
+            lines = (source_line(own) if is_shared else _line_outside_libraries(own) for own, is_shared in pairs)
             own = next((line for line in lines if line and not _INSTALLED.search(line.file)), None) or node.source
-            names = (_scope(location) for location in reversed(locations))
+            names = (_users_names(_name_stack(location)) for location in reversed(locations))
             place = self._known[key] = Place(own.file, own.line, "/".join(filter(None, names)))
         return place
 
@@ -56,10 +57,14 @@ def _line_outside_libraries(location: ir.Location) -> SourceLine | None:
     return next((frame for frame in traced if is_users(frame.file) and not _INSTALLED.search(frame.file)), None)
 
 
-def _scope(location: ir.Location) -> str:
+def _calls_jitted(location: ir.Location) -> bool:
+    return not _name_stack(location).endswith("closed_call")
+
+
+def _name_stack(location: ir.Location) -> str:
     while type(location) is ir.NameLoc and location.name_str.endswith(":"):  # This names only the primitive.
         location = location.child_loc
-    return _users_names(location.name_str) if type(location) is ir.NameLoc else ""
+    return location.name_str if type(location) is ir.NameLoc else ""
 
 
 @functools.lru_cache(maxsize=4096)
