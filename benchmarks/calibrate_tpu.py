@@ -22,15 +22,17 @@ import tpu_workloads
 import smalti
 from smalti.cost import CostWarning
 from smalti_passes.cost_annotate.kernel import annotate, timing
+from smalti_passes.cost_annotate.kernel.units import UNITS
 
 GUESS = timing.Parameters(
     overlap=3,
+    stall_factor=1,
     step_cycles=200,
-    stage_cycles=100,
     dma_seconds=3e-7,
-    hbm_efficiency=0.85,
+    piece_bytes=1024,
     core_bytes_per_second=1.5e12,
     wide_efficiency=1,
+    shared_efficiency=1,
 )
 DISPATCH_GUESS = 1e-4
 FOLDS = 10
@@ -71,7 +73,7 @@ def ratios(rows: list[Row], fitted: Fit) -> np.ndarray:
 def is_possible(row: Row) -> bool:
     """Some records are faster than the matrix units' peak allows with their tiles. They are scored but not fitted."""
     schedule = row.schedule
-    cycles = schedule.weights @ schedule.runs @ schedule.cycles[:, timing.UNITS.index("matrix")]
+    cycles = (schedule.weights @ schedule.runs)[schedule.blocks] @ schedule.cycles[:, UNITS.index("matrix")]
     return cycles / schedule.cores / schedule.chip.clock_hz <= row.measured_seconds
 
 

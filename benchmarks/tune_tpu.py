@@ -36,10 +36,10 @@ def space_for(record: Record) -> list[dict[str, int]]:
     return space
 
 
-def slowdown(record: Record) -> float:
+def slowdown(record: Record, processes: int | None) -> float:
     """The predicted time of the recorded configuration, over that of the tuner's pick."""
     space = space_for(record)
-    best = smalti.tune(record.make_fn, space, *record.args, target=record.chip, top=1).best
+    best = smalti.tune(record.make_fn, space, *record.args, target=record.chip, processes=processes).best
     recorded = smalti.estimate(record.make_fn(**record.config), *record.args, target=record.chip)
     ratio = recorded.seconds / best.seconds
     print(f"{record.table}, {record.chip}, {record.shape}: {ratio:.2f} of the best of {len(space)}", end="; ")
@@ -48,14 +48,16 @@ def slowdown(record: Record) -> float:
     return ratio
 
 
-def records(folder: Path, every: int, equal: bool) -> None:
-    chosen = [*tpu_workloads.grouped_matmul_records(folder, equal), *tpu_workloads.attention_records(folder)][::every]
-    close = np.array([slowdown(record) <= CLOSE for record in chosen])
-    print()
-    for table, chip in dict.fromkeys((record.table, record.chip) for record in chosen):
-        own = close[[(record.table, record.chip) == (table, chip) for record in chosen]]
-        print(f"{table}, {chip}: {own.sum()} of {len(own)}")
-    print(f"within {CLOSE - 1:.0%} of our best: {close.sum()} of {len(close)} ({close.mean():.0%})")
+def records(folder: Path, every: int, processes: int | None) -> None:
+    uneven, equal = (list(tpu_workloads.grouped_matmul_records(folder, equal))[::every] for equal in (False, True))
+    close: dict[str, dict[str, list[bool]]] = {}
+    for record in (*uneven, *equal, *list(tpu_workloads.attention_records(folder))[::every]):
+        close.setdefault(record.table, {}).setdefault(record.chip, []).append(slowdown(record, processes) <= CLOSE)
+    print(f"\nWithin {CLOSE - 1:.0%} of our best:")
+    for table, chips in close.items():
+        print(f"{table}: {', '.join(f'{chip} {sum(own)} of {len(own)}' for chip, own in chips.items())}")
+        both = [one for each in {table, "attention"} for own in close[each].values() for one in own]
+        print(f"    with attention: {sum(both)} of {len(both)} ({np.mean(both):.0%})" * (table != "attention"))
 
 
 def speed(processes: int | None) -> None:
@@ -81,9 +83,9 @@ def main() -> None:
     (checking := command("records")).set_defaults(run=records)
     checking.add_argument("folder", type=Path)
     checking.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth record")
-    checking.add_argument("--equal", action="store_true", help="take unrecorded group sizes as equal")
     (timing := command("speed")).set_defaults(run=speed)
-    timing.add_argument("--processes", type=int, help="default: as many as pay off")
+    for each in checking, timing:
+        each.add_argument("--processes", type=int, help="default: as many as pay off")
     options = vars(parser.parse_args())
     warnings.simplefilter("ignore", CostWarning)  # Some records were made with a raised VMEM limit.
     options.pop("run")(**options)

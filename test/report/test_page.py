@@ -144,3 +144,13 @@ def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 360 and page.locator("img, script").count() == 0
     page.close()
+
+
+def test_a_kernel_has_a_timeline_whose_spans_name_their_lines(page):
+    timeline = page.locator(".kernel .timeline").first
+    assert {"cross-lane", "transcendental", "stalls", "copies of windows"} <= set(
+        timeline.locator(".tracks > span").all_inner_texts()
+    )
+    reduction, exponential = (timeline.locator(f".track .{kind}").first for kind in ("lanes", "transcendental"))
+    assert "größe.py:7" in exponential.get_attribute("title")
+    assert reduction.bounding_box()["x"] < exponential.bounding_box()["x"] and reduction.bounding_box()["width"] > 0

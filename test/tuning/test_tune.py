@@ -68,9 +68,12 @@ def test_the_blocks_of_the_pallas_guide_rank_as_it_measured_them():
     assert second.seconds / first.seconds == pytest.approx(13, rel=0.3)
 
 
-def test_only_those_that_may_win_are_costed_in_full():
+def test_every_candidate_is_costed_as_estimate_does():
     ranking = smalti.tune(doubling, {"rows": np.array([8, 16, 128])}, X, top=1)
-    assert [each.refined for each in ranking] == [True, False, False]
+    assert all(
+        each.refined and each.estimate.kernels == smalti.estimate(doubling(**each.config), X).kernels
+        for each in ranking
+    )
 
 
 def test_a_higher_vmem_limit_admits_more():

@@ -2,17 +2,21 @@
 
 import functools
 import os
+import signal
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import distributed
 import jax
 import jax.numpy as jnp
 import pytest
 from jax.experimental.pallas.ops.tpu import flash_attention
 
 import smalti
+from smalti.cost import CostWarning
 from smalti.targets import get_system
 from smalti.tuning import workers
 from smalti.tuning.pickling import pickled
@@ -104,3 +108,45 @@ def test_the_ranking_does_not_depend_on_the_processes():
     assert alone.rejected == shared.rejected != []
     with pytest.raises(ValueError, match="processes must be at least 1"):
         smalti.tune(attention, space, Q, Q, Q, processes=0)
+
+
+def test_a_search_runs_on_a_dask_cluster(monkeypatch):
+    space = {"block_q": [128, 512], "block_kv": [128, 1024, 384]}
+    alone, here, call = smalti.tune(attention, space, Q, Q, Q, processes=1), [], Trial.__call__
+    monkeypatch.setattr(Trial, "__call__", lambda trial: here.append(trial.config["block_kv"]) or call(trial))
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        shared = smalti.tune(attention, space, Q, Q, Q, executor=client.get_executor())
+    assert [(each.config, each.seconds) for each in shared] == [(each.config, each.seconds) for each in alone]
+    assert shared.rejected == alone.rejected and len(shared) == 4
+    assert here == [128, 384, 384]  # One to compare with, and those that the kernel refuses.
+
+
+def test_an_executor_that_cannot_help_is_named_and_one_that_is_stopped_is_left_idle(tmp_path):
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.warns(CostWarning, match="passed over, since a function cannot be pickled"):
+            assert list(workers.share([threading.Lock().locked] * 3, None, int, pool)) == [False] * 3
+        gate, results = threading.Event(), workers.share([(tmp_path / "ran").touch] * 5, None, str, pool)
+        pool.submit(gate.wait)
+        next(results)
+        (tmp_path / "ran").unlink()
+        results.close()
+        gate.set()
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL], ids=["terminated", "killed"])
+def test_no_worker_outlives_the_search(stop):
+    script = """
+import functools, os, time
+from smalti.tuning import workers
+def job(parent, number):
+    if os.getpid() != parent:
+        print("working", flush=True)
+    time.sleep(600 * (number > 0))
+list(workers.share([functools.partial(job, os.getpid(), number) for number in range(4)], 2, str))
+"""
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as search:
+        assert search.stdout.readline() == b"working\n"
+        search.send_signal(stop)
+        search.communicate(timeout=60)  # The pipes close when the last process that holds them has ended.

@@ -64,6 +64,14 @@ class Findings:
             self.unknown_in_kernel(loop, "trip count", key, message)
         return self.trips.get(key, 1)
 
+    def assume_size(self, dma: ir.Operation, most: int) -> int:
+        key = place(line_of(dma), dma.name)
+        if key not in list(self.trips):  # A count for every loop is no size.
+            message = f"the size of a DMA is unknown, and counts as the {most:,} that its buffer holds"
+            self.unknown_in_kernel(dma, "size", key, message)
+            return most
+        return self.trips[key]
+
     def add(self, where: ir.Location, found: "KernelCost | Findings") -> None:
         for unknown in found.unknowns:
             self.unknown(where, unknown)

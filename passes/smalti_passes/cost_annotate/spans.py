@@ -24,11 +24,11 @@ class Draft(NamedTuple):
     bytes: int = 0
 
 
-def spans_of(drafts: Sequence[Draft]) -> tuple[Span, ...]:
+def spans_of(drafts: Sequence[Draft], most: int = MOST_SPANS) -> tuple[Span, ...]:
     """If they are too many, those that start close together on a track become one, named after the longest."""
-    if len(drafts) > MOST_SPANS:
+    if len(drafts) > most:
         tracks = {draft.track: None for draft in drafts}
-        width = max(draft.start + draft.seconds for draft in drafts) * len(tracks) / MOST_SPANS
+        width = max(draft.start + draft.seconds for draft in drafts) * len(tracks) / most
         groups = itertools.groupby(
             sorted(drafts, key=lambda draft: (draft.track != CORE, draft.track, draft.start)),
             key=lambda draft: (draft.track, draft.start // width),

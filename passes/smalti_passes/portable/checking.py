@@ -1,7 +1,6 @@
 """`check-mosaic`: all the reasons why a TPU's compiler refuses a module's kernels, or may."""
 
 import contextlib
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -133,12 +132,12 @@ def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: boo
     added = {location for refusal in refusals for location in refusal.inner}
     copy = module.clone(ip=False)
     Pipeline.parse(TIDY).run(copy, verify_each=False)
-    kernels = kernels_of(copy)
     for function in functions_of(copy).values():
         graph = Graph(function)
         others = map(Found.of, Survey(graph, chip).departures)
         found += [one for one in others if one.location not in added]
-        found += _memory(Kernel(function), graph, chip, call, with_spills) if function in kernels else ()
+    for function in kernels_of(module):  # As it is, since `cost-annotate` must come to the same sizes.
+        found += _memory(Kernel(function), Graph(function), chip, call, with_spills)
     distinct = {(source_line(one.location) or one.location, one.limit, one.detail): one for one in reversed(found)}
     located = (
         one if source_line(one.location) else one._replace(location=functions[0].location) for one in distinct.values()
@@ -148,8 +147,7 @@ def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: boo
 
 def _memory(kernel: Kernel, graph: Graph, chip: Target, call: Call, with_spills: bool) -> Iterator[Found]:
     location, operands = kernel.function.location, operands_of(kernel, graph, *call[:2])
-    steps = math.prod(2 if size is None else size for size in kernel.grid)
-    vmem, smem = (buffers_in(space, kernel, graph, operands, steps, chip) for space in ("vmem", "smem"))
+    vmem, smem = (buffers_in(space, kernel, graph, operands, chip) for space in ("vmem", "smem"))
     limit = min(call.vmem_limit_bytes or chip.scoped_vmem_bytes, chip.vmem_bytes)
     spilled = spills(pressures(graph, chip), chip) if with_spills else []
     for name, buffers in ("vmem", vmem), ("spills", vmem + spilled):

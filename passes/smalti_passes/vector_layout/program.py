@@ -1,5 +1,6 @@
 """The vreg-level program while it is being built: shared, hoisted and pruned before any IR is made."""
 
+import functools
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -158,8 +159,9 @@ class Program:
     def work_by_op(self) -> dict[Op, Counter[str]]:
         """Instructions on vregs for each run of each op of the input program."""
         kinds: dict[Op, Counter[str]] = defaultdict(Counter)
+        is_vector = functools.cache(lambda kind: str(kind).startswith("vector"))
         for node in self.live_nodes():
-            touches_vregs = any(str(value.type).startswith("vector") for value in (node, *node.operands))
+            touches_vregs = is_vector(node.type) or any(is_vector(operand.type) for operand in node.operands)
             if touches_vregs and node.name not in ("result", "rebuilt"):
                 # What was hoisted runs as often as the loop's op, not as the op that asked for it.
                 kinds[node.cause if node.cause.scope is node.scope else node.site][node.kind] += 1

@@ -20,9 +20,13 @@ BOUNDS = (
     "interconnect",
     "grid overhead",
     "host link",
+    "latency",
 )
+NATIVE_LAYOUTS = "the kernel is costed in native layouts"
+"""Part of the note on a kernel whose cost leaves out relayouts."""
 _REMEDIES = {
     "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
+    "size": "a concrete array for the argument that it comes from, or trips={{{key!r}: N}}",
     "op": "costs={{{key!r}: Cost(...)}}, a rule in COST_RULES, or a smalti.given_cost attribute",
     "price": "an entry in smalti_passes.prices.PRICES, or a rule in COST_RULES",
 }
@@ -118,7 +122,7 @@ class Unknown:
     """Something whose cost cannot be read from the IR.
 
     Attributes:
-        kind: "trip count", "custom call" or "op"; or "price", for an op in a kernel.
+        kind: "trip count", "custom call" or "op"; or in a kernel "price" for an op, and "size" for a DMA.
         key: The name under which to supply it: `file.py:line` for a loop, else the call's target or the op's name.
         message: What was assumed in its place.
     """
@@ -244,6 +248,8 @@ class KernelCost(Cost):
         smem_bytes, smem_limit_bytes: The same for its tables and scalars, with no padding.
         lines: Cost by source line, dearest first.
         relayouts: The part of `lines` that only changes vector layouts, dearest first.
+        timelines: That of a steady step. Of a program's calls that are alike, only the first has it.
+        advice: Changes to the kernel. Their gains are for one call.
         notes: Assumptions that the figures rest on.
     """
 
@@ -261,6 +267,8 @@ class KernelCost(Cost):
     smem_limit_bytes: int = 0
     lines: tuple[LineCost, ...] = ()
     relayouts: tuple[LineCost, ...] = ()
+    timelines: tuple[Timeline, ...] = dataclasses.field(default=(), repr=False)
+    advice: tuple[Advice, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
     notes: tuple[str, ...] = ()
 

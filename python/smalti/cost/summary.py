@@ -52,7 +52,8 @@ def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
     dearest = sorted(whole.scopes, key=lambda scope: -whole.scopes[scope].seconds)[:_DEAREST]
     for number, (scope, cost) in enumerate(pair for pair in wording.scope_tree(whole) if pair[0] in dearest):
         yield "" if number else "scopes", f"{share(cost.seconds)}  {scope}"
-    for number, advice in enumerate(whole.advice[:_DEAREST]):
+    inner = (advice for group in kernels for advice in group[0].advice)
+    for number, advice in enumerate([*whole.advice, *inner][:_DEAREST]):
         yield "" if number else "advice", wording.suggestion(advice)
     for number, caveat in enumerate(wording.caveats(whole)):
         yield "" if number else "assumptions", caveat

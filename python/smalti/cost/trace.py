@@ -19,6 +19,7 @@ def as_trace(estimates: Sequence[Estimate]) -> dict[str, Any]:
 
 def _timelines(estimate: Estimate) -> Iterator[tuple[str, Timeline]]:
     yield from ((timeline.name, timeline) for timeline in estimate.timelines)
+    yield from ((f"{kernel.name}, {one.name}", one) for kernel in estimate.kernels for one in kernel.timelines)
 
 
 def _events(process: int, name: str, timeline: Timeline) -> Iterator[Event]:

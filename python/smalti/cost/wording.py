@@ -1,7 +1,6 @@
 """Figures and verdicts in words, the same for the terminal and the page."""
 
 import itertools
-import math
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -118,22 +117,15 @@ def scope_tree(estimate: Estimate) -> list[tuple[str, Cost]]:
     return [(scope, estimate.scopes[scope]) for scope in sorted(estimate.scopes, key=rank)]
 
 
-def advice(kernel: KernelCost) -> str | None:
-    """What to try first, where the figures point to one thing."""
-    if not kernel.fits:
-        largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
-        return (
-            f"It does not fit in VMEM, where {largest.name} takes most ({size(largest.bytes)}). "
-            "Use smaller blocks, or raise vmem_limit_bytes."
-        )
-    steps = math.prod(kernel.grid)
-    if kernel.bound == "grid overhead" and steps > 1:
-        return f"Its {steps:,} grid steps cost more than their work. Use larger blocks: 'smalti tune' ranks them."
-    relayouts = ratio(sum(line.seconds for line in kernel.relayouts), kernel.seconds)
-    if relayouts >= 0.2:
-        first = kernel.relayouts[0]
-        return f"Relayouts take {percent(relayouts)} of its time. The dearest is at {place(first.file, first.line)}."
-    return None
+def advice(kernel: KernelCost) -> list[str]:
+    """If it does not fit, then only what to do about that."""
+    if kernel.smem_bytes > kernel.smem_limit_bytes:
+        return [f"It needs {size(kernel.smem_bytes)} of SMEM. Keep large tables in HBM, and copy parts of them."]
+    if kernel.fits:
+        return list(map(suggestion, kernel.advice))
+    largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
+    remedy = "Use smaller blocks, or raise vmem_limit_bytes."
+    return [f"It does not fit in VMEM, where {largest.name} takes most ({size(largest.bytes)}). {remedy}"]
 
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:

@@ -17,6 +17,7 @@ from smalti.executor.program import DYNAMIC, Block, Numerics, Op, Program, Type
 from smalti.executor.survey import Survey
 from smalti.executor.windows import Window
 from smalti.layout import OVERRUNS
+from smalti.mosaic.ops import WAITS
 
 GUARD = "smalti.guard"
 
@@ -224,9 +225,7 @@ class Runnable:
             return (self.generator,)
         if op.pure or op.blocks or op.name in memory.READS:
             return ()
-        return tuple(
-            buffer for buffer in self.buffers(op.operands) if buffer.is_semaphore or op.name not in memory.WAITS
-        )
+        return tuple(buffer for buffer in self.buffers(op.operands) if buffer.is_semaphore or op.name not in WAITS)
 
     def reads(self, op: Op) -> tuple[Buffer, ...]:
         """The buffers whose data the op itself may read."""

@@ -19,6 +19,7 @@ from smalti.executor.intervals import Interval
 from smalti.executor.meanings import memory
 from smalti.executor.program import DYNAMIC, Block, Op
 from smalti.executor.refs import Ref
+from smalti.mosaic.ops import WAITS
 
 if TYPE_CHECKING:
     from smalti.executor.kernel import Runnable
@@ -211,7 +212,7 @@ class Survey:
             return None
         watched = set(kernel.buffers([target]))
         for later in rest:
-            if later.name in memory.WAITS and later.get("wait_target", True) and not later.is_awaited:
+            if later.name in WAITS and later.get("wait_target", True) and not later.is_awaited:
                 if names == list(map(self.name, memory.named(later, later.operands, "target", "target_semaphore"))):
                     return later
             elif any(not watched.isdisjoint(kernel.reads(inner)) for inner in Block([], [later], []).walk()):

@@ -12,7 +12,7 @@ from smalti.framework.dialects import declare
 from smalti.framework.values import shape_of
 
 ERASE_LAYOUT = "tpu.erase_memref_layout"
-DMA = "tpu.enqueue_dma"
+DMA, WAITS = "tpu.enqueue_dma", ("tpu.wait_dma", "tpu.wait_dma2")
 
 
 class Trait(enum.StrEnum):

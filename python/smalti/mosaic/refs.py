@@ -25,9 +25,12 @@ def buffer_of(memref: Value) -> Value:
     return views[-1].ref if views else memref
 
 
-def address(memref: Value, indices: Iterable[Value]) -> list[list[Value]] | None:
-    """For each dimension of the buffer, the values that sum to the index; None through a reshape or a cast of bits."""
-    terms = [[index] for index in indices]
+def address(memref: Value, indices: Iterable[Value] = ()) -> list[list[Value]] | None:
+    """For each dimension of the buffer, the values that sum to the index, or to the memref's start if there is none.
+
+    None through a reshape or a cast of bits.
+    """
+    terms = [[index] for index in indices] or [[] for _ in memref.type.shape]
     for view in views_of(memref):
         if view.name == "tpu.memref_slice":
             terms = [[*term, start] for term, start in zip(terms, view.indices, strict=True)]
@@ -38,6 +41,16 @@ def address(memref: Value, indices: Iterable[Value]) -> list[list[Value]] | None
         elif view.name not in _SAME_INDICES:
             return None
     return terms
+
+
+def extents(memref: Value) -> tuple[int, ...]:
+    """How far it reaches along each dimension of its buffer, if `address` can tell where it starts."""
+    shape = memref.type.shape
+    for view in views_of(memref):
+        if view.name == "tpu.memref_squeeze":
+            kept = dict(zip(kept_axes(view.ref.type.shape, view.result.type.shape), shape, strict=False))
+            shape = tuple(kept.get(axis, 1) for axis in range(len(view.ref.type.shape)))
+    return shape
 
 
 def slice_sizes(view: Op) -> list[int | Value]:

@@ -26,6 +26,7 @@ _COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall
     "HBM": "copy",
     "interconnect": "link",
     "host link": "link",
+    "grid overhead": "other",
     "inner": "other",
 }
 

@@ -32,7 +32,6 @@ def _estimate(estimate: Estimate, report: Report) -> Json:
         **_fields(estimate, "unfused_bytes peak_hbm_bytes devices per_device fits mfu"),
         "scopes": {name: _cost(cost) for name, cost in estimate.scopes.items()},
         "live": [_fields(live, "name file line largest arrays bytes") for live in estimate.live],
-        "advice": [_fields(advice, "kind message file line seconds bytes") for advice in estimate.advice],
         "ici_bytes": dict(estimate.ici_bytes),
         "ici_latency": dict(estimate.ici_latency),
         "kernels": [_kernel(*pair, peaks) for pair in zip(estimate.kernels, lowerings, strict=True)],
@@ -58,6 +57,7 @@ def _whole(cost: Estimate | KernelCost, peaks: Peaks) -> Json:
         "share_of_peak_bandwidth": peaks.bandwidth_share(cost),
         **_fields(cost, "vmem_bytes notes"),
         "lines": [_line(line) for line in cost.lines],
+        "advice": [_fields(advice, "kind message file line seconds bytes") for advice in cost.advice],
         "unknowns": [_fields(unknown, "kind key message file line") for unknown in cost.unknowns],
     }
 

@@ -181,7 +181,7 @@ def _remarks(row: Mapping[str, tuple[KernelCost, Lowering]], count: int, in_deta
     grave: dict[str, list[str]] = {target: [] for target in row}
     slight: dict[str, list[str]] = {target: [] for target in row}
     for target, (cost, lowering) in row.items():
-        (slight if cost.fits else grave)[target] += filter(None, [wording.advice(cost)])
+        (slight if cost.fits else grave)[target] += wording.advice(cost)
         for remark in lowering.remarks:
             label = "" if remark.severity == "remark" else f"{remark.severity}: "
             (grave if label else slight)[target].append(f"{place(remark.file, remark.line)}: {label}{remark.message}")

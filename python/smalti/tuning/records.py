@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from smalti.cost import Estimate
+from smalti.cost.records import NATIVE_LAYOUTS
 from smalti.cost.wording import duration, is_one_kernel, size
 
 Config = dict[str, Any]
@@ -17,15 +18,12 @@ class Candidate:
     """A configuration that the function accepts, that fits, and whose cost is known.
 
     Attributes:
-        refined: Whether its vector layouts were chosen, as `smalti.estimate` does. If not, it was too far behind to
-            win, and its estimate leaves out relayouts.
         measured_seconds: What the user's timing function returned, if it was called.
         units: How much work it does, as `per` counts it.
     """
 
     config: Config
     estimate: Estimate = dataclasses.field(repr=False)
-    refined: bool = False
     measured_seconds: float | None = None
     units: float = 1
 
@@ -33,6 +31,11 @@ class Candidate:
     def seconds(self) -> float:
         """Predicted."""
         return self.estimate.seconds
+
+    @property
+    def refined(self) -> bool:
+        """Whether its kernels' vector layouts were chosen. They are, unless one cannot be lowered."""
+        return not any(NATIVE_LAYOUTS in note for note in self.estimate.notes)
 
     @property
     def score(self) -> float:

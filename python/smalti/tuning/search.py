@@ -1,4 +1,4 @@
-"""`smalti.tune`: costs every configuration cheaply, and those that might win in full."""
+"""`smalti.tune`: costs every configuration, and drops those that cannot run."""
 
 import contextlib
 import dataclasses
@@ -7,6 +7,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from typing import Any
 
 import rich.console
@@ -40,6 +41,7 @@ def tune(
     pipeline: str | Pass | Pipeline | None = None,
     progress: bool | None = None,
     processes: int | None = None,
+    executor: Executor | None = None,
 ) -> Ranking:
     """Ranks the configurations of `space` by the predicted time of `make_fn(**config)(*args)`.
 
@@ -50,10 +52,11 @@ def tune(
         per: The parameter that counts the work, such as a batch size, or a function of the configuration that does.
             The ranking is then by the time for each unit.
         measure: `measure(fn, *args)` gives the seconds that a function really takes.
-        top: How many of the best are costed in full and handed to `measure`.
+        top: How many of the best are handed to `measure`.
         vmem_limit_bytes: Stands for each kernel's own limit, to find what raising it would gain.
         progress: Whether to show a bar on stderr. By default, if that is a terminal or this is a notebook.
         processes: How many trace the configurations, this one included. By default, as many as pay off.
+        executor: Costs the configurations in place of those processes, as on a Dask or Ray cluster.
     """
     system, configs = get_system(target), configurations(space)
     if top < 1:
@@ -62,102 +65,71 @@ def tune(
         raise ValueError(f"vmem_limit_bytes must be from 1 to the {chip.vmem_bytes} that a {chip.name} has")
     if processes is not None and processes < 1:
         raise ValueError(f"processes must be at least 1, not {processes}")
+    if executor is not None and (processes is not None or not hasattr(executor, "submit")):
+        raise ValueError("executor must be a concurrent.futures.Executor, and takes the place of processes")
     _check_names(make_fn, configs)
     units = [_units(per, config) for config in configs]
     passes = pipeline_for(system, pipeline)
     cost_pass(system, trips, pipeline=passes)  # Refuses malformed trips, and a pipeline for another chip.
-    search = _Search(Problem(args, system, trips, passes, costs), vmem_limit_bytes)
+    problem = Problem(args, system, trips, passes, costs, vmem_limit_bytes)
+    trials, ranking = [Trial(problem, make_fn, config) for config in configs], Ranking()
     console = rich.console.Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
-    with rich.progress.Progress(console=console, disable=not shown) as bar:
-        entries = search.bound(make_fn, configs, units, processes, bar)
-        search.refine(entries, top)
+    with (
+        rich.progress.Progress(console=console, disable=not shown) as bar,
+        contextlib.closing(share(trials, processes, _fingerprint, executor)) as found,
+    ):
+        for config, count in zip(bar.track(configs, description="costing"), units, strict=True):
+            if isinstance(judged := _judged(config, next(found), vmem_limit_bytes), Rejection):
+                ranking.rejected.append(judged)
+            else:
+                ranking.append(Candidate(config, judged, units=count))
+        ranking.sort(key=lambda candidate: (candidate.score, candidate.vmem_bytes))
         if measure is not None:
-            search.measure(entries, top, measure, bar)
-    ranking = Ranking((entry.candidate for entry in entries), search.rejected)
+            _measure(ranking, top, measure, lambda config: Trial(problem, make_fn, config).made(), bar)
     if not ranking:
         warnings.warn(f"no configuration is left\n{ranking}", CostWarning, stacklevel=2)
     return ranking
 
 
-@dataclasses.dataclass
-class _Entry:
-    candidate: Candidate
-    trial: Trial
+def _measure(
+    ranking: Ranking, top: int, timer: Callable[..., float], make: Callable[[Config], tuple[Any, ...]], bar: Any
+) -> None:
+    """One that cannot be timed is dropped, and the next takes its turn, up to `top` times."""
+    measured, failures, task = list[Candidate](), 0, bar.add_task("measuring", total=min(top, len(ranking)))
+    while ranking and len(measured) < top:
+        candidate = ranking.pop(0)
+        try:
+            seconds = timer(*make(candidate.config))
+        except Exception as error:
+            if (failures := failures + 1) >= max(top, 2) and not measured:
+                raise
+            ranking.rejected.append(_refused(candidate.config, "measure", error))
+            continue
+        measured.append(dataclasses.replace(candidate, measured_seconds=_duration(seconds)))
+        bar.advance(task)
+    ranking[:0] = sorted(measured, key=lambda candidate: (candidate.measured_seconds or 0) / candidate.units)
 
 
-@dataclasses.dataclass
-class _Search:
-    problem: Problem
-    vmem_limit_bytes: int | None
-    rejected: list[Rejection] = dataclasses.field(default_factory=list)
+def _judged(config: Config, cost: Estimate | Exception, vmem_limit_bytes: int | None) -> Estimate | Rejection:
+    if isinstance(cost, Exception):
+        return _refused(config, "chip" if isinstance(cost, PortabilityError) else "kernel", cost)
+    for kernel in cost.kernels:
+        if reason := overflow(kernel, vmem_limit_bytes):
+            return Rejection(config, "vmem", reason)
+    if cost.peak_hbm_bytes > cost.limits.hbm_bytes:
+        need = f"{size(cost.peak_hbm_bytes)} of HBM, over the {size(cost.limits.hbm_bytes)} of a device"
+        most = f"the largest part is {size(cost.live[0].bytes)}: {holding(cost.live[0])}"
+        return Rejection(config, "hbm", f"it needs about {need}; {most}")
+    for unknown in cost.unknowns:
+        reason = f"{place(unknown.file, unknown.line)}: {unknown.message}; supply it with {unknown.remedy}"
+        return Rejection(config, "unknown", reason)
+    return cost
 
-    def bound(
-        self, make_fn: Callable[..., Any], configs: list[Config], units: list[float], processes: int | None, bar: Any
-    ) -> list[_Entry]:
-        """Costs each configuration as if no value ever changed its layout."""
-        trials, entries = [Trial(self.problem, make_fn, config) for config in configs], []
-        with contextlib.closing(share(trials, processes, _fingerprint)) as costs:
-            for trial, count in zip(bar.track(trials, description="costing"), units, strict=True):
-                if estimate := self._accepted(trial.config, next(costs)):
-                    entries.append(_Entry(Candidate(trial.config, estimate, units=count), trial))
-        return entries
 
-    def refine(self, entries: list[_Entry], top: int) -> None:
-        """Sorts the entries, and costs them in full until the first `top` all have been."""
-        while True:
-            entries.sort(key=lambda entry: (entry.candidate.score, entry.candidate.vmem_bytes))
-            if (entry := next((entry for entry in entries[:top] if not entry.candidate.refined), None)) is None:
-                return
-            if estimate := self._accepted(entry.candidate.config, entry.trial(layouts=True)):
-                entry.candidate = dataclasses.replace(entry.candidate, estimate=estimate, refined=True)
-            else:
-                entries[:] = [other for other in entries if other is not entry]
-
-    def measure(self, entries: list[_Entry], top: int, timer: Callable[..., float], bar: Any) -> None:
-        """One that cannot be timed is dropped, and the next takes its turn, up to `top` times."""
-        measured, failures, task = list[_Entry](), 0, bar.add_task("measuring", total=min(top, len(entries)))
-        while entries and len(measured) < top:
-            self.refine(entries, 1)
-            if not entries:
-                break
-            entry = entries.pop(0)
-            try:
-                seconds = timer(entry.trial.fn, *entry.trial.args)
-            except Exception as error:
-                if (failures := failures + 1) >= max(top, 2) and not measured:
-                    raise
-                self._refuse(entry.candidate.config, "measure", error)
-                continue
-            entry.candidate = dataclasses.replace(entry.candidate, measured_seconds=_duration(seconds))
-            measured.append(entry)
-            bar.advance(task)
-        entries[:0] = sorted(
-            measured, key=lambda entry: (entry.candidate.measured_seconds or 0) / entry.candidate.units
-        )
-
-    def _accepted(self, config: Config, cost: Estimate | Exception) -> Estimate | None:
-        if isinstance(cost, Exception):
-            self._refuse(config, "chip" if isinstance(cost, PortabilityError) else "kernel", cost)
-            return None
-        for kernel in cost.kernels:
-            if reason := overflow(kernel, self.vmem_limit_bytes or kernel.vmem_limit_bytes):
-                self.rejected.append(Rejection(config, "vmem", reason))
-                return None
-        if cost.peak_hbm_bytes > cost.limits.hbm_bytes:
-            need = f"{size(cost.peak_hbm_bytes)} of HBM, over the {size(cost.limits.hbm_bytes)} of a device"
-            most = f"the largest part is {size(cost.live[0].bytes)}: {holding(cost.live[0])}"
-            self.rejected.append(Rejection(config, "hbm", f"it needs about {need}; {most}"))
-            return None
-        for unknown in cost.unknowns:
-            reason = f"{place(unknown.file, unknown.line)}: {unknown.message}; supply it with {unknown.remedy}"
-            self.rejected.append(Rejection(config, "unknown", reason))
-            return None
-        return cost
-
-    def _refuse(self, config: Config, kind: str, error: Exception) -> None:
-        text = " ".join(str(error).strip().split("\n\n")[0].split())
-        self.rejected.append(Rejection(config, kind, type(error).__name__ + (f": {text}" if text else ""), error))
+def _refused(config: Config, kind: str, error: Exception) -> Rejection:
+    text = " ".join(str(error).strip().split("\n\n")[0].split())
+    return Rejection(config, kind, type(error).__name__ + (f": {text}" if text else ""), error)
 
 
 def _units(per: str | Callable[..., float] | None, config: Config) -> float:

@@ -2,14 +2,18 @@
 
 import contextlib
 import multiprocessing
+import os
 import pickle
+import threading
 import time
+import warnings
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar, cast
 
 import loky
 
+from smalti.cost import CostWarning
 from smalti.tuning.pickling import pickled
 
 Result = TypeVar("Result")
@@ -19,12 +23,16 @@ WORTHWHILE_SECONDS = 4.0
 
 _MOST_PROCESSES = 8
 _SAMPLE = 4
+_POLL_SECONDS = 0.2
 
 
 def share(
-    jobs: Sequence[Callable[[], Result]], processes: int | None, fingerprint: Callable[[Result], Any]
+    jobs: Sequence[Callable[[], Result]],
+    processes: int | None,
+    fingerprint: Callable[[Result], Any],
+    executor: Executor | None = None,
 ) -> Generator[Result, None, None]:
-    """The result of each job, in order. This process works from the first job, and the others from the last.
+    """The result of each job, in order. An executor gets them all; otherwise this process works towards its helpers.
 
     The others lack this one's settings, so they count only if they can repeat a job and get the same fingerprint. A
     job that they cannot receive or finish, or whose result has no fingerprint, is done here.
@@ -32,6 +40,7 @@ def share(
     sent: dict[int, Future[Any]] = {}
     durations: list[float] = []
     trial = expected = None
+    taken_back = 0
 
     def received(number: int) -> Any:
         result = None if number not in sent or sent[number].exception() else sent[number].result()
@@ -39,7 +48,7 @@ def share(
 
     with contextlib.ExitStack() as stack:
         for number, job in enumerate(jobs):
-            if trial is not None and number in sent and not sent[number].cancel():
+            if trial is not None and number in sent and (executor or not sent[number].cancel()):
                 repeated, result = received(trial), received(number)
                 if repeated is not None and result is not None and fingerprint(repeated) == expected:
                     yield result
@@ -48,12 +57,20 @@ def share(
             result = job()
             durations.append(time.perf_counter() - start)
             if (
-                trial is None
+                trial is not None
+                and executor
                 and fingerprint(result) is not None
-                and (count := _helpers(processes, durations, len(jobs)))
+                and (taken_back := taken_back + 1) == 1
             ):
-                trial, expected = number, fingerprint(result)
-                sent = _send(stack, count, {at: jobs[at] for at in (number, *range(len(jobs) - 1, number, -1))})
+                error = sent[number].exception() if number in sent else "a function cannot be pickled, or is too large"
+                reason = error or "its workers lack this process's settings or plugins"
+                warnings.warn(f"the executor is passed over, since {reason}", CostWarning, stacklevel=3)
+            if trial is None and fingerprint(result) is not None:
+                later = range(number + 1, len(jobs))
+                if executor or (count := _helpers(processes, durations, len(jobs))):
+                    trial, expected = number, fingerprint(result)
+                    pickles = pickled({at: jobs[at] for at in (number, *(later if executor else reversed(later)))})
+                    sent = _send(stack, executor or _pool(stack, count), pickles) if pickles else {}
             yield result
 
 
@@ -70,13 +87,29 @@ def _helpers(processes: int | None, durations: list[float], jobs: int) -> int:
     return min(wanted, int(loky.cpu_count()), _MOST_PROCESSES) - 1 if wanted > 1 else 0
 
 
-def _send(stack: contextlib.ExitStack, count: int, jobs: dict[int, Callable[[], Any]]) -> dict[int, Future[Any]]:
-    pickles = pickled(jobs)
-    if not pickles:
-        return {}
-    pool = loky.ProcessPoolExecutor(count, env={"JAX_PLATFORMS": "cpu"})  # A chip serves one process at a time.
+def _pool(stack: contextlib.ExitStack, count: int) -> Executor:
+    environment = {"JAX_PLATFORMS": "cpu"}  # A chip serves one process at a time.
+    pool = loky.ProcessPoolExecutor(count, env=environment, initializer=_end_with, initargs=(os.getpid(),))
     stack.callback(pool.shutdown, kill_workers=True)
-    return {number: pool.submit(_run, job) for number, job in pickles.items()}
+    return cast(Executor, pool)
+
+
+def _send(stack: contextlib.ExitStack, executor: Executor, pickles: dict[int, bytes]) -> dict[int, Future[Any]]:
+    sent = {number: executor.submit(_run, job) for number, job in pickles.items()}
+    if not isinstance(executor, loky.ProcessPoolExecutor):  # Ours is killed, with all its jobs.
+        stack.callback(lambda: [future.cancel() for future in sent.values()])
+    return sent
+
+
+def _end_with(parent: int) -> None:
+    """A parent that is killed cannot shut its workers down."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _run(job: bytes) -> Any:

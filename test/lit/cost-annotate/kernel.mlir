@@ -2,7 +2,8 @@
 
 // The grid and the loop multiply an op's cost: 4 steps of 3 trips on 2 vregs.
 // CHECK-LABEL: func.func @multiplied
-// CHECK-SAME:    smalti.kernel_cost = {bytes_accessed = 32768 : i64
+// CHECK-SAME:    smalti.kernel_cost = {
+// CHECK-SAME:    bytes_accessed = 32768 : i64
 // CHECK-SAME:    grid = [4]
 // CHECK:         math.tanh {{.*}}transcendentals = 24576 : i64{{.*}}work = {transcendental = 24 : i64}
 !block = memref<16x128xf32, #tpu.memory_space<vmem>>

@@ -2,8 +2,6 @@
 
 import collections
 import dataclasses
-import functools
-import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
@@ -15,10 +13,13 @@ from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import kernel_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.findings import Findings, line_of
+from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
 from smalti_passes.cost_annotate.kernel.profile import Profile, Statics, profile_kernel, read_statics
-from smalti_passes.cost_annotate.kernel.timing import Timing, by_bound, predict, sustained, unit_cycles
+from smalti_passes.cost_annotate.kernel.timeline import steady_step
+from smalti_passes.cost_annotate.kernel.timing import Timing, predict, sustained
+from smalti_passes.cost_annotate.kernel.units import by_bound, unit_cycles
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, spills
 from smalti_passes.cost_annotate.kernel.work import Work
 
@@ -68,7 +69,7 @@ def annotate_kernel(
         _write(profile, costs)
 
     def declared(space: str) -> list[Buffer]:
-        return buffers_in(space, kernel, statics.graph, operands, math.prod(profile.grid), target)
+        return buffers_in(space, kernel, statics.graph, operands, target)
 
     file, line, _ = line_of(kernel.function)
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
@@ -77,7 +78,7 @@ def annotate_kernel(
     }
     pipeline = LineCost(
         ops=("the grid and its windows",),
-        bytes_accessed=profile.window_bytes,
+        bytes_accessed=sum(entry.logical_bytes for entry in profile.traffic),
         seconds=max(timing.seconds - body.seconds, 0),
         unit_seconds={bound: seconds for bound, seconds in waiting.items() if seconds > 0},
     )
@@ -95,9 +96,11 @@ def annotate_kernel(
         vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
         lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
         relayouts=_dearest_first(_relayouts(profile, timing, target)),
+        timelines=steady_step(profile, timing),
         unknowns=findings.unknowns,
         notes=tuple(findings.notes),
     )
+    cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
     if annotate_function:
         write_kernel_cost(kernel.function, cost)
     return cost
@@ -106,16 +109,20 @@ def annotate_kernel(
 def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike]:
     """Each cost, with the ops of one name and location that have it. A lowered kernel has thousands that are alike."""
     statics = profile.statics
-    for block, (scope, runs) in enumerate(zip(statics.graph.scopes, profile.runs, strict=True)):
-        alike: dict[tuple, dict[Hashable, list[Op]]] = collections.defaultdict(dict)
-        for op in scope.ops if runs else ():
-            counts, work = statics.counts[op], statics.work[op]
-            if any(counts) or work or op in profile.copied:
-                moved = profile.copied.get(op, 0), profile.sent.get(op, 0)
-                alike[counts, work, *moved].setdefault((op.name, op.ir.location), []).append(op)
-        for (counts, work, copied, sent), groups in alike.items():
+    for number, stretch in enumerate(statics.stretches):
+        runs, alike = profile.runs[stretch.scope.number], collections.defaultdict[tuple, dict[Hashable, list[Op]]](dict)
+        stalls, idle = collections.defaultdict[Op, float](float), sum(stall.cycles for stall in stretch.stalls)
+        for stall in stretch.stalls:
+            stalls[stall.op] += float(timing.stalls[number]) * stall.cycles / idle
+        for op in stretch.ops if runs else ():
+            counts, work, waiting = statics.counts[op], statics.work[op], stalls.get(op) or timing.waits.get(op, 0.0)
+            if any(counts) or work or waiting or op in profile.copied:
+                details = profile.copied.get(op, 0), profile.sent.get(op, 0), waiting, _waits_for(op, profile, timing)
+                alike[counts, work, *details].setdefault((op.name, op.ir.location.attr), []).append(op)
+        for (counts, work, copied, sent, waiting, bound), groups in alike.items():
+            cost, seconds = _cost_of_work(work, number, profile, timing, chip), waiting * runs / profile.schedule.cores
             cost = dataclasses.replace(
-                _cost_of_work(work, block, profile, timing, chip),
+                cost + Cost(seconds=seconds, unit_seconds={bound: seconds}) if seconds else cost,
                 flops=round(counts.flops * runs),
                 matmul_flops=round(counts.matmul_flops * runs),
                 transcendentals=round(counts.transcendentals * runs),
@@ -125,22 +132,29 @@ def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike
             yield from ((cost, ops) for ops in groups.values())
 
 
+def _waits_for(op: Op, profile: Profile, timing: Timing) -> str:
+    """The bound that its stalls count under."""
+    if op not in timing.waits or timing.waits[op] < 2 * timing.engines.latency:
+        return "latency"
+    return "interconnect" if profile.sent and not profile.statics.copies[op].hbm_ends else "HBM"
+
+
 def _relayouts(profile: Profile, timing: Timing, chip: Target) -> Iterator[LineCost]:
     return _by_line(
-        (_cost_of_work(tuple(work.items()), op.scope.number, profile, timing, chip), [op], change)
+        (_cost_of_work(tuple(work.items()), profile.statics.stretch_of[op], profile, timing, chip), [op], change)
         for op, change, work in profile.statics.relayouts
         if profile.runs[op.scope.number]
     )
 
 
-def _cost_of_work(work: Work, block: int, profile: Profile, timing: Timing, chip: Target) -> Cost:
-    """Of all the runs of the block."""
-    runs, instructions = profile.runs[block], collections.Counter[str]()
+def _cost_of_work(work: Work, stretch: int, profile: Profile, timing: Timing, chip: Target) -> Cost:
+    """Of all the runs of the stretch."""
+    runs, instructions = profile.runs[profile.schedule.blocks[stretch]], collections.Counter[str]()
     for unit, count in work:
         instructions[unit] += round(count * runs)
-    cycles = sustained(unit_cycles(work, chip), chip) * runs
-    busy = by_bound(cycles / chip.clock_hz / profile.schedule.cores)
-    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[block]), work=dict(instructions), unit_seconds=busy)
+    cycles = sustained(unit_cycles(work, chip), chip) * runs / profile.schedule.cores
+    busy = by_bound(cycles / chip.clock_hz)
+    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[stretch]), work=dict(instructions), unit_seconds=busy)
 
 
 def _write(profile: Profile, costs: list[_Alike]) -> None:
@@ -155,9 +169,9 @@ def _write(profile: Profile, costs: list[_Alike]) -> None:
 
 def _by_line(costs: Iterable[tuple[Cost, list[Op], str]]) -> Iterator[LineCost]:
     """Sums costs, each of which comes with the ops that have it and a name for them."""
-    lines, line_at = collections.defaultdict(list), functools.cache(source_line)
+    lines = collections.defaultdict(list)
     for cost, ops, name in costs:
-        lines[(line_at(ops[0].ir.location) or ("", 0))[:2]].append((cost, len(ops), name))
+        lines[(source_line(ops[0].ir.location) or ("", 0))[:2]].append((cost, len(ops), name))
     for (file, line), entries in lines.items():
         total = Cost.total((cost, times) for cost, times, _ in entries)
         yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(name for *_, name in entries)))

@@ -25,6 +25,14 @@ class Operand:
     position: int
     array_shape: tuple[int, ...] | None
 
+    @property
+    def kind(self) -> str:
+        return "output" if self.is_output else "input"
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind} {self.position}"
+
 
 def operands_of(
     kernel: Kernel, graph: Graph, operand_types: Sequence[ir.Type] | None, result_types: Sequence[ir.Type] | None

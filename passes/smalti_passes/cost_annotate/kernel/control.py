@@ -14,7 +14,7 @@ import numpy as np
 
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA
-from smalti.mosaic.refs import address, buffer_of, dynamic_sizes
+from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, extents
 from smalti_passes.cost_annotate.findings import Findings
 from smalti_passes.cost_annotate.kernel.dma import near_end
 from smalti_passes.cost_annotate.kernel.memory import Memory
@@ -31,7 +31,7 @@ Step = Callable[[Tally, Known], None]
 
 
 @dataclasses.dataclass
-class _Code:
+class Code:
     """A compiled block. The sets hold the slots read, and the buffers written, in it and in the blocks inside it."""
 
     key: int
@@ -40,6 +40,8 @@ class _Code:
     steps: list[Step] = dataclasses.field(default_factory=list)
     reads: set[int] = dataclasses.field(default_factory=set)
     writes: set[int] = dataclasses.field(default_factory=set)
+    is_stepped: bool = False
+    """Whether its trips must be run one by one, even if nothing passes from one to the next."""
 
 
 class Evaluator:
@@ -50,8 +52,8 @@ class Evaluator:
         price: How dear one run of a block is, to choose between the sides of an unknown branch.
     """
 
-    def __init__(self, graph: Graph, grid: Sequence[int], findings: Findings) -> None:
-        self.graph, self.steering, self.grid, self.findings = graph, Steering(graph), grid, findings
+    def __init__(self, graph: Graph, grid: Sequence[int], findings: Findings, steering: Steering | None = None) -> None:
+        self.graph, self.steering, self.grid, self.findings = graph, steering or Steering(graph), grid, findings
         self.price: Callable[[Hashable], float] = lambda key: 1.0
         self.fuel: float = FUEL
         self._rank = len(grid)
@@ -79,7 +81,7 @@ class Evaluator:
     def _get(self, slots: Sequence[int]) -> list[Known]:
         return [self._env[slot] for slot in slots]
 
-    def _run(self, code: _Code, arguments: Sequence[Known], tally: Tally, active: Known) -> list[Known]:
+    def _run(self, code: Code, arguments: Sequence[Known], tally: Tally, active: Known) -> list[Known]:
         self._set(code.arguments, arguments)
         self.fuel -= len(code.steps) + 4
         tally[code.key] = tally.get(code.key, 0) + 1
@@ -98,8 +100,8 @@ class Evaluator:
             if memory is not None:
                 memory.store(None, None)
 
-    def _compile(self, scope: Scope) -> _Code:
-        code = _Code(scope.number, self._to(scope.arguments), self._from(scope.ops[-1].operands))
+    def _compile(self, scope: Scope) -> Code:
+        code = Code(scope.number, self._to(scope.arguments), self._from(scope.ops[-1].operands))
         code.reads.update(code.results)
         for op in scope.ops:
             if (op.has_vectors and not op.regions) or op.name == "arith.constant":
@@ -111,21 +113,20 @@ class Evaluator:
                 code.writes.update(*(child.writes for child in inner))
         return code
 
-    def _simple(self, op: Op, code: _Code) -> Step | None:
+    def _simple(self, op: Op, code: Code) -> Step | None:
         env, name = self._env, op.name
-        if name == DMA and (sizes := dynamic_sizes(near_end(op))):
-            code.reads.update(self._from([size for size, _ in sizes]))
-            return self._dma(op, sizes)
+        if name == DMA:
+            return self._dma(op, code)
         if name == "memref.store" and (buffer := self._slots.get(buffer_of(op.ref))):
             code.writes.add(buffer)
-            indices, (stored,) = self._address(op, code), self._from([op.operands[0]])
+            indices, (stored,) = self._address(op.ref, op.indices, code), self._from([op.operands[0]])
             return lambda tally, active: env[buffer] and env[buffer].store(indices(), env[stored])
         if not any(results := self._to(op.results)):
             return None
         operands = self._from(op.operands)
         function: Callable | None
         if name == "memref.load" and buffer_of(op.operands[0]) not in self.steering.opaque:
-            indices, operands = self._address(op, code), self._from([buffer_of(op.operands[0])])
+            indices, operands = self._address(op.ref, op.indices, code), self._from([buffer_of(op.operands[0])])
             function = lambda memory: memory and memory.load(indices())  # noqa: E731
         elif name == "memref.alloca":
             shape = op.result.type.shape
@@ -137,10 +138,10 @@ class Evaluator:
             function = meaning(op)
         return function and _assignment(env, results, function, operands)
 
-    def _address(self, op: Op, code: _Code) -> Callable[[], list[Known] | None]:
-        terms = address(op.ref, op.indices)
+    def _address(self, memref: Value, indices: Sequence[Value], code: Code) -> Callable[[], list[Known] | None]:
+        terms = address(memref, indices)
         slots = [self._from(dimension) for dimension in terms or ()]
-        code.reads.update(self._from([buffer_of(op.ref)]), *slots)
+        code.reads.update(self._from([buffer_of(memref)]), *slots)
 
         def evaluate() -> list[Known] | None:
             parts = [self._get(dimension) for dimension in slots]
@@ -150,25 +151,41 @@ class Evaluator:
 
         return evaluate
 
-    def _dma(self, op: Op, sizes: list[tuple[Value, int]]) -> Step:
-        slots = self._from([size for size, _ in sizes])
+    def _dma(self, op: Op, code: Code) -> Step | None:
+        sizes, ends = dynamic_sizes(near_end(op)), dma_ends(op)
+        amount, (source, target) = self._amount(op, sizes, code), self._from([buffer_of(end) for end in ends])
+        is_followed = target > 1 and op in self.steering.fetches.get(buffer_of(ends[1]), ())
+        starts = [self._address(end, (), code) for end in ends] if is_followed else []
+        code.writes.update([target] * is_followed)
 
         def step(tally: Tally, active: Known) -> None:
-            values = self._get(slots)
-            if any(value is None for value in values):
-                self.findings.note("the size of a DMA is unknown, and counts as the most that its buffer holds", op.ir)
-            extents = (limit if value is None else value for value, (_, limit) in zip(values, sizes, strict=True))
-            tally[op] = tally.get(op, 0) + math.prod(extents)
+            if sizes:
+                tally[op] = tally.get(op, 0) + amount()
+            if is_followed and (memory := self._env[target]):
+                table, shapes = self._env[source], [extents(end) for end in ends]
+                memory.copy(starts[1](), shapes[1], table and table.read(starts[0](), shapes[0]))
+                self.fuel -= 30
 
-        return step
+        return step if sizes or is_followed else None
 
-    def _control(self, op: Op, inner: list[_Code]) -> Step:
+    def _amount(self, op: Op, sizes: list[tuple[Value, int]], code: Code) -> Callable[[], Known]:
+        """The product of a DMA's dynamic sizes."""
+        code.reads.update(slots := self._from([size for size, _ in sizes]))
+
+        def amount() -> Known:
+            if any(value is None for value in (self._get(slots))):
+                return self.findings.assume_size(op.ir, math.prod(limit for _, limit in sizes))
+            return math.prod(self._get(slots))
+
+        return amount
+
+    def _control(self, op: Op, inner: list[Code]) -> Step:
         rules = {"scf.if": self._branch, "scf.for": self._for, "scf.while": self._while}
         rule = rules.get(op.name, lambda op, inner, operands, *state: [self._run(c, (), *state) for c in inner][-1])
         operands, results = self._from(op.operands), self._to(op.results)
         return lambda tally, active: self._set(results, rule(op, inner, self._get(operands), tally, active))
 
-    def _branch(self, op: Op, sides: list[_Code], operands: list, tally: Tally, active: Known) -> list[Known]:
+    def _branch(self, op: Op, sides: list[Code], operands: list, tally: Tally, active: Known) -> list[Known]:
         (condition,) = operands
         if condition is not None and not isinstance(condition, np.ndarray):
             side = 0 if condition else 1
@@ -191,7 +208,7 @@ class Evaluator:
             self._add(tally, parts[1], masks[1])
         return [where(condition, a, b) for a, b in zip(*results, strict=True)]
 
-    def _for(self, op: Op, inner: list[_Code], operands: list, tally: Tally, active: Known) -> list[Known]:
+    def _for(self, op: Op, inner: list[Code], operands: list, tally: Tally, active: Known) -> list[Known]:
         (body,), (start, stop, stride, *carried) = inner, operands
         is_known = not (start is None or stop is None or stride is None)
         if is_known:
@@ -206,7 +223,7 @@ class Evaluator:
         def index(trip: Known) -> Known:
             return None if start is None or stride is None else start + trip * stride
 
-        if count and (body.writes or any(body.arguments[1:])):
+        if count and (body.is_stepped or body.writes or any(body.arguments[1:])):
             carried = self._step_through(op, body, index, trips, count, carried, tally, active)
         elif count and body.arguments[0]:
             self._spread(op, body, index, trips, count, tally, active)
@@ -218,7 +235,7 @@ class Evaluator:
         return carried if is_known else [None] * len(carried)
 
     def _spread(
-        self, op: Op, body: _Code, index: Callable, trips: Known, count: int, tally: Tally, active: Known
+        self, op: Op, body: Code, index: Callable, trips: Known, count: int, tally: Tally, active: Known
     ) -> None:
         """Runs all trips at once, along a new first axis."""
         outer = [value for value in (index(0), trips, active, *self._get(list(body.reads))) if _is_array(value)]
@@ -240,7 +257,7 @@ class Evaluator:
     def _step_through(
         self,
         op: Op,
-        body: _Code,
+        body: Code,
         index: Callable,
         trips: Known,
         count: int,
@@ -258,7 +275,7 @@ class Evaluator:
         self._add(tally, seen, 1)
         return carried
 
-    def _trip(self, body: _Code, arguments: list, old: list, alive: Known, tally: Tally, active: Known) -> list[Known]:
+    def _trip(self, body: Code, arguments: list, old: list, alive: Known, tally: Tally, active: Known) -> list[Known]:
         """One trip, of the steps for which the loop is still alive."""
         if not _is_array(alive):
             return self._run(body, arguments, tally, active)
@@ -266,7 +283,7 @@ class Evaluator:
         self._add(tally, part, alive)
         return [where(alive, a, b) for a, b in zip(new, old, strict=True)]
 
-    def _while(self, op: Op, inner: list[_Code], carried: list, tally: Tally, active: Known) -> list[Known]:
+    def _while(self, op: Op, inner: list[Code], carried: list, tally: Tally, active: Known) -> list[Known]:
         (before, after), seen, trips, previous = inner, Tally(), 0, carried
         alive, results = True, [None] * len(before.results)
         while True:
@@ -288,7 +305,7 @@ class Evaluator:
         self._forget(before.writes | after.writes)
         return [None] * len(passed)
 
-    def _trips_left(self, test: _Code, previous: list[Known], current: list[Known]) -> int | None:
+    def _trips_left(self, test: Code, previous: list[Known], current: list[Known]) -> int | None:
         """How long the loop goes on if each carried value keeps changing as it just did."""
 
         def goes_on(trips: int) -> bool:

@@ -2,31 +2,28 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable, Iterable
+from collections.abc import Sequence
 
-from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op, Value
-from smalti.mosaic.refs import dma_ends
+from smalti.mosaic.refs import buffer_of, dma_ends
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
-
-_LOADS, _ALLOCATIONS = ops_with(Trait.LOAD), ops_with(Trait.ALLOCATION)
 
 
 @dataclasses.dataclass(frozen=True)
 class Copy:
-    """One run of a `tpu.enqueue_dma`. Each dynamic dimension counts as 1 in the sizes.
+    """One run of a DMA, or of its wait. Each dynamic dimension counts as 1 in the sizes.
 
     Attributes:
         hbm_ends: How many of its ends are in HBM.
-        blocking: Whether the kernel waits for it before it computes anything.
+        pieces: How many separate ranges of HBM it touches.
     """
 
     bytes: float
     padded_bytes: float
     hbm_ends: int
-    remote: bool
-    blocking: bool
+    remote: bool = False
+    pieces: float = 0
 
 
 def near_end(dma: Op) -> Value:
@@ -35,28 +32,17 @@ def near_end(dma: Op) -> Value:
     return target if source.type.in_hbm else source
 
 
-def copy_of(dma: Op, following: Iterable[Op], chip: Target) -> Copy:
-    """`following` are the later ops of its block."""
+def copy_of(dma: Op, chip: Target) -> Copy:
     end = near_end(dma).type
     size = math.prod(max(extent, 1) for extent in end.shape) * end.register_bits / 8
     padded = size if min(end.shape, default=0) < 0 else padded_bytes(end.shape, end.register_bits, chip)
-    ends = sum(memref.type.in_hbm for memref in dma_ends(dma))
-    return Copy(size, padded, ends, dma.operand("device") is not None, _is_awaited_at_once(dma, following))
+    far = [memref for memref in dma_ends(dma) if memref.type.in_hbm]
+    pieces = sum(pieces_of(end.shape, buffer_of(memref).type.shape, chip) for memref in far)
+    return Copy(size, padded, len(far), dma.operand("device") is not None, pieces)
 
 
-def _is_awaited_at_once(dma: Op, following: Iterable[Op]) -> bool:
-    semaphores = {_expression(value) for value in dma.operands if value.type.is_semaphore}
-    for op in following:
-        if op.name.startswith("tpu.wait_dma") and _expression(op.operands[0]) in semaphores:
-            return True
-        if op.regions or any(value.shape is not None for value in op.results):
-            break
-    return False
-
-
-def _expression(value: Value, depth: int = 6) -> Hashable:
-    """Equal for two values that are computed in the same way."""
-    op = value.producer
-    if op is None or not depth or op.regions or op.name in _LOADS or op.name in _ALLOCATIONS:
-        return value
-    return op.name, value.constant, *(_expression(operand, depth - 1) for operand in op.operands)
+def pieces_of(block: Sequence[int], array: Sequence[int] | None, chip: Target) -> float:
+    """A block that is narrower than its array takes a range from each row of tiles."""
+    if not array or len(block) < 2 or min(block) < 0 or block[-1] >= array[-1]:
+        return 0
+    return math.prod(block[:-2]) * -(-block[-2] // chip.sublanes)

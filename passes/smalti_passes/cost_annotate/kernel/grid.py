@@ -2,23 +2,30 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
-from smalti.mosaic.graph import Graph, Value
+from smalti.framework.values import INTEGER_TESTS
+from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.kernel import Kernel
+from smalti.mosaic.ops import DMA
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
 from smalti_passes.cost_annotate.findings import Findings
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control import Evaluator, Tally
+from smalti_passes.cost_annotate.kernel.dma import pieces_of
 from smalti_passes.cost_annotate.kernel.memory import Memory
-from smalti_passes.cost_annotate.kernel.sampling import sample_grid
+from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid
 from smalti_passes.cost_annotate.kernel.scalars import Known
+from smalti_passes.cost_annotate.kernel.steering import Steering
 
 Contents = Callable[[int], np.ndarray | None]
 """Gives the value of the call's operand at a position, if it is known."""
+
+_ENDS = np.array([0, 1, 2, -2, -1])
+"""The steps that stand for an axis whose steps repeat. The middle one is for all but the others."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +35,18 @@ class Traffic:
     operand: Operand
     moved: np.ndarray
     logical_bytes: int
+    pieces_per_byte: float
+
+    @property
+    def exposed(self) -> float:
+        """What moves before the first step, or after the last."""
+        return 0.0 if self.operand.window.is_synchronous else float(self.moved[-1 if self.operand.is_output else 0])
+
+    def beside(self) -> np.ndarray:
+        """What moves during each step. With two buffers that is the next step's input, or the last step's output."""
+        if self.operand.window.is_synchronous:
+            return self.moved
+        return np.append(0, self.moved[:-1]) if self.operand.is_output else np.append(self.moved[1:], 0)
 
 
 class Grid:
@@ -35,7 +54,7 @@ class Grid:
 
     Attributes:
         sizes: The grid.
-        shape: The steps that are visited, which are all unless there are millions.
+        shape: The steps that are visited, which are all unless they repeat, or there are millions.
         weights: How many steps each visited one stands for.
     """
 
@@ -51,13 +70,19 @@ class Grid:
     ) -> None:
         self.kernel, self.graph, self.operands, self.contents = kernel, graph, operands, contents
         self.chip, self.findings = chip, findings
+        self._steering = Steering(graph)
         self._index_maps = {own: Graph(own.window.index_map) for own in operands if own.window.index_map}
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
-        samples = sample_grid(self.sizes)
+        repeating = [size > len(_ENDS) and self._repeats(axis) for axis, size in enumerate(self.sizes)]
+        wanted = [len(_ENDS) if repeats else size for size, repeats in zip(self.sizes, repeating, strict=True)]
+        samples = [
+            Sample(_ENDS % size, np.where(_ENDS == 2, size - 4.0, 1)) if repeats else points
+            for size, repeats, points in zip(self.sizes, repeating, sample_grid(wanted), strict=True)
+        ]
         self.shape = tuple(len(points.indices) for points in samples)
         self._indices = list(np.ix_(*(points.indices for points in samples)))
         self.weights = np.ones(self.shape) * math.prod(np.ix_(*(points.weights for points in samples)))
-        if self.shape != self.sizes:
+        if any(len(points.indices) < size for points, size in zip(samples, wanted, strict=True)):
             findings.note("the steps of the grid were sampled", kernel.function)
 
     def total(self, value: Known) -> float:
@@ -68,13 +93,12 @@ class Grid:
 
     def tally(self, body: Evaluator) -> Tally:
         """For each step, how often each block runs."""
-        arguments = [*self._indices, *(self._memory(argument, body) for argument in self._buffers)]
         tally: Tally = {}
         if not self.weights.size:
             return tally
         if body.steering.has_state:
-            return self._tally_in_order(body, arguments)
-        body(arguments, tally)
+            return self._tally_in_order(body)
+        body(self._arguments(body), tally)
         return tally
 
     def traffic(self, operand: Operand) -> Traffic:
@@ -97,11 +121,38 @@ class Grid:
         logical = self.total(is_new.reshape(self.shape) * elements) * bits / 8
         moves = np.roll(is_new, -1) if operand.is_output else is_new
         padded = elements * padded_bytes(block, bits, self.chip) / max(math.prod(block), 1)
-        return Traffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical))
+        pieces = pieces_of(block, operand.array_shape, self.chip) / max(padded_bytes(block, bits, self.chip), 1)
+        return Traffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical), pieces)
 
-    @property
-    def _buffers(self) -> list[Value]:
-        return self.graph.body.arguments[len(self.sizes) :]
+    def steps(self, body: Evaluator) -> Iterator[list[Known]]:
+        """The arguments of one visited step after another."""
+        arguments = self._arguments(body)
+        memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, Memory)]
+
+        def at(value: Known, point: tuple[int, ...]) -> Known:
+            return np.broadcast_to(value, self.shape).item(point) if isinstance(value, np.ndarray) else value
+
+        for point in np.ndindex(self.shape):
+            for memory, origin in memories:
+                memory.origin = [at(start, point) for start in origin]
+            body.fuel -= 10 * len(arguments)
+            yield [at(argument, point) for argument in arguments]
+
+    def _arguments(self, body: Evaluator) -> list[Known]:
+        return [
+            *self._indices,
+            *(self._memory(buffer, body) for buffer in self.graph.body.arguments[len(self.sizes) :]),
+        ]
+
+    def _repeats(self, axis: int) -> bool:
+        """Whether its inner steps are alike: index maps only return its index, and the body only asks for its ends."""
+        steering, size = self._steering, self.sizes[axis]
+        is_indexed = any(own.argument in steering.values and own in self._index_maps for own in self.operands)
+        if steering.has_state or is_indexed or any(op.name == DMA for op in self.graph.ops):
+            return False
+        uses = (user for graph in self._index_maps.values() for user, _ in graph.body.arguments[axis].uses)
+        asking = (user for user, _ in self.graph.body.arguments[axis].uses if _steers(user, steering))
+        return all(user.name == "func.return" for user in uses) and all(_asks_for_an_end(user, size) for user in asking)
 
     def _size(self, axis: int, name: str) -> int:
         if (bound := self.kernel.grid[axis]) is not None:
@@ -140,9 +191,10 @@ class Grid:
         if (index := argument.position - len(self.sizes)) < len(self.kernel.prefetched):
             return self._table(len(self.kernel.dynamic_axes) + index, argument)
         for operand in self.operands:
-            if operand.argument is argument and not operand.is_output and argument.type.space == "smem":
-                return self._table(operand.position, argument, self._origin(operand)[0])
-        return Memory(argument.type.shape)
+            if operand.argument is argument and not operand.is_output and argument not in user.steering.opaque:
+                is_followed = argument.type.space == "smem" or self.contents(operand.position) is not None
+                return self._table(operand.position, argument, self._origin(operand)[0]) if is_followed else None
+        return Memory(argument.type.shape) if argument.type.space == "smem" else None
 
     def _origin(self, operand: Operand) -> tuple[list[Known], list[Known]]:
         """Where the window's block begins, and the values of which one must change for it to move."""
@@ -163,23 +215,15 @@ class Grid:
             return [None] * len(block), depends_on
         return [None if i is None else i * size for i, size in zip(indices, block, strict=True)], depends_on
 
-    def _tally_in_order(self, body: Evaluator, arguments: list[Known]) -> Tally:
+    def _tally_in_order(self, body: Evaluator) -> Tally:
         """One step at a time, since each leaves state for the next."""
-        memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, Memory)]
         steps: list[Tally] = []
-
-        def at(value: Known, point: tuple[int, ...]) -> Known:
-            return np.broadcast_to(value, self.shape).item(point) if isinstance(value, np.ndarray) else value
-
-        for point in np.ndindex(self.shape):
+        for arguments in self.steps(body):
             if body.fuel < 0 and len(steps) > 1:
                 self.findings.note("the first steps of a long grid stand for the rest", self.kernel.function)
                 break
-            for memory, origin in memories:
-                memory.origin = [at(start, point) for start in origin]
-            body.fuel -= 10 * len(arguments)
             steps.append({})
-            body([at(argument, point) for argument in arguments], steps[-1])
+            body(arguments, steps[-1])
 
         # What is repeated is whole sweeps of the inner axes, and not the first, in which a kernel sets up.
         sweeps = (math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1))
@@ -191,3 +235,13 @@ class Grid:
             return np.concatenate([counts, np.resize(counts[sweep:], self.weights.size - seen)]).reshape(self.shape)
 
         return {key: spread(key) for key in {key for step in steps for key in step}}
+
+
+def _steers(op: Op, steering: Steering) -> bool:
+    """A scalar op whose result goes only into vectors or addresses of vectors does not."""
+    return bool(op.regions) or not op.results or any(result in steering.values for result in op.results)
+
+
+def _asks_for_an_end(op: Op, size: int) -> bool:
+    is_test = op.name == "arith.cmpi" and INTEGER_TESTS[op.integer("predicate")] in ("eq", "ne")
+    return is_test and any(operand.constant in (0, size - 1) for operand in op.operands)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
+from smalti.cost.records import NATIVE_LAYOUTS
 from smalti.framework import CompileError, PassError, Pipeline, TargetPass, walk
 from smalti.framework.locations import frames
 from smalti.layout import LOWERED, OUT_LAYOUT, RELAYOUT
@@ -18,9 +19,6 @@ from smalti.mosaic.kernel import functions_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.findings import Findings
 from smalti_passes.cost_annotate.kernel.matrix import matrix_work, uses_matrix_units
-
-MAX_VREGS = 100_000
-"""Choosing layouts takes time in proportion to the vregs that a kernel's ops define. This many take about a second."""
 
 _NUMBERED = "smalti.numbered"
 
@@ -47,9 +45,6 @@ def chosen_work(graph: Graph, chip: Target, findings: Findings, choose: bool) ->
     first = next((op for op in graph.vector_ops() if any(value.shape is not None for value in op.results)), None)
     if LOWERED in function.attributes or first is None or not ((has_layouts := first.has(OUT_LAYOUT)) or choose):
         return None
-    if not has_layouts and sum(value.type.vregs(chip) for op in graph.vector_ops() for value in op.results) > MAX_VREGS:
-        findings.note("a kernel this large is costed in native layouts, which leaves out relayouts", function)
-        return None
     copy, name = function.parent.clone(ip=False), function.attributes["sym_name"].value
     for number, op in enumerate(walk(functions_of(copy)[name])):
         op.location = ir.Location.file(_NUMBERED, number, 0, copy.context)
@@ -62,7 +57,7 @@ def chosen_work(graph: Graph, chip: Target, findings: Findings, choose: bool) ->
         culprit = origin.ir if (origin := _origin(found.location, graph)) else function
         if has_layouts:
             raise PassError(culprit, found.message) from error.__cause__
-        findings.note(f"the kernel is costed in native layouts, since it cannot be lowered: {found.message}", culprit)
+        findings.note(f"{NATIVE_LAYOUTS}, since it cannot be lowered: {found.message}", culprit)
         return None
     return counting.chosen
 

@@ -38,8 +38,7 @@ def matrix_work(op: Op, chip: Target) -> dict[str, int]:
     batch, m, k, n, transposed_lhs = product_of(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)
-    precision = op.text("precision") if op.has("precision") and lhs.register_bits == 32 else ""
-    repeats = next((count for name, count in _PASSES.items() if name in precision), 1)
+    repeats = passes_of(op)
     speedup = min(_speedup(lhs, chip), _speedup(rhs, chip))
     partial_sums = (1 if chip.adds_partial_sums else depth) * repeats
     work = {
@@ -50,6 +49,12 @@ def matrix_work(op: Op, chip: Target) -> dict[str, int]:
         "cross-lane": native_vregs((m, k), lhs.register_bits, chip) * transposed_lhs,
     }
     return {unit: math.ceil(batch * count) for unit, count in work.items()}
+
+
+def passes_of(product: Op) -> int:
+    """How many products of bf16 make up one at its precision."""
+    is_wide = product.has("precision") and product.operands[0].bits == 32
+    return next((count for name, count in _PASSES.items() if is_wide and name in product.text("precision")), 1)
 
 
 def rereads_packed_lhs(op: Op, chip: Target) -> bool:

@@ -39,6 +39,23 @@ class Memory:
         if known:
             self.values[index] = value
 
+    def read(self, starts: list[Known] | None, shape: Sequence[int]) -> np.ndarray | None:
+        """A box of it, if all of that is known."""
+        box = self._box(starts, shape)
+        return self.values[box] if box is not None and self.known[box].all() else None
+
+    def copy(self, starts: list[Known] | None, shape: Sequence[int], values: np.ndarray | None) -> None:
+        box = self._box(starts, shape)
+        is_known = box is not None and values is not None and values.size == self.known[box].size
+        self.known[... if box is None else box] = is_known
+        if is_known and box is not None and values is not None:
+            self.values[box] = values.reshape(self.known[box].shape).tolist()
+
+    def _box(self, starts: list[Known] | None, shape: Sequence[int]) -> tuple[slice, ...] | None:
+        if starts is None or min(shape, default=0) < 0 or any(np.ndim(start) for start in (*starts, *self.origin)):
+            return None
+        return tuple(slice(start, start + size) for start, size in zip(self._index(starts), shape, strict=True))
+
 
 def _widened(contents: np.ndarray) -> np.ndarray:
     """MLIR's integers have no sign, and we hold them as signed."""

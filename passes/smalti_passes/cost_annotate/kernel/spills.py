@@ -19,6 +19,8 @@ FREE_REGISTERS = 32
 _REMADE = "arith.constant", "tpu.iota"
 # One early product is in the peak already, and half of the next overlaps with its release.
 _AHEAD_ALREADY_HELD = 1.5
+_MOST_AHEAD = 1.5
+_TRANSPOSES = "tpu.transpose", "vector.transpose"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +30,14 @@ class Pressure:
     Attributes:
         held: For each op, how much of its results is held.
         peak: The most that is held at once if the ops run in their order, with what the enclosing blocks hold.
-        ahead: What is held besides if products that depend on no other start early, as in an unrolled loop.
-        stages: The longest chain of products and reductions.
+        ahead: What is held besides while the next products that depend on no other start, as in an unrolled loop.
+        temporaries: The most that one op needs while it runs.
     """
 
     held: dict[Op, int]
     peak: int
-    ahead: float
-    stages: int
+    ahead: int
+    temporaries: int
 
 
 def pressures(graph: Graph, chip: Target) -> list[Pressure]:
@@ -51,7 +53,7 @@ def _vectors(values: list[Value]) -> list[Value]:
 
 class _Analysis:
     def __init__(self, graph: Graph, chip: Target) -> None:
-        self.found = dict[Scope, Pressure]()
+        self.found, self._sublanes = dict[Scope, Pressure](), chip.sublanes
         self._sizes = {kind: kind.vregs(chip) for kind in graph.types.values()}
         self._rereads = by_signature(lambda op: rereads_packed_lhs(op, chip))
         self._spans_tiles = by_signature(lambda op: spans_tiles(op, chip))
@@ -126,12 +128,21 @@ class _Analysis:
 
         live = list(itertools.accumulate(changes))
         stages = max((earliest[at] + ends[at] for at, op in enumerate(ops) if not op.regions), default=0)
-        ahead = max(sum(early) - _AHEAD_ALREADY_HELD * max(early), 0) if stages > 1 else 0
-        self.found[block] = Pressure(held, outside + max(live), ahead, stages)
+        ahead = min(sum(early) - _AHEAD_ALREADY_HELD * max(early), _MOST_AHEAD * max(early)) if stages > 1 else 0
+        self.found[block] = Pressure(
+            held, outside + max(live), max(round(ahead), 0), max(map(self._temporaries, ops), default=0)
+        )
         for position, op in enumerate(ops):
             for inner in op.regions:
                 carried = sum(self._sizes[value.type] for value in (*self._stored(op.operands), *op.results))
                 self.visit(inner, outside + max(live[position] - carried, 0))
+
+    def _temporaries(self, op: Op) -> int:
+        """When a leading axis becomes the rows, a tile's worth of its entries is held, before and after."""
+        if op.name not in _TRANSPOSES or len(order := op.integers("permutation")) < 3 or order[-2] >= len(order) - 2:
+            return 0
+        rows, size = self._sublanes * 32 // op.result.bits, self._sizes[op.result.type]
+        return max(2 * size * min(rows, extent := max(op.result.shape[-2], 1)) // extent - FREE_REGISTERS, 0)
 
     def _feeds(self, value: Value, user: Op) -> bool:
         return user.name in PRODUCTS and value in self._stored(user.operands[:1])

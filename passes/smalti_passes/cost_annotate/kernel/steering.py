@@ -1,10 +1,11 @@
 """Finds the scalar values that steer a function: those behind its branches, its loops and the sizes of its DMAs."""
 
 import collections
+from collections.abc import Sequence
 
 from smalti.mosaic.graph import Graph, Op, Scope, Value
-from smalti.mosaic.ops import DMA
-from smalti.mosaic.refs import address, buffer_of, dynamic_sizes, written_ref
+from smalti.mosaic.ops import DMA, WAITS
+from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, written_ref
 from smalti_passes.cost_annotate.kernel.dma import near_end
 
 
@@ -27,18 +28,28 @@ def _rounded_down_to(bound: Value) -> int | None:
     return factor.constant if quotient and quotient.operands[1] is factor else None
 
 
+def semaphores_of(op: Op) -> list[Value]:
+    """Those that a DMA signals, or the one that a wait is on."""
+    if op.name == DMA:
+        return [value for value in op.operands if value.type.is_semaphore]
+    is_for_source = op.has("wait_target") and not op.integer("wait_target")
+    return [value for value in (op.operand("source_semaphore" if is_for_source else "target_semaphore"),) if value]
+
+
 class Steering:
     """The values that must be evaluated to know what the function does, and the buffers that they are read from.
 
     Attributes:
         values: The values and buffers.
         stores: For each buffer, the scalar stores to it.
-        opaque: The buffers that a DMA or a vector store writes, whose contents we therefore do not follow.
+        fetches: For each buffer in SMEM, the DMAs that fill it.
+        opaque: The buffers that another DMA or a vector store writes, whose contents we therefore do not follow.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, with_semaphores: bool = False) -> None:
         self.values: set[Value] = set()
         self.stores: dict[Value, list[Op]] = collections.defaultdict(list)
+        self.fetches: dict[Value, list[Op]] = collections.defaultdict(list)
         self.opaque: set[Value] = set()
         pending = list(graph.body.ops[-1].operands)
         for op in graph.ops:
@@ -48,9 +59,13 @@ class Steering:
                 pending += op.operands[:3]
             elif op.name == "memref.store":
                 self.stores[buffer_of(op.ref)].append(op)
+            elif op.name == DMA and dma_ends(op)[1].type.space == "smem" and not op.operand("device"):
+                self.fetches[buffer_of(dma_ends(op)[1])].append(op)
             elif written := written_ref(op):
                 self.opaque.add(buffer_of(written))
-                pending += [size for size, _ in dynamic_sizes(near_end(op))] if op.name == DMA else []
+            if op.name == DMA or (with_semaphores and op.name in WAITS):
+                pending += [size for size, _ in dynamic_sizes(near_end(op))]
+                pending += [term for each in semaphores_of(op) if with_semaphores for term in _located(each)[1:]]
         while pending:
             if (value := pending.pop()) not in self.values and value.shape is None:
                 self.values.add(value)
@@ -59,12 +74,15 @@ class Steering:
     @property
     def has_state(self) -> bool:
         """Whether the function is steered by memory that it writes itself."""
-        return any(buffer in self.values for buffer in self.stores)
+        return any(buffer in self.values for buffer in (*self.stores, *self.fetches))
 
     def _inputs(self, value: Value) -> list[Value]:
         op = value.producer
         if value.type.space:
-            return [part for store in self.stores.get(value, ()) for part in (store.operands[0], *_accessed(store))]
+            stored = [part for store in self.stores.get(value, ()) for part in (store.operands[0], *_accessed(store))]
+            return stored + [
+                part for dma in self.fetches.get(value, ()) for end in dma_ends(dma) for part in _located(end)
+            ]
         if op is None:
             return _carried_from(value.scope, value.position)
         if op.name == "memref.load":
@@ -79,7 +97,12 @@ class Steering:
 
 
 def _accessed(op: Op) -> list[Value]:
-    return [buffer_of(op.ref), *(term for terms in address(op.ref, op.indices) or () for term in terms)]
+    return _located(op.ref, op.indices)
+
+
+def _located(memref: Value, indices: Sequence[Value] = ()) -> list[Value]:
+    """Its buffer, and all that says where in that it is."""
+    return [buffer_of(memref), *(term for terms in address(memref, indices) or () for term in terms)]
 
 
 def _carried_from(scope: Scope, index: int) -> list[Value]:

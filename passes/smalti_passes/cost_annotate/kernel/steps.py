@@ -2,60 +2,44 @@
 
 import math
 import random
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from smalti.mosaic.graph import Op
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.control import Tally
-from smalti_passes.cost_annotate.kernel.dma import Copy
 from smalti_passes.cost_annotate.kernel.grid import Grid, Traffic
-from smalti_passes.cost_annotate.kernel.timing import Schedule
+from smalti_passes.cost_annotate.kernel.timing import Moves
 
 
-def schedule_of(
-    grid: Grid,
-    chip: Target,
-    cycles: np.ndarray,
-    stages: np.ndarray,
-    tally: Tally,
-    traffic: list[Traffic],
-    copies: list[tuple[int, Op, Copy]],
-    remote: float,
-) -> Schedule:
-    """While a step computes, the next step's inputs come in and the last step's outputs go out."""
-    streamed, awaited, waits = np.zeros((3, *grid.shape))
-    exposed = 0.0
-    for number, op, copy in copies:
-        moved = (tally[op] if op in tally else tally.get(number, 0)) * copy.padded_bytes * copy.hbm_ends
-        if copy.blocking:
-            awaited += moved
-            waits += tally.get(number, 0)
-        else:
-            streamed += moved
-    if started := sum(grid.total(tally.get(number, 0)) for number, _, copy in copies if not copy.blocking):
-        exposed = grid.total(streamed) / started
-    streamed, awaited, waits = (array.reshape(-1) for array in (streamed, awaited, waits))
+class Kinds(NamedTuple):
+    """The kinds of step, as a `Schedule` has them. `firsts` has the number of a visited step of each."""
+
+    weights: np.ndarray
+    runs: np.ndarray
+    streamed: Moves
+    awaited: Moves
+    exposed: Moves
+    firsts: np.ndarray
+
+
+def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[Traffic]) -> Kinds:
+    (streamed, awaited), exposed = np.zeros((2, len(Moves._fields), grid.weights.size)), np.zeros(len(Moves._fields))
     for entry in traffic if grid.weights.size else ():
-        if entry.operand.window.is_synchronous:
-            awaited += entry.moved
-            waits += entry.moved > 0
-        elif entry.operand.is_output:
-            streamed[1:] += entry.moved[:-1]
-            exposed += entry.moved[-1]
-        else:
-            streamed[:-1] += entry.moved[1:]
-            exposed += entry.moved[0]
-
-    runs = [tally.get(number, 0) for number in range(len(cycles))]
-    columns = [*runs, *(array.reshape(grid.shape) for array in (streamed, awaited, waits))]
-    weights, table = _distinct_steps(grid, columns)
-    cores = _cores(grid, chip)
-    counts, (streamed, awaited, waits) = table[:, :-3], table[:, -3:].T
-    return Schedule(chip, cores, cycles, stages, weights, counts, streamed, awaited, waits, float(exposed), remote)
+        (awaited if entry.operand.window.is_synchronous else streamed)[:] += _moves(entry, entry.beside())
+        exposed += _moves(entry, entry.exposed)
+    runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
+    weights, firsts, table = _distinct(grid, [*runs, *(row.reshape(grid.shape) for row in (*streamed, *awaited))])
+    both = (Moves(*columns) for columns in np.split(table[:, len(runs) :].T, 2))
+    return Kinds(weights, table[:, : len(runs)], next(both), next(both), Moves(*exposed), firsts)
 
 
-def _cores(grid: Grid, chip: Target) -> float:
+def _moves(entry: Traffic, size: np.ndarray | float) -> np.ndarray:
+    return np.array([size, size * entry.pieces_per_byte, size > 0, size * entry.operand.is_output])
+
+
+def cores_of(grid: Grid, chip: Target) -> float:
     """The first parallel axis that can be is split between the cores."""
     axes = zip(grid.sizes, grid.kernel.semantics, strict=True)
     split = next((size for size, kind in axes if "parallel" in kind and size > 1), 1)
@@ -66,12 +50,12 @@ def _cores(grid: Grid, chip: Target) -> float:
     return split / math.ceil(split / chip.cores)
 
 
-def _distinct_steps(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray]:
-    """How many steps have each distinct row of values, and the rows."""
+def _distinct(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How many steps have each distinct row of values, the first of them, and the rows."""
     digest, factors = np.zeros(grid.shape), random.Random(0)  # NumPy's generators are slow to import.
     for column in columns:
         if np.ndim(column):
             digest += column * factors.uniform(1, 2)
     _, firsts, kinds = np.unique(digest.reshape(-1), return_index=True, return_inverse=True)
     rows = [np.broadcast_to(column, grid.shape).flat[firsts] for column in columns]
-    return np.bincount(kinds, grid.weights.reshape(-1), len(firsts)), np.stack(rows, axis=1).astype(float)
+    return np.bincount(kinds, grid.weights.reshape(-1), len(firsts)), firsts, np.stack(rows, axis=1).astype(float)

@@ -1,16 +1,17 @@
 """From what a kernel does in each step to seconds."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from smalti.mosaic.graph import Op
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.matrix import passes_per_cycle, pushes_per_cycle
-
-UNITS = "matrix", "weights", "vector", "transcendental", "cross-lane", "load", "store", "scalar"
-_MATRIX_UNITS = "matrix", "weights"
-_SCALAR_SLOTS = 2
+from smalti_passes.cost_annotate.kernel.dma import Copy
+from smalti_passes.cost_annotate.kernel.tracing import Event
+from smalti_passes.cost_annotate.kernel.units import MATRIX_UNITS, UNITS, by_bound
+from smalti_passes.cost_annotate.kernel.waits import TO_HBM, TO_OTHERS, Engines, Played, play
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,35 +19,49 @@ class Parameters:
     """What is fitted to measurements. All chips share them.
 
     Attributes:
-        overlap: The p of the p-norm that combines the units' cycles in a block. At 1 they take turns, and as it grows
-            all hide behind the busiest.
+        overlap: The p of the p-norm that combines the units' cycles in a stretch, since they contend for registers.
+        stall_factor: How much longer the back end's stalls are than those of our schedule.
         step_cycles: The bookkeeping of one grid step.
-        stage_cycles: How long a block waits for the first result of a matrix product or a reduction.
         dma_seconds: From the start of a copy to its first byte.
-        hbm_efficiency: The share of HBM's peak rate that copies reach.
+        piece_bytes: What HBM could have moved in the time that it takes to turn to another range.
         core_bytes_per_second: The most that the copies of one core reach, however fast HBM is.
         wide_efficiency: The share of their peak rate that matrix units of 256 by 256 sustain.
+        shared_efficiency: The share of that which is left when two devices share a package, and its power.
     """
 
     overlap: float
+    stall_factor: float
     step_cycles: float
-    stage_cycles: float
     dma_seconds: float
-    hbm_efficiency: float
+    piece_bytes: float
     core_bytes_per_second: float
     wide_efficiency: float
+    shared_efficiency: float
 
 
 FITTED = Parameters(
-    overlap=4.7,
-    step_cycles=203,
-    stage_cycles=317,
-    dma_seconds=2.74e-7,
-    hbm_efficiency=0.842,
-    core_bytes_per_second=1.92e12,
-    wide_efficiency=0.812,
+    overlap=5.93,
+    stall_factor=0.915,
+    step_cycles=134,
+    dma_seconds=2.05e-7,
+    piece_bytes=1430,
+    core_bytes_per_second=1.94e12,
+    wide_efficiency=0.901,
+    shared_efficiency=0.905,
 )
 """By `benchmarks/calibrate_tpu.py`."""
+HBM_EFFICIENCY = 0.883
+"""The share of HBM's peak rate that copies reach. Timings of kernels do not tell it, so it is that of programs."""
+
+
+class Moves(NamedTuple):
+    """Copies of windows. Each figure is one number, or has one for each kind of step."""
+
+    bytes: np.ndarray
+    pieces: np.ndarray
+    copies: np.ndarray
+    written: np.ndarray
+    """The part of `bytes` that goes to HBM."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,94 +70,130 @@ class Schedule:
 
     Attributes:
         cores: How many cores' worth of speed the grid gains by being split.
-        cycles: For each block of the body and each of `UNITS`, how long one run keeps the unit busy.
-        stages: For each block, the longest chain of products and reductions.
-        weights: For each kind of step, how many there are.
-        runs: For each kind of step, how often each block runs.
-        streamed: For each kind of step, the bytes that are copied while it computes.
-        awaited: For each kind of step, the bytes that are copied while nothing else is done.
-        waits: For each kind of step, the number of those copies.
-        exposed: The bytes that are copied before the first step and after the last.
-        remote: The bytes that are sent to other chips.
+        cycles, stalls, blocks: For each stretch, how long each of `UNITS` is busy, how long the busiest is idle, and
+            the number of its block.
+        weights, runs: For each kind of step, how many there are, and how often each block runs.
+        streamed: What is copied while a step computes.
+        awaited: What is copied while nothing else is done.
+        exposed: What is copied before the first step and after the last.
+        dmas, waits: The kernel's own, each with the sum over its runs of the product of its dynamic sizes.
+        trace: What the first steps do, if there are any such.
     """
 
     chip: Target
     cores: float
     cycles: np.ndarray
-    stages: np.ndarray
+    stalls: np.ndarray
+    blocks: np.ndarray
     weights: np.ndarray
     runs: np.ndarray
-    streamed: np.ndarray
-    awaited: np.ndarray
-    waits: np.ndarray
-    exposed: float
-    remote: float
+    streamed: Moves
+    awaited: Moves
+    exposed: Moves
+    dmas: Sequence[tuple[Copy, float]] = ()
+    waits: Mapping[Op, tuple[Copy, float]] = dataclasses.field(default_factory=dict)
+    trace: Sequence[Event] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """`seconds_per_cycle` has what a sustained cycle of each unit adds to one run of each block."""
+    """Apart from `seconds` and `unit_seconds`, times are those of one core.
+
+    Attributes:
+        stretches, stalls: One run of each stretch, and the part of it in which the busiest unit is idle.
+        seconds_per_cycle: What a sustained cycle of each unit adds to one run of each stretch.
+        waits: The mean stall at each wait.
+        steps: For each kind of step, its time.
+    """
 
     seconds: float
     unit_seconds: dict[str, float]
+    stretches: np.ndarray
+    stalls: np.ndarray
     seconds_per_cycle: np.ndarray
-
-
-def unit_cycles(work: Iterable[tuple[str, float]], chip: Target) -> np.ndarray:
-    """How long the instructions keep each of `UNITS` busy."""
-    counts, slots = dict.fromkeys(UNITS, 0.0), chip.slots
-    for unit, count in work:
-        counts[unit] += count
-    matrix = passes_per_cycle(chip), pushes_per_cycle(chip)
-    vector = slots.vector, slots.transcendental, slots.cross_lane / chip.cross_lane_cycles
-    return np.divide(list(counts.values()), (*matrix, *vector, slots.load, slots.store, _SCALAR_SLOTS))
+    waits: Mapping[Op, float]
+    steps: np.ndarray
+    step_seconds: float
+    engines: Engines
+    played: Played
 
 
 def sustained(cycles: np.ndarray, chip: Target, parameters: Parameters = FITTED) -> np.ndarray:
     """Cycles for each of `UNITS`, at the rates that the units keep up and not at their peaks."""
     efficiency = parameters.wide_efficiency if chip.mxu_size > chip.lanes else 1
-    return cycles / [efficiency if unit in _MATRIX_UNITS else 1 for unit in UNITS]
-
-
-def by_bound(seconds: np.ndarray) -> dict[str, float]:
-    """Times for each of `UNITS`, under the names of `smalti.cost.BOUNDS`."""
-    times = dict(zip(UNITS, seconds.tolist(), strict=True))
-    times["matrix"] = max(times["matrix"], times.pop("weights"))
-    times["load/store"] = max(times.pop("load"), times.pop("store"))
-    times["grid overhead"] = times.pop("scalar")
-    return {bound: time for bound, time in times.items() if time}
+    efficiency *= parameters.shared_efficiency if chip.devices_per_chip > 1 else 1
+    return cycles / [efficiency if unit in MATRIX_UNITS else 1 for unit in UNITS]
 
 
 def _unhidden(cycles: np.ndarray) -> np.ndarray:
     """A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden."""
-    rows, tiles = map(UNITS.index, _MATRIX_UNITS)
+    rows, tiles = map(UNITS.index, MATRIX_UNITS)
     showing = cycles.copy()
     showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = 0
     return showing
 
 
+def _engines(schedule: Schedule, parameters: Parameters) -> Engines:
+    chip, most = schedule.chip, parameters.core_bytes_per_second
+    hbm_rate = min(chip.hbm_bytes_per_second * chip.hbm_rating / schedule.cores * HBM_EFFICIENCY, most)
+    link_rate = chip.ici_bytes_per_second / chip.devices_per_chip / schedule.cores
+    return Engines(hbm_rate, parameters.piece_bytes, most, link_rate, parameters.dma_seconds, chip.ici_hop_seconds)
+
+
 def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
-    """A step takes the longer of its arithmetic and the copies beside it, and then the copies that it waits for."""
-    chip, cycle = schedule.chip, 1 / schedule.chip.clock_hz
-    rate = min(chip.hbm_bytes_per_second / schedule.cores * parameters.hbm_efficiency, parameters.core_bytes_per_second)
-    by_unit = sustained(schedule.cycles, chip, parameters)
+    """A step takes the longer of its own time and the copies of windows beside it, and then those that it waits for."""
+    cycle, engines, latency = 1 / schedule.chip.clock_hz, _engines(schedule, parameters), parameters.dma_seconds
+    runs, step_seconds = schedule.weights @ schedule.runs, parameters.step_cycles * cycle
 
-    def total(per_step: np.ndarray) -> float:
-        return float(schedule.weights @ per_step) / schedule.cores
+    def total(per_step: np.ndarray | float) -> float:
+        return float(np.sum(schedule.weights * per_step)) / schedule.cores
 
+    def copying(moves: Moves) -> np.ndarray:
+        return (moves.bytes + moves.pieces * engines.piece_bytes) / engines.hbm_rate
+
+    by_unit = sustained(schedule.cycles, schedule.chip, parameters)
     showing = _unhidden(by_unit)
-    cycles = np.linalg.norm(showing, parameters.overlap, axis=1)
-    fixed = (schedule.runs @ schedule.stages * parameters.stage_cycles + parameters.step_cycles) * cycle
-    compute = schedule.runs @ cycles * cycle + fixed
-    streaming = schedule.streamed / rate
-    in_flight = np.maximum(compute, streaming + (streaming > 0) * parameters.dma_seconds)
-    latency = total(schedule.waits) * parameters.dma_seconds + 2 * parameters.dma_seconds * (schedule.exposed > 0)
-    waiting = (total(schedule.awaited) + schedule.exposed) / rate
-    sending = schedule.remote / chip.ici_bytes_per_second * chip.devices_per_chip
+    cycles, stalls = (
+        np.linalg.norm(showing, parameters.overlap, axis=1),
+        schedule.stalls * parameters.stall_factor * cycle,
+    )
+    stretches = cycles * cycle + stalls
+    played, waits = play(schedule.trace, stretches, step_seconds, engines), dict[Op, float]()
+    blocks = np.bincount(schedule.blocks, stretches, len(runs))
+    for op, (copy, amount) in schedule.waits.items():
+        count = runs[op.scope.number]
+        unseen = engines.task(copy, amount / max(count, 1)).duration
+        waits[op] = played.mean_stall(op, count) if op in played.stalls else unseen
+        blocks[op.scope.number] += waits[op]
 
-    busy = by_bound(schedule.weights @ schedule.runs @ by_unit * cycle / schedule.cores)
-    overhead = busy.get("grid overhead", 0) + latency + total(fixed + in_flight - np.maximum(compute, streaming))
-    busy |= {"HBM": total(streaming) + waiting, "interconnect": sending, "grid overhead": overhead}
+    own, streaming = schedule.runs @ blocks + step_seconds, copying(schedule.streamed)
+    # The copies one way go on during the latency of those the other way.
+    written = schedule.streamed.written / np.maximum(schedule.streamed.bytes, 1)
+    one_way = streaming * np.maximum(written, 1 - written) + (streaming > 0) * latency
+    longer = np.maximum(own, np.maximum(streaming, one_way))
+    steps = longer + copying(schedule.awaited) + schedule.awaited.copies * latency
+    taken = {TO_HBM: total(streaming + copying(schedule.awaited)), TO_OTHERS: 0.0}
+    for task in (engines.task(*dma) for dma in schedule.dmas):
+        taken[task.resources[0]] = taken.get(task.resources[0], 0.0) + task.duration / schedule.cores
+    ends, ends_latency = float(copying(schedule.exposed)), 2 * latency * bool(schedule.exposed.copies)
+
+    busy = by_bound(runs[schedule.blocks] @ by_unit * cycle / schedule.cores)
+    waiting = sum(stall * runs[op.scope.number] for op, stall in waits.items()) / schedule.cores
+    own_copies = sum(taken.values()) - total(streaming + copying(schedule.awaited))
+    busy["latency"] = float(runs[schedule.blocks] @ stalls) / schedule.cores + max(waiting - own_copies, 0)
+    overhead = total(step_seconds + longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
+    busy["grid overhead"] = busy.get("grid overhead", 0) + overhead + ends_latency
+    busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
     shares = (showing / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
-    seconds = max(total(in_flight), sending) + waiting + latency
-    return Timing(seconds, {bound: time for bound, time in busy.items() if time}, shares * cycle / schedule.cores)
+    return Timing(
+        seconds=max(total(steps), *taken.values()) + ends + ends_latency,
+        unit_seconds={bound: time for bound, time in busy.items() if time},
+        stretches=stretches,
+        stalls=stalls,
+        seconds_per_cycle=shares * cycle,
+        waits=waits,
+        steps=steps,
+        step_seconds=step_seconds,
+        engines=engines,
+        played=played,
+    )

@@ -17,13 +17,9 @@ from smalti_passes.cost_annotate.kernel.spills import FREE_REGISTERS, Pressure
 
 _ALLOCATIONS = ops_with(Trait.ALLOCATION)
 WARNING_SHARE = 0.9
-RUN_AHEAD = 0.9
-"""The share of `Pressure.ahead` that is taken to be held."""
 
 
-def buffers_in(
-    space: str, kernel: Kernel, graph: Graph, operands: Sequence[Operand], steps: int, chip: Target
-) -> list[Buffer]:
+def buffers_in(space: str, kernel: Kernel, graph: Graph, operands: Sequence[Operand], chip: Target) -> list[Buffer]:
     """What the kernel declares in "vmem" or in "smem", where nothing is known of padding."""
 
     def buffer(name: str, kind: str, value: Value, copies: int = 1) -> list[Buffer]:
@@ -36,9 +32,8 @@ def buffers_in(
     for number, position in enumerate(kernel.prefetched):
         buffers += buffer(f"scalar prefetch {number}", "input", arguments[position])
     for operand in operands:
-        kind, window = "output" if operand.is_output else "input", operand.window
-        copies = 1 if window.is_synchronous or steps == 1 or not _moves(window.index_map, kernel.grid) else 2
-        buffers += buffer(f"{kind} {operand.position}", kind, operand.argument, copies)
+        copies = 2 if _moves(operand, kernel.grid) and not operand.window.is_synchronous else 1
+        buffers += buffer(operand.name, operand.kind, operand.argument, copies)
     for number, position in enumerate(kernel.scratch):
         buffers += buffer(f"scratch {number}", "scratch", arguments[position])
     for number, allocation in enumerate(_scoped(graph.body, space, chip)):
@@ -47,8 +42,12 @@ def buffers_in(
 
 
 def spills(pressures: Sequence[Pressure], chip: Target) -> list[Buffer]:
-    spilled = round(max(pressure.peak + RUN_AHEAD * pressure.ahead for pressure in pressures) - FREE_REGISTERS)
-    return [Buffer(name="spills", kind="spill", bytes=spilled * chip.vreg_bytes)] if spilled > 0 else []
+    """With the temporaries of the op that needs the most."""
+    sizes = {
+        "spills": max(pressure.peak + pressure.ahead for pressure in pressures) - FREE_REGISTERS,
+        "temporaries": max(pressure.temporaries for pressure in pressures),
+    }
+    return [Buffer(name=name, kind="spill", bytes=size * chip.vreg_bytes) for name, size in sizes.items() if size > 0]
 
 
 def _bytes(buffer: Value, chip: Target) -> int:
@@ -56,11 +55,12 @@ def _bytes(buffer: Value, chip: Target) -> int:
     return kind.stored_bytes(chip) if kind.space == "vmem" else abs(math.prod(kind.shape)) * kind.register_bits // 8
 
 
-def _moves(index_map: ir.Operation | None, grid: Sequence[int | None]) -> bool:
+def _moves(operand: Operand, grid: Sequence[int | None]) -> bool:
     """A window that stays on one block needs no second buffer."""
-    arguments = index_map.regions[0].blocks[0].arguments if index_map else ()
-    varying = (argument for argument, size in itertools.zip_longest(arguments, grid) if argument and size != 1)
-    return any(True for argument in varying for _ in argument.uses)
+    if (index_map := operand.window.index_map) is None or operand.array_shape == operand.argument.type.shape:
+        return False
+    varying = (index for index, size in zip(index_map.regions[0].blocks[0].arguments, grid, strict=False) if size != 1)
+    return any(True for index in varying for _ in index.uses)
 
 
 def _scoped(scope: Scope, space: str, chip: Target) -> list[Value]:

@@ -119,14 +119,15 @@ def _kernels(module: ir.Operation, program: Program, tally: Tally, findings: Fin
     )
     positions = {op: position for position, op in enumerate(kernel_calls(module) if calls else ())}
     merged: dict[object, KernelCost] = {}
-    warned = set()
+    warned, firsts = set(), dict[object, object]()
     for call in calls:
         if not isinstance(cost := call.cost, KernelCost):
             continue
         key = call.node.op, call.node.source, call.identity
         times = tally[call] + (merged[key].calls if key in merged else 0)
         position = positions[program.original(call.node)]
-        merged[key] = dataclasses.replace(cost, calls=times, position=position)
+        timelines = cost.timelines if firsts.setdefault(call.identity, key) == key else ()
+        merged[key] = dataclasses.replace(cost, calls=times, position=position, timelines=timelines)
         if (cost.name, cost.vmem_bytes) not in warned:
             warned.add((cost.name, cost.vmem_bytes))
             warn_about_memory(call.node.location, cost)

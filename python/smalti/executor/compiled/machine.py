@@ -23,11 +23,12 @@ from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
 from smalti.executor.durations import Durations
 from smalti.executor.kernel import Runnable
 from smalti.executor.machine import Machine, Memory, blend, endless_wait
-from smalti.executor.meanings.memory import STORES, VREG_STORES, WAITS, credit
+from smalti.executor.meanings.memory import STORES, VREG_STORES, credit
 from smalti.executor.program import Block, Op, Type
 from smalti.executor.refs import Ref, Region, Rows
 from smalti.executor.watch import Watch
 from smalti.executor.windows import Index, Window
+from smalti.mosaic.ops import WAITS
 
 _CONSOLE_OPS = ("tpu.log", "tpu.log_buffer")
 _SMALL = 1 << 12

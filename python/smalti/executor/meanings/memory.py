@@ -16,6 +16,7 @@ from smalti.executor.meanings.vregs import from_words, packing, to_words
 from smalti.executor.program import DYNAMIC, Op, Type
 from smalti.executor.refs import Ref, Rows
 from smalti.mosaic import OPS, Trait, ops_with
+from smalti.mosaic.ops import WAITS
 
 if TYPE_CHECKING:
     from smalti.executor.machine import Machine
@@ -25,7 +26,6 @@ VREG_LOADS, VREG_STORES = (ops_with(trait, Trait.BY_SUBLANES) for trait in (Trai
 VREG_ACCESSES = ops_with(Trait.BY_SUBLANES)
 LOADS, STORES = (ops_with(trait, without=(Trait.BY_SUBLANES,)) for trait in (Trait.LOAD, Trait.STORE))
 READS = (*LOADS, *VREG_LOADS, "tpu.log_buffer", "tpu.sem_read")
-WAITS = ("tpu.wait_dma", "tpu.wait_dma2")
 SYNCHRONIZATIONS = (*WAITS, "tpu.enqueue_dma", "tpu.sem_signal", "tpu.sem_wait", "tpu.sem_read")
 
 
