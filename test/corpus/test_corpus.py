@@ -15,7 +15,16 @@ CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in
 CHIPS = ["v5e", "v6e"]
 
 # One case in so many is quick. The probes have nine for each op.
-INTERPRETED = {"kernels": 2, "probes": 19, "reports": 1, "features": 5, "gaps": 7, "primitives": 29, "shipped": 19}
+INTERPRETED = {
+    "kernels": 2,
+    "layers": 1,
+    "probes": 19,
+    "reports": 1,
+    "features": 5,
+    "gaps": 7,
+    "primitives": 29,
+    "shipped": 19,
+}
 EXPORTED = {"kernels": 7, "probes": 59, "reports": 4, "features": 17, "gaps": 23, "primitives": 149, "shipped": 19}
 
 

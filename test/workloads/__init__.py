@@ -4,4 +4,4 @@ Those of `SUITES` build a `Case`; `costs` builds a function, its arguments and i
 the values of cases, and `workloads.generator` makes random ones.
 """
 
-SUITES = ["kernels", "probes", "reports", "features", "gaps", "primitives", "shipped"]
+SUITES = ["kernels", "layers", "probes", "reports", "features", "gaps", "primitives", "shipped"]

@@ -8,7 +8,10 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 SERIALISATION = 9
@@ -20,23 +23,26 @@ class Ruling(NamedTuple):
 
     status: str
     reason: str = ""
-    vreg_ops: int = 0
+    ops: Mapping[str, int] = MappingProxyType({})
+
+    @property
+    def vreg_ops(self):
+        return sum(self.ops.values())
 
 
 def vreg_ops(module):
-    """Those that make or take a vector, but for constants, regrouping and control flow."""
+    """By name, those that make or take a vector, but for constants, regrouping and control flow."""
     from jaxlib.mlir import ir
 
-    count = 0
+    counts = Counter()
 
     def visit(op):
-        nonlocal count
         has_vectors = any(str(value.type).startswith("vector") for value in (*op.operands, *op.results))
-        count += has_vectors and not op.name.startswith(_FREE)
+        counts[op.name] += has_vectors and not op.name.startswith(_FREE)
         return ir.WalkResult.ADVANCE
 
     module.operation.walk(visit)
-    return count
+    return +counts
 
 
 def as_stored_then(module):
@@ -107,7 +113,7 @@ def _serve():
             for passes in (f"tpu-infer-memref-layout{{{chip}}}", early, late):
                 PassManager.parse(f"builtin.module(func.func({passes}),{tidy})").run(module.operation)
         except ir.MLIRError as error:
-            return Ruling(status, str(next((one.message for one in error.error_diagnostics), error))[:300])
+            return Ruling(status, str(next((one.message for one in error.error_diagnostics), error))[:300], {})
         return Ruling("taken", "", vreg_ops(module))
 
     for line in sys.stdin:

@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from typing import NamedTuple
 
 import jax
@@ -50,8 +51,16 @@ def ruling_on(judge, case, chip, hook=None):
             raise
         return Ruling("refused", f"before the judge: {str(error).strip()[:300]}"), []
     rulings = [judge(module, chip) for module in modules]
-    taken = Ruling("taken", "", sum(ruling.vreg_ops for ruling in rulings))
+    taken = Ruling("taken", "", sum((Counter(ruling.ops) for ruling in rulings), Counter()))
     return next((ruling for ruling in rulings if ruling.status != "taken"), taken), list(map(str, modules))
+
+
+def own_ops(case, chip):
+    """The vreg ops of smalti's own lowering."""
+    modules = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
+    for module in modules:
+        Pipeline.parse("mosaic-pipeline,canonicalize,cse").for_target(chip).run(module, verify_each=False)
+    return sum(map(vreg_ops, modules), Counter())
 
 
 def outcome_of(judge, case, chip):
@@ -63,11 +72,8 @@ def outcome_of(judge, case, chip):
         outcome = Outcome(stock, tuple(finding.kind for finding in (*verdict.errors, *verdict.risks)), legalized)
         if not after or before == after:
             return outcome
-        own = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
-        for module in own:
-            Pipeline.parse("mosaic-pipeline,canonicalize,cse").for_target(chip).run(module, verify_each=False)
         try:
             case.check(smalti.interpret(case.fn, chip, pipeline="legalize-mosaic", compiled=False)(*case.args))
         except Exception as error:
             outcome = outcome._replace(wrong=f"{type(error).__name__}: {str(error).strip()[:300]}")
-        return outcome._replace(own_ops=max(sum(map(vreg_ops, own)), 1))
+        return outcome._replace(own_ops=max(own_ops(case, chip).total(), 1))

@@ -120,14 +120,15 @@ class ApplyVectorLayout(_BudgetedPass):
 @collecting_later()
 def work_by_op(function: ir.Operation, chip: Target, op_budget: int = DEFAULT_BUDGET) -> dict[Op, Counter[str]]:
     """The instructions, by unit, that `apply-vector-layout` would emit for one run of each op. Changes nothing."""
-    return _lowered(analysis(LaidOut, function, chip), op_budget).vregs.work_by_op()
+    return _lowered(analysis(LaidOut, function, chip), op_budget, is_for_counting=True).vregs.work_by_op()
 
 
-def _lowered(function: LaidOut, budget: int) -> Lowering:
+def _lowered(function: LaidOut, budget: int, is_for_counting: bool = False) -> Lowering:
     function.read()
     for op in function.graph.vector_ops():
         if [value.layout for value in op.operands] != op.in_layouts:
             raise MissingPass(op.ir, "insert-relayouts")
     lowering = Lowering(function, budget)
+    lowering.vregs.is_for_counting = is_for_counting
     lowering.lower_ops(function.graph.body.ops)
     return lowering

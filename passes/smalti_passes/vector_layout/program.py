@@ -158,17 +158,17 @@ class Program:
 
     def work_by_op(self) -> dict[Op, Counter[str]]:
         """Instructions on vregs for each run of each op of the input program."""
-        kinds: dict[Op, Counter[str]] = defaultdict(Counter)
         is_vector = functools.cache(lambda kind: str(kind).startswith("vector"))
-        for node in self.live_nodes():
-            touches_vregs = is_vector(node.type) or any(is_vector(operand.type) for operand in node.operands)
-            if touches_vregs and node.name not in ("result", "rebuilt"):
-                # What was hoisted runs as often as the loop's op, not as the op that asked for it.
-                kinds[node.cause if node.cause.scope is node.scope else node.site][node.kind] += 1
+        # What was hoisted runs as often as the loop's op, not as the op that asked for it.
+        kinds = Counter(
+            (node.cause if node.cause.scope is node.scope else node.site, node.kind)
+            for node in self.live_nodes()
+            if node.name not in ("result", "rebuilt")
+            and (is_vector(node.type) or any(is_vector(operand.type) for operand in node.operands))
+        )
         work: dict[Op, Counter[str]] = defaultdict(Counter)
-        for op, counts in kinds.items():
-            for kind, count in counts.items():
-                work[op].update({unit: count * each for unit, each in work_of(kind).items()})
+        for (op, kind), count in kinds.items():
+            work[op].update({unit: count * each for unit, each in work_of(kind).items()})
         return dict(work)
 
     def write(self, order: list[Node]) -> None:

@@ -36,7 +36,7 @@ class Vregs(Program):
 
     def __init__(self, body: Scope, chip: Target, budget: int) -> None:
         super().__init__(body, budget)
-        self.chip = chip
+        self.chip, self.is_for_counting = chip, False
         self._prefix = f"vector<{chip.sublanes}x{chip.lanes}x"
         self.i32, self.f32, self.mask = self.type("i32"), self.type("f32"), self.type("i1")
         self._numbers: dict[Node, int] = {}

@@ -7,6 +7,7 @@ loaded is loaded again instead.
 
 import dataclasses
 import itertools
+import math
 
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.targets import Target
@@ -16,6 +17,8 @@ from smalti_passes.cost_annotate.kernel.matrix import rereads_packed_lhs, spans_
 FREE_REGISTERS = 32
 """Half of the registers; the rest carry the chain that is running."""
 
+_ROW_IN_REGISTERS = 2
+"""Rows go from stage to stage a few at a time, so that so many vregs of each row never leave the registers."""
 _REMADE = "arith.constant", "tpu.iota"
 # One early product is in the peak already, and half of the next overlaps with its release.
 _AHEAD_ALREADY_HELD = 1.5
@@ -28,7 +31,7 @@ class Pressure:
     """What one block asks of the registers. Sizes are in vregs.
 
     Attributes:
-        held: For each op, how much of its results is held.
+        held: For each op, how much of its results goes to VMEM and back.
         peak: The most that is held at once if the ops run in their order, with what the enclosing blocks hold.
         ahead: What is held besides while the next products that depend on no other start, as in an unrolled loop.
         temporaries: The most that one op needs while it runs.
@@ -53,7 +56,7 @@ def _vectors(values: list[Value]) -> list[Value]:
 
 class _Analysis:
     def __init__(self, graph: Graph, chip: Target) -> None:
-        self.found, self._sublanes = dict[Scope, Pressure](), chip.sublanes
+        self.found, self._sublanes, self._lanes = dict[Scope, Pressure](), chip.sublanes, chip.lanes
         self._sizes = {kind: kind.vregs(chip) for kind in graph.types.values()}
         self._rereads = by_signature(lambda op: rereads_packed_lhs(op, chip))
         self._spans_tiles = by_signature(lambda op: spans_tiles(op, chip))
@@ -121,7 +124,11 @@ class _Analysis:
                 changes[max(maker, 0)] += size
                 changes[using[-1] + bool(ops[using[-1]].regions)] -= size
                 if maker >= 0:
-                    held[op] = held.get(op, 0) + size
+                    is_passing = not op.regions and not any(ops[user].regions for user in using)
+                    across = -(-math.prod(value.shape[-1:]) // self._lanes)
+                    held[op] = held.get(op, 0) + size * max(across - _ROW_IN_REGISTERS * is_passing, 0) // max(
+                        across, 1
+                    )
         for op, first in zip(ops, earliest, strict=True):
             if op.name in PRODUCTS and first == 0 and self._spans_tiles(op):
                 early.append(sum(self._sizes[value.type] for value in op.results))

@@ -40,14 +40,14 @@ class Parameters:
 
 
 FITTED = Parameters(
-    overlap=5.93,
-    stall_factor=0.915,
-    step_cycles=134,
-    dma_seconds=2.05e-7,
-    piece_bytes=1430,
-    core_bytes_per_second=1.94e12,
-    wide_efficiency=0.901,
-    shared_efficiency=0.905,
+    overlap=4.18,
+    stall_factor=0.817,
+    step_cycles=154,
+    dma_seconds=2.1e-7,
+    piece_bytes=1310,
+    core_bytes_per_second=1.89e12,
+    wide_efficiency=0.968,
+    shared_efficiency=0.864,
 )
 """By `benchmarks/calibrate_tpu.py`."""
 HBM_EFFICIENCY = 0.883

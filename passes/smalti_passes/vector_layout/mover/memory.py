@@ -37,6 +37,8 @@ class Memory:
 
     def address(self, vregs: Vregs, row: int) -> tuple[Node, ...]:
         """The ref and the indices."""
+        if vregs.is_for_counting:  # Any operands that tell the rows apart will do.
+            return self.ref, self.base or self.ref, vregs.scalar(row)
         kind = self.kind
         assert kind.tiling is not None
         tiling, packing = kind.tiling, 32 // kind.bits
