@@ -71,7 +71,7 @@ class Hook(Interceptor):
         original = copy_module(call.module)
         for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
             function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        chip = _with_flags(self.target, call.config.flags or {})
+        chip = _with_flags(self.target, dict(call.config.flags or {}))
         diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
         estimate = call.config.cost_estimate
         if estimate is None or self.callbacks:

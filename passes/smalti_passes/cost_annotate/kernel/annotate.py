@@ -134,7 +134,9 @@ def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike
 
 def _waits_for(op: Op, profile: Profile, timing: Timing) -> str:
     """The bound that its stalls count under."""
-    if op not in timing.waits or timing.waits[op] < 2 * timing.engines.latency:
+    if op not in timing.waits:
+        return "grid overhead" if profile.schedule.once_a_step[profile.statics.stretch_of[op]] else "latency"
+    if timing.waits[op] < 2 * timing.engines.latency:
         return "latency"
     return "interconnect" if profile.sent and not profile.statics.copies[op].hbm_ends else "HBM"
 

@@ -1,6 +1,7 @@
 """From what a kernel does in each step to seconds."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -94,6 +95,11 @@ class Schedule:
     waits: Mapping[Op, tuple[Copy, float]] = dataclasses.field(default_factory=dict)
     trace: Sequence[Event] = ()
 
+    @functools.cached_property
+    def once_a_step(self) -> np.ndarray:
+        """For each stretch, whether its stalls are the grid's overhead: larger blocks would make them fewer."""
+        return (self.runs.max(axis=0, initial=0) <= 1)[self.blocks] & (self.weights.sum() > 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
@@ -180,9 +186,10 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     busy = by_bound(runs[schedule.blocks] @ by_unit * cycle / schedule.cores)
     waiting = sum(stall * runs[op.scope.number] for op, stall in waits.items()) / schedule.cores
     own_copies = sum(taken.values()) - total(streaming + copying(schedule.awaited))
-    busy["latency"] = float(runs[schedule.blocks] @ stalls) / schedule.cores + max(waiting - own_copies, 0)
+    looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.blocks] * stalls / schedule.cores, 2).tolist()
+    busy["latency"] = looped + max(waiting - own_copies, 0)
     overhead = total(step_seconds + longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
-    busy["grid overhead"] = busy.get("grid overhead", 0) + overhead + ends_latency
+    busy["grid overhead"] = busy.get("grid overhead", 0) + overhead + stepped + ends_latency
     busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
     shares = (showing / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
     return Timing(
