@@ -71,7 +71,6 @@ def price_of(kind: str) -> float:
 
 STEP_PRICES = {
     "take": 0.0,
-    "blend": 3.0,
     "load": price_of("tpu.load"),
     "lanes": price_of("rotate-lanes"),
     "gather": price_of("gather-lanes"),

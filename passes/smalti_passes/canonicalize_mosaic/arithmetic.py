@@ -38,6 +38,8 @@ def _widen(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     native = name in _BITWISE or f"{name}:{element_of(first)}" in b.chip.packed_ops
     if name == "arith.cmpi":
         native = width_of(first) >= 8 and predicate_of(op) == "ne" and is_vector(first) and b.chip.packed_masks
+    if native and name in _TESTS and width_of(first) > 1:  # It takes more to widen a mask than its operands.
+        native = all(use.owner.name != "arith.select" or width_of(use.owner.result) < 32 for use in op.result.uses)
     if native and (is_vector(first) or width_of(first) == 1):
         return None
     return _in_words(b, op, lambda *wide: b.again(op, op.result.type if name in _TESTS else wide[0].type, *wide))

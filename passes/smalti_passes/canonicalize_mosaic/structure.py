@@ -1,4 +1,4 @@
-"""Constants, broadcasts, gathers and stores, of the types that their layout rules lack."""
+"""Constants, broadcasts, gathers, transposes and stores, of the types that their layout rules lack."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,12 @@ from jaxlib.mlir import ir, passmanager
 
 from smalti.framework.values import (
     attributes_of,
+    constant_of,
     element_of,
     is_float,
     is_vector,
     like,
+    producer,
     shape_of,
     width_of,
 )
@@ -66,6 +68,30 @@ def _gather(b: Legalizer, op: ir.Operation) -> ir.Value | None:
         return None
     gathered = b.again(op, like(op.result, "i32"), b.bits(source), b.widened(indices, unsigned=True))
     return b.from_bits(gathered, element_of(source))
+
+
+@REWRITES.register("tpu.transpose", "vector.transpose")
+def _transpose(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    source = op.operands[0]
+    if (scalar := _spread(source)) is not None:
+        return (
+            b.broadcast(scalar, shape_of(op.result))
+            if isinstance(scalar, ir.Value)
+            else b.constant(op.result.type, scalar)
+        )
+    # A mask can move only as numbers, and is then compared again. So what was compared with a splat moves instead.
+    test = producer(source, "arith.cmpf") or producer(source, "arith.cmpi")
+    if test is None or all(_spread(side) is None for side in test.operands):
+        return None
+    return b.again(
+        test, op.result.type, *(b.again(op, like(op.result, element_of(side)), side) for side in test.operands)
+    )
+
+
+def _spread(vector: ir.Value) -> ir.Value | float | None:
+    """The scalar or the number that it has everywhere."""
+    broadcast = producer(vector, "vector.broadcast")
+    return broadcast.operands[0] if broadcast and not is_vector(broadcast.operands[0]) else constant_of(vector)
 
 
 @REWRITES.register("tpu.vector_store")

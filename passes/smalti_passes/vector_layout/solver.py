@@ -157,7 +157,8 @@ class Solver(Setting):
             if (op, position) in self.carries:
                 carry, choice = self.carries[op, position]
                 if not choice.options:
-                    layouts = _carriable([*self.offers(value), self.native(value)], value.shape)
+                    wanted = (layout for own in carry.values for layout in self.wanted.get(own, ()))
+                    layouts = _carriable([*self.offers(value), *wanted, self.native(value)], value.shape)
                     choice.options = [Option((), (layout,)) for layout in layouts]
                     choice.costs = [vreg_count(value.shape, layout) * choice.weight for layout in layouts]
                     for own in carry.values:

@@ -31,6 +31,10 @@ def element_of(type_: str) -> str:
     return type_[type_.rindex("x") + 1 : -1]
 
 
+def masks_subelements(chip: Target, width: int) -> bool:
+    return chip.packed_masks and width >= 8
+
+
 class Vregs(Program):
     """Data moves as 32-bit words. `cast` turns any vreg into words and back, for free unless it is a mask."""
 
@@ -120,10 +124,26 @@ class Vregs(Program):
             bits = self.type(f"i{32 // self.packing(vreg.type)}")
             choices = vreg, self.splat(bits, 1), self.splat(bits, 0)
             return self.cast(self.pure("arith.select", bits, choices, kind="mask-to-bits"), type_)
+        if element_of(type_) == "i1" and self._packs_masks(vreg):
+            return self.pure(
+                "tpu.pack_vmsk", type_, tuple(part.operands[0] for part in vreg.operands), vreg.attributes[:1]
+            )
         if element_of(type_) == "i1":
             bits = self.type(f"i{32 // self.packing(type_)}")
             return self.compare("ne", self.cast(vreg, bits), self.splat(bits, 0))
         return self.pure("tpu.bitcast_vreg", type_, (vreg,))
+
+    def _packs_masks(self, vreg: Node) -> bool:
+        """Whether it is the bits of two masks of words, which the chip can pack as they are."""
+        is_pair = vreg.name == "tpu.pack_subelements" and vreg.attributes == _packing((0, 1), "compressed")
+        return is_pair and self.packing(vreg.type) == 2 and all(part.kind == "mask-to-bits" for part in vreg.operands)
+
+    def blend(self, bits: Node, chosen: Node, other: Node, width: int) -> Node:
+        """A select of the subelements of this width that are set in `bits`."""
+        if not masks_subelements(self.chip, width):
+            return self.arith("xori", other, self.arith("andi", self.arith("xori", chosen, other), bits))
+        sides = (self.cast(side, self.type(f"i{width}")) for side in (chosen, other))
+        return self.select(self.cast(bits, self.type("i1", width)), *sides)
 
     def iota(self, dimension: int) -> Node:
         return self.pure("tpu.iota", self.i32, (), (("dimensions", f"array<i32: {dimension}>"),))

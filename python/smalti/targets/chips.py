@@ -7,9 +7,10 @@ from collections.abc import Callable
 MIB = 1 << 20
 
 _PACKED = tuple(f"{name}:bf16" for name in ("arith.divf", "arith.negf", "math.absf", "math.sqrt", "math.rsqrt"))
+_PACKED_SINCE_V5 = *_PACKED, "arith.cmpf:bf16"
 _PACKED_SINCE_V6 = (
-    *_PACKED,
-    *(f"arith.{name}:bf16" for name in ("addf", "subf", "mulf", "maximumf", "minimumf", "cmpf")),
+    *_PACKED_SINCE_V5,
+    *(f"arith.{name}:bf16" for name in ("addf", "subf", "mulf", "maximumf", "minimumf")),
     *(f"math.{name}:bf16" for name in ("exp", "exp2", "tanh", "log")),
     *(f"arith.{name}:i16" for name in ("addi", "subi", "muli")),
 )
@@ -83,7 +84,7 @@ class Target:
     network_bytes_per_second: float = 3.125e9
     host_bytes_per_second: float = 1.6e10
     hbm_rating: float = 1.0
-    packed_ops: tuple[str, ...] = _PACKED
+    packed_ops: tuple[str, ...] = _PACKED_SINCE_V5
     packed_masks: bool = True
     gathers_sublanes: bool = True
     transpose_bits: int = 16
@@ -128,7 +129,7 @@ BUILT_IN = {
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1), torus_axes=3, pod_chips=4096,
-               network_bytes_per_second=6.25e9,
+               network_bytes_per_second=6.25e9, packed_ops=_PACKED,
                packed_masks=False, gathers_sublanes=False, matmul_types=(), narrowest_bits=4, stochastic_types=()),
         Target("v5e", "TPU v5 lite", 5, 1, 128, 4, 128 * MIB, 17.2e9, 8.2e11, 1.97e14, 3.94e14, 0, 7.88e14,
                clock_hz=1.5e9, slots=Slots(cross_lane=3)),

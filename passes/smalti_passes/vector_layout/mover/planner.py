@@ -32,6 +32,7 @@ class Setting(NamedTuple):
     sublanes: int
     lanes: int
     gathers_sublanes: bool
+    masks_subelements: bool
 
 
 class Plan:
@@ -174,9 +175,9 @@ class _Planner:
         if not shared.any():
             return self.select(new, new_bits != 0, old, old_bits != 0)
         everywhere = int(np.bitwise_or.reduce(new_bits, None))
-        if not (old_bits & everywhere).any():
-            return self.plan.add("blend", (new, old), everywhere)
-        return self.plan.add("blend", (new, old), patterns.table_recipe(new_bits, (new_bits | old_bits) != 0))
+        varies = (old_bits & everywhere).any()
+        recipe = patterns.table_recipe(new_bits, (new_bits | old_bits) != 0) if varies else everywhere
+        return self.plan.add("blend", (new, old), recipe, 1 if self.setting.masks_subelements else 3)
 
     def select(self, new: int, new_area: np.ndarray, old: int, old_area: np.ndarray) -> int:
         if not patterns.rectangle(new_area, old_area) and (recipe := patterns.rectangle(old_area, new_area)):

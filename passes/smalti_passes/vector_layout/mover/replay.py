@@ -112,14 +112,9 @@ class _Replay:
                 return vregs.diagonal(words[0], argument)
             case "shift":
                 return vregs.arith("shli" if argument > 0 else "shrui", words[0], abs(argument))
-        return blend(vregs, self.pattern(argument), *words)
+        return vregs.blend(self.pattern(argument), words[0], words[1], self.layout.bitwidth)
 
     def pattern(self, recipe: patterns.Recipe) -> Node:
         if recipe not in self.patterns:
             self.patterns[recipe] = patterns.build(self.vregs, recipe)
         return self.patterns[recipe]
-
-
-def blend(vregs: Vregs, bits: Node, chosen: Node, other: Node) -> Node:
-    """A select of single bits."""
-    return vregs.arith("xori", other, vregs.arith("andi", vregs.arith("xori", chosen, other), bits))

@@ -24,6 +24,7 @@ from smalti_passes.vector_layout.mover.moves import (
     total,
 )
 from smalti_passes.vector_layout.mover.planner import BIAS, Kind, Plan, Setting
+from smalti_passes.vector_layout.vregs import masks_subelements
 
 _MOST_PLANS = 1 << 12
 _SAMPLE = 2
@@ -168,7 +169,8 @@ def schedule(
 ) -> Schedule:
     kinds = tuple(map(_kind, placements))
     converts = converts or any(kind.bitwidth != layout.bitwidth for kind in kinds)
-    setting = Setting(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, chip.gathers_sublanes)
+    abilities = chip.gathers_sublanes, masks_subelements(chip, layout.bitwidth)
+    setting = Setting(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, *abilities)
     return Schedule(lay_out(addresses(chain, placements), chain.shape, layout), setting)
 
 

@@ -11,11 +11,12 @@ from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.mover import patterns
 from smalti_passes.vector_layout.mover.memory import Memory
 from smalti_passes.vector_layout.mover.moves import NOWHERE, Buffer, Move, View, addresses, total
+from smalti_passes.vector_layout.mover.natural import natural_layouts
 from smalti_passes.vector_layout.mover.planner import progression
-from smalti_passes.vector_layout.mover.replay import Tensor, blend, materialize
+from smalti_passes.vector_layout.mover.replay import materialize
 from smalti_passes.vector_layout.mover.schedule import Rows, lay_out, price_of_view
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.vregs import Vregs
+from smalti_passes.vector_layout.vregs import Vregs, masks_subelements
 
 
 class Store(NamedTuple):
@@ -58,9 +59,10 @@ def moved_by_storing(
     value: View, target: View, layout: VectorLayout, chip: Target
 ) -> tuple[View, View, VectorLayout] | None:
     """A value before its last reshapes and transposes, and the target rearranged to match, if that is cheaper."""
-    source, buffer, chain = value.sources[0], target.sources[0].placement, value.move
-    usual = plan_stores(target.move, buffer, layout) if isinstance(source, Tensor) else None
-    while usual and chain.name in ("reshape", "transpose"):
+    buffer, chain = target.sources[0].placement, value.move
+    if not (usual := plan_stores(target.move, buffer, layout)):
+        return None
+    while chain.name in ("reshape", "transpose"):
         before = chain.inputs[0]
         target = (
             target.reshape(before.shape)
@@ -68,11 +70,18 @@ def moved_by_storing(
             else target.transpose(np.argsort(chain.argument).tolist())
         )
         chain = before
-    if not usual or chain.name != "source":
+    placements = tuple(source.placement for source in value.sources)
+    if not (price := price_of_view(value.move, placements, layout, chip)):
         return None
-    price = price_of_view(value.move, (source.layout,), layout, chip)
-    planned = price and plan_stores(target.move, buffer, source.layout.concrete)
-    return (source.view, target, source.layout.concrete) if planned and planned.price < usual.price + price else None
+    native = VectorLayout.native(layout.bitwidth, len(chain.shape), layout.sublanes, layout.lanes)
+    own = placements[0]
+    if chain.name != "source" or isinstance(own, Buffer):
+        own = natural_layouts(chain, placements, native)[0]
+    own = own.concrete
+    planned = plan_stores(target.move, buffer, own)
+    if planned and planned.price + price_of_view(chain, placements, own, chip) < usual.price + price:
+        return value._replace(move=chain), target, own
+    return None
 
 
 def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: VectorLayout) -> None:
@@ -116,8 +125,10 @@ def _emit(
         ones = sum(1 << shift for shift in range(0, 32, bitwidth))
         enabled = vregs.arith("muli", vregs.arith("andi", enabled, ones), (1 << bitwidth) - 1)
         bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
-    if bits is not None:
-        vreg = blend(vregs, bits, vregs.cast(vreg, vregs.i32), vregs.cast(memory.reload(vregs, *place), vregs.i32))
+    if bits is not None and masks_subelements(vregs.chip, bitwidth):
+        mask = vregs.cast(vregs.select(mask, bits, vregs.word(0)) if mask else bits, vregs.type("i1", bitwidth))
+    elif bits is not None:
+        vreg = vregs.blend(bits, vreg, vregs.cast(memory.reload(vregs, *place), vregs.i32), bitwidth)
     memory.store(vregs, vreg, *place, mask)
 
 
@@ -147,8 +158,9 @@ def _planned(rows: Rows, layout: VectorLayout) -> Stores | None:
 
 
 def _price(stores: tuple[Store, ...]) -> float:
+    """Rows that lie further apart than two are taken to meet in VMEM's banks."""
     each = price_of("tpu.store")
-    return sum(each * (1 + (one.stride > 1)) + 4 * bool(one.bits) + bool(one.rotation) for one in stores)
+    return sum(each * (1 + (one.stride > 2)) + 4 * bool(one.bits) + bool(one.rotation) for one in stores)
 
 
 @functools.lru_cache(1 << 10)

@@ -118,9 +118,33 @@ class TransposeTiles(Rule):
         view, order = lowering.views[op.operands[0]], op.integers("permutation")
         swapped = [[axis for axis in axes if view.shape[axis] > 1][-1] for axes in (order, range(len(order)))]
         others = [axis for axis in range(len(order)) if axis not in swapped]
-        turned = _transposed(lowering.vregs, view.transpose([*others, *swapped]), op.result.element)
+        rows, packing = order[-2], 32 // view.sources[0].placement.bitwidth
+        if rows in others and packing > 1 and view.shape[rows] >= packing and op.result.element != "i1":
+            others = [*(axis for axis in others if axis != rows), rows]
+            turned = _transposed_in_words(lowering.vregs, view.transpose([*others, *swapped]), op.result.element)
+        else:
+            turned = _transposed(lowering.vregs, view.transpose([*others, *swapped]), op.result.element).view
         now = [*others, *reversed(swapped)]
-        lowering.define_view(op.result, turned.view.transpose([now.index(axis) for axis in order]))
+        lowering.define_view(op.result, turned.transpose([now.index(axis) for axis in order]))
+
+
+def _transposed_in_words(vregs: Vregs, view: View, element: str) -> View:
+    """The same, for narrow elements whose neighbours along the third dimension from the end are to share words."""
+    (*major, depth, rows, columns), rank = view.shape, len(view.shape)
+    narrow, swap = (
+        native_layout(vregs, view.sources[0].placement.bitwidth, rank),
+        [*range(rank - 3), rank - 2, rank - 3, rank - 1],
+    )
+    packed, count = materialize(vregs, view.transpose(swap), narrow), -(-depth // narrow.packing)
+    words = [vregs.cast(vreg, vregs.i32) for vreg in packed.vregs]
+    wide = Tensor((*major, rows, count, columns), "i32", native_layout(vregs, 32, rank), words)
+    made = [
+        vregs.cast(vreg, vregs.type(element)) for vreg in _transposed(vregs, wide.view.transpose(swap), "i32").vregs
+    ]
+    turned = Tensor((*major, count, columns * narrow.packing, rows), element, narrow, made).view
+    turned = turned.reshape((*major, count, columns, narrow.packing, rows))
+    turned = turned.transpose([*range(rank - 2), rank - 1, rank - 2, rank])
+    return turned.reshape((*major, count * narrow.packing, columns, rows)).take(rank - 3, range(depth))
 
 
 def _transposed(vregs: Vregs, view: View, element: str) -> Tensor:

@@ -1,0 +1,76 @@
+"""Kinds of kernel that are easily lowered to more vreg ops than they need. Each must have the right values too."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.experimental import pallas as pl
+
+import smalti
+from smalti.targets import get_target
+from workloads.case import Case, data
+from workloads.portability import own_ops
+
+
+def ops_of(op, *args, chip="v5e", body=None):
+    def whole(*refs):
+        refs[-1][...] = op(*(ref[...] for ref in refs[:-1]))
+
+    fn = pl.pallas_call(body or whole, jax.eval_shape(op, *args))
+    for checks in False, True:
+        np.testing.assert_array_equal(smalti.interpret(fn, target=chip, lowered=True, checks=checks)(*args), op(*args))
+    return own_ops(Case(fn, args, op), get_target(chip))
+
+
+def test_a_loop_carries_a_row_as_its_body_wants_it():
+    def body(x, out):
+        def step(row, total):
+            out[pl.ds(row, 1), :] = (total := total + x[pl.ds(row, 1), :])
+            return total
+
+        lax.fori_loop(0, 16, step, jnp.zeros((1, 1024), jnp.int32))
+
+    ops = ops_of(lambda x: x.cumsum(0), data((16, 1024), jnp.int32), body=body)
+    assert ops == {"tpu.load": 1, "arith.addi": 1, "tpu.store": 1}
+
+
+@pytest.mark.parametrize(("chip", "compares"), [("v4", 8), ("v5e", 4)])
+def test_bf16_is_compared_without_unpacking_from_v5(chip, compares):
+    x, y = (data((32, 256), jnp.bfloat16, seed) for seed in (0, 1))
+    assert ops_of(lambda x, y: jnp.where(x > y, x, y), x, y, chip=chip)["arith.cmpf"] == compares
+
+
+def test_masks_of_words_are_packed_as_masks():
+    x, y = data((32, 256), jnp.float32), data((32, 256), jnp.bfloat16)
+    ops = ops_of(lambda x, y: jnp.where(x > 0, y, 0), x, y)
+    assert (ops["tpu.pack_vmsk"], ops["arith.select"], ops["arith.cmpi"]) == (4, 4, 0)
+
+
+def test_a_comparison_is_transposed_with_its_operand():
+    ops = ops_of(lambda x: jnp.where((x > 0).T, x.T, 0), data((128, 128), jnp.float32))
+    assert (ops["tpu.transpose"], ops["arith.cmpi"]) == (1, 0)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.int8])
+@pytest.mark.parametrize("chip", ["v4", "v5e"])
+def test_parts_of_words_are_chosen_and_stored_by_masks_from_v5(chip, dtype):
+    def body(x, out):
+        out[...] = x[...]
+        out[1:30, :] = x[...][2:31]
+
+    ops = ops_of(lambda x: x.at[1:30].set(x[2:31]), data((32, 128), dtype), chip=chip, body=body)
+    assert bool(ops["arith.xori"]) == (chip == "v4")
+
+
+@pytest.mark.parametrize(("dtype", "depth"), itertools.product([jnp.bfloat16, jnp.int8], [32, 7]))
+def test_a_transpose_that_leaves_the_rows_in_place_moves_whole_words(dtype, depth):
+    ops = ops_of(lambda x: x.transpose(2, 1, 0), data((4, depth, 136), dtype))
+    assert depth % 4 or ops.total() < 2 * ops["tpu.store"]
+
+
+def test_a_reshape_of_memory_is_done_by_its_stores():
+    ops = ops_of(lambda x: x.reshape(2, 16, 256), data((32, 256), jnp.int8))
+    assert ops.total() <= 10 and not ops["arith.select"]
