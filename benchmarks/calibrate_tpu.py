@@ -31,7 +31,6 @@ GUESS = timing.Parameters(
     dma_seconds=3e-7,
     piece_bytes=1024,
     core_bytes_per_second=1.5e12,
-    wide_efficiency=1,
     shared_efficiency=1,
 )
 DISPATCH_GUESS = 1e-4

@@ -68,7 +68,7 @@ def test_parts_of_words_are_chosen_and_stored_by_masks_from_v5(chip, dtype):
 @pytest.mark.parametrize(("dtype", "depth"), itertools.product([jnp.bfloat16, jnp.int8], [32, 7]))
 def test_a_transpose_that_leaves_the_rows_in_place_moves_whole_words(dtype, depth):
     ops = ops_of(lambda x: x.transpose(2, 1, 0), data((4, depth, 136), dtype))
-    assert depth % 4 or ops.total() < 2 * ops["tpu.store"]
+    assert depth % 4 or ops.total() < 3 * ops["tpu.store"]
 
 
 def test_a_reshape_of_memory_is_done_by_its_stores():

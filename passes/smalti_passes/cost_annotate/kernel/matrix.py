@@ -67,6 +67,11 @@ def rereads_packed_lhs(op: Op, chip: Target) -> bool:
     )
 
 
+def sweeps_of(op: Op, chip: Target) -> int:
+    """How often the rows of a product stream through the matrix units, which hold a tile each."""
+    return max(-(-math.prod(_tiles(*product_of(op)[2:4], chip)) // chip.mxu_count), 1)
+
+
 def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
     return -(-k // chip.mxu_size), -(-n // chip.mxu_size)
 

@@ -6,6 +6,7 @@ the matching runs of its operands.
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from smalti.mosaic.ops import DMA, WAITS
 from smalti.mosaic.refs import buffer_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.counts import LOADS, PRODUCTS, REDUCTIONS, STORES
+from smalti_passes.cost_annotate.kernel.matrix import sweeps_of
 from smalti_passes.cost_annotate.kernel.units import UNITS, latencies, rates, unit_cycles
 from smalti_passes.cost_annotate.kernel.work import Work
 from smalti_passes.cost_annotate.scheduling import Task, schedule
@@ -96,6 +98,7 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
     """With the op that each stands for."""
     rate, latency, needs = rates(chip), latencies(chip), _needs(ops)
     tasks, owners, made, depths = list[Task](), list[Op](), dict[Op, list[list[int]]](), dict[Op, float]()
+    sweeps = {op: sweeps_of(op, chip) for op in _reduced_products(ops, needs)}
     for root, members in _groups(ops, work).items():
         busy, chief, sources = dict[str, float](), dict[str, tuple[float, Op]](), dict[Op, None]()
         for op in members:
@@ -109,13 +112,29 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
         made[root] = [[] for _ in range(min(max(vregs, 1), _RUNS))]
         for number, run in enumerate(runs := made[root]):
             after = [
-                task for source in sources for task in made[source][((number + 1) * len(made[source]) - 1) // len(runs)]
+                task
+                for source in sources
+                for task in _run_with(made[source], (number + 1) / len(runs), sweeps.get(source, 1))
             ]
             for unit, cycles in busy.items() or [("", 0.0)] * bool(after):
                 run.append(len(tasks))
                 tasks.append(Task(cycles / len(runs), (unit,) if unit else (), after, len(tasks), depths[root]))
                 owners.append(chief[unit][1] if unit else root)
     return tasks, owners
+
+
+def _run_with(runs: list[list[int]], share: float, sweeps: int) -> list[int]:
+    """The run that completes this share of an op's rows. If it sweeps them several times, only the last sweep does."""
+    return runs[math.ceil(len(runs) * (sweeps - 1 + share) / sweeps - 1e-9) - 1]
+
+
+def _reduced_products(ops: Sequence[Op], needs: Mapping[Op, list[Op]]) -> list[Op]:
+    """Those whose whole rows are needed at once."""
+    reduced = set[Op]()
+    for op in reversed(ops):
+        if op.name in REDUCTIONS or (op in reduced and op.name not in PRODUCTS):
+            reduced.update(needs[op])
+    return [op for op in reduced if op.name in PRODUCTS]
 
 
 def _groups(ops: Sequence[Op], work: Mapping[Op, Work]) -> dict[Op, list[Op]]:

@@ -26,8 +26,7 @@ class Parameters:
         dma_seconds: From the start of a copy to its first byte.
         piece_bytes: What HBM could have moved in the time that it takes to turn to another range.
         core_bytes_per_second: The most that the copies of one core reach, however fast HBM is.
-        wide_efficiency: The share of their peak rate that matrix units of 256 by 256 sustain.
-        shared_efficiency: The share of that which is left when two devices share a package, and its power.
+        shared_efficiency: The share of their peak that matrix units sustain when two devices share a package's power.
     """
 
     overlap: float
@@ -36,19 +35,17 @@ class Parameters:
     dma_seconds: float
     piece_bytes: float
     core_bytes_per_second: float
-    wide_efficiency: float
     shared_efficiency: float
 
 
 FITTED = Parameters(
-    overlap=4.18,
-    stall_factor=0.817,
-    step_cycles=154,
-    dma_seconds=2.1e-7,
-    piece_bytes=1310,
+    overlap=3.54,
+    stall_factor=0.611,
+    step_cycles=186,
+    dma_seconds=2.12e-7,
+    piece_bytes=1280,
     core_bytes_per_second=1.89e12,
-    wide_efficiency=0.968,
-    shared_efficiency=0.864,
+    shared_efficiency=0.833,
 )
 """By `benchmarks/calibrate_tpu.py`."""
 HBM_EFFICIENCY = 0.883
@@ -126,17 +123,21 @@ class Timing:
 
 def sustained(cycles: np.ndarray, chip: Target, parameters: Parameters = FITTED) -> np.ndarray:
     """Cycles for each of `UNITS`, at the rates that the units keep up and not at their peaks."""
-    efficiency = parameters.wide_efficiency if chip.mxu_size > chip.lanes else 1
-    efficiency *= parameters.shared_efficiency if chip.devices_per_chip > 1 else 1
+    efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else 1
     return cycles / [efficiency if unit in MATRIX_UNITS else 1 for unit in UNITS]
 
 
-def _unhidden(cycles: np.ndarray) -> np.ndarray:
-    """A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden."""
-    rows, tiles = map(UNITS.index, MATRIX_UNITS)
-    showing = cycles.copy()
+def _unhidden(cycles: np.ndarray, overlap: float) -> np.ndarray:
+    """The cycles that add to the time of each stretch.
+
+    A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden. The
+    cross-lane units seldom touch the registers, so they hide behind all the others, or else hide them.
+    """
+    (rows, tiles), is_lanes = map(UNITS.index, MATRIX_UNITS), np.array(UNITS) == "cross-lane"
+    showing = cycles * ~is_lanes
     showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = 0
-    return showing
+    others = np.linalg.norm(showing, overlap, axis=1, keepdims=True)
+    return np.where(cycles[:, is_lanes] > others, cycles * is_lanes, showing)
 
 
 def _engines(schedule: Schedule, parameters: Parameters) -> Engines:
@@ -158,7 +159,7 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
         return (moves.bytes + moves.pieces * engines.piece_bytes) / engines.hbm_rate
 
     by_unit = sustained(schedule.cycles, schedule.chip, parameters)
-    showing = _unhidden(by_unit)
+    showing = _unhidden(by_unit, parameters.overlap)
     cycles, stalls = (
         np.linalg.norm(showing, parameters.overlap, axis=1),
         schedule.stalls * parameters.stall_factor * cycle,
