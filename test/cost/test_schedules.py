@@ -1,5 +1,6 @@
 """Time from a schedule, what is live at the peak, scopes, and advice whose gain is then found."""
 
+import functools
 import itertools
 import json
 import random
@@ -105,6 +106,22 @@ def test_donating_gains_what_the_advice_says():
     assert (advice.kind, advice.file, donated.advice) == ("donate", __file__, ()) and "Donate cache" in str(kept)
     assert advice.bytes == kept.peak_hbm_bytes - donated.peak_hbm_bytes == 2 * args[0].size
     assert advice.seconds == pytest.approx(kept.seconds - donated.seconds)
+
+
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_loop_hides_copies_to_the_host_unless_the_trip_needs_them(comes_back):
+    def layers(x, w, offloads):
+        def layer(x, _):
+            y = x @ w
+            kept = jax.device_put(y, jax.memory.Space.Host) if offloads else y
+            return (jax.device_put(kept, jax.memory.Space.Device) if offloads and comes_back else y), kept
+
+        return lax.scan(layer, x, length=16)
+
+    x, w = array((1024, 32768)), array((32768, 32768))
+    plain, offloading = (smalti.estimate(functools.partial(layers, offloads=each), x, w) for each in (False, True))
+    copying = 16 * 2 * x.size / 1.6e10
+    assert offloading.seconds - plain.seconds == pytest.approx(2 * copying * comes_back, abs=0.2 * copying)
 
 
 def test_offloading_trades_hbm_for_time_on_the_hosts_link():

@@ -1,6 +1,8 @@
 """The costs of whole kernels: against the executor, and from one stage of the lowering to the next."""
 
+import jax
 import pytest
+from jax.experimental import pallas as pl
 
 import smalti
 from smalti.framework import Pipeline
@@ -58,8 +60,11 @@ def test_the_lines_add_up_to_the_kernel():
 
 
 def test_relayouts_are_listed_at_their_line():
-    case = kernels.CASES["linear_recurrence"]()
-    (kernel,) = smalti.estimate(case.fn, *case.args).kernels
+    def sums(x, out):
+        out[...] = x[...].sum(1)
+
+    x = jax.ShapeDtypeStruct((1024, 128), "float32")
+    (kernel,) = smalti.estimate(pl.pallas_call(sums, jax.ShapeDtypeStruct((1024,), x.dtype)), x).kernels
     assert kernel.relayouts
     for line in kernel.relayouts:
-        assert line.file == kernels.__file__ and line.seconds > 0 and " -> " in line.ops[0]
+        assert line.file == __file__ and line.seconds > 0 and " -> " in line.ops[0]

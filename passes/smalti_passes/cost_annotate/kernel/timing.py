@@ -39,16 +39,16 @@ class Parameters:
 
 
 FITTED = Parameters(
-    overlap=3.54,
+    overlap=3.55,
     stall_factor=0.611,
-    step_cycles=186,
+    step_cycles=188,
     dma_seconds=2.12e-7,
-    piece_bytes=1280,
+    piece_bytes=1230,
     core_bytes_per_second=1.89e12,
-    shared_efficiency=0.833,
+    shared_efficiency=0.832,
 )
 """By `benchmarks/calibrate_tpu.py`."""
-HBM_EFFICIENCY = 0.883
+HBM_EFFICIENCY = 0.874
 """The share of HBM's peak rate that copies reach. Timings of kernels do not tell it, so it is that of programs."""
 
 

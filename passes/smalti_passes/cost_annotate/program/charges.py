@@ -57,6 +57,10 @@ def is_call(node: Node) -> bool:
     return node.name in (KERNEL, RAGGED) and node.counts.given is None
 
 
+_SMALL = 64
+"""An array that is so many times smaller than another takes no room beside it."""
+
+
 def is_bookkeeping(node: Node) -> bool:
     """The counters and tests of loops."""
     if not node.site.depth or node.counts.kind not in (Kind.ELEMENTWISE, Kind.VIEW):
@@ -107,10 +111,11 @@ def _computation(fusion: Fusion, machine: Machine, is_warm: bool) -> Step:
         reader = fusion.readers[value]
         moved[reader] = moved.get(reader, 0) + size
     charges, totals = [], dict[str, float]()
+    is_bare = Kind.PRODUCT not in fusion.kinds or _is_bare(fusion)
     for node in fusion.nodes:
         counts, size = _NOTHING if node.site.depth and is_bookkeeping(node) else node.counts, moved.get(node, 0)
         split = _split(node)
-        busy = _busy(node, counts, split, size, machine)
+        busy = _busy(node, counts, split, size, machine, is_bare)
         if busy:
             flops, matmul_flops = (counts.flops + counts.matmul_flops) // split, counts.matmul_flops // split
             transcendentals = counts.transcendentals // split
@@ -129,7 +134,20 @@ def _computation(fusion: Fusion, machine: Machine, is_warm: bool) -> Step:
     return Step(fusion, charges, seconds, bound=bound)
 
 
-def _busy(node: Node, counts: Counts, split: int, size: int, machine: Machine) -> dict[str, float]:
+def _is_bare(fusion: Fusion) -> bool:
+    """Whether its product reads its operands as they are, and no other large array passes through."""
+    sizes, inside = [*fusion.reads.values(), *fusion.writes.values()], set(fusion.nodes)
+    pending = [node for node in fusion.nodes if node.counts.kind is Kind.PRODUCT]
+    while pending:
+        feeding = inside & {value.node for value in pending.pop().operands}
+        if any((node.counts.flops or node.counts.transcendentals) and not is_bookkeeping(node) for node in feeding):
+            return False
+        pending += feeding
+        inside -= feeding
+    return sum(size * _SMALL > max(sizes) for size in sizes) <= 3
+
+
+def _busy(node: Node, counts: Counts, split: int, size: int, machine: Machine, is_bare: bool) -> dict[str, float]:
     busy = {"HBM": size / machine.hbm_rate} if size else {}
     if counts.flops or counts.shuffles or counts.serial:
         shuffling = counts.shuffles / machine.shuffle_rate + counts.serial * machine.row_seconds
@@ -138,7 +156,7 @@ def _busy(node: Node, counts: Counts, split: int, size: int, machine: Machine) -
         busy["transcendental"] = counts.transcendentals / split / machine.transcendental_rate
     if counts.product:
         left, right = (_stored_bytes(value) for value in node.operands[:2])
-        for unit, seconds in machine.product(counts.product, (left, right)).items():
+        for unit, seconds in machine.product(counts.product, (left, right), is_bare).items():
             busy[unit] = busy.get(unit, 0.0) + seconds / split
     elif counts.matmul_flops:
         busy["matrix"] = counts.matmul_flops / split / machine.matrix_rate
@@ -199,9 +217,8 @@ def ragged_product(node: Node, sizes: np.ndarray | None, machine: Machine) -> Co
         share_of(one, round(one.type.size * share)) for one, share in zip((left, right), shares, strict=True)
     )
     flops = counts.matmul_flops * rows // max(extent, 1)
-    busy = _busy(
-        node, Counts(Kind.PRODUCT, matmul_flops=flops, product=product if used else None), split, size, machine
-    )
+    done = Counts(Kind.PRODUCT, matmul_flops=flops, product=product if used else None)
+    busy = _busy(node, done, split, size, machine, is_bare=True)
     seconds = machine.seconds(busy, True)
     return Cost(
         flops=flops // split, matmul_flops=flops // split, bytes_accessed=size, seconds=seconds, unit_seconds=busy

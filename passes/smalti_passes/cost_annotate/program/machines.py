@@ -21,9 +21,10 @@ class Parameters:
     Attributes:
         launch_seconds: What each fusion takes besides its work.
         hbm_efficiency, vector_efficiency: The share of their peak rates that HBM and the vector unit sustain.
-        narrow_efficiency, wide_efficiency: The same for matrix units of 128 by 128, and of 256 by 256.
+        matrix_efficiency, shared_efficiency: The same for matrix units, and for those of devices that share a package.
         overlap: The p of the p-norm that combines a fusion's units. At 1 they take turns.
         tile_bytes: The VMEM that a product takes for each element of a tile of its result, with its operands' tiles.
+        fused_tile_bytes: The same if its operands are computed as it goes, or other arrays pass through with it.
         collective_seconds: What each collective takes to start.
         shared_collective_seconds: The same on a chip whose devices share its links.
         network_efficiency: The share of the data-centre network's rate that a collective reaches.
@@ -33,10 +34,11 @@ class Parameters:
     launch_seconds: float
     hbm_efficiency: float
     vector_efficiency: float
-    narrow_efficiency: float
-    wide_efficiency: float
+    matrix_efficiency: float
+    shared_efficiency: float
     overlap: float
     tile_bytes: float
+    fused_tile_bytes: float
     collective_seconds: float
     shared_collective_seconds: float
     network_efficiency: float
@@ -45,16 +47,17 @@ class Parameters:
 
 FITTED = Parameters(
     launch_seconds=1.66e-06,
-    hbm_efficiency=0.883,
-    vector_efficiency=0.312,
-    narrow_efficiency=0.926,
-    wide_efficiency=0.839,
-    overlap=2.48,
-    tile_bytes=8.2,
-    collective_seconds=2.56e-06,
-    shared_collective_seconds=1.07e-05,
+    hbm_efficiency=0.874,
+    vector_efficiency=0.246,
+    matrix_efficiency=0.941,
+    shared_efficiency=0.828,
+    overlap=3.49,
+    tile_bytes=5.21,
+    fused_tile_bytes=39.8,
+    collective_seconds=2.55e-06,
+    shared_collective_seconds=1.08e-05,
     network_efficiency=0.332,
-    network_hop_seconds=5.15e-05,
+    network_hop_seconds=3.96e-05,
 )
 """By `benchmarks/calibrate_programs.py`."""
 
@@ -88,14 +91,18 @@ class Machine:
     network_efficiency: float
     network_hop_seconds: float
     tile_side: float = math.inf
+    fused_tile_side: float = math.inf
 
     @property
     def chip(self) -> Target | None:
         """None for a GPU."""
         return self.system.chip if isinstance(self.system.chip, Target) else None
 
-    def product(self, product: Product, operand_bytes: tuple[float, float]) -> Mapping[str, float]:
-        """How long it keeps each unit busy. HBM's time is for what it reads again. An element takes `operand_bytes`."""
+    def product(self, product: Product, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
+        """How long it keeps each unit busy. HBM's time is for what it reads again.
+
+        An element takes `operand_bytes`. A product `is_bare` if its fusion needs VMEM for nothing else.
+        """
         chip = self.system.chip
         if not isinstance(chip, Target):
             bound, seconds = _gpu_product(chip, product, operand_bytes)
@@ -103,7 +110,7 @@ class Machine:
             once = product.batch * sum(map(operator.mul, sizes, (*operand_bytes, max(operand_bytes))))
             return {"HBM": max(seconds - once / self.hbm_rate, 0)} if bound == "DRAM" else {bound: seconds}
         unit, seconds = _tpu_product(chip, product)
-        m, n, side = product.m, product.n, self.tile_side
+        m, n, side = product.m, product.n, self.tile_side if is_bare else self.fused_tile_side
         # The result is cut into tiles, and each reads its rows of the one operand and its columns of the other.
         height = min(m, max(side, side * side / max(n, 1)))
         width = min(n, side * side / max(height, 1))
@@ -149,7 +156,7 @@ def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
         )
     hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * parameters.hbm_efficiency
     vector_rate = chip.vector_ops_per_second * parameters.vector_efficiency
-    efficiency = parameters.wide_efficiency if chip.mxu_size > chip.lanes else parameters.narrow_efficiency
+    efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else parameters.matrix_efficiency
     return Machine(
         system,
         Peaks.of(chip),
@@ -168,6 +175,7 @@ def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
         network_efficiency=parameters.network_efficiency,
         network_hop_seconds=parameters.network_hop_seconds,
         tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.tile_bytes),
+        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.fused_tile_bytes),
     )
 
 

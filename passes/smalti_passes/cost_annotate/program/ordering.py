@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from smalti_passes.cost_annotate.program.charges import Step, is_call
-from smalti_passes.cost_annotate.program.counts import Kind
+from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, Kind
 from smalti_passes.cost_annotate.program.graph import Node
 from smalti_passes.cost_annotate.scheduling import Task, schedule
 
@@ -32,8 +32,8 @@ class Order(NamedTuple):
     seconds: float
 
 
-def order_of(steps: Sequence[Step], further: Mapping[Node, float]) -> Order:
-    """`further` has the time of each loop, branch and call."""
+def order_of(steps: Sequence[Step], further: Mapping[Node, float], repeats: bool = False) -> Order:
+    """`further` has the time of each loop, branch and call. `repeats` is for the body of a loop."""
     durations = [step.seconds + further.get(step.fusion.root, 0.0) for step in steps]
     if not any(step.resources for step in steps):
         events, time = [], 0.0
@@ -44,10 +44,13 @@ def order_of(steps: Sequence[Step], further: Mapping[Node, float]) -> Order:
     makers = {value: at for at, step in enumerate(steps) for value in step.fusion.writes}
     needs = [list({makers[value] for value in step.fusion.reads if value in makers}) for step in steps]
     early, tasks, owners = _early(steps, needs), list[Task](), list(range(len(steps)))
-    later = list[Task]()
+    later, pipelined = list[Task](), _pipelined(steps, needs) if repeats else set[int]()
     for at, step in enumerate(steps):
         after, priority = ([*needs[at], *early[at]], -1) if at in early else (needs[at], at)
-        if step.resources:
+        if at in pipelined:
+            later.append(Task(step.transfer_seconds, step.resources, (), at))
+            owners.append(at)
+        elif step.resources:
             first = len(steps) + len(later)
             taken, priority = (step.resources + CORE, -2) if step.blocks else (step.resources, at)
             later += [Task(0.0, CORE, after, -1), Task(step.transfer_seconds, taken, (first,), priority)]
@@ -61,9 +64,31 @@ def order_of(steps: Sequence[Step], further: Mapping[Node, float]) -> Order:
             transfers.append((step, start))
             continue
         seconds, closes = table.ends[number] - start, number < len(steps)
-        events.append(Event(step, start, seconds, not (closes and step.resources), closes, start - free))
+        opens = not (closes and step.resources) or number in pipelined
+        events.append(Event(step, start, seconds, opens, closes, start - free))
         free = start + seconds
+    if table.length > free:
+        last = steps[owners[table.ends.index(table.length)]]
+        events.append(Event(last, table.length, 0.0, False, False, table.length - free))
     return Order(events, transfers, table.length)
+
+
+def _pipelined(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> set[int]:
+    """The copies that XLA moves to the trip before or after: those from the host that no real work of this trip feeds,
+    and those to the host that feed none."""
+    fed, feeding = set[int](), set[int]()
+    for at, needed in enumerate(needs):
+        if any(one in fed or not _is_light(steps[one]) for one in needed):
+            fed.add(at)
+    for at in reversed(range(len(steps))):
+        if at in feeding or not _is_light(steps[at]):
+            feeding.update(needs[at])
+    kinds = {at: step.fusion.root.counts.transfer.kind for at, step in enumerate(steps) if step.resources}
+    return {
+        at
+        for at, kind in kinds.items()
+        if (kind == FROM_HOST and at not in fed) or (kind == TO_HOST and at not in feeding)
+    }
 
 
 def _early(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> dict[int, list[int]]:

@@ -59,17 +59,20 @@ class Timing:
                 self._called[key.node] += key.cost.seconds * times
         self.seconds = self._schedule(self.program.main)
 
-    def _schedule(self, block: Block) -> float:
+    def _schedule(self, block: Block, repeats: bool = False) -> float:
         steps, further = self.steps.of(block), dict[Node, float]()
         for step in steps:
             if (node := step.fusion.root) in self._called or node.steers:
                 further[node] = (self._regions(node) if node.steers else self._called[node]) / self.tally[block]
-        self.orders[block] = order = order_of(steps, further)
+        self.orders[block] = order = order_of(steps, further, repeats)
         return order.seconds
 
     def _regions(self, node: Node) -> float:
         """Over all its runs. A trip takes at least one launch, even if it only counts."""
-        seconds = sum(self._schedule(region) * self.tally[region] for region in node.regions if self.tally[region])
+        runs = {region: self.tally[region] for region in node.regions if self.tally[region]}
+        seconds = sum(
+            self._schedule(region, node.name == WHILE and times > 1) * times for region, times in runs.items()
+        )
         if node.name == WHILE and not seconds:
             launch, trips = self.steps.machine.launch_seconds, self.tally[node.regions[1]]
             self._idle_trips.append((node, Cost(seconds=launch, unit_seconds={"grid overhead": launch}), trips))
