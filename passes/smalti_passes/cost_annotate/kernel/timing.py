@@ -39,17 +39,18 @@ class Parameters:
 
 
 FITTED = Parameters(
-    overlap=3.55,
-    stall_factor=0.611,
+    overlap=3.56,
+    stall_factor=0.612,
     step_cycles=188,
-    dma_seconds=2.12e-7,
-    piece_bytes=1230,
-    core_bytes_per_second=1.89e12,
-    shared_efficiency=0.832,
+    dma_seconds=2.11e-7,
+    piece_bytes=1260,
+    core_bytes_per_second=1.88e12,
+    shared_efficiency=0.834,
 )
 """By `benchmarks/calibrate_tpu.py`."""
 HBM_EFFICIENCY = 0.874
 """The share of HBM's peak rate that copies reach. Timings of kernels do not tell it, so it is that of programs."""
+_FULL_OVERLAP = 10
 
 
 class Moves(NamedTuple):
@@ -127,17 +128,26 @@ def sustained(cycles: np.ndarray, chip: Target, parameters: Parameters = FITTED)
     return cycles / [efficiency if unit in MATRIX_UNITS else 1 for unit in UNITS]
 
 
-def _unhidden(cycles: np.ndarray, overlap: float) -> np.ndarray:
-    """The cycles that add to the time of each stretch.
+def _together(cycles: np.ndarray, overlap: float) -> tuple[np.ndarray, np.ndarray]:
+    """The cycles of each stretch, and what each cycle of a unit adds to them.
 
     A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden. The
-    cross-lane units seldom touch the registers, so they hide behind all the others, or else hide them.
+    cross-lane units seldom touch the registers, so they overlap the others almost fully.
     """
-    (rows, tiles), is_lanes = map(UNITS.index, MATRIX_UNITS), np.array(UNITS) == "cross-lane"
-    showing = cycles * ~is_lanes
-    showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = 0
-    others = np.linalg.norm(showing, overlap, axis=1, keepdims=True)
-    return np.where(cycles[:, is_lanes] > others, cycles * is_lanes, showing)
+    rows, tiles, lanes = map(UNITS.index, (*MATRIX_UNITS, "cross-lane"))
+    showing = cycles.copy()
+    showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = showing[:, lanes] = 0
+    others, shares = _norm(showing, overlap)
+    both, outer = _norm(np.stack([others, cycles[:, lanes]], axis=1), _FULL_OVERLAP)
+    shares *= outer[:, :1]
+    shares[:, lanes] = outer[:, 1]
+    return both, shares
+
+
+def _norm(parts: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
+    """Of each row, with its gradient."""
+    norm = np.linalg.norm(parts, power, axis=1)
+    return norm, (parts / np.maximum(norm, 1e-9)[:, None]) ** (power - 1)
 
 
 def _engines(schedule: Schedule, parameters: Parameters) -> Engines:
@@ -159,11 +169,8 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
         return (moves.bytes + moves.pieces * engines.piece_bytes) / engines.hbm_rate
 
     by_unit = sustained(schedule.cycles, schedule.chip, parameters)
-    showing = _unhidden(by_unit, parameters.overlap)
-    cycles, stalls = (
-        np.linalg.norm(showing, parameters.overlap, axis=1),
-        schedule.stalls * parameters.stall_factor * cycle,
-    )
+    cycles, shares = _together(by_unit, parameters.overlap)
+    stalls = schedule.stalls * parameters.stall_factor * cycle
     stretches = cycles * cycle + stalls
     played, waits = play(schedule.trace, stretches, step_seconds, engines), dict[Op, float]()
     blocks = np.bincount(schedule.blocks, stretches, len(runs))
@@ -192,7 +199,6 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     overhead = total(step_seconds + longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
     busy["grid overhead"] = busy.get("grid overhead", 0) + overhead + stepped + ends_latency
     busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
-    shares = (showing / np.maximum(cycles, 1e-9)[:, None]) ** (parameters.overlap - 1)
     return Timing(
         seconds=max(total(steps), *taken.values()) + ends + ends_latency,
         unit_seconds={bound: time for bound, time in busy.items() if time},

@@ -23,8 +23,8 @@ class Parameters:
         hbm_efficiency, vector_efficiency: The share of their peak rates that HBM and the vector unit sustain.
         matrix_efficiency, shared_efficiency: The same for matrix units, and for those of devices that share a package.
         overlap: The p of the p-norm that combines a fusion's units. At 1 they take turns.
-        tile_bytes: The VMEM that a product takes for each element of a tile of its result, with its operands' tiles.
-        fused_tile_bytes: The same if its operands are computed as it goes, or other arrays pass through with it.
+        tile_bytes: The VMEM that a product of bf16 takes for each element of a tile of its result, if its operands are
+            computed as it goes, or other arrays pass through with it.
         collective_seconds: What each collective takes to start.
         shared_collective_seconds: The same on a chip whose devices share its links.
         network_efficiency: The share of the data-centre network's rate that a collective reaches.
@@ -38,7 +38,6 @@ class Parameters:
     shared_efficiency: float
     overlap: float
     tile_bytes: float
-    fused_tile_bytes: float
     collective_seconds: float
     shared_collective_seconds: float
     network_efficiency: float
@@ -46,23 +45,23 @@ class Parameters:
 
 
 FITTED = Parameters(
-    launch_seconds=1.66e-06,
-    hbm_efficiency=0.874,
+    launch_seconds=1.67e-06,
+    hbm_efficiency=0.875,
     vector_efficiency=0.246,
-    matrix_efficiency=0.941,
-    shared_efficiency=0.828,
-    overlap=3.49,
-    tile_bytes=5.21,
-    fused_tile_bytes=39.8,
-    collective_seconds=2.55e-06,
+    matrix_efficiency=0.943,
+    shared_efficiency=0.829,
+    overlap=3.51,
+    tile_bytes=40.1,
+    collective_seconds=2.56e-06,
     shared_collective_seconds=1.08e-05,
-    network_efficiency=0.332,
-    network_hop_seconds=3.96e-05,
+    network_efficiency=0.333,
+    network_hop_seconds=4.03e-05,
 )
 """By `benchmarks/calibrate_programs.py`."""
 
 # Assumed, since no timing tells them.
 _ROW_CYCLES = 16
+_BARE_TILE_BYTES = 6  # A sum in f32, and the result in bf16.
 _RAMP_SHARE = _SHUFFLE_SHARE = 0.5
 _SPECIAL_FUNCTION_UNITS = 16
 _GPU_DRAM_EFFICIENCY, _GPU_ATTENTION_EFFICIENCY, _GPU_SHUFFLES = 0.9, 0.6, 4
@@ -110,7 +109,8 @@ class Machine:
             once = product.batch * sum(map(operator.mul, sizes, (*operand_bytes, max(operand_bytes))))
             return {"HBM": max(seconds - once / self.hbm_rate, 0)} if bound == "DRAM" else {bound: seconds}
         unit, seconds = _tpu_product(chip, product)
-        m, n, side = product.m, product.n, self.tile_side if is_bare else self.fused_tile_side
+        m, n, widening = product.m, product.n, max(sum(operand_bytes) / 4, 1)
+        side = (self.tile_side if is_bare else self.fused_tile_side) / math.sqrt(widening)
         # The result is cut into tiles, and each reads its rows of the one operand and its columns of the other.
         height = min(m, max(side, side * side / max(n, 1)))
         width = min(n, side * side / max(height, 1))
@@ -174,8 +174,8 @@ def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
         else parameters.collective_seconds,
         network_efficiency=parameters.network_efficiency,
         network_hop_seconds=parameters.network_hop_seconds,
-        tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.tile_bytes),
-        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.fused_tile_bytes),
+        tile_side=math.sqrt(chip.scoped_vmem_bytes / _BARE_TILE_BYTES),
+        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.tile_bytes),
     )
 
 
