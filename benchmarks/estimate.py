@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import tpu_workloads
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 
@@ -33,9 +34,32 @@ def grid(side):
     return jax.jit(pl.pallas_call(kernel, x, grid=(side, side), in_specs=[block], out_specs=block)), x
 
 
+def rows_in_flight(count):
+    """Every row's DMA starts before the first is waited for."""
+
+    def kernel(x_ref, out_ref, semaphore):
+        copies = [pltpu.make_async_copy(x_ref.at[row], out_ref.at[row], semaphore) for row in range(count)]
+        for copy in copies:
+            copy.start()
+        for copy in copies:
+            copy.wait()
+
+    x, anywhere = jax.ShapeDtypeStruct((count, 8, 128), jnp.float32), [pl.BlockSpec(memory_space=pl.ANY)]
+    return jax.jit(pl.pallas_call(kernel, x, in_specs=anywhere, scratch_shapes=[pltpu.SemaphoreType.DMA])), x
+
+
+def repeating(steps):
+    x = tpu_workloads.array(steps * 8, 1024)
+    return jax.jit(tpu_workloads.rowwise(8, "softmax")), x
+
+
 def attention(kernel):
     q = tpu_workloads.array(4, 64, 8192, 128)
     return jax.jit(kernel(128, 128, 128)), q, q, q
+
+
+def gradient(**config):
+    return transformer.gradient(transformer.Config(**config))
 
 
 PROGRAMS = {
@@ -44,21 +68,22 @@ PROGRAMS = {
     "A triangular grid of 10^6 steps": lambda: grid(1000),
     "Causal flash attention, 2^20 steps": lambda: attention(tpu_workloads.flash),
     "Causal splash attention, 2^20 steps": lambda: attention(tpu_workloads.splash),
-    "The 70B gradient, scanned": lambda: transformer.gradient(transformer.Config()),
-    "The 70B gradient, its 80 layers unrolled": lambda: transformer.gradient(transformer.Config(scan=False)),
+    "The 70B gradient, scanned": gradient,
+    "The 70B gradient, its 80 layers unrolled": lambda: gradient(scan=False),
 }
 
 
 SCALING = {
-    "8 to 80 layers, unrolled": ({"layers": 8, "scan": False}, {"scan": False}),
-    "80 to 800 layers, scanned": ({}, {"layers": 800}),
-    "256 to 8,192 devices": ({}, {"data": 2048, "batch": 8192}),
+    "The 70B gradient, 8 to 80 layers, unrolled": lambda: (gradient(layers=8, scan=False), gradient(scan=False)),
+    "The 70B gradient, 80 to 800 layers, scanned": lambda: (gradient(), gradient(layers=800)),
+    "The 70B gradient, 256 to 8,192 devices": lambda: (gradient(), gradient(data=2048, batch=8192)),
+    "A kernel, 200 to 2,000 DMAs in flight": lambda: (rows_in_flight(200), rows_in_flight(2000)),
+    "A kernel, 10^3 to 10^6 grid steps that repeat": lambda: (repeating(10**3), repeating(10**6)),
 }
 
 
-def costing(config):
+def costing(fn, *args):
     """The seconds, and the most bytes of Python's that are held at once."""
-    fn, *args = transformer.gradient(transformer.Config(**config))
     smalti.lower(fn, *args, target="v5p")
     seconds = timed(smalti.estimate, fn, *args, target="v5p")
     tracemalloc.start()
@@ -83,9 +108,9 @@ def main():
         # JAX keeps the lowering, so the second call only costs it.
         lowering, own = (timed(call, fn, *args, target="v5p") for call in (smalti.lower, smalti.estimate))
         print(f"| {name} | {lowering:.2f} s | {own:.2f} s | {own / lowering:.1f} |", flush=True)
-    print("\n| The 70B gradient, from | Time | Memory |\n|---|--:|--:|")
-    for name, configs in SCALING.items():
-        (seconds, peak), (more_seconds, more_peak) = map(costing, configs)
+    print("\n| From | Time | Memory |\n|---|--:|--:|")
+    for name, build in SCALING.items():
+        (seconds, peak), (more_seconds, more_peak) = (costing(*program) for program in build())
         print(f"| {name} | {more_seconds / seconds:.1f} times | {more_peak / peak:.1f} times |", flush=True)
 
 

@@ -61,7 +61,8 @@ class InferMemrefLayout(TargetPass):
                 )
 
     def check_dmas(self, graph: Graph) -> None:
-        from smalti_passes.portable import LIMITS, Buffers, Outside  # Most kernels have no use for these.
+        from smalti_passes.portable.buffers import Buffers  # Most kernels have no use for these.
+        from smalti_passes.portable.subset import LIMITS, Outside
         from smalti_passes.vector_layout.refs import congruence
 
         buffers = Buffers.of_xla(self.chip, lambda start, tile: math.gcd(*congruence(start)) % tile == 0)

@@ -22,8 +22,9 @@ from smalti.mosaic.operand_types import retype_refs
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.rewrites import MOVEMENTS, STEPS, emulated
 from smalti_passes.legalize_mosaic.tiles import make_in_tiles
-from smalti_passes.portable import LIMITS, Departure, Survey
 from smalti_passes.portable.checking import TIDY, Found
+from smalti_passes.portable.subset import LIMITS
+from smalti_passes.portable.survey import Departure, Survey
 from smalti_passes.vector_layout.annotations import LaidOut
 
 __all__ = ["STEPS", "LegalizeMosaic"]

@@ -12,8 +12,8 @@ from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, padded, resized
-from smalti_passes.portable import Survey
 from smalti_passes.portable.placing import LANES, SUBLANES
+from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.refs import Offset
 
 _SAME_INDICES = ops_with(Trait.SAME_INDICES)

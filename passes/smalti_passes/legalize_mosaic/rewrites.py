@@ -15,8 +15,8 @@ from smalti.mosaic.products import Product, spelled
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 from smalti_passes.legalize_mosaic.accesses import Window
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, joined, made_plain, resized
-from smalti_passes.portable import Survey
 from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS
+from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.rules.reductions import COMBINERS
 
 Step = Callable[[Legalizer, Op, Survey], "ir.Value | Sequence[ir.Value] | None"]

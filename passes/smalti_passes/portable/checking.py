@@ -18,6 +18,7 @@ from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.call import Operand, operands_of
 from smalti_passes.cost_annotate.kernel.spills import pressures
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, parts, spills
+from smalti_passes.portable import arithmetic, memory, movement  # noqa: F401
 from smalti_passes.portable.subset import LIMITS
 from smalti_passes.portable.survey import Departure, Survey
 

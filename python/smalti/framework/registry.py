@@ -76,7 +76,7 @@ def register_lazily(package: str, homes: Mapping[str, str] | None = None) -> Non
     """
     modules = [module.name for module in pkgutil.iter_modules(sys.modules[package].__path__)]
     _lazy_packages.add(package)
-    _unimported.extend(f"{package}.{module}" for module in modules)
+    _unimported.extend(f"{package}.{module}" for module in dict.fromkeys([*modules, *(homes or {}).values()]))
     for name, module in [*((module.replace("_", "-"), module) for module in modules), *(homes or {}).items()]:
         _homes[name] = f"{package}.{module}"
 

@@ -48,7 +48,7 @@ FITTED = Parameters(
     shared_efficiency=0.834,
 )
 """By `benchmarks/calibrate_tpu.py`."""
-HBM_EFFICIENCY = 0.874
+HBM_EFFICIENCY = 0.875
 """The share of HBM's peak rate that copies reach. Timings of kernels do not tell it, so it is that of programs."""
 _FULL_OVERLAP = 10
 
