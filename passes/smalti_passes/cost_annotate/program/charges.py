@@ -11,7 +11,7 @@ from smalti.cost import Cost
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, Counts, Kind
 from smalti_passes.cost_annotate.program.fusion import Fusion, share_of
 from smalti_passes.cost_annotate.program.graph import Node, Value, ways
-from smalti_passes.cost_annotate.program.machines import Machine
+from smalti_passes.cost_annotate.program.machines import REREADING, Machine
 from smalti_passes.cost_annotate.program.network import Network
 from smalti_passes.cost_annotate.program.products import RAGGED
 from smalti_passes.cost_annotate.program.rules import KERNEL
@@ -119,15 +119,15 @@ def _computation(fusion: Fusion, machine: Machine, is_warm: bool) -> Step:
         if busy:
             flops, matmul_flops = (counts.flops + counts.matmul_flops) // split, counts.matmul_flops // split
             transcendentals = counts.transcendentals // split
-            charges.append(Charge(node, flops, matmul_flops, transcendentals, size, 0.0, busy, _NONE, _NONE, _NONE))
             for unit, seconds in busy.items():
                 totals[unit] = totals.get(unit, 0.0) + seconds
+            busy.pop(REREADING, None)
+            charges.append(Charge(node, flops, matmul_flops, transcendentals, size, 0.0, busy, _NONE, _NONE, _NONE))
     if not charges:
         return Step(fusion, charges)
-    bound, seconds = (
-        max(totals, key=totals.__getitem__),
-        machine.seconds(totals, Kind.PRODUCT in fusion.kinds and not is_warm),
-    )
+    seconds = machine.seconds(totals, Kind.PRODUCT in fusion.kinds and not is_warm)
+    totals.pop(REREADING, None)
+    bound = max(totals, key=totals.__getitem__)
     for charge in charges:
         charge.seconds = seconds * charge.unit_seconds.get(bound, 0.0) / totals[bound]
     charges[0].unit_seconds = {**charges[0].unit_seconds, "grid overhead": machine.launch_seconds}
@@ -220,6 +220,7 @@ def ragged_product(node: Node, sizes: np.ndarray | None, machine: Machine) -> Co
     done = Counts(Kind.PRODUCT, matmul_flops=flops, product=product if used else None)
     busy = _busy(node, done, split, size, machine, is_bare=True)
     seconds = machine.seconds(busy, True)
+    busy.pop(REREADING, None)
     return Cost(
         flops=flops // split, matmul_flops=flops // split, bytes_accessed=size, seconds=seconds, unit_seconds=busy
     )

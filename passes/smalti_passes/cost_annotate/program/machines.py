@@ -59,6 +59,9 @@ FITTED = Parameters(
 )
 """By `benchmarks/calibrate_programs.py`."""
 
+REREADING = "rereading"
+"""HBM's time for what a product reads again. It slows a fusion, but like `bytes_accessed` no bound shows it."""
+
 # Assumed, since no timing tells them.
 _ROW_CYCLES = 16
 _BARE_TILE_BYTES = 6  # A sum in f32, and the result in bf16.
@@ -98,7 +101,7 @@ class Machine:
         return self.system.chip if isinstance(self.system.chip, Target) else None
 
     def product(self, product: Product, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
-        """How long it keeps each unit busy. HBM's time is for what it reads again.
+        """How long it keeps each unit busy, apart from reading its operands once.
 
         An element takes `operand_bytes`. A product `is_bare` if its fusion needs VMEM for nothing else.
         """
@@ -123,12 +126,12 @@ class Machine:
             if unit == "matrix"
             else self.vector_rate / chip.vector_ops_per_second
         )
-        return {unit: seconds / rate, "HBM": 0 if fits else product.batch * again / self.hbm_rate}
+        return {unit: seconds / rate, REREADING: 0 if fits else product.batch * again / self.hbm_rate}
 
     def seconds(self, busy: Mapping[str, float], is_cold: bool) -> float:
         """Of a fusion whose units are busy for so long. A product `is_cold` if nothing has fetched its first tiles."""
-        matrix, memory = busy.get("matrix", 0.0), busy.get("HBM", 0.0)
-        vector, most = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0)), max(busy.values(), default=0.0)
+        matrix, memory = busy.get("matrix", 0.0), busy.get("HBM", 0.0) + busy.get(REREADING, 0.0)
+        vector, most = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0)), max([memory, *busy.values()])
         if most and self.overlap < math.inf:
             most *= sum((part / most) ** self.overlap for part in (matrix, memory, vector)) ** (1 / self.overlap)
         return self.launch_seconds + most + is_cold * min(matrix, memory, self.ramp_seconds)
