@@ -71,6 +71,14 @@ def test_a_transpose_that_leaves_the_rows_in_place_moves_whole_words(dtype, dept
     assert depth % 4 or ops.total() < 3 * ops["tpu.store"]
 
 
+@pytest.mark.parametrize("shape", [(64, 256), (3, 50, 130), (1, 700), (700,)])
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.int4])
+def test_tiles_of_narrow_integers_become_bf16_in_one_step_from_v6(dtype, shape):
+    x = np.random.default_rng(0).integers(-128, 128, shape).astype(dtype)
+    old, new = (ops_of(lambda x: x.astype(jnp.bfloat16), x, chip=chip) for chip in ("v5e", "v6e"))
+    assert old["tpu.sitofp"] and bool(new["tpu.sitofp"]) == (shape[-1] == 700) and new.total() <= old.total()
+
+
 def test_a_reshape_of_memory_is_done_by_its_stores():
     ops = ops_of(lambda x: x.reshape(2, 16, 256), data((32, 256), jnp.int8))
     assert ops.total() <= 10 and not ops["arith.select"]

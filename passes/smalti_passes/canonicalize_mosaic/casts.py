@@ -8,6 +8,7 @@ from smalti.framework.values import (
     is_vector,
     like,
     producer,
+    shape_of,
     width_of,
 )
 from smalti.mosaic.checks import CHECKS
@@ -82,10 +83,15 @@ def _bitcast_vector(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 def _to_float(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     """Any integers to any floats."""
     source, unsigned = op.operands[0], op.name.endswith("uitofp")
-    if op.name.startswith("tpu") and width_of(source) == width_of(op.result) == 32:
+    is_direct = f"tpu.sitofp:{element_of(source)}" in b.chip.packed_ops and str(element_of(op.result)) == "bf16"
+    # It works on whole tiles, which a few rows would leave mostly empty.
+    is_direct &= not unsigned and is_vector(source) and [0, 0, *shape_of(source)][-2] >= 2 * b.chip.sublanes
+    if op.name.startswith("tpu") and (is_direct or width_of(source) == width_of(op.result) == 32):
         return None
     name = "tpu.uitofp" if unsigned and width_of(source) == 32 else "tpu.sitofp"
     mode = "#tpu.rounding_mode<to_nearest_even>"
+    if is_direct:
+        return b.op(name, op.result.type, source, rounding_mode=mode)
     return b.narrowed(
         b.op(name, like(source, "f32"), b.widened(source, unsigned), rounding_mode=mode), element_of(op.result)
     )

@@ -13,6 +13,7 @@ _PACKED_SINCE_V6 = (
     *(f"arith.{name}:bf16" for name in ("addf", "subf", "mulf", "maximumf", "minimumf")),
     *(f"math.{name}:bf16" for name in ("exp", "exp2", "tanh", "log")),
     *(f"arith.{name}:i16" for name in ("addi", "subi", "muli")),
+    *(f"tpu.sitofp:{source}" for source in ("i8", "i4")),  # To bf16.
 )
 _MAY_BE_ZERO = "int8_flops_per_second", "fp8_flops_per_second", "int4_flops_per_second", "ici_hop_seconds"
 

@@ -4,6 +4,8 @@ import functools
 import itertools
 from collections.abc import Iterable
 
+import numpy as np
+
 from smalti.framework import MissingPass
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
@@ -102,6 +104,25 @@ class Convert(Rule):
         source, result = lowering.operand(op, 0), op.result
         tensor = materialize(lowering.vregs, source.view, result.layout, result.element, op.name == "arith.extui")
         lowering.define(result, tensor.vregs)
+
+
+@LAYOUT_RULES.register("tpu.sitofp")
+class ToFloat(Rule):
+    """Any shape."""
+
+    adapts = False
+
+    @classmethod
+    def of(cls, op: Op) -> Rule:
+        """Some chips make bf16 of narrow integers as they unpack them."""
+        is_direct = op.result.element == "bf16" and op.operands[0].element in ("i8", "i4")
+        return cls() if is_direct else Elementwise()
+
+    def lower(self, op: Op, lowering: Lowering) -> None:
+        source, grid = lowering.operand(op, 0).grid, op.result.layout.vreg_grid(op.result.shape)
+        parts = op.result.bits // op.operands[0].bits
+        places = ((source[*major, row // parts, column], row % parts) for *major, row, column in np.ndindex(grid))
+        lowering.define(op.result, [lowering.vregs.unpack(vreg, part, "bf16") for vreg, part in places])
 
 
 @LAYOUT_RULES.register("tpu.pack_elementwise")

@@ -119,7 +119,7 @@ def _integer(type: Type) -> np.dtype:
 
 def _moved(op: Op, operands: Sequence[Any], data: int) -> Sequence[Array]:
     """The first operands are data, and the rest say where it goes."""
-    converts = op.name.endswith("_subelements") and is_float(op.operand_types[0].dtype)
+    converts = op.name.endswith("_subelements") and (is_float(op.operand_types[0].dtype) or is_float(op.type.dtype))
     shadows = [
         NUMPY.from_bits(smear(shadow_of(x), type) if converts else shadow_of(x), _integer(type))
         for x, type in zip(operands[:data], op.operand_types, strict=False)
