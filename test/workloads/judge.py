@@ -11,7 +11,6 @@ import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from types import MappingProxyType
 from typing import NamedTuple
 
 SERIALISATION = 9
@@ -23,7 +22,7 @@ class Ruling(NamedTuple):
 
     status: str
     reason: str = ""
-    ops: Mapping[str, int] = MappingProxyType({})
+    ops: Mapping[str, int] = {}
 
     @property
     def vreg_ops(self):
