@@ -7,7 +7,7 @@ The facts come from Mosaic's last open passes (jaxlib 0.8.1), from their sources
 import math
 from typing import NamedTuple
 
-from smalti.mosaic.verdicts import BY_PALLAS
+from smalti.mosaic.additions import BY_PALLAS
 from smalti.targets import Target
 
 

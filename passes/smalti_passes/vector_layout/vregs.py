@@ -1,6 +1,7 @@
 """The ops on single vregs and scalars that the lowering is made of."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -43,6 +44,8 @@ class Vregs(Program):
         self.chip, self.is_for_counting = chip, False
         self._prefix = f"vector<{chip.sublanes}x{chip.lanes}x"
         self.i32, self.f32, self.mask = self.type("i32"), self.type("f32"), self.type("i1")
+        self.addresses: dict[Any, dict[int, tuple[Node, ...]]] = defaultdict(dict)
+        """The constant indices of each row of words, which buffers of one shape and tiling share."""
         self._numbers: dict[Node, int] = {}
         self._scalars: dict[tuple[int, str], Node] = {}
         self._accesses: dict[Any, tuple[tuple[Node, ...], Attributes]] = {}

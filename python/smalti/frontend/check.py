@@ -20,7 +20,8 @@ from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
 from smalti.frontend.lower import Lowered
 from smalti.frontend.programs import module_of, traceable
-from smalti.mosaic.verdicts import BY_PALLAS, Finding, Verdict, take_verdict
+from smalti.mosaic.additions import BY_PALLAS
+from smalti.mosaic.verdicts import Finding, Verdict, take_verdict
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
 __all__ = ["check", "verdict_on", "verdict_on_call"]

@@ -12,6 +12,9 @@ from jaxlib.mlir import ir
 
 from smalti.framework import walk
 
+BY_PALLAS = "Pallas's own lowering, run here"
+"""The evidence of a finding that Pallas refuses something."""
+
 _START, _KIND, _END = "smalti.refused", "smalti.refusal", "smalti.resumed"
 
 

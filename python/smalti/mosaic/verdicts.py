@@ -11,7 +11,6 @@ from smalti.framework.locations import printable, source_text
 
 _ATTRIBUTE = "smalti.verdict"
 VERSION = 1
-BY_PALLAS = "Pallas's own lowering, run here"
 
 
 class PortabilityWarning(UserWarning):

@@ -29,6 +29,7 @@ class Memory:
     ref: Node
     base: Node | None
     site: Op
+    _addresses: dict[int, tuple[Node, ...]] | None = None
 
     def vreg_type(self, vregs: Vregs) -> str:
         """A float that a ref cannot have is moved as integers."""
@@ -39,12 +40,17 @@ class Memory:
         """The ref and the indices."""
         if vregs.is_for_counting:  # Any operands that tell the rows apart will do.
             return self.ref, self.base or self.ref, vregs.scalar(row)
+        if self._addresses and (known := self._addresses.get(row)):
+            return self.ref, *known
         kind = self.kind
         assert kind.tiling is not None
         tiling, packing = kind.tiling, 32 // kind.bits
         digits = _digits(kind.shape, *tiling, packing, vregs.chip.lanes)
         if self.base is None:
-            return self.ref, *[vregs.scalar(index, "index") for index in _indices(digits, len(kind.shape), row)]
+            table = self._addresses = vregs.addresses[digits, len(kind.shape)]
+            if row not in table:
+                table[row] = tuple([vregs.scalar(index, "index") for index in _indices(digits, len(kind.shape), row)])
+            return self.ref, *table[row]
         if len(kind.shape) > 1 and kind.shape[-1] <= vregs.chip.lanes and tiling.strides[-2] == 1:
             *major, own, lane = _indices(digits, len(kind.shape), row)  # The rows follow each other evenly.
             start = vregs.op("arith.index_cast", vregs.arith("muli", self.base, packing), type_="index")
