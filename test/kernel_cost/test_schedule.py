@@ -142,6 +142,21 @@ def test_latency_in_a_loop_is_on_the_loops_line():
     )
 
 
+def test_a_kernel_without_a_grid_is_never_bound_by_one():
+    def counting(table, out):
+        out[0] = lax.fori_loop(0, 100_000, lambda at, total: total * 3 + table[at % 128], 0)
+
+    def negating(x, out):
+        out[...] = -x[...]
+
+    table, in_smem = jax.ShapeDtypeStruct((128,), jnp.int32), pl.BlockSpec(memory_space=pltpu.SMEM)
+    looping = cost_of(pl.pallas_call(counting, table, in_specs=[in_smem], out_specs=in_smem), table)
+    tiny = cost_of(pl.pallas_call(negating, f32(8, 128)), f32(8, 128))
+    assert (looping.bound, tiny.bound) == ("scalar", "latency")
+    assert "fori_loop" in text_at(looping.lines[0])
+    assert not any("grid overhead" in cost.unit_seconds for cost in (looping, tiny, *looping.lines, *tiny.lines))
+
+
 def test_products_that_need_each_other_wait_and_independent_ones_do_not():
     def seconds(chained):
         def kernel(x, w, out):

@@ -21,6 +21,7 @@ BOUNDS = (
     "grid overhead",
     "host link",
     "latency",
+    "scalar",
 )
 NATIVE_LAYOUTS = "the kernel is costed in native layouts"
 """Part of the note on a kernel whose cost leaves out relayouts."""

@@ -27,6 +27,8 @@ _COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall
     "interconnect": "link",
     "host link": "link",
     "grid overhead": "other",
+    "latency": "other",
+    "scalar": "other",
     "inner": "other",
 }
 

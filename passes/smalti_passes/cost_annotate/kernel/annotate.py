@@ -74,7 +74,8 @@ def annotate_kernel(
     file, line, _ = line_of(kernel.function)
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
-        bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0) for bound in ("HBM", "grid overhead")
+        bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0)
+        for bound in ("HBM", profile.schedule.overhead)
     }
     pipeline = LineCost(
         ops=("the grid and its windows",),

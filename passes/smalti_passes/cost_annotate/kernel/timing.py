@@ -93,6 +93,11 @@ class Schedule:
     waits: Mapping[Op, tuple[Copy, float]] = dataclasses.field(default_factory=dict)
     trace: Sequence[Event] = ()
 
+    @property
+    def overhead(self) -> str:
+        """The bound that the steps' bookkeeping counts under. A single step has no grid to blame."""
+        return "grid overhead" if self.weights.sum() > 1 else "latency"
+
     @functools.cached_property
     def once_a_step(self) -> np.ndarray:
         """For each stretch, whether its stalls are the grid's overhead: larger blocks would make them fewer."""
@@ -197,7 +202,7 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.blocks] * stalls / schedule.cores, 2).tolist()
     busy["latency"] = looped + max(waiting - own_copies, 0)
     overhead = total(step_seconds + longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
-    busy["grid overhead"] = busy.get("grid overhead", 0) + overhead + stepped + ends_latency
+    busy[schedule.overhead] = busy.get(schedule.overhead, 0) + overhead + stepped + ends_latency
     busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
     return Timing(
         seconds=max(total(steps), *taken.values()) + ends + ends_latency,

@@ -10,12 +10,7 @@ from smalti_passes.cost_annotate.kernel.matrix import passes_per_cycle, pushes_p
 
 UNITS = "matrix", "weights", "vector", "transcendental", "cross-lane", "load", "store", "scalar"
 MATRIX_UNITS = "matrix", "weights"
-BOUND_OF = {unit: unit for unit in UNITS} | {
-    "weights": "matrix",
-    "load": "load/store",
-    "store": "load/store",
-    "scalar": "grid overhead",
-}
+BOUND_OF = {unit: unit for unit in UNITS} | {"weights": "matrix", "load": "load/store", "store": "load/store"}
 _SCALAR_SLOTS = 2
 
 
