@@ -65,6 +65,35 @@ def test_ops_across_a_split_axis(fn):
         assert found.peak_hbm_bytes > 4 * 256 * 3072
 
 
+@pytest.mark.parametrize("rows", [8, 1024], ids=["pipeline stages", "tokens"])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        pytest.param(lambda x: jnp.roll(x, 1, 0), id="roll"),
+        pytest.param(lambda x: jnp.roll(x, -1, 0), id="roll back"),
+        pytest.param(lambda x: jnp.pad(x, ((1, 0), (0, 0)))[:-1], id="pad, then slice"),
+        pytest.param(lambda x: jnp.pad(x[:-1], ((1, 0), (0, 0))), id="slice, then pad"),
+    ],
+)
+def test_a_shift_sends_only_the_row_that_crosses(fn, rows):
+    mesh = meshes.on_cpus(x=8)
+    found, compiled = both(jax.jit(fn, out_shardings=NamedSharding(mesh, P("x"))), array((rows, 256), mesh, "x"))
+    assert kinds(found) == {"collective-permute"}
+    assert found.ici_bytes == {"x": sum(results(compiled, "collective-permute"))} == {"x": 4 * 256}
+
+
+def test_an_unevenly_split_array_stays_split_through_a_jitted_function():
+    logits = array((1024, 256), meshes.on_cpus(x=8), "x")
+    found, compiled = both(lambda logits: jax.nn.log_softmax(logits[:-1]).sum(), logits)
+    assert kinds(found) == {kind for kind in KINDS if results(compiled, kind)} == {"all-reduce"}
+    assert found.peak_hbm_bytes < 4 * 1024 * 256 / 2
+
+
+def test_a_result_that_cannot_be_split_evenly_is_gathered():
+    found, compiled = both(lambda x: 2 * x[:-1], array((1024, 256), meshes.on_cpus(x=8), "x"))
+    assert found.ici_bytes == {"x": pytest.approx(sum(results(compiled, "all-gather")) * 7 // 8, rel=0.01)}
+
+
 def test_a_ragged_product_with_a_split_contraction_is_summed():
     mesh = meshes.on_cpus(x=8)
     found, compiled = both(

@@ -221,3 +221,10 @@ def test_a_long_timeline_is_condensed():
     (timeline,) = smalti.estimate(chain, array((128, 128))).timelines
     assert len(timeline.spans) <= MOST_SPANS + 1
     assert sum(span.seconds for span in timeline.spans) == pytest.approx(timeline.seconds)
+
+
+def test_an_approximate_search_does_not_store_its_scores():
+    queries, keys = array((1024, 128)), array((1 << 20, 128))
+    found = smalti.estimate(lambda queries, keys: lax.approx_max_k(queries @ keys.T, 100), queries, keys)
+    assert found.bound == "matrix"
+    assert found.peak_hbm_bytes == pytest.approx(2 * keys.size, rel=0.01)

@@ -3,31 +3,28 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
-
-import numpy as np
-from jaxlib.mlir.dialects import stablehlo
+from collections.abc import Collection, Iterator, Mapping
 
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.collectives import collective
 from smalti_passes.cost_annotate.program.graph import EXCHANGE, WHILE, Block, Node, Value, ways
 from smalti_passes.cost_annotate.program.products import RAGGED
-from smalti_passes.cost_annotate.program.rules import cumulative_axis
 from smalti_passes.cost_annotate.program.sharding import Axes, Mesh
+from smalti_passes.cost_annotate.program.shifts import CONCATENATE, PAD, PLACING, SHIFTING, SLICE, crossing
 
-_SHIFTING = {f"stablehlo.{name}" for name in ("slice", "pad", "reverse", "concatenate", "reduce_window", "convolution")}
 _HOISTED = "sdy.all_gather", "sdy.all_to_all", "sdy.collective_permute"
 
 
 def add_exchanges(block: Block, meshes: Mapping[str, Mesh]) -> None:
     nodes, uses = list[Node](), collections.Counter(value for node in block.nodes for value in node.operands)
+    joined = _joined(block, uses)
     for node in block.nodes:
         for region in node.regions if node.steers else ():
             add_exchanges(region, meshes)
         if node.name == WHILE:
             nodes += _hoisted(node.regions[1])
-        elif node.name in _SHIFTING:
-            nodes += _halos(node, meshes)
+        elif node.name in SHIFTING and node not in joined:
+            nodes += _halos(node, joined, meshes)
         elif node.name == "sdy.all_slice" and uses[source := node.operands[0]] == 1 and source not in block.results:
             _scatter_first(node)
         nodes.append(node)
@@ -90,58 +87,40 @@ def _partial_sums(node: Node, meshes: Mapping[str, Mesh]) -> Iterator[Node]:
         yield _added("sdy.all_reduce", "reduce", node, node.results[0], result, axes, result.bytes, mesh)
 
 
-def _halos(node: Node, meshes: Mapping[str, Mesh]) -> Iterator[Node]:
+def _joined(block: Block, uses: Mapping[Value, int]) -> set[Node]:
+    """The slices and pads that only feed another, or a concatenation: together they are one shift or one roll."""
+    return {
+        operand.node
+        for node in block.nodes
+        if node.name in PLACING
+        for operand in node.operands
+        if operand.node and operand.node.name in (SLICE, PAD) and operand.axes == operand.node.operands[0].axes
+        if uses[operand] == 1 and operand not in block.results
+    }.intersection(block.nodes)
+
+
+def _halos(node: Node, joined: Collection[Node], meshes: Mapping[str, Mesh]) -> Iterator[Node]:
     """Elements that the op moves along a split axis, or reads across a shard's edge, come from other devices."""
     operands = node.operands = list(node.operands)
-    for position, operand in enumerate(operands if node.name == "stablehlo.concatenate" else operands[:1]):
-        for dimension, size in enumerate(operand.type.shape if operand.axes and operand.sharding else ()):
-            if not (crossing := _crossing(node, position, dimension)):
-                continue
-            source, axes = operands[position], sharding.axes_along(operand.sharding, dimension, meshes)
-            if axes and (count := crossing(ways(axes))):
-                mesh, result = sharding.mesh_of([operand.sharding], meshes), dataclasses.replace(source)
-                if count == math.inf:
-                    result = dataclasses.replace(source, axes=source.axes - axes)
-                    yield _added("sdy.all_gather", "gather", node, source, result, axes, source.bytes, mesh)
-                else:
-                    sent = math.ceil(source.bytes * ways(axes) * count / size)
-                    yield _added(EXCHANGE, "across", node, source, result, axes, sent, mesh)
-                operands[position] = result
-
-
-def _crossing(node: Node, position: int, dimension: int) -> Callable[[int], float] | None:
-    """From the number of shards to the most entries of the axis that pass between two, or None if none can."""
-    name, old = node.name.removeprefix("stablehlo."), node.operands[position].type.shape[dimension]
-    if name == "reverse":
-        return (lambda _: old / 2) if dimension in node.integers("dimensions") else None
-    if name == "reduce_window":
-        window = node.integers("window_dimensions")[dimension]
-        return lambda _: math.inf if cumulative_axis(node) == dimension else window - 1
-    if name == "convolution":
-        numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
-        windows = dict(zip(numbers.input_spatial_dimensions, numbers.kernel_spatial_dimensions, strict=True))
-        # A window as long as its image is a weight's gradient, whose parts are added up afterwards.
-        window = node.operands[1].type.shape[windows[dimension]] if dimension in windows else 1
-        return lambda _: (window - 1) * (2 * window <= old)
-    if (new := node.results[0].type.shape[dimension]) == old and name != "pad":
-        return None
-    if name == "slice":
-        start, step = (node.integers(key)[dimension] for key in ("start_indices", "strides"))
-        shift, scale = -start / step, 1 / step
-    elif name == "pad":
-        shift, scale = node.integers("edge_padding_low")[dimension], node.integers("interior_padding")[dimension] + 1
-    else:
-        shift, scale = sum(value.type.shape[dimension] for value in node.operands[:position]), 1
-
-    def most(shards: int) -> float:
-        edges = np.arange(1, shards) / shards
-        before, after = (
-            np.clip(at, max(shift, 0), min(shift + old * scale, new))
-            for at in (edges * old * scale + shift, edges * new)
-        )
-        return float(np.abs(before - after).max(initial=0)) / max(scale, 1)
-
-    return most
+    moved = range(len(operands) if node.name == CONCATENATE else 1)
+    split = [position for position in moved if operands[position].axes and operands[position].sharding]
+    moves = []
+    for dimension in range(len(operands[0].type.shape)):
+        along = {at: axes for at in split if (axes := sharding.axes_along(operands[at].sharding, dimension, meshes))}
+        counts = {at: crossing(node, at, dimension, ways(axes), joined) for at, axes in along.items()}
+        # A link carries both ways at once, so only the busier way counts.
+        way = math.copysign(1, sum(counts.values()))
+        moves += [(at, dimension, along[at], abs(count)) for at, count in counts.items() if count * way > 0]
+    for position, dimension, axes, count in moves:
+        source = operands[position]
+        mesh = sharding.mesh_of([source.sharding], meshes)
+        if count == math.inf:
+            operands[position] = dataclasses.replace(source, axes=source.axes - axes)
+            yield _added("sdy.all_gather", "gather", node, source, operands[position], axes, source.bytes, mesh)
+        else:
+            operands[position] = dataclasses.replace(source)
+            sent = math.ceil(source.bytes * ways(axes) * count / source.type.shape[dimension])
+            yield _added(EXCHANGE, "across", node, source, operands[position], axes, sent, mesh)
 
 
 def _added(name: str, kind: str, near: Node, source: Value, result: Value, axes: Axes, size: int, mesh: Mesh) -> Node:

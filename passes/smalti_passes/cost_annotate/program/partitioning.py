@@ -1,6 +1,7 @@
 """Runs Shardy on a copy of a program, and steers it to the collectives that XLA's partitioner makes."""
 
 import math
+import re
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
@@ -8,10 +9,12 @@ from jaxlib.mlir.passmanager import PassManager
 
 from smalti.cost.annotations import argument_attributes
 from smalti.framework import PassError, walk
-from smalti_passes.cost_annotate.program.sharding import result_shardings
+from smalti_passes.cost_annotate.program.sharding import evenly, read_meshes, result_shardings
 
 _ORIGIN = "smalti.origin"
-_PROPAGATE = "sdy-propagation-pipeline"
+_PROPAGATE = "builtin.module(sdy-propagation-pipeline)"
+# One pass has no name to be parsed by. The other gathers an unevenly split array at every call, which XLA has inlined.
+_LEFT_OUT = re.compile("(sdy-save-module|sdy-update-non-divisible-input-output-shardings),")
 _ADD_RESHARDS = "func.func(sdy-insert-explicit-reshards{enable-full-version=true})"
 _ADD_COLLECTIVES = "func.func(sdy-reshard-to-collectives)"
 # Makes a reduce-scatter of an all-reduce that is then sliced.
@@ -33,7 +36,7 @@ class Partitioned:
         self._originals = list(walk(module))
         try:
             self.module, self.has_collectives = _numbered_copy(module), True
-            _run(self.module, _PROPAGATE)
+            _propagate(self.module)
             _gather_before_slicing(self.module)
             _run(self.module, _ADD_RESHARDS, _ADD_COLLECTIVES, _MERGE_EQUAL)
             _merge_like_collectives(self.module)
@@ -41,7 +44,7 @@ class Partitioned:
         except ir.MLIRError:
             try:
                 self.module, self.has_collectives = _numbered_copy(module), False
-                _run(self.module, _PROPAGATE)
+                _propagate(self.module)
             except ir.MLIRError as error:
                 raise PassError(module, f"Shardy cannot propagate the program's shardings: {error}") from None
 
@@ -96,6 +99,28 @@ def _as_xla_has_it(op: ir.Operation) -> ir.Operation:
     rule = f"({', '.join(spelled[:count])})->({', '.join(spelled[count:])}) {{{listed}}} {special}"
     op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}, custom>")
     return op
+
+
+def _propagate(module: ir.Operation) -> None:
+    """Only the arguments and results of the whole program must be split evenly."""
+    passes = str(PassManager.parse(_PROPAGATE)).removeprefix("builtin.module(").removesuffix(")")
+    _run(module, _LEFT_OUT.sub("", passes))
+    meshes = read_meshes(module)
+    for function in module.regions[0].blocks[0].operations:
+        if function.operation.name != "func.func" or _is_private(function.operation):
+            continue
+        signature = function.attributes["function_type"].value
+        for key, types in ("arg_attrs", signature.inputs), ("res_attrs", signature.results):
+            if key in function.attributes:
+                entries = [{named.name: named.attr for named in each} for each in function.attributes[key]]
+                for own, kind in zip(entries, types, strict=True):
+                    if "sdy.sharding" in own:
+                        own["sdy.sharding"] = evenly(own["sdy.sharding"], kind, meshes)
+                function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in entries])
+
+
+def _is_private(function: ir.Operation) -> bool:
+    return "sym_visibility" in function.attributes and function.attributes["sym_visibility"].value == "private"
 
 
 def _named(module: ir.Operation, *names: str) -> list[ir.Operation]:

@@ -223,7 +223,8 @@ def _top_k(node: Node) -> Counts:
 
 @COUNT_RULES.register("ApproxTopK", "PartialReduce")
 def _approximate_top_k(node: Node) -> Counts:
-    return Counts(Kind.OPAQUE, flops=node.operands[0].type.size)
+    """It keeps the best of each bin as the scores go by, so neither they nor their indices are stored."""
+    return Counts(Kind.REDUCTION, flops=node.operands[0].type.size)
 
 
 @COUNT_RULES.register("stablehlo.fft")

@@ -64,6 +64,19 @@ def axes_along(sharding: ir.Attribute | None, dimension: int, meshes: Mapping[st
     return frozenset(axis for axis in axes if axis[1] > 1)
 
 
+def evenly(sharding: ir.Attribute, kind: ir.Type, meshes: Mapping[str, Mesh]) -> ir.Attribute:
+    """Without the minor axes that keep a dimension from being split into equal parts."""
+    old, mesh = sdy.TensorShardingAttr(sharding), mesh_of([sharding], meshes)
+    dimensions = list(old.dimension_shardings)
+    for at, size in enumerate(getattr(kind, "shape", ())[: len(dimensions)]):
+        axes = list(sdy.DimensionShardingAttr(dimensions[at]).axes)
+        while size % math.prod(_axis(sdy.AxisRefAttr(axis), mesh)[1] for axis in axes):
+            axes.pop()
+            dimensions[at] = sdy.DimensionShardingAttr.get(axes, True)
+    is_even = dimensions == list(old.dimension_shardings)
+    return sharding if is_even else sdy.TensorShardingAttr.get(old.mesh_or_ref, dimensions)
+
+
 def extents_of(axes: Axes, mesh: Mesh) -> dict[str, int]:
     """With the parts of an axis joined."""
     sizes = {name: math.prod(size for part, size in axes if name in (part, part.rpartition(":")[0])) for name in mesh}

@@ -1,0 +1,69 @@
+"""How many entries of a split axis an op moves past the edge of a shard, or reads across it."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import numpy as np
+from jaxlib.mlir.dialects import stablehlo
+
+from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.rules import cumulative_axis
+
+SLICE, PAD, CONCATENATE = "stablehlo.slice", "stablehlo.pad", "stablehlo.concatenate"
+PLACING = SLICE, PAD, CONCATENATE
+SHIFTING = *PLACING, "stablehlo.reverse", "stablehlo.reduce_window", "stablehlo.convolution"
+
+
+class _Placement(NamedTuple):
+    """Entry i of an axis of `size` goes to `shift + i * scale`, if that is between `low` and `high`."""
+
+    size: int
+    shift: float
+    scale: float
+    low: float
+    high: float
+
+
+def crossing(node: Node, position: int, dimension: int, shards: int, joined: Collection[Node]) -> float:
+    """The most entries of an operand that pass between two shards: negative if backwards, infinite if all are needed.
+
+    The slices and pads in `joined` move nothing themselves. Their entries go straight to where their user puts them.
+    """
+    old = node.operands[position].type.shape[dimension]
+    if node.name == "stablehlo.reverse":
+        return old / 2 * (dimension in node.integers("dimensions"))
+    if node.name == "stablehlo.reduce_window":
+        return math.inf if cumulative_axis(node) == dimension else node.integers("window_dimensions")[dimension] - 1
+    if node.name == "stablehlo.convolution":
+        numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
+        windows = dict(zip(numbers.input_spatial_dimensions, numbers.kernel_spatial_dimensions, strict=True))
+        # A window as long as its image is a weight's gradient, whose parts are added up afterwards.
+        window = node.operands[1].type.shape[windows[dimension]] if dimension in windows else 1
+        return (window - 1) * (2 * window <= old)
+    size, shift, scale, low, high = _placement(node, position, dimension, joined)
+    new = node.results[0].type.shape[dimension]
+    if (size, shift, scale) == (new, 0, 1) or high <= low:
+        return 0
+    before, after = (np.arange(1, shards) * math.ceil(each / shards) for each in (size, new))
+    passing = np.clip(before * scale + shift, low, high) - np.clip(after, low, high)
+    return float(max(passing, key=abs)) / max(scale, 1)
+
+
+def _placement(node: Node, position: int, dimension: int, joined: Collection[Node]) -> _Placement:
+    operand = node.operands[position]
+    size = operand.type.shape[dimension]
+    before = _Placement(size, 0, 1, 0, size)
+    if operand.node and operand.node in joined:
+        before = _placement(operand.node, 0, dimension, joined)
+    if node.name == SLICE:
+        start, step = (node.integers(key)[dimension] for key in ("start_indices", "strides"))
+        shift, scale = -start / step, 1 / step
+    elif node.name == PAD:
+        shift, scale = node.integers("edge_padding_low")[dimension], node.integers("interior_padding")[dimension] + 1
+    else:
+        earlier = node.operands[:position] if dimension == node.attribute("dimension").value else ()
+        shift, scale = sum(value.type.shape[dimension] for value in earlier), 1
+    low = max(shift + scale * before.low, 0)
+    high = min(shift + scale * before.high, node.results[0].type.shape[dimension])
+    return _Placement(before.size, shift + scale * before.shift, scale * before.scale, low, high)
