@@ -82,6 +82,19 @@ def test_a_shift_sends_only_the_row_that_crosses(fn, rows):
     assert found.ici_bytes == {"x": sum(results(compiled, "collective-permute"))} == {"x": 4 * 256}
 
 
+@pytest.mark.parametrize(("window", "stride", "dilation"), [(3, 1, 1), (3, 1, 16), (16, 16, 1), (4, 2, 1)])
+@pytest.mark.parametrize("op", ["convolution", "pool"])
+def test_a_halo_is_what_neighbouring_windows_share(op, window, stride, dilation):
+    def fn(x, w):
+        if op == "pool":
+            return lax.reduce_window(x, 0.0, lax.add, (1, 1, window), (1, 1, stride), "SAME", None, (1, 1, dilation))
+        return lax.conv_general_dilated(x, w, (stride,), "SAME", rhs_dilation=(dilation,))
+
+    mesh = meshes.on_cpus(x=8)
+    found, compiled = both(fn, array((4, 16, 1024), mesh, None, None, "x"), array((16, 16, window), mesh))
+    assert sum(found.ici_bytes.values()) == sum(results(compiled, "collective-permute"))
+
+
 def test_an_unevenly_split_array_stays_split_through_a_jitted_function():
     logits = array((1024, 256), meshes.on_cpus(x=8), "x")
     found, compiled = both(lambda logits: jax.nn.log_softmax(logits[:-1]).sum(), logits)

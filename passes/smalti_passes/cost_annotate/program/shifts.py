@@ -34,13 +34,16 @@ def crossing(node: Node, position: int, dimension: int, shards: int, joined: Col
     if node.name == "stablehlo.reverse":
         return old / 2 * (dimension in node.integers("dimensions"))
     if node.name == "stablehlo.reduce_window":
-        return math.inf if cumulative_axis(node) == dimension else node.integers("window_dimensions")[dimension] - 1
+        window = node.integers("window_dimensions")[dimension]
+        return math.inf if cumulative_axis(node) == dimension else _overlap(node, window, dimension, "window_dilations")
     if node.name == "stablehlo.convolution":
         numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
-        windows = dict(zip(numbers.input_spatial_dimensions, numbers.kernel_spatial_dimensions, strict=True))
+        if dimension not in numbers.input_spatial_dimensions:
+            return 0
+        at = numbers.input_spatial_dimensions.index(dimension)
+        window = node.operands[1].type.shape[numbers.kernel_spatial_dimensions[at]]
         # A window as long as its image is a weight's gradient, whose parts are added up afterwards.
-        window = node.operands[1].type.shape[windows[dimension]] if dimension in windows else 1
-        return (window - 1) * (2 * window <= old)
+        return _overlap(node, window, at, "rhs_dilation") * (2 * window <= old)
     size, shift, scale, low, high = _placement(node, position, dimension, joined)
     new = node.results[0].type.shape[dimension]
     if (size, shift, scale) == (new, 0, 1) or high <= low:
@@ -48,6 +51,12 @@ def crossing(node: Node, position: int, dimension: int, shards: int, joined: Col
     before, after = (np.arange(1, shards) * math.ceil(each / shards) for each in (size, new))
     passing = np.clip(before * scale + shift, low, high) - np.clip(after, low, high)
     return float(max(passing, key=abs)) / max(scale, 1)
+
+
+def _overlap(node: Node, window: int, at: int, dilations: str) -> int:
+    """How far a window reaches past the start of the next."""
+    stride, dilation = (node.integers(key, [1] * (at + 1))[at] for key in ("window_strides", dilations))
+    return max(0, (window - 1) * dilation + 1 - stride)
 
 
 def _placement(node: Node, position: int, dimension: int, joined: Collection[Node]) -> _Placement:
