@@ -154,7 +154,7 @@ def test_a_kernel_without_a_grid_is_never_bound_by_one():
     tiny = cost_of(pl.pallas_call(negating, f32(8, 128)), f32(8, 128))
     assert (looping.bound, tiny.bound) == ("scalar", "latency")
     assert "fori_loop" in text_at(looping.lines[0])
-    assert not any("grid overhead" in cost.unit_seconds for cost in (looping, tiny, *looping.lines, *tiny.lines))
+    assert looping.unit_seconds["grid overhead"] == tiny.unit_seconds["grid overhead"] < tiny.unit_seconds["latency"]
 
 
 def test_products_that_need_each_other_wait_and_independent_ones_do_not():

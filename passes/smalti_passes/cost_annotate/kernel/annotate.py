@@ -75,7 +75,7 @@ def annotate_kernel(
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
         bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0)
-        for bound in ("HBM", profile.schedule.overhead)
+        for bound in ("HBM", "grid overhead", profile.schedule.overhead)
     }
     pipeline = LineCost(
         ops=("the grid and its windows",),

@@ -53,7 +53,7 @@ class _Painter:
             self.drafts.append(Draft(track, name, bound, start, seconds, *self._lines[op]))
 
     def bookkeeping(self) -> None:
-        self._add(CORE, "the step's bookkeeping", self._profile.schedule.overhead, self.now, self._timing.step_seconds)
+        self._add(CORE, "the step's bookkeeping", "grid overhead", self.now, self._timing.step_seconds)
         self.now += self._timing.step_seconds
 
     def stretches(self, runs: Mapping[int, float]) -> None:

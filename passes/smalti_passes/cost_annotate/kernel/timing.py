@@ -95,7 +95,7 @@ class Schedule:
 
     @property
     def overhead(self) -> str:
-        """The bound that the steps' bookkeeping counts under. A single step has no grid to blame."""
+        """The bound of the waits that come once a step. A single step has no grid to blame."""
         return "grid overhead" if self.weights.sum() > 1 else "latency"
 
     @functools.cached_property
@@ -201,8 +201,9 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     own_copies = sum(taken.values()) - total(streaming + copying(schedule.awaited))
     looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.blocks] * stalls / schedule.cores, 2).tolist()
     busy["latency"] = looped + max(waiting - own_copies, 0)
-    overhead = total(step_seconds + longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
-    busy[schedule.overhead] = busy.get(schedule.overhead, 0) + overhead + stepped + ends_latency
+    busy["grid overhead"] = total(np.full_like(longer, step_seconds))
+    overhead = total(longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
+    busy[schedule.overhead] += overhead + stepped + ends_latency
     busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
     return Timing(
         seconds=max(total(steps), *taken.values()) + ends + ends_latency,
