@@ -95,9 +95,12 @@ def read_estimate(module: ir.Module | ir.Operation | ir.OpView) -> Estimate:
 
 
 def argument_attributes(function: ir.Operation) -> list[dict[str, ir.Attribute]]:
-    if "arg_attrs" not in function.attributes:
-        return [{} for _ in function.regions[0].blocks[0].arguments]
-    return [dict(_items(each)) for each in function.attributes["arg_attrs"]]
+    return listed_attributes(function, "arg_attrs") or [{} for _ in function.regions[0].blocks[0].arguments]
+
+
+def listed_attributes(function: ir.Operation, key: str) -> list[dict[str, ir.Attribute]]:
+    """Those of each argument or of each result, or an empty list if none has any."""
+    return [dict(_items(each)) for each in function.attributes.get(key, ())]
 
 
 def _write_versioned(op: ir.Operation | ir.OpView, name: str, record: object) -> None:

@@ -122,6 +122,10 @@ def ways(axes: Axes) -> int:
     return math.prod(size for _, size in axes)
 
 
+def is_public(function: ir.Operation) -> bool:
+    return "private" not in str(function.attributes.get("sym_visibility"))
+
+
 def is_given(op: ir.Operation) -> bool:
     """Whether the user has said what the op costs."""
     return GIVEN_COST in op.attributes or rule_name(op) in COST_RULES

@@ -2,14 +2,16 @@
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 from jaxlib.mlir.passmanager import PassManager
 
-from smalti.cost.annotations import argument_attributes
+from smalti.cost.annotations import argument_attributes, listed_attributes
 from smalti.framework import PassError, walk
-from smalti_passes.cost_annotate.program.sharding import evenly, read_meshes, result_shardings
+from smalti_passes.cost_annotate.program.graph import is_public
+from smalti_passes.cost_annotate.program.sharding import Mesh, evenly, read_meshes, result_shardings
 
 _ORIGIN = "smalti.origin"
 _PROPAGATE = "builtin.module(sdy-propagation-pipeline)"
@@ -106,21 +108,19 @@ def _propagate(module: ir.Operation) -> None:
     passes = str(PassManager.parse(_PROPAGATE)).removeprefix("builtin.module(").removesuffix(")")
     _run(module, _LEFT_OUT.sub("", passes))
     meshes = read_meshes(module)
-    for function in module.regions[0].blocks[0].operations:
-        if function.operation.name != "func.func" or _is_private(function.operation):
-            continue
-        signature = function.attributes["function_type"].value
-        for key, types in ("arg_attrs", signature.inputs), ("res_attrs", signature.results):
-            if key in function.attributes:
-                entries = [{named.name: named.attr for named in each} for each in function.attributes[key]]
-                for own, kind in zip(entries, types, strict=True):
-                    if "sdy.sharding" in own:
-                        own["sdy.sharding"] = evenly(own["sdy.sharding"], kind, meshes)
-                function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in entries])
+    for op in module.regions[0].blocks[0].operations:
+        if op.operation.name == "func.func" and is_public(op.operation):
+            signature = op.attributes["function_type"].value
+            _split_evenly(op.operation, "arg_attrs", signature.inputs, meshes)
+            _split_evenly(op.operation, "res_attrs", signature.results, meshes)
 
 
-def _is_private(function: ir.Operation) -> bool:
-    return "sym_visibility" in function.attributes and function.attributes["sym_visibility"].value == "private"
+def _split_evenly(function: ir.Operation, key: str, types: Sequence[ir.Type], meshes: Mapping[str, Mesh]) -> None:
+    if entries := listed_attributes(function, key):
+        for own, kind in zip(entries, types, strict=True):
+            if "sdy.sharding" in own:
+                own["sdy.sharding"] = evenly(own["sdy.sharding"], kind, meshes)
+        function.attributes[key] = ir.ArrayAttr.get([ir.DictAttr.get(own) for own in entries])
 
 
 def _named(module: ir.Operation, *names: str) -> list[ir.Operation]:

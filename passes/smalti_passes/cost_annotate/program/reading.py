@@ -16,7 +16,7 @@ from smalti_passes.cost_annotate.program.dead_code import remove_dead_code
 from smalti_passes.cost_annotate.program.exchanges import add_exchanges
 from smalti_passes.cost_annotate.program.folding import NoValue, read_dense
 from smalti_passes.cost_annotate.program.fusion import Fused, fuse
-from smalti_passes.cost_annotate.program.graph import Block, Graph, Node, Value
+from smalti_passes.cost_annotate.program.graph import Block, Graph, Node, Value, is_public
 from smalti_passes.cost_annotate.program.hosts import move_to_hosts
 from smalti_passes.cost_annotate.program.partitioning import Partitioned
 from smalti_passes.cost_annotate.program.rules import count
@@ -92,7 +92,7 @@ def _entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
     """The function of that name, or else `main`, or else the first public one."""
     functions = functions_of(module)
     if name is None:
-        public = [key for key, op in functions.items() if "private" not in str(op.attributes.get("sym_visibility"))]
+        public = [key for key, op in functions.items() if is_public(op)]
         name = "main" if "main" in functions else next(iter([*public, *functions]), None)
     if name is None:
         raise PassError(module, "the module has no function to cost")
