@@ -1,12 +1,16 @@
 """Against Mosaic's last open passes. benchmarks/portability.py does the same on thousands of kernels."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
+from jax.experimental import pallas as pl
 
 import smalti
 from smalti.framework import CompileError, Pipeline
 from smalti.targets import get_target
-from workloads import features, gaps, kernels, probes, reports
+from workloads import features, gaps, kernels, layers, probes, reports
 from workloads.case import Case
 from workloads.generator import case_of, generate
 from workloads.judge import Judge
@@ -20,6 +24,7 @@ CASES = {
     **reports.CASES,
     **{name: features.CASES[name] for name in ("while_with_vector_and_mask_carries", "bitcast_of_a_squeezed_block")},
     **{f"random-{seed}": lambda seed=seed: case_of(generate(seed).source) for seed in (18, 139, 189, 352, 435, 555)},
+    "scale_pixels": layers.CASES["scale_pixels"],
 }
 
 
@@ -50,6 +55,45 @@ def test_a_kernel_inside_the_subset_is_untouched(name):
     case, chip = kernels.CASES[name](), get_target("v5e")
     plain, hooked = (list(map(str, kernels_for_xla(case, chip, hook))) for hook in (None, smalti.hook(chip)))
     assert plain == hooked
+
+
+# Each is a use that smalti can also lower in a way of its own, and that some JAX line takes.
+NEAR_ADDITIONS = {
+    "remainder": lambda x: x.astype(jnp.int32) % 3,
+    "masks of two shapes": lambda x: ((x > 0) < (x[:1] > 0)).astype(jnp.int32),
+    "narrow iota": lambda x: lax.broadcasted_iota(jnp.int16, x.shape, 1),
+    "matrix by vector": lambda x: (x @ x[0])[:, None],
+    "stack by matrix": lambda x: jnp.tensordot(x.reshape(2, 8, 128), x, (2, 1)),
+    "narrow product": lambda x: x.astype(jnp.bfloat16) @ x.astype(jnp.bfloat16).T,
+    "three cases": lambda x: lax.select_n(lax.broadcasted_iota(jnp.int32, x.shape, 0) % 3, x, x + x, x * x),
+    "negative padding": lambda x: lax.pad(x, 0.0, ((-8, 0, 0), (0, 128, 0))),
+    "dynamic slice": lambda x: lax.dynamic_slice_in_dim(x, (x[0, 0] > 0) * 8, 8),
+}
+
+
+@pytest.mark.parametrize("name", NEAR_ADDITIONS)
+def test_the_hook_leaves_to_pallas_what_pallas_takes(name):
+    op, x, chip = NEAR_ADDITIONS[name], jnp.arange(2048.0).reshape(16, 128) % 5 - 2, get_target("v6e")
+
+    def kernel(x, out):
+        out[...] = op(x[...])
+
+    case = Case(pl.pallas_call(kernel, jax.eval_shape(op, x)), (x,), op)
+    verdict, hooked = smalti.check(case.fn, x, target=chip), kernels_for_xla(case, chip, smalti.hook(chip))
+    if verdict.ok:
+        assert list(map(str, hooked)) == list(map(str, kernels_for_xla(case, chip)))
+    else:
+        assert {finding.kind for finding in verdict.errors} == {"pallas"}
+    case.check(smalti.interpret(case.fn, chip, compiled=False)(x))
+
+
+def test_a_rule_of_pallas_that_gives_the_wrong_type_is_a_refusal_that_is_mended():
+    def kernel(x, out):
+        out[...] = lax.reduce_or(x[...], (1,))[:, None]
+
+    fn = pl.pallas_call(kernel, jax.ShapeDtypeStruct((8, 1), jnp.int32))
+    (error,) = smalti.check(fn, jax.ShapeDtypeStruct((8, 128), jnp.int32)).errors
+    assert (error.kind, error.is_mended) == ("pallas", True)
 
 
 def test_a_second_run_changes_nothing():

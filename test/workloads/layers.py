@@ -55,6 +55,11 @@ def layer_norm_gradient(x, dy, scale):
     return dx, (dy * unit).sum(0), dy.sum(0)
 
 
+@layer((jnp.uint8, 64, 512))
+def scale_pixels(x):
+    return (x.astype(i32).astype(f32) / 255).astype(bf16)
+
+
 @layer((f32, 128, 256), (f32, 1, 256))
 def batch_norm(x, scale):
     mean = x.mean(0, keepdims=True)

@@ -22,8 +22,8 @@ from smalti_passes.portable import arithmetic, memory, movement  # noqa: F401
 from smalti_passes.portable.subset import LIMITS
 from smalti_passes.portable.survey import Departure, Survey
 
-TIDY = "canonicalize,cse"
-"""Google's compiler starts with these too."""
+TIDY = 'canonicalize{disable-patterns="(anonymous namespace)::SIToFPOfExtUI"},cse'
+"""Google's compiler starts with these too. Its open passes lack the one pattern, whose result they refuse."""
 _LONGEST_TILE = 1024
 
 

@@ -54,6 +54,9 @@ class Use:
         return str(self.operands[0].type.memory_space) == "#tpu.memory_space<vmem>"
 
 
+Test = Callable[[Use], Any]
+
+
 def scan_groups(params: dict[str, Any]) -> tuple[int, int]:
     """How many of a scan's operands are constants, and how many are carried."""
     if "num_carry" in params:
@@ -155,10 +158,17 @@ def _refusal(theirs: Callable[[], Any]) -> str:
         return next((inner.reason.partition(": ")[2] or inner.reason for inner in refusals_in(trial)), "")
 
 
-def _in_place_of(name: str, theirs: Callable[[], Any] | None, ours: Callable[[], Any]) -> Any:
-    """Lowers something in our way, and marks it if Pallas refuses it. A check keeps Pallas's way where there is one."""
+def _typed(result: Any, ctx: Any) -> Any:
+    """Some rules make a value of the wrong type, which the verifier would hold against whatever uses it."""
+    if isinstance(result, ir.Value) and result.type != (due := ctx.aval_to_ir_type(ctx.avals_out[0])):
+        raise TypeError(f"its rule makes a {result.type}, not a {due}")
+    return result
+
+
+def _in_place_of(name: str, theirs: Callable[[], Any] | None, ours: Callable[[], Any], insists: bool = True) -> Any:
+    """Lowers and marks what Pallas refuses. What Pallas takes goes our way only if we insist, and never in a check."""
     refusal = _NO_RULE if theirs is None else _refusal(theirs)
-    if theirs and (not _adds_to_pallas() if refusal else _is_checking()):
+    if theirs and (not _adds_to_pallas() if refusal else _is_checking() or not insists):
         return theirs()
     with marked(refusal and f"{name}: {refusal}"):
         return ours()
@@ -180,17 +190,20 @@ def _ir_type(_: Any, replace_dynamic: Any, aval: Any, **options: Any) -> ir.Type
     return ir.IntegerType.get_signless(32) if _is_empty(aval) else _jax_ir_type(replace_dynamic, aval, **options)
 
 
-def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_Rewrite], _Rewrite]:
+def fills(*names: str, when: Test | None = None, overrides: Test | None = None) -> Callable[[_Rewrite], _Rewrite]:
     """Registers a JAX function of a primitive's operands and parameters, in terms of primitives that Pallas lowers.
 
-    It takes the uses for which `when` holds, and leaves the others to Pallas. On a JAX version that has no rule for
-    the primitive it takes all uses. Primitives go by name, since not all exist in every version.
+    It takes the uses for which `when` holds and which Pallas refuses, so a kernel that Pallas takes stays as it is.
+    The exceptions are those for which `overrides` holds: Pallas gets them wrong, or makes ops that no pass here reads.
+    On a JAX version that has no rule for the primitive it takes all uses. Primitives go by name, since not all exist in
+    every version.
     """
 
     def register(rewrite: _Rewrite) -> _Rewrite:
         def rule(name: str, theirs: Any, ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-            output = ctx.avals_out[0] if ctx.avals_out else None
-            if theirs is not None and not (when and when(Use(ctx.avals_in, output, params, operands))):
+            use = Use(ctx.avals_in, ctx.avals_out[0] if ctx.avals_out else None, params, operands)
+            insists = bool(overrides and overrides(use))
+            if theirs is not None and not insists and not (when and when(use)):
                 return theirs(ctx, *operands, **params)
 
             def ours() -> Any:
@@ -198,7 +211,7 @@ def fills(*names: str, when: Callable[[Use], Any] | None = None) -> Callable[[_R
                 with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"), jax.enable_x64(False):
                     return lowering.lower_fun(lambda *args: rewrite(*args, **params))(ctx, *values)
 
-            return _in_place_of(name, theirs and functools.partial(theirs, ctx, *operands, **params), ours)
+            return _in_place_of(name, theirs and (lambda: _typed(theirs(ctx, *operands, **params), ctx)), ours, insists)
 
         _Rules.ours.update({name: functools.partial(rule, name) for name in names})
         return rewrite

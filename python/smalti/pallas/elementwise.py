@@ -88,6 +88,6 @@ for _compare in (lax.eq, lax.lt, lax.le, lax.gt, lax.ge):
     fills(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))
 
 
-@fills("ne", when=lambda use: _masks_of_two_shapes(use) or (NE_MISSES_NANS and is_float(use.dtype)))
+@fills("ne", when=_masks_of_two_shapes, overrides=lambda use: NE_MISSES_NANS and is_float(use.dtype))
 def _differs(x: Array, y: Array) -> Array:
     return ~lax.eq(x, y)

@@ -19,28 +19,27 @@ def _is_unsigned(dtype: Any) -> bool:
     return dtype == jnp.bool_ or jnp.issubdtype(dtype, jnp.unsignedinteger)
 
 
+def _is_misread(use: Use) -> bool:
+    """Pallas takes integers to be signed, and any floats but f32 to be exact in bf16, so it drops their precision."""
+    unsigned = any(_is_unsigned(side.dtype) for side in (*use.inputs, use.output))
+    return unsigned or any(side.dtype == jnp.float16 for side in use.inputs)
+
+
 def _is_unusual_product(use: Use) -> bool:
-    """Usual is a matrix, or a leading stack of them, on each side, with signed operands and a 32-bit result."""
+    """Usual is a matrix, or a leading stack of them, on each side, with a 32-bit result."""
     (lhs, rhs), (contracted, batch) = use.inputs, use.params["dimension_numbers"]
     matrices = len(contracted[0]) == 1 and lhs.ndim == rhs.ndim == 2 + len(batch[0])
+    # Pallas has a path of its own for one narrow row on the right, which takes only some types.
+    by_row = lhs.ndim == rhs.ndim == 2 and rhs.shape[0] == 1 and tuple(contracted[1]) == (1,)
     return not (
         matrices
         and tuple(map(tuple, batch)) in (((), ()), ((0,), (0,)))
         and bits(use.output.dtype) == 32
-        and not any(_is_unsigned(side.dtype) for side in (lhs, rhs, use.output))
-        # Pallas takes any floats but f32 to be exact in bf16, and drops their precision.
-        and jnp.float16 not in (lhs.dtype, rhs.dtype)
-        # Pallas has a path of its own for one narrow row on the right, which takes only some types.
-        and not (
-            lhs.ndim == 2
-            and rhs.shape[0] == 1
-            and tuple(contracted[1]) == (1,)
-            and not lhs.dtype == rhs.dtype == jnp.float32
-        )
+        and (not by_row or lhs.dtype == rhs.dtype == jnp.float32)
     )
 
 
-@fills("dot_general", when=_is_unusual_product)
+@fills("dot_general", when=_is_unusual_product, overrides=_is_misread)
 def _dot_general(
     lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: Any, **_: Any
 ) -> Array:

@@ -56,8 +56,12 @@ def _scan(combine: Combine, x: Array, *, axis: int, reverse: bool) -> Array:
 
 
 def _unusual_type(use: Use) -> bool:
+    return not use.params["axes"] or not (is_float(use.dtype) or use.dtype == jnp.int32)
+
+
+def _lacks_infinity(use: Use) -> bool:
     """Pallas starts a maximum from minus infinity, which most 8-bit floats lack."""
-    return not use.params["axes"] or not (bits(use.dtype) > 8 if is_float(use.dtype) else use.dtype == jnp.int32)
+    return is_float(use.dtype) and bits(use.dtype) <= 8
 
 
 def _not_native_index(use: Use) -> bool:
@@ -65,7 +69,7 @@ def _not_native_index(use: Use) -> bool:
 
 
 for _reduce in (lax.reduce_sum, lax.reduce_max, lax.reduce_min):
-    fills(_reduce.__name__, when=_unusual_type)(functools.partial(_reduce_widened, _reduce))
+    fills(_reduce.__name__, when=_unusual_type, overrides=_lacks_infinity)(functools.partial(_reduce_widened, _reduce))
 
 for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():
     fills(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))

@@ -30,7 +30,7 @@ def _taps(
         yield lax.slice(x, starts, [start + span for start, span in zip(starts, spans, strict=True)], strides)
 
 
-@fills("conv_general_dilated", "conv", when=lambda use: True)
+@fills("conv_general_dilated", "conv", overrides=lambda use: True)
 def _convolve(lhs: Array, rhs: Array, *accumulator: Array, dimension_numbers: Any, **params: Any) -> Array:
     """A sum of matrix products."""
     numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
