@@ -62,6 +62,15 @@ def test_zero_is_greater_than_negative_zero(mode):
     assert np.signbit(got[:, 0, 0]).tolist() == [False, False, True]
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_nan_survives_large_maxima_and_minima(mode, axis):
+    def extremes(x):
+        reduced = x.max(axis), x.min(axis), jnp.maximum(x, 1).sum(axis), jnp.minimum(1, x).sum(axis)
+        return jnp.stack(reduced)
+
+    assert np.isnan(apply(extremes, np.where(np.eye(256), np.nan, 2).astype(np.float32), **mode)).all()
+
+
 def test_a_gather_wraps_around(unchecked):
     x = np.arange(1024, dtype=np.float32).reshape(8, 128)
     indices = np.full(x.shape, 130, np.int32)

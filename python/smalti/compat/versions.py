@@ -44,3 +44,8 @@ def libtpu_serde_version() -> int | None:
 def slices_bfloat16_in_place() -> bool:
     """Otherwise XLA's CPU compiler converts a whole array to f32 and back to update a slice of it."""
     return jax.__version_info__ >= (0, 12)
+
+
+def extremes_keep_nans() -> bool:
+    """Otherwise XLA's CPU compiler drops the NaNs from a large maximum or minimum that is part of a reduction."""
+    return jax.__version_info__ >= (0, 12, 2)

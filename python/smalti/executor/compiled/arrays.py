@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from smalti.compat.versions import extremes_keep_nans
 from smalti.executor.arrays import DEPTH, Array, Arrays, is_known
 
 _DENSE = 4
@@ -81,16 +82,20 @@ class JaxArrays(Arrays):
         return lax.reduce_precision(x, 8, 7)
 
     def maximum(self, a: Array, b: Array) -> Array:
-        return jnp.maximum(a, b)
+        return _with_nans(jnp.maximum(a, b), a, b)
 
     def minimum(self, a: Array, b: Array) -> Array:
-        return jnp.minimum(a, b)
+        return _with_nans(jnp.minimum(a, b), a, b)
 
     def max(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
-        return jnp.max(x, axes, keepdims=keepdims)
+        if not _may_lose_nans(x):
+            return jnp.max(x, axes, keepdims=keepdims)
+        axes = np.atleast_1d(axes).tolist()
+        found = lax.reduce(x, np.array(-np.inf, x.dtype), self.maximum, axes)
+        return jnp.expand_dims(found, axes) if keepdims else found
 
     def min(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
-        return jnp.min(x, axes, keepdims=keepdims)
+        return -self.max(-x, axes, keepdims) if _may_lose_nans(x) else jnp.min(x, axes, keepdims=keepdims)
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
         """Known indices are often a slice, a broadcast or a transposition, which XLA does faster than a gather."""
@@ -163,6 +168,14 @@ class JaxArrays(Arrays):
         if math.prod(shape) <= 1024:
             return super().poison_bits(shape, bits)
         return lax.broadcast(super().poison_bits((1,), bits)[0], shape)
+
+
+def _may_lose_nans(x: Array) -> bool:
+    return not extremes_keep_nans() and x.dtype.kind == "f"
+
+
+def _with_nans(extreme: Array, a: Array, b: Array) -> Array:
+    return jnp.where((a != a) | (b != b), np.nan, extreme) if _may_lose_nans(extreme) else extreme
 
 
 def _run(indices: np.ndarray) -> int:
