@@ -65,7 +65,7 @@ def test_parts_of_words_are_chosen_and_stored_by_masks_from_v5(chip, dtype):
     assert bool(ops["arith.xori"]) == (chip == "v4")
 
 
-@pytest.mark.parametrize(("dtype", "depth"), itertools.product([jnp.bfloat16, jnp.int8], [32, 7]))
+@pytest.mark.parametrize(("dtype", "depth"), list(itertools.product([jnp.bfloat16, jnp.int8], [32, 7])))
 def test_a_transpose_that_leaves_the_rows_in_place_moves_whole_words(dtype, depth):
     ops = ops_of(lambda x: x.transpose(2, 1, 0), data((4, depth, 136), dtype))
     assert depth % 4 or ops.total() < 3 * ops["tpu.store"]
@@ -77,6 +77,35 @@ def test_tiles_of_narrow_integers_become_bf16_in_one_step_from_v6(dtype, shape):
     x = np.random.default_rng(0).integers(-128, 128, shape).astype(dtype)
     old, new = (ops_of(lambda x: x.astype(jnp.bfloat16), x, chip=chip) for chip in ("v5e", "v6e"))
     assert old["tpu.sitofp"] and bool(new["tpu.sitofp"]) == (shape[-1] == 700) and new.total() <= old.total()
+
+
+def with_ties(shape, dtype):
+    """Few different values, so that lines have equal extremes, infinities, and NaNs after infinities."""
+    rng, odd = np.random.default_rng(0), [np.nan, -np.nan, np.inf, -np.inf]
+    x = rng.choice([-1.0, -0.0, 0.0, 3e38, -3e38], shape)
+    return np.where(rng.random(shape) < 2 / max(shape), rng.choice(odd, shape), x).astype(dtype)
+
+
+@pytest.mark.parametrize("index_of", [jnp.argmax, jnp.argmin])
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype"),
+    [
+        ((40, 100), 1, jnp.float32),
+        ((40, 300), 1, jnp.bfloat16),
+        ((21, 130), 0, jnp.float32),
+        ((9, 5, 7), 0, jnp.float32),
+    ],
+)
+def test_the_index_of_an_extreme_is_the_first_and_a_nan_wins(index_of, shape, axis, dtype):
+    x, inner = with_ties(shape, dtype), (slice(3, None),) * len(shape)
+    x[..., -1], x[-1] = -np.inf, np.inf
+    ops_of(lambda x: index_of(x, axis, keepdims=True), x)
+    ops_of(lambda x: index_of(jnp.minimum(x, 0)[inner], axis, keepdims=True), x)
+
+
+def test_the_index_of_an_extreme_within_a_vreg_is_one_op():
+    ops = ops_of(lambda x: x.argmax(1, keepdims=True), data((64, 128), jnp.float32))
+    assert (ops["tpu.all_reduce"], ops["arith.cmpf"]) == (8, 0)
 
 
 def test_a_reshape_of_memory_is_done_by_its_stores():

@@ -55,6 +55,16 @@ def layer_norm_gradient(x, dy, scale):
     return dx, (dy * unit).sum(0), dy.sum(0)
 
 
+@layer((f32, 64, 256), (f32, 256, 128))
+def top_one_routing(x, router):
+    return jnp.argmax(dot(jnp.round(x), jnp.round(router)), 1, keepdims=True)
+
+
+@layer((f32, 64, 1024))
+def greedy_sampling(logits):
+    return jnp.argmax(logits, 1, keepdims=True)
+
+
 @layer((jnp.uint8, 64, 512))
 def scale_pixels(x):
     return (x.astype(i32).astype(f32) / 255).astype(bf16)

@@ -68,16 +68,12 @@ def _reduce(b: Legalizer, op: ir.Operation) -> ir.Value:
 
 
 @REWRITES.register("tpu.reduce_index")
-def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value:
-    """Argmax and argmin over any axis. The first of equals wins, and a NaN beats any number."""
-    source, axis, sizes = b.widened(op.operands[0]), op.attributes["axis"].value, shape_of(op.operands[0])
-    if _kind(op) not in ("arg_max", "arg_min") or not 0 <= axis < len(sizes):
-        raise PassError(op, "it must be an arg_max or an arg_min, over one of the operand's axes")
-    kind = _kind(op)[-3:] + ("imumf" if is_float(source) else "si")
-    extreme = b.broadcast(_reduced_in_place(b, kind, source, [axis]), sizes)
-    found = b.compare("oeq" if is_float(source) else "eq", source, extreme)
-    found = b("ori", found, b.compare("une", source, source)) if is_float(source) else found
-    # The cross-lane unit reduces floats, which hold any index exactly.
-    places = b.cast("sitofp", b.iota(sizes, axis), "f32")
-    first = _reduced_in_place(b, "minimumf", b.select(found, places, math.inf), [axis])
-    return b.reshape(b.narrowed(b.cast("fptosi", first, "i32"), element_of(op.result)), shape_of(op.result))
+def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    """Of bf16 and of rank 1 too."""
+    source = op.operands[0]
+    if len(shape_of(source)) == 1:  # Where the dialect allows it, the result keeps the axis.
+        row, type_ = b.reshape(source, [1, *shape_of(source)]), like(op.result, element_of(op.result), [1, 1])
+        return b.reshape(b.op(op.name, type_, row, axis="1 : i32", kind=op.attributes["kind"]), [1])
+    if width_of(source) == 32:
+        return None
+    return b.narrowed(b.again(op, like(op.result, "i32"), b.widened(source)), element_of(op.result))

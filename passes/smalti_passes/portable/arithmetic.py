@@ -158,7 +158,8 @@ def _index_of_extreme(survey: Survey, op: Op) -> Placed:
         raise Outside("rank")
     if axis < -2:
         return placed(op.result.shape, source.within(source.seen).layout)
-    return placed(op.result.shape, plain(32)._replace(offsets=(0, None if axis == -1 else 0), implicit=(axis,)))
+    implicit = (axis,) * (len(op.result.shape) < len(source.shape))
+    return placed(op.result.shape, plain(32)._replace(offsets=(0, None if axis == -1 else 0), implicit=implicit))
 
 
 @RULES.register("tpu.matmul")

@@ -188,9 +188,8 @@ class Vregs(Program):
 
     def all_reduce(self, vreg: Node, dimension: int, kind: str) -> Node:
         attributes = ("dim", f"{dimension} : i64"), ("kind", reduction_kind(kind, element_of(vreg.type)))
-        return self.pure(
-            "tpu.all_reduce", vreg.type, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension]
-        )
+        type_ = self.i32 if kind.startswith("arg") else vreg.type
+        return self.pure("tpu.all_reduce", type_, (vreg,), attributes, ("reduce-sublanes", "reduce-lanes")[dimension])
 
     def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
         """One part of a packed vreg, widened. A compressed part is adjacent rows; an interleaved one, a subelement."""

@@ -33,9 +33,9 @@ def reinterpret_cast_segments() -> str:
 
 @functools.cache
 def reduction_kind(kind: str, element: str) -> str:
-    """The attribute of `tpu.all_reduce` for "sum", "max" or "min" of f32 or i32."""
+    """The attribute of `tpu.all_reduce` for "sum", "max" or "min" of f32 or i32, or for "arg_max" or "arg_min"."""
     plain, vreg = f"#tpu.reduction_kind<{kind}>", f"vector<8x128x{element}>"
     reduction = f'%1 = "tpu.all_reduce"(%0) <{{dim = 0, kind = {plain}}}> : ({vreg}) -> {vreg}'
-    if _verifies(f"%0 = arith.constant dense<0x0> : {vreg}\n{reduction}"):
+    if kind.startswith("arg") or _verifies(f"%0 = arith.constant dense<0x0> : {vreg}\n{reduction}"):
         return plain
     return f"#tpu.reduction_kind<{kind}{'f' if element == 'f32' else 'si'}>"

@@ -4,6 +4,7 @@ from smalti_passes.vector_layout.rules import (
     control,
     elementwise,
     gathers,
+    indices,
     matrix,
     memory,
     movement,
@@ -11,4 +12,4 @@ from smalti_passes.vector_layout.rules import (
     sources,
 )
 
-__all__ = ["control", "elementwise", "gathers", "matrix", "memory", "movement", "reductions", "sources"]
+__all__ = ["control", "elementwise", "gathers", "indices", "matrix", "memory", "movement", "reductions", "sources"]

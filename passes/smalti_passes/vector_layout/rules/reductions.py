@@ -40,7 +40,6 @@ class Reduction(Rule):
 
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         source, native = op.operands[0], setting.native(op.operands[0])
-        accumulator = op.operands[1]
         options, is_rounded = [], source.element == "f32" and case_of(op.ir.attributes["kind"]) in ("add", "mul")
         for layout in dict.fromkeys([native, *offered[:4]]):
             if layout.bitwidth != 32 or len(source.shape) + len(layout.implicit) < 2:
@@ -52,23 +51,25 @@ class Reduction(Rule):
             pairs = zip(layout.offsets, reduced, strict=True)
             row, column = ((0 if is_rounded else offset or 0) if gone else offset for offset, gone in pairs)
             before = layout._replace(offsets=(row, column))
-            after = self.result_layout(before, reduced)
+            after = self.result_layout(op, before, reduced)
             count = vreg_count(op.result.shape or (), after)
             price = vreg_count(source.shape, before) + count * price_of("reduce-sublanes") * reduced[0]
             price += count * price_of("reduce-lanes") * reduced[1]
-            results = (after,) * (accumulator.shape is not None)
+            results = (after,) * (op.result.shape is not None)
             # The accumulator is nearly always a constant, which costs nothing in any layout.
-            options.append(Option((before, *results), results, price))
+            options.append(Option((before, *results)[: len(op.operands)], results, price))
         return options
 
     def axes(self, op: Op, layout: VectorLayout) -> tuple[list[int], list[bool]]:
         """The reduced axes of the vreg grid, and whether each of the last two is one."""
-        dimensions = op.integers("reduction_dims")
+        dimensions = op.integers("reduction_dims") if op.has("reduction_dims") else [op.integer("axis")]
         grid = layout.expand(range(len(op.operands[0].shape)), None)
         return [at for at, axis in enumerate(grid) if axis in dimensions], [axis in dimensions for axis in grid[-2:]]
 
-    def result_layout(self, layout: VectorLayout, reduced: list[bool]) -> VectorLayout:
+    def result_layout(self, op: Op, layout: VectorLayout, reduced: list[bool]) -> VectorLayout:
         row, column = (None if gone else offset for offset, gone in zip(layout.offsets, reduced, strict=True))
+        if len(op.result.shape or ()) == len(op.operands[0].shape):  # From JAX 0.12, an argmax keeps its axis.
+            return layout._replace(offsets=(row, column))
         implicit = tuple(axis for axis, gone in zip((-2, -1), reduced, strict=True) if gone or axis in layout.implicit)
         return layout._replace(offsets=(row, column), implicit=implicit)
 
@@ -84,7 +85,7 @@ class Reduction(Rule):
         for axis in reversed(axes):
             dimension = axis - grid.ndim + 2
             if dimension >= 0:
-                _hide_padding(vregs, grid, dimension, source.layout.offsets[dimension] or 0, sizes[dimension], identity)
+                hide_padding(vregs, grid, dimension, source.layout.offsets[dimension] or 0, sizes[dimension], identity)
             lines = np.moveaxis(grid, axis, -1)
             grid = np.empty(lines.shape[:-1], object)
             grid.flat[:] = [functools.reduce(combine, line) for line in lines.reshape(-1, lines.shape[-1]).tolist()]
@@ -93,7 +94,7 @@ class Reduction(Rule):
         for dimension in (dimension for dimension in (0, 1) if reduced[dimension]):
             made = [_across(vregs, vreg, dimension, across, combine) for vreg in made]
         if op.result.shape is None:
-            view = Tensor((), source.element, self.result_layout(source.layout, reduced), made).view
+            view = Tensor((), source.element, self.result_layout(op, source.layout, reduced), made).view
             total, start = scalar_of(view, op, lowering), op.operands[1]
             vregs.replace(op.result, combine(total, lowering.scalar(start)))
             return
@@ -111,7 +112,7 @@ def _is_identity(vreg: Node, literal: Any) -> bool:
     )
 
 
-def _hide_padding(vregs: Vregs, grid: np.ndarray, dimension: int, offset: int, size: int, identity: Node) -> None:
+def hide_padding(vregs: Vregs, grid: np.ndarray, dimension: int, offset: int, size: int, identity: Node) -> None:
     extents = vregs.chip.sublanes, vregs.chip.lanes
     lines = np.moveaxis(grid, dimension - 2, 0)
     for position in {0, len(lines) - 1}:
