@@ -54,6 +54,21 @@ def test_each_op_is_rounded_once_and_by_itself(mode):
     np.testing.assert_array_equal(apply(chain, x, **mode), chain(x))
 
 
+def test_a_rounding_before_a_large_reduction_is_kept(mode):
+    def totals(x):
+        rounded = x.astype(jnp.bfloat16).astype(jnp.float32)
+        return jnp.stack([rounded.sum(1) / 256, rounded.max(1)])
+
+    assert (apply(totals, np.full((256, 256), NEAR_ONE[0, 0]), **mode) == 1).all()
+
+
+def test_a_subnormal_is_read_as_zero(mode):
+    def magnified(x):
+        return jnp.stack([jnp.ceil(x), jnp.sqrt(x), (x > 0) * 1.0, 1 / lax.rsqrt(x), jnp.exp(jnp.log(x)), x / 1e-30])
+
+    assert not apply(magnified, np.full((8, 128), 1 << 22, np.uint32).view(np.float32), **mode).any()
+
+
 def test_zero_is_greater_than_negative_zero(mode):
     zeros = np.zeros((8, 128), np.float32)
     got = apply(

@@ -99,7 +99,7 @@ class Arrays:
         return x
 
     def flushed(self, x: Array) -> Array:
-        """The result of a float op, with zeros for subnormals."""
+        """With zeros for subnormals."""
         return np.where(np.abs(x) < np.finfo(x.dtype).tiny, x * 0, x)
 
     def rounded_to_bf16(self, x: Array) -> Array:

@@ -70,7 +70,7 @@ class JaxArrays(Arrays):
         return divmod(a, b) if is_known(a) and is_known(b) else (lax.div(a, b), lax.rem(a, b))
 
     def settled(self, x: Array) -> Array:
-        """XLA would fuse a product into a sum, regroup constants, and multiply in place of dividing."""
+        """XLA would fuse a product into a sum, regroup constants, and drop a rounding that comes before a reduction."""
         return lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)
 
     def flushed(self, x: Array) -> Array:

@@ -71,6 +71,18 @@ def _named(name: str) -> Formula:
 
 _UNDERFLOWING = {"arith.mulf", "arith.divf", "math.exp", "math.exp2", "math.powf", "tpu.reciprocal", "tpu.logistic"}
 _MERGEABLE = {*_UNDERFLOWING, "math.log", "math.sqrt", "math.rsqrt"}
+_MAGNIFYING = {
+    "arith.divf",
+    "arith.remf",
+    "tpu.reciprocal",
+    "math.powf",
+    "math.log",
+    "math.sqrt",
+    "math.rsqrt",
+    "math.ceil",
+    "math.floor",
+}
+"""With a subnormal, these would give something far from what they give with the zero that a chip reads."""
 _SUMS = ("arith.addf", "arith.subf")
 
 
@@ -80,7 +92,8 @@ def _define(read: Callable[[Arrays, Array], Array], formulas: dict[str, Formula 
 
         @MEANINGS.register(name)
         def elementwise(xp: Arrays, op: Op, *operands: Array) -> Array:
-            x = formula(xp, *[read(xp, x) for x in operands])
+            values = [read(xp, x) for x in operands]
+            x = formula(xp, *(map(xp.flushed, values) if name in _MAGNIFYING and not op.exact else values))
             x = xp.flushed(x) if underflows and not op.exact else x
             return narrow(xp, xp.settled(x) if merges or (is_sum and op.has_constant) else x, op.types[0].dtype)
 
@@ -179,6 +192,7 @@ def compare_integers(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
 @MEANINGS.register("arith.cmpf")
 def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
     predicate, a, b = FLOAT_TESTS[op["predicate"]], widen(xp, a), widen(xp, b)
+    a, b = (a, b) if op.exact else map(xp.flushed, (a, b))
     if predicate in ("oeq", "ogt", "oge", "olt", "ole", "une"):
         return _RELATIONS[predicate[1:]](a, b)
     if predicate in ("true", "false"):

@@ -128,6 +128,7 @@ def _reduce(xp: Arrays, op: Op, x: Array, axes: int | tuple[int, ...]) -> Array:
         return x
     if kind not in _REDUCTIONS:
         raise NotImplementedError(f"a reduction of kind {kind}")
+    x = xp.settled(x) if x.dtype == np.float32 else x
     result = getattr(xp, _REDUCTIONS[kind])(x, axes, keepdims=True)
     return xp.cast(result, np.int32 if kind.startswith("arg") else x.dtype)
 
