@@ -96,6 +96,17 @@ def test_a_rule_of_pallas_that_gives_the_wrong_type_is_a_refusal_that_is_mended(
     assert (error.kind, error.is_mended) == ("pallas", True)
 
 
+@pytest.mark.parametrize("name", ["bitcast_of_a_squeezed_block", "isnan"])
+def test_no_mark_of_a_rewrite_reaches_xla(name):
+    def kernel(x, out):
+        out[...] = jnp.isnan(x[...]).astype(jnp.float32)
+
+    x, chip = jnp.ones((8, 128)), get_target("v5e")
+    case = Case(pl.pallas_call(kernel, x), (x,), None) if name == "isnan" else features.CASES[name]()
+    (module,) = kernels_for_xla(case, chip, smalti.hook(chip))
+    assert "smalti." not in str(module)
+
+
 def test_a_second_run_changes_nothing():
     module, legalize = smalti.lower(*regrouping()).kernels[0].module, Pipeline.parse("legalize-mosaic")
     texts = [str(module), *(legalize.run(module) or str(module) for _ in range(2))]

@@ -14,7 +14,7 @@ from smalti.framework.diagnostics import pass_on
 from smalti.framework.garbage import collecting_later
 from smalti.layout import LOWERED
 from smalti.mosaic import Trait, ops_with
-from smalti.mosaic.additions import refusals_in
+from smalti.mosaic.additions import erase_marks, refusals_in
 from smalti.mosaic.custom_call import is_sparse_core
 from smalti.mosaic.graph import Graph, Op
 from smalti.mosaic.kernel import functions_of
@@ -49,7 +49,9 @@ class LegalizeMosaic(TargetPass):
         tidy, copy = Pipeline.parse(TIDY), op.clone(ip=False)
         tidy.run(copy, verify_each=False)
         left = self.departures(copy)
-        if any(LIMITS[departure.limit].is_mended for departure in left) or refusals_in(op):
+        is_outside = any(LIMITS[departure.limit].is_mended for departure in left) or refusals_in(op)
+        erase_marks(op)
+        if is_outside:
             retype_refs(op)
             tidy.run(op, verify_each=False)
             self.rewrite(op, tidy)

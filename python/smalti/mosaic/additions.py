@@ -1,7 +1,7 @@
 """Where a kernel has what Pallas by itself refuses.
 
 The ops of each rewrite in `smalti.pallas` stand between two marks. A mark is an unused constant, so Pallas copies it
-with those ops, and the first `canonicalize` removes it.
+with those ops.
 """
 
 import contextlib
@@ -51,6 +51,16 @@ def refusals_in(root: ir.Operation) -> list[Refusal]:
             found[-1].inner.add(op.location)
         depth -= _END in attributes
     return found
+
+
+def erase_marks(root: ir.Operation) -> None:
+    """`canonicalize` would keep a mark that is the first of its equal constants, and make it stand for the others."""
+    for op in list(walk(root)):
+        if op.name == "arith.constant" and (_START in op.attributes or _END in op.attributes):
+            for name in (name for name in (_START, _KIND, _END) if name in op.attributes):
+                del op.attributes[name]
+            if not any(True for _ in op.result.uses):
+                op.erase()
 
 
 def _mark(attributes: dict[str, ir.Attribute]) -> None:
