@@ -94,6 +94,15 @@ def test_narrow_weights_halve_the_time_of_decoding(product, target):
     assert 0.45 < narrow.seconds / wide.seconds < 0.65
 
 
+@pytest.mark.parametrize("target", ["h100", "a100", "v5e"])
+def test_no_convolution_beats_the_peak_rate(target):
+    def upsample(x, w):
+        return lax.conv_transpose(x, w, (2, 2), "SAME")
+
+    found = smalti.estimate(upsample, array((32, 64, 64, 256)), array((3, 3, 256, 128)), target=target)
+    assert found.bound == "matrix" and 0.3 < found.mfu < 0.9
+
+
 def test_high_precision_on_a_gpu_is_tf32():
     x = array((8192, 8192), dtype=jnp.float32)
     default, high, highest = (

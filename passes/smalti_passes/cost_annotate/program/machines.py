@@ -108,9 +108,13 @@ class Machine:
         chip = self.system.chip
         if not isinstance(chip, Target):
             bound, seconds = _gpu_product(chip, product, operand_bytes)
+            if bound != "DRAM":
+                return {bound: seconds}
             sizes = product.m * product.k, product.k * product.n, product.m * product.n
             once = product.batch * sum(map(operator.mul, sizes, (*operand_bytes, max(operand_bytes))))
-            return {"HBM": max(seconds - once / self.hbm_rate, 0)} if bound == "DRAM" else {bound: seconds}
+            # A convolution reads less than this product would, so its matrix units may be the bound after all.
+            _, computing = _gpu_product(dataclasses.replace(chip, dram_gbps=math.inf), product, operand_bytes)
+            return {"HBM": max(seconds - once / self.hbm_rate, 0), "matrix": computing}
         unit, seconds = _tpu_product(chip, product)
         m, n, widening = product.m, product.n, max(sum(operand_bytes) / 4, 1)
         side = (self.tile_side if is_bare else self.fused_tile_side) / math.sqrt(widening)
