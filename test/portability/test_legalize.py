@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 import smalti
 from smalti.framework import CompileError, Pipeline
 from smalti.targets import get_target
-from workloads import features, gaps, kernels, layers, probes, reports
+from workloads import features, gaps, kernels, layers, primitives, probes, reports
 from workloads.case import Case
 from workloads.generator import case_of, generate
 from workloads.judge import Judge
@@ -25,6 +25,7 @@ CASES = {
     **{name: features.CASES[name] for name in ("while_with_vector_and_mask_carries", "bitcast_of_a_squeezed_block")},
     **{f"random-{seed}": lambda seed=seed: case_of(generate(seed).source) for seed in (18, 139, 189, 352, 435, 555)},
     "scale_pixels": layers.CASES["scale_pixels"],
+    **{name: primitives.CASES[name] for name in ("compare-uint16", "casts-float8_e8m0fnu")},
 }
 
 

@@ -8,7 +8,16 @@ from typing import Any
 from jaxlib.mlir import ir
 
 from smalti.framework import Rules
-from smalti.framework.values import attributes_of, case_of, element_of, is_vector, like, shape_of, width_of
+from smalti.framework.values import (
+    attributes_of,
+    case_of,
+    element_of,
+    is_vector,
+    like,
+    predicate_of,
+    shape_of,
+    width_of,
+)
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op, carried
 from smalti.mosaic.products import Product, spelled
@@ -75,6 +84,15 @@ def _bitwise(b: Legalizer, op: Op, survey: Survey) -> Any:
         left, right = (b.widened(*pair) for pair in zip(op.ir.operands, (True, False), strict=True))
         return b.narrowed(b(op.name, left, right), op.ir.result.type)
     return (in_words if op.result.shape and 1 < op.result.type.bits < 32 else _usual)(b, op, survey)
+
+
+@STEPS.register("arith.cmpi")
+def _compare(b: Legalizer, op: Op, survey: Survey) -> Any:
+    """A test of equality would be folded back to its narrow operands, if they were extended alike."""
+    (left, right), bits, test = op.ir.operands, op.operands[0].type.bits, predicate_of(op.ir)
+    if not op.result.shape or not 1 < bits < 32 or test not in ("eq", "ne"):
+        return _usual(b, op, survey)
+    return b.compare(test, b.widened(left, True), b("andi", b.widened(right), (1 << bits) - 1))
 
 
 @STEPS.register("arith.select")

@@ -12,8 +12,8 @@ from smalti.mosaic.ops import Trait, ops_with
 __all__ = ["REF_FLOATS", "is_retyped", "retype_call", "retype_refs"]
 
 _LOADS, _STORES = ops_with(Trait.LOAD), ops_with(Trait.STORE)
-# Every supported libtpu takes refs of these. The one that goes with JAX 0.10.2 refuses f16.
-REF_FLOATS = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f8E8M0FNU", "f4E2M1FN"}
+# Every supported libtpu takes refs of these, and vectors. The one that goes with JAX 0.10.2 refuses f16.
+REF_FLOATS = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f4E2M1FN"}
 
 
 def retype_refs(module: "ir.Module | ir.Operation") -> None:
