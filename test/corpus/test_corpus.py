@@ -7,12 +7,13 @@ import pytest
 from jax._src.pallas.mosaic.error_handling import VerificationError
 
 import smalti
-from smalti.framework import Pipeline, parse_module
+from smalti.framework import CompileError, Pipeline, parse_module
 from smalti.mosaic.custom_call import read_kernels
 from workloads import SUITES, executor
 
 CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in SUITES}
 CHIPS = ["v5e", "v6e"]
+SPLIT_TILES = "an_unaligned_dma", "a_dma_within_hbm"
 
 # One case in so many is quick. The probes have nine for each op.
 INTERPRETED = {
@@ -42,7 +43,17 @@ def test_values(suite, name, chip):
     executor.check(CASES[suite][name](), chip)
 
 
-@pytest.mark.parametrize(("suite", "name", "chip"), list(cases(CHIPS, EXPORTED)))
+@pytest.mark.parametrize("name", SPLIT_TILES)
+@pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
+def test_the_hook_refuses_a_dma_that_only_the_executor_takes(name, pipeline):
+    case = CASES["features"][name]()
+    with smalti.hook("v5e", pipeline), pytest.raises(CompileError, match="a DMA moves whole tiles"):
+        jax.export.export(jax.jit(case.fn), platforms=["tpu"])(*case.args)
+
+
+@pytest.mark.parametrize(
+    ("suite", "name", "chip"), [x for x in cases(CHIPS, EXPORTED) if x.values[1] not in SPLIT_TILES]
+)
 @pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
 def test_exported_under_the_hook(suite, name, chip, pipeline):
     """An export stores kernels in the oldest serialisation that JAX writes, which lacks the newest ops."""

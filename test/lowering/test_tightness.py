@@ -65,6 +65,15 @@ def test_parts_of_words_are_chosen_and_stored_by_masks_from_v5(chip, dtype):
     assert bool(ops["arith.xori"]) == (chip == "v4")
 
 
+@pytest.mark.parametrize("dtype", [jnp.int16, jnp.int32])
+def test_parts_of_elements_are_stored_through_a_view_of_bytes(dtype):
+    def body(x, out):
+        out[...] = x[...]
+        out.bitcast(jnp.int8)[:1, 5:50] = jnp.zeros((1, 45), jnp.int8)
+
+    ops_of(lambda x: x.at[0, 5:50].set(x[0, 5:50] & -256), data((9, 128), dtype) | 0x101, body=body)
+
+
 @pytest.mark.parametrize(("dtype", "depth"), list(itertools.product([jnp.bfloat16, jnp.int8], [32, 7])))
 def test_a_transpose_that_leaves_the_rows_in_place_moves_whole_words(dtype, depth):
     ops = ops_of(lambda x: x.transpose(2, 1, 0), data((4, depth, 136), dtype))

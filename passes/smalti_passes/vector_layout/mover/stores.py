@@ -125,7 +125,8 @@ def _emit(
         ones = sum(1 << shift for shift in range(0, 32, bitwidth))
         enabled = vregs.arith("muli", vregs.arith("andi", enabled, ones), (1 << bitwidth) - 1)
         bits = enabled if bits is None else vregs.arith("andi", bits, enabled)
-    if bits is not None and masks_subelements(vregs.chip, bitwidth):
+    # A store's mask cannot be finer than the buffer's own elements, which a view may have cut up.
+    if bits is not None and masks_subelements(vregs.chip, bitwidth) and memory.kind.bits <= bitwidth:
         mask = vregs.cast(vregs.select(mask, bits, vregs.word(0)) if mask else bits, vregs.type("i1", bitwidth))
     elif bits is not None:
         vreg = vregs.blend(bits, vreg, vregs.cast(memory.reload(vregs, *place), vregs.i32), bitwidth)
