@@ -10,10 +10,10 @@ import smalti
 from smalti.framework import CompileError, Pipeline, parse_module
 from smalti.mosaic.custom_call import read_kernels
 from workloads import SUITES, executor
+from workloads.features import SPLIT_TILES
 
 CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in SUITES}
 CHIPS = ["v5e", "v6e"]
-SPLIT_TILES = "an_unaligned_dma", "a_dma_within_hbm"
 
 # One case in so many is quick. The probes have nine for each op.
 INTERPRETED = {

@@ -6,11 +6,13 @@ import re
 import subprocess
 from pathlib import Path
 
+import jax
 import pytest
 from jaxlib.mlir import ir
 
 import smalti
-from smalti.framework import Pass, Pipeline, parse_module
+from smalti.framework import Pass, Pipeline, new_context, parse_module
+from smalti.mosaic.forms import reduction_kind
 from workloads import kernels, open_mosaic
 from workloads.open_mosaic import with_dynamic_rotates
 
@@ -58,8 +60,17 @@ def test_a_dump_runs_in_place_of_its_kernel():
         check(case, [dump.replace("by 64", "by 63")])
 
 
-# JAX has changed the arguments of its own kernel since.
-OTHER_SIGNATURE = {"paged_decode"}
+def read_old(path):
+    """From JAX 0.12 a maximum or minimum across a vreg names its type. Those passes have them only for floats."""
+    text = path.read_text(encoding="utf-8")
+    with new_context():
+        for kind in "max", "min":
+            text = text.replace(f"#tpu.reduction_kind<{kind}>", reduction_kind(kind, "f32"))
+    return str(parse_module(text))
+
+
+# JAX has changed the arguments of its own kernels since.
+OTHER_SIGNATURE = {"paged_decode", *(["splash_fwd", "splash_bwd"] if jax.__version_info__ >= (0, 11) else [])}
 
 
 @pytest.mark.slow
@@ -72,7 +83,7 @@ def test_the_last_open_lowering_gives_the_right_values(suite, generation, tmp_pa
     names = sorted({path.name.rsplit(".", 2)[0] for path in tmp_path.iterdir()} - OTHER_SIGNATURE)
     for name in names:
         try:
-            check(built[name](), [str(parse_module(path.read_bytes())) for path in tmp_path.glob(f"{name}.*.mlir")])
+            check(built[name](), [read_old(path) for path in tmp_path.glob(f"{name}.*.mlir")])
         except Exception as error:
             wrong[name] = str(error)[:400]
     print(f"{len(names) - len(wrong)} of {len(names)} are right")

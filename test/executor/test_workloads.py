@@ -3,11 +3,14 @@
 test/corpus has the NumPy executor on lowered kernels.
 """
 
+import contextlib
 import importlib
 
 import pytest
 
+from smalti.mosaic.verdicts import PortabilityError
 from workloads import SUITES, executor
+from workloads.features import SPLIT_TILES
 
 MODES = {
     "compiled": {"compiled": True, "lowered": False},
@@ -31,4 +34,6 @@ def cases():
 @pytest.mark.filterwarnings("ignore::smalti.executor.ExecutorWarning")
 @pytest.mark.parametrize(("suite", "name", "mode"), list(cases()))
 def test_values(suite, name, mode):
-    executor.check(CASES[suite][name](), "v5p", **MODES[mode])
+    is_refused = name in SPLIT_TILES and mode == "checked-lowered"
+    with pytest.raises(PortabilityError, match="a DMA moves whole tiles") if is_refused else contextlib.nullcontext():
+        executor.check(CASES[suite][name](), "v5p", **MODES[mode])
