@@ -92,7 +92,7 @@ def _compare(b: Legalizer, op: Op, survey: Survey) -> Any:
     (left, right), bits, test = op.ir.operands, op.operands[0].type.bits, predicate_of(op.ir)
     if not op.result.shape or not 1 < bits < 32 or test not in ("eq", "ne"):
         return _usual(b, op, survey)
-    return b.compare(test, b.widened(left, True), b("andi", b.widened(right), (1 << bits) - 1))
+    return b.compare(test, b.bits(left), b("andi", b.widened(right), (1 << bits) - 1))
 
 
 @STEPS.register("arith.select")

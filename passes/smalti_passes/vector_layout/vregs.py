@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from smalti.framework.values import INTEGER_TESTS
+from smalti.framework.values import FLOAT_TESTS, INTEGER_TESTS
 from smalti.mosaic.forms import reduction_kind, sublane_mask_is_attribute
 from smalti.mosaic.graph import Scope
 from smalti.mosaic.types import register_bits
@@ -106,7 +106,8 @@ class Vregs(Program):
     def compare(self, predicate: str, left: Node, right: Node | int) -> Node:
         right = right if isinstance(right, Node) else self.word(right)
         mask = self.type("i1", 32 // self.packing(left.type))
-        return self.op("arith.cmpi", left, right, type_=mask, predicate=f"{INTEGER_TESTS.index(predicate)} : i64")
+        name, tests = ("arith.cmpf", FLOAT_TESTS) if left.type == self.f32 else ("arith.cmpi", INTEGER_TESTS)
+        return self.op(name, left, right, type_=mask, predicate=f"{tests.index(predicate)} : i64")
 
     def select(self, mask: Node, chosen: Node, other: Node) -> Node:
         return chosen if chosen is other else self.pure("arith.select", chosen.type, (mask, chosen, other))

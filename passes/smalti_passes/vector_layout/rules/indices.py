@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.framework import MissingPass
-from smalti.framework.values import FLOAT_TESTS, case_of
+from smalti.framework.values import case_of
 from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.program import Node
@@ -64,16 +64,13 @@ def _first(vregs: Vregs, order: _Order, line: Sequence[Node], places: Sequence[N
     def across(vreg: Node, kind: str) -> Node:
         return vreg if dimension < 0 else vregs.all_reduce(vreg, dimension, kind)
 
-    def compare(test: str, *sides: Node) -> Node:
-        return vregs.op("arith.cmpf", *sides, type_=vregs.mask, predicate=f"{FLOAT_TESTS.index(test)} : i64")
-
     better, worse = (functools.partial(vregs.op, f"arith.{way}imumf") for way in (order.better, order.worse))
     best, best_finite = (vregs.splat(vregs.f32, bits) for bits in (order.best, order.best_finite))
     extreme = across(functools.reduce(better, line), order.better)
     # A NaN is behind nothing. Where there is one, the cap puts every number behind the goal.
-    is_number = compare("oeq", extreme, extreme)
+    is_number = vregs.compare("oeq", extreme, extreme)
     goal, cap = vregs.select(is_number, extreme, best), vregs.select(is_number, best, best_finite)
     first = vregs.word((1 << 31) - 1)
     for vreg, place in zip(reversed(line), reversed(places), strict=True):
-        first = vregs.select(compare(order.behind, worse(vreg, cap), goal), first, place)
+        first = vregs.select(vregs.compare(order.behind, worse(vreg, cap), goal), first, place)
     return across(first, "min")

@@ -89,11 +89,12 @@ _SUMS = ("arith.addf", "arith.subf")
 def _define(read: Callable[[Arrays, Array], Array], formulas: dict[str, Formula | str]) -> None:
     def define(name: str, formula: Formula) -> None:
         underflows, merges, is_sum = name in _UNDERFLOWING, name in _MERGEABLE, name in _SUMS
+        magnifies = name in _MAGNIFYING
 
         @MEANINGS.register(name)
         def elementwise(xp: Arrays, op: Op, *operands: Array) -> Array:
             values = [read(xp, x) for x in operands]
-            x = formula(xp, *(map(xp.flushed, values) if name in _MAGNIFYING and not op.exact else values))
+            x = formula(xp, *(map(xp.flushed, values) if magnifies and not op.exact else values))
             x = xp.flushed(x) if underflows and not op.exact else x
             return narrow(xp, xp.settled(x) if merges or (is_sum and op.has_constant) else x, op.types[0].dtype)
 
