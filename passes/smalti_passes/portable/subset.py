@@ -92,6 +92,9 @@ _ALIGN = "start at a multiple of the tile, and say so with pl.multiple_of"
 LIMITS = {
     "pallas": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True),
     "unknown": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True, False),
+    "wrong-value": Limit(
+        "Pallas accepts this, but a chip can give another value than JAX", "use other operations", BY_PALLAS
+    ),
     "unchecked": Limit(
         "it is not checked",
         "compile it for the chip",
