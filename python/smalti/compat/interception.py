@@ -136,6 +136,11 @@ class Interceptor:
     """Kernels are lowered as Pallas by itself would, wherever it can, and will not be run."""
 
     @property
+    def answers_as_chip(self) -> bool:
+        """Whether Pallas's queries about the chip are answered for `target`, and not for JAX's own device."""
+        return True
+
+    @property
     def adds_to_pallas(self) -> bool:
         """If not, what Pallas by itself refuses raises Pallas's own error."""
         return True

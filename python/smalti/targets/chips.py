@@ -52,6 +52,7 @@ class Target:
         transpose_bits: The narrowest elements that its transpose unit takes.
         matmul_types: What its matrix units take besides f32 and bf16, as MLIR spells it.
         adds_partial_sums: Whether they add up the results of successive tiles, or leave that to the vector unit.
+        sums_integers_in_f32: Whether a matmul of 4-bit or 8-bit integers is done in floats, which round past 2^24.
         devices_per_chip: How many of JAX's devices share a package.
         smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
         tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
@@ -96,6 +97,7 @@ class Target:
     tall_operands: bool = False
     narrowest_bits: int = 2
     stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
+    sums_integers_in_f32: bool = False
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots)).items():
@@ -145,7 +147,8 @@ BUILT_IN = {
                clock_hz=2.2e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
                torus_axes=3, pod_chips=9216, network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10,
                scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8,
-               matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2, tall_operands=True),
+               matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2, tall_operands=True,
+               sums_integers_in_f32=True),
     )
 }
 # fmt: on
