@@ -10,10 +10,15 @@ from smalti.targets import BUILT_IN, TARGETS, Target
 # isort: split
 from jax._src.pallas.mosaic import tpu_info
 
-__all__ = ["ambient_target"]
+__all__ = ["ambient_device_kind", "ambient_target"]
 
 _chip_queries = sys.modules[tpu_info.get_device_kind.__module__]
 _jax_device_kind, _jax_device_cores = _chip_queries.get_device_kind, _chip_queries.get_num_device_cores
+
+
+def ambient_device_kind() -> str:
+    """Returns JAX's own answer: the kind of the abstract mesh's device, or else of the default device."""
+    return _jax_device_kind()
 
 
 def ambient_target(must_be_known: bool = False) -> Target | None:
@@ -34,6 +39,8 @@ def ambient_target(must_be_known: bool = False) -> Target | None:
 @wrap(_chip_queries, "get_device_kind")
 def _device_kind(active: Interceptor) -> str:
     """Pallas refuses a kind that it does not know, so such a chip goes as the nearest that it does."""
+    if not active.answers_as_chip:
+        return _jax_device_kind()
     chip = active.target
     if tpu_info.chip_version_from_device_kind(chip.device_kind):
         return chip.device_kind
@@ -46,7 +53,10 @@ _jax_tpu_info = _chip_queries._get_tpu_info_impl
 @wrap(_chip_queries, "_get_tpu_info_impl")
 def _tpu_info(active: Interceptor, version: Any, cores: int) -> Any:
     """Kernels choose their blocks by `pltpu.get_tpu_info()`, which is for one core."""
-    chip, info = active.target, _jax_tpu_info(version, cores)
+    info = _jax_tpu_info(version, cores)
+    if not active.answers_as_chip:
+        return info
+    chip = active.target
     if BUILT_IN.get(chip.name) == chip or version != tpu_info.chip_version_from_device_kind(
         _chip_queries.get_device_kind()
     ):
@@ -64,4 +74,6 @@ def _tpu_info(active: Interceptor, version: Any, cores: int) -> Any:
 @wrap(_chip_queries, "get_num_device_cores")
 def _device_cores(active: Interceptor) -> int:
     # A two-core chip can be run as two devices, which only the mesh or the device knows.
-    return _jax_device_cores() if ambient_target() == active.target else active.target.cores
+    if not active.answers_as_chip or ambient_target() == active.target:
+        return _jax_device_cores()
+    return active.target.cores
