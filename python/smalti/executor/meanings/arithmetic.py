@@ -192,9 +192,10 @@ def compare_integers(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
 
 @MEANINGS.register("arith.cmpf")
 def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
+    """A chip compares `one` unordered, like `une`. Pallas relies on that for `!=` and `isnan`."""
     predicate, a, b = FLOAT_TESTS[op["predicate"]], widen(xp, a), widen(xp, b)
     a, b = (a, b) if op.exact else map(xp.flushed, (a, b))
-    if predicate in ("oeq", "ogt", "oge", "olt", "ole", "une"):
+    if predicate in ("oeq", "ogt", "oge", "olt", "ole", "one", "une"):
         return _RELATIONS[predicate[1:]](a, b)
     if predicate in ("true", "false"):
         return xp.full(op.type.shape, predicate == "true")
