@@ -68,9 +68,7 @@ def summarize(reports):
     return total["passed"] < ran or not ran
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("checkout", type=Path)
+def add_suite_options(parser):
     parser.add_argument("--chip", default="v6e")
     parser.add_argument("--devices", type=int, default=4, help="for the tests that need several")
     parser.add_argument("--files", nargs="+", metavar="NAME", help="without _test.py")
@@ -78,28 +76,45 @@ def main():
     parser.add_argument("--first", action="store_true", help="take the first N, which are the smaller, and no spread")
     parser.add_argument("--jobs", default=str(os.cpu_count()))
     parser.add_argument("--timeout", default="600", help="for each test, in seconds")
+
+
+def tests_folder(checkout):
+    """Returns the folder of a checkout's kernel tests, which also tells whose checkout it is."""
+    folder = next((folder for folder in SUITES if (checkout / folder).is_dir()), None)
+    return folder or sys.exit(f"{checkout} has neither {' nor '.join(SUITES)}")
+
+
+def run_pytest(checkout, options, log, arguments, **settings):
+    """Runs tests of the checkout with no network, and returns how each ended. The plugins read `settings`."""
+    log.write_text("", encoding="utf-8")
+    settings |= {"checkout": str(checkout), "log": str(log)}
+    settings |= {"each": options.each, "first": options.first, "devices": options.devices}
+    path = os.pathsep.join(filter(None, [str(HERE / "suites"), os.environ.get("PYTHONPATH")]))
+    # With -P the checkout's own `jax` folder does not hide the one that is installed.
+    command = ["unshare", "--net", "--map-root-user", sys.executable, "-P", "-m", "pytest", "-q", "--tb=no", "-rN"]
+    command += ["-p", "outside", "-p", "no:cacheprovider", "--import-mode=importlib", "--max-worker-restart=99"]
+    command += [f"--smalti-interpret={options.chip}", f"-n{options.jobs}", f"--timeout={options.timeout}"]
+    variables = {"PYTHONPATH": path, "OUTSIDE_SUITE": json.dumps(settings), "JAX_PLATFORMS": "cpu"}
+    subprocess.run([*command, *arguments], cwd=checkout, env=os.environ | variables, check=False)
+    return [json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkout", type=Path)
+    add_suite_options(parser)
     parser.add_argument("--log", type=Path, help="keep a line of JSON for each test here")
     options, others = parser.parse_known_args()
     checkout = options.checkout.resolve()
-    folder = next((folder for folder in SUITES if (checkout / folder).is_dir()), None)
-    if folder is None:
-        parser.error(f"{checkout} has neither {' nor '.join(SUITES)}")
+    folder = tests_folder(checkout)
     names, apart = SUITES[folder]
+    arguments = [f"--smalti-xfail={HERE / 'suites' / apart}"]
+    if folder == "tests/pallas":
+        arguments.append("--smalti-strict")
+    arguments += [f"{folder}/{name}_test.py" for name in options.files or names.split()]
     with tempfile.TemporaryDirectory() as scratch:
         log = (options.log or Path(scratch, "log")).resolve()
-        log.write_text("", encoding="utf-8")
-        settings = {"checkout": str(checkout), "log": str(log), "each": options.each, "first": options.first}
-        settings["devices"] = options.devices
-        path = os.pathsep.join(filter(None, [str(HERE / "suites"), os.environ.get("PYTHONPATH")]))
-        # With -P the checkout's own `jax` folder does not hide the one that is installed.
-        command = ["unshare", "--net", "--map-root-user", sys.executable, "-P", "-m", "pytest", "-q", "--tb=no", "-rN"]
-        command += ["-p", "outside", "-p", "no:cacheprovider", "--import-mode=importlib", "--max-worker-restart=99"]
-        command += [f"--smalti-interpret={options.chip}", *["--smalti-strict"] * (folder == "tests/pallas")]
-        command += [f"--smalti-xfail={HERE / 'suites' / apart}", f"-n{options.jobs}", f"--timeout={options.timeout}"]
-        command += [f"{folder}/{name}_test.py" for name in options.files or names.split()]
-        variables = {"PYTHONPATH": path, "OUTSIDE_SUITE": json.dumps(settings), "JAX_PLATFORMS": "cpu"}
-        subprocess.run([*command, *others], cwd=checkout, env=os.environ | variables, check=False)
-        return summarize([json.loads(line) for line in log.read_text(encoding="utf-8").splitlines()])
+        return summarize(run_pytest(checkout, options, log, [*arguments, *others]))
 
 
 if __name__ == "__main__":

@@ -66,12 +66,17 @@ def verdict_on(module: ir.Module, chip: Target, **options: object) -> Verdict:
 
 
 def verdict_on_call(call: KernelCall, chip: Target, risks: bool = True) -> Verdict:
+    return verdict_on(call.module, chip, risks=risks, **options_for(call))
+
+
+def options_for(call: KernelCall) -> dict[str, object]:
+    """Returns the options that tell `check-mosaic` what a kernel's call adds to the kernel."""
     tensors = (
         ", ".join(f"tensor<{''.join(f'{size}x' for size in aval.shape)}i32>" for aval in avals)
         for avals in (call.in_avals, call.out_avals)
     )
     limit = {"vmem_limit_bytes": call.config.vmem_limit_bytes} if call.config.vmem_limit_bytes else {}
-    return verdict_on(call.module, chip, risks=risks, signature="({}) -> ({})".format(*tensors), **limit)
+    return {"signature": "({}) -> ({})".format(*tensors), **limit}
 
 
 @dataclasses.dataclass(eq=False)
