@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.passmanager import PassManager
 
 from smalti.framework.analyses import Analyses, Preserved
+from smalti.framework.comparisons import UnorderedNotEqual
 from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
 from smalti.framework.dialects import admit_declared, verify_declared
 from smalti.framework.mistakes import run_guarded
@@ -84,9 +85,10 @@ class Run:
             before = functools.partial(self._before, step)
             after = functools.partial(self._after, step, self.verify_each or number == len(steps))
             if isinstance(step.action, NativePass):
-                self._add(manager, "before", before)
+                not_equal = UnorderedNotEqual()
+                self._add(manager, "before", before, *([] if step.name == "cse" else [not_equal.hide]))
                 manager.add(str(step))
-                self._add(manager, "after", after)
+                self._add(manager, "after", not_equal.restore, after)
             else:
                 self._add(
                     manager, step.name, before, functools.partial(self._run_pass, step.action, step.nesting), after
