@@ -16,7 +16,7 @@ from smalti.mosaic.ops import DMA, ERASE_LAYOUT
 _ALLOCATIONS, _RETILING, _SAME_INDICES = map(ops_with, (Trait.ALLOCATION, Trait.RETILES, Trait.SAME_INDICES))
 _NOTABLE = {*_ALLOCATIONS, *_RETILING, DMA}
 _VIEWS = ops_with(Trait.VIEW, without=(Trait.RETILES,))
-_UNTILED_ONLY = "vector.load", "vector.store"
+_UNTILED_ONLY = "vector.load", "vector.store", "vector.maskedstore"
 _ACCESSES = {*_UNTILED_ONLY, "tpu.vector_load", "tpu.vector_store"}
 _PASSED_THROUGH, _IN_ANY_SPACE = "llo.passthrough_operand", "llo.unspecified_memory_space"
 _ANY = "#tpu.memory_space<any>"

@@ -9,9 +9,12 @@ from smalti.framework import Builder, PassError
 from smalti.framework.values import element_of, like, shape_of, width_of
 from smalti.layout import OVERRUNS, kept_axes
 from smalti.mosaic import OPS, Trait, ops_with
+from smalti.mosaic.analysis import Dmas
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import DYNAMIC
-from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, padded, resized
+from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
+from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized
+from smalti_passes.legalize_mosaic.stores import Place, aligned, as_bits, store_by_sublanes, store_in_words
 from smalti_passes.portable.placing import LANES, SUBLANES
 from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.refs import Offset
@@ -38,30 +41,40 @@ class _Axis(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """A window along one axis, and where the access starts in it: at `skip`, plus `amount` if that is not None."""
+    """A window along one axis, and where the access starts in it: at `skip`, plus `amount` if that is not None.
 
-    start: ir.Value
+    The window starts at a number, or else at a run-time multiple of the tile.
+    """
+
+    start: int | ir.Value
     length: int
     skip: int = 0
     amount: ir.Value | None = None
 
 
 class Window:
-    """Where a view does not keep its tiles, the window is all of it, and is made from the value of the ref beneath."""
+    """The part of a buffer around a load or a store that the subset can access.
 
-    def __init__(self, b: Builder, op: Op, survey: Survey) -> None:
-        self.b, self.op, self.function = b, op, survey.graph.function
-        self.vector = op.result if op.results else op.operands[0]
-        self.base, self.axes = _traced(op, self.vector)
+    Where a view does not keep its tiles, the window is all of it, and is made from the value of the ref beneath. A
+    store goes on to that ref as a window of its own, which is then given as `beneath`.
+    """
+
+    def __init__(self, b: Legalizer, op: Op, survey: Survey, beneath: Value | None = None) -> None:
+        self.b, self.op, self.survey = b, op, survey
+        self.vector = op.result if op.results else op.stored
+        if beneath:
+            self.base, self.axes = _traced(beneath, [_Axis(size=size) for size in beneath.type.shape])
+        else:
+            self.base, self.axes = _traced(op.ref, _axes_of(op, self.vector))
         if DYNAMIC in self.base.type.shape or self.base.type.space != "vmem":
             raise PassError(op.ir, "vectors are loaded and stored only in VMEM, in buffers of a fixed size")
         ref, shape = survey.buffers[self.base], self.base.type.shape
         self.view = self.base.producer if ref.flaw else None
-        tiles = (1,) * (len(shape) - len(ref.tile)) + ref.tile
-        self.unit = (
-            LANES * 32 // self.vector.bits if len(shape) == 1 and self.vector.bits < 32 and not op.results else 1
-        )
-        self.spans = [self._span(*each) for each in zip(self.axes, shape, tiles, strict=True)]
+        self.may_overrun = op.mask is not None and not beneath
+        self.packing = 32 // self.base.type.register_bits
+        self.has_word_view = self.packing > 1 and len(shape) > 1 and ref.shape == shape and not self.view
+        self.tiles = (1,) * (len(shape) - len(ref.tile)) + ref.tile
+        self.spans = [self._span(*each) for each in zip(self.axes, shape, self.tiles, self._units(), strict=True)]
 
     def load(self) -> ir.Value:
         b, words = self.b, as_matrix(self.b, as_words(self.b, self._read()))
@@ -77,45 +90,98 @@ class Window:
         return from_words(b, b.reshape(words, self.vector.shape), element_of(self.op.ir.result))
 
     def store(self) -> None:
-        b, (value, *_, last) = self.b, self.op.ir.operands
+        op = self.op
+        value, mask = (one and op.ir.operands[op.operands.index(one)] for one in (op.stored, op.mask))
+        self._store(value, mask)
+
+    def _store(self, value: ir.Value, enabled: ir.Value | None) -> None:
+        """Writes the elements for which `enabled`, a mask or words, is not zero."""
+        b = self.b
+        if enabled is None and self._is_whole_words():
+            return self._store_words(value)
         words = self._placed(value)
         mask = self._mask(shape_of(words))
-        if self.op.operands[-1].shape is not None:
-            given = b.compare("ne", self._placed(last), 0)
+        if enabled is not None:
+            given = b.compare("ne", self._placed(enabled), 0)
             mask = given if mask is None else b("andi", mask, given)
-        if mask is not None and (self.view or width_of(value) < 32):
-            old = as_matrix(b, as_words(b, self._read()))
-            words, mask = b.select(mask, words, padded(b, old, -1, shape_of(words)[-1])), None
-        sizes = [span.length for span in self.spans]
-        mask = mask and b.compare("ne", b.reshape(b.widened(mask, unsigned=True), sizes), 0)
-        self._write(from_words(b, b.reshape(words, sizes), element_of(value)), mask)
+        if self.view:
+            self._store_beneath(self.view.ref, words, mask)
+        elif mask is None or self.packing == 1:
+            self._write(words, mask)
+        elif self.has_word_view:
+            multiple = 1 if isinstance(self.spans[-2].start, int) else self.tiles[-2]
+            store_in_words(b, self._place().in_words(b, multiple), words, mask, width_of(value))
+        elif dmas := Dmas.of(self.survey.graph).in_flight(self.op, self.base):
+            self._note_overrun()
+            store_by_sublanes(b, self.op, *self._at_fixed_indices(), self._blended(words, mask), mask, dmas)
+        else:
+            self._write(self._blended(words, mask), None)
 
-    def _span(self, axis: _Axis, extent: int, tile: int) -> _Span:
-        b, offset, unit = self.b, axis.offset, self.unit
-        start = b.constant(ir.IntegerType.get_signless(32), offset.static)
+    def _is_whole_words(self) -> bool:
+        if not self.has_word_view:
+            return False
+        rows = self.axes[-2]
+        return rows.step == 1 and math.gcd(rows.size, rows.offset.multiple, rows.offset.residue) % self.packing == 0
+
+    def _store_words(self, value: ir.Value) -> None:
+        """Makes the same store to an i32 view, where it needs no blend. The next round legalizes it in turn."""
+        b, rows = self.b, self.axes[-2]
+        multiple = math.gcd(rows.offset.multiple, rows.offset.residue) if rows.terms else 1
+        place = Place(self.base.ir, [self._start(axis) for axis in self.axes]).in_words(b, multiple)
+        words = b.reshape(as_words(b, value), [axis.size for axis in self.axes])
+        place.store_strided(b, packed(b, b.narrowed(words, f"i{width_of(value)}")), [axis.step for axis in self.axes])
+
+    def _store_beneath(self, memref: Value, words: ir.Value, mask: ir.Value | None) -> None:
+        """An element of the ref beneath is written if any part of it is."""
+        b, shape, bits = self.b, self.base.type.shape, self.base.type.register_bits
+        if mask is not None and bits < memref.type.register_bits:
+            words = self._blended(words, mask)
+        value = _seen_as(b, from_words(b, b.reshape(words, shape), element_of(self.base.ir)), memref.ir.type)
+        enabled = None if mask is None else b.reshape(as_bits(b, mask), shape)
+        if enabled is not None and bits != memref.type.register_bits:
+            integers = like(value, f"i{memref.type.register_bits}")
+            enabled = b.widened(_seen_as(b, b.narrowed(enabled, f"i{bits}"), integers))
+        Window(b, self.op, self.survey, memref)._store(value, enabled)
+
+    def _blended(self, words: ir.Value, mask: ir.Value) -> ir.Value:
+        """Returns the window as it is to be after the store."""
+        b = self.b
+        return b.select(mask, words, padded(b, as_matrix(b, as_words(b, self._read())), -1, shape_of(words)[-1]))
+
+    def _units(self) -> list[int]:
+        """What the window's ends are multiples of, along each axis."""
+        rank = len(self.axes)
+        if self.op.results or self.view or self.packing == 1:
+            return [1] * rank
+        if rank == 1:
+            return [LANES * self.packing]
+        return resized([1] * rank, -2, self.packing if self.has_word_view else 1)
+
+    def _start(self, axis: _Axis) -> ir.Value:
+        start = self._word(axis.offset.static)
         for term in axis.terms:
-            start = b("addi", start, b.cast("index_cast", term, "i32"))
-        is_inside = axis.terms or 0 <= offset.static <= extent - axis.reach
-        is_exact = is_inside and (not axis.terms or offset.multiple % tile == 0)
-        if self.view and is_inside and not axis.terms:
-            return _Span(b.constant(start.type, 0), extent, offset.static)
-        if is_exact and not self.view and not (axis.terms and self._has_mask):
-            skip = offset.residue % (tile if axis.terms else unit)
-            return _Span(self._aligned(b("subi", start, skip), tile, axis), _whole(skip + axis.reach, unit), skip)
+            start = self.b("addi", start, self.b.cast("index_cast", term, "i32"))
+        return start
+
+    def _word(self, index: int | ir.Value) -> ir.Value:
+        return self.b.constant(ir.IntegerType.get_signless(32), index) if isinstance(index, int) else index
+
+    def _span(self, axis: _Axis, extent: int, tile: int, unit: int) -> _Span:
+        b, offset = self.b, axis.offset
+        if not axis.terms and 0 <= offset.static <= extent - axis.reach:
+            if self.view:
+                return _Span(0, extent, offset.static)
+            skip = offset.static % unit
+            return _Span(offset.static - skip, _whole(skip + axis.reach, unit), skip)
+        start = self._start(axis)
+        if axis.terms and offset.multiple % tile == 0 and not self.view and not self.may_overrun:
+            skip = offset.residue % tile
+            return _Span(aligned(b, b("subi", start, skip), tile), _whole(skip + axis.reach, unit), skip)
         length = _whole(axis.reach + tile - 1, tile)
         if self.view or length >= extent or extent % tile:
-            return _Span(b.constant(start.type, 0), _whole(extent, unit), 0, start)
+            return _Span(0, _whole(extent, unit), 0, start)
         first = b("maxsi", b("minsi", b("andi", start, -tile), extent - length), 0)
-        return _Span(self._aligned(first, tile, axis), length, 0, b("subi", start, first))
-
-    @property
-    def _has_mask(self) -> bool:
-        """Such an access may stick out of its buffer."""
-        return self.op.operands[-1].element == "i1"
-
-    def _aligned(self, start: ir.Value, tile: int, axis: _Axis) -> ir.Value:
-        is_needed = axis.terms and tile > 1
-        return self.b.op("tpu.assume_multiple", start.type, start, multiple=f"{tile} : i32") if is_needed else start
+        return _Span(aligned(b, first, tile), length, 0, b("subi", start, first))
 
     def _placed(self, value: ir.Value) -> ir.Value:
         """The words of a stored vector, or of its mask, where they lie in the window."""
@@ -142,38 +208,53 @@ class Window:
                 mask = test if mask is None else b("andi", mask, test)
         return mask
 
-    def _place(self) -> tuple[ir.Value, list[ir.Value], list[int]]:
-        """The memref that is really accessed, and the indices and sizes there."""
-        b, index = self.b, ir.IndexType.get()
-        if self.view:
-            sizes = list(self.view.ref.type.shape)
-            return self.view.ref.ir, [b.constant(index, 0)] * len(sizes), sizes
-        starts = [b.op("arith.index_cast", index, span.start) for span in self.spans]
-        return self.base.ir, starts, [span.length for span in self.spans]
+    def _place(self) -> Place:
+        return Place(self.base.ir, [self._word(span.start) for span in self.spans])
+
+    def _at_fixed_indices(self) -> tuple[ir.Value, list[int]]:
+        """Returns a memref in which the window starts at numbers, and those. A slice takes the run-time starts."""
+        corner, sizes, starts = [], [], []
+        for span, extent in zip(self.spans, self.base.type.shape, strict=True):
+            is_fixed = isinstance(span.start, int)
+            corner.append(self._word(0 if is_fixed else span.start))
+            sizes.append(extent if is_fixed else min(span.length, extent))
+            starts.append(span.start if is_fixed else 0)
+        if all(isinstance(span.start, int) for span in self.spans):
+            return self.base.ir, starts
+        return Place(self.base.ir, corner).sliced(self.b, sizes), starts
 
     def _read(self) -> ir.Value:
-        memref, starts, sizes = self._place()
-        sizes = list(map(min, sizes, shape_of(memref)))
-        value = self.b.op("vector.load", ir.VectorType.get(sizes, element_of(memref)), memref, *starts)
-        return _seen_as(self.b, value, self.base.ir) if self.view else value
+        if self.view:
+            beneath = self.view.ref
+            whole = Place(beneath.ir, [self._word(0)] * len(beneath.type.shape)).load(self.b, beneath.type.shape)
+            return _seen_as(self.b, whole, self.base.ir.type)
+        sizes = []
+        for span, extent in zip(self.spans, self.base.type.shape, strict=True):
+            sizes.append(min(span.length, extent - span.start if isinstance(span.start, int) else extent))
+        return self._place().load(self.b, sizes)
 
-    def _write(self, value: ir.Value, mask: ir.Value | None) -> None:
-        memref, starts, sizes = self._place()
-        value = _seen_as(self.b, value, memref) if self.view else value
-        if self.unit > 1 and shape_of(memref)[0] % self.unit and not self.view:
-            self.function.attributes[OVERRUNS] = ir.UnitAttr.get()  # Into the padding of the last tile.
-        masks = [] if mask is None else [mask]
-        attributes = {"strides": "array<i32>", "operandSegmentSizes": f"array<i32: 1, 1, {len(sizes)}, {len(masks)}>"}
-        self.b.create("tpu.vector_store", [], [value, memref, *starts, *masks], attributes)
+    def _write(self, words: ir.Value, mask: ir.Value | None) -> None:
+        b, sizes = self.b, [span.length for span in self.spans]
+        self._note_overrun()
+        mask = mask and b.compare("ne", b.reshape(b.widened(mask, unsigned=True), sizes), 0)
+        self._place().store(b, from_words(b, b.reshape(words, sizes), element_of(self.base.ir)), mask)
+
+    def _note_overrun(self) -> None:
+        """A packed window of rank 1 is whole sublanes, of which the last may end in the buffer's padding."""
+        if self.base.type.shape[-1] % self._units()[-1]:
+            self.survey.graph.function.attributes[OVERRUNS] = ir.UnitAttr.get()
 
 
-def _traced(op: Op, vector: Value) -> tuple[Value, list[_Axis]]:
-    """The memref beneath the slices and squeezes, and the access along each of its axes."""
-    memref, first = op.ref, OPS[op.name].ref + 1
-    rank = len(memref.type.shape)
+def _axes_of(op: Op, vector: Value) -> list[_Axis]:
+    """The access along each axis of the op's own memref."""
+    first, rank = OPS[op.name].ref + 1, len(op.indices)
     sizes = (1,) * (rank - len(vector.shape)) + vector.shape
     steps = (op.integers("strides") if op.has("strides") else []) or [1] * rank
-    axes = [_Axis(size=sizes[at], step=steps[at]).moved(op, first + at) for at in range(rank)]
+    return [_Axis(size=sizes[at], step=steps[at]).moved(op, first + at) for at in range(rank)]
+
+
+def _traced(memref: Value, axes: list[_Axis]) -> tuple[Value, list[_Axis]]:
+    """The memref beneath the slices and squeezes, and the access along each of its axes."""
     while view := memref.producer:
         if view.name == "tpu.memref_slice":
             axes = [axis.moved(view, at) for at, axis in enumerate(axes, 1)]
@@ -190,8 +271,8 @@ def _whole(size: int, unit: int) -> int:
     return size + -size % unit
 
 
-def _seen_as(b: Builder, value: ir.Value, memref: ir.Value) -> ir.Value:
-    """The same memory, with the shape and the elements of a view of it."""
+def _seen_as(b: Builder, value: ir.Value, memref: ir.Type) -> ir.Value:
+    """The same memory, with the shape and the elements of this type."""
     kind = ir.VectorType.get(shape_of(memref), element_of(memref))
     if width_of(value) != width_of(memref):
         return b.op("tpu.bitcast", kind, value)

@@ -34,6 +34,12 @@ def from_words(b: Builder, words: ir.Value, kind: ir.Type) -> ir.Value:
     return b.compare("ne", words, 0) if width_of(kind) == 1 else b.from_bits(words, kind)
 
 
+def packed(b: Builder, value: ir.Value) -> ir.Value:
+    """The words in which a narrow vector's rows lie in memory, as i32."""
+    sizes = shape_of(value)
+    return b.op("tpu.bitcast", like(value, "i32", resized(sizes, -2, sizes[-2] * width_of(value) // 32)), value)
+
+
 def resized(sizes: Sequence[int], axis: int, size: int) -> list[int]:
     return [size if at == axis % len(sizes) else old for at, old in enumerate(sizes)]
 

@@ -40,19 +40,19 @@ class Access:
 
     @classmethod
     def of(cls, op: Op, setting: Setting, exact: bool = False) -> "Access":
-        """Unless it is to be `exact`, a store takes in padding where that is cheaper."""
+        """Unless it is to be `exact`, an unmasked store takes in padding where that is cheaper."""
         known = setting.function.accesses
         if (op, exact) not in known:
-            vector, (memref, *rest) = (op.result, op.operands) if op.results else (op.operands[0], op.operands[1:])
-            ref, kind = refs.trace(memref, setting.chip, setting.function.refs), memref.type
+            vector = op.result if op.results else op.stored
+            ref, kind = refs.trace(op.ref, setting.chip, setting.function.refs), op.ref.type
             if "vmem" not in (kind.space or ""):
                 raise PassError(op.ir, f"vectors are loaded and stored only in VMEM, unlike {kind}; copy with a DMA")
             rank, strides = len(ref.axes), op.integers("strides") if op.has("strides") else []
             if vector.element == "i1" or len(vector.shape) > rank or len(strides) not in (0, rank):
                 raise PassError(op.ir, f"a {vector.ir.type} cannot be a part of a {kind}")
             sizes, steps = (1,) * (rank - len(vector.shape)) + vector.shape, strides or (1,) * rank
-            ref = refs.moved(ref, rest[:rank])
-            if not op.results and not exact:
+            ref = refs.moved(ref, op.indices)
+            if not op.results and not exact and op.mask is None:
                 sizes = _with_padding(ref, sizes, steps, len(vector.shape), setting.chip.lanes)
             window, slides = refs.window(ref, sizes, steps, op, setting.chip)
             shape = tuple(sizes[rank - len(vector.shape) :])
@@ -61,7 +61,7 @@ class Access:
 
     @property
     def vector(self) -> Value:
-        return self.op.result if self.op.results else self.op.operands[0]
+        return self.op.result if self.op.results else self.op.stored
 
     @property
     def loose(self) -> list[Slide]:
@@ -155,11 +155,16 @@ def rest_of(vregs: Vregs, slide: Slide) -> Node:
 
 
 def _with_padding(ref: refs.Ref, sizes: Sequence[int], steps: Sequence[int], rank: int, lanes: int) -> list[int]:
-    """A store that ends where its buffer does goes on to the end of the word and of the lanes, and needs no mask."""
+    """Extends a store that ends where its buffer does to the end of the word and of the lanes, so it needs no mask.
+
+    At rank 1 a word holds elements that are far apart, so the padding shares words with all of the last row of words.
+    """
     shape, packing, sizes = ref.root.type.shape, 32 // ref.buffer.bitwidth, list(sizes)
     units = {0: lanes * packing} if len(shape) == 1 else {len(shape) - 2: packing, len(shape) - 1: lanes}
     for at in range(len(sizes) - rank, len(sizes)) if ref.view.move.name == "source" else ():
         axis, offset = ref.axes[at], ref.offsets[ref.axes[at]]
-        if not offset.values and steps[at] == 1 and offset.static + sizes[at] == shape[axis]:
-            sizes[at] += -shape[axis] % units.get(axis, 1)
+        unit = units.get(axis, 1)
+        shares_words = len(shape) == 1 and packing > 1 and sizes[at] < shape[axis] % unit
+        if not offset.values and steps[at] == 1 and offset.static + sizes[at] == shape[axis] and not shares_words:
+            sizes[at] += -shape[axis] % unit
     return sizes

@@ -182,8 +182,7 @@ def spans(ref: Ref, sizes: Sequence[int], steps: Sequence[int]) -> list[tuple[in
 
 def may_overrun(op: Op) -> bool:
     """Whether the op has a mask, or its function allows accesses to stick out of their buffers."""
-    has_mask = op.name.startswith("tpu.vector_") and op.operands[-1].element == "i1"
-    return has_mask or op.scope.overruns
+    return (op.name not in _TRACED and op.mask is not None) or op.scope.overruns
 
 
 def window(ref: Ref, sizes: Sequence[int], steps: Sequence[int], op: Op, chip: Target) -> tuple[View, list[Slide]]:

@@ -22,7 +22,8 @@ _ADVICE = {
     "vector.extract_strided_slice tpu.concatenate": "cut and join at multiples of 8 rows and 128 lanes",
     "tpu.transpose vector.transpose": "leave the last dimension in place, or swap two that are multiples of 128",
     "tpu.dynamic_rotate": "roll by a constant, along a dimension that fills its vregs",
-    "vector.load tpu.vector_load tpu.strided_load vector.store tpu.vector_store tpu.strided_store": _ACCESS,
+    "vector.load tpu.vector_load tpu.strided_load": _ACCESS,
+    "vector.store vector.maskedstore tpu.vector_store tpu.strided_store": _ACCESS,
 }
 
 

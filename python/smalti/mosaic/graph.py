@@ -92,6 +92,17 @@ class Op:
         """Where in its ref an access or a slice starts."""
         return self.operands[OPS[self.name].ref + 1 :][: len(self.ref.type.shape)]
 
+    @property
+    def stored(self) -> Value:
+        """The value that a store writes."""
+        return self.operands[0 if OPS[self.name].ref else -1]
+
+    @property
+    def mask(self) -> Value | None:
+        """The vector that enables the elements of a load or a store, if it has one."""
+        rest = self.operands[OPS[self.name].ref + 1 + len(self.ref.type.shape) :]
+        return rest[0] if rest else None
+
     def set_operand(self, position: int, value: Value) -> None:
         """The old operand lists this use until the next `Graph.insert`."""
         self.operands[position], self.ir.operands[position] = value, value.ir

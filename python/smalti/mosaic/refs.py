@@ -77,6 +77,11 @@ def dma_ends(dma: Op) -> tuple[Value, Value]:
     return source, target
 
 
+def copied_refs(op: Op) -> list[Value]:
+    """The source and the target of a DMA, or those of them that a wait names."""
+    return [value for value in op.operands if value.type.space and not value.type.is_semaphore]
+
+
 def written_ref(op: Op) -> Value | None:
     """What a store or a DMA writes to."""
     return op.ref if op.name in _STORES else dma_ends(op)[1] if op.name == DMA else None

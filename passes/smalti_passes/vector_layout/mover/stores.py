@@ -87,7 +87,8 @@ def moved_by_storing(
 def store(vregs: Vregs, value: View, mask: View | None, target: View, layout: VectorLayout) -> None:
     """Writes a value to a view of memory, from this layout if that needs no more movement.
 
-    Only the elements are written where `mask`, of 32-bit integers, is 1.
+    Only the elements are written where `mask`, of 32-bit integers, is 1. A word that has none of them is not written
+    at all, since a DMA may be using it.
     """
     memory: Memory = target.sources[0]
     native = VectorLayout.native(layout.bitwidth, len(value.shape), layout.sublanes, layout.lanes)
@@ -130,6 +131,9 @@ def _emit(
         mask = vregs.cast(vregs.select(mask, bits, vregs.word(0)) if mask else bits, vregs.type("i1", bitwidth))
     elif bits is not None:
         vreg = vregs.blend(bits, vreg, vregs.cast(memory.reload(vregs, *place), vregs.i32), bitwidth)
+        if enabled is not None:
+            touched = vregs.compare("ne", bits, 0)
+            mask = touched if mask is None else vregs.op("arith.andi", mask, touched)
     memory.store(vregs, vreg, *place, mask)
 
 

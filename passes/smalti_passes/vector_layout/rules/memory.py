@@ -61,21 +61,21 @@ class Store(Rule):
         if op.has("add") and op.text("add") == "true":
             raise MissingPass(op.ir, "canonicalize-mosaic")
         target = None if access.loose else access.window.reshape(access.shape).move
-        count = len(vectors(op.operands))
-        return _store_options(target, access.ref.buffer, setting.native(access.vector), tuple(offered), count)
+        widths = tuple(value.bits for value in vectors(op.operands))
+        return _store_options(target, access.ref.buffer, setting.native(access.vector), tuple(offered), widths)
 
     def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
         return not op.has("add") or op.text("add") != "true"
 
     def lower(self, op: Op, lowering: Lowering) -> None:
-        vregs, access, last = lowering.vregs, Access.of(op, lowering), len(op.operands) - 1
-        layout, mask = op.operands[0].layout.concrete, None
-        if op.operands[last].shape is not None:
-            bits = lowering.operand(op, last)
+        vregs, access, stored = lowering.vregs, Access.of(op, lowering), op.operands.index(op.stored)
+        layout, mask = op.stored.layout.concrete, None
+        if op.mask is not None:
+            bits = lowering.operand(op, op.operands.index(op.mask))
             words = as_type(vregs, bits if bits.layout.bitwidth == 32 else widened(vregs, bits.view), "i32")
-            mask = _extended(words.view, access.shape)
+            mask = words.view
         if access.loose:
-            value = _extended(lowering.operand(op, 0).view, access.shape).reshape(access.sizes)
+            value = _extended(lowering.operand(op, stored).view, access.shape).reshape(access.sizes)
             with lowering.moving(op, access.vreg_count(lowering), slow=True):
                 return _store_loosely(vregs, access, value, mask and mask.reshape(access.sizes))
         found, view = None, lowering.views[access.vector]
@@ -83,22 +83,30 @@ class Store(Rule):
             target = Access.of(op, lowering, exact=True).part(vregs, ()).reshape(view.shape)
             found = moved_by_storing(view, target, layout, vregs.chip)
         target = access.part(vregs, ()).reshape(access.shape)
-        value, target, layout = found or (_extended(lowering.operand(op, 0).view, access.shape), target, layout)
+        value, target, layout = found or (_extended(lowering.operand(op, stored).view, access.shape), target, layout)
         with lowering.moving(op, access.vreg_count(lowering)):
             store(vregs, value, mask, target, layout)
 
 
 @functools.lru_cache(1 << 10)
 def _store_options(
-    target: Move | None, buffer: Buffer, native: VectorLayout, offered: tuple[VectorLayout, ...], operands: int
+    target: Move | None,
+    buffer: Buffer,
+    native: VectorLayout,
+    offered: tuple[VectorLayout, ...],
+    widths: tuple[int, ...],
 ) -> tuple[Option, ...]:
-    """There is no `target` if a run-time offset may lie within a granule. The second operand is a mask."""
+    """There is no `target` if a run-time offset may lie within a granule. `widths` are the operands'."""
     prices = {}
     for layout in (*natural_layouts(target, (buffer,), native), *offered) if target else ():
         if layout.bitwidth == native.bitwidth and (plan := plan_stores(target, buffer, layout.concrete)):
             prices[layout.concrete] = plan.price
     prices = prices or {native: 0.0}
-    return tuple(Option((layout, with_bitwidth(layout, 32))[:operands], (), price) for layout, price in prices.items())
+    options = []
+    for layout, price in prices.items():
+        operands = tuple(layout if bits == layout.bitwidth else with_bitwidth(layout, bits) for bits in widths)
+        options.append(Option(operands, (), price))
+    return tuple(options)
 
 
 def _extended(view: View, shape: Sequence[int]) -> View:
