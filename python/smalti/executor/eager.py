@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti.executor.arrays import NUMPY, Array
+from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.buffers import Buffer
 from smalti.executor.errors import KernelError, Note
 from smalti.executor.kernel import Runnable
-from smalti.executor.machine import Machine, blend, endless_wait
+from smalti.executor.machine import Machine, blend, endless_wait, not_zero
 from smalti.executor.meanings.memory import credit
 from smalti.executor.meanings.products import matmul_flops
 from smalti.executor.program import Block, Op
@@ -42,6 +42,12 @@ class EagerMachine(Machine):
         self.cluster = cluster
         self.flights: dict[tuple[Any, ...], collections.deque[_Flight]] = collections.defaultdict(collections.deque)
         """By a semaphore's buffer and its index there. A wait takes the oldest first."""
+        self.arriving = collections.Counter[Buffer]()
+        """How many DMAs have yet to deliver their data to each buffer."""
+        self.overwritten: dict[Buffer, Array] = {}
+        """The bits that were stored meanwhile. As in a compiled kernel, such a store outlasts the DMA."""
+        self.senders: dict[tuple[Any, ...], Op] = {}
+        """The last op that signalled each semaphore, by its buffer and its index there."""
         for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
             contents = self.contents(buffer, np.asarray(x))
             self.memory[buffer] = NUMPY.own(contents) if buffer.written else contents
@@ -82,6 +88,9 @@ class EagerMachine(Machine):
         for (semaphore, *_), flights in self.flights.items():
             for flight in flights if semaphore in (*self.kernel.operands, *self.kernel.results) else ():
                 self.land(flight)
+        for buffer in self.kernel.own_semaphores:
+            if buffer.remote:
+                self.must_be_zero(buffer, "the kernel ends")
 
     def fetch_ahead(self, window: Window, index: Index, when: Array) -> None:
         self.memory[window.ahead] = self.fetched(window, index, self.memory, NUMPY.poison_bits)
@@ -129,7 +138,13 @@ class EagerMachine(Machine):
 
     def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
         clip = self.access(op, region, True, mask)
-        blend(NUMPY, region, self.memory[region.buffer], bits, mask, clip)
+        buffer = region.buffer
+        blend(NUMPY, region, self.memory[buffer], bits, mask, clip)
+        if buffer in self.arriving:
+            if buffer not in self.overwritten:
+                self.overwritten[buffer] = np.zeros(buffer.stored_shape, unsigned(buffer.bits))
+            ones = np.full(region.shape, (1 << region.bits) - 1, unsigned(region.bits))
+            blend(NUMPY, region, self.overwritten[buffer], ones, mask, clip)
 
     def release(self, buffer: Buffer) -> None:
         """Another core may be a scope ahead, and have signalled already."""
@@ -161,14 +176,26 @@ class EagerMachine(Machine):
         bits, data = source.read(NUMPY, self.memory[source.buffer], clip), peer.memory[target.buffer]
         pending = None if op.is_awaited or not bits.size else bits.copy()
         target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
+        if pending is not None:
+            peer.arriving[target.buffer] += 1
+            if target.buffer in peer.overwritten:
+                target.write(NUMPY, peer.overwritten[target.buffer], np.zeros_like(pending), clip)
         for machine, semaphore, held in ((self, sent, None), (peer, received, pending)):
             if semaphore is not None and (amount := credit(target, semaphore)):
                 machine.add(op, semaphore, amount)
                 machine.flights[semaphore.buffer, *semaphore.starts].append(_Flight(amount, target, held, clip))
 
     def land(self, flight: _Flight) -> None:
-        if flight.bits is not None:
-            flight.target.write(NUMPY, self.memory[flight.target.buffer], flight.bits, flight.clip)
+        if flight.bits is None:
+            return
+        target, buffer = flight.target, flight.target.buffer
+        stored = self.overwritten.get(buffer)
+        mask = None if stored is None else ~target.read(NUMPY, stored, flight.clip)
+        blend(NUMPY, target, self.memory[buffer], flight.bits, mask, flight.clip)
+        self.arriving[buffer] -= 1
+        if not self.arriving[buffer]:
+            del self.arriving[buffer]
+            self.overwritten.pop(buffer, None)
 
     def counter(self, op: Op, semaphore: Ref) -> np.ndarray:
         """A view of its one word."""
@@ -177,6 +204,22 @@ class EagerMachine(Machine):
 
     def add(self, op: Op, semaphore: Ref, amount: Array) -> None:
         self.counter(op, semaphore)[...] += amount
+        if not op.is_awaited:
+            self.senders[semaphore.buffer, *semaphore.starts] = op
+
+    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+        if self.kernel.signature.checks_semaphores and (error := self.leftover(buffer, event)):
+            raise error
+
+    def leftover(self, buffer: Buffer, event: str) -> KernelError | None:
+        """Returns the fault of the buffer's first semaphore that is not zero, if there is one."""
+        if buffer not in self.memory or not self.memory[buffer].any():
+            return None
+        counts = self.memory[buffer].view(np.int32).reshape(-1)
+        first = int(np.flatnonzero(counts)[0])
+        sender = self.senders.get((buffer, *map(int, np.unravel_index(first, buffer.type.shape))))
+        message = not_zero(buffer, event, first, counts[first])
+        return self.fault("semaphore-not-zero", message, (sender or buffer).location, buffer)
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
         self.peer(op, *place).add(op, semaphore, amount)

@@ -1,6 +1,7 @@
 """A kernel, ready to run: its grid, its buffers and windows, and its body with a rule for each op."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -42,6 +43,8 @@ class Signature:
     """No device enters the kernel before all have come to it, unless the kernel has a barrier of its own."""
     padded: frozenset[str] = frozenset()
     """The buffers whose slices had run-time sizes as the kernel was written, though passes may have folded them."""
+    checks_semaphores: bool = False
+    """A semaphore that is not zero when the kernel ends is a fault, as it is on a chip."""
 
 
 class Runnable:
@@ -279,6 +282,14 @@ class Runnable:
         """What each core has of its own, but for windows and scalar prefetch."""
         scratch = self.arguments[len(self.operands) + len(self.results) :]
         return [self.generator, *(buffer for buffer in scratch if not buffer.remote)]
+
+    @functools.cached_property
+    def own_semaphores(self) -> list[Buffer]:
+        """The semaphores that end with the kernel. A scoped one does if another core may be late to signal it."""
+        scratch = self.arguments[len(self.operands) + len(self.results) :]
+        scoped = [buffer for op in self.body.walk() for block in op.blocks for buffer in block.allocations]
+        shared = [buffer for buffer in (*self.body.allocations, *scoped) if buffer.remote]
+        return [buffer for buffer in (*scratch, *shared, self.barrier) if buffer and buffer.is_semaphore]
 
     @property
     def own_prefetch(self) -> list[Buffer]:

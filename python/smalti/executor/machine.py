@@ -76,6 +76,8 @@ class Machine:
             values[number] = value
         self.execute(block)
         for buffer in block.allocations:
+            if buffer.is_semaphore and not buffer.remote:
+                self.must_be_zero(buffer, "its scope ends")
             self.release(buffer)
         return [values[number] for number in block.yields]
 
@@ -125,6 +127,12 @@ class Machine:
             self.core = core
             for buffer in self.kernel.private:
                 self.release(buffer)
+
+    def leave_core(self) -> None:
+        """Called after a core's last step. A semaphore that others signal is checked once they have all ended."""
+        for buffer in self.kernel.own_semaphores:
+            if not buffer.remote:
+                self.must_be_zero(buffer, "the kernel ends")
 
     def kept_between_cores(self) -> Sequence[Buffer]:
         return ()
@@ -226,6 +234,10 @@ class Machine:
     def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
         raise NotImplementedError
 
+    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+        """Fails if one of the buffer's semaphores has a count, unless the kernel has turned that check off."""
+        raise NotImplementedError
+
     def count(self, op: Op, semaphore: Ref) -> Array:
         return self.xp.from_bits(self.read(op, semaphore), np.dtype(np.int32)).reshape(())
 
@@ -242,6 +254,11 @@ def blend(xp: Arrays, region: Region, data: Array, bits: Array, mask: Array, cli
 
 def _trespass(op: Op, buffer: Buffer, *reach: int) -> str:
     return f"'{op.name}' is out of bounds in {buffer.name}: {Reach(*map(int, reach))}"
+
+
+def not_zero(semaphores: Buffer, event: str, offset: int, count: int) -> str:
+    index = list(map(int, np.unravel_index(offset, semaphores.type.shape)))
+    return f"{semaphores.name}{index or ''} is left at {count} when {event}: nothing waits for this signal"
 
 
 def endless_wait(semaphore: Buffer, amount: int, count: int) -> str:

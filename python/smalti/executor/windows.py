@@ -112,10 +112,12 @@ class Pipeline:
             self.check(window, first[window], runs)
             machine.fetch_ahead(window, first[window], np.True_)
         state = self.packed(self.origin, first, dict.fromkeys(self.moving, np.True_))
-        machine.repeat(machine.kept_between_steps(), self.steps, self.step, state, kernel.body)
+        last = machine.repeat(machine.kept_between_steps(), self.steps, self.step, state, kernel.body)
         for window in self.fixed:
             if window.is_output:
                 machine.leave(window, first[window], runs)
+        machine.point = last[: len(self.sizes)]
+        machine.leave_core()
         return ()
 
     def packed(self, point: Index, indices: dict[Window, Index], moves: dict[Window, Array]) -> list[Array]:

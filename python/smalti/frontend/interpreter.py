@@ -46,8 +46,8 @@ _QUOTED = 3
 
 class _Forms(NamedTuple):
     written: Runnable
-    """What the checks see: a lowered kernel touches more memory than it uses."""
     final: Runnable
+    """After the pipeline. The results come from this one."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -144,6 +144,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             self.target.cores,
             not config.disable_bounds_checks,
             not config.skip_device_barrier,
+            checks_semaphores=not config.disable_semaphore_checks and "semaphore-not-zero" not in self.waive,
         )
         checks = self.checks or self.nans
         lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
@@ -179,11 +180,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
 
     def _run(self, forms: _Forms, watch: Watch, operands: dict[int, Sequence[Array]], devices: int) -> Outcome:
         if self.checks or self.nans:
-            outcome = run_checked(forms.written, operands, devices, self.nans, self.waive, watch)
-            if forms.final is forms.written:
-                return outcome
-            with Cluster(forms.final, operands, EagerMachine, devices, lambda text: None, watch) as cluster:
-                return outcome._replace(results=cluster.run().results)
+            return run_checked(forms.written, forms.final, operands, devices, self.nans, self.waive, watch)
         make = CountingMachine if self.count_flops else EagerMachine
         with Cluster(forms.final, operands, make, devices, watch=watch) as cluster:
             outcome = cluster.run()

@@ -17,11 +17,22 @@ from smalti.executor.refs import Ref, Region
 from smalti.executor.windows import Index, Window
 
 
+def describe_conflict(access: Access, other: Access) -> tuple[str, str]:
+    """Returns the kind of fault that two unordered accesses make, and its message."""
+    verbs = "reads", "writes"
+    mine = f"'{access.op.name}' {verbs[access.writes]} {access.region.buffer.name}"
+    if other.core == access.core:
+        return "dma-in-flight", f"{mine} while a DMA that {verbs[other.writes]} it is in flight"
+    return "race", f"{mine}, which another core {verbs[other.writes]} with no semaphore in between"
+
+
 class SynchronizedMachine(EagerMachine):
     def __init__(self, *arguments: Any, waived: Collection[str] = ()) -> None:
         super().__init__(*arguments)
         self.waived = waived
         self.number = len(self.cluster.machines)
+        self.accesses = 0
+        """How many loads and stores it has made."""
         self.clock = np.zeros(self.cluster.size, np.int64)
         self.clock[self.number] = 1
         self.histories: dict[Buffer, History] = collections.defaultdict(History)
@@ -54,24 +65,23 @@ class SynchronizedMachine(EagerMachine):
 
     def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> bool:
         clip = super().access(op, region, writes, mask)
+        self.accesses += 1
         history, shared = self.histories[region.buffer], self.is_shared(region.buffer)
         if (history or shared) and not region.buffer.is_semaphore:
-            access = Access(op, region, writes, self.number, self.place, mask, [(self.number, self.clock[self.number])])
+            ends = [(self.number, self.clock[self.number])]
+            access = Access(op, region, writes, self.number, self.place, mask, ends, self.accesses)
             self.must_be_ordered(access, history)
             if shared:
                 history.add(access)
         return clip
 
     def must_be_ordered(self, access: Access, history: History) -> None:
-        if other := history.conflict(access, self.clock):
-            buffer, verbs = access.region.buffer, ("reads", "writes")
-            mine = f"'{access.op.name}' {verbs[access.writes]} {buffer.name}"
-            if other.core == self.number:
-                kind, message = "dma-in-flight", f"{mine} while a DMA that {verbs[other.writes]} it is in flight"
-            else:
-                kind, message = "race", f"{mine}, which another core {verbs[other.writes]} with no semaphore in between"
-            notes = [(other.op.location, f"the other access starts here{other.place}")]
-            self.flag(self.fault(kind, message, access.op.location, buffer, notes))
+        if other := next(history.conflicts(access, self.clock), None):
+            self.flag(self.conflict(access, other))
+
+    def conflict(self, access: Access, other: Access) -> KernelError:
+        notes = [(other.op.location, f"the other access starts here{other.place}")]
+        return self.fault(*describe_conflict(access, other), access.op.location, access.region.buffer, notes)
 
     def must_be_idle(self, buffer: Buffer, event: str) -> None:
         history = self.histories[buffer]
@@ -107,15 +117,15 @@ class SynchronizedMachine(EagerMachine):
         super().transfer(op, source, target, sent, received, peer, clip)
         for owner, semaphore, completes in ((self, sent, accesses[:1]), (peer, received, accesses)):
             if semaphore is not None:
-                self.send(op, owner, semaphore, credit(target, semaphore), completes)
+                self.send(owner, semaphore, credit(target, semaphore), completes)
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
         super().signal(op, semaphore, amount, *place)
-        self.send(op, self.peer(op, *place), semaphore, int(amount), [])
+        self.send(self.peer(op, *place), semaphore, int(amount), [])
 
-    def send(self, op: Op, owner: Any, semaphore: Ref, amount: int, completes: list[Any]) -> None:
+    def send(self, owner: Any, semaphore: Ref, amount: int, completes: list[Any]) -> None:
         if amount > 0:
-            signal = Signal(op, amount, self.clock.copy(), self.place, completes)
+            signal = Signal(amount, self.clock.copy(), completes)
             owner.signals[semaphore.buffer, *semaphore.starts].append(signal)
             self.clock[self.number] += 1
 
@@ -131,24 +141,11 @@ class SynchronizedMachine(EagerMachine):
                     history.end(access, self.number, self.clock[self.number], keep=owner != self.number)
 
     def must_be_zero(self, buffer: Buffer, event: str) -> None:
-        counts = self.memory[buffer].view(np.int32)
-        for index in np.argwhere(counts).tolist():
-            signals = self.signals[buffer, *index]
-            location, when = (signals[0].op.location, signals[0].place) if signals else (buffer.location, "")
-            name = f"{buffer.name}{index or ''}"
-            message = f"{name} is left at {counts[tuple(index)]} when {event}: nothing waits for this signal"
-            notes = [(location, f"it is sent{when[1:]}")] if when else []
-            self.flag(self.fault("semaphore-not-zero", message, location, buffer, notes))
+        """Under `disable_semaphore_checks` too, since the next kernel to use the semaphore would get the count."""
+        if error := self.leftover(buffer, event):
+            self.flag(error)
 
     def release(self, buffer: Buffer) -> None:
         if not buffer.is_semaphore:
             self.must_be_idle(buffer, "its scope ends")
-        elif not buffer.remote:
-            self.must_be_zero(buffer, "its scope ends")
         super().release(buffer)
-
-    def finish(self) -> None:
-        super().finish()
-        for buffer in list(self.memory):
-            if buffer.is_semaphore and buffer not in (*self.kernel.operands, *self.kernel.results):
-                self.must_be_zero(buffer, "the kernel ends")

@@ -19,6 +19,7 @@ from smalti.executor.compiled.batching import Batcher, pieces
 from smalti.executor.compiled.blocks import Blocks
 from smalti.executor.compiled.faults import Faults
 from smalti.executor.compiled.flights import Flights
+from smalti.executor.compiled.leftovers import Leftovers
 from smalti.executor.compiled.stacks import alone, members, run_batch, stacked
 from smalti.executor.durations import Durations
 from smalti.executor.kernel import Runnable
@@ -48,6 +49,7 @@ class TracingMachine(Machine):
         """Zero. It passes through each print, which keeps them in order."""
         self.watch, self.durations = watch, Durations()
         self.blocks, self.faults, self.flights = Blocks(self), Faults(self, watch, devices), Flights(self)
+        self.leftovers = Leftovers(self)
         self.expect = self.faults.expect  # type: ignore[method-assign]
 
     # Memory.
@@ -97,6 +99,8 @@ class TracingMachine(Machine):
         super().release(buffer)
         if buffer in self.flights.tags:
             super().release(self.flights.tags[buffer])
+        if buffer in self.leftovers.records:
+            super().release(self.leftovers.records[buffer])
 
     # The pipeline.
 
@@ -144,13 +148,14 @@ class TracingMachine(Machine):
             local.update(block.allocations)
             for op in block.walk():
                 written = (self.console,) if op.name in _CONSOLE_OPS else self.kernel.writes(op)
-                changed |= dict.fromkeys(written)
+                changed |= dict.fromkeys([*written, *self.leftovers.changed_by(op)])
                 local.update(buffer for inner in op.blocks for buffer in inner.allocations)
                 if op.name == "tpu.enqueue_dma" and not op.is_awaited:
                     changed |= {flights.tags_of(buffer): None for buffer in written if buffer in flights.grains}
                 elif op.name in (*WAITS, "tpu.sem_wait") and flights.grains:
                     changed[flights.taken] = None
         local.update([flights.tags[buffer] for buffer in local if buffer in flights.tags])
+        local.update([self.leftovers.records[buffer] for buffer in local if buffer in self.leftovers.records])
         return [buffer for buffer in changed if buffer not in local]
 
     def loop(
@@ -278,7 +283,11 @@ class TracingMachine(Machine):
         data = self.memory[semaphore.buffer]
         count = JAX.from_bits(semaphore.read(JAX, data), np.dtype(np.int32)).reshape(()) + amount
         self.memory[semaphore.buffer] = semaphore.write(JAX, data, JAX.to_bits(count))
+        self.leftovers.record(op, semaphore)
         return count
+
+    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+        self.leftovers.check(buffer, event)
 
     def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
         self.add(op, semaphore, amount)
