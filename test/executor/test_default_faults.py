@@ -215,9 +215,8 @@ def test_a_dma_that_nothing_waits_for_leaves_poison(unchecked):
     def kernel(x, o, done):
         pltpu.make_async_copy(x.at[:8], o, done).start()
 
-    assert np.isnan(
-        smalti.interpret(pl.pallas_call(kernel, OUT, in_specs=[HBM], scratch_shapes=[DMA]), **unchecked)(X)
-    ).all()
+    call = pl.pallas_call(kernel, OUT, in_specs=[HBM], scratch_shapes=[DMA])
+    assert np.isnan(smalti.interpret(call, waive="semaphore-not-zero", **unchecked)(X)).all()
 
 
 def test_a_call_that_faults_frees_its_buffers():

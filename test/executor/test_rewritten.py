@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 
 import smalti
 from smalti.executor import KernelError
-from smalti.framework import Builder, Pass, Pipeline, walk
+from smalti.framework import Builder, Pass, Pipeline, parse_module, walk
 from smalti.framework.values import attributes_of, shape_of
 
 X = np.arange(8 * 128, dtype=np.float32).reshape(8, 128)
@@ -136,3 +136,39 @@ def test_a_store_that_a_pass_takes_out_of_bounds_is_found(is_unchecked):
         np.testing.assert_array_equal(got, np.concatenate([-X[:ROWS], X[ROWS:]]))
     with pytest.raises(KernelError, match=r"the pipeline added: .* out of bounds in output 0"):
         smalti.interpret(call, checks=True, pipeline=WidenStores())(X)
+
+
+def test_a_masked_load_reads_only_what_its_mask_enables():
+    def kernel(hbm, count, out, buffer, arrived):
+        buffer[:8] = jnp.ones_like(out)
+        copy = pltpu.make_async_copy(hbm, buffer.at[8:], arrived)
+        copy.start()
+        mask = lax.broadcasted_iota(jnp.int32, buffer.shape, 0) < count[0]
+        seen = jnp.where(mask, buffer[...], 0)
+        copy.wait()
+        out[...] = seen[:8] + seen[8:]
+
+    specs = [HBM, pl.BlockSpec(memory_space=pltpu.SMEM)]
+    run = smalti.interpret(pl.pallas_call(kernel, X, in_specs=specs, scratch_shapes=[SCRATCH, DMA]), checks=True)
+    assert (run(X, np.array([8], np.int32)) == 1).all()
+    with pytest.raises(KernelError, match=r"error: \S+ reads scratch 0 while a DMA"):
+        run(X, np.array([9], np.int32))
+
+
+def test_upstreams_masked_store_runs(mode):
+    module = parse_module("""
+        !m = memref<8x128xbf16>
+        !v = vector<8x128xbf16>
+        func.func @main(%out: !m) attributes {dimension_semantics = []} {
+          %0 = arith.constant 0 : index
+          %zeros = arith.constant dense<0.0> : !v
+          %ones = arith.constant dense<1.0> : !v
+          %three = arith.constant dense<3> : vector<8x128xi32>
+          %row = "tpu.iota"() <{dimensions = array<i32: 0>}> : () -> vector<8x128xi32>
+          %mask = arith.cmpi slt, %row, %three : vector<8x128xi32>
+          vector.store %zeros, %out[%0, %0] : !m, !v
+          vector.maskedstore %out[%0, %0], %mask, %ones : !m, vector<8x128xi1>, !v
+          return
+        }""")
+    kernel = smalti.as_tpu_kernel(module, jax.ShapeDtypeStruct(X.shape, jnp.bfloat16))
+    assert smalti.interpret(kernel, **mode | {"lowered": False})()[:, 0].tolist() == [1] * 3 + [0] * 5

@@ -152,6 +152,15 @@ def insert_guards(program: Program, kernel: "Runnable", lowers: bool, checks: bo
     return guards
 
 
+def mark_masked_loads(program: Program, kernel: "Runnable") -> None:
+    """Sets the `mask` of each load of a vector that has one, if the mask is known by the time of the load."""
+    finder = _Masks(program, kernel)
+    for op in kernel.body.walk():
+        if op.name in memory.LOADS and op.type.shape and (mask := finder.of(op)):
+            is_known = mask.value < op.results[0] or kernel.constants[mask.value] is not None
+            op.mask = mask.value if is_known else None
+
+
 def _guard(kernel: "Runnable", access: Op) -> Guard | None:
     root, views, survey = access.operands[_ref_of(access)], list[Op](), kernel.survey
     while (op := survey.makers.get(root)) and op.pure and op.operand_types[0].space:

@@ -94,6 +94,8 @@ class Op:
     """Nothing can see that this DMA takes time."""
     trips: int | None = None
     """The most that this loop makes."""
+    mask: int | None = None
+    """The value that says which of this load's elements are used. It is set only for the checked mode."""
 
     @property
     def type(self) -> Type:
@@ -182,6 +184,8 @@ class Decoder:
             blocks = self._callee(attributes["callee"]) if name == "func.call" else list(map(self._block, op.regions))
         except ValueError as error:
             raise Unsupported(location, f"'{name}' cannot be executed: {error}") from None
+        if name == "vector.maskedstore":  # The same store, with its value last.
+            name, operands = "tpu.vector_store", [operands[-1], *operands[:-1]]
         operand_types = [types[k] for k in operands]
         decoded = Op(name, operands, results, [types[k] for k in results], operand_types, attributes, blocks, location)
         if any(type.space for type in operand_types):

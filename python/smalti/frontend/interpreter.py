@@ -27,7 +27,7 @@ from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
-from smalti.executor.guards import Guard, insert_guards
+from smalti.executor.guards import Guard, insert_guards, mark_masked_loads
 from smalti.executor.kernel import Runnable, Signature
 from smalti.executor.meanings.products import plain_product
 from smalti.executor.program import Numerics, Program, Type
@@ -152,7 +152,10 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         written = Runnable(program, signature, self._numerics, runs=checks or not lowers)
         guards = insert_guards(program, written, lowers, checks)
         if guards and (checks or not lowers):
-            written = Runnable(Program(module), signature, self._numerics, guards)
+            program = Program(module)
+            written = Runnable(program, signature, self._numerics, guards)
+        if checks:
+            mark_masked_loads(program, written)
         padded = frozenset(buffer.name for roots in written.roots.values() for buffer in roots if buffer.overrun)
         signature = dataclasses.replace(signature, padded=padded)
         return _Forms(written, self._lower(call, signature, guards) if lowers else written)

@@ -9,6 +9,7 @@ import numpy as np
 from smalti.executor.arrays import Array
 from smalti.executor.buffers import Buffer
 from smalti.executor.checked.races import Access, History, Signal
+from smalti.executor.checked.shadows import ones, plain, shadow_of
 from smalti.executor.eager import EagerMachine
 from smalti.executor.errors import KernelError, place
 from smalti.executor.meanings.memory import credit
@@ -68,12 +69,19 @@ class SynchronizedMachine(EagerMachine):
         self.accesses += 1
         history, shared = self.histories[region.buffer], self.is_shared(region.buffer)
         if (history or shared) and not region.buffer.is_semaphore:
+            if op.mask is not None:
+                mask = self.enabled(self.values[op.mask], region)
             ends = [(self.number, self.clock[self.number])]
             access = Access(op, region, writes, self.number, self.place, mask, ends, self.accesses)
             self.must_be_ordered(access, history)
             if shared:
                 history.add(access)
         return clip
+
+    def enabled(self, mask: Any, region: Region) -> Array:
+        """Returns the bits of the region that a load's mask enables, or may enable."""
+        flags = (plain(mask) | (shadow_of(mask) != 0)).reshape(region.shape)
+        return ones(region.shape, region.bits) * flags
 
     def must_be_ordered(self, access: Access, history: History) -> None:
         if other := next(history.conflicts(access, self.clock), None):
