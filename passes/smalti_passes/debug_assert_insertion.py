@@ -63,7 +63,7 @@ def _extents(op: Op) -> Sequence[int | Value]:
     """How far the access reaches along each axis."""
     if op.name == _SLICE:
         return slice_sizes(op)
-    rank, shape = len(op.indices), (op.results or op.operands)[0].shape or ()
+    rank, shape = len(op.indices), (op.result if op.results else op.stored).shape or ()
     strides = (op.has("strides") and op.integers("strides")) or [1] * rank
     return [(size - 1) * stride + 1 for size, stride in zip((1,) * (rank - len(shape)) + shape, strides, strict=True)]
 

@@ -152,7 +152,7 @@ def _load(b: Legalizer, op: Op, survey: Survey) -> ir.Value:
     return Window(b, op, survey).load()
 
 
-@STEPS.register("vector.store", "tpu.vector_store", "tpu.strided_store")
+@STEPS.register("vector.store", "vector.maskedstore", "tpu.vector_store", "tpu.strided_store")
 def _store(b: Legalizer, op: Op, survey: Survey) -> Any:
     if emulated(b, op, survey) is None:
         Window(b, op, survey).store()

@@ -69,6 +69,11 @@ def _store(survey: Survey, op: Op) -> None:
         survey[value].within(layout)
 
 
+@RULES.register("vector.maskedstore")
+def _masked_store(survey: Survey, op: Op) -> None:
+    raise Outside("narrow" if op.stored.bits < 32 else "emulated")
+
+
 @RULES.register("tpu.strided_load", "tpu.strided_store")
 def _strided(survey: Survey, op: Op) -> Placed | None:
     vector = op.result if op.results else op.operands[0]

@@ -7,7 +7,7 @@ types of its refs and of its call have to change. Does not import JAX.
 from jaxlib.mlir import ir
 
 from smalti.framework.values import element_of, like, width_of
-from smalti.mosaic.ops import Trait, ops_with
+from smalti.mosaic.ops import OPS, Trait, ops_with
 
 __all__ = ["REF_FLOATS", "is_retyped", "retype_call", "retype_refs"]
 
@@ -81,6 +81,8 @@ def _retype_op(op: ir.Operation) -> ir.WalkResult:
                 value.set_type(_as_integers(value.type))
         if op.name in _LOADS and _is_refused_scalar(element_of(op.result)):
             _retype_result(op.result)
-        elif op.name in _STORES and _is_refused_scalar(element_of(op.operands[0])):
-            op.operands[0] = _cast(op.operands[0], _as_integers(op.operands[0].type), ir.InsertionPoint(op))
+        elif op.name in _STORES:
+            at = 0 if OPS[op.name].ref else len(op.operands) - 1
+            if _is_refused_scalar(element_of(op.operands[at])):
+                op.operands[at] = _cast(op.operands[at], _as_integers(op.operands[at].type), ir.InsertionPoint(op))
     return ir.WalkResult.ADVANCE

@@ -36,7 +36,7 @@ class Trait(enum.StrEnum):
     LOAD = enum.auto()
     """It reads its `ref`, at the indices that follow that."""
     STORE = enum.auto()
-    """It writes its first operand to its `ref`."""
+    """It writes its first operand to its `ref`, or its last if the ref comes first."""
     BY_SUBLANES = enum.auto()
     """An access to one vreg, with a mask of sublanes."""
     ALIAS = enum.auto()
@@ -153,6 +153,7 @@ _records(Trait.VIEW, Trait.RETILES, tpu="reinterpret_cast")
 _records(Trait.ALLOCATION, memref="alloca alloc", tpu="sem_alloc sem_barrier internal_scratch alloca_union")
 _records(Trait.LOAD, vector="load", memref="load", tpu="vector_load strided_load")
 _records(Trait.STORE, ref=1, vector="store", memref="store", tpu="vector_store strided_store")
+_records(Trait.STORE, vector="maskedstore")
 _records(Trait.LOAD, Trait.BY_SUBLANES, tpu="load shuffled_load")
 _records(Trait.STORE, Trait.BY_SUBLANES, ref=1, tpu="store shuffled_store")
 _records(groups="source source_semaphore target target_semaphore device core", tpu="enqueue_dma wait_dma")

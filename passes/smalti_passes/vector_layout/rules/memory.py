@@ -50,7 +50,7 @@ class Load(Rule):
         lowering.define_view(op.result, view.reshape(op.result.shape))
 
 
-@LAYOUT_RULES.register("vector.store", "tpu.vector_store", "tpu.strided_store")
+@LAYOUT_RULES.register("vector.store", "vector.maskedstore", "tpu.vector_store", "tpu.strided_store")
 class Store(Rule):
     """At any offsets, fixed or not, with any strides or mask, through any view of a ref."""
 
