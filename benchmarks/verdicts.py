@@ -50,7 +50,7 @@ def judge(entry):
         return None
     chip = get_target(entry["chip"])
     with module.context:
-        verdict = verdict_on(module, chip, **entry["options"])
+        verdict = verdict_on(module, chip, try_fixes=False, **entry["options"])
         if not verdict.ok:
             return [*verdict.errors, *verdict.risks], False
         before = str(module)

@@ -6,7 +6,6 @@ register_lazily(
     __name__,
     {
         "mosaic-layout-pipeline": "mosaic_pipeline",
-        "check-mosaic": "portable.checking",
         "cost-pipeline": "cost_annotate",
         **dict.fromkeys(("infer-vector-layout", "insert-relayouts", "apply-vector-layout"), "vector_layout"),
         **dict.fromkeys(("extract-kernels", "lower-kernels"), "embedded_kernels"),

@@ -5,6 +5,7 @@ from jaxlib.mlir import ir
 from smalti.framework import Pass, PassError, Pipeline, TargetPass, warning
 from smalti.framework.diagnostics import pass_on
 from smalti.mosaic.custom_call import StoredKernel, is_lowered, is_sparse_core, kernel_calls, kernel_in, write_kernel
+from smalti.targets.flags import with_flags
 
 
 class LowerKernels(TargetPass):
@@ -20,8 +21,10 @@ class LowerKernels(TargetPass):
             Pipeline.parse(self.pipeline).for_target(self.chip)
 
     def run(self, op: ir.Operation) -> None:
-        pipeline = Pipeline.parse(self.pipeline or "mosaic-pipeline").for_target(self.chip)
         for kernel in _kernels(op):
+            pipeline = Pipeline.parse(self.pipeline or "mosaic-pipeline").for_target(
+                with_flags(self.chip, kernel.flags)
+            )
             if is_sparse_core(kernel.module):
                 warning(kernel.call, f"{kernel.name} is a SparseCore kernel, which is left to Google's passes")
             elif not is_lowered(kernel.module):

@@ -201,16 +201,6 @@ def test_googles_layout_passes_stay_on_unless_the_pipeline_replaces_them(pipelin
     assert is_lowered(kernel.module) == lowers != kernel.config["custom_call_config"].get("needs_layout_passes", False)
 
 
-@pytest.mark.parametrize("kind", ["TPU v3", "TPU v4 lite", "TPU8t"])
-@pytest.mark.parametrize("target", [None, "v5e"])
-def test_an_unknown_chip_is_refused(kind, target):
-    fields = {"device_kind": kind, "num_cores": 1, "platform": "tpu"}
-    device = jax.sharding.AbstractDevice(**{name: fields[name] for name in jax.sharding.AbstractDevice.__annotations__})
-    mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
-    with pytest.raises(ValueError, match=f"a {kind}, for which smalti cannot compile"), mesh, smalti.hook(target):
-        sent_to_xla(exponential())
-
-
 def test_bad_arguments(tmp_path):
     with pytest.raises(ValueError, match="unknown target 'v9'"):
         smalti.hook("v9")

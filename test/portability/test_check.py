@@ -152,10 +152,10 @@ def test_a_window_that_stays_has_one_buffer():
 
 
 def test_a_module_gets_the_verdict_of_its_function():
-    fn, x = ERRORS["a short flat block"][2]()
+    fn, x = ERRORS["over its own VMEM limit"][2]()
     lowered = smalti.lower(fn, x, target="v6e")
-    assert smalti.check(lowered).errors == smalti.check(fn, x, target="v6e").errors
-    assert smalti.check(lowered.kernels[0].module).ok  # By itself it does not know the size of its array.
+    assert smalti.check(lowered).errors == smalti.check(fn, x, target="v6e").errors != ()
+    assert smalti.check(lowered.kernels[0].module).ok  # By itself it does not know its call's limit.
 
 
 def test_a_kernel_that_fills_smem_does_not_fit():
@@ -172,17 +172,16 @@ def test_the_report_shows_the_verdict(capsys):
 
 
 def test_tune_ranks_no_configuration_that_is_refused():
-    def make(block, flips=False):
-        spec = pl.BlockSpec((block,), lambda i: (i,))
+    def make(start, flips=False):
+        def kernel(x, out, rows):
+            pltpu.sync_copy(x.at[start : start + 8], rows)
+            out[...] = rows[...][::-1] if flips else rows[...]
 
-        def kernel(x, out):
-            out[...] = x[...][::-1] if flips else x[...]
+        return pl.pallas_call(kernel, ones(8, 256), in_specs=[HBM], scratch_shapes=[pltpu.VMEM((8, 256), jnp.float32)])
 
-        return pl.pallas_call(kernel, S((8192,), "float32"), grid=8192 // block, in_specs=[spec], out_specs=spec)
-
-    space, x = {"block": [128, 1024], "flips": [False, True]}, S((8192,), "float32")
+    space, x = {"start": [3, 8], "flips": [False, True]}, S((64, 256), "float32")
     ranking = smalti.tune(make, space, x, processes=1)
-    assert [each.config for each in ranking] == [{"block": 1024, "flips": False}]
+    assert [each.config for each in ranking] == [{"start": 8, "flips": False}]
     assert {rejection.kind for rejection in ranking.rejected} == {"chip"}
     assert len(smalti.tune(make, space, x, processes=1, pipeline="legalize-mosaic")) == 2
 

@@ -50,7 +50,7 @@ def ones(*shape, dtype=np.float32):
     return np.ones(shape, dtype)
 
 
-PIECE, BYTE = pl.BlockSpec((128,), lambda i: (i,)), ones(1, dtype=np.int8)
+BYTE = ones(1, dtype=np.int8)
 SMALL_LIMIT = pltpu.CompilerParams(vmem_limit_bytes=1024)
 FULL_SMEM = [pltpu.SMEM((1 << 18,), jnp.float32)]
 
@@ -67,11 +67,6 @@ ERRORS = {
         "smem",
         False,
         lambda: (pl.pallas_call(fill_from_scratch, ones(8, 128), scratch_shapes=FULL_SMEM), ones(8, 128)),
-    ),
-    "a short flat block": (
-        "flat-block",
-        False,
-        lambda: apply(bump, ones(4096), grid=32, in_specs=[PIECE], out_specs=PIECE),
     ),
     "a DMA of lanes 3 to 53": ("dma", False, lambda: copy_of(np.s_[:, 3:53], ones(256, 256))),
     "int8 scalars": (

@@ -41,6 +41,7 @@ class Findings:
 
     trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
+    depends_on_data: bool = False
     _unknowns: dict[tuple[str, str], tuple[Unknown, ir.Location]] = dataclasses.field(default_factory=dict)
 
     @property
@@ -49,6 +50,11 @@ class Findings:
 
     def note(self, text: str, about: ir.Operation | None = None) -> None:
         self.notes[text if about is None else f"{place(line_of(about), about.name)}: {text}"] = None
+
+    def guess(self, text: str, about: ir.Operation) -> None:
+        """Notes what is assumed of a value that only a run would tell."""
+        self.note(text, about)
+        self.depends_on_data = True
 
     def unknown(self, where: ir.Location, unknown: Unknown) -> None:
         self._unknowns.setdefault((unknown.kind, unknown.key), (unknown, where))

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from smalti.framework import PassError
 from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti_passes.legalize_mosaic.forms import resized
@@ -19,7 +20,7 @@ from smalti_passes.portable.placing import LANES, SUBLANES
 from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.bounds import Bounds
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
-from smalti_passes.vector_layout.mover import Tensor, View, materialize
+from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, materialize
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, rule_for, vectors
 from smalti_passes.vector_layout.vregs import Vregs, element_of
@@ -153,8 +154,11 @@ def make_in_tiles(function: LaidOut, chosen: Collection[Op]) -> None:
         op.in_layouts = [None if value.shape is None else tiling.native(value) for value in op.operands]
         op.result.layout = tiling.native(op.result)
         tiling.enter(op)
-        rule_for(op).lower(op, tiling)
-        tiling.vregs.drop(op)
-        if any(user not in ops for user, _ in op.result.uses):
-            tiling.vregs.replace(op.result, tiling.assemble(op.result))
+        try:
+            rule_for(op).lower(op, tiling)
+            tiling.vregs.drop(op)
+            if any(user not in ops for user, _ in op.result.uses):
+                tiling.vregs.replace(op.result, tiling.assemble(op.result))
+        except Unmappable as error:
+            raise PassError(op.ir, str(error)) from None
     tiling.vregs.write(tiling.vregs.live_nodes())

@@ -70,16 +70,14 @@ class Limit(NamedTuple):
 
     Attributes:
         is_certain: No compiler is known to take it.
-        is_mended: `legalize-mosaic` rewrites it.
-        is_left: That pass leaves it to Google's compiler, with a warning and no error.
+        has_rewrite: `legalize-mosaic` has a rewrite for it.
     """
 
     reason: str
     advice: str
     evidence: str = "Mosaic's last open passes (jaxlib 0.8.1) refuse it"
     is_certain: bool = False
-    is_mended: bool = True
-    is_left: bool = False
+    has_rewrite: bool = True
 
 
 def _says(words: str) -> str:
@@ -102,25 +100,18 @@ LIMITS = {
         False,
         False,
     ),
-    "flat-block": Limit(
-        "a block of a long array of rank 1 must be whole tiles of XLA's",
-        "use a block of a multiple of that size, or reshape the array to rank 2",
-        "XLA's tiling of the array, and public reports of 'XLA layout does not match Mosaic layout'",
-        True,
-        False,
-    ),
     "vmem": Limit(
         "its buffers pass the limit on VMEM",
-        "use smaller blocks, or raise vmem_limit_bytes in its CompilerParams",
+        "use smaller blocks",
         "the sizes of its buffers, and the limit in Pallas's documentation; XLA says 'Ran out of memory'",
         True,
         False,
     ),
     "spills": Limit(
         "with the values that it spills, it is predicted to pass the limit on VMEM",
-        "use smaller blocks, or raise vmem_limit_bytes in its CompilerParams",
+        "use smaller blocks",
         "smalti's model of spills",
-        is_mended=False,
+        has_rewrite=False,
     ),
     "smem": Limit(
         "its buffers pass the size of SMEM",
@@ -140,15 +131,13 @@ LIMITS = {
         "a DMA starts at a whole tile, and this offset is not known to be one",
         _ALIGN,
         "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
-        is_mended=False,
-        is_left=True,
+        has_rewrite=False,
     ),
     "narrowest": Limit(
         "the chip does not unpack integers this narrow",
         "use 4 bits, or shift and mask words",
         "JAX's tests skip it on this chip, as unsupported",
-        is_mended=False,
-        is_left=True,
+        has_rewrite=False,
     ),
     "type": Limit("a TPU has no such type", "use bf16 or f32", "JAX's tests expect a TPU to refuse it", True),
     "narrow-add": Limit(
@@ -170,7 +159,7 @@ LIMITS = {
         "the matrix units lack these types", "convert both sides to bf16", "JAX's table of chips", True
     ),
     "stochastic": Limit("the chip cannot round stochastically to this type", "use astype", is_certain=True),
-    "op": Limit("Google's passes are not known to have a rule for this op", "use other operations", is_mended=False),
+    "op": Limit("Google's passes are not known to have a rule for this op", "use other operations", has_rewrite=False),
     "emulated": Limit("Google's passes are not known to have a rule for this op", "use other operations"),
     "narrow": Limit("it is known to work only on 32-bit elements", _WIDEN),
     "rank": Limit("it is not known to work at this rank", "keep at least two dimensions, with keepdims=True"),
@@ -194,7 +183,6 @@ LIMITS = {
     "stride": Limit("a stride needs a buffer of 32-bit elements that is 128 wide", "load all rows, and then pick"),
     "flat-store": Limit("a narrow store of rank 1 must fill whole rows of words", "give the array two dimensions"),
     "view": Limit("this view of a ref does not keep its tiles", "load the ref, and then reshape or bitcast the value"),
-    "scalar-buffer": Limit("a buffer has rank 0", "give it the shape (1,)", is_mended=False),
 }
 
 

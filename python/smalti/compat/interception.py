@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -63,6 +64,16 @@ class KernelCall:
     @property
     def name(self) -> str:
         return self.params["kernel_name"] or "kernel"
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """XLA's flags from the kernel's `CompilerParams`, by name."""
+        return {name.lower(): value for name, value in (self.config.flags or {}).items()}
+
+    @property
+    def has_symbolic_shapes(self) -> bool:
+        avals = (*self.in_avals, *self.out_avals)
+        return not all(core.is_constant_shape(getattr(aval, "shape", ())) for aval in avals)
 
     @property
     def in_avals(self) -> Sequence[Any]:
@@ -136,6 +147,11 @@ class Interceptor:
     """Kernels are lowered as Pallas by itself would, wherever it can, and will not be run."""
 
     @property
+    def chip(self) -> Target:
+        """The chip that kernels are lowered for. It is `target`, unless the interceptor follows JAX's device."""
+        return self.target
+
+    @property
     def answers_as_chip(self) -> bool:
         """Whether Pallas's queries about the chip are answered for `target`, and not for JAX's own device."""
         return True
@@ -144,6 +160,10 @@ class Interceptor:
     def adds_to_pallas(self) -> bool:
         """If not, what Pallas by itself refuses raises Pallas's own error."""
         return True
+
+    def skips_kernels(self) -> bool:
+        """Whether the kernel at hand is to be lowered as if there were no interceptor."""
+        return False
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         raise NotImplementedError
@@ -241,6 +261,8 @@ class _OurConfig(tpu_custom_call.CustomCallBackendConfig):
 def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params: Any) -> Sequence[ir.Value]:
     """The rule for `tpu_custom_call`, the primitive that `as_tpu_kernel` binds."""
     active, on_tpu = current(), "tpu" in (ctx.platforms or ctx.module_context.platforms)
+    if active is not None and active.skips_kernels():
+        active = None
     if not on_tpu and not (active and active.everywhere):
         raise NotImplementedError("a Mosaic kernel needs a TPU; smalti.interpret runs it without one")
     if active is None and not isinstance(config, _OurConfig):
@@ -253,6 +275,20 @@ def _lower_packaged_kernel(ctx: Any, *operands: ir.Value, config: Any, **params:
     return call.emit() if active is None else active.lower_kernel(call)
 
 
+def _with_a_backend(
+    rule: Callable[..., Sequence[ir.Value]], ctx: Any, operands: Sequence[ir.Value], params: dict[str, Any]
+) -> Sequence[ir.Value]:
+    """Lowers a kernel as on a machine with a TPU. With no backend, Pallas keeps to what its oldest compiler reads."""
+    if ctx.module_context.backend is not None and ctx.module_context.get_backend(optional=True) is not None:
+        return rule(ctx, *operands, **params)
+    backend = types.SimpleNamespace(platform=ctx.module_context.platforms[0], platform_version="")
+    own = ctx.replace(module_context=ctx.module_context.replace(backend=backend))
+    results = rule(own, *operands, **params)
+    if own.tokens_out is not None:
+        ctx.set_tokens_out(own.tokens_out)
+    return results
+
+
 def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> None:
     """Sends a Pallas primitive to its TPU rule on any platform, for interceptors that ask for that."""
     original = mlir._lowerings[primitive].rule
@@ -262,12 +298,15 @@ def _reroute(primitive: Any, tpu_rule: Callable[..., Sequence[ir.Value]]) -> Non
         for_tpu = isinstance(params["compiler_params"], tpu_core.CompilerParams | None)
         if active is None or not for_tpu:
             return original(ctx, *operands, **params)
+        if active.skips_kernels():
+            with intercept(None):
+                return original(ctx, *operands, **params)
         with intercept(active), remembering_lines(params):  # Pallas clears the tags.
             if not active.everywhere:
                 return original(ctx, *operands, **params)
             if len(ctx.platforms or ctx.module_context.platforms) == 1:
                 try:
-                    results = tpu_rule(ctx, *operands, **params)
+                    results = _with_a_backend(tpu_rule, ctx, operands, params)
                 except Exception as error:
                     active.refuse(error, "call", [(params.get("jaxpr") or params["jaxprs"][0]).debug_info])
                     results = [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]

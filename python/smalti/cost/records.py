@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from smalti.targets import Target, get_system
+from smalti.targets.flags import vmem_remedy
 from smalti.targets.gpus import Device
 
 BOUNDS = (
@@ -246,12 +247,14 @@ class KernelCost(Cost):
         position: Which of the module's `tpu_custom_call`s it is, and so which of `smalti.lower`'s kernels.
         vmem: What `vmem_bytes` is made of.
         vmem_limit_bytes: What the kernel may use.
+        vmem_capacity_bytes: The most that any setting can raise that to.
         smem_bytes, smem_limit_bytes: The same for its tables and scalars, with no padding.
         lines: Cost by source line, dearest first.
         relayouts: The part of `lines` that only changes vector layouts, dearest first.
         timelines: That of a steady step. Of a program's calls that are alike, only the first has it.
         advice: Changes to the kernel. Their gains are for one call.
         notes: Assumptions that the figures rest on.
+        depends_on_data: Whether a branch or a block's index had to be guessed, since it comes from an unknown value.
     """
 
     name: str = ""
@@ -264,6 +267,7 @@ class KernelCost(Cost):
     grid: tuple[int, ...] = ()
     vmem: tuple[Buffer, ...] = ()
     vmem_limit_bytes: int = 0
+    vmem_capacity_bytes: int = 0
     smem_bytes: int = 0
     smem_limit_bytes: int = 0
     lines: tuple[LineCost, ...] = ()
@@ -272,10 +276,16 @@ class KernelCost(Cost):
     advice: tuple[Advice, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
     notes: tuple[str, ...] = ()
+    depends_on_data: bool = False
 
     @property
     def vmem_bytes(self) -> int:
         return sum(buffer.bytes for buffer in self.vmem)
+
+    @property
+    def vmem_remedy(self) -> str:
+        """What to do if the kernel is over its limit on VMEM."""
+        return vmem_remedy(self.vmem_bytes, self.vmem_capacity_bytes or self.vmem_bytes)
 
     @property
     def fits(self) -> bool:

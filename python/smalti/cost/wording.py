@@ -124,8 +124,7 @@ def advice(kernel: KernelCost) -> list[str]:
     if kernel.fits:
         return list(map(suggestion, kernel.advice))
     largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
-    remedy = "Use smaller blocks, or raise vmem_limit_bytes."
-    return [f"It does not fit in VMEM, where {largest.name} takes most ({size(largest.bytes)}). {remedy}"]
+    return [f"It does not fit in VMEM, where {largest.name} takes most ({size(largest.bytes)}); {kernel.vmem_remedy}."]
 
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ from jaxlib.mlir import ir
 import smalti.compat.patches
 import smalti.pallas  # noqa: F401
 from smalti.compat.interception import Interceptor, KernelCall, intercept
+from smalti.compat.jit_options import compiler_options
 from smalti.compat.pallas_rules import headline, whole_tracebacks
 from smalti.framework import CompileError, Pipeline
 from smalti.framework.locations import is_users
@@ -23,6 +24,7 @@ from smalti.frontend.programs import module_of, traceable
 from smalti.mosaic.additions import BY_PALLAS
 from smalti.mosaic.verdicts import Finding, Verdict, take_verdict
 from smalti.targets import DEFAULT_TARGET, Target, get_target
+from smalti.targets.flags import environment_flags, with_flags
 
 __all__ = ["check", "verdict_on", "verdict_on_call"]
 
@@ -42,11 +44,12 @@ def check(
     `smalti.lower` was lowered for.
     """
     chip = get_target(target or (fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET))
+    flagged = with_flags(chip, environment_flags() | compiler_options(fn))
     if not callable(fn):
         if args or kwargs:
             raise TypeError("only a function takes arguments, and this is a module")
-        return verdict_on(module_of(fn), chip)
-    checker, (jitted, shapes, named_shapes) = _Checker(chip, _Seen()), traceable(fn, args, kwargs)
+        return verdict_on(module_of(fn), flagged)
+    checker, (jitted, shapes, named_shapes) = _Checker(chip, _Seen(), flagged), traceable(fn, args, kwargs)
     with intercept(checker):
         try:
             with whole_tracebacks():
@@ -66,7 +69,9 @@ def verdict_on(module: ir.Module, chip: Target, **options: object) -> Verdict:
 
 
 def verdict_on_call(call: KernelCall, chip: Target, risks: bool = True) -> Verdict:
-    return verdict_on(call.module, chip, risks=risks, **options_for(call))
+    """Returns the verdict on one kernel. Without `risks` it is the quick one, which does not try the rewrite."""
+    flagged = with_flags(chip, environment_flags() | call.flags)
+    return verdict_on(call.module, flagged, risks=risks, try_fixes=risks, **options_for(call))
 
 
 def options_for(call: KernelCall) -> dict[str, object]:
@@ -90,13 +95,15 @@ class _Seen:
 @dataclasses.dataclass(frozen=True)
 class _Checker(Interceptor):
     seen: _Seen
+    flagged: Target
+    """The target under the flags of the environment and of the function."""
 
     everywhere = True
     changes_kernels = False
     only_checks = True
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
-        verdict = verdict_on_call(call, self.target)
+        verdict = verdict_on(call.module, with_flags(self.flagged, call.flags), **options_for(call))
         self.seen.kernels.append(call.name)
         self.seen.findings += [dataclasses.replace(one, kernel=call.name) for one in (*verdict.errors, *verdict.risks)]
         return call.emit(for_reading=True)

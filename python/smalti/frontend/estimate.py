@@ -15,6 +15,7 @@ from smalti.compat.arguments import module_arguments
 from smalti.compat.callbacks import without_runtime
 from smalti.compat.cudnn import answering_as
 from smalti.compat.interception import current
+from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
@@ -25,6 +26,7 @@ from smalti.frontend.lower import Lowered, lowering_for
 from smalti.frontend.programs import module_of, traceable
 from smalti.mosaic.custom_call import copy_module
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
+from smalti.targets.flags import environment_flags, system_with_flags
 from smalti.targets.gpus import Device
 
 # Larger arguments are only shapes. Tables that steer kernels are integers.
@@ -54,7 +56,8 @@ def estimate(
     """
     if target is None:
         target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
-    annotate = cost_pass(target, trips, pipeline=pipeline_for(target, pipeline))
+    system = system_with_flags(get_system(target), environment_flags() | compiler_options(fn))
+    annotate = cost_pass(system, trips, pipeline=pipeline_for(target, pipeline))
     if isinstance(fn, jax.stages.Traced):
         raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
     if callable(fn):
@@ -85,7 +88,7 @@ def pipeline_for(target: Any, given: str | Pass | Pipeline | None) -> Pipeline |
     if given is not None:
         return Pipeline.parse(given)
     active = current()
-    is_for_target = active is not None and active.target.name == get_system(target).chip.name
+    is_for_target = active is not None and active.chip.name == get_system(target).chip.name
     return getattr(active, "pipeline", None) if is_for_target else None
 
 

@@ -7,7 +7,7 @@ import os
 import re
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +15,22 @@ from jaxlib.mlir import ir
 
 import smalti.compat.patches
 import smalti.pallas  # noqa: F401
-from smalti.compat.chips import ambient_target
+from smalti.compat.chips import ambient_device_kind, ambient_target
 from smalti.compat.interception import Interceptor, KernelCall, current, intercept
 from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate
-from smalti.framework import Diagnostic, Pass, Pipeline, PrintIR
+from smalti.framework import CompileError, Diagnostic, Pass, Pipeline, PrintIR
+from smalti.framework.options import format_value
 from smalti.layout import OVERRUNS
+from smalti.mosaic.cores import has_tensor_core_part
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.kernel import kernels_of
-from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering, with_any_dmas
-from smalti.targets import Target, get_target
+from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering, with_any_dmas, with_legalizing
+from smalti.targets import TARGETS, Target, get_target
+from smalti.targets.flags import environment_flags, with_flags
 
 __all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
 
-_TALL_TILES = "xla_tpu_enable_large_2nd_minor_layout_for_x16"
 _EMPTY_SLICE = "Non-positive constant for dynamic size"
 """What the dialect says of a DMA of no rows, which is allowed, when it cannot fold the size into the type."""
 
@@ -43,8 +45,8 @@ class CompiledKernel:
     """As Pallas made it."""
     module: ir.Module
     """As XLA gets it."""
-    cost: KernelCost
-    """As the pipeline leaves it."""
+    cost: KernelCost | None
+    """As the pipeline leaves it. None if the cost model cannot read the kernel."""
     diagnostics: Sequence[Diagnostic]
     """The pipeline's warnings and remarks."""
 
@@ -54,40 +56,89 @@ Callback = Callable[[CompiledKernel], object]
 
 @dataclasses.dataclass(frozen=True)
 class Hook(Interceptor):
+    """Runs a pipeline on each kernel that JAX lowers for a TPU. It asks for JAX's device only then."""
+
     pipeline: Pipeline = dataclasses.field(default_factory=lambda: Pipeline.parse(LEGALIZING))
-    """Google's layout passes follow it, unless it has `apply-vector-layout`."""
+    """`legalize-mosaic` and then Google's layout passes follow it, unless it has `apply-vector-layout`."""
     callbacks: tuple[Callback, ...] = ()
     dump_to: Path | None = None
     occasion: object = None
     """Unique to a hook that watches kernels, which it would not see if JAX served them from another hook's cache."""
+    follows_device: bool = False
+    """No target was named, so `target` holds only where JAX has no TPU."""
+    warned_of: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "pipeline", with_legalizing(self.pipeline))
+
+    @property
+    def chip(self) -> Target:
+        return (self.follows_device and ambient_target()) or self.target
+
+    @property
+    def answers_as_chip(self) -> bool:
+        return not (_unknown_tpu() or (self.follows_device and ambient_target()))
+
+    @property
+    def adds_to_pallas(self) -> bool:
+        return not _unknown_tpu()
+
+    def skips_kernels(self) -> bool:
+        if (kind := _unknown_tpu()) and kind not in self.warned_of:
+            self.warned_of.add(kind)
+            known = f"it knows {', '.join(TARGETS)}, and smalti.targets.register_target adds others"
+            warnings.warn(f"smalti does not know the {kind}, so its hook changes no kernel: {known}", stacklevel=1)
+        return kind is not None
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
+        chip = with_flags(self.chip, environment_flags() | call.flags)
         if is_sparse_core(call.module):
-            warnings.warn(f"{call.name} is a SparseCore kernel, which smalti leaves to Google's passes", stacklevel=1)
-            return call.emit()
-        if (ambient := ambient_target(must_be_known=True)) and ambient.device_kind != self.target.device_kind:
-            message = f"{call.name} is lowered for the hook's {self.target.name}, but JAX's device is a {ambient.name}"
+            return self._lower_for_sparse_core(call, chip)
+        if (ambient := ambient_target()) and ambient.device_kind != chip.device_kind:
+            message = f"{call.name} is lowered for the hook's {chip.name}, but JAX's device is a {ambient.name}"
             warnings.warn(message, stacklevel=1)
         original = copy_module(call.module)
         for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
             function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        chip = _with_flags(self.target, dict(call.config.flags or {}))
         diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
-        estimate = call.config.cost_estimate
-        if estimate is None or self.callbacks:
-            cost = kernel_cost(changed or original, self.target)
-            cost = dataclasses.replace(cost, vmem_limit_bytes=call.config.vmem_limit_bytes or cost.vmem_limit_bytes)
-            estimate = cost_estimate_fields(cost) if estimate is None else estimate
-            for callback in self.callbacks:
-                callback(CompiledKernel(call.name, self.target, original, call.module, cost, diagnostics))
+        estimate, cost = call.config.cost_estimate, None
+        if self.callbacks or (estimate is None and not call.has_symbolic_shapes):
+            has_warned = any(diagnostic.severity == "warning" for diagnostic in diagnostics)
+            cost = self._cost(call, changed or original, chip, warns=not has_warned)
+        if estimate is None and cost and not (call.has_symbolic_shapes or cost.unknowns or cost.depends_on_data):
+            estimate = cost_estimate_fields(cost)
+        for callback in self.callbacks:
+            callback(CompiledKernel(call.name, chip, original, call.module, cost, diagnostics))
         return call.emit(cost_estimate=estimate)
 
+    def _lower_for_sparse_core(self, call: KernelCall, chip: Target) -> Sequence[ir.Value]:
+        """Leaves the SparseCore's code alone. A TensorCore's code beside it always gets Google's layout passes."""
+        message = f"{call.name} is a SparseCore kernel, which smalti leaves to Google's passes"
+        if has_tensor_core_part(call.module.operation):
+            message += f", with only {LEGALIZING} run on its TensorCore part"
+            run_pipeline(call.module, chip, LEGALIZING, dump_to=self.dump_to, name=call.name)
+        warnings.warn(message, stacklevel=1)
+        return call.emit()
 
-def _with_flags(chip: Target, own: Mapping[str, object]) -> Target:
-    """One of XLA's flags changes how it hands a kernel its operands."""
-    given = re.findall(rf"--(no)?{_TALL_TILES}(?:=(\w+))?(?!\S)", os.environ.get("LIBTPU_INIT_ARGS", ""))
-    is_set = [not negated and value.lower() in ("", "1", "true") for negated, value in given]
-    return dataclasses.replace(chip, tall_operands=bool(own.get(_TALL_TILES, [chip.tall_operands, *is_set][-1])))
+    def _cost(self, call: KernelCall, module: ir.Module, chip: Target, warns: bool) -> KernelCost | None:
+        """Returns None for a kernel that the cost model cannot read, which may compile all the same."""
+        try:
+            # XLA wants only counts, which do not depend on layouts.
+            cost = kernel_cost(module, chip, layouts=bool(self.callbacks))
+            cost = dataclasses.replace(cost, vmem_limit_bytes=chip.vmem_limit(call.config.vmem_limit_bytes))
+            unknown_ops = [f"'{unknown.key}'" for unknown in cost.unknowns if unknown.kind == "price"]
+            trouble = f"smalti does not know {', '.join(unknown_ops)}" if unknown_ops else ""
+        except CompileError as error:
+            cost, trouble = None, str(error)
+        if trouble and warns:
+            warnings.warn(f"{call.name} goes to XLA without a cost estimate from smalti: {trouble}", stacklevel=1)
+        return cost
+
+
+def _unknown_tpu() -> str | None:
+    """Returns the kind of JAX's device, if that is a TPU for which smalti has no target."""
+    kind = ambient_device_kind()
+    return kind if kind.startswith("TPU") and ambient_target() is None else None
 
 
 def hook(
@@ -134,12 +185,13 @@ def _entered(
     target: Target | None, pipeline: Pipeline, callbacks: tuple[Callback, ...], dump_to: Path | None
 ) -> Iterator[Hook]:
     outer = current()
-    target = target or (outer.target if outer else ambient_target(must_be_known=True) or get_target())
+    follows_device = target is None and (outer is None or (isinstance(outer, Hook) and outer.follows_device))
+    target = target or (outer.target if outer else get_target())
     if isinstance(outer, Hook):
         callbacks, dump_to = outer.callbacks + callbacks, dump_to or outer.dump_to
     if dump_to:
         dump_to.mkdir(parents=True, exist_ok=True)
-    active = Hook(target, pipeline, callbacks, dump_to, object() if callbacks or dump_to else None)
+    active = Hook(target, pipeline, callbacks, dump_to, object() if callbacks or dump_to else None, follows_device)
     with intercept(active), tag_if_tracing(active):
         yield active
 
@@ -171,9 +223,10 @@ def run_pipeline(
     return diagnostics, changed
 
 
-def kernel_cost(module: ir.Module, target: Target) -> KernelCost:
-    annotated = copy_module(module)
-    Pipeline.parse("cost-pipeline{annotate-ops=false}").for_target(target).run(annotated, verify_each=False)
+def kernel_cost(module: ir.Module, target: Target, layouts: bool = True) -> KernelCost:
+    """Returns the cost of a lone kernel, which is left as it is. Without `layouts`, relayouts are left out."""
+    annotated, annotate = copy_module(module), f"cost-annotate{{annotate-ops=false layouts={format_value(layouts)}}}"
+    Pipeline.parse(annotate).for_target(target).run(annotated, verify_each=False)
     return read_estimate(annotated).kernels[0]
 
 

@@ -15,6 +15,7 @@ from jaxlib.mlir.passmanager import PassManager
 from smalti.framework import PassError
 from smalti.framework.dialects import admit_declared, load_dialects
 from smalti.layout import LOWERED
+from smalti.mosaic.cores import sparse_core_functions
 from smalti.mosaic.operand_types import is_retyped, retype_call, retype_refs
 
 __all__ = [
@@ -56,6 +57,12 @@ class StoredKernel:
     def vmem_limit_bytes(self) -> int | None:
         scopes = self.config.get("scoped_memory_configs", ())
         return next((int(scope["size"]) for scope in scopes if int(scope.get("memory_space", 0)) == 1), None)
+
+    @property
+    def flags(self) -> dict[str, object]:
+        """XLA's flags from the kernel's `CompilerParams`, by name."""
+        stored = self.config.get("flag_configs", ())
+        return {flag["flag_type"]: value for flag in stored for value in flag["value"].values()}
 
     @property
     def cost_estimate(self) -> dict[str, int] | None:
@@ -199,9 +206,8 @@ def is_lowered(module: ir.Module) -> bool:
 
 
 def is_sparse_core(module: "ir.Module | ir.Operation") -> bool:
-    functions = module.operation.regions[0].blocks[0].operations
-    cores = (op.attributes["tpu.core_type"] for op in functions if "tpu.core_type" in op.attributes)
-    return any(str(core) != "#tpu.core_type<tc>" for core in cores)
+    """Whether any of the kernel runs on a SparseCore."""
+    return bool(sparse_core_functions(module.operation))
 
 
 def _upgrade_wait(op: ir.Operation) -> ir.WalkResult:

@@ -79,6 +79,11 @@ def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
     return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
 
 
+def location_of(module: ir.Operation) -> ir.Location:
+    """Returns where the kernel is in the user's source: its first function's location."""
+    return next((function.location for function in functions_of(module).values()), module.location)
+
+
 def kernels_of(module: ir.Operation) -> list[ir.Operation]:
     """The functions that have a kernel's attributes, or else those that take a memref."""
     functions = functions_of(module).values()

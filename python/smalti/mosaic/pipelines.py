@@ -15,6 +15,12 @@ def mends(pipeline: Pipeline | None) -> bool:
     return pipeline is not None and LEGALIZING in pipeline.names
 
 
+def with_legalizing(pipeline: Pipeline) -> Pipeline:
+    """Returns the pipeline and then `legalize-mosaic`, unless it already gets a kernel ready for a chip."""
+    is_complete = LEGALIZING in pipeline.names or "apply-vector-layout" in pipeline.names
+    return pipeline if is_complete else Pipeline.parse(pipeline, LEGALIZING)
+
+
 def split_off_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> tuple[Pipeline, Pipeline]:
     """The pipeline up to its last step that the usual lowering lacks, and the rest, both for the chip.
 

@@ -57,6 +57,7 @@ class Target:
         smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
         tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
         narrowest_bits: The narrowest integers that it packs and unpacks.
+        flagged_vmem_bytes: The limit that XLA's flag sets in place of `scoped_vmem_bytes`, if it is given.
         stochastic_types: Those to which it rounds stochastically.
     """
 
@@ -98,6 +99,7 @@ class Target:
     narrowest_bits: int = 2
     stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
     sums_integers_in_f32: bool = False
+    flagged_vmem_bytes: int | None = None
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots)).items():
@@ -107,6 +109,10 @@ class Target:
     def __hash__(self) -> int:
         """A chip is part of the key of many caches, and has too many figures to hash each time."""
         return hash(self.name)
+
+    def vmem_limit(self, own_limit: int | None) -> int:
+        """Returns the bytes of VMEM that a kernel may use, given its own `vmem_limit_bytes`."""
+        return min(own_limit or self.flagged_vmem_bytes or self.scoped_vmem_bytes, self.vmem_bytes)
 
     @property
     def vreg_bytes(self) -> int:

@@ -19,6 +19,7 @@ from smalti.framework import Pass, Pipeline
 from smalti.frontend.estimate import cost_pass, pipeline_for
 from smalti.mosaic.verdicts import PortabilityError
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system, get_target
+from smalti.targets.flags import environment_flags, system_with_flags
 from smalti.targets.gpus import Device
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
@@ -58,7 +59,7 @@ def tune(
         processes: How many trace the configurations, this one included. By default, as many as pay off.
         executor: Costs the configurations in place of those processes, as on a Dask or Ray cluster.
     """
-    system, configs = get_system(target), configurations(space)
+    system, configs = system_with_flags(get_system(target), environment_flags()), configurations(space)
     if top < 1:
         raise ValueError(f"top must be at least 1, not {top}")
     if vmem_limit_bytes is not None and not 0 < vmem_limit_bytes <= (chip := get_target(system)).vmem_bytes:

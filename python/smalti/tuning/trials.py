@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from jaxlib.mlir import ir
 
+from smalti.compat.jit_options import compiler_options
 from smalti.cost import CostWarning, Estimate, KernelCost
 from smalti.cost.wording import size
 from smalti.framework import CompileError, Pipeline
@@ -17,6 +18,7 @@ from smalti.frontend.estimate import cost_pass, lower_with_values, run
 from smalti.mosaic.pipelines import mends
 from smalti.mosaic.verdicts import PortabilityError, Verdict
 from smalti.targets import System, Target
+from smalti.targets.flags import system_with_flags
 from smalti.tuning.records import Config
 
 
@@ -50,23 +52,26 @@ class Trial:
         try:
             fn, *args = self.made()
             module, _ = lower_with_values(fn, args, {}, self.problem.system.chip)
+            system = system_with_flags(self.problem.system, compiler_options(fn))
         except Exception as error:
             return error
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
-                return self._cost(module)
+                return self._cost(module, system)
         except CompileError as error:
             if error.__cause__:
                 raise
             return error
 
-    def _cost(self, module: ir.Module) -> Estimate | PortabilityError:
-        _, system, trips, pipeline, costs, limit = self.problem
+    def _cost(self, module: ir.Module, system: System) -> Estimate | PortabilityError:
+        _, _, trips, pipeline, costs, limit = self.problem
         annotate = cost_pass(system, trips, pipeline=pipeline)
-        verdict = verdict_on(module, system.chip) if isinstance(system.chip, Target) else Verdict(system.name)
+        verdict = Verdict(system.name)
+        if isinstance(system.chip, Target):
+            verdict = verdict_on(module, system.chip, try_fixes=False)
         if refusal := next((one for one in verdict.refusals(mends(pipeline)) if one.kind != "vmem"), None):
-            remedy = "give the pipeline legalize-mosaic, which mends it" if refusal.is_mended else refusal.advice
+            remedy = "give the pipeline legalize-mosaic, which rewrites it" if refusal.is_mended else refusal.advice
             return PortabilityError(f"{refusal.file}:{refusal.line}: {refusal.reason}; {remedy}")
         # The largest kernels are the slowest to cost, and their VMEM does not depend on layouts.
         if limit or any(one.kind in ("vmem", "spills") for one in (*verdict.errors, *verdict.risks)):
@@ -90,4 +95,5 @@ def overflow(kernel: KernelCost, limit: int | None) -> str | None:
         return None
     largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
     need = f"{kernel.name} needs about {kernel.vmem_bytes / 2**20:.1f} MiB of VMEM"
-    return f"{need}, over its limit of {limit / 2**20:.1f} MiB; {largest.name} takes most ({size(largest.bytes)})"
+    most = f"{largest.name} takes most ({size(largest.bytes)})"
+    return f"{need}, over its limit of {limit / 2**20:.1f} MiB; {most}; {kernel.vmem_remedy}"

@@ -94,12 +94,14 @@ def annotate_kernel(
         vmem=(*declared("vmem"), *spills(statics.pressures, target)),
         smem_bytes=sum(buffer.bytes for buffer in declared("smem")),
         smem_limit_bytes=target.smem_bytes,
-        vmem_limit_bytes=min(vmem_limit_bytes or target.scoped_vmem_bytes, target.vmem_bytes),
+        vmem_limit_bytes=target.vmem_limit(vmem_limit_bytes),
+        vmem_capacity_bytes=target.vmem_bytes,
         lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
         relayouts=_dearest_first(_relayouts(profile, timing, target)),
         timelines=steady_step(profile, timing),
         unknowns=findings.unknowns,
         notes=tuple(findings.notes),
+        depends_on_data=findings.depends_on_data,
     )
     cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
     if annotate_function:

@@ -198,7 +198,7 @@ class Evaluator:
                 results[side] = self._run(code, (), parts[side], mask)
                 self._forget(code.writes)
         if condition is None:
-            self.findings.note("a branch depends on values that are not known, and counts as its dearer side", op.ir)
+            self.findings.guess("a branch depends on values that are not known, and counts as its slower side", op.ir)
             self._add(tally, max(parts, key=lambda part: sum(np.mean(n) * self.price(k) for k, n in part.items())), 1)
         elif not parts[0] or not parts[1]:
             self._add(tally, parts[0] or parts[1], masks[0 if parts[0] else 1])

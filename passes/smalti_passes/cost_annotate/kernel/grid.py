@@ -208,7 +208,7 @@ class Grid:
         depends_on = [index for index in indices if index is not None]
         if len(depends_on) < len(indices):
             text = "a block's index is unknown, and counts as changing whenever a grid index that it depends on does"
-            self.findings.note(text, self.kernel.function)
+            self.findings.guess(text, self.kernel.function)
             used = index_map.steering.values
             depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
         if operand.window.padding is not None or len(indices) != len(block):

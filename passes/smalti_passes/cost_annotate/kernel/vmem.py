@@ -87,10 +87,8 @@ def warn_about_memory(culprit: ir.Operation, cost: KernelCost) -> None:
     if cost.vmem_bytes > WARNING_SHARE * cost.vmem_limit_bytes:
         relation = "close to" if cost.vmem_bytes <= cost.vmem_limit_bytes else "over"
         need = f"{cost.name} needs about {_mib(cost.vmem_bytes)} of VMEM"
-        warning(
-            culprit,
-            f"{need}, {relation} its limit of {_mib(cost.vmem_limit_bytes)} on {cost.target}; {parts(cost.vmem)}",
-        )
+        message = f"{need}, {relation} its limit of {_mib(cost.vmem_limit_bytes)} on {cost.target}; {parts(cost.vmem)}"
+        warning(culprit, f"{message}; {cost.vmem_remedy}" if relation == "over" else message)
     if cost.smem_bytes > cost.smem_limit_bytes:
         warning(culprit, f"{cost.name} needs {cost.smem_bytes:,} bytes of SMEM, and can have {cost.smem_limit_bytes:,}")
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from smalti.cost import KernelCost
 from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
+from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.findings import Findings
 from smalti_passes.cost_annotate.kernel import annotate_kernel
 from smalti_passes.cost_annotate.kernel.profile import Statics
@@ -46,7 +47,7 @@ class Kernels:
             operand_types=[value.type for value in node.op.operands],
             result_types=[value.type for value in node.op.results],
             trips=self._findings.trips,
-            vmem_limit_bytes=body.kernel.vmem_limit_bytes,
+            vmem_limit_bytes=with_flags(self._options.chip, body.kernel.flags).vmem_limit(body.kernel.vmem_limit_bytes),
             annotate_ops=False,
             annotate_function=False,
         )

@@ -1,0 +1,2 @@
+def source_for(departure, survey):
+    return None
