@@ -14,6 +14,7 @@ from smalti.framework.values import (
     shape_of,
     width_of,
 )
+from smalti.mosaic.exactness import is_exact
 from smalti.mosaic.products import FLOPS, Product, spelled
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
@@ -106,10 +107,16 @@ def _as_matrices(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
 
 
 def _by_bytes(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
-    """Exactly, with no integer matmul: a byte is exact in bf16, and a short enough sum of their products in f32."""
+    """With no integer matmul: a byte is exact in bf16, and a short enough sum of their products in f32.
+
+    The result is exact, but for narrow integers on a chip whose own compiler sums them all in f32.
+    """
     (left, right, total), depth = op.operands, shape_of(op.operands[0])[-1]
     lefts, rights = _bytes(b, left), _bytes(b, right)
-    step = _EXACT_SUM >> (14 if len(lefts) == len(rights) == 1 else 16)
+    if len(lefts) > 1 or len(rights) > 1:
+        step = _EXACT_SUM >> 16
+    else:
+        step = depth if b.chip.sums_integers_in_f32 and not is_exact(op) else _EXACT_SUM >> 14
     zero = b.constant(like(total, "f32"), 0)
     attributes = {name: value for name, value in attributes_of(op).items() if name != "precision"}
     for (i, x), (j, y), start in itertools.product(enumerate(lefts), enumerate(rights), range(0, depth, step)):

@@ -14,6 +14,7 @@ from smalti.framework.values import (
     shape_of,
     width_of,
 )
+from smalti.mosaic.exactness import is_exact
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
 _SIGN = 1 << 31
@@ -69,11 +70,22 @@ def _reduce(b: Legalizer, op: ir.Operation) -> ir.Value:
 
 @REWRITES.register("tpu.reduce_index")
 def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Of bf16 and of rank 1 too."""
+    """Of rank 1 too. Of bf16, the first of equals wins, as in JAX."""
     source = op.operands[0]
-    if len(shape_of(source)) == 1:  # Where the dialect allows it, the result keeps the axis.
-        row, type_ = b.reshape(source, [1, *shape_of(source)]), like(op.result, element_of(op.result), [1, 1])
-        return b.reshape(b.op(op.name, type_, row, axis="1 : i32", kind=op.attributes["kind"]), [1])
-    if width_of(source) == 32:
+    if width_of(source) < 32 or is_exact(op):
+        index = _first_extreme(b, _kind(op), b.widened(source), op.attributes["axis"].value)
+        return b.narrowed(b.reshape(index, shape_of(op.result)), element_of(op.result))
+    if len(shape_of(source)) > 1:
         return None
-    return b.narrowed(b.again(op, like(op.result, "i32"), b.widened(source)), element_of(op.result))
+    # Where the dialect allows rank 1, the result keeps the axis.
+    row, type_ = b.reshape(source, [1, *shape_of(source)]), like(op.result, element_of(op.result), [1, 1])
+    return b.reshape(b.op(op.name, type_, row, axis="1 : i32", kind=op.attributes["kind"]), [1])
+
+
+def _first_extreme(b: Legalizer, kind: str, source: ir.Value, axis: int) -> ir.Value:
+    """JAX's argmax or argmin: the first NaN, or else the first of the extremes. The axis stays, with size 1."""
+    sizes = shape_of(source)
+    extreme = _reduced_in_place(b, "maximumf" if kind == "arg_max" else "minimumf", source, [axis])
+    index = b.iota(sizes, axis)
+    of_numbers = b.select(b.compare("oeq", source, b.broadcast(extreme, sizes)), index, sizes[axis])
+    return _reduced_in_place(b, "minsi", b.select(b.compare("oeq", source, source), of_numbers, index), [axis])

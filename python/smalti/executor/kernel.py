@@ -14,13 +14,16 @@ from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
 from smalti.executor.guards import Guard
 from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
-from smalti.executor.program import DYNAMIC, Block, Numerics, Op, Program, Type
+from smalti.executor.program import DYNAMIC, NO_QUIRKS, Block, Numerics, Op, Program, Quirks, Type
 from smalti.executor.survey import Survey
 from smalti.executor.windows import Window
 from smalti.layout import OVERRUNS
 from smalti.mosaic.ops import WAITS
 
 GUARD = "smalti.guard"
+
+QUIRKY = "tpu.reduce_index", "tpu.all_reduce", "tpu.matmul"
+"""The ops whose results depend on `Quirks`. They are not folded, so that the checked mode sees them."""
 
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
@@ -45,6 +48,8 @@ class Signature:
     """The buffers whose slices had run-time sizes as the kernel was written, though passes may have folded them."""
     checks_semaphores: bool = False
     """A semaphore that is not zero when the kernel ends is a fault, as it is on a chip."""
+    f32_sum_depth: int | None = None
+    """The size of the matrix unit, if the chip sums integer matmuls in f32."""
 
 
 class Runnable:
@@ -68,6 +73,7 @@ class Runnable:
     ) -> None:
         """Unless it `runs`, it is only surveyed, and may have ops that a pass has yet to rewrite."""
         self.runs = runs
+        self.quirks = NO_QUIRKS if program.is_exact else Quirks(True, signature.f32_sum_depth)
         self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in program.entry.attributes
         self.name, self.location, self.body = program.kernel.name, program.entry.location, program.body
         self.grid, self.prefetched, self.signature = program.grid, program.prefetched, signature
@@ -146,7 +152,7 @@ class Runnable:
     def _prepare(self, block: Block) -> None:
         kept, constants = [], self.constants
         for op in block.ops:
-            op.pure, op.numerics = op.name in MEANINGS, self.numerics
+            op.pure, op.numerics, op.quirks = op.name in MEANINGS, self.numerics, self.quirks
             op.rule = (MEANINGS if op.pure else EFFECTS).get(op.name)
             if self.guards and op.name == "tpu.log" and op["tag"] in self.guards:
                 op.name, op.rule = GUARD, self.guards[op["tag"]]
@@ -159,7 +165,7 @@ class Runnable:
                 self._follow_memory(op, block)
             elif len(op.results) == 1 and (op.name == "arith.constant" or op.type.size <= _FOLDED_SIZE):
                 operands = [constants[operand] for operand in op.operands]
-                if all(operand is not None for operand in operands):
+                if all(operand is not None for operand in operands) and op.name not in QUIRKY:
                     constants[op.results[0]] = attempt(op, NUMPY, operands)
                     continue
             kept.append(op)

@@ -8,7 +8,7 @@ import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -18,6 +18,7 @@ from smalti.executor.errors import Unsupported
 from smalti.executor.tiling import Tiling
 from smalti.framework import CompileError, PassError
 from smalti.mosaic import graph, types
+from smalti.mosaic.exactness import is_exact
 from smalti.mosaic.kernel import Kernel, kernels_of
 from smalti.mosaic.types import DYNAMIC
 
@@ -41,6 +42,18 @@ class Numerics(enum.Enum):
     """Products round their operands, and conversions treat NaNs and subnormals, as a chip does."""
     CHIP_IN_ORDER = enum.auto()
     """Products are also added up in one order, whatever their shape. That takes two or three times as long."""
+
+
+class Quirks(NamedTuple):
+    """The ways in which a chip's integer results differ from JAX's."""
+
+    breaks_ties: bool = False
+    """An argmax or an argmin follows Mosaic's order of comparisons, so the first of equals may lose."""
+    f32_sum_depth: int | None = None
+    """If set, a matmul of narrow integers adds so many terms at a time to a total in f32."""
+
+
+NO_QUIRKS = Quirks()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,6 +97,7 @@ class Op:
     """Its meaning or its effect."""
     pure: bool = False
     numerics: Numerics = Numerics.EXACT
+    quirks: Quirks = NO_QUIRKS
     has_constant: bool = False
     """Among its operands."""
     in_bounds: bool = False
@@ -220,7 +234,7 @@ class Program:
     """A kernel's function, decoded, before the arrays of its call are known. `refs` are its memref arguments."""
 
     def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
-        self.entry = entry or _only_entry(module)
+        self.entry, self.is_exact = entry or _only_entry(module), is_exact(module)
         with _as_compile_error():
             self.kernel = kernel = Kernel(self.entry)
         self.decoder = Decoder(kernel.functions)

@@ -35,6 +35,7 @@ from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
 from smalti.frontend.check import verdict_on_call
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
+from smalti.mosaic.exactness import mark_exact
 from smalti.mosaic.pipelines import mends
 from smalti.mosaic.verdicts import PortabilityWarning
 
@@ -145,7 +146,10 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
             not config.disable_bounds_checks,
             not config.skip_device_barrier,
             checks_semaphores=not config.disable_semaphore_checks and "semaphore-not-zero" not in self.waive,
+            f32_sum_depth=self.target.mxu_size if self.target.sums_integers_in_f32 else None,
         )
+        if self.numerics == "exact":
+            mark_exact(module)
         checks = self.checks or self.nans
         lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
         program = Program(module)

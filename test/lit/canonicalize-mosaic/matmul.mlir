@@ -12,10 +12,10 @@ func.func @left_transposed(%x: vector<40x8xf32>, %y: vector<40x16xf32>, %sum: ve
 
 // -----
 
-// 7x has no integer matmul. Sums of 1024 products of bytes are exact in f32.
+// 7x has no integer matmul. Like Mosaic, this sums the products of bytes in f32.
 // CHECK-LABEL: func.func @bytes
 // V5:          tpu.matmul {{.*}}vector<32x2048xi8>
-// V7-COUNT-2:  tpu.matmul {{.*}}smalti.matmul_flops = 8388608{{.*}}vector<32x1024xbf16>
+// V7:          tpu.matmul {{.*}}smalti.matmul_flops = 16777216{{.*}}vector<32x2048xbf16>
 // CHECK-NOT:   tpu.matmul
 func.func @bytes(%x: vector<32x2048xi8>, %y: vector<2048x128xi8>, %sum: vector<32x128xi32>) -> vector<32x128xi32> {
   %product = "tpu.matmul"(%x, %y, %sum) {dimension_numbers = #tpu.dot_dimension_numbers<[1], [0], [0], [1], [0, 0, 1, 1], [], []>, transpose_lhs_hint = false}

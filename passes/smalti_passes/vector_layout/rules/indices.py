@@ -15,27 +15,21 @@ from smalti_passes.vector_layout.rule import LAYOUT_RULES
 from smalti_passes.vector_layout.rules.reductions import Reduction, hide_padding
 from smalti_passes.vector_layout.vregs import Vregs
 
-
-class _Order(NamedTuple):
-    """Which way is better, the test for being behind, and three floats as bits."""
-
-    better: str
-    worse: str
-    behind: str
-    best: str
-    best_finite: str
-    worst: str
+# For each kind: the test that a candidate must pass to stay ahead, and the bits of the worst value.
+_ORDERS = {"arg_max": ("oge", "0xFF800000"), "arg_min": ("ole", "0x7F800000")}
 
 
-_ORDERS = {
-    "arg_max": _Order("max", "min", "olt", "0x7F800000", "0x7F7FFFFF", "0xFF800000"),
-    "arg_min": _Order("min", "max", "ogt", "0xFF800000", "0xFF7FFFFF", "0x7F800000"),
-}
+class _Candidate(NamedTuple):
+    value: Node
+    index: Node
 
 
 @LAYOUT_RULES.register("tpu.reduce_index")
 class IndexOfExtreme(Reduction):
-    """Argmax and argmin over any axis. The first of equals wins, and a NaN beats any number."""
+    """Argmax and argmin over any axis. Ties go as they do on a chip, and not always to the first."""
+
+    def depends_on_order(self, op: Op) -> bool:
+        return True
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, source, kind = lowering.vregs, lowering.operand(op, 0), case_of(op.ir.attributes["kind"])
@@ -46,31 +40,27 @@ class IndexOfExtreme(Reduction):
         if dimension < 0:
             places = [vregs.word(place) for place in range(size)]
         else:
-            offset, extent = source.layout.offsets[dimension] or 0, (vregs.chip.sublanes, vregs.chip.lanes)[dimension]
-            hide_padding(vregs, grid, dimension, offset, size, vregs.splat(vregs.f32, _ORDERS[kind].worst))
-            places = [vregs.arith("addi", vregs.iota(dimension), start) for start in range(-offset, size, extent)]
-            if offset:  # Padding in front ties only when all elements do, and then the answer is 0.
-                places[0] = vregs.arith("maxsi", places[0], 0)
+            extent = (vregs.chip.sublanes, vregs.chip.lanes)[dimension]
+            hide_padding(vregs, grid, dimension, 0, size, vregs.splat(vregs.f32, _ORDERS[kind][1]))
+            places = [vregs.arith("addi", vregs.iota(dimension), start) for start in range(0, size, extent)]
         lines = np.moveaxis(grid, axis, -1).reshape(-1, len(places)).tolist()
-        if dimension == 1 and places == [vregs.iota(1)]:
-            lowering.define(op.result, [vregs.all_reduce(vreg, 1, kind) for (vreg,) in lines])
-        else:
-            lowering.define(op.result, [_first(vregs, _ORDERS[kind], line, places, dimension) for line in lines])
+        lowering.define(op.result, [_winner(vregs, kind, line, places, dimension) for line in lines])
 
 
-def _first(vregs: Vregs, order: _Order, line: Sequence[Node], places: Sequence[Node], dimension: int) -> Node:
-    """The first place that is not behind the line's extreme. A negative dimension is not within vregs."""
+def _winner(vregs: Vregs, kind: str, line: Sequence[Node], places: Sequence[Node], dimension: int) -> Node:
+    """Merges a line of vregs, and then reduces within the one that is left, unless the dimension is negative."""
 
-    def across(vreg: Node, kind: str) -> Node:
-        return vreg if dimension < 0 else vregs.all_reduce(vreg, dimension, kind)
+    def better(first: _Candidate, second: _Candidate) -> _Candidate:
+        stays = vregs.compare(_ORDERS[kind][0], first.value, second.value)
+        return _Candidate(*(vregs.select(stays, *pair) for pair in zip(first, second, strict=True)))
 
-    better, worse = (functools.partial(vregs.op, f"arith.{way}imumf") for way in (order.better, order.worse))
-    best, best_finite = (vregs.splat(vregs.f32, bits) for bits in (order.best, order.best_finite))
-    extreme = across(functools.reduce(better, line), order.better)
-    # A NaN is behind nothing. Where there is one, the cap puts every number behind the goal.
-    is_number = vregs.compare("oeq", extreme, extreme)
-    goal, cap = vregs.select(is_number, extreme, best), vregs.select(is_number, best, best_finite)
-    first = vregs.word((1 << 31) - 1)
-    for vreg, place in zip(reversed(line), reversed(places), strict=True):
-        first = vregs.select(vregs.compare(order.behind, worse(vreg, cap), goal), first, place)
-    return across(first, "min")
+    best = functools.reduce(better, map(_Candidate, line, places))
+    if dimension < 0:
+        return best.index
+    if dimension == 1:
+        lane = vregs.all_reduce(best.value, 1, kind)
+        return lane if len(line) == 1 else vregs.gather(best.index, lane, 1)
+    distance = vregs.chip.sublanes
+    while distance := distance // 2:
+        best = better(best, _Candidate(*(vregs.rotate(vreg, distance, 0) for vreg in best)))
+    return vregs.pick_sublanes(best.index, [0] * vregs.chip.sublanes)

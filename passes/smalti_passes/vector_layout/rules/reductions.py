@@ -40,16 +40,16 @@ class Reduction(Rule):
 
     def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         source, native = op.operands[0], setting.native(op.operands[0])
-        options, is_rounded = [], source.element == "f32" and case_of(op.ir.attributes["kind"]) in ("add", "mul")
+        options, is_ordered = [], self.depends_on_order(op)
         for layout in dict.fromkeys([native, *offered[:4]]):
             if layout.bitwidth != 32 or len(source.shape) + len(layout.implicit) < 2:
                 continue
             layout = with_bitwidth(layout._replace(tiling=native.tiling), 32)
             reduced = self.axes(op, layout)[1]
-            if is_rounded and layout.implicit != native.implicit and any(reduced + self.axes(op, native)[1]):
+            if is_ordered and layout.implicit != native.implicit and any(reduced + self.axes(op, native)[1]):
                 continue  # A result must not depend on where its terms lie.
             pairs = zip(layout.offsets, reduced, strict=True)
-            row, column = ((0 if is_rounded else offset or 0) if gone else offset for offset, gone in pairs)
+            row, column = ((0 if is_ordered else offset or 0) if gone else offset for offset, gone in pairs)
             before = layout._replace(offsets=(row, column))
             after = self.result_layout(op, before, reduced)
             count = vreg_count(op.result.shape or (), after)
@@ -59,6 +59,9 @@ class Reduction(Rule):
             # The accumulator is nearly always a constant, which costs nothing in any layout.
             options.append(Option((before, *results)[: len(op.operands)], results, price))
         return options
+
+    def depends_on_order(self, op: Op) -> bool:
+        return op.operands[0].element == "f32" and case_of(op.ir.attributes["kind"]) in ("add", "mul")
 
     def axes(self, op: Op, layout: VectorLayout) -> tuple[list[int], list[bool]]:
         """The reduced axes of the vreg grid, and whether each of the last two is one."""

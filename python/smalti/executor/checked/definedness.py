@@ -26,11 +26,13 @@ from smalti.executor.checked.shadows import (
 )
 from smalti.executor.checked.synchronization import SynchronizedMachine
 from smalti.executor.errors import KernelError
-from smalti.executor.kernel import GUARD, attempt
+from smalti.executor.kernel import GUARD, QUIRKY, attempt
 from smalti.executor.machine import Memory, blend
 from smalti.executor.meanings import control, memory
 from smalti.executor.meanings.arithmetic import widen
-from smalti.executor.program import Op, is_float
+from smalti.executor.meanings.indices import KINDS
+from smalti.executor.meanings.products import sums_in_f32
+from smalti.executor.program import NO_QUIRKS, Op, is_float
 from smalti.executor.refs import Ref, Region
 from smalti.executor.windows import Index, Window
 
@@ -133,6 +135,8 @@ class ShadowingMachine(SynchronizedMachine):
                 result = self.apply_to_tainted(op, operands)
             if op.name in _DIVISIONS or op.name == "tpu.dynamic_gather":
                 result = self.partial(op, plain(operands[1]), result)
+            elif op.name in QUIRKY:
+                result = self.compared_with_jax(op, operands, result)
             results = [result] if len(op.results) == 1 else result if op.results else ()
             for number, value in zip(op.results, results, strict=True):
                 values[number] = value
@@ -148,6 +152,27 @@ class ShadowingMachine(SynchronizedMachine):
             wrong = (x < 0) | (x >= size)
             what = f"this gathers index {x.flat[wrong.argmax()]} of {size}"
             cause = Cause("gather-out-of-range", op, what, None)
+        return self.tainted(op, result, wrong, cause)
+
+    def compared_with_jax(self, op: Op, operands: Sequence[Any], result: Any) -> Any:
+        """Taints the elements of a result in which the chip differs from JAX."""
+        is_matmul = op.name == "tpu.matmul"
+        if "differs-from-jax" in self.waived or not (sums_in_f32(op) if is_matmul else op["kind"] in KINDS):
+            return result
+        ours, jaxs = (
+            plain(result),
+            attempt(dataclasses.replace(op, quirks=NO_QUIRKS), NUMPY, list(map(plain, operands))),
+        )
+        wrong = (ours != jaxs) & (shadow_of(result) == 0)
+        what = (
+            "this matmul, which is summed in f32,"
+            if is_matmul
+            else f"this {op['kind'].replace('_', '')} of equal values or NaNs"
+        )
+        what += f" gives {ours.flat[wrong.argmax()]} on a chip, where JAX gives {jaxs.flat[wrong.argmax()]}"
+        return self.tainted(op, result, wrong, Cause("differs-from-jax", op, what, None))
+
+    def tainted(self, op: Op, result: Any, wrong: Array, cause: Cause) -> Any:
         if not wrong.any() or not self.follows(cause):
             return result
         return Tainted(plain(result), shadow_of(result) | smear(wrong, op.type), origins_of([result]) | {cause: op})

@@ -30,8 +30,10 @@ WAIVABLE = (
     "division-by-zero",
     "race",
     "early-write",
+    "differs-from-jax",
 )
-"""The kinds of fault that the checks can be told to pass. What fails without the checks fails all the same."""
+"""The kinds of fault that the checks can be told to pass. What fails without the checks fails all the same, but for a
+semaphore that is not zero."""
 
 
 def run_checked(

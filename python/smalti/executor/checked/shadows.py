@@ -196,7 +196,12 @@ def _integer_product(op: Op, operands: Sequence[Any]) -> Sequence[Array]:
     return [_elementwise(op, operands)[0] * (a & b)]
 
 
-@_spreads("vector.multi_reduction tpu.reduce tpu.reduce_index tpu.all_reduce")
+@_spreads("tpu.reduce_index")
+def _index(op: Op, operands: Sequence[Any]) -> Sequence[Array]:
+    return [smear(shadow_of(operands[0]).any(op["axis"]).reshape(op.type.shape), op.type)]
+
+
+@_spreads("vector.multi_reduction tpu.reduce tpu.all_reduce")
 def _reduction(op: Op, operands: Sequence[Any]) -> Sequence[Array]:
     flags = ((shadow_of(x) != 0).astype(np.int32) for x in operands)
     return [smear(op.rule(NUMPY, _retyped(op, lambda type: np.int32, kind="maxsi"), *flags), op.type)]

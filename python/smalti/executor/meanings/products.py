@@ -10,17 +10,19 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from smalti.executor.arrays import Array, Arrays
+from smalti.executor.arrays import DEPTH, Array, Arrays
 from smalti.executor.meanings.arithmetic import narrow, widen
 from smalti.executor.meanings.table import MEANINGS
 from smalti.executor.program import Numerics, Op, bit_width, is_float
+
+_EXACT_IN_F32 = 1 << 24
 
 
 def _product(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
     """Of stacks of matrices, in full precision. Small integers use the float routines, where those are exact."""
     if is_float(dtype):
         return xp.contract(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
-    exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= 1 << 24
+    exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= _EXACT_IN_F32
     return xp.contract(a, b, np.dtype(np.float32) if exact else dtype).astype(dtype)
 
 
@@ -38,6 +40,24 @@ def _passes(xp: Arrays, op: Op, a: Array, b: Array) -> list[tuple[Array, Array]]
 
 def _to_bf16(xp: Arrays, x: Array) -> Array:
     return x if bit_width(x.dtype) <= 8 or x.dtype == ml_dtypes.bfloat16 else xp.rounded_to_bf16(xp.cast(x, np.float32))
+
+
+def sums_in_f32(op: Op) -> bool:
+    """Whether it is a matmul of integers that the chip does in floats, and is long enough for a sum to be rounded."""
+    left, right, total = op.operand_types
+    if op.quirks.f32_sum_depth is None or any(is_float(type.dtype) for type in (left, right, total)):
+        return False
+    depth = math.prod(left.shape[axis] for axis in matmul_dimensions(op)[0])
+    return max(left.bits, right.bits) <= 8 and depth << left.bits + right.bits - 2 > _EXACT_IN_F32
+
+
+def _summed_in_f32(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
+    """The sum of each tile of the matrix unit is exact. The total is rounded as each is added to it."""
+    step, total = DEPTH if op.numerics is Numerics.CHIP_IN_ORDER else op.quirks.f32_sum_depth or DEPTH, np.float32(0)
+    for start in range(0, a.shape[-1], step):
+        tile = xp.contract(a[..., start : start + step], b[..., start : start + step, :], np.dtype(np.float32))
+        total = xp.settled(total + tile)
+    return xp.where(total >= 2.0**31, np.int32(2**31 - 1), xp.maximum(total, np.float32(-(2**31))).astype(np.int32))
 
 
 def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
@@ -68,6 +88,8 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
     for pair in passes:
         if op.numerics is Numerics.CHIP_IN_ORDER and total.dtype == np.float32:
             total = xp.contract_in_order(total, *pair)
+        elif sums_in_f32(op):
+            total = total + _summed_in_f32(xp, op, *pair)
         else:
             total = total + _product(xp, *pair, op.type.dtype)
     return narrow(xp, total.reshape(start.shape).transpose(wanted), op.type.dtype)

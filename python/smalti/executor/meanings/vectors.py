@@ -4,6 +4,7 @@ import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
 from smalti.executor.meanings.arithmetic import narrow, widen, widen_unsigned
+from smalti.executor.meanings.indices import KINDS, index_in_vreg
 from smalti.executor.meanings.table import MEANINGS
 from smalti.executor.program import Op, bit_width
 
@@ -113,7 +114,7 @@ _REDUCTIONS = {
     **dict.fromkeys(("add", "sum"), "sum"),
     **dict.fromkeys(("max", "maxf", "maximumf", "maxsi", "maxui"), "max"),
     **dict.fromkeys(("min", "minf", "minimumf", "minsi", "minui"), "min"),
-    **{"mul": "prod", "maxnumf": "nanmax", "minnumf": "nanmin", "arg_max": "argmax", "arg_min": "argmin"},
+    **{"mul": "prod", "maxnumf": "nanmax", "minnumf": "nanmin"},
 }
 
 
@@ -130,7 +131,7 @@ def _reduce(xp: Arrays, op: Op, x: Array, axes: int | tuple[int, ...]) -> Array:
         raise NotImplementedError(f"a reduction of kind {kind}")
     x = xp.settled(x) if x.dtype == np.float32 else x
     result = getattr(xp, _REDUCTIONS[kind])(x, axes, keepdims=True)
-    return xp.cast(result, np.int32 if kind.startswith("arg") else x.dtype)
+    return xp.cast(result, x.dtype)
 
 
 @MEANINGS.register("vector.multi_reduction")
@@ -143,14 +144,16 @@ def multi_reduction(xp: Arrays, op: Op, x: Array, initial: Array) -> Array:
     return narrow(xp, _reduce(xp, op, xp.stack([initial, reduced]), 0)[0], op.type.dtype)
 
 
-@MEANINGS.register("tpu.reduce", "tpu.reduce_index")
+@MEANINGS.register("tpu.reduce")
 def reduce(xp: Arrays, op: Op, x: Array) -> Array:
-    return narrow(xp, _reduce(xp, op, x, op.get("axis", op.get("dimensions"))), op.type.dtype).reshape(op.type.shape)
+    return narrow(xp, _reduce(xp, op, x, op["dimensions"]), op.type.dtype).reshape(op.type.shape)
 
 
 @MEANINGS.register("tpu.all_reduce")
 def all_reduce(xp: Arrays, op: Op, x: Array) -> Array:
     """A sum is made by halves, since NumPy's order follows the strides, and XLA's what it fuses."""
+    if op["kind"] in KINDS:
+        return index_in_vreg(xp, op, x)
     while x.dtype == np.float32 and _REDUCTIONS.get(op["kind"]) == "sum" and x.shape[op["dim"]] % 2 == 0:
         half, before = x.shape[op["dim"]] // 2, (slice(None),) * op["dim"]
         x = x[*before, :half] + x[*before, half:]

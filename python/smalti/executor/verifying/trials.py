@@ -122,7 +122,9 @@ class Baseline:
         return None
 
     def _trial(self, operands: list[Array], limit: float, tolerance: float, scales: list[float]) -> Trial:
-        cluster = _Limited(self._kernel, operands, limit, make=CheckedMachine)
+        cluster = _Limited(
+            self._kernel, operands, limit, make=functools.partial(CheckedMachine, waived=["differs-from-jax"])
+        )
         (results,), machine = cluster.run().results, cluster.machines[0, 0]
         assert isinstance(machine, CheckedMachine)
         defined = [buffer.fetch(NUMPY, machine.shadows[buffer]) == 0 for buffer in self._kernel.results]
