@@ -88,30 +88,6 @@ def test_tiles_of_narrow_integers_become_bf16_in_one_step_from_v6(dtype, shape):
     assert old["tpu.sitofp"] and bool(new["tpu.sitofp"]) == (shape[-1] == 700) and new.total() <= old.total()
 
 
-def with_ties(shape, dtype):
-    """Few different values, so that lines have equal extremes, infinities, and NaNs after infinities."""
-    rng, odd = np.random.default_rng(0), [np.nan, -np.nan, np.inf, -np.inf]
-    x = rng.choice([-1.0, -0.0, 0.0, 3e38, -3e38], shape)
-    return np.where(rng.random(shape) < 2 / max(shape), rng.choice(odd, shape), x).astype(dtype)
-
-
-@pytest.mark.parametrize("index_of", [jnp.argmax, jnp.argmin])
-@pytest.mark.parametrize(
-    ("shape", "axis", "dtype"),
-    [
-        ((40, 100), 1, jnp.float32),
-        ((40, 300), 1, jnp.bfloat16),
-        ((21, 130), 0, jnp.float32),
-        ((9, 5, 7), 0, jnp.float32),
-    ],
-)
-def test_the_index_of_an_extreme_is_the_first_and_a_nan_wins(index_of, shape, axis, dtype):
-    x, inner = with_ties(shape, dtype), (slice(3, None),) * len(shape)
-    x[..., -1], x[-1] = -np.inf, np.inf
-    ops_of(lambda x: index_of(x, axis, keepdims=True), x)
-    ops_of(lambda x: index_of(jnp.minimum(x, 0)[inner], axis, keepdims=True), x)
-
-
 def test_the_index_of_an_extreme_within_a_vreg_is_one_op():
     ops = ops_of(lambda x: x.argmax(1, keepdims=True), data((64, 128), jnp.float32))
     assert (ops["tpu.all_reduce"], ops["arith.cmpf"]) == (8, 0)

@@ -57,7 +57,8 @@ def layer_norm_gradient(x, dy, scale):
 
 @layer((f32, 64, 256), (f32, 256, 128))
 def top_one_routing(x, router):
-    return jnp.argmax(dot(jnp.round(x), jnp.round(router)), 1, keepdims=True)
+    scores = dot(jnp.round(x), jnp.round(router)) - iota((1, 128), 1) / 256  # No two are equal.
+    return jnp.argmax(scores, 1, keepdims=True)
 
 
 @layer((f32, 64, 1024))

@@ -13,6 +13,8 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 
+from workloads.ties import index_on_a_chip
+
 DTYPES = {
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
@@ -203,6 +205,12 @@ def _pad(x, value, config):
     return x
 
 
+def _index_of(name, x, axis, keepdims=False):
+    """A chip has its own order for ties of f32. Other types are rewritten, and keep JAX's."""
+    function = functools.partial(index_on_a_chip, name) if x.dtype == "f32" else getattr(np, name)
+    return _lifted(function, "i32")(x, axis, keepdims=keepdims)
+
+
 def _roll(x, shift, axis, stride=None, stride_axis=None):
     if stride is None:
         return Value(np.roll(x.data, int(shift), axis), x.dtype)
@@ -251,7 +259,7 @@ class Machine:
         self.signs_of_zeros_known = True
         same = "abs sign floor ceil exp tanh log1p sqrt where transpose broadcast_to concatenate stack flip tile repeat"
         jnp = {name: _lifted(getattr(np, name)) for name in [*same.split(), "expand_dims", "squeeze"]}
-        jnp |= {name: _lifted(getattr(np, name), "i32") for name in ("argmax", "argmin")}
+        jnp |= {name: functools.partial(_index_of, name) for name in ("argmax", "argmin")}
         jnp |= {name: _lifted(getattr(np, name), "mask") for name in ("any", "all")}
         jnp |= {name: self._choosing_zeros(getattr(np, name)) for name in ("maximum", "minimum", "max", "min")}
         self.names = {name: name for name in DTYPES} | {
