@@ -14,7 +14,7 @@ from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized
-from smalti_passes.legalize_mosaic.stores import Place, aligned, as_bits, store_by_sublanes, store_in_words
+from smalti_passes.legalize_mosaic.stores import Place, aligned, as_bits, store_by_sublanes, store_in_words, word
 from smalti_passes.portable.placing import LANES, SUBLANES
 from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.refs import Offset
@@ -109,11 +109,10 @@ class Window:
         elif mask is None or self.packing == 1:
             self._write(words, mask)
         elif self.has_word_view:
-            multiple = 1 if isinstance(self.spans[-2].start, int) else self.tiles[-2]
-            store_in_words(b, self._place().in_words(b, multiple), words, mask, width_of(value))
+            store_in_words(b, self._place().in_words(b, self.tiles[-2]), words, mask, width_of(value))
         elif dmas := Dmas.of(self.survey.graph).in_flight(self.op, self.base):
             self._note_overrun()
-            store_by_sublanes(b, self.op, *self._at_fixed_indices(), self._blended(words, mask), mask, dmas)
+            store_by_sublanes(b, self.op, self._place(), self._blended(words, mask), mask, dmas)
         else:
             self._write(self._blended(words, mask), None)
 
@@ -126,8 +125,8 @@ class Window:
     def _store_words(self, value: ir.Value) -> None:
         """Makes the same store to an i32 view, where it needs no blend. The next round legalizes it in turn."""
         b, rows = self.b, self.axes[-2]
-        multiple = math.gcd(rows.offset.multiple, rows.offset.residue) if rows.terms else 1
-        place = Place(self.base.ir, [self._start(axis) for axis in self.axes]).in_words(b, multiple)
+        starts = [self._start(axis) if axis.terms else axis.offset.static for axis in self.axes]
+        place = Place(self.base.ir, starts).in_words(b, math.gcd(rows.offset.multiple, rows.offset.residue))
         words = b.reshape(as_words(b, value), [axis.size for axis in self.axes])
         place.store_strided(b, packed(b, b.narrowed(words, f"i{width_of(value)}")), [axis.step for axis in self.axes])
 
@@ -158,13 +157,10 @@ class Window:
         return resized([1] * rank, -2, self.packing if self.has_word_view else 1)
 
     def _start(self, axis: _Axis) -> ir.Value:
-        start = self._word(axis.offset.static)
+        start = word(self.b, axis.offset.static)
         for term in axis.terms:
             start = self.b("addi", start, self.b.cast("index_cast", term, "i32"))
         return start
-
-    def _word(self, index: int | ir.Value) -> ir.Value:
-        return self.b.constant(ir.IntegerType.get_signless(32), index) if isinstance(index, int) else index
 
     def _span(self, axis: _Axis, extent: int, tile: int, unit: int) -> _Span:
         b, offset = self.b, axis.offset
@@ -209,24 +205,12 @@ class Window:
         return mask
 
     def _place(self) -> Place:
-        return Place(self.base.ir, [self._word(span.start) for span in self.spans])
-
-    def _at_fixed_indices(self) -> tuple[ir.Value, list[int]]:
-        """Returns a memref in which the window starts at numbers, and those. A slice takes the run-time starts."""
-        corner, sizes, starts = [], [], []
-        for span, extent in zip(self.spans, self.base.type.shape, strict=True):
-            is_fixed = isinstance(span.start, int)
-            corner.append(self._word(0 if is_fixed else span.start))
-            sizes.append(extent if is_fixed else min(span.length, extent))
-            starts.append(span.start if is_fixed else 0)
-        if all(isinstance(span.start, int) for span in self.spans):
-            return self.base.ir, starts
-        return Place(self.base.ir, corner).sliced(self.b, sizes), starts
+        return Place(self.base.ir, [span.start for span in self.spans])
 
     def _read(self) -> ir.Value:
         if self.view:
             beneath = self.view.ref
-            whole = Place(beneath.ir, [self._word(0)] * len(beneath.type.shape)).load(self.b, beneath.type.shape)
+            whole = Place(beneath.ir, [0] * len(beneath.type.shape)).load(self.b, beneath.type.shape)
             return _seen_as(self.b, whole, self.base.ir.type)
         sizes = []
         for span, extent in zip(self.spans, self.base.type.shape, strict=True):

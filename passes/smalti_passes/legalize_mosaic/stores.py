@@ -23,10 +23,10 @@ _MOST_BRANCHES = 1024
 
 
 class Place(NamedTuple):
-    """A memref, and the i32 indices at which an access to it starts."""
+    """A memref, and the indices at which an access to it starts: numbers, or i32 values."""
 
     memref: ir.Value
-    starts: Sequence[ir.Value]
+    starts: Sequence[int | ir.Value]
 
     def load(self, b: Builder, sizes: Sequence[int]) -> ir.Value:
         kind = ir.VectorType.get(list(sizes), element_of(self.memref))
@@ -45,22 +45,40 @@ class Place(NamedTuple):
         b.create("tpu.strided_store", [], [value, self.memref, *self._indices(b)], attributes)
 
     def in_words(self, b: Builder, multiple: int) -> "Place":
-        """Returns the same place in an i32 view of the memref. Its row starts a word, and is a `multiple` of that."""
+        """Returns the same place in an i32 view of the memref. A run-time row is a `multiple` of this many rows."""
         kind, packing = self.memref.type, 32 // width_of(self.memref)
         shape = resized(kind.shape, -2, kind.shape[-2] // packing)
         words = ir.MemRefType.get(shape, ir.IntegerType.get_signless(32), memory_space=kind.memory_space)
         *major, row, column = self.starts
-        row = aligned(b, b("shrsi", row, packing.bit_length() - 1), multiple // packing)
+        if isinstance(row, int):
+            row //= packing
+        else:
+            row = aligned(b, b("shrsi", row, packing.bit_length() - 1), multiple // packing)
         return Place(b.op("tpu.memref_bitcast", words, self.memref), [*major, row, column])
 
-    def sliced(self, b: Builder, sizes: Sequence[int]) -> ir.Value:
-        """Returns the part of the memref that starts here."""
-        kind = ir.MemRefType.get(list(sizes), element_of(self.memref), memory_space=self.memref.type.memory_space)
+    def at_fixed_indices(self, b: Builder, reach: Sequence[int]) -> tuple[ir.Value, list[int]]:
+        """Returns a memref in which the access starts at numbers, and those. A slice takes the run-time starts."""
+        corner, sizes, starts = [], [], []
+        for start, size, extent in zip(self.starts, reach, shape_of(self.memref), strict=True):
+            corner.append(word(b, 0) if isinstance(start, int) else start)
+            sizes.append(extent if isinstance(start, int) else min(size, extent))
+            starts.append(start if isinstance(start, int) else 0)
+        if all(isinstance(start, int) for start in self.starts):
+            return self.memref, starts
+        kind = ir.MemRefType.get(sizes, element_of(self.memref), memory_space=self.memref.type.memory_space)
         segments = f"array<i32: 1, {len(sizes)}, 0>"
-        return b.op("tpu.memref_slice", kind, self.memref, *self.starts, operandSegmentSizes=segments)
+        return b.op("tpu.memref_slice", kind, self.memref, *corner, operandSegmentSizes=segments), starts
 
     def _indices(self, b: Builder) -> list[ir.Value]:
-        return [b.op("arith.index_cast", ir.IndexType.get(), start) for start in self.starts]
+        index = ir.IndexType.get()
+        return [
+            b.constant(index, start) if isinstance(start, int) else b.op("arith.index_cast", index, start)
+            for start in self.starts
+        ]
+
+
+def word(b: Builder, number: int) -> ir.Value:
+    return b.constant(ir.IntegerType.get_signless(32), number)
 
 
 def aligned(b: Builder, index: ir.Value, multiple: int) -> ir.Value:
@@ -83,18 +101,17 @@ def as_bits(b: Builder, mask: ir.Value) -> ir.Value:
     return b.select(mask, b.constant(like(mask, "i32"), -1), 0)
 
 
-def store_by_sublanes(
-    b: Legalizer, op: Op, memref: ir.Value, starts: Sequence[int], words: ir.Value, mask: ir.Value, dmas: Sequence[Op]
-) -> None:
+def store_by_sublanes(b: Legalizer, op: Op, place: Place, words: ir.Value, mask: ir.Value, dmas: Sequence[Op]) -> None:
     """Stores each sublane of `words` in a branch of its own, which is taken if the mask enables any element there.
 
     This is for a memref that has no i32 view, so `words` must hold the old elements where the mask is false. A sublane
     is one row of 128 words. The `dmas` in flight move whole sublanes, so any that overlaps a stored one would also have
     raced with the original store.
     """
-    rank, packing = len(starts), 32 // width_of(memref)
+    rank, packing = len(place.starts), 32 // width_of(place.memref)
     units = [LANES * packing] if rank == 1 else [*[1] * (rank - 2), packing, LANES]
     sizes = shape_of(words)[-rank:]
+    memref, starts = place.at_fixed_indices(b, sizes)
     pieces = list(itertools.product(*map(_cut, starts, sizes, units)))
     splitting = [dma for dma in dmas if not _moves_sublanes(dma, units[-1])]
     if splitting or len(pieces) > _MOST_BRANCHES:
@@ -104,9 +121,7 @@ def store_by_sublanes(
         part, enabled = words, flags
         for axis, (first, end) in enumerate(piece, -rank):
             part, enabled = b.slice(part, axis, first, end), b.slice(enabled, axis, first, end)
-        indices = [
-            b.constant(element_of(words), start + first) for start, (first, _) in zip(starts, piece, strict=True)
-        ]
+        indices = [start + first for start, (first, _) in zip(starts, piece, strict=True)]
         inner = _branch(b, _any(b, enabled))
         value = from_words(inner, inner.reshape(part, shape_of(part)[-rank:]), element_of(memref))
         Place(memref, indices).store(inner, value)
