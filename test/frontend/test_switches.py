@@ -106,6 +106,44 @@ def test_the_persistent_cache_keeps_the_results_of_two_pipelines_apart(tmp_path)
     assert list(tmp_path.glob("cache/*"))
 
 
+FIRST_QUERIES = """
+import os, sys, jax, numpy as np
+from jax.experimental.pallas import tpu as pltpu
+from jax.extend.backend import get_backend
+for query in sys.argv[1:]:
+    if os.fork() == 0:  # JAX has not started, so each child's query is its first.
+        print(eval(query), eval(query), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+BRANCH = "jax.lax.platform_dependent(tpu=lambda: np.int32(1), default=lambda: np.int32(0))"
+OTHER_QUERIES = {
+    "jax.default_backend()": "tpu",
+    "jax.devices('tpu')[0].num_cores": 1,
+    "jax.local_devices(backend='tpu')[0].platform": "tpu",
+    "jax.process_count('tpu')": 1,
+    "get_backend('tpu').platform": "tpu",
+    "pltpu.get_tpu_info().generation": 6,
+    "jax.jit(lambda x: x + pltpu.is_tpu_device())(1)": 2,
+    f"jax.jit(lambda: {BRANCH})()": 1,
+}
+
+
+@pytest.mark.parametrize(
+    ("variable", "answers"),
+    [
+        ("SMALTI_INTERPRET", {"pltpu.is_tpu_device()": True, BRANCH: 1}),
+        ("SMALTI_HOOK", {"pltpu.get_tpu_info().generation": 6}),
+        pytest.param("SMALTI_INTERPRET", OTHER_QUERIES, marks=pytest.mark.slow),
+        pytest.param("SMALTI_HOOK", {"pltpu.is_tpu_device()": False, BRANCH: 0}, marks=pytest.mark.slow),
+    ],
+)
+def test_the_first_query_gets_the_same_answer_as_the_second(variable, answers):
+    command = [sys.executable, "-c", FIRST_QUERIES, *answers]
+    done = subprocess.run(command, env=os.environ | {variable: "v6e"}, capture_output=True, text=True)
+    assert done.stdout.splitlines() == [f"{answer} {answer}" for answer in answers.values()], done.stderr
+
+
 def test_a_switch_that_cannot_take_effect_stops_the_program(tmp_path):
     done = run(tmp_path, "print('carried on')", SMALTI_HOOK="v9")
     assert (done.returncode, done.stdout) == (2, "")

@@ -6,12 +6,14 @@ from smalti.compat import (
     chips,  # The three queries behind `pltpu.get_tpu_info`
     cudnn,  # The queries of cuDNN's version, and of a GPU's compute capability
     executions,  # `pxla.ExecuteReplicated`
-    identity,  # The properties of devices and clients, the backend's lookup, and `get_abstract_mesh`
+    identity,  # The properties of devices and clients, the lookups of backends and devices, and `get_abstract_mesh`
     interception,  # `lower_module_to_custom_call`; the lowerings of `pallas_call`, `mpmd_map` and `tpu_custom_call`
     pallas_rules,  # Pallas's table of TensorCore rules, its types, and its tracing of a kernel
     pins,  # The lowerings of `pin` and `unpin`, and their type
-    plain_products,  # The lowerings of `dot_general` and `conv_general_dilated`
+    plain_products,  # The lowerings of `dot_general`, `ragged_dot_general` and `conv_general_dilated`
+    platform_branches,  # The lowerings of `platform_index` and `cond`
     source_lines,  # `source_info_to_location`, and Pallas's detached functions
+    tags,  # The clearing of XLA metadata, and its lowering to attributes
 )
 
 __all__ = [
@@ -25,5 +27,7 @@ __all__ = [
     "pallas_rules",
     "pins",
     "plain_products",
+    "platform_branches",
     "source_lines",
+    "tags",
 ]

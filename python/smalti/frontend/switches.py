@@ -4,15 +4,16 @@ JAX calls `initialize` as it starts its backends. That happens in programs that 
 is imported until a switch is found to be on.
 """
 
+import contextlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from smalti.targets import get_target
 
-__all__ = ["expect_tests", "initialize", "switch_on"]
+__all__ = ["initialize", "running_tests", "switch_on"]
 
 _SPARE_DEVICES = 8
 _pytest_is_running = _is_on = False
@@ -31,17 +32,52 @@ def initialize() -> None:
         os._exit(2)
 
 
-def expect_tests() -> None:
-    """Says that this process is pytest's."""
+@contextlib.contextmanager
+def running_tests(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets `variables` for one run of pytest. Afterwards the process is as it would be without that run."""
     global _pytest_is_running
+    was_running, before = _pytest_is_running, {name: os.environ.get(name) for name in variables}
+    changes_settings = not was_running or before != variables
+    was_on = _switch_off() if changes_settings else False
     _pytest_is_running = True
+    os.environ.update(variables)
+    if "jax" in sys.modules:  # It may have started already, and then it does not call `initialize`.
+        with contextlib.suppress(Exception):  # The plugin tries again before it collects tests, and reports the error.
+            switch_on()
+    try:
+        yield
+    finally:
+        _pytest_is_running = was_running
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if changes_settings and (_switch_off() or was_on):
+            switch_on()
+
+
+def _switch_off() -> bool:
+    """Undoes `switch_on`. Returns whether there was anything to undo."""
+    global _is_on
+    if not _is_on:
+        return False
+    from smalti.compat.identity import show_devices
+    from smalti.compat.interception import intercept_everything
+
+    intercept_everything(None)
+    show_devices(None)
+    _is_on = False
+    return True
 
 
 def switch_on() -> None:
+    """Activates the hook or the interpreter in every thread, if a variable asks for one."""
     global _is_on
     hooked, interpreted = os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET")
     if _is_on or not (hooked or interpreted):
         return
+    from smalti.compat.identity import show_devices
     from smalti.compat.interception import intercept_everything
     from smalti.framework import Pipeline, load_plugin
     from smalti.frontend.hook import Hook
@@ -62,8 +98,9 @@ def switch_on() -> None:
     else:
         options = _interpreter_options(os.environ)
         options.update(whole_program=True, runs_once=_pytest_is_running)
-        intercept_everything(Interpreter(target, pipeline=pipeline, dump_to=dump_to, **options))
-        _device_count()
+        interpreter = Interpreter(target, pipeline=pipeline, dump_to=dump_to, **options)
+        show_devices(_device_count())
+        intercept_everything(interpreter)
     _is_on = True
 
 
@@ -78,10 +115,17 @@ def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _device_count() -> int | None:
+    """Returns how many devices the program is to see, or None to leave that to JAX."""
+    from smalti.compat.identity import most_devices
+
     text = os.environ.get("SMALTI_DEVICES")
-    if text and not (text.isascii() and text.isdigit() and 1 <= int(text) <= 256):
+    if not text:
+        return None
+    if not (text.isascii() and text.isdigit() and 1 <= int(text) <= 256):
         raise ValueError(f"the number of devices must be from 1 to 256, not {text!r}")
-    return int(text) if text else None
+    if (made := most_devices()) is not None and made < int(text):
+        raise ValueError(f"{text} devices are asked for, but JAX has already started with {made}")
+    return int(text)
 
 
 def _make_devices() -> None:

@@ -4,8 +4,8 @@ pytest loads this in every project, so nothing else is imported until the switch
 """
 
 import collections
+import contextlib
 import dataclasses
-import fnmatch
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,11 +13,16 @@ from typing import Any
 
 import pytest
 
-from smalti.frontend.switches import expect_tests, switch_on
+from smalti.frontend.switches import running_tests, switch_on
+from smalti.testing.expected_failures import ExpectedFailure, read_list
 
 _MARKER_OPTIONS = ("checks", "strict", "nans", "numerics", "waive", "lowered", "compiled", "devices")
 _VARIABLES = ("interpret", "checks", "strict", "numerics", "devices", "waive", "lowered", "compiled")
-_EXPECTED = pytest.StashKey[list[tuple[str, str]]]()
+_UNMATCHED_SHOWN = 10
+_GIVEN = pytest.StashKey[dict[str, str]]()
+_EXPECTED = pytest.StashKey[list[ExpectedFailure]]()
+_MATCHED = pytest.StashKey[set[int]]()
+"""The lines of the list of expected failures that match a test. It is set once tests have been collected."""
 _KERNELS = pytest.StashKey[collections.Counter[str]]()
 
 
@@ -38,37 +43,31 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("xfail", "a list of the tests that are expected to fail, each with its reason after a '#'", metavar="FILE")
 
 
-def _export(options: Any) -> dict[str, str]:
-    """JAX reads the variables as it starts its backends, in this process and in those that tests start."""
-    expect_tests()
-    given = {name: value for name in _VARIABLES if (value := getattr(options, f"smalti_{name}", None))}
-    os.environ.update({f"SMALTI_{name.upper()}": value for name, value in given.items()})
+def _export(config: pytest.Config, options: Any) -> dict[str, str]:
+    """Sets the variables until the run ends. JAX reads them as it starts, here and in processes that tests start."""
+    values = {f"SMALTI_{name.upper()}": getattr(options, f"smalti_{name}", None) for name in _VARIABLES}
+    given = {variable: value for variable, value in values.items() if value}
+    if config.stash.get(_GIVEN, None) != given:
+        config.stash[_GIVEN], stack = given, contextlib.ExitStack()
+        stack.enter_context(running_tests(given))
+        config.add_cleanup(stack.close)
     return given
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
     """A conftest.py may ask for the devices as it is imported."""
-    _export(early_config.known_args_namespace)
+    _export(early_config, early_config.known_args_namespace)
 
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", f"smalti({', '.join(f'{name}=' for name in _MARKER_OPTIONS)}): options under --smalti-interpret"
     )
-    given, path = _export(config.option), config.getoption("smalti_xfail")
+    given, path = _export(config, config.option), config.getoption("smalti_xfail")
     if (given or path) and not os.environ.get("SMALTI_INTERPRET"):
         raise pytest.UsageError("smalti: its options need --smalti-interpret=TARGET")
-    config.stash[_EXPECTED], config.stash[_KERNELS] = _read_expected(Path(path)) if path else [], collections.Counter()
-
-
-def _read_expected(path: Path) -> list[tuple[str, str]]:
-    try:
-        lines = path.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeError) as error:
-        raise pytest.UsageError(f"smalti: cannot read {path} as UTF-8 text: {error}") from None
-    entries = (f" {line}".replace("\t", " ").partition(" #") for line in lines)
-    return [(name.strip(), reason.strip() or f"listed in {path.name}") for name, _, reason in entries if name.strip()]
+    config.stash[_EXPECTED], config.stash[_KERNELS] = read_list(Path(path)) if path else [], collections.Counter()
 
 
 def pytest_collection(session: pytest.Session) -> None:
@@ -79,18 +78,14 @@ def pytest_collection(session: pytest.Session) -> None:
         raise pytest.UsageError(f"smalti: {error}") from None
 
 
-def _is_listed(test: str, name: str) -> bool:
-    """A name stands for the tests under it too, and may leave out leading folders. Only `*` is special."""
-    pattern = name.replace("[", "[[]").replace("?", "[?]")
-    return any(fnmatch.fnmatchcase(test, f"{a}{pattern}{b}") for a in ("", "*/", "*::") for b in ("", "::*", "[[]*"))
-
-
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Marks the expected failures. This comes before `-k` and `-m`, so that deselected tests match too."""
+    matched = config.stash.setdefault(_MATCHED, set())
     for item in items:
-        for name, reason in config.stash[_EXPECTED]:
-            if _is_listed(item.nodeid, name):
-                item.add_marker(pytest.mark.xfail(reason=reason))
-                break
+        if entries := [entry for entry in config.stash[_EXPECTED] if entry.matches(item)]:
+            item.add_marker(pytest.mark.xfail(reason=entries[0].reason))
+            matched.update(entry.line for entry in entries)
 
 
 @pytest.fixture(autouse=True)
@@ -128,19 +123,39 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
     if os.environ.get("SMALTI_INTERPRET"):
         from smalti.executor.watch import KERNELS_RUN
 
-        session.config.stash[_KERNELS].update(KERNELS_RUN)
-        getattr(session.config, "workeroutput", {})["smalti_kernels"] = dict(KERNELS_RUN)
+        stash = session.config.stash
+        stash[_KERNELS].update(KERNELS_RUN)
+        KERNELS_RUN.clear()  # This process may run pytest again.
+        output = getattr(session.config, "workeroutput", {})
+        output.update(smalti_kernels=dict(stash[_KERNELS]), smalti_matched=list(stash.get(_MATCHED, set())))
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node: Any) -> None:
-    """A worker of pytest-xdist has ended."""
-    node.config.stash[_KERNELS].update(getattr(node, "workeroutput", {}).get("smalti_kernels", {}))
+    """Takes over the counts of a worker of pytest-xdist that has ended."""
+    output = getattr(node, "workeroutput", {})
+    if "smalti_kernels" in output:
+        node.config.stash[_KERNELS].update(output["smalti_kernels"])
+        node.config.stash.setdefault(_MATCHED, set()).update(output["smalti_matched"])
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
     if target := os.environ.get("SMALTI_INTERPRET"):
+        for message in _unmatched_lines(config):
+            terminalreporter.write_line(f"smalti: warning: {message}", yellow=True)
         kernels = config.stash[_KERNELS]
         modes = "; ".join(f"{count} {mode}" for mode, count in kernels.most_common())
         count = f"{kernels.total()} kernel{'s' * (kernels.total() != 1)}"
         terminalreporter.write_line(f"smalti: {count} ran in the executor, as on a {target}{modes and f' ({modes})'}")
+
+
+def _unmatched_lines(config: pytest.Config) -> list[str]:
+    if _MATCHED not in config.stash:
+        return []
+    path = config.getoption("smalti_xfail")
+    unmatched = [entry for entry in config.stash[_EXPECTED] if entry.line not in config.stash[_MATCHED]]
+    messages = [f"{path}:{entry.line}: no collected test matches {entry.name!r}" for entry in unmatched]
+    if len(messages) > _UNMATCHED_SHOWN and config.getoption("verbose") <= 0:
+        rest = len(messages) - _UNMATCHED_SHOWN
+        return [*messages[:_UNMATCHED_SHOWN], f"{path} has {rest} more such lines, which -v shows"]
+    return messages
