@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 from smalti.compat.arguments import module_arguments
 from smalti.compat.callbacks import without_runtime
 from smalti.compat.cudnn import answering_as
-from smalti.compat.interception import current
+from smalti.compat.interception import current, intercept
 from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
@@ -123,7 +123,7 @@ def lower_with_values(
 
 @contextlib.contextmanager
 def _lowering_for_gpu(device: Device) -> Iterator[None]:
-    with without_runtime(), answering_as(device.capability):
+    with intercept(None), without_runtime(), answering_as(device.capability):
         yield
 
 
