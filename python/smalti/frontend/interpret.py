@@ -1,32 +1,21 @@
 """`smalti.interpret`: a JAX function whose TPU kernels run here, from their Mosaic IR."""
 
-import contextlib
-import dataclasses
-import enum
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
-import numpy as np
 
 from smalti.compat import tags
 from smalti.compat.interception import intercept
 from smalti.executor.watch import arrived
 from smalti.framework import Pass, Pipeline
 from smalti.frontend.interpreter import Interpreter
+from smalti.frontend.jitting import Jitted
+from smalti.frontend.narrowing import warn_of_overflow
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
 __all__ = ["count_matmul_flops", "interpret"]
-
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.NonConcreteBooleanIndexError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-)
-_VALUES = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, type(None), type(jax.numpy.float32))
-_PLACEMENTS = (jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.Sharding, jax.sharding.PartitionSpec)
 
 
 def interpret(
@@ -42,8 +31,9 @@ def interpret(
     waive: str | Collection[str] = (),
     strict: bool = False,
 ) -> Callable[..., Any]:
-    """`fn`, with each Pallas TPU kernel in it run on JAX's default device. It is jitted, unless it needs values.
+    """`fn`, with each Pallas TPU kernel in it run on JAX's default device.
 
+    It is jitted, unless it needs the values of its arrays, and is traced again whenever what it reads has changed.
     An access that is out of bounds, and a wait that cannot end, raise `smalti.executor.KernelError`.
 
     Args:
@@ -80,33 +70,15 @@ def count_matmul_flops(
 
 
 def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any]:
-    """Arrays are traced. Any other argument is static, so `fn` sees it as it was given."""
-
-    def call(structure: Any, others: Any, *arrays: Any) -> Any:
-        given = iter(arrays)
-        args, kwargs = structure.unflatten([next(given) if other is None else other[0] for other in others])
-        return fn(*args, **kwargs)
-
-    call.__name__ = getattr(fn, "__name__", "interpreted")
-    jitted, needs_values = jax.jit(call, static_argnums=(0, 1)), set[Any]()
-
-    def run(args: Any, kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        statics = [leaf for leaf in leaves if not isinstance(leaf, jax.Array | np.ndarray)]
-        if all(map(_is_value, statics)):
-            # Equal values may differ, as 1 and 1.0 or the two zeros do.
-            others = tuple(None if isinstance(leaf, jax.Array | np.ndarray) else (leaf, repr(leaf)) for leaf in leaves)
-            if (key := (structure, others)) not in needs_values:
-                with contextlib.suppress(*_NEEDS_VALUES):
-                    return jitted(*key, *(leaf for leaf, other in zip(leaves, others, strict=True) if other is None))
-                needs_values.add(key)
-        return fn(*args, **kwargs)
+    """Returns a function that calls `fn` under `interpreter`, waits for it, and raises its kernels' faults."""
+    jitted = Jitted(fn)
 
     @functools.wraps(fn, updated=())
     def interpreted(*args: Any, **kwargs: Any) -> Any:
+        warn_of_overflow(jax.tree.leaves((args, kwargs)), stacklevel=2)
         try:
             with intercept(interpreter), tags.tag(interpreter):
-                results = run(args, kwargs)
+                results = jitted(args, kwargs)
             for leaf in jax.tree.leaves(results):
                 if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
                     leaf.block_until_ready()
@@ -117,13 +89,3 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
         return results
 
     return interpreted
-
-
-def _is_value(x: object) -> bool:
-    """Whether it cannot change, so that a trace can be kept for it."""
-    if isinstance(x, tuple | frozenset):
-        return all(map(_is_value, x))
-    if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        settings, fields = type(x).__dataclass_params__, dataclasses.fields(x)  # type: ignore[attr-defined]
-        return settings.frozen and all(_is_value(getattr(x, field.name)) for field in fields)
-    return isinstance(x, _VALUES + _PLACEMENTS) or (isinstance(x, type) and issubclass(x, np.generic))

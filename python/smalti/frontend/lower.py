@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
 from jaxlib.mlir import ir
 
 import smalti.compat.patches
 import smalti.pallas  # noqa: F401
 from smalti.compat.interception import Interceptor, KernelCall, intercept
+from smalti.frontend.programs import traceable
 from smalti.mosaic.custom_call import StoredKernel, copy_module, read_kernels
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
@@ -46,8 +46,8 @@ def lower(fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_
 
     A function that is already jitted keeps its static arguments, shardings and donations.
     """
-    jitted = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
+    jitted, shapes, named_shapes = traceable(fn, args, kwargs)
     with lowering_for(target):
-        cached = jitted.trace(*args, **kwargs).lower(lowering_platforms=("tpu",)).compiler_ir()
+        cached = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("tpu",)).compiler_ir()
     module = copy_module(cached)
     return Lowered(module, read_kernels(module), get_target(target))

@@ -10,17 +10,38 @@ import jax
 from jaxlib.mlir import ir
 
 from smalti.framework import parse_module
+from smalti.frontend.narrowing import warn_of_overflow
+from smalti.frontend.snapshots import new_traces
 from smalti.mosaic.custom_call import copy_module
 
 
 def traceable(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
-    """The same call, of a jitted function, and with shapes in place of tracers."""
+    """Returns the same call as one of a jitted function, with shapes in place of tracers.
+
+    A function that was not jitted is traced anew, since what it reads may have changed.
+    """
+    warn_of_overflow(jax.tree.leaves((args, kwargs)), stacklevel=2)
+    jitted: Any = fn
     if not hasattr(fn, "trace"):
         fn, args, kwargs = _over_arrays(fn, args, kwargs)
-    jitted = fn if hasattr(fn, "trace") else jax.jit(fn, keep_unused=True)
+        jitted = _Retraced(jax.jit(fn, keep_unused=True))
     return jitted, jax.tree.map(_untraced, tuple(args)), jax.tree.map(_untraced, dict(kwargs))
+
+
+class _Retraced:
+    """A jitted function whose `trace` uses none of JAX's earlier traces."""
+
+    def __init__(self, jitted: Any) -> None:
+        self._jitted = jitted
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._jitted, name)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        with new_traces():
+            return self._jitted.trace(*args, **kwargs)
 
 
 def module_of(source: Any) -> ir.Module:
