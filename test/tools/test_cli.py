@@ -72,6 +72,15 @@ def summed(x):
 def broken(x):
     raise ValueError("no good")
 
+def marked(x):
+    return x.at[0].set(1)
+
+def doubled_by_host(x):
+    return x.at[0].mul(2) if x[0] > 0 else x
+
+def plus_one(x):
+    return x + 1
+
 constant = 3
 """
 
@@ -180,6 +189,43 @@ def test_run_gives_the_numbers(smalti, flags):
     np.testing.assert_allclose(np.load("y.npz")["arr_0"], jax.nn.softmax(x), rtol=1e-5)
 
 
+@pytest.mark.parametrize("function", ["@marked", "@doubled_by_host"])
+def test_run_gives_jax_arrays_to_the_function_and_its_reference(smalti, function):
+    assert smalti("run", function, "f32[4]=3", "--reference", function).status == 0
+
+
+@pytest.mark.parametrize("command", ["run", "check"])
+@pytest.mark.parametrize(
+    ("array", "status", "message"),
+    [
+        ("i64[2]=1,4294967297", 1, "4294967297 becomes 1"),
+        ("u64[2]=1,18446744073709551615", 1, "18446744073709551615 becomes 4294967295"),
+        ("f64[1]=1e300", 1, "1e+300 becomes inf"),
+        (np.int64([[5], [-(2**31) - 1]]), 1, "-2147483649 becomes 2147483647"),
+        (np.complex128([1e100j]), 1, "would be cut"),
+        ("f8_e8m0fnu[1]=-1", 1, "cannot hold -1"),
+        (np.float64([0.1]), 0, "array 1, f64[1], is rounded to f32[1]"),
+        ("bf16[1]=257", 0, "holds 257 as 256"),
+        ("f32[1]=1e-60", 0, "holds 1e-60 as 0"),
+        ("i64[2]=-7,2147483647", 0, None),
+        ("f32[1]=0.1", 0, None),
+        (np.float64([0.5, np.nan, np.inf]), 0, None),
+    ],
+)
+def test_an_input_that_would_be_cut_gets_a_message(smalti, command, array, status, message):
+    if isinstance(array, np.ndarray):
+        np.save("x.npy", array)
+    result = smalti(command, "@marked", array if isinstance(array, str) else "x.npy")
+    assert result.status == status
+    assert message in result.err if message else "smalti:" not in result.err
+
+
+def test_run_compares_all_64_bits(smalti):
+    with jax.enable_x64(True):
+        result = smalti("run", "@plus_one", f"i64[1]={2**60}", "--reference", "jax.numpy:abs")
+    assert result.status == 1 and "over the tolerance of 0" in result.err
+
+
 def test_run_takes_a_mosaic_file(smalti):
     assert smalti("run", SCALE, "f32[64,256]=2").lines[1] == "0 f32[64,256] 1024 1024 1024 0"
     assert smalti("run", SCALE).lines[1].startswith("0 f32[64,256]")
@@ -253,6 +299,7 @@ def test_every_layout_in_an_error_is_drawn_for_its_vector(smalti):
         (["report", SCALE, "-t", "h100"], "needs a TPU target"),
         (["report", SCALE, "f32[8]"], "has its shapes already"),
         (["report", SCALE, "--trips=many"], "--trips takes"),
+        (["report", SCALE, "--trips=a.py:1=2", "--trips=a.py:1=3"], "two counts"),
         (["report", SCALE, "--json", "absent/r.json"], "cannot write absent/r.json"),
         (["report", "@mlp", "--html", "f32[8,8]"], "as the file to write"),
         (["report", "absent.mlir"], "cannot read absent.mlir"),

@@ -60,6 +60,10 @@ def exit_status(program: str, command: Callable[[], int]) -> int:
     return 1
 
 
+def warn(message: str) -> None:
+    print(printable(f"smalti: warning: {message}"), file=sys.stderr)
+
+
 def print_failure(error: CompileError) -> None:
     """The diagnostics, and for the author of a pass that crashed, its traceback."""
     print(error, file=sys.stderr)

@@ -22,8 +22,9 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, PipelineError, PluginError, parse_module
 from smalti.framework.locations import is_users
 from smalti.framework.options import suggestion
+from smalti.frontend.narrowing import ADVICE, describe_overflow, distinct_elements
 from smalti_tools.cli.shapes import Shape, parse_arrays, parse_assignments, parse_value
-from smalti_tools.console import UsageError, input_name, read_input
+from smalti_tools.console import UsageError, input_name, read_input, warn
 
 _MAX_MESSAGE_LINES = 8
 
@@ -79,12 +80,31 @@ def load_function(reference: str) -> Callable[..., Any]:
     return found
 
 
+def read_arrays(words: list[str]) -> list[Shape | np.ndarray]:
+    """Parses the arrays, and gives each the type that it will have in JAX."""
+    return [_narrowed(array, number) for number, array in enumerate(parse_arrays(words), 1)]
+
+
+def _narrowed(array: Shape | np.ndarray, number: int) -> Shape | np.ndarray:
+    """Rejects a 64-bit array whose values do not fit in 32 bits, and warns if they are only rounded."""
+    dtype = jax.dtypes.canonicalize_dtype(array.dtype)
+    if dtype == array.dtype:
+        return array
+    if isinstance(array, Shape):
+        raise UsageError(f"JAX would make {array} a {Shape(array.sizes, dtype)}, {ADVICE}")
+    name = f"array {number}, {Shape(array.shape, array.dtype)},"
+    if problem := describe_overflow(array):
+        raise UsageError(f"{name} would be cut: {problem}")
+    given = distinct_elements(array)
+    held = given.astype(dtype)
+    if not np.array_equal(held, given, equal_nan=True):
+        warn(f"{name} is rounded to {Shape(array.shape, dtype)}, {ADVICE}")
+    return np.broadcast_to(held, array.shape)
+
+
 def arrays_for(function: Callable[..., Any], words: list[str]) -> list[Shape | np.ndarray]:
     """Parses the arrays, and checks that the function takes that many."""
-    arrays = parse_arrays(words)
-    for array in arrays:
-        if isinstance(array, Shape) and (narrowed := jax.dtypes.canonicalize_dtype(array.dtype)) != array.dtype:
-            raise UsageError(f"JAX would make {array} a {Shape(array.sizes, narrowed)}, unless JAX_ENABLE_X64=1 is set")
+    arrays = read_arrays(words)
     original, keywords = (
         (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
     )

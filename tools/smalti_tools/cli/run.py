@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
@@ -18,8 +19,8 @@ from smalti.framework import walk
 from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text
 from smalti.targets import get_target
-from smalti_tools.cli.programs import arrays_for, load_function, load_program, users_code
-from smalti_tools.cli.shapes import Shape, is_integer, parse_arrays
+from smalti_tools.cli.programs import arrays_for, load_function, load_program, read_arrays, users_code
+from smalti_tools.cli.shapes import Shape, is_integer
 from smalti_tools.console import UsageError, write_output
 
 _MAX_BYTES = 4 << 30
@@ -38,9 +39,10 @@ def main(arguments: argparse.Namespace) -> None:
         arrays = _filled(given, np.random.default_rng(arguments.seed))
         options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
         options |= {"numerics": arguments.numerics, "waive": arguments.waive, "strict": arguments.strict}
-        results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*arrays))
+        results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*map(jnp.array, arrays)))
         with intercept(Interpreter(get_target(arguments.target), numerics=arguments.numerics, whole_program=True)):
-            expected = _leaves(reference(*arrays)) if reference else None  # Its products are rounded as the kernel's.
+            # The reference's matmuls are rounded as the kernel's are.
+            expected = _leaves(reference(*map(jnp.array, arrays))) if reference else None
     if expected is not None and (shapes := _shapes(expected)) != _shapes(results):
         raise UsageError(f"the results have the shapes {_shapes(results)}, and the reference's have {shapes}")
     errors = None if expected is None else list(map(_error, results, expected))
@@ -65,7 +67,7 @@ def _call(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..
     if not signature.results:
         raise UsageError(f"the kernel in {arguments.program} has no results: it does not write to its last operand")
     shapes = [Shape(type.shape, type.dtype) for type in signature.operands]
-    given = parse_arrays(arguments.arrays)
+    given = read_arrays(arguments.arrays)
     if given and len(given) != len(shapes):
         wanted = f"{plural(len(shapes), 'array')} ({' '.join(map(str, shapes))})"
         raise UsageError(f"the kernel in {arguments.program} takes {wanted}, not {len(given)}")
@@ -102,6 +104,9 @@ def _wide(array: np.ndarray) -> np.ndarray:
 
 def _error(result: np.ndarray, expected: np.ndarray) -> float:
     """The largest difference, over the largest finite expected value. NaN and infinities must be in the same places."""
+    if is_integer(result.dtype) and is_integer(expected.dtype) and max(result.itemsize, expected.itemsize) == 8:
+        exact, wanted = result.astype(object).ravel(), expected.astype(object).ravel()  # f64 would round them.
+        return float(np.abs(exact - wanted).max(initial=0) / (np.abs(wanted).max(initial=0) or 1))
     ours, theirs = (_wide(each) * np.float64(1) for each in (result, expected))
     differ = (ours != theirs) & ~(np.isnan(ours) & np.isnan(theirs))
     scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=0) or 1

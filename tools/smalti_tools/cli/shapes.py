@@ -14,7 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from smalti.framework.options import suggestion
-from smalti_tools.console import UsageError
+from smalti_tools.console import UsageError, warn
 
 MAX_RANK = 32
 MAX_ELEMENTS = 1 << 48
@@ -112,6 +112,8 @@ def parse_trips(words: list[str]) -> dict[str, int] | int | None:
     if not all(count.isdecimal() for _, _, count in entries) or (len(entries) > 1 and not all(e[0] for e in entries)):
         raise UsageError("--trips takes one COUNT for all unknown loops, or FILE:LINE=COUNT for each")
     trips = {key: int(count) for key, _, count in entries}
+    if len(trips) < len(entries):
+        raise UsageError("--trips gives two counts for one FILE:LINE")
     return trips.get("", trips or None)
 
 
@@ -145,8 +147,24 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
     for value in values:
         if not limits[0] <= value <= limits[1] or (is_integer(shape.dtype) and value % 1):
             raise UsageError(f"{shape} cannot hold {str(value)[:60]}")
-    array = np.array([int(value) if is_integer(shape.dtype) else float(value) for value in values]).astype(shape.dtype)
+    array = _converted(values, shape)
     return array.reshape(shape.sizes) if len(values) == count else np.broadcast_to(array[0], shape.sizes)
+
+
+def _converted(values: list[int | float], shape: Shape) -> np.ndarray:
+    """Converts values that are in range. A fraction is rounded quietly, unless nothing of it is left."""
+    assert shape.dtype is not None
+    if is_integer(shape.dtype):
+        wide = np.uint64 if shape.dtype == np.uint64 else np.int64
+        return np.array([int(value) for value in values], wide).astype(shape.dtype)
+    array = np.array([float(value) for value in values]).astype(shape.dtype)
+    for value, held in zip(values, array.real.astype(np.float64).tolist(), strict=True):
+        if math.isnan(held):
+            raise UsageError(f"{shape} cannot hold {str(value)[:60]}")
+        if held != value and (isinstance(value, int) or held == 0):
+            warn(f"{shape} holds {str(value)[:60]} as {held:.17g}")
+            break
+    return array
 
 
 def bit_width(dtype: np.dtype) -> int:
@@ -165,4 +183,6 @@ def _load(path: str) -> np.ndarray:
         raise UsageError(f"cannot read {path}: {reason}") from None
     if not isinstance(array, np.ndarray) or array.dtype.kind not in "biufc":
         raise UsageError(f"cannot read {path}: it must hold one array of numbers, of a type that NumPy itself has")
+    if array.dtype.name not in _TYPES:
+        raise UsageError(f"cannot read {path}: JAX has no {array.dtype.name}")
     return np.asarray(array, array.dtype.newbyteorder("="))
