@@ -21,7 +21,7 @@ _ORDERS = {"arg_max": ("oge", "0xFF800000"), "arg_min": ("ole", "0x7F800000")}
 
 class _Candidate(NamedTuple):
     value: Node
-    index: Node
+    place: Node
 
 
 @LAYOUT_RULES.register("tpu.reduce_index")
@@ -56,11 +56,11 @@ def _winner(vregs: Vregs, kind: str, line: Sequence[Node], places: Sequence[Node
 
     best = functools.reduce(better, map(_Candidate, line, places))
     if dimension < 0:
-        return best.index
+        return best.place
     if dimension == 1:
         lane = vregs.all_reduce(best.value, 1, kind)
-        return lane if len(line) == 1 else vregs.gather(best.index, lane, 1)
+        return lane if len(line) == 1 else vregs.gather(best.place, lane, 1)
     distance = vregs.chip.sublanes
     while distance := distance // 2:
         best = better(best, _Candidate(*(vregs.rotate(vreg, distance, 0) for vreg in best)))
-    return vregs.pick_sublanes(best.index, [0] * vregs.chip.sublanes)
+    return vregs.pick_sublanes(best.place, [0] * vregs.chip.sublanes)
