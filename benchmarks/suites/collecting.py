@@ -1,8 +1,9 @@
-"""The pytest plugin of verdicts.py: stores the first kernel that each test lowers, and ends the test there."""
+"""The pytest plugin of verdicts.py: stores the kernels of the first program in each test that has any, and ends the test."""
 
 import base64
 import dataclasses
 import dis
+import itertools
 import json
 import re
 import sys
@@ -10,7 +11,10 @@ import unittest
 from unittest import mock
 
 import hypothesis
+import jax
+import numpy as np
 import pytest
+from jax._src import compiler
 from outside import SETTINGS
 
 import smalti.compat.patches
@@ -26,7 +30,7 @@ REFERENCE = re.compile(r"(^|_)ref(erence)?(_|$)")
 @dataclasses.dataclass(eq=False)
 class Test:
     name: str
-    kernels: int = 0
+    has_kernel: bool = False
     expects_error: bool = False
 
 
@@ -41,20 +45,46 @@ class Collector(Interceptor):
     def lower_kernel(self, call):
         body = base64.b64encode(serialize(call.module)).decode()
         self.store(kernel=call.name, body=body, options=options_for(call))
+        return call.emit(for_reading=True)
 
     def refuse(self, error, kind, sources):
-        if isinstance(error, hypothesis.errors.UnsatisfiedAssumption):
-            raise error
         self.store(kernel=sources[-1].func_name, refusal=f"{kind}: {error}"[:300])
 
     def store(self, **fields):
         entry = {"test": self.test.name, "chip": self.target.name, "expects_error": self.test.expects_error} | fields
         with open(SETTINGS["kernels"], "ab", buffering=0) as file:
             file.write(f"{json.dumps(entry)}\n".encode())
-        self.test.kernels += 1
-        if hypothesis.currently_in_test_context() and self.test.kernels < HYPOTHESIS_EXAMPLES:
+        self.test.has_kernel = True
+
+
+def end_before_compiling(monkeypatch, test):
+    """Ends the test, or goes on to Hypothesis's next example, when JAX is about to compile a kernel."""
+    compile_program, examples = compiler.compile_or_get_cached, itertools.count(1)
+
+    def compile_or_end(*args, **kwargs):
+        if not test.has_kernel:
+            return compile_program(*args, **kwargs)
+        test.has_kernel = False
+        if hypothesis.currently_in_test_context() and next(examples) < HYPOTHESIS_EXAMPLES:
             hypothesis.reject()
         pytest.skip("collected")
+
+    monkeypatch.setattr(compiler, "compile_or_get_cached", compile_or_end)
+
+
+def skip_random_floats(monkeypatch):
+    """No kernel runs, so its inputs can be zeros, which need no compiling."""
+
+    def zeros_in_place_of(draw):
+        def zeros(key, shape=(), dtype=None, *args, **kwargs):
+            if isinstance(key, jax.core.Tracer):
+                return draw(key, shape, dtype, *args, **kwargs)
+            return jax.device_put(np.zeros(shape, dtype or np.float32))
+
+        return zeros
+
+    for name in ("normal", "uniform"):
+        monkeypatch.setattr(jax.random, name, zeros_in_place_of(getattr(jax.random, name)))
 
 
 class NotComputed(mock.MagicMock):
@@ -100,6 +130,8 @@ def note_expected_errors(monkeypatch, test):
 def _collect_kernels(request, monkeypatch):
     test = Test(request.node.nodeid)
     skip_references(monkeypatch)
+    skip_random_floats(monkeypatch)
+    end_before_compiling(monkeypatch, test)
     note_expected_errors(monkeypatch, test)
     with intercept(Collector(current().target, test)):
         yield

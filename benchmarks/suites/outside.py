@@ -38,6 +38,8 @@ def pytest_configure(config):
     else:
         import jax._src.pallas
 
+        # Tests from another release than the one installed read this setting, which only concerns GPUs.
+        vars(jax._src.config).setdefault("jax_pallas_use_mosaic_gpu", types.SimpleNamespace(value=False))
         # The wheel lacks some helpers of JAX's tests.
         for package in (jax._src, jax._src.pallas):
             package.__path__.append(str(CHECKOUT.joinpath(*package.__name__.split("."))))

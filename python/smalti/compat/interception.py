@@ -105,9 +105,12 @@ class KernelCall:
         return is_for_tpu and (self.is_exported or jax.default_backend() != "tpu")
 
     def lower_with(self, fn: Callable[..., Sequence[Any]]) -> Sequence[ir.Value]:
-        """Emits a JAX function of the operands in the kernel's place. It gets plain arrays, wherever they are held."""
-        arrays = (getattr(aval, "inner_aval", aval) for aval in self.in_avals)
-        ctx = self.ctx.replace(avals_in=[core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in arrays])
+        """Emits a JAX function of the operands in the kernel's place.
+
+        It gets plain arrays, wherever they are held, and on the context's mesh, as the arrays that it makes are.
+        """
+        arrays, whole = (getattr(aval, "inner_aval", aval) for aval in self.in_avals), core.get_cur_mesh_sharding()
+        ctx = self.ctx.replace(avals_in=[core.ShapedArray(x.shape, x.dtype, sharding=whole) for x in arrays])
         results = mlir.lower_fun(fn, multiple_results=True)(ctx, *self.operands)
         if self.ctx.tokens_out is None:
             self.ctx.set_tokens_out(ctx.tokens_out)
@@ -281,7 +284,7 @@ def _with_a_backend(
     """Lowers a kernel as on a machine with a TPU. With no backend, Pallas keeps to what its oldest compiler reads."""
     if ctx.module_context.backend is not None and ctx.module_context.get_backend(optional=True) is not None:
         return rule(ctx, *operands, **params)
-    backend = types.SimpleNamespace(platform=ctx.module_context.platforms[0], platform_version="")
+    backend = types.SimpleNamespace(platform=ctx.module_context.platforms[0], platform_version="", runtime_type="")
     own = ctx.replace(module_context=ctx.module_context.replace(backend=backend))
     results = rule(own, *operands, **params)
     if own.tokens_out is not None:
