@@ -1,4 +1,4 @@
-"""The pytest plugin of verdicts.py: stores the kernels of the first program in each test that has any, and ends the test."""
+"""The pytest plugin of verdicts.py: stores the kernels of the first program that has any, and ends the test."""
 
 import base64
 import dataclasses
