@@ -1,25 +1,40 @@
-"""Where a kernel has what Pallas by itself refuses.
+"""Marks where a kernel has a use that Pallas by itself rejects or gets wrong.
 
-The ops of each rewrite in `smalti.pallas` stand between two marks. A mark is an unused constant, so Pallas copies it
-with those ops.
+The ops of each extension in `smalti.pallas` stand between two marks. A mark is an unused constant, so Pallas copies it
+with those ops. Its kind is one of these:
+
+| Kind | Pallas by itself | The marked ops |
+|---|---|---|
+| `pallas` | rejects the use | compute it |
+| `wrong-value` | accepts it, and can give another value than JAX | give JAX's value |
+| `unknown` | rejects it, and so does smalti | are zeros, so that lowering can go on |
+
+Two more kinds last only until Pallas has made the whole module: see `settle`.
 """
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from smalti.framework import walk
+from smalti.framework import Diagnostic, walk
+from smalti.mosaic.analysis.ranges import Ranges
 
 BY_PALLAS = "Pallas's own lowering, run here"
 """The evidence of a finding that Pallas refuses something."""
+
+CORRECTION = "correction"
+"""The ops end with a select that keeps Pallas's result wherever that is right."""
+DROPPED = "dropped"
+"""Pallas emits nothing for the use."""
 
 _START, _KIND, _END = "smalti.refused", "smalti.refusal", "smalti.resumed"
 
 
 class Refusal(NamedTuple):
-    """The kind is "pallas" if smalti has put something of the same meaning in its place, else "unknown"."""
+    """A use that is marked. `kind` is a key of the portable subset's `LIMITS`."""
 
     location: ir.Location
     reason: str
@@ -28,9 +43,23 @@ class Refusal(NamedTuple):
     """Those of the ops that stand in its place."""
 
 
+@dataclasses.dataclass
+class _Span:
+    reason: str
+    kind: str
+    ops: list[ir.Operation]
+    """From its first mark to its last, with all that is nested in them."""
+    inner: list["_Span"]
+
+    def with_inner(self) -> Iterator["_Span"]:
+        yield self
+        for span in self.inner:
+            yield from span.with_inner()
+
+
 @contextlib.contextmanager
 def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
-    """Around the making of ops. There is no `reason` if Pallas has a rule too, whatever it thinks of these ops."""
+    """Puts marks around the ops that are made while it is open."""
     _mark({_START: ir.StringAttr.get(reason), _KIND: ir.StringAttr.get(kind)})
     try:
         yield
@@ -39,18 +68,38 @@ def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
 
 
 def refusals_in(root: ir.Operation) -> list[Refusal]:
-    found, depth, is_refused = list[Refusal](), 0, False
-    for op in walk(root):
-        attributes = op.attributes if op.name == "arith.constant" else {}
-        if _START in attributes:
-            if not depth and attributes[_START].value:
-                found.append(Refusal(op.location, attributes[_START].value, attributes[_KIND].value, set()))
-            is_refused = bool(attributes[_START].value) if not depth else is_refused
-            depth += 1
-        if depth and is_refused:
-            found[-1].inner.add(op.location)
-        depth -= _END in attributes
+    """Returns the outermost marked uses. One that depends on uses that smalti rejects gives way to those."""
+    found = []
+    for outer in _spans(root):
+        locations = {op.location for op in outer.ops}
+        rejected = [span for span in outer.with_inner() if span.kind == "unknown"]
+        found += [Refusal(span.ops[0].location, span.reason, span.kind, locations) for span in rejected or [outer]]
     return found
+
+
+def settle(module: ir.Operation) -> list[Diagnostic]:
+    """Resolves the marks that need the whole module. Returns errors for rejected uses and warnings for dropped ones.
+
+    Pallas lowers each equation on its own, with no sight of its operands or of the user's line. So only now can a
+    correction be seen never to apply, as for a gather by indices that are in range. Such a correction is erased, which
+    leaves exactly what Pallas made. Any other becomes a `wrong-value`.
+    """
+    diagnostics = []
+    for span in [span for outer in _spans(module) for span in outer.with_inner()]:
+        start = span.ops[0]
+        if span.kind == "unknown":
+            diagnostics.append(Diagnostic("error", span.reason, start.location))
+        elif span.kind == DROPPED:
+            diagnostics.append(Diagnostic("warning", span.reason, start.location))
+            _erase(span)
+        elif span.kind == CORRECTION:
+            select = span.ops[-2]
+            if select.name == "arith.select" and Ranges()[select.operands[0]].least == 1:
+                select.result.replace_all_uses_with(select.operands[1])
+                _erase(span)
+            else:
+                start.attributes[_KIND] = ir.StringAttr.get("wrong-value", start.context)
+    return diagnostics
 
 
 def erase_marks(root: ir.Operation) -> None:
@@ -61,6 +110,27 @@ def erase_marks(root: ir.Operation) -> None:
                 del op.attributes[name]
             if not any(True for _ in op.result.uses):
                 op.erase()
+
+
+def _spans(root: ir.Operation) -> list[_Span]:
+    """Returns the outermost ones."""
+    outermost, opened = list[_Span](), list[_Span]()
+    for op in walk(root):
+        attributes = op.attributes if op.name == "arith.constant" else {}
+        if _START in attributes:
+            span = _Span(attributes[_START].value, attributes[_KIND].value, [], [])
+            (opened[-1].inner if opened else outermost).append(span)
+            opened.append(span)
+        for span in opened:
+            span.ops.append(op)
+        if _END in attributes:
+            opened.pop()
+    return outermost
+
+
+def _erase(span: _Span) -> None:
+    for op in reversed(span.ops):
+        op.erase()
 
 
 def _mark(attributes: dict[str, ir.Attribute]) -> None:

@@ -1,29 +1,32 @@
-"""What Pallas's own lowering refuses, rewritten in terms of what it accepts. Importing this registers the rewrites.
+"""Extensions to Pallas: what it rejects or gets wrong, in terms of what it accepts. Importing this registers them.
 
 They lean on the lowering being total: any slice, reshape, transpose and concatenation will do, at any shape and type.
 """
 
+from smalti.compat import kernel_constants, squeezed_blocks  # noqa: F401
 from smalti.pallas import (
+    callbacks,
     casts,
     elementwise,
     gathers,
     loops,
+    matmuls,
     memory,
     movement,
-    products,
     reductions,
     sorting,
     windows,
 )
 
 __all__ = [
+    "callbacks",
     "casts",
     "elementwise",
     "gathers",
     "loops",
+    "matmuls",
     "memory",
     "movement",
-    "products",
     "reductions",
     "sorting",
     "windows",

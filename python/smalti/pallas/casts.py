@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.pallas_rules import Use, fills
+from smalti.compat.extensions import Use, fills
 from smalti.pallas.types import bits, is_float, widened
 
 
@@ -17,7 +17,7 @@ def _between_floats_of_one_width(use: Use) -> bool:
 
 
 @fills("convert_element_type", when=_between_floats_of_one_width)
-def _convert(x: Array, *, new_dtype: Any, **_: Any) -> Array:
+def _convert(x: Array, *, new_dtype: Any) -> Array:
     return widened(x).astype(new_dtype)
 
 
@@ -34,5 +34,5 @@ def _bitcast(x: Array, *, new_dtype: Any) -> Array:
 
 
 @fills("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
-def _iota(*, dtype: Any, shape: Sequence[int], dimension: int, **_: Any) -> Array:
+def _iota(*, dtype: Any, shape: Sequence[int], dimension: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.pallas_rules import NE_MISSES_NANS, Use, elementwise_op, fills
-from smalti.pallas.types import bits, is_float, widened
+from smalti.compat.extensions import Use, fills
+from smalti.compat.mosaic_ops import elementwise_op
+from smalti.pallas.types import bits, widened
 
 
 def _is_scalar(use: Use) -> bool:
@@ -23,12 +23,12 @@ def _is_mask(use: Use) -> bool:
     return use.dtype == jnp.bool_
 
 
-def _as_vector(op: Callable[..., Array], x: Array, **params: Any) -> Array:
-    return op(x.reshape(1, 1), **params).reshape(())
+def _as_vector(op: Callable[[Array], Array], x: Array) -> Array:
+    return op(x.reshape(1, 1)).reshape(())
 
 
-for _primitive in (lax.logistic_p, lax.population_count_p):
-    fills(_primitive.name, when=_is_scalar)(functools.partial(_as_vector, _primitive.bind))
+for _op in (lax.logistic, lax.population_count):
+    fills(_op.__name__, when=_is_scalar)(functools.partial(_as_vector, _op))
 
 fills("max", when=_is_mask)(lax.bitwise_or)
 fills("min", when=_is_mask)(lax.bitwise_and)
@@ -45,21 +45,27 @@ def _erf_inv(x: Array) -> Array:
 
 
 @fills("expm1")
-def _expm1(x: Array, **_: Any) -> Array:
+def _expm1(x: Array) -> Array:
     return elementwise_op("math.expm1", x)
 
 
-@fills("reduce_precision", when=_is_scalar)
+@fills("reduce_precision", when=lambda use: _is_scalar(use) or use.dtype not in (jnp.float32, jnp.bfloat16))
 def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Rounds to even. What then needs more exponent bits becomes infinite, or zero."""
-    word = lax.bitcast_convert_type(widened(x).reshape(x.shape or (1, 1)), jnp.int32)
-    sign, magnitude = word & -(1 << 31), word & (1 << 31) - 1
-    if (dropped := 23 - mantissa_bits) > 0:
+    if exponent_bits >= jnp.finfo(x.dtype).nexp and mantissa_bits >= jnp.finfo(x.dtype).nmant:
+        return x
+    # The subnormals of f16 are rounded at a fixed place, so they must not be made normal by widening.
+    info = jnp.finfo(jnp.float16 if x.dtype in (jnp.float16, jnp.float8_e5m2) else jnp.float32)
+    integer, top, bias = jnp.dtype(f"int{info.bits}"), 1 << info.bits - 1, info.maxexp - 1
+    word = widened(lax.bitcast_convert_type(widened(x).astype(info.dtype).reshape(x.shape or (1, 1)), integer))
+    sign, magnitude = word & -top, word & top - 1
+    if (dropped := info.nmant - mantissa_bits) > 0:
         magnitude = magnitude + (1 << dropped - 1) - 1 + (magnitude >> dropped & 1) & -(1 << dropped)
-    if exponent_bits < jnp.finfo(x.dtype).nexp:
-        exponent, largest = (magnitude >> 23) - 127, (1 << exponent_bits - 1) - 1
-        magnitude = jnp.where(exponent > largest, 255 << 23, jnp.where(exponent <= -largest, 0, magnitude))
-    rounded = lax.bitcast_convert_type(sign | magnitude, jnp.float32).reshape(x.shape).astype(x.dtype)
+    if exponent_bits < info.nexp:
+        exponent, largest = (magnitude >> info.nmant) - bias, (1 << exponent_bits - 1) - 1
+        infinity = 2 * bias + 1 << info.nmant
+        magnitude = jnp.where(exponent > largest, infinity, jnp.where(exponent <= -largest, 0, magnitude))
+    rounded = lax.bitcast_convert_type((sign | magnitude).astype(integer), info.dtype).reshape(x.shape).astype(x.dtype)
     return jnp.where(x == x, rounded, x)
 
 
@@ -72,7 +78,7 @@ def _multiply_high(x: Array, y: Array) -> Array:
 @fills("select_n", when=lambda use: len(use.inputs) > 3)
 def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
     for index, case in enumerate(others, 1):
-        chosen = lax.select(which == index, case, chosen)
+        chosen = lax.select(which >= index, case, chosen)
     return chosen
 
 
@@ -84,10 +90,5 @@ def _compare_masks(compare: Callable[[Array, Array], Array], x: Array, y: Array)
     return compare(widened(x), widened(y))
 
 
-for _compare in (lax.eq, lax.lt, lax.le, lax.gt, lax.ge):
+for _compare in (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge):
     fills(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))
-
-
-@fills("ne", when=_masks_of_two_shapes, overrides=lambda use: NE_MISSES_NANS and is_float(use.dtype))
-def _differs(x: Array, y: Array) -> Array:
-    return ~lax.eq(x, y)

@@ -5,14 +5,17 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from smalti.compat.pallas_rules import Use, fills
-from smalti.pallas.types import widened
+from smalti.compat.extensions import Use, corrects, evaluate, fills
+from smalti.pallas.types import as_index, bits, widened
 
-_UNCHECKED = lax.GatherScatterMode.PROMISE_IN_BOUNDS
+_UNCHECKED, _FILL = lax.GatherScatterMode.PROMISE_IN_BOUNDS, lax.GatherScatterMode.FILL_OR_DROP
+_MODES = {"mode": (_UNCHECKED, _FILL, lax.GatherScatterMode.CLIP)}
+_PROMISES = "unique_indices", "indices_are_sorted"
 
 
 def _along(axis: int, rank: int) -> lax.GatherDimensionNumbers:
@@ -27,7 +30,7 @@ def _is_native(use: Use) -> bool:
         and indices.ndim == rank + 1
         and indices.dtype == jnp.int32
         and x.dtype != jnp.bool_
-        and use.params["mode"] in (_UNCHECKED, lax.GatherScatterMode.FILL_OR_DROP)
+        and use.params["mode"] in (_UNCHECKED, _FILL)
         and use.params["dimension_numbers"] in (_along(rank - 1, rank), _along(rank - 2, rank))
     )
 
@@ -37,7 +40,28 @@ def _take_along(x: Array, indices: Array, axis: int) -> Array:
     return lax.gather(source, indices[..., None], _along(axis, x.ndim), (1,) * x.ndim, mode=_UNCHECKED).astype(x.dtype)
 
 
-@fills("gather", when=lambda use: not _is_native(use))
+def _misreads_indices(use: Use) -> str | None:
+    x, indices = use.inputs
+    size = max((x.shape[axis] for axis in use.params["dimension_numbers"].start_index_map), default=0)
+    is_misread = jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and size > 1 << bits(indices.dtype) - 1
+    return "it reads unsigned indices as signed" if is_misread else None
+
+
+@corrects(
+    "gather",
+    when=lambda use: use.params["mode"] == _FILL,
+    reason="an index that is out of range wraps around, and does not give the fill value; if there is none, pass"
+    " mode='promise_in_bounds'",
+    hints=(*_PROMISES, "mode", "slice_sizes"),
+)
+def _fill(taken: Array, x: Array, indices: Array, *, dimension_numbers: Any, fill_value: Any) -> Array:
+    """Pallas accepts only gathers of single elements along one axis."""
+    (axis,) = dimension_numbers.start_index_map
+    inside = widened(indices.reshape(taken.shape)).astype(jnp.uint32) < jnp.uint32(x.shape[axis])
+    return lax.select(inside, taken, lax.full_like(taken, fill_value))
+
+
+@fills("gather", when=lambda use: not _is_native(use), wrong=_misreads_indices, only=_MODES, hints=_PROMISES)
 def _gather(
     x: Array,
     indices: Array,
@@ -46,7 +70,6 @@ def _gather(
     slice_sizes: Sequence[int],
     mode: Any,
     fill_value: Any,
-    **_: Any,
 ) -> Array:
     numbers = dimension_numbers
     batched, indexed = list(numbers.operand_batching_dims), list(numbers.start_index_map)
@@ -62,7 +85,7 @@ def _gather(
     batch = math.prod(index_shape[: len(batched)])
     position, inside = jnp.zeros((batch, math.prod(shape) // batch), jnp.int32), jnp.ones((), bool)
     for component, axis in enumerate(indexed):
-        start = indices[..., component].astype(jnp.int32).transpose(index_axes)
+        start = as_index(indices[..., component]).transpose(index_axes)
         start = lax.broadcast_in_dim(start, shape, range(len(index_shape))).reshape(position.shape)
         clamped = jnp.clip(start, 0, x.shape[axis] - slice_sizes[axis])
         inside &= clamped == start
@@ -77,8 +100,8 @@ def _gather(
     else:
         table, across = x.transpose(*batched, *whole, *indexed).reshape(batch, width, -1), 1
     taken = _take_along(table, jnp.repeat(jnp.expand_dims(position, across), width, across), 3 - across)
-    if mode == lax.GatherScatterMode.FILL_OR_DROP:
-        taken = jnp.where(jnp.expand_dims(inside, across), taken, jnp.asarray(fill_value, x.dtype))
+    if mode == _FILL:
+        taken = jnp.where(jnp.expand_dims(inside, across), taken, lax.full((), fill_value, x.dtype))
     taken = (taken if rows else taken.swapaxes(1, 2)).reshape(*shape, *(x.shape[axis] for axis in whole))
 
     window = {axis: len(index_axes) + place for place, axis in enumerate([*indexed, *whole])}
@@ -90,20 +113,24 @@ def _gather(
     return taken.transpose(*collapsed, *order).reshape([taken.shape[axis] for axis in order])
 
 
+@fills("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")), only=_MODES, hints=_PROMISES)
 def _scatter(
-    combine: Callable[[Array, Array], Array] | None,
     x: Array,
     indices: Array,
     update: Array,
     *,
     dimension_numbers: Any,
     mode: Any,
-    **_: Any,
+    update_jaxpr: Any,
 ) -> Array:
+    """`update_jaxpr` combines an old element with a new one. Without it, the new one replaces the old."""
+    if not update.size:
+        return x
+    combine = None if update_jaxpr is None else functools.partial(_elementwise, update_jaxpr)
     numbers = dimension_numbers
     across = [axis for axis in range(update.ndim) if axis not in numbers.update_window_dims]
     shape, count = indices.shape[:-1], math.prod(indices.shape[:-1])
-    columns = [indices[..., component].astype(jnp.int32) for component in range(indices.shape[-1])]
+    columns = [as_index(indices[..., component]) for component in range(indices.shape[-1])]
     columns += [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in numbers.scatter_indices_batching_dims]
     axes = *numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims
     units, lengths = (*numbers.inserted_window_dims, *numbers.operand_batching_dims), iter(numbers.update_window_dims)
@@ -120,6 +147,13 @@ def _scatter(
     return lax.fori_loop(0, count, write, x)
 
 
+def _elementwise(jaxpr: Any, old: Array, new: Array) -> Array:
+    """Applies a function of two scalars to arrays."""
+    if old.shape:
+        return jax.vmap(functools.partial(_elementwise, jaxpr))(old, new)
+    return evaluate(jaxpr, old, new)[0]
+
+
 def _write_window(
     combine: Callable[[Array, Array], Array] | None, x: Array, given: dict[int, Array], update: Array, mode: Any
 ) -> Array:
@@ -131,8 +165,3 @@ def _write_window(
         update = combine(lax.dynamic_slice(x, starts, update.shape), update)
     updated = lax.dynamic_update_slice(x, update, starts)
     return updated if mode == lax.GatherScatterMode.CLIP else jnp.where(inside, updated, x)
-
-
-fills("scatter")(functools.partial(_scatter, None))
-for _name, _combine in {"add": lax.add, "sub": lax.sub, "mul": lax.mul, "min": lax.min, "max": lax.max}.items():
-    fills(f"scatter-{_name}", f"scatter_{_name}")(functools.partial(_scatter, _combine))

@@ -4,28 +4,28 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
 
-from smalti.compat.pallas_rules import Use, fills, scan_groups
+from smalti.compat.extensions import Use, evaluate, fills
 
 
 def _is_more_than_a_loop(use: Use) -> bool:
-    (constants, carried), body = scan_groups(use.params), use.params["jaxpr"]
+    constants, carried, body = (use.params[name] for name in ("num_consts", "num_carry", "jaxpr"))
     return use.params["reverse"] or len(use.inputs) > constants + carried or len(body.out_avals) > carried
 
 
-@fills("scan", when=_is_more_than_a_loop)
-def _scan(*operands: Any, jaxpr: Any, length: int, reverse: bool, **params: Any) -> list[Array]:
-    constants, count = scan_groups(params)
-    carried, sliced = list(operands[constants : constants + count]), operands[constants + count :]
-    stacks = [jnp.zeros((length, *aval.shape), aval.dtype) for aval in jaxpr.out_avals[count:]]
+@fills("scan", when=_is_more_than_a_loop, hints=["unroll"])
+def _scan(*operands: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int) -> list[Array]:
+    carried, sliced = list(operands[num_consts : num_consts + num_carry]), operands[num_consts + num_carry :]
+    stacks = [jnp.zeros((length, *aval.shape), aval.dtype) for aval in jaxpr.out_avals[num_carry:]]
+    if not length:
+        return [*carried, *stacks]
 
     def step(trip: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
         at = length - 1 - trip if reverse else trip
         slices = [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in sliced]
-        results = jaxpr_as_fun(jaxpr)(*operands[:constants], *state[0], *slices)
-        pairs = zip(state[1], results[count:], strict=True)
-        return results[:count], [lax.dynamic_update_index_in_dim(stack, y, at, 0) for stack, y in pairs]
+        results = evaluate(jaxpr, *operands[:num_consts], *state[0], *slices)
+        pairs = zip(state[1], results[num_carry:], strict=True)
+        return results[:num_carry], [lax.dynamic_update_index_in_dim(stack, y, at, 0) for stack, y in pairs]
 
     carried, stacks = lax.fori_loop(0, length, step, (carried, stacks))
     return [*carried, *stacks]

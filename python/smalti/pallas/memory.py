@@ -1,71 +1,132 @@
-"""Masked loads and stores of any type and stride, stores of scalars to VMEM, and accesses that no view expresses."""
+"""Masked loads and stores of any type and stride, stores of scalars to VMEM, and accesses that no view expresses.
+
+A DMA or another core may be using the rest of the buffer. So a store writes only the elements that the user's store
+writes. A load of more than was asked for is followed at once by a select, which tells the executor what it reads.
+"""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from smalti.compat.pallas_rules import Use, fills
-from smalti.compat.ref_transforms import part_of, split_transforms, view, with_part
-from smalti.pallas.types import bits
+from smalti.compat.extensions import Use, fills
+from smalti.compat.mosaic_ops import masked_store
+from smalti.compat.ref_transforms import (
+    Transforms,
+    add_to_part,
+    clamped,
+    footprint,
+    part_of,
+    placed,
+    rearranges,
+    split_transforms,
+    view,
+    without_strides,
+)
 
 
-def _is_masked_load(use: Use) -> bool:
-    _, _, mask, _ = use.params["args_tree"].unflatten(use.inputs)
-    return mask is not None
-
-
-@fills("masked_load", when=_is_masked_load)
-def _masked_load(*flat: Any, args_tree: Any, **_: Any) -> Array:
-    ref, transforms, mask, other = args_tree.unflatten(flat)
-    loaded = jax.ref.get(view(ref, transforms))
-    return jnp.where(mask, loaded, jnp.zeros((), loaded.dtype) if other is None else other)
-
-
-def _needs_blending(use: Use) -> bool:
-    """The chip's store mask has a bit for each 32-bit word of a contiguous store."""
-    _, transforms, value, mask = use.params["args_tree"].unflatten(use.inputs)
+def _read(window: Any, mask: Array | None) -> Array:
+    """Loads a view of memory, with zeros where `mask` is false."""
     if mask is None:
-        return False
-    indices = getattr(transforms[-1], "indices", ()) if transforms else ()
-    strided = any(isinstance(index, pl.Slice) and index.stride != 1 for index in indices)
-    return strided or bits(value.dtype) != 32 or mask.shape != value.shape or not value.shape
+        return jax.ref.get(window)
+    zeros = jnp.zeros(window.shape, window.dtype)
+    if not window.shape:
+        return lax.cond(mask, lambda: jax.ref.get(window), lambda: zeros)
+    return lax.select(mask, jax.ref.get(window), zeros)
 
 
-@fills("masked_swap", when=_needs_blending)
-def _masked_swap(*flat: Any, args_tree: Any, **_: Any) -> Array:
-    ref, transforms, value, mask = args_tree.unflatten(flat)
-    window = view(ref, transforms)
-    return jax.ref.swap(window, None, jnp.where(mask, value, jax.ref.get(window)))
+def _write(ref: Any, transforms: Transforms, value: Array, mask: Array | None) -> None:
+    """Stores to a view of memory, where `mask` is true."""
+    if mask is None:
+        jax.ref.set(view(ref, transforms), None, value)
+    elif not value.shape:
+        pl.when(mask)(lambda: jax.ref.set(view(ref, transforms), None, value))
+    else:
+        dense, strides = without_strides(transforms)
+        if any(stride > 1 for stride in strides):
+            gaps = [(0, 0, stride - 1) for stride in strides]
+            value = lax.pad(value, jnp.zeros((), value.dtype), gaps)
+            mask = lax.pad(mask.astype(jnp.int32), 0, gaps) > 0
+        masked_store(ref, dense, value, mask)
 
 
-def _needs_values(use: Use) -> bool:
+def _load(ref: Any, transforms: Transforms, mask: Array | None = None) -> Array:
+    on_memory, on_values = split_transforms(clamped(transforms))
+    window = view(ref, on_memory)
+    return part_of(_read(window, footprint(window.shape, on_values, mask)), on_values)
+
+
+def _store(ref: Any, transforms: Transforms, value: Array, mask: Array | None = None) -> None:
+    on_memory, on_values = split_transforms(transforms)
+    shape = view(ref, on_memory).shape
+    _write(ref, on_memory, placed(shape, on_values, value, mask), footprint(shape, on_values, mask))
+
+
+def _transforms(use: Use) -> Transforms:
+    if "args_tree" in use.params:
+        return use.params["args_tree"].unflatten(use.inputs)[1]
     tree = use.params["tree"]
-    return bool(split_transforms(tree.unflatten(use.inputs[len(use.inputs) - tree.num_leaves :]))[1])
+    return tree.unflatten(use.inputs[len(use.inputs) - tree.num_leaves :])
 
 
-@fills("get", when=_needs_values)
+def _rearranges(use: Use) -> bool:
+    return rearranges(_transforms(use))
+
+
+def _is_unusual_store(use: Use) -> bool:
+    return _rearranges(use) or (not use.output.shape and bool(use.inputs[0].shape) and use.in_vmem)
+
+
+@fills("get", when=_rearranges)
 def _get(ref: Any, *flat: Any, tree: Any) -> Array:
-    on_memory, on_values = split_transforms(tree.unflatten(flat))
-    return part_of(jax.ref.get(view(ref, on_memory)), on_values)
+    return _load(ref, tree.unflatten(flat))
 
 
-@fills("swap", when=lambda use: _needs_values(use) or (not use.output.shape and use.inputs[0].shape and use.in_vmem))
+@fills("swap", when=_is_unusual_store)
 def _swap(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
-    on_memory, on_values = split_transforms(tree.unflatten(flat))
-    if on_values:
-        whole = jax.ref.get(view(ref, on_memory))
-        jax.ref.set(view(ref, on_memory), None, with_part(whole, on_values, value))
-        return part_of(whole, on_values)
-    *transforms, last = on_memory  # It picks one element, which VMEM takes only as a window.
+    transforms = tree.unflatten(flat)
+    if rearranges(transforms):
+        old = _load(ref, transforms)
+        _store(ref, transforms, value)
+        return old
+    *views, last = transforms  # It picks one element, which VMEM takes only as a vector.
     window = tuple(pl.ds(index, 1) for index in last.indices)
-    return jax.ref.swap(view(ref, transforms), window, value.reshape((1,) * len(window))).reshape(())
+    return jax.ref.swap(view(ref, views), window, value.reshape((1,) * len(window))).reshape(())
 
 
 @fills("addupdate")
 def _add_update(ref: Any, value: Array, *flat: Any, tree: Any) -> list[Array]:
-    window = view(ref, tree.unflatten(flat))
-    jax.ref.set(window, None, jax.ref.get(window) + value)
+    on_memory, on_values = split_transforms(tree.unflatten(flat))
+    window = view(ref, on_memory)
+    touched = footprint(window.shape, on_values, None)
+    _write(ref, on_memory, add_to_part(_read(window, touched), on_values, value), touched)
     return []
+
+
+def _has_mask(use: Use, place: int) -> bool:
+    return use.params["args_tree"].unflatten(use.inputs)[place] is not None
+
+
+@fills("masked_load", when=lambda use: _has_mask(use, 2) or _rearranges(use))
+def _masked_load(*flat: Any, args_tree: Any) -> Array:
+    ref, transforms, mask, other = args_tree.unflatten(flat)
+    if mask is None:
+        return _load(ref, transforms)
+    mask = jnp.broadcast_to(mask, view(ref, transforms).shape)
+    loaded = _load(ref, transforms, mask)
+    if other is None and not rearranges(transforms):
+        return loaded
+    return jnp.where(mask, loaded, jnp.zeros((), loaded.dtype) if other is None else other)
+
+
+@fills("masked_swap", when=lambda use: _has_mask(use, 3) or _is_unusual_store(use))
+def _masked_swap(*flat: Any, args_tree: Any) -> Array:
+    ref, transforms, value, mask = args_tree.unflatten(flat)
+    if mask is None:
+        return jax.ref.swap(view(ref, transforms), None, value)
+    mask = jnp.broadcast_to(mask, value.shape)
+    old = _load(ref, transforms, mask)
+    _store(ref, transforms, value, mask)
+    return lax.select(mask, old, value)

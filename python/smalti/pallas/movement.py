@@ -1,15 +1,14 @@
 """Strided and dynamic slices, reversal, padding, empty pieces, and the corners of reshape and roll."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.compat.pallas_rules import Use, fills
-from smalti.pallas.types import bits, widened
+from smalti.compat.extensions import Use, fills
+from smalti.pallas.types import as_index, bits, widened
 
 _REVERSED_AT_ONCE = 16
 
@@ -96,13 +95,13 @@ def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int
 
 @fills("roll", when=lambda use: use.output.ndim == 1 or use.dtype == jnp.bool_)
 def _roll(x: Array, shift: Array, *, axis: int, stride: int | None, stride_axis: int | None) -> Array:
-    if x.ndim == 1:
+    if x.ndim == 1:  # It has no other axis to stride along.
         return pltpu.roll(x[None], shift, 1)[0]
     return pltpu.roll(widened(x), shift, axis, stride=stride, stride_axis=stride_axis) != 0
 
 
 def _clamped(start: Array, last: int) -> Array:
-    return jnp.clip(start.astype(jnp.int32), 0, last)
+    return jnp.clip(as_index(start), 0, last)
 
 
 @fills("dynamic_slice", when=lambda use: True)
@@ -126,14 +125,14 @@ def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     return lax.select(inside, update, x)
 
 
-@fills("squeeze", when=lambda use: not use.output.shape and bits(use.dtype) < 32)
-def _narrow_scalar(x: Array, **_: Any) -> Array:
+@fills("squeeze", when=lambda use: not use.output.shape and bits(use.dtype) < 32, hints=["dimensions"])
+def _narrow_scalar(x: Array) -> Array:
     """Scalar registers have 32 bits."""
     return widened(x).reshape(()).astype(x.dtype)
 
 
 @fills("reshape", when=lambda use: use.params["dimensions"] or (not use.output.shape and bits(use.dtype) < 32))
-def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None, **_: Any) -> Array:
+def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None) -> Array:
     return x.transpose(dimensions).reshape(new_sizes) if new_sizes else _narrow_scalar(x)
 
 

@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
-from smalti.compat.pallas_rules import Use, fills
-from smalti.pallas.types import bits, in_signed_order, is_float, widened
+from smalti.compat.extensions import Use, fills
+from smalti.pallas.types import FIRST, LAST, bits, in_signed_order, is_float, order_key, widened
 
 Combine = Callable[[Array, Array], Array]
 
 
-def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int]) -> Array:
     if not axes:
         return x
     if x.dtype != jnp.uint32 or reduce is lax.reduce_sum:
@@ -21,7 +22,7 @@ def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[in
     return in_signed_order(reduce(in_signed_order(x), axes).astype(x.dtype)).astype(x.dtype)
 
 
-def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int], **_: Any) -> Array:
+def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int]) -> Array:
     """For the operations that the chip has no reduction for."""
     wide = widened(x)
     for axis in axes:
@@ -34,14 +35,11 @@ def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int], **_: A
     return lax.squeeze(wide, axes).astype(x.dtype)
 
 
-def _index_of(
-    extreme: Callable[..., Array], native: Callable[..., Array], x: Array, *, axes: Any, index_dtype: Any
-) -> Array:
+def _index_of(extreme: Callable[..., Array], nan: int, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+    """Returns the index of the first NaN, or else of the first extreme. The chip's own op breaks ties otherwise."""
     (axis,) = axes
-    if is_float(x.dtype) or bits(x.dtype) < 32:  # These are exact in float32.
-        return native(x.astype(jnp.float32), axis, jnp.int32).astype(index_dtype)
-    x, position = in_signed_order(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
-    return jnp.where(x == extreme(x, axis, keepdims=True), position, x.shape[axis]).min(axis).astype(index_dtype)
+    key, position = order_key(x, nan), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    return jnp.where(key == extreme(key, axis, keepdims=True), position, LAST).min(axis).astype(index_dtype)
 
 
 def _scan(combine: Combine, x: Array, *, axis: int, reverse: bool) -> Array:
@@ -59,23 +57,26 @@ def _unusual_type(use: Use) -> bool:
     return not use.params["axes"] or not (is_float(use.dtype) or use.dtype == jnp.int32)
 
 
-def _lacks_infinity(use: Use) -> bool:
-    """Pallas starts a maximum from minus infinity, which most 8-bit floats lack."""
-    return is_float(use.dtype) and bits(use.dtype) <= 8
+def _lacks(start: float, use: Use) -> str | None:
+    """Most 8-bit floats have no infinity, and one has no zero."""
+    if is_float(use.dtype) and float(np.float32(start).astype(use.dtype)) != start:
+        return f"it starts from {start}, which {use.dtype} lacks"
+    return None
 
 
 def _not_native_index(use: Use) -> bool:
     return use.dtype != jnp.float32 or use.output.dtype != jnp.int32
 
 
-for _reduce in (lax.reduce_sum, lax.reduce_max, lax.reduce_min):
-    fills(_reduce.__name__, when=_unusual_type, overrides=_lacks_infinity)(functools.partial(_reduce_widened, _reduce))
+for _reduce, _start in (lax.reduce_sum, 0.0), (lax.reduce_max, -np.inf), (lax.reduce_min, np.inf):
+    _fault = functools.partial(_lacks, _start)
+    fills(_reduce.__name__, when=_unusual_type, wrong=_fault)(functools.partial(_reduce_widened, _reduce))
 
 for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():
     fills(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))
 
-fills("argmax", when=_not_native_index)(functools.partial(_index_of, jnp.max, lax.argmax))
-fills("argmin", when=_not_native_index)(functools.partial(_index_of, jnp.min, lax.argmin))
+fills("argmax", when=_not_native_index)(functools.partial(_index_of, jnp.max, LAST))
+fills("argmin", when=_not_native_index)(functools.partial(_index_of, jnp.min, FIRST))
 
 for _name, _combine in {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}.items():
     fills(f"cum{_name}")(functools.partial(_scan, _combine))

@@ -2,29 +2,18 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.compat.pallas_rules import Use, fills
-from smalti.pallas.types import in_signed_order, is_float, widened
-
-_LAST = jnp.iinfo(jnp.int32).max
-
-
-def _key(x: Array) -> Array:
-    """int32s in the order of `x`. For floats that is the total order of their bits."""
-    if not is_float(x.dtype):
-        return in_signed_order(x)
-    bits = lax.bitcast_convert_type(widened(x), jnp.int32)
-    return jnp.where(bits < 0, bits ^ _LAST, bits)
+from smalti.compat.extensions import Use, fills
+from smalti.pallas.types import FIRST, LAST, order_key, total_order_key
 
 
 def _compare_in_total_order(relation: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
     """As `searchsorted` does."""
-    return relation(_key(a), _key(b))
+    return relation(total_order_key(a), total_order_key(b))
 
 
 for _name, _relation in {"eq_to": jnp.equal, "le_to": jnp.less_equal, "lt_to": jnp.less}.items():
@@ -36,7 +25,7 @@ def _permutation(keys: Sequence[Array], axis: int) -> Array:
     size = keys[0].shape[axis]
     levels = (size - 1).bit_length()
     padding = [(0, (1 << levels) - size if other == axis else 0, 0) for other in range(keys[0].ndim)]
-    columns = [lax.pad(key, jnp.int32(_LAST), padding) for key in keys]
+    columns = [lax.pad(key, jnp.int32(LAST), padding) for key in keys]
     position = lax.broadcasted_iota(jnp.int32, columns[0].shape, axis)
     columns.append(position)
 
@@ -59,28 +48,30 @@ def _permutation(keys: Sequence[Array], axis: int) -> Array:
     return lax.slice_in_dim(lax.fori_loop(0, levels, merge, columns)[-1], 0, size, axis=axis)
 
 
-@fills("sort")
-def _sort(*operands: Array, dimension: int, num_keys: int, **_: Any) -> list[Array]:
-    def key(x: Array) -> Array:
-        """As in XLA, the zeros are equal, and so are the NaNs, which come last."""
-        return jnp.where(x != x, _LAST, jnp.where(x == 0, 0, _key(x))) if is_float(x.dtype) else _key(x)
-
-    order = _permutation([key(x) for x in operands[:num_keys]], dimension)
+@fills("sort", hints=["is_stable"])
+def _sort(*operands: Array, dimension: int, num_keys: int) -> list[Array]:
+    """Always stable. As in XLA, the zeros are equal, and so are the NaNs, which come last."""
+    if not operands[0].size:
+        return list(operands)
+    order = _permutation([order_key(x, LAST) for x in operands[:num_keys]], dimension)
     return [jnp.take_along_axis(x, order, dimension, mode="promise_in_bounds") for x in operands]
 
 
-def _pallas_refuses(use: Use) -> bool:
+def _pallas_rejects(use: Use) -> bool:
     return use.params.get("is_stable", True) or use.dtype not in (jnp.float32, jnp.bfloat16)
 
 
-@fills("top_k", when=_pallas_refuses)
-def _top_k(x: Array, *, k: int, axis: int, **_: Any) -> list[Array]:
+@fills("top_k", when=_pallas_rejects, hints=["is_stable"])
+def _top_k(x: Array, *, k: int, axis: int) -> list[Array]:
     """Takes out the largest, k times over. Of equal ones the first goes first."""
-    key, position = _key(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    if not k or not x.size:
+        empty = lax.slice_in_dim(x, 0, k, axis=axis)
+        return [empty, jnp.zeros(empty.shape, jnp.int32)]
+    key, position = total_order_key(x), lax.broadcasted_iota(jnp.int32, x.shape, axis)
     is_left, found = jnp.ones(x.shape, bool), []
     for _step in range(k):
-        largest = jnp.where(is_left, key, ~_LAST).max(axis, keepdims=True)
-        found.append(jnp.where(is_left & (key == largest), position, _LAST).min(axis, keepdims=True))
+        largest = jnp.where(is_left, key, FIRST).max(axis, keepdims=True)
+        found.append(jnp.where(is_left & (key == largest), position, LAST).min(axis, keepdims=True))
         is_left &= position != found[-1]
     order = jnp.concatenate(found, axis)
     return [jnp.take_along_axis(x, order, axis, mode="promise_in_bounds"), order]

@@ -1,0 +1,9 @@
+"""Each extension to Pallas, over its parameters, types and awkward values, against plain JAX.
+
+PYTHONPATH=test python -m workloads.extensions --pipeline legalize-mosaic
+"""
+
+from workloads.extensions import arithmetic, indexing, movement, refs  # noqa: F401
+from workloads.extensions.sweeping import CASES
+
+__all__ = ["CASES"]
