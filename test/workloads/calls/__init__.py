@@ -4,6 +4,8 @@
 
 A plan is plain data. `kernels` makes a `pallas_call` of it, and `reference` carries it out in NumPy, as Pallas's docs
 describe the pipeline. Only plans that have exactly one right answer on a chip are kept.
+
+`stores` is a second family of calls, with DMAs in flight beside a store.
 """
 
 import itertools
@@ -32,7 +34,7 @@ def generate(seed):
             continue
 
 
-def traced_once(plan):
+def traced_once(plan, function_of=function_of):
     """As `function_of`, for running in several modes."""
     fn, arguments = function_of(plan)
     with lowering_for(plan.chip):

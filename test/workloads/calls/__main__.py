@@ -6,19 +6,24 @@ import sys
 
 import jax
 
-from workloads.calls import COMPILED, MODES, check, generate, traced_once
+from workloads import calls
+from workloads.calls import COMPILED, MODES, check, stores, traced_once
 
 
 def main():
-    modes = MODES | COMPILED
+    modes = MODES | COMPILED | stores.MODES
     parser = argparse.ArgumentParser(prog="python -m workloads.calls", description=__doc__)
     parser.add_argument("seeds", metavar="FIRST:END", type=lambda text: range(*map(int, text.split(":"))))
-    parser.add_argument("--modes", nargs="+", choices=modes, default=list(MODES))
+    parser.add_argument("--modes", nargs="+", choices=modes)
+    parser.add_argument("--stores", action="store_true", help="draw calls with DMAs in flight beside a store")
     options, wrong = parser.parse_args(), set()
+    family = stores if options.stores else calls
+    options.modes = options.modes or list(family.MODES)
+    jax.config.update("jax_disable_most_optimizations", True)  # Each program runs once.
     gc.set_threshold(100_000)
     for seed in options.seeds:
-        plan, expected = generate(seed)
-        call = traced_once(plan)
+        plan, expected = family.generate(seed)
+        call = traced_once(plan, family.function_of)
         for mode in options.modes:
             try:
                 check(plan, expected, call, **modes[mode])
