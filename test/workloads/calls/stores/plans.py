@@ -114,13 +114,15 @@ class _Drawing:
                 plan.views.append(View("slice", self.part(shape, self.pick(1, 1, 8))))
             elif kind == "tiles":
                 plan.views.append(View("slice", self.part(shape, 8, is_aligned=True)))
+            elif len(shape) == 1:
+                continue  # Pallas neither reshapes nor bitcasts such a ref.
             elif kind == "reshape":
                 size = math.prod(shape)
                 widths = [width for width in (shape[-1], 64, LANES, 2 * LANES) if size % width == 0] or [size]
                 width = self.pick(*widths)
                 halves = [(2, size // width // 2, width)] * (size // width % 2 == 0)
                 plan.views.append(View("reshape", self.pick((size // width, width), *halves)))
-            elif len(shape) > 1:
+            else:
                 fitting = [dtype for dtype, own in DIGITS.items() if shape[-2] * digits % own == 0 and own != digits]
                 plan.views += [View("bitcast", self.pick(*fitting))] if fitting else []
 
