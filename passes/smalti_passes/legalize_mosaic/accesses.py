@@ -72,7 +72,8 @@ class Window:
         self.view = self.base.producer if ref.flaw else None
         self.may_overrun = op.mask is not None and not beneath
         self.packing = 32 // self.base.type.register_bits
-        self.has_word_view = self.packing > 1 and len(shape) > 1 and ref.shape == shape and not self.view
+        fills_words = len(shape) > 1 and shape[-2] % self.packing == 0
+        self.has_word_view = self.packing > 1 and fills_words and ref.shape == shape and not self.view
         self.tiles = (1,) * (len(shape) - len(ref.tile)) + ref.tile
         self.spans = [self._span(*each) for each in zip(self.axes, shape, self.tiles, self._units(), strict=True)]
 

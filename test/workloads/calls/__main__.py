@@ -3,30 +3,40 @@
 import argparse
 import gc
 import sys
+import warnings
 
 import jax
 
+from smalti.mosaic.verdicts import PortabilityWarning
 from workloads import calls
 from workloads.calls import COMPILED, MODES, check, stores, traced_once
+from workloads.judge import Judge
 
 
 def main():
     modes = MODES | COMPILED | stores.MODES
     parser = argparse.ArgumentParser(prog="python -m workloads.calls", description=__doc__)
     parser.add_argument("seeds", metavar="FIRST:END", type=lambda text: range(*map(int, text.split(":"))))
-    parser.add_argument("--modes", nargs="+", choices=modes)
+    parser.add_argument(
+        "--modes", nargs="+", choices=[*modes, "judged"], help="with --stores, judged asks Mosaic 0.8.1"
+    )
     parser.add_argument("--stores", action="store_true", help="draw calls with DMAs in flight beside a store")
     options, wrong = parser.parse_args(), set()
     family = stores if options.stores else calls
     options.modes = options.modes or list(family.MODES)
     jax.config.update("jax_disable_most_optimizations", True)  # Each program runs once.
+    warnings.simplefilter("ignore", PortabilityWarning)
+    judge = Judge() if "judged" in options.modes else None
     gc.set_threshold(100_000)
     for seed in options.seeds:
         plan, expected = family.generate(seed)
         call = traced_once(plan, family.function_of)
         for mode in options.modes:
             try:
-                check(plan, expected, call, **modes[mode])
+                if mode == "judged":
+                    stores.check_accepted(judge, plan)
+                else:
+                    check(plan, expected, call, **modes[mode])
             except Exception as error:
                 print(f"seed {seed}, {mode}: {type(error).__name__}: {str(error).strip()[:600]}", flush=True)
                 wrong.add(seed)
