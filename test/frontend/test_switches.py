@@ -108,8 +108,11 @@ def test_the_persistent_cache_keeps_the_results_of_two_pipelines_apart(tmp_path)
 
 FIRST_QUERIES = """
 import os, sys, jax, numpy as np
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.backend import get_backend
+X = np.ones((8, 128), "float32")
+copy = pl.pallas_call(lambda x, o: o.set(x[...]), X)
 for query in sys.argv[1:]:
     if os.fork() == 0:  # JAX has not started, so each child's query is its first.
         print(eval(query), eval(query), flush=True)
@@ -117,6 +120,7 @@ for query in sys.argv[1:]:
     os.wait()
 """
 BRANCH = "jax.lax.platform_dependent(tpu=lambda: np.int32(1), default=lambda: np.int32(0))"
+TEXT = "'tpu_custom_call' in copy.lower(X).as_text()"
 OTHER_QUERIES = {
     "jax.default_backend()": "tpu",
     "jax.devices('tpu')[0].num_cores": 1,
@@ -132,7 +136,7 @@ OTHER_QUERIES = {
 @pytest.mark.parametrize(
     ("variable", "answers"),
     [
-        ("SMALTI_INTERPRET", {"pltpu.is_tpu_device()": True, BRANCH: 1}),
+        ("SMALTI_INTERPRET", {"pltpu.is_tpu_device()": True, BRANCH: 1, TEXT: True}),
         ("SMALTI_HOOK", {"pltpu.get_tpu_info().generation": 6}),
         pytest.param("SMALTI_INTERPRET", OTHER_QUERIES, marks=pytest.mark.slow),
         pytest.param("SMALTI_HOOK", {"pltpu.is_tpu_device()": False, BRANCH: 0}, marks=pytest.mark.slow),

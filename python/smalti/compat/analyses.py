@@ -6,6 +6,7 @@ under a whole-program switch has its kernels. Each comes from lowering the progr
 
 import functools
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -56,18 +57,28 @@ _lower, _compile, _module = stages.Traced.lower, stages.Lowered.compile, stages.
 _lowered_costs, _compiled_costs = stages.Lowered.cost_analysis, stages.Compiled.cost_analysis
 
 
-@functools.wraps(_lower)
-def _lower_remembering(self: Any, **options: Any) -> Any:
-    lowered, active = _lower(self, **options), current()
-    attributes = _module(lowered).operation.attributes
+_initialize = stages.Lowered.__init__
+
+
+@functools.wraps(_initialize)
+def _initialize_remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+    """Notes how to lower the program again.
+
+    `Traced.lower` cannot be wrapped for this: it is already running if it is what starts JAX, and so loads smalti.
+    """
+    _initialize(self, *args, **kwargs)
+    caller, active = sys._getframe(1), current()
+    if caller.f_code is not _lower.__code__:
+        return
+    traced, options = caller.f_locals["self"], {name: caller.f_locals[name] for name in _lower.__kwdefaults__}
+    attributes = _module(self).operation.attributes
 
     def lower_again(**changes: Any) -> Any:
         with intercept(active):
-            return _lower(self, **options | changes)
+            return _lower(traced, **options | changes)
 
     if _MARK in attributes:
-        lowered.smalti_lower, lowered.smalti_shows_kernels = lower_again, attributes[_MARK].value
-    return lowered
+        self.smalti_lower, self.smalti_shows_kernels = lower_again, attributes[_MARK].value
 
 
 @functools.wraps(_compile)
@@ -93,7 +104,7 @@ def _with_declared_costs(original: Callable[[Any], Any]) -> Callable[[Any], Any]
     )
 
 
-stages.Traced.lower, stages.Lowered.compile = _lower_remembering, _compile_remembering
+stages.Lowered.__init__, stages.Lowered.compile = _initialize_remembering, _compile_remembering
 stages.Lowered.as_text, stages.Lowered.compiler_ir = _with_kernels(stages.Lowered.as_text), _with_kernels(_module)
 stages.Lowered.cost_analysis = _with_declared_costs(_lowered_costs)
 stages.Compiled.cost_analysis = _with_declared_costs(_compiled_costs)

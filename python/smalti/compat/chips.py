@@ -14,7 +14,7 @@ from jax._src.pallas.mosaic import tpu_info
 
 __all__ = ["ambient_device_kind", "ambient_target", "device_kind_for", "is_chip_query"]
 
-_chip_queries = sys.modules[tpu_info.get_device_kind.__module__]
+_chip_queries: Any = sys.modules[tpu_info.get_device_kind.__module__]
 _jax_device_kind, _jax_device_cores = _chip_queries.get_device_kind, _chip_queries.get_num_device_cores
 
 _PALLAS = (_chip_queries.__name__, "jax._src.pallas.")

@@ -155,7 +155,7 @@ def _platform(platform: str) -> str:
     """For the query that makes JAX start its backends, and so load this module: it is past `get_backend` already."""
     lookup = sys._getframe(1)
     is_lookup = lookup.f_code is xla_bridge._get_backend_uncached.__code__
-    is_past_ours = lookup.f_back is not None and lookup.f_back.f_code is not _backend.__code__
+    is_past_ours = lookup.f_back is not None and lookup.f_back.f_globals is not globals()
     if platform == "tpu" and is_lookup and is_past_ours and _chip():
         return xla_bridge.default_backend()
     return _canonical_platform(platform)

@@ -1,7 +1,7 @@
 """Every change that smalti makes to JAX. Importing a module makes its changes, which wait for an interceptor."""
 
 from smalti.compat import (
-    analyses,  # `stages.Traced`, `Lowered` and `Compiled`: their text and their cost analysis
+    analyses,  # `stages.Lowered` and `Compiled`: their text and their cost analysis
     callbacks,  # `emit_python_callback`
     chips,  # The three queries behind `pltpu.get_tpu_info`
     cudnn,  # The queries of cuDNN's version, and of a GPU's compute capability

@@ -56,7 +56,8 @@ def _write_all_but_the_tag(ctx: Any, op: Any) -> None:
 mlir.wrap_xla_metadata_in_place = _write_all_but_the_tag
 
 # JAX 0.12 clears the metadata while it traces a kernel's body.
-if _clear_metadata := getattr(xla_metadata, "clear_xla_metadata", None):
+if hasattr(xla_metadata, "clear_xla_metadata"):
+    _clear_metadata = xla_metadata.clear_xla_metadata
 
     @contextlib.contextmanager
     def _clear_all_but_the_tag() -> Iterator[None]:
