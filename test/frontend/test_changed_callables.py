@@ -214,6 +214,22 @@ def test_a_callable_that_changes_itself(make):
         assert interpreted(X)[0, 0] == np.float32(expected())
 
 
+def test_a_callable_that_stores_its_results():
+    scaler, slotted, log, last = Scaler(), Slotted(), [], None
+
+    def fn(x):
+        nonlocal last
+        scaler.scale += x
+        slotted.scale *= x
+        last = ("x", x + 1)
+        log.append(-x)
+        return scaler.scale + slotted.scale
+
+    interpreted = smalti.interpret(fn)
+    assert [interpreted(jnp.float32(x)) for x in (3, 4)] == [5 + 6, 9 + 24]
+    assert (scaler.scale, slotted.scale, last, log) == (9, 24, ("x", 5), [-3, -4])
+
+
 def test_updates_of_arguments_are_kept():
     def count(state):
         state["steps"] += 1

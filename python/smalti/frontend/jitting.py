@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from smalti.frontend.snapshots import Snapshot, new_traces
+from smalti.frontend.stored_tracers import StoredTracers, find_stored_tracers
 
 __all__ = ["Jitted"]
 
@@ -59,7 +60,7 @@ class Jitted:
                 call = self._calls[structure, statics] = _Call(self._fn, structure, statics)
             if call.can_be_jitted:
                 try:
-                    return call.jitted(*filter(_is_array, leaves))
+                    return call.run(list(filter(_is_array, leaves)))
                 except _needs_a_plain_call():
                     call.can_be_jitted = False
         return self._fn(*args, **kwargs)
@@ -69,23 +70,40 @@ class _Call:
     """The jitted function for one set of static arguments, and for one state of the callable."""
 
     def __init__(self, fn: Callable[..., Any], structure: Any, statics: _Statics) -> None:
-        def over_arrays(*arrays: Any) -> Any:
-            given = iter(arrays)
-            args, kwargs = structure.unflatten([next(given) if static is None else static[0] for static in statics])
-            leaves_before, structure_before = jax.tree.flatten((args, kwargs))
-            with new_traces():
-                results = fn(*args, **kwargs)
-            if self.has_changed():
-                self._snapshot = None  # The callable changes its own state, which running the trace would not do.
-            leaves_after, structure_after = jax.tree.flatten((args, kwargs))
-            if structure_after != structure_before or not all(map(operator.is_, leaves_before, leaves_after)):
-                raise _ChangesArguments
-            return results
-
-        over_arrays.__name__ = getattr(fn, "__name__", "interpreted")
-        self.jitted, self.can_be_jitted = jax.jit(over_arrays), True
+        self._fn, self._structure, self._statics = fn, structure, statics
         self._reads = fn, *_static_fields(structure)
         self._snapshot: Snapshot | None = Snapshot(*self._reads)
+        self._stored: list[StoredTracers] = []
+        self.can_be_jitted = True
+
+        def over_arrays(*arrays: Any) -> Any:
+            return self._trace(arrays)
+
+        over_arrays.__name__ = getattr(fn, "__name__", "interpreted")
+        self._jitted = jax.jit(over_arrays)
+
+    def _trace(self, arrays: Sequence[Any]) -> tuple[Any, list[list[Any]]]:
+        """Returns the callable's results, and the tracers that it has stored outside itself."""
+        given = iter(arrays)
+        args, kwargs = self._structure.unflatten(next(given) if each is None else each[0] for each in self._statics)
+        leaves_before, structure_before = jax.tree.flatten((args, kwargs))
+        with new_traces():
+            results = self._fn(*args, **kwargs)
+        leaves_after, structure_after = jax.tree.flatten((args, kwargs))
+        if structure_after != structure_before or not all(map(operator.is_, leaves_before, leaves_after)):
+            raise _ChangesArguments
+        after = Snapshot(*self._reads)
+        self._stored = find_stored_tracers(after.objects())
+        if self._stored or after != self._snapshot:
+            self._snapshot = None  # The callable changes its own state, which running the trace would not do.
+        return results, [place.tracers for place in self._stored]
+
+    def run(self, arrays: Sequence[Any]) -> Any:
+        results, stored_values = self._jitted(*arrays)
+        for place, values in zip(self._stored, stored_values, strict=True):
+            place.replace(values)
+        self._stored = []
+        return results
 
     def has_changed(self) -> bool:
         # A function that is not jitted has no trace that could be stale.

@@ -20,7 +20,7 @@ import sys
 import types
 import weakref
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,13 +31,19 @@ _LIBRARIES = sys.stdlib_module_names | {"flax", "jax", "jaxlib", "ml_dtypes", "n
 """Packages whose own classes and global variables are taken to be constant."""
 _SCALARS = frozenset({bool, bytes, int, str, type(None)})
 _CONTAINERS = frozenset({dict, frozenset, list, set, tuple})
-_VARIABLE_LOADS = ("GLOBAL", "GLOBALS", "DEREF", "_NAME")
+_VARIABLE_KINDS = ("GLOBAL", "GLOBALS", "DEREF", "_NAME")
 _OCCASION = jax.make_user_context(None)
 
 
 def new_traces() -> contextlib.AbstractContextManager[Any]:
     """Keeps JAX from using earlier traces. It has them for kernels and loop bodies too, by the function's identity."""
     return _OCCASION(object())
+
+
+class _Log(NamedTuple):
+    """A list that a function only adds to. What is in it cannot change the function's result."""
+
+    items: list[object]
 
 
 class Snapshot:
@@ -50,7 +56,7 @@ class Snapshot:
     """
 
     def __init__(self, *roots: object) -> None:
-        self._summaries: list[Hashable] = []
+        self._summaries: list[object] = []
         self._seen: dict[int, tuple[int, object]] = {}  # Holding each object keeps its `id` from being reused.
         pending = list(roots)
         while pending:
@@ -67,6 +73,10 @@ class Snapshot:
                 self._summaries.append((type(value), summary, len(parts)))
                 pending += parts
 
+    def objects(self) -> list[object]:
+        """Returns the objects that were reached, except for numbers and strings."""
+        return [value.items if type(value) is _Log else value for _, value in self._seen.values()]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Snapshot) and self._summaries == other._summaries
 
@@ -76,6 +86,8 @@ def _inspect(value: Any) -> tuple[Hashable, Sequence[object]]:
     kind = type(value)
     if kind in _CONTAINERS:
         return None, [*value, *value.values()] if kind is dict else list(value)
+    if kind is _Log:
+        return id(value.items), ()
     if kind is types.FunctionType:
         return id(value), _function_parts(value)
     if issubclass(kind, type):
@@ -86,7 +98,7 @@ def _inspect(value: Any) -> tuple[Hashable, Sequence[object]]:
         data = np.asarray(value)
         if data.dtype.hasobject:
             return data.shape, list(data.flat)
-        return (data.shape, data.dtype, hashlib.sha256(data.ravel().view(np.uint8)).digest()), ()
+        return (data.shape, data.dtype, hashlib.sha256(data.ravel().view(np.uint8).data).digest()), ()
     if _is_constant(value):
         return id(value), ()
     if issubclass(kind, collections.abc.Iterator | random.SystemRandom):
@@ -152,9 +164,8 @@ def _function_parts(function: types.FunctionType) -> list[object]:
         value = captured[name] if name in captured else variables.get(name)
         while attributes and issubclass(type(value), types.ModuleType):
             value = _attributes(value).get(attributes.pop(0))
-        # Adding to a list, such as a log, does not read it.
-        if not (type(value) is list and attributes in (["append"], ["extend"])):
-            parts.append(value)
+        only_adds = attributes in (["append"], ["extend"])
+        parts.append(_Log(value) if only_adds and type(value) is list else value)
     for name in imports:
         parts += sys.modules.get(name), sys.modules.get(f"{variables.get('__package__')}.{name}".rstrip("."))
     return parts
@@ -162,12 +173,12 @@ def _function_parts(function: types.FunctionType) -> list[object]:
 
 @functools.lru_cache(maxsize=4096)
 def _names_in(code: types.CodeType) -> tuple[list[tuple[str, ...]], list[str]]:
-    """Returns the dotted names that `code` reads from outside itself, such as `config.SCALE`, and what it imports."""
+    """Returns the dotted names that `code` uses from outside itself, such as `config.SCALE`, and what it imports."""
     paths: list[list[str]] = []
     imports, is_in_path = [], False
     for instruction in _instructions(code):
         opname = instruction.opname
-        if opname.startswith("LOAD_") and opname.endswith(_VARIABLE_LOADS):
+        if opname.startswith(("LOAD_", "STORE_")) and opname.endswith(_VARIABLE_KINDS):
             paths.append([instruction.argval])
             is_in_path = True
         elif is_in_path and opname in ("LOAD_ATTR", "LOAD_METHOD"):
