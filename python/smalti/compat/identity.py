@@ -20,7 +20,7 @@ from smalti.compat.chips import device_kind_for, is_chip_query
 from smalti.compat.interception import current
 from smalti.targets import Target
 
-__all__ = ["devices_asked_for", "make_devices", "most_devices", "show_devices"]
+__all__ = ["devices_asked_for", "forget_the_chip", "make_devices", "most_devices", "show_devices"]
 
 _SEE_THE_DEVICE = ("jax._src.", "jaxlib.", "smalti.")
 _PALLAS_CORE = "jax._src.pallas.mosaic.core"
@@ -167,6 +167,12 @@ _never_cache_the_tpu("process_count")
 xla_bridge.canonicalize_platform = _platform
 
 
+def forget_the_chip() -> None:
+    """Clears the caches behind the functions above, for code that took JAX's own before smalti was loaded."""
+    for query in xla_bridge.get_backend, xla_bridge.local_devices, xla_bridge.process_count:
+        query.cache_clear()
+
+
 def most_devices() -> int | None:
     """Returns how many devices there are, hidden ones included, or None if JAX has not made them yet."""
     return _device_count(_get_backend()) if xla_bridge.backends_are_initialized() else None
@@ -204,5 +210,5 @@ def show_devices(count: int | None) -> int | None:
     """Shows the first `count` devices, or with None those that JAX would have by itself. Returns the last setting."""
     global _shown
     before, _shown = _shown, count
-    xla_bridge.local_devices.cache_clear()
+    forget_the_chip()
     return before

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from smalti.compat import tags
+from smalti.compat.identity import forget_the_chip
 from smalti.compat.interception import intercept
 from smalti.executor.watch import arrived
 from smalti.framework import Pass, Pipeline
@@ -86,6 +87,8 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
             if fault := arrived(error, jax.errors.JaxRuntimeError):
                 raise fault from None
             raise
+        finally:
+            forget_the_chip()
         return results
 
     return interpreted
