@@ -1,11 +1,12 @@
-"""Random whole calls against their NumPy reference. A sample runs by default, and 5,000 with `-m slow`."""
+"""Random whole calls against their NumPy reference. A sample runs by default, and thousands with `-m slow`."""
 
 import subprocess
 import sys
 
 import pytest
 
-from workloads.calls import COMPILED, MODES, check, generate
+from workloads.calls import COMPILED, MODES, check, generate, stores, traced_once
+from workloads.judge import Judge
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -16,9 +17,10 @@ def test_a_call_is_right_in_every_mode(seed):
 
 
 @pytest.mark.slow
-def test_sweep(monkeypatch, request):
+@pytest.mark.parametrize("arguments", [["0:5000"], ["--stores", "0:3000"]], ids=" ".join)
+def test_sweep(arguments, monkeypatch, request):
     monkeypatch.setenv("PYTHONPATH", str(request.path.parents[1]))
-    subprocess.run([sys.executable, "-m", "workloads.calls", "0:5000"], check=True)
+    subprocess.run([sys.executable, "-m", "workloads.calls", *arguments], check=True)
 
 
 def test_seeds_reach_every_feature():
@@ -44,3 +46,38 @@ def test_one_wrong_element_is_caught():
     expected[-1].flat[-1] += 1
     with pytest.raises(AssertionError):
         check(plan, expected, compiled=False)
+
+
+@pytest.fixture(scope="module")
+def judge():
+    with Judge() as opened:
+        yield opened
+
+
+@pytest.mark.filterwarnings("ignore::smalti.mosaic.verdicts.PortabilityWarning")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_store_beside_dmas_is_right(seed, judge):
+    """Compiling takes most of the time, so only one seed does."""
+    plan, expected = stores.generate(seed)
+    call = traced_once(plan, stores.function_of)
+    for options in stores.MODES.values():
+        if not options.get("compiled") or seed == 6:
+            check(plan, expected, call, **options)
+    stores.check_accepted(judge, plan)
+
+
+def test_seeds_reach_every_kind_of_store():
+    plans = [plan for seed in range(200) if (plan := stores.generate(seed)[0]).copies]
+    features = {
+        "a mask": lambda plan: plan.mask is not None and plan.mask.any(),
+        "a stride": lambda plan: any(index.stride > 1 for index in plan.indices),
+        "a run-time offset": lambda plan: any(index.multiple == 1 for index in plan.indices),
+        "a store that sticks out": lambda plan: (plan.addresses() < 0).any(),
+        "rank 1": lambda plan: len(plan.shape) == 1,
+        "a DMA out": lambda plan: any(copy.data is None for copy in plan.copies),
+        "a DMA of some columns": lambda plan: len(plan.shape) > 1 and plan.copies[0].indices[-1].size < plan.shape[-1],
+    }
+    assert [name for name, has in features.items() if not any(map(has, plans))] == []
+    assert len({(plan.chip, plan.dtype) for plan in plans}) == 5 * 4
+    assert {plan.timing for plan in plans} == {"block", "loop", "grid", "ended"}
+    assert {view.kind for plan in plans for view in plan.views} == {"slice", "reshape", "bitcast"}
