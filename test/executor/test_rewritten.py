@@ -172,3 +172,13 @@ def test_upstreams_masked_store_runs(mode):
         }""")
     kernel = smalti.as_tpu_kernel(module, jax.ShapeDtypeStruct(X.shape, jnp.bfloat16))
     assert smalti.interpret(kernel, **mode | {"lowered": False})()[:, 0].tolist() == [1] * 3 + [0] * 5
+
+
+def test_another_devices_dma_lands_after_a_store_that_it_races_with():
+    def kernel(x, out, sent, received):
+        out[...] = jnp.zeros_like(out)
+        pltpu.async_remote_copy(x, out, sent, received, (1 - lax.axis_index("x"),)).wait()
+
+    mesh, call = jax.sharding.Mesh(jax.devices()[:2], "x"), pl.pallas_call(kernel, X, scratch_shapes=[DMA, DMA])
+    swap = jax.shard_map(call, mesh=mesh, in_specs=P("x"), out_specs=P("x"), check_vma=False)
+    np.testing.assert_array_equal(smalti.interpret(swap)(np.concatenate([X, -X])), np.concatenate([-X, X]))

@@ -32,6 +32,8 @@ class _Flight:
     bits: Array
     """None, if the data is there already."""
     clip: bool
+    is_local: bool
+    """Cores take turns, so another core's DMA has not truly started before this one's stores, and overwrites them."""
 
 
 class EagerMachine(Machine):
@@ -43,7 +45,7 @@ class EagerMachine(Machine):
         self.flights: dict[tuple[Any, ...], collections.deque[_Flight]] = collections.defaultdict(collections.deque)
         """By a semaphore's buffer and its index there. A wait takes the oldest first."""
         self.arriving = collections.Counter[Buffer]()
-        """How many DMAs have yet to deliver their data to each buffer."""
+        """How many of its own DMAs have yet to deliver their data to each buffer."""
         self.overwritten: dict[Buffer, Array] = {}
         """The bits that were stored meanwhile. As in a compiled kernel, such a store outlasts the DMA."""
         self.senders: dict[tuple[Any, ...], Op] = {}
@@ -176,23 +178,24 @@ class EagerMachine(Machine):
         bits, data = source.read(NUMPY, self.memory[source.buffer], clip), peer.memory[target.buffer]
         pending = None if op.is_awaited or not bits.size else bits.copy()
         target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
-        if pending is not None:
-            peer.arriving[target.buffer] += 1
-            if target.buffer in peer.overwritten:
-                target.write(NUMPY, peer.overwritten[target.buffer], np.zeros_like(pending), clip)
+        if pending is not None and peer is self:
+            self.arriving[target.buffer] += 1
+            if target.buffer in self.overwritten:
+                target.write(NUMPY, self.overwritten[target.buffer], np.zeros_like(pending), clip)
         for machine, semaphore, held in ((self, sent, None), (peer, received, pending)):
             if semaphore is not None and (amount := credit(target, semaphore)):
                 machine.add(op, semaphore, amount)
-                machine.flights[semaphore.buffer, *semaphore.starts].append(_Flight(amount, target, held, clip))
+                flight = _Flight(amount, target, held, clip, peer is self)
+                machine.flights[semaphore.buffer, *semaphore.starts].append(flight)
 
     def land(self, flight: _Flight) -> None:
         if flight.bits is None:
             return
         target, buffer = flight.target, flight.target.buffer
-        stored = self.overwritten.get(buffer)
+        stored = self.overwritten.get(buffer) if flight.is_local else None
         mask = None if stored is None else ~target.read(NUMPY, stored, flight.clip)
         blend(NUMPY, target, self.memory[buffer], flight.bits, mask, flight.clip)
-        self.arriving[buffer] -= 1
+        self.arriving[buffer] -= flight.is_local
         if not self.arriving[buffer]:
             del self.arriving[buffer]
             self.overwritten.pop(buffer, None)
