@@ -60,7 +60,7 @@ def test_dmas_in_flight(name):
             sent=pltpu.make_async_copy(buffer, out, first_done),
             other=pltpu.make_async_copy(x, second, second_done),
             shared=pltpu.make_async_copy(x, second, first_done),
-            remote=pltpu.make_async_remote_copy(x, buffer, first_done, second_done, (0,)),
+            remote=pltpu.make_async_remote_copy(x, buffer, first_done, second_done, {"x": 0}),
         )
 
     hbm, scratch = pl.BlockSpec(memory_space=pl.ANY), [pltpu.VMEM(X.shape, X.dtype)] * 2 + [pltpu.SemaphoreType.DMA] * 2

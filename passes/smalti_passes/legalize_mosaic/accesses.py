@@ -11,6 +11,7 @@ from smalti.layout import OVERRUNS, kept_axes
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.analysis import Dmas
 from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.refs import exposes_padding
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized
@@ -171,13 +172,17 @@ class Window:
             skip = offset.static % unit
             return _Span(offset.static - skip, _whole(skip + axis.reach, unit), skip)
         start = self._start(axis)
-        if axis.terms and offset.multiple % tile == 0 and not self.view and not self.may_overrun:
+        if axis.terms and offset.multiple % tile == 0 and not self.view:
             skip = offset.residue % tile
-            return _Span(aligned(b, b("subi", start, skip), tile), _whole(skip + axis.reach, unit), skip)
+            first, length = b("subi", start, skip), _whole(skip + axis.reach, unit)
+            if not self.may_overrun:
+                return _Span(aligned(b, first, tile), length, skip)
+            if length <= tile and extent % tile == 0:  # If it sticks out, all of it does, and its mask is all false.
+                return _Span(aligned(b, _clamped(b, first, extent - tile), tile), length, skip)
         length = _whole(axis.reach + tile - 1, tile)
         if self.view or length >= extent or extent % tile:
             return _Span(0, _whole(extent, unit), 0, start)
-        first = b("maxsi", b("minsi", b("andi", start, -tile), extent - length), 0)
+        first = _clamped(b, b("andi", start, -tile), extent - length)
         return _Span(aligned(b, first, tile), length, 0, b("subi", start, first))
 
     def _placed(self, value: ir.Value) -> ir.Value:
@@ -227,6 +232,8 @@ class Window:
     def _note_overrun(self) -> None:
         """A packed window of rank 1 is whole sublanes, of which the last may end in the buffer's padding."""
         if self.base.type.shape[-1] % self._units()[-1]:
+            if exposes_padding(self.base):
+                raise PassError(self.op.ir, "this store would overwrite its buffer's padding, which the kernel uses")
             self.survey.graph.function.attributes[OVERRUNS] = ir.UnitAttr.get()
 
 
@@ -250,6 +257,10 @@ def _traced(memref: Value, axes: list[_Axis]) -> tuple[Value, list[_Axis]]:
             break
         memref = view.ref
     return memref, axes
+
+
+def _clamped(b: Builder, index: ir.Value, most: int) -> ir.Value:
+    return b("maxsi", b("minsi", index, most), 0)
 
 
 def _whole(size: int, unit: int) -> int:

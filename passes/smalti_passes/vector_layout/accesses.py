@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from smalti.framework import PassError
 from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.refs import exposes_padding
 from smalti_passes.vector_layout import refs
 from smalti_passes.vector_layout.mover import Memory, View
 from smalti_passes.vector_layout.program import Node
@@ -52,7 +53,7 @@ class Access:
                 raise PassError(op.ir, f"a {vector.ir.type} cannot be a part of a {kind}")
             sizes, steps = (1,) * (rank - len(vector.shape)) + vector.shape, strides or (1,) * rank
             ref = refs.moved(ref, op.indices)
-            if not op.results and not exact and op.mask is None:
+            if not op.results and not exact and op.mask is None and not exposes_padding(ref.root):
                 sizes = _with_padding(ref, sizes, steps, len(vector.shape), setting.chip.lanes)
             window, slides = refs.window(ref, sizes, steps, op, setting.chip)
             shape = tuple(sizes[rank - len(vector.shape) :])

@@ -25,6 +25,12 @@ def buffer_of(memref: Value) -> Value:
     return views[-1].ref if views else memref
 
 
+def exposes_padding(memref: Value) -> bool:
+    """Whether some view of the memref lets the kernel keep data in its padding."""
+    views = (user for user, _ in memref.uses if user.name in VIEWS)
+    return any(view.name == "tpu.memref_pad" or exposes_padding(view.result) for view in views)
+
+
 def address(memref: Value, indices: Iterable[Value] = ()) -> list[list[Value]] | None:
     """For each dimension of the buffer, the values that sum to the index, or to the memref's start if there is none.
 
