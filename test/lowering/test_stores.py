@@ -115,3 +115,21 @@ def test_a_store_beside_a_dma_of_a_run_time_width_is_rejected():
     fn = pl.pallas_call(kernel, x, in_specs=[SMEM, HBM], scratch_shapes=[pltpu.SemaphoreType.DMA])
     with pytest.raises(CompileError, match=r"would rewrite memory around it.*give the buffer two dimensions"):
         legalized(fn, (np.array([300], np.int32), x))
+
+
+@pytest.mark.skipif(not hasattr(pl, "pad_ref"), reason="this JAX cannot pad a ref")
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_store_leaves_padding_that_the_kernel_uses(pipeline):
+    def kernel(at, x, out, buffer):
+        padded = pl.pad_ref(buffer, (16, 128))
+        padded[...] = jnp.zeros(padded.shape, bf16)
+        buffer[...] = x[...]
+        at_a_run_time_row(padded, at[0])
+        out[...] = padded[...]
+
+    x = np.full((11, 100), 5, bf16)
+    expected = np.pad(x, ((0, 5), (0, 28)))
+    expected[3:5] = 1
+    fn = pl.pallas_call(kernel, expected, in_specs=[SMEM, pl.BlockSpec()], scratch_shapes=[pltpu.VMEM(x.shape, bf16)])
+    got = smalti.interpret(fn, "v6e", pipeline=pipeline, compiled=False)(np.array([3], np.int32), x)
+    np.testing.assert_array_equal(got, expected)
