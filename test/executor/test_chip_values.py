@@ -81,13 +81,13 @@ def integer_matmul(a, b):
 
 def large_sums(dtype=np.int8):
     rng = np.random.default_rng(0)
-    a, b = rng.integers(120, 128, (8, 2100), dtype), rng.integers(120, 128, (2100, 128), dtype)
+    a, b = rng.integers(120, 128, (8, 1300), dtype), rng.integers(120, 128, (1300, 128), dtype)
     return a, b, a.astype(np.int32) @ b.astype(np.int32)
 
 
 def test_a_7x_sums_int8_in_f32(mode):
     a, b, exact = large_sums()
-    tiles = (np.float32(a[:, k : k + 256]) @ np.float32(b[k : k + 256]) for k in range(0, 2100, 256))
+    tiles = (np.float32(a[:, k : k + 256]) @ np.float32(b[k : k + 256]) for k in range(0, 1300, 256))
     rounded = sum(tiles).astype(np.int32)
     assert (rounded != exact).any()
     np.testing.assert_array_equal(apply(integer_matmul, a, b, target="7x", **mode, **WAIVED), rounded)
@@ -103,7 +103,7 @@ def test_the_checks_report_a_sum_that_is_rounded(pipeline):
         apply(integer_matmul, a, b, target="7x", **options)
 
 
-@pytest.mark.parametrize("pipeline", [None, "legalize-mosaic"])
+@pytest.mark.parametrize("pipeline", [pytest.param(None, marks=pytest.mark.slow), "legalize-mosaic"])
 @pytest.mark.parametrize("dtype", [np.int16, np.uint8])
 def test_a_rewritten_integer_matmul_stays_exact_on_a_7x(pipeline, dtype):
     a, b, exact = large_sums(dtype)

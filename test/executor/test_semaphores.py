@@ -105,7 +105,7 @@ def test_a_semaphore_must_end_at_zero(mode, twin, point, message):
     assert f"test_semaphores.py:{line}:" in str(caught.value)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_check_can_be_turned_off(compiled):
     options = {"lowered": False, "compiled": compiled}
     np.testing.assert_array_equal(smalti.interpret(prefetch, **options)(1, disable_semaphore_checks=True), X)

@@ -15,8 +15,8 @@ import numpy as np
 
 from smalti.executor.arrays import NUMPY, Array, Arrays, unsigned
 from smalti.executor.frames import LANES, Dense, Frame, Place, Recast, Tiled
-from smalti.executor.intervals import Interval
 from smalti.executor.program import Type
+from smalti.mosaic.analysis.ranges import Interval
 
 if TYPE_CHECKING:
     from smalti.executor.buffers import Buffer

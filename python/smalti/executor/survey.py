@@ -15,10 +15,10 @@ import numpy as np
 
 from smalti.executor.arrays import NUMPY
 from smalti.executor.buffers import Buffer
-from smalti.executor.intervals import Interval
 from smalti.executor.meanings import memory
 from smalti.executor.program import DYNAMIC, Block, Op
 from smalti.executor.refs import Ref
+from smalti.mosaic.analysis.ranges import Interval
 from smalti.mosaic.ops import WAITS
 
 if TYPE_CHECKING:

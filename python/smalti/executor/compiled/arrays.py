@@ -90,7 +90,7 @@ class JaxArrays(Arrays):
     def max(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
         if not _may_lose_nans(x):
             return jnp.max(x, axes, keepdims=keepdims)
-        axes = np.atleast_1d(axes).tolist()
+        axes = (np.atleast_1d(axes) % x.ndim).tolist()
         found = lax.reduce(x, np.array(-np.inf, x.dtype), self.maximum, axes)
         return jnp.expand_dims(found, axes) if keepdims else found
 
