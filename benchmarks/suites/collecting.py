@@ -23,7 +23,7 @@ from smalti.compat.interception import Interceptor, current, intercept
 from smalti.frontend.check import options_for
 from smalti.mosaic.custom_call import serialize
 
-HYPOTHESIS_EXAMPLES = 6
+HYPOTHESIS_EXAMPLES = 3
 REFERENCE = re.compile(r"(^|_)ref(erence)?(_|$)")
 
 

@@ -26,7 +26,7 @@ from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.rewrites import MOVEMENTS, STEPS, emulated
 from smalti_passes.legalize_mosaic.tiles import make_in_tiles
-from smalti_passes.portable.evidence import source_for
+from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.findings import TIDY, Found, ops_outside
 from smalti_passes.portable.subset import LIMITS
 from smalti_passes.portable.survey import Survey
@@ -117,7 +117,7 @@ class _Rewriter:
     def ops_to_rewrite(self, survey: Survey) -> set[Op]:
         ops = set(filter(_carries_masks, survey.graph.ops))
         for departure in survey.departures:
-            fact = source_for(departure, survey)
+            fact = fact_for(departure, survey)
             self.saw_newer_form |= fact is not None
             is_kept = fact is not None and (self.keeps_newer_forms or fact.keeps_layouts)
             if LIMITS[departure.limit].has_rewrite and not is_kept:

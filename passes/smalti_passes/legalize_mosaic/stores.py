@@ -16,7 +16,7 @@ from smalti.mosaic.graph import Op
 from smalti.mosaic.refs import copied_refs, slice_sizes, views_of
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, from_words, packed, resized
-from smalti_passes.portable.buffers import is_multiple
+from smalti_passes.portable.multiples import is_multiple
 from smalti_passes.portable.placing import LANES
 
 _MOST_BRANCHES = 1024

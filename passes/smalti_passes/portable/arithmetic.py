@@ -26,8 +26,8 @@ def _words(vector: Placed) -> Placed:
 @RULES.register("arith.bitcast", "tpu.pack_elementwise", "tpu.unpack_elementwise", "tpu.stochastic_convert_elementwise")
 def _elementwise(survey: Survey, op: Op) -> Placed | None:
     result, kind = op.results[0], op.operands[-1].element
-    if op.has("dst_type") and op.text("dst_type") not in survey.chip.stochastic_types:
-        raise Outside("stochastic", op.text("dst_type"))
+    if op.has("dst_type"):
+        _check_stochastic(survey, op.text("dst_type"))
     if op.name in _NEWER:
         raise Outside("emulated")
     if result.shape is None:
@@ -58,7 +58,7 @@ def _through_words(survey: Survey, op: Op) -> Placed | None:
     if op.result.shape is None:
         return None
     if op.result.element[0] != "i" and op.result.bits < survey.subset.narrowest_float:
-        raise Outside("type", op.result.element)
+        raise Outside("rare-type", op.result.element)
     if op.operands[0].element == "i1" or op.result.element == "i1":
         raise Outside("narrow")
     return _narrowed(survey, _words(survey[op.operands[0]]), op.result.bits)
@@ -93,9 +93,13 @@ def _resize(survey: Survey, op: Op) -> Placed | None:
 
 @RULES.register("tpu.stochastic_convert")
 def _stochastic(survey: Survey, op: Op) -> Placed:
-    if op.result.element not in survey.chip.stochastic_types:
-        raise Outside("stochastic", op.result.element)
+    _check_stochastic(survey, op.result.element)
     return _narrowed(survey, together([survey[value] for value in op.operands], 32), op.result.bits)
+
+
+def _check_stochastic(survey: Survey, element: str) -> None:
+    if element not in survey.chip.stochastic_types:
+        raise Outside("stochastic-type" if survey.chip.stochastic_types else "stochastic", element)
 
 
 @RULES.register("tpu.bitcast")
@@ -165,7 +169,7 @@ def _index_of_extreme(survey: Survey, op: Op) -> Placed:
 @RULES.register("tpu.matmul")
 def _product(survey: Survey, op: Op) -> Placed:
     (left, right, order), kinds = Product.of(op.ir), [value.element for value in op.operands]
-    _check_product_types(survey, *kinds)
+    _check_matmul_types(survey, op)
     by_row = kinds[:2] == ["f32"] * 2 and math.prod(right.sizes(right.free)) == 1 and len(right.free) < 2
     by_row &= all(side.contracted == (len(side.shape) - 1,) for side in (left, right))
     if by_row and left.batch:
@@ -198,13 +202,19 @@ def _as_matrices(survey: Survey, side: Side, value: Value) -> None:
         raise Outside("layout")
 
 
-def _check_product_types(survey: Survey, left: str, right: str, result: str) -> None:
+def _check_matmul_types(survey: Survey, op: Op) -> None:
+    left, right, result = (value.element for value in op.operands)
+    types, converts = f"{left} and {right}", survey.subset.converts_products
     integers = [kind for kind in (left, right) if kind[0] == "i"]
-    taken = ("i8", "i4") if survey.subset.converts_products else survey.chip.matmul_types
-    if any(kind not in taken for kind in integers):
-        raise Outside("product-type", f"{left} and {right}")
+    # The compiler converts an integer side to f32 if the other side is a float.
+    native = ("i8", "i4") if converts else survey.chip.matmul_types
+    if len(integers) == 2 and any(kind not in native for kind in integers):
+        raise Outside("product-type", types)
+    is_precise = op.has("precision") and case_of(op.ir.attributes["precision"]) != "bf16"
+    if is_precise and not integers and "f32" not in (left, right):
+        raise Outside("precision", types)
     if result not in ("f32", "i32"):
         raise Outside("narrow")
     is_mixed = len(integers) < 2 if result == "i32" else len(integers) == 2
-    if not survey.subset.converts_products and (is_mixed or len(set(integers)) > 1):
-        raise Outside("product")
+    if not converts and (is_mixed or len(set(integers)) > 1 or "f4E2M1FN" in (left, right)):
+        raise Outside("matmul-types", f"{types} into {result}")

@@ -10,11 +10,11 @@ from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.refs import VIEWS, dma_ends, slice_sizes, views_of
 from smalti.mosaic.types import DYNAMIC
 from smalti.targets import Target
+from smalti_passes.portable.multiples import is_multiple
 from smalti_passes.portable.placing import LANES, SHORT, SUBLANES
 from smalti_passes.portable.subset import Outside, subset_for
 
 _SAME_INDICES = ops_with(Trait.SAME_INDICES)
-_PROOF_STEPS = 128
 
 Proof = Callable[[Value, int], bool]
 
@@ -51,19 +51,6 @@ class _Cut(NamedTuple):
         """It must start at a multiple of this. JAX's tests show that it can be an even share of a tile."""
         size = self.size
         return size if isinstance(size, int) and size > 0 and self.tile % size == size % self.least == 0 else self.tile
-
-
-def is_multiple(value: Value, factor: int, steps: int = _PROOF_STEPS) -> bool:
-    """Whether those passes can prove it."""
-    op = value.producer
-    if factor == 1 or value.constant is not None:
-        return (value.constant or 0) % factor == 0
-    if op is None or steps <= 0:
-        return False
-    if op.name == "tpu.assume_multiple":
-        return op.integer("multiple") % factor == 0
-    proofs = (is_multiple(operand, factor, steps // len(op.operands) - 1) for operand in op.operands)
-    return any(proofs) if op.name == "arith.muli" else op.name in ("arith.addi", "arith.index_cast") and all(proofs)
 
 
 class Buffers(dict[Value, Tiled]):

@@ -18,7 +18,7 @@ from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.spills import pressures
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, parts, spills
 from smalti_passes.portable import arithmetic, memory, movement  # noqa: F401
-from smalti_passes.portable.evidence import source_for
+from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.subset import LIMITS
 from smalti_passes.portable.survey import Survey
 
@@ -104,7 +104,7 @@ def ops_outside(module: ir.Operation, chip: Target) -> list[Found]:
     found = []
     for function in functions_of(module).values():
         survey = Survey(Graph(function), chip)
-        unknown = (departure for departure in survey.departures if not source_for(departure, survey))
+        unknown = (departure for departure in survey.departures if not fact_for(departure, survey))
         found += [Found(op.ir.location, limit, detail, op.name) for op, limit, detail in unknown]
     return found
 

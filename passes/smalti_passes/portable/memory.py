@@ -3,10 +3,15 @@
 from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.ops import DMA
-from smalti_passes.portable.buffers import Tiled, is_multiple
+from smalti.mosaic.refs import buffer_of, dma_ends, extents
+from smalti_passes.portable.buffers import Tiled
+from smalti_passes.portable.multiples import is_multiple
 from smalti_passes.portable.placing import LANES, SHORT, Placed, placed, plain, tall
 from smalti_passes.portable.subset import Outside
 from smalti_passes.portable.survey import RULES, Survey
+
+_MOST_STRIDED_AXES = 3
+"""JAX's tests show that a DMA with four is unrolled into several."""
 
 
 def _accessed(survey: Survey, op: Op, vector: Value) -> Tiled:
@@ -89,3 +94,29 @@ def _strided(survey: Survey, op: Op) -> Placed | None:
 @RULES.register(DMA)
 def _copy(survey: Survey, op: Op) -> None:
     survey.copied.check_dma(op)
+    semaphore = op.operand("target_semaphore")
+    if semaphore and "dma_semaphore" not in semaphore.element:
+        if not survey.subset.dmas_signal_any_semaphore:
+            raise Outside("op", "with a regular semaphore")
+        if any(_strided_axes(end) > _MOST_STRIDED_AXES for end in dma_ends(op)):
+            raise Outside("dma-semaphore")
+    if any(_cuts_narrow_rows(end) for end in dma_ends(op)) and all(end.type.space != "smem" for end in dma_ends(op)):
+        raise Outside("dma-width", f"{dma_ends(op)[0].type.shape[-1]} wide")
+
+
+def _strided_axes(memref: Value) -> int:
+    """Counts the axes along which a view skips over part of its buffer."""
+    whole = buffer_of(memref).type.shape
+    if len(sizes := extents(memref)) != len(whole):
+        return 0
+    return sum(size > 1 and sizes[axis + 1] != whole[axis + 1] for axis, size in enumerate(sizes[:-1]))
+
+
+def _cuts_narrow_rows(memref: Value) -> bool:
+    """Whether it is a block of rows from an array in HBM whose last axis is not whole lanes.
+
+    tpu-inference's rope and streamindex_topk kernels show that one row is accepted, and a run-time number of them.
+    """
+    whole, sizes = buffer_of(memref).type.shape, extents(memref)
+    is_cut = len(sizes) == len(whole) > 1 and 1 < sizes[-2] < whole[-2]
+    return memref.type.in_hbm and is_cut and whole[-1] % LANES != 0

@@ -1,7 +1,7 @@
-"""The portable subset: what Google's compiler is known to take on each chip, and each way of leaving that.
+"""The limits of the portable subset: each way in which a kernel can leave it, with the evidence.
 
-The facts come from Mosaic's last open passes (jaxlib 0.8.1), from their sources, and from JAX's sources and tests.
-`benchmarks/portability.py` holds them against those passes.
+The rules beside this file describe Mosaic 0.8.1's passes, the last whose source is open, and `evidence.py` adds what
+today's compiler accepts beyond those. A limit is certain only if a current test, source or report shows the rejection.
 """
 
 import math
@@ -23,6 +23,7 @@ class Subset(NamedTuple):
         strided_rolls: Whether each row can be rolled by its own amount.
         narrowest_float: The fewest bits of a float that it converts to.
         converts_products: Whether integers of 4 and 8 bits are turned into floats for the matrix units.
+        dmas_signal_any_semaphore: Whether a DMA can signal a regular semaphore.
     """
 
     packed: frozenset[str] = frozenset(["arith.divf"])
@@ -33,6 +34,7 @@ class Subset(NamedTuple):
     strided_rolls: bool = False
     narrowest_float: int = 8
     converts_products: bool = False
+    dmas_signal_any_semaphore: bool = False
 
 
 WIDENED = frozenset(
@@ -56,7 +58,7 @@ _V5 = _V4._replace(
     mask_bits=8,
     strided_rolls=True,
 )
-_V6 = _V5._replace(packed=WIDENED, tall_bits=(2, 16), transpose_bits=8)
+_V6 = _V5._replace(packed=WIDENED, tall_bits=(2, 16), transpose_bits=8, dmas_signal_any_semaphore=True)
 SUBSETS = {4: _V4, 5: _V5, 6: _V6, 7: _V6._replace(narrowest_float=4, converts_products=True)}
 
 
@@ -69,13 +71,13 @@ class Limit(NamedTuple):
     """A way of leaving the subset.
 
     Attributes:
-        is_certain: No compiler is known to take it.
+        is_certain: Today's compiler is known to reject it.
         has_rewrite: `legalize-mosaic` has a rewrite for it.
     """
 
     reason: str
     advice: str
-    evidence: str = "Mosaic's last open passes (jaxlib 0.8.1) refuse it"
+    evidence: str = "Mosaic 0.8.1's passes reject it, and no current test compiles it"
     is_certain: bool = False
     has_rewrite: bool = True
 
@@ -84,6 +86,7 @@ def _says(words: str) -> str:
     return f"JAX's tests expect a TPU's compiler to say 'Not {words}'"
 
 
+_NO_TEST = "no current test compiles it for this chip"
 _WIDEN = "convert to 32 bits first"
 _ALIGN = "start at a multiple of the tile, and say so with pl.multiple_of"
 
@@ -133,13 +136,32 @@ LIMITS = {
         "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
         has_rewrite=False,
     ),
+    "dma-width": Limit(
+        "a DMA copies a block of rows from an array whose last axis is no multiple of 128",
+        "pad the last axis to a multiple of 128",
+        "public reports from 2026 of 'Slice shape along dimension 1 must be aligned to tiling (128)'",
+        has_rewrite=False,
+    ),
+    "dma-semaphore": Limit(
+        "a DMA with so many strides is unrolled, and then needs a DMA semaphore",
+        "use pltpu.SemaphoreType.DMA",
+        _says("implemented: Non-DMA semaphores in transfers that require unrolling"),
+        True,
+        False,
+    ),
     "narrowest": Limit(
         "the chip does not unpack integers this narrow",
         "use 4 bits, or shift and mask words",
         "JAX's tests skip it on this chip, as unsupported",
         has_rewrite=False,
     ),
-    "type": Limit("a TPU has no such type", "use bf16 or f32", "JAX's tests expect a TPU to refuse it", True),
+    "type": Limit(
+        "a TPU has no such type",
+        "use bf16 or f32",
+        "JAX's tests skip it on every TPU, and public reports from 2026 say 'Invalid vector type for load'",
+        True,
+    ),
+    "rare-type": Limit("the chip is not known to convert this type", "use bf16 or f32", _NO_TEST),
     "narrow-add": Limit(
         "a TPU adds only integers of 32 and 16 bits",
         _WIDEN,
@@ -156,9 +178,22 @@ LIMITS = {
         True,
     ),
     "product-type": Limit(
-        "the matrix units lack these types", "convert both sides to bf16", "JAX's table of chips", True
+        "the matrix units lack these types",
+        "convert both sides to bf16",
+        "JAX's table of chips, and the tests that it skips",
+        True,
     ),
-    "stochastic": Limit("the chip cannot round stochastically to this type", "use astype", is_certain=True),
+    "precision": Limit(
+        "a matmul at more than the default precision needs operands of f32",
+        "leave the precision at its default, which is exact for bf16",
+        "JAX 0.12 drops such a precision for this reason; public reports say 'Bad lhs type'",
+        True,
+    ),
+    "matmul-types": Limit("no rule is known for a matmul of these types", "convert both sides to bf16 or to f32"),
+    "stochastic": Limit(
+        "the chip cannot round stochastically", "use astype", "JAX's tests require a v5 or later for it", True
+    ),
+    "stochastic-type": Limit("the chip is not known to round stochastically to this type", "use astype", _NO_TEST),
     "op": Limit("Google's passes are not known to have a rule for this op", "use other operations", has_rewrite=False),
     "emulated": Limit("Google's passes are not known to have a rule for this op", "use other operations"),
     "narrow": Limit("it is known to work only on 32-bit elements", _WIDEN),

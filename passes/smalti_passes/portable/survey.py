@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from smalti.framework import Rules
 from smalti.mosaic.graph import Graph, Op, Value, carried
+from smalti.mosaic.types import element_bits
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic import REWRITES
 from smalti_passes.portable.buffers import Buffers
@@ -63,7 +64,7 @@ class Survey:
         for value in (*op.operands, *op.results):
             is_foreign = value.element[0] == "f" and value.element not in FLOATS
             if is_foreign and (value.shape is not None or not value.type.space) and op.name not in _ONLY_RENAME:
-                raise Outside("type", value.element)
+                raise _unknown_type(value.element)
             if value.shape == ():
                 raise Outside("rank")
         if (rule := RULES.get(op.name)) is None and op.has_vectors:
@@ -88,10 +89,15 @@ class Survey:
             if op.name not in _CONTROL:
                 raise Outside("op")
             if carry.values[0].element not in (*FLOATS, "i1", "i2", "i4", "i8", "i16", "i32"):
-                raise Outside("type", carry.values[0].element)
+                raise _unknown_type(carry.values[0].element)
             if op.name == "scf.while" and carry.values[0].element == "i1":
                 raise Outside("narrow")
             if len(sources[0].shape) < 2 and op.name != "scf.while" and not common(sources[0], sources[-1]):
                 raise Outside("rank")
             for source in sources:
                 source.within(layout)
+
+
+def _unknown_type(element: str) -> Outside:
+    """The rare floats of 8 bits or fewer are newer than Mosaic 0.8.1, so a chip may have them by now."""
+    return Outside("rare-type" if element_bits(element) <= 8 else "type", element)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import numbers
 import os
 import traceback
 from collections.abc import Callable, Sequence
@@ -76,12 +77,14 @@ def verdict_on_call(call: KernelCall, chip: Target, risks: bool = True) -> Verdi
 
 def options_for(call: KernelCall) -> dict[str, object]:
     """Returns the options that tell `check-mosaic` what a kernel's call adds to the kernel."""
-    tensors = (
-        ", ".join(f"tensor<{''.join(f'{size}x' for size in aval.shape)}i32>" for aval in avals)
-        for avals in (call.in_avals, call.out_avals)
-    )
+    tensors = (", ".join(_tensor(aval.shape) for aval in avals) for avals in (call.in_avals, call.out_avals))
     limit = {"vmem_limit_bytes": call.config.vmem_limit_bytes} if call.config.vmem_limit_bytes else {}
     return {"signature": "({}) -> ({})".format(*tensors), **limit}
+
+
+def _tensor(shape: Sequence[object]) -> str:
+    sizes = (f"{size}x" if isinstance(size, numbers.Integral) else "?x" for size in shape)
+    return f"tensor<{''.join(sizes)}i32>"
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,0 +1,160 @@
+"""Tells whether an op has one of the forms in the table of `evidence.py`."""
+
+import itertools
+import math
+import operator
+
+from smalti.framework.values import case_of
+from smalti.mosaic.graph import Op
+from smalti.mosaic.products import Product
+from smalti_passes.portable.buffers import Buffers
+from smalti_passes.portable.multiples import is_multiple_today
+from smalti_passes.portable.placing import LANES, SUBLANES
+from smalti_passes.portable.subset import REDUCTIONS, Outside
+from smalti_passes.portable.survey import Survey
+
+Shape = tuple[int, ...]
+
+
+def has_rank_1(op: Op, _: Survey) -> bool:
+    return len(op.result.shape) == 1
+
+
+def widens_scales(op: Op, _: Survey) -> bool:
+    return (op.operands[0].element, op.result.element) == ("f8E8M0FNU", "bf16")
+
+
+def _shapes(reshape: Op) -> tuple[Shape, Shape]:
+    return reshape.operands[0].shape, reshape.result.shape
+
+
+def _folds(split: Shape, joined: Shape) -> bool:
+    """Whether the last axis of `joined` is two or more of the last axes of `split`, as in [4, 3, 50] and [4, 150]."""
+    _, *sizes = itertools.accumulate(reversed(split), operator.mul)
+    return joined[-1] in sizes
+
+
+def folds_minor_axes(op: Op, _: Survey) -> bool:
+    old, new = _shapes(op)
+    return _folds(old, new) and len(new) > 1
+
+
+def flattens_matrix(op: Op, _: Survey) -> bool:
+    old, new = _shapes(op)
+    return (len(old), len(new)) == (2, 1)
+
+
+def flattens_rows(op: Op, survey: Survey) -> bool:
+    return flattens_matrix(op, survey) and op.operands[0].shape[-1] > 1
+
+
+def unfolds_last_axis(op: Op, _: Survey) -> bool:
+    old, new = _shapes(op)
+    return _folds(new, old) and new[-1] > 1
+
+
+def unfolds_into_whole_lanes(op: Op, survey: Survey) -> bool:
+    return unfolds_last_axis(op, survey) and op.result.shape[-1] % LANES == 0
+
+
+def makes_one_row(op: Op, _: Survey) -> bool:
+    old, new = _shapes(op)
+    return len(old) == 1 and new == (1, *old)
+
+
+def makes_columns(op: Op, _: Survey) -> bool:
+    old, new = _shapes(op)
+    return new == (*old, 1)
+
+
+def moves_lanes_to_major_axes(op: Op, _: Survey) -> bool:
+    """The last axis gets axes of size 1 after it, as from [2, 4, 128] to [8, 128, 1]."""
+    old, new = _shapes(op)
+    return new[-1] == 1 and [size for size in new if size > 1][-1:] == [old[-1]]
+
+
+def swaps_small_minor_sizes(op: Op, _: Survey) -> bool:
+    """[..., m, n] to [..., n, m], where m divides n, and n fits the lanes."""
+    old, new = _shapes(op)
+    if min(len(old), len(new)) < 2:
+        return False
+    rows, columns = old[-2:]
+    return new[-2:] == (columns, rows) and columns % rows == 0 and columns <= LANES
+
+
+def _roll_axes(roll: Op) -> tuple[int, int | None]:
+    """Returns the axis that is rolled, and the one along which the amount grows, if any. Both count from the end."""
+    rank, has_stride = len(roll.result.shape), roll.has("stride") and roll.integer("stride")
+    return roll.integer("dimension") - rank, roll.integer("stride_dimension") - rank if has_stride else None
+
+
+def rolls_without_stride(op: Op, _: Survey) -> bool:
+    return len(op.result.shape) > 1 and _roll_axes(op)[1] is None
+
+
+def rolls_by_major_stride(op: Op, _: Survey) -> bool:
+    axis, across = _roll_axes(op)
+    tile = {-2: SUBLANES * 32 // op.result.bits, -1: LANES}.get(axis, 1)
+    return across is not None and across < -2 and op.result.shape[axis] % tile == 0
+
+
+def rolls_lanes_by_row(op: Op, _: Survey) -> bool:
+    """By a fixed amount, which stays within one vreg's lanes over all the rows."""
+    if _roll_axes(op) != (-1, -2) or (amount := op.operands[1].constant) is None:
+        return False
+    rows, columns = op.result.shape[-2:]
+    return columns % LANES == 0 and amount % LANES + op.integer("stride") * (rows - 1) <= LANES
+
+
+def _gathers_within_a_vreg(gather: Op, axis: int, most: int) -> bool:
+    source, indices = gather.operands
+    is_along_axis = len(source.shape) > 1 and gather.integers("dimensions") == [len(source.shape) + axis]
+    return is_along_axis and source.bits <= indices.bits and source.shape[axis] <= most
+
+
+def gathers_lanes(op: Op, _: Survey) -> bool:
+    return _gathers_within_a_vreg(op, -1, LANES)
+
+
+def gathers_rows(op: Op, _: Survey) -> bool:
+    return _gathers_within_a_vreg(op, -2, SUBLANES * 32 // op.result.bits)
+
+
+def reduces_to_scalar(op: Op, _: Survey) -> bool:
+    kinds = REDUCTIONS.get(op.result.element, ())
+    return op.result.shape is None and case_of(op.ir.attributes["kind"]) in kinds
+
+
+def contracts_any_axes(op: Op, _: Survey) -> bool:
+    """With the result's axes in their usual order."""
+    left, right, order = Product.of(op.ir)
+    return bool(left.contracted and (left.free or right.free)) and order == tuple(sorted(order))
+
+
+def multiplies_by_matrix(op: Op, survey: Survey) -> bool:
+    return contracts_any_axes(op, survey) and bool(Product.of(op.ir).right.free)
+
+
+def starts_at_zero(op: Op, _: Survey) -> bool:
+    return all(index.constant == 0 for index in op.indices)
+
+
+def repeats_one_row(op: Op, survey: Survey) -> bool:
+    """A stride of 0 along the rows, which starts at the first lane."""
+    strides = op.integers("strides")
+    return strides[-2:] == [0, 1] and op.indices[-1].constant == 0 and math.prod(strides[:-2]) == 1
+
+
+def copies_at_proved_offsets(op: Op, survey: Survey) -> bool:
+    try:
+        Buffers.of_xla(survey.chip, is_multiple_today).check_dma(op)
+    except Outside:
+        return False
+    return True
+
+
+def accesses_at_proved_offsets(op: Op, survey: Survey) -> bool:
+    """Every run-time offset along the tiled axes, of the access and of its views, is proved to start a tile."""
+    ref = Buffers(survey.chip, proof=is_multiple_today)[op.ref]
+    indices = zip(op.indices[::-1], ref.tile[::-1], strict=False)
+    return not ref.flaw and all(index.constant is not None or is_multiple_today(index, tile) for index, tile in indices)
