@@ -120,6 +120,17 @@ def test_integer_sums_are_exact_on_a_7x(name):
     executor.check(CASES[name](), pipeline="legalize-mosaic")
 
 
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_a_dma_takes_slices_of_squeezed_blocks(pipeline):
+    def kernel(x, out):
+        pltpu.sync_copy(x.at[:8], out.at[8:])
+        pltpu.sync_copy(x.at[8:], out.at[:8])
+
+    x, block = np.arange(4096, dtype=np.float32).reshape(2, 16, 128), pl.BlockSpec((None, 16, 128), lambda i: (i, 0, 0))
+    fn = pl.pallas_call(kernel, x, grid=(2,), in_specs=[block], out_specs=block)
+    executor.check(Case(fn, (x,), lambda x: np.roll(x, 8, 1)), pipeline=pipeline)
+
+
 # What Pallas accepts and gets wrong.
 
 
@@ -152,6 +163,8 @@ RIGHT = {
     "an iota": lambda x, at: shuffle(x, 127 - LANE()),
     "a butterfly": lambda x, at: shuffle(x, LANE() ^ 5),
     "a quotient": lambda x, at: shuffle(x, lax.div(LANE(), 2) + 64),
+    "a counter": lambda x, at: lax.fori_loop(0, 64, lambda i, y: shuffle(y, LANE() % 64 + i), x),
+    "a shift": lambda x, at: shuffle(x, lax.shift_right_logical(at, 25)),
     "a clip": lambda x, at: shuffle(x, jnp.clip(at, -128, 127)),
     "a remainder": lambda x, at: shuffle(x, at % 128),
     "a mask": lambda x, at: shuffle(x, at & 127),
@@ -200,6 +213,10 @@ def unknown_op_in_a_scan(x):
     return lax.scan(lambda total, row: (total, lax.lgamma(row)), 0, x)[1]
 
 
+def sum_of_nothing(x):
+    return x + x[:0].sum(0)
+
+
 def pure_callback(x):
     return jax.pure_callback(np.negative, x, x)
 
@@ -213,6 +230,7 @@ REJECTED = {
     accurate_expm1: "accuracy=",
     unknown_algorithm: "precision=",
     unknown_op_in_a_scan: "lgamma",
+    sum_of_nothing: "reduce_sum",
     pure_callback: "cannot call back",
     impure_callback: "cannot call back",
 }
@@ -221,7 +239,11 @@ REJECTED = {
 @pytest.mark.parametrize("op", REJECTED)
 def test_a_rejected_use_is_an_error_at_its_line_that_the_hook_does_not_fix(op):
     fn, line = on_values(op, X).fn, first_line(op) + 1
-    errors = [error for error in smalti.check(fn, X).errors if "closes over" not in error.reason]
+    errors = [
+        error
+        for error in smalti.check(fn, X).errors
+        if "closes over" not in error.reason and "empty" not in error.reason
+    ]
     assert [(error.is_mended, error.file, error.line) for error in errors] == [(False, __file__, line)]
     assert REJECTED[op] in errors[0].reason
     for run in smalti.interpret(fn), lambda x: hooked(fn, x):

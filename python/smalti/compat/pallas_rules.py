@@ -58,10 +58,12 @@ class _Rules(dict):
                 raise NotImplementedError(_NO_RULE)
             return theirs(ctx, *operands, **params)
 
-        def checked(ctx: Any, *operands: Any, **params: Any) -> Any:
-            return or_zeros(primitive, ctx, functools.partial(rule, ctx, *operands, **params))
+        def guarded(ctx: Any, *operands: Any, **params: Any) -> Any:
+            lower = functools.partial(rule, ctx, *operands, **params)
+            # Pallas's rules fail on the word that stands in for an empty array, with errors that name no line.
+            return or_zeros(primitive, ctx, lower) if _is_checking() or any(map(_is_empty, ctx.avals_in)) else lower()
 
-        return checked if _is_checking() else rule
+        return guarded
 
 
 lowering.lowering_rules[tpu_core.CoreType.TC] = _Rules(lowering.lowering_rules[tpu_core.CoreType.TC])

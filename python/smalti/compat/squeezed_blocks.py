@@ -4,7 +4,6 @@ A block keeps its squeezed dimensions until it is indexed, which Pallas's other 
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,18 +41,16 @@ def _view(original: Callable[..., Any], _: Any, ref: ir.Value, transform: Any, a
 
 
 def _copy(_: Any, rule: Callable[..., Any], ctx: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-    parts = params["tree"].children()
-    starts = itertools.accumulate((part.num_leaves for part in parts), initial=0)
-    bare = [at for at, part in zip(starts, parts, strict=False) if part.num_nodes == part.num_leaves == 1]
+    squeezed = [at for at, shape in enumerate(ctx.block_shapes) if _is_squeezed(shape)]
 
     def ours() -> Any:
         refs, shapes = list(operands), list(ctx.block_shapes)
-        for at in bare:
+        for at in squeezed:
             refs[at], shapes[at] = _squeezed(refs[at], ctx.avals_in[at], shapes[at])
         return rule(ctx.replace(block_shapes=shapes), *refs, **params)
 
     theirs = functools.partial(rule, ctx, *operands, **params)
-    return in_place_of("a DMA", theirs, ours) if any(_is_squeezed(ctx.block_shapes[at]) for at in bare) else theirs()
+    return in_place_of("a DMA", theirs, ours) if squeezed else theirs()
 
 
 for _name in ("_bitcast_memref", "_reshape_memref"):

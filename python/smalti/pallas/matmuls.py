@@ -63,6 +63,7 @@ def _is_unusual(use: Use) -> bool:
     precision = use.params["precision"]
     return not (
         matrices
+        and lhs.size
         and tuple(map(tuple, batch)) in (((), ()), ((0,), (0,)))
         and bits(use.output.dtype) == 32
         and (not by_row or lhs.dtype == rhs.dtype == jnp.float32)

@@ -61,7 +61,12 @@ def _pallas_rejects(use: Use) -> bool:
     return use.params.get("is_stable", True) or use.dtype not in (jnp.float32, jnp.bfloat16)
 
 
-@fills("top_k", when=_pallas_rejects, hints=["is_stable"])
+def _repeats_indices(use: Use) -> str | None:
+    """Pallas takes an element out by setting it to minus infinity."""
+    return "it repeats an index if fewer than k elements are above minus infinity" if use.params["k"] > 1 else None
+
+
+@fills("top_k", when=_pallas_rejects, wrong=_repeats_indices, hints=["is_stable"])
 def _top_k(x: Array, *, k: int, axis: int) -> list[Array]:
     """Takes out the largest, k times over. Of equal ones the first goes first."""
     if not k or not x.size:

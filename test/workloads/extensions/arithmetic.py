@@ -1,6 +1,7 @@
 """Casts, elementwise primitives, reductions, sorts, matmuls and convolutions."""
 
 import dataclasses
+import inspect
 
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +58,7 @@ def unary(op, form):
     return on_values(lambda x: function(form(x)), x, tolerance=tolerance)
 
 
-@sweep("reduce_precision", dtype=FLOATS, kept=[(8, 23), (8, 7), (5, 2), (4, 3), (4, 2), (2, 0), (1, 1), (11, 4)])
+@sweep("reduce_precision", dtype=FLOATS, kept=[(8, 23), (8, 7), (5, 2), (3, 3), (4, 2), (2, 0), (1, 1), (11, 4)])
 def rounding(dtype, kept):
     x = awkward(dtype, (5, 24))
     x[0, :4] = 3e-5, -1.1e-5, 6.2e-5, 0.02  # The first two are subnormal in f16.
@@ -147,7 +148,20 @@ def largest(dtype, place):
     return on_values(lambda x: lax.top_k(x, k, axis=axis), awkward(dtype, shape))
 
 
-PRODUCTS = {
+if "is_stable" in inspect.signature(lax.top_k).parameters:
+
+    @sweep("top_k", dtype=["float32", "bfloat16"])
+    def of_few_finite(dtype):
+        """Any order of equal elements is right, so only the elements at the indices count."""
+
+        def op(x):
+            largest, at = lax.top_k(x, 4, is_stable=False)
+            return largest, jnp.take_along_axis(x, at, 1, mode="promise_in_bounds")
+
+        return on_values(op, np.where(np.eye(3, 8) > 0, 1, -np.inf).astype(jnp.dtype(dtype)))
+
+
+MATMULS = {
     "matrices": ((5, 12), (12, 7), (((1,), (0,)), ((), ()))),
     "by_a_row": ((5, 12), (1, 12), (((1,), (1,)), ((), ()))),
     "vectors": ((12,), (12,), (((0,), (0,)), ((), ()))),
@@ -171,7 +185,7 @@ MATMUL_TYPES = [
 ]
 
 
-@sweep("dot_general", types=MATMUL_TYPES, form=PRODUCTS)
+@sweep("dot_general", types=MATMUL_TYPES, form=MATMULS)
 def of_types(types, form):
     sides = (small(dtype, shape, seed) for seed, (dtype, shape) in enumerate(zip(types[:2], form[:2], strict=True)))
     tolerance = 1e-6 if types[2] == "float32" else 0
@@ -182,7 +196,7 @@ def of_types(types, form):
     "dot_general",
     dtype=["float32", "float16", "int16", "int32"],
     precision=["highest", ("default", "highest")],
-    form={name: PRODUCTS[name] for name in ("matrices", "by_a_row", "scattered")},
+    form={name: MATMULS[name] for name in ("matrices", "by_a_row", "scattered")},
 )
 def precise(dtype, precision, form):
     """The values need more bits than bf16 has."""

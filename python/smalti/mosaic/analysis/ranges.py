@@ -90,10 +90,19 @@ class Ranges:
 
     def _find(self, value: ir.Value, depth: int) -> Interval:
         if value not in self._known:
-            if (op := producer(value)) is None or not depth:
+            if not depth:
                 return _of_type(value)
-            self._known[value] = _fitted(self._infer(op, depth - 1), value)
+            op = producer(value)
+            self._known[value] = _fitted(self._infer(op, depth - 1) if op else self._counter(value, depth - 1), value)
         return self._known[value]
+
+    def _counter(self, argument: ir.Value, depth: int) -> Interval | None:
+        """Returns the range of a block's argument if it counts the iterations of a loop."""
+        loop = argument.owner.owner.operation
+        if loop.name != "scf.for" or argument != argument.owner.arguments[0] or "unsignedCmp" in loop.attributes:
+            return None
+        start, stop = (self._find(bound, depth) for bound in loop.operands[:2])
+        return Interval(start.least, max(start.least, stop.most - 1))
 
     def _infer(self, op: ir.Operation, depth: int) -> Interval | None:
         if op.name == "arith.constant":
@@ -151,13 +160,12 @@ def _elementwise(op: ir.Operation, range_of: Callable[[ir.Value], Interval]) -> 
     if op.name not in (*_ARITHMETIC, "arith.cmpi") or not all(map(_is_word_or_less, (*op.operands, op.result))):
         return None
     operands = [range_of(operand) for operand in op.operands]
-    is_mask = width_of(op.operands[0]) == 1
-    if op.name == "arith.cmpi":
-        predicate = predicate_of(op)
-        return None if is_mask and predicate[0] == "s" else _compared(predicate, *operands)
-    if is_mask and op.name not in _ON_MASKS:
+    width, name = width_of(op.operands[0]), predicate_of(op) if op.name == "arith.cmpi" else op.name
+    if name.startswith("u") or name.endswith("ui"):
+        operands = [Interval(0, (1 << width) - 1) if x.least < 0 else x for x in operands]
+    if width == 1 and name not in _ON_MASKS:
         return None
-    return _ARITHMETIC[op.name](*operands)
+    return _compared(name, *operands) if op.name == "arith.cmpi" else _ARITHMETIC[name](*operands)
 
 
 def _is_word_or_less(value: ir.Value) -> bool:
@@ -165,9 +173,7 @@ def _is_word_or_less(value: ir.Value) -> bool:
     return isinstance(element, ir.IntegerType) and element.width <= 32
 
 
-def _compared(predicate: str, x: Interval, y: Interval) -> Interval | None:
-    if predicate[0] == "u" and min(x.least, y.least) < 0:
-        return None
+def _compared(predicate: str, x: Interval, y: Interval) -> Interval:
     orders = {-1: x.least < y.most, 0: x.least <= y.most and y.least <= x.most, 1: x.most > y.least}
     holds = getattr(operator, predicate[-2:])
     outcomes = [int(holds(order, 0)) for order, is_possible in orders.items() if is_possible]
@@ -198,20 +204,20 @@ _ARITHMETIC: dict[str, Callable[..., Interval | None]] = {
     "arith.divsi": operator.floordiv,
     "arith.divui": operator.floordiv,
     "arith.remsi": _remainder,
-    "arith.remui": lambda x, y: Interval(0, y.most - 1) if y.least > 0 else None,
+    "arith.remui": _remainder,
     "arith.minsi": Interval.minimum,
     "arith.maxsi": Interval.maximum,
-    "arith.minui": operator.and_,  # Both are at most each side that is not negative.
+    "arith.minui": Interval.minimum,
     "arith.andi": functools.partial(_bitwise, operator.and_),
     "arith.ori": functools.partial(_bitwise, operator.or_),
     "arith.xori": functools.partial(_bitwise, operator.xor),
     "arith.shrsi": _shifted_right,
     "arith.shrui": _shifted_right,
     "arith.extsi": lambda x: x,
-    "arith.extui": lambda x: x if x.least >= 0 else None,
+    "arith.extui": lambda x: x,
     "arith.trunci": lambda x: x,
 }
-_ON_MASKS = "arith.andi", "arith.ori", "arith.xori", "arith.extui"
+_ON_MASKS = "arith.andi", "arith.ori", "arith.xori", "arith.extui", "eq", "ne"
 _MOVEMENTS = (
     *(f"vector.{name}" for name in ("broadcast", "shape_cast", "transpose", "extract", "extract_strided_slice")),
     *(f"tpu.{name}" for name in ("reshape", "transpose", "repeat", "rotate", "dynamic_rotate", "dynamic_gather")),
