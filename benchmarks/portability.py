@@ -1,11 +1,11 @@
-"""Sweeps the portable subset, `smalti.check` and `legalize-mosaic` against Mosaic's last open passes.
+"""Sweeps the portable subset, `smalti.check` and `legalize-mosaic` against Mosaic 0.8.1's passes.
 
     python benchmarks/portability.py probes reports kernels --chip v5e v6e
     python benchmarks/portability.py 100000:102000 --list     # random kernels of those seeds
     python benchmarks/portability.py 0:1500 --steps 1 --list  # single ops, by shapes, types and offsets
     python benchmarks/portability.py kernels probes --time    # how long `check` takes beyond JAX's own lowering
 
-Each case that `--list` names is a fact that the subset lacks, or a rewrite to mend.
+Each case that `--list` names is a fact that the subset lacks, or a rewrite to fix.
 """
 
 import argparse
@@ -63,7 +63,7 @@ def judged(name, chip, steps):
 
 def summarise(chip, outcomes, lists):
     def among(test):
-        return {name: outcome for name, outcome in outcomes.items() if test(outcome)}
+        return {name: outcome for name, outcome in outcomes.items() if test(outcome) and not outcome.is_newer}
 
     def share(label, whole, test, detail):
         found = {name: outcome for name, outcome in whole.items() if test(outcome)}
@@ -71,6 +71,7 @@ def summarise(chip, outcomes, lists):
         for name, outcome in found.items() if lists else ():
             print(f"    {name}: {' '.join(str(detail(outcome)).split())}")
 
+    share("left aside, since newer evidence covers them", outcomes, lambda each: each.is_newer, lambda each: "")
     refused, taken = (among(lambda each, status=status: each.stock.status == status) for status in ("refused", "taken"))
     readable, rewritten = among(lambda each: each.legalized.status != "unreadable"), among(lambda each: each.own_ops)
     share("refused, and missed by check", refused, lambda each: not each.kinds, lambda each: each.stock.reason)

@@ -78,9 +78,9 @@ def test_ops_that_smalti_does_not_know_pass_with_one_warning():
         out[...] = pltpu.matmul_pop_fifo(shape=(128, 256), dtype=jnp.float32, mxu_index=0)
 
     fn, args = pl.pallas_call(kernel, S((128, 256), jnp.float32)), [S((n, 256), jnp.bfloat16) for n in (128, 256)]
-    with on_a("TPU v6 lite"):
+    with on_a("TPU7x"):  # It has no such FIFO, as far as is known.
         plain = sent_to_xla(fn, *args)
-        with pytest.warns(UserWarning, match="tpu.matmul_push_rhs") as said, smalti.hook():
+        with pytest.warns(UserWarning, match="(?s)tpu.matmul_lhs_fifo.*tpu.matmul_pop_fifo") as said, smalti.hook():
             hooked = sent_to_xla(fn, *args)
     assert len(said) == 1 and texts(hooked) == texts(plain)
 

@@ -38,8 +38,8 @@ def judge():
 @pytest.mark.parametrize(("name", "chip"), [(name, CHIPS[at % len(CHIPS)]) for at, name in enumerate(CASES)])
 def test_check_agrees_with_the_judge_who_takes_the_rewrite(name, chip, judge):
     outcome = outcome_of(judge, CASES[name](), chip)
-    assert bool(outcome.kinds) == (outcome.stock.status != "taken"), outcome.stock.reason
-    assert outcome.legalized.status == "taken", outcome.legalized.reason
+    assert (bool(outcome.kinds) or outcome.is_newer) == (outcome.stock.status != "taken"), outcome.stock.reason
+    assert outcome.is_newer or outcome.legalized.status == "taken", outcome.legalized.reason
     assert not outcome.wrong
 
 

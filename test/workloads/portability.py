@@ -10,7 +10,12 @@ import jax
 import smalti
 from smalti.framework import CompileError, Pipeline
 from smalti.mosaic.custom_call import copy_module, read_kernels
+from smalti.mosaic.graph import Graph
+from smalti.mosaic.kernel import functions_of
 from smalti.targets import get_target
+from smalti_passes.portable.evidence import fact_for
+from smalti_passes.portable.findings import TIDY
+from smalti_passes.portable.survey import Survey
 from workloads.judge import Ruling, vreg_ops
 
 
@@ -23,6 +28,7 @@ class Outcome(NamedTuple):
         legalized: The ruling under the hook. What the hook refuses is "refused".
         own_ops: The vreg ops of smalti's own lowering, if the hook has rewritten a kernel.
         wrong: What is wrong with the values of the rewritten kernels, if anything.
+        is_newer: There is no finding, since today's compiler is known to accept what the judge rejects here.
     """
 
     stock: Ruling
@@ -30,6 +36,7 @@ class Outcome(NamedTuple):
     legalized: Ruling
     own_ops: int = 0
     wrong: str = ""
+    is_newer: bool = False
 
 
 def kernels_for_xla(case, chip, hook=None):
@@ -55,6 +62,13 @@ def ruling_on(judge, case, chip, hook=None):
     return next((ruling for ruling in rulings if ruling.status != "taken"), taken), list(map(str, modules))
 
 
+def facts_in(module, chip):
+    """The newer evidence that a kernel rests on. The kernel is tidied."""
+    Pipeline.parse(TIDY).run(module)
+    surveys = [Survey(Graph(function), get_target(chip)) for function in functions_of(module.operation).values()]
+    return [fact for survey in surveys for departure in survey.departures if (fact := fact_for(departure, survey))]
+
+
 def own_ops(case, chip):
     """The vreg ops of smalti's own lowering."""
     modules = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
@@ -70,6 +84,8 @@ def outcome_of(judge, case, chip):
         verdict = smalti.check(case.fn, *case.args, target=chip)
         (stock, before), (legalized, after) = (ruling_on(judge, case, chip, hook) for hook in (None, smalti.hook(chip)))
         outcome = Outcome(stock, tuple(finding.kind for finding in (*verdict.errors, *verdict.risks)), legalized)
+        if verdict.ok and before and stock.status != "taken":
+            return outcome._replace(is_newer=any(facts_in(each, chip) for each in kernels_for_xla(case, chip)))
         if not after or before == after:
             return outcome
         try:

@@ -58,8 +58,7 @@ FACTS = (
     # Reshapes
     Fact("JAX: test_reshape_two_minor_dims_to_last_dim_change_major_dim, test_reshape_fold_*", _RESHAPES,
          _SHAPE_LIMITS, _since(4), forms.folds_minor_axes),
-    Fact("JAX: test_reshape_two_minor_dims_to_R1", _RESHAPES, _SHAPE_LIMITS, _BYTES_FROM_V5, forms.flattens_rows),
-    Fact("JAX: test_reshape_two_minor_dims_to_R1", _RESHAPES, _SHAPE_LIMITS, _since(5), forms.flattens_matrix),
+    Fact("JAX: test_reshape_two_minor_dims_to_R1", _RESHAPES, _SHAPE_LIMITS, _BYTES_FROM_V5, forms.flattens_matrix),
     Fact("JAX: test_reshape_unfold_*", _RESHAPES, _SHAPE_LIMITS, _since(4), forms.unfolds_into_whole_lanes),
     Fact("JAX: test_reshape_unfold_*", _RESHAPES, _SHAPE_LIMITS, _since(5), forms.unfolds_last_axis),
     Fact("JAX: test_reshape_unfold_minor_dim_to_R2", _RESHAPES, _SHAPE_LIMITS, _since(4), forms.makes_one_row),

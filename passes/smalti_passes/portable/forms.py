@@ -44,10 +44,6 @@ def flattens_matrix(op: Op, _: Survey) -> bool:
     return (len(old), len(new)) == (2, 1)
 
 
-def flattens_rows(op: Op, survey: Survey) -> bool:
-    return flattens_matrix(op, survey) and op.operands[0].shape[-1] > 1
-
-
 def unfolds_last_axis(op: Op, _: Survey) -> bool:
     old, new = _shapes(op)
     return _folds(new, old) and new[-1] > 1
