@@ -90,6 +90,24 @@ def through_accumulator():
     return pl.pallas_call(kernel, S((128, 256), f32)), S((128, 256), bf16), S((256, 256), bf16)
 
 
+def flat_scratch():
+    def kernel(x, out):
+        def body(slots):
+            slots[pl.ds(128 * pl.program_id(0), 128)] = x[...]
+            out[...] = slots[:128]
+
+        pl.run_scoped(body, pltpu.VMEM((512,), f32))
+
+    return pl.pallas_call(kernel, S((128,), f32), grid=4), S((128,), f32)
+
+
+def reshaped_slot():
+    def kernel(x, out):
+        out[...] = x.bitcast(i32).at[1, :6].reshape(6, 256)[...]
+
+    return pl.pallas_call(kernel, S((6, 256), i32)), S((2, 8, 4, 256), i8)
+
+
 def scaled(factor, x, out):
     out[...] = x[...] * factor[...]
 
@@ -108,14 +126,13 @@ ACCEPTED = {
     "float to uint8": ("v4", None, lambda: on_values(lambda x: x.astype(jnp.uint8), S((32, 128), f32))),
     "scales": ("v6e", "v5e", lambda: on_values(
         lambda x: pltpu.bitcast(x, jnp.float8_e8m0fnu).astype(bf16), S((32, 128), jnp.uint8))),
-    "select of rank 1": ("v4", None, lambda: on_values(
-        lambda m, x: jnp.where(m, x, jnp.zeros_like(x)), S((1024,), i32), S((1024,), i16))),
+    "select of rank 1": ("v5e", None, lambda: on_values(
+        lambda m, x: jnp.where(m, x, jnp.zeros_like(x)), S((1024,), i32), S((1024,), i8))),
     "iota of bytes": ("v4", None, lambda: on_values(lambda: lax.broadcasted_iota(i8, (8, 4), 1))),
     "fold": ("v4", None, lambda: reshape((3, 2, 200), (3, 400), bf16)),
     "flatten": ("v4", None, lambda: reshape((5, 200), (1000,))),
     "unfold bytes": ("v4", None, lambda: reshape((2560,), (5, 512), i8)),
     "unfold": ("v5e", "v4", lambda: reshape((128, 1024), (128, 32, 32))),
-    "one row": ("v4", None, lambda: reshape((64,), (1, 64), i8)),
     "a column": ("v6e", "v5e", lambda: reshape((200,), (200, 1), bf16)),
     "columns": ("v6e", "v5e", lambda: reshape((4,), (4, 1, 1, 1))),
     "swapped sizes": ("v5e", "v4", lambda: reshape((9, 63), (63, 9))),
@@ -133,6 +150,8 @@ ACCEPTED = {
     "stride 0": ("v6e", "v5e", repeated_row),
     "DMA at a chosen tile": ("v4", None, lambda: at_offset(lambda i: jnp.where(i > 0, 8 * i, 0), is_dma=True)),
     "load at a clamped tile": ("v4", None, lambda: at_offset(lambda i: jnp.minimum(8 * i, 48), is_dma=False)),
+    "lanes of flat scratch": ("v5e", "v4", flat_scratch),
+    "a reshaped part of a slot": ("v4", None, reshaped_slot),
     "scalar operand": ("v4", None, lambda: (
         pl.pallas_call(scaled, S((8, 128), f32), in_specs=[SMEM, pl.BlockSpec()]), S((), f32), S((8, 128), f32))),
     "short block of rank 1": ("v4", None, lambda: in_blocks(4096, 512)),
@@ -141,6 +160,13 @@ if IS_NEWEST:  # Older releases of Pallas lack these.
     ACCEPTED |= {
         "argmax of bf16": ("v6e", "v5e", lambda: on_values(lambda x: jnp.argmax(x, 0), S((32, 512), bf16))),
         "two batch axes": ("v4", None, lambda: dot(*[S((2, 2, 128, 128), f32)] * 2, ((3,), (2,)), ((0, 1), (0, 1)))),
+        "gather of rows": (
+            "v6e",
+            "v5e",
+            lambda: on_values(
+                lambda *x: jnp.take_along_axis(*x, 0, mode="promise_in_bounds"), S((16, 128), i16), S((16, 128), i16)
+            ),
+        ),
         "MXU by its FIFO": ("v5e", "7x", through_fifo),
         "MXU by its accumulator": ("7x", None, through_accumulator),
     }

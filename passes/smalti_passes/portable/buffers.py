@@ -116,7 +116,8 @@ class Buffers(dict[Value, Tiled]):
         if view.name in _SAME_INDICES or not tile:
             return ref
         if view.name == "tpu.memref_slice":
-            is_dense = ref.is_dense and new[1:] == old[1:] and len(new) > 1
+            first = next((axis for axis, size in enumerate(new[:-2]) if size != 1), len(new) - 2)
+            is_dense = ref.is_dense and len(new) > 1 and new[first + 1 :] == old[first + 1 :]
             return ref._replace(
                 shape=new, is_dense=is_dense, flaw=ref.flaw or (None if self._starts_a_tile(ref, view) else view)
             )

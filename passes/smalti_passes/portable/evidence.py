@@ -42,6 +42,7 @@ def _since(generation: int, narrowest: int = 8) -> dict[int, int]:
 # A v4's masks cannot tell the bytes of a word apart.
 _BYTES_FROM_V5 = {32: 4, 16: 4, 8: 5}
 _RESHAPES, _ROLL, _GATHER = ("vector.shape_cast", "tpu.reshape"), ("tpu.dynamic_rotate",), ("tpu.dynamic_gather",)
+_ACCESSES = "vector.load", "vector.store", "tpu.vector_store"
 _SHAPE_LIMITS = "reshape", "layout"
 
 # fmt: off
@@ -52,7 +53,7 @@ FACTS = (
          ["arith.fptoui", "arith.uitofp", "tpu.fptoui", "tpu.uitofp"], ["narrow", "emulated"], _since(4, 4) | {2: 5}),
     Fact("tpu-inference: test_streamindex_topk_quantized", ["arith.extf", "tpu.extf"], ["rare-type"], {8: 6},
          forms.widens_scales),
-    Fact("JAX: test_i1_relayout_bw_1d_tiling", ["arith.select"], ["layout"], _BYTES_FROM_V5, forms.has_rank_1),
+    Fact("JAX: test_i1_relayout_bw_1d_tiling", ["arith.select"], ["layout"], _since(4), forms.has_rank_1),
     Fact("JAX: test_iota", ["tpu.iota"], ["narrow"], _since(4)),
 
     # Reshapes
@@ -61,7 +62,6 @@ FACTS = (
     Fact("JAX: test_reshape_two_minor_dims_to_R1", _RESHAPES, _SHAPE_LIMITS, _BYTES_FROM_V5, forms.flattens_matrix),
     Fact("JAX: test_reshape_unfold_*", _RESHAPES, _SHAPE_LIMITS, _since(4), forms.unfolds_into_whole_lanes),
     Fact("JAX: test_reshape_unfold_*", _RESHAPES, _SHAPE_LIMITS, _since(5), forms.unfolds_last_axis),
-    Fact("JAX: test_reshape_unfold_minor_dim_to_R2", _RESHAPES, _SHAPE_LIMITS, _since(4), forms.makes_one_row),
     Fact("JAX: test_reshape_unfold_minor_dim_to_R2", _RESHAPES, _SHAPE_LIMITS, _since(6) | {32: 4},
          forms.makes_columns),
     Fact("tpu-inference: gdn_attention_v3_test.py, gdn_decode_kernel_test.py", _RESHAPES, _SHAPE_LIMITS, {32: 6},
@@ -101,8 +101,9 @@ FACTS = (
          forms.repeats_one_row),
     Fact("tpu-inference: test_causal_conv1d; JAX: divisibility_check_test.cc", ["tpu.enqueue_dma"], ["dma-offset"],
          _since(4, 2), forms.copies_at_proved_offsets),
-    Fact("JAX: divisibility_check_test.cc", ["vector.load", "vector.store", "tpu.vector_store"], ["offset", "view"],
-         _since(4, 2), forms.accesses_at_proved_offsets),
+    Fact("JAX: divisibility_check_test.cc", _ACCESSES, ["offset", "view"], _since(4, 2),
+         forms.accesses_at_proved_offsets),
+    Fact("JAX: test_non_flat_args_nested", _ACCESSES, ["offset"], {32: 5}, forms.accesses_lanes_of_flat_scratch),
 )
 # fmt: on
 

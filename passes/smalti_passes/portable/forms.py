@@ -7,6 +7,7 @@ import operator
 from smalti.framework.values import case_of
 from smalti.mosaic.graph import Op
 from smalti.mosaic.products import Product
+from smalti.mosaic.refs import buffer_of
 from smalti_passes.portable.buffers import Buffers
 from smalti_passes.portable.multiples import is_multiple_today
 from smalti_passes.portable.placing import LANES, SUBLANES
@@ -51,11 +52,6 @@ def unfolds_last_axis(op: Op, _: Survey) -> bool:
 
 def unfolds_into_whole_lanes(op: Op, survey: Survey) -> bool:
     return unfolds_last_axis(op, survey) and op.result.shape[-1] % LANES == 0
-
-
-def makes_one_row(op: Op, _: Survey) -> bool:
-    old, new = _shapes(op)
-    return len(old) == 1 and new == (1, *old)
 
 
 def makes_columns(op: Op, _: Survey) -> bool:
@@ -154,3 +150,9 @@ def accesses_at_proved_offsets(op: Op, survey: Survey) -> bool:
     ref = Buffers(survey.chip, proof=is_multiple_today)[op.ref]
     indices = zip(op.indices[::-1], ref.tile[::-1], strict=False)
     return not ref.flaw and all(index.constant is not None or is_multiple_today(index, tile) for index, tile in indices)
+
+
+def accesses_lanes_of_flat_scratch(op: Op, _: Survey) -> bool:
+    """At a multiple of 128 in a buffer of rank 1 that the kernel allocates."""
+    is_scratch = buffer_of(op.ref).producer is not None
+    return is_scratch and len(op.indices) == 1 and is_multiple_today(op.indices[0], LANES)
