@@ -19,7 +19,7 @@ import smalti
 import smalti.pallas
 from smalti.compat import extensions, pallas_rules
 from smalti.executor.errors import KernelError
-from smalti.framework import CompileError
+from smalti.framework import CompileError, constant_of, parse_module, walk
 from smalti.mosaic.custom_call import read_kernels
 from workloads import executor
 from workloads.case import Case
@@ -49,7 +49,7 @@ def hooked(fn, *args):
 def compiled_text(fn, *args):
     """Returns the kernel as XLA gets it, without its source locations."""
     text = jax.jit(fn).trace(*args).lower(lowering_platforms=("tpu",)).as_text()
-    return str(read_kernels(smalti.framework.parse_module(text))[0].module)
+    return str(read_kernels(parse_module(text))[0].module)
 
 
 def assert_the_hook_changes_nothing(case):
@@ -118,6 +118,18 @@ def test_argmax_does_not_leave_ties_to_the_chip(dtype):
 @pytest.mark.parametrize("name", [name for name in CASES if "long_int8_sums" in name])
 def test_integer_sums_are_exact_on_a_7x(name):
     executor.check(CASES[name](), pipeline="legalize-mosaic")
+
+
+def test_no_addition_becomes_the_accumulator_of_an_integer_matmul():
+    """A 7x would convert it to f32."""
+
+    def op(x, w, bias):
+        return bias + lax.conv(x, w, (1,), "VALID", preferred_element_type=jnp.int32)
+
+    case = on_values(op, np.ones((1, 1280, 9), np.int8), np.ones((4, 1280, 2), np.int8), np.ones((1, 4, 8), np.int32))
+    module = hooked(case.fn, *case.args)
+    starts = [constant_of(op.operands[2]) for op in walk(module) if op.name == "tpu.matmul"]
+    assert starts == [0] * 4
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)

@@ -122,4 +122,6 @@ def _into_integers(lhs: Array, rhs: Array) -> Array:
         return _usual(widened(lhs), widened(rhs), _DEFAULT, jnp.int32)  # The passes split these into exact bytes.
     step = 1 << _EXACT_SUM_BITS - (bits(lhs.dtype) - 1) - (bits(rhs.dtype) - 1)
     parts = (slice(start, start + step) for start in range(0, lhs.shape[-1], step))
-    return functools.reduce(lax.add, (_usual(lhs[..., at], rhs[..., at, :], _DEFAULT, jnp.int32) for at in parts))
+    sums = (_usual(lhs[..., at], rhs[..., at, :], _DEFAULT, jnp.int32) for at in parts)
+    # The maximum changes no value. It keeps a later addition from becoming the matmul's accumulator, which is f32 too.
+    return functools.reduce(lax.add, (jnp.maximum(part, -(1 << _EXACT_SUM_BITS)) for part in sums))
