@@ -3,6 +3,7 @@
 import base64
 import dataclasses
 import dis
+import functools
 import itertools
 import json
 import re
@@ -100,6 +101,12 @@ class NotComputed(mock.MagicMock):
         return iter([self] * (now.arg if now.opname == "UNPACK_SEQUENCE" else 1))
 
 
+def skipped(reference, *args, **kwargs):
+    """Under `jit` a reference has to give arrays, and is only traced."""
+    is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs)))
+    return reference(*args, **kwargs) if is_traced else NotComputed()
+
+
 def skip_references(monkeypatch):
     """tpu-inference's tests run a reference before the kernel, and some take minutes."""
     for name, module in list(sys.modules.items()):
@@ -107,7 +114,7 @@ def skip_references(monkeypatch):
             for attribute, value in list(vars(module).items()):
                 is_public_function = callable(value) and not attribute.startswith("get_")
                 if REFERENCE.search(attribute) and is_public_function and not attribute.endswith("_ref"):
-                    monkeypatch.setattr(module, attribute, lambda *args, **kwargs: NotComputed())
+                    monkeypatch.setattr(module, attribute, functools.wraps(value)(functools.partial(skipped, value)))
 
 
 def note_expected_errors(monkeypatch, test):

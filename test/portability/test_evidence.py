@@ -141,6 +141,8 @@ ACCEPTED = {
     "roll by rows": ("v6e", "v5e", lambda: roll((64, 256), i8, 1, stride=1, stride_axis=0)),
     "concatenation": ("v5e", "v4", lambda: on_values(lambda *x: jnp.concatenate(x), S((200,), i8), S((300,), i8))),
     "broadcast": ("v4", None, lambda: on_values(lambda x: lax.broadcast_in_dim(x, (2,), (0,)), S((1,), i16))),
+    "norm of each matrix": ("v6e", "v5e", lambda: on_values(
+        lambda x: x * x.sum((1, 2), keepdims=True), S((4, 4, 128), f32))),
     "gather of lanes": ("v6e", "v5e", lambda: gather(8, 1)),
     "scalar sum": ("v4", None, lambda: on_values(lambda x: jnp.full((8, 128), x.sum()), S((16, 256), f32))),
     "an inner batch axis": ("v4", None, lambda: dot(*[S((8, 4, 128), f32)] * 2, ((2,), (2,)), ((1,), (1,)))),

@@ -24,6 +24,7 @@ class Fact(NamedTuple):
         since: The first generation of chips that it is known for, by the bits of the op's narrowest elements.
         until: The last such generation.
         keeps_layouts: The op leaves layouts alone, so a rewrite of the ops around it can leave it in place.
+        takes_masks: Its result can be a mask.
     """
 
     source: str
@@ -33,6 +34,7 @@ class Fact(NamedTuple):
     holds: Callable[[Op, Survey], bool] = lambda op, survey: True
     until: int = 1 << 10
     keeps_layouts: bool = False
+    takes_masks: bool = False
 
 
 def _since(generation: int, narrowest: int = 8) -> dict[int, int]:
@@ -76,6 +78,8 @@ FACTS = (
          {32: 5, 16: 5, 8: 6}, forms.rolls_lanes_by_row),
     Fact("JAX: test_1d_concatenate", ["tpu.concatenate"], ["concatenation", "layout"], _BYTES_FROM_V5,
          forms.has_rank_1),
+    Fact("JAX: test_replicated_broadcast_reduction; tpu-inference: test_compress_store", ["vector.broadcast"],
+         ["broadcast"], {32: 4}, takes_masks=True),
     Fact("JAX: test_broadcast_in_dim", ["vector.broadcast"], ["broadcast"], _BYTES_FROM_V5, forms.has_rank_1),
     Fact("JAX: test_dynamic_gather_along_axis", _GATHER, ["narrow"], {16: 6, 8: 4}, forms.gathers_lanes),
     Fact("JAX: test_dynamic_gather_along_axis", _GATHER, ["narrow"], _since(6), forms.gathers_rows),
@@ -83,6 +87,8 @@ FACTS = (
     # Reductions and matmuls
     Fact("JAX: test_double_replicated_reduction, test_reduce_boolean", ["vector.multi_reduction"], ["reduction"],
          _since(4, 16), forms.reduces_to_scalar),
+    Fact("tpu-inference: test_compress_store", ["vector.multi_reduction"], ["reduction"], {32: 6},
+         forms.reduces_rows_and_lanes),
     Fact("JAX: test_bf16_input_reduce_index", ["tpu.reduce_index"], ["narrow"], {16: 6}),
     Fact("JAX: test_dot_general_non_front_batch_dims, test_dot_general_multiple_batch_dims, "
          "test_dot_general_multiple_contracting_dims, test_dot_general_with_1d_lhs",
@@ -113,9 +119,8 @@ def fact_for(departure: Departure, survey: Survey) -> Fact | None:
     op, generation = departure.op, survey.chip.generation
     values = [value for value in (*op.operands, *op.results) if value.shape is not None and value.element != "i1"]
     bits = min((value.bits for value in values), default=32)
-    if op.results and op.result.element == "i1":  # No test moves masks in these ways.
-        return None
-    for fact in FACTS:
+    is_mask = bool(op.results) and op.result.element == "i1"
+    for fact in (fact for fact in FACTS if fact.takes_masks or not is_mask):
         is_for_chip = bits in fact.since and fact.since[bits] <= generation <= fact.until
         if op.name in fact.ops and departure.limit in fact.limits and is_for_chip and fact.holds(op, survey):
             return fact

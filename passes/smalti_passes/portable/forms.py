@@ -112,9 +112,17 @@ def gathers_rows(op: Op, _: Survey) -> bool:
     return _gathers_within_a_vreg(op, -2, SUBLANES * 32 // op.result.bits)
 
 
+def _has_known_kind(reduction: Op) -> bool:
+    return case_of(reduction.ir.attributes["kind"]) in REDUCTIONS.get(reduction.result.element, ())
+
+
 def reduces_to_scalar(op: Op, _: Survey) -> bool:
-    kinds = REDUCTIONS.get(op.result.element, ())
-    return op.result.shape is None and case_of(op.ir.attributes["kind"]) in kinds
+    return _has_known_kind(op) and op.result.shape is None
+
+
+def reduces_rows_and_lanes(op: Op, _: Survey) -> bool:
+    rank = len(op.operands[0].shape)
+    return _has_known_kind(op) and sorted(op.integers("reduction_dims")) == [rank - 2, rank - 1]
 
 
 def contracts_any_axes(op: Op, _: Survey) -> bool:
