@@ -8,11 +8,13 @@ from smalti.compat import (
     executions,  # `pxla.ExecuteReplicated`
     identity,  # The properties of devices and clients, the lookups of backends and devices, and `get_abstract_mesh`
     interception,  # `lower_module_to_custom_call`; the lowerings of `pallas_call`, `mpmd_map` and `tpu_custom_call`
-    pallas_rules,  # Pallas's table of TensorCore rules, its types, and its tracing of a kernel
+    kernel_constants,  # Pallas's tracing of a kernel
+    pallas_rules,  # Pallas's table of TensorCore rules, its types and its checks of blocks
     pins,  # The lowerings of `pin` and `unpin`, and their type
     plain_products,  # The lowerings of `dot_general`, `ragged_dot_general` and `conv_general_dilated`
     platform_branches,  # The lowerings of `platform_index` and `cond`
     source_lines,  # `source_info_to_location`, and Pallas's detached functions
+    squeezed_blocks,  # Pallas's lowering of reshaped and bitcast refs
     tags,  # The clearing of XLA metadata, and its lowering to attributes
 )
 
@@ -24,10 +26,12 @@ __all__ = [
     "executions",
     "identity",
     "interception",
+    "kernel_constants",
     "pallas_rules",
     "pins",
     "plain_products",
     "platform_branches",
     "source_lines",
+    "squeezed_blocks",
     "tags",
 ]

@@ -3,7 +3,6 @@
 They lean on the lowering being total: any slice, reshape, transpose and concatenation will do, at any shape and type.
 """
 
-from smalti.compat import kernel_constants, squeezed_blocks  # noqa: F401
 from smalti.pallas import (
     callbacks,
     casts,
