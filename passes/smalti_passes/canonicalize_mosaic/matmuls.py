@@ -15,7 +15,7 @@ from smalti.framework.values import (
     width_of,
 )
 from smalti.mosaic.exactness import is_exact
-from smalti.mosaic.products import FLOPS, Product, spelled
+from smalti.mosaic.matmuls import FLOPS, MatmulDims, spelled
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 
@@ -25,7 +25,7 @@ _EXACT_SUM = 1 << 24
 
 @REWRITES.register("tpu.matmul")
 def _matmul(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    product, (left, right, start) = Product.of(op), op.operands
+    product, (left, right, start) = MatmulDims.of(op), op.operands
     if _is_by_one_row(op, product) and str(element_of(start)) == "f32":
         return _by_one_row(b, op, product)
     if not product.is_plain:
@@ -44,7 +44,7 @@ def _matmul(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     return b.again(op, start.type, _converted(b, left, kinds[0]), _converted(b, right, kinds[1]), start)
 
 
-def _is_by_one_row(op: ir.Operation, product: Product) -> bool:
+def _is_by_one_row(op: ir.Operation, product: MatmulDims) -> bool:
     """Mosaic leaves such a product of f32 to the vector unit, so its operands are not rounded."""
     sides = product.left, product.right
     if math.prod(product.right.sizes(product.right.free)) > 1:
@@ -53,7 +53,7 @@ def _is_by_one_row(op: ir.Operation, product: Product) -> bool:
     return are_f32 and all(side.contracted == (len(side.shape) - 1,) for side in sides)
 
 
-def _by_one_row(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
+def _by_one_row(b: Legalizer, op: ir.Operation, product: MatmulDims) -> ir.Value:
     (first, second, order), (left, right, start) = product, op.operands
     left = b.transpose(left, first.batch + first.free + first.contracted)
     right = b.transpose(right, second.batch + second.free + second.contracted)
@@ -88,7 +88,7 @@ def _converted(b: Legalizer, value: ir.Value, kind: str) -> ir.Value:
     return b.cast("extf" if is_float(value) else "extsi" if kind[0] == "i" else "sitofp", value, kind)
 
 
-def _as_matrices(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
+def _as_matrices(b: Legalizer, op: ir.Operation, product: MatmulDims) -> ir.Value:
     (first, second, order), turned = product, product.transposes_rhs
     batch = first.sizes(first.batch)
 
@@ -106,7 +106,7 @@ def _as_matrices(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
     return b.transpose(b.reshape(result, [*batch, *first.sizes(first.free), *second.sizes(second.free)]), order)
 
 
-def _by_bytes(b: Legalizer, op: ir.Operation, product: Product) -> ir.Value:
+def _by_bytes(b: Legalizer, op: ir.Operation, product: MatmulDims) -> ir.Value:
     """With no integer matmul: a byte is exact in bf16, and a short enough sum of their products in f32.
 
     The result is exact, but for narrow integers on a chip whose own compiler sums them all in f32.

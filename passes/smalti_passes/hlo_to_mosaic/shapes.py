@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Builder, PassError
 from smalti.framework.values import element_of, shape_of
-from smalti.mosaic.products import spelled
+from smalti.mosaic.matmuls import spelled
 from smalti_passes.hlo_to_mosaic.elementwise import converted
 from smalti_passes.hlo_to_mosaic.sources import RULES, Source, broadcast, kind, reshaped, shaped
 

@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, Diagnostic, Pipeline, TargetPass
 from smalti.framework.diagnostics import pass_on
 from smalti.layout import LOWERED
-from smalti.mosaic.additions import erase_marks, refusals_in
+from smalti.mosaic.additions import erase_marks, rejections_in
 from smalti.mosaic.cores import replace_tensor_core_part, tensor_core_part
 from smalti.mosaic.kernel import functions_of, location_of
 from smalti_passes.legalize_mosaic.rewrites import STEPS
@@ -37,7 +37,7 @@ class LegalizeMosaic(TargetPass):
             with failing_at(location_of(op)):
                 Pipeline.parse(TIDY).run(copy, verify_each=False)
                 left = ops_outside(copy, self.chip)
-            if any(found.has_rewrite for found in left) or refusals_in(op):
+            if any(found.has_rewrite for found in left) or rejections_in(op):
                 part, left = rewritten(op, self.chip)
                 replace_tensor_core_part(op, part)
         except CompileError as error:

@@ -20,7 +20,7 @@ from smalti.framework.values import (
 )
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op, carried
-from smalti.mosaic.products import Product, spelled
+from smalti.mosaic.matmuls import MatmulDims, spelled
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 from smalti_passes.legalize_mosaic.accesses import Window
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, joined, made_plain, resized
@@ -193,7 +193,7 @@ def _by_halves(b: Legalizer, value: ir.Value, axis: int, combine: Callable[..., 
 @STEPS.register("tpu.matmul")
 def _product(b: Legalizer, op: Op, survey: Survey) -> Any:
     """A stack of products gets one batch axis."""
-    product, (left, right, start) = Product.of(op.ir), op.ir.operands
+    product, (left, right, start) = MatmulDims.of(op.ir), op.ir.operands
     count = len(product.left.batch)
     if (made := emulated(b, op, survey)) is not None or count < 2:
         return made or with_plain_operands(b, op, survey)

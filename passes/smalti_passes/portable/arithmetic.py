@@ -5,7 +5,7 @@ import math
 from smalti.framework.values import case_of, constant_of
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op, Value
-from smalti.mosaic.products import Product, Side
+from smalti.mosaic.matmuls import MatmulDims, Side
 from smalti_passes.portable.movement import check_cut, reshaped, transposed
 from smalti_passes.portable.placing import SPREAD, Placed, narrowed, placed, plain, tall, together, widened
 from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS, WIDENED, Outside
@@ -168,7 +168,7 @@ def _index_of_extreme(survey: Survey, op: Op) -> Placed:
 
 @RULES.register("tpu.matmul")
 def _product(survey: Survey, op: Op) -> Placed:
-    (left, right, order), kinds = Product.of(op.ir), [value.element for value in op.operands]
+    (left, right, order), kinds = MatmulDims.of(op.ir), [value.element for value in op.operands]
     _check_matmul_types(survey, op)
     by_row = kinds[:2] == ["f32"] * 2 and math.prod(right.sizes(right.free)) == 1 and len(right.free) < 2
     by_row &= all(side.contracted == (len(side.shape) - 1,) for side in (left, right))

@@ -7,7 +7,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Pipeline, SourceLine, source_line
 from smalti.layout import LOWERED
-from smalti.mosaic.additions import refusals_in
+from smalti.mosaic.additions import rejections_in
 from smalti.mosaic.cores import sparse_core_functions, tensor_core_part
 from smalti.mosaic.graph import Graph
 from smalti.mosaic.kernel import Kernel, functions_of, kernels_of, location_of
@@ -86,7 +86,7 @@ def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: boo
     found = [Found(each.location, "unchecked", "it is for the SparseCore") for each in sparse_core_functions(module)]
     if (copy := tensor_core_part(module)) is None:
         return found[:1]
-    refusals = refusals_in(copy)
+    refusals = rejections_in(copy)
     added = {location for refusal in refusals for location in refusal.inner}
     found += [Found(refusal.location, refusal.kind, refusal.reason) for refusal in refusals]
     # Memory is counted before any folding, since `cost-annotate` must come to the same sizes.

@@ -6,7 +6,7 @@ import operator
 
 from smalti.framework.values import case_of
 from smalti.mosaic.graph import Op
-from smalti.mosaic.products import Product
+from smalti.mosaic.matmuls import MatmulDims
 from smalti.mosaic.refs import buffer_of
 from smalti_passes.portable.buffers import Buffers
 from smalti_passes.portable.multiples import is_multiple_today
@@ -127,12 +127,12 @@ def reduces_rows_and_lanes(op: Op, _: Survey) -> bool:
 
 def contracts_any_axes(op: Op, _: Survey) -> bool:
     """With the result's axes in their usual order."""
-    left, right, order = Product.of(op.ir)
+    left, right, order = MatmulDims.of(op.ir)
     return bool(left.contracted and (left.free or right.free)) and order == tuple(sorted(order))
 
 
 def multiplies_by_matrix(op: Op, survey: Survey) -> bool:
-    return contracts_any_axes(op, survey) and bool(Product.of(op.ir).right.free)
+    return contracts_any_axes(op, survey) and bool(MatmulDims.of(op.ir).right.free)
 
 
 def starts_at_zero(op: Op, _: Survey) -> bool:

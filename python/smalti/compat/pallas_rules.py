@@ -12,7 +12,7 @@ from jaxlib.mlir.dialects import arith
 
 from smalti.compat.interception import current, wrap
 from smalti.framework import Builder, CompileError
-from smalti.mosaic.additions import marked, refusals_in, settle
+from smalti.mosaic.additions import marked, rejections_in, settle
 
 # isort: split
 from jax._src import config, core
@@ -134,7 +134,7 @@ def _rejection(theirs: Callable[[], Any]) -> str:
             _verified(trial)
         except Exception as error:
             return headline(error)
-        reasons = (inner.reason for inner in refusals_in(trial) if inner.kind in ("pallas", "unknown"))
+        reasons = (inner.reason for inner in rejections_in(trial) if inner.kind in ("pallas", "unknown"))
         return next((reason.partition(": ")[2] or reason for reason in reasons), "")
 
 

@@ -11,7 +11,7 @@ from smalti.compat import (
     kernel_constants,  # Pallas's tracing of a kernel
     pallas_rules,  # Pallas's table of TensorCore rules, its types and its checks of blocks
     pins,  # The lowerings of `pin` and `unpin`, and their type
-    plain_products,  # The lowerings of `dot_general`, `ragged_dot_general` and `conv_general_dilated`
+    plain_matmuls,  # The lowerings of `dot_general`, `ragged_dot_general` and `conv_general_dilated`
     platform_branches,  # The lowerings of `platform_index` and `cond`
     source_lines,  # `source_info_to_location`, and Pallas's detached functions
     squeezed_blocks,  # Pallas's lowering of reshaped and bitcast refs
@@ -29,7 +29,7 @@ __all__ = [
     "kernel_constants",
     "pallas_rules",
     "pins",
-    "plain_products",
+    "plain_matmuls",
     "platform_branches",
     "source_lines",
     "squeezed_blocks",

@@ -5,7 +5,7 @@ NumPy's time grows with the ops that run, and XLA's compile time with the ops th
 
 from typing import NamedTuple
 
-from smalti.executor.meanings.products import matmul_flops
+from smalti.executor.meanings.matmuls import matmul_flops
 from smalti.executor.program import Block, Op
 
 UNKNOWN_TRIPS = 8

@@ -13,8 +13,8 @@ from smalti.executor.buffers import Buffer
 from smalti.executor.errors import KernelError, Note
 from smalti.executor.kernel import Runnable
 from smalti.executor.machine import Machine, blend, endless_wait, not_zero
+from smalti.executor.meanings.matmuls import matmul_flops
 from smalti.executor.meanings.memory import credit
-from smalti.executor.meanings.products import matmul_flops
 from smalti.executor.program import Block, Op
 from smalti.executor.refs import Ref, Region
 from smalti.executor.windows import Index, Window

@@ -120,7 +120,7 @@ class Runnable:
             if len(spaces) == 1 and all(arrays[k].shape == program.types[k].shape for k in pair):
                 in_place[pair[0]] = in_place[pair[1]] = True
         for number, (array, buffer) in enumerate(zip(arrays, self.arguments, strict=False)):
-            windowed = not in_place[number] and program.kernel.windows[number - self.prefetched].is_blocked
+            windowed = not in_place[number] and program.kernel.block_specs[number - self.prefetched].is_blocked
             fits = len(array.shape) == len(buffer.type.shape) if windowed else array.size == buffer.type.size
             if not fits or (array.bits != buffer.type.bits and not buffer.is_semaphore):
                 raise Unsupported(self.location, f"{buffer.name} is {array}, which does not fit its ref, {buffer.type}")
@@ -133,7 +133,7 @@ class Runnable:
             if in_place[number]:
                 self.arguments[number] = home
                 continue
-            given, buffer = program.kernel.windows[number - self.prefetched], self.arguments[number]
+            given, buffer = program.kernel.block_specs[number - self.prefetched], self.arguments[number]
             block = given.index_map and program.index_map(given.index_map, len(buffer.type.shape))
             location, is_output = (given.index_map or program.entry).location, number >= inputs
             is_aliased_whole = number in aliased and buffer.type.shape == home.type.shape

@@ -245,7 +245,7 @@ class Program:
         if any(type.space is None for type in self.types):
             message = "a kernel's arguments must be its indices in the grid, then memrefs"
             raise Unsupported(self.entry.location, message)
-        self.prefetched, self.operand_count = len(kernel.prefetched), len(kernel.prefetched) + len(kernel.windows)
+        self.prefetched, self.operand_count = len(kernel.prefetched), len(kernel.prefetched) + len(kernel.block_specs)
 
     def index_map(self, function: ir.Operation, rank: int) -> Block:
         block = self.decoder.function(function)

@@ -14,11 +14,11 @@ from jaxlib.mlir import ir
 
 import smalti.compat.patches
 import smalti.pallas  # noqa: F401
-from smalti.compat import analyses, plain_products
+from smalti.compat import analyses, plain_matmuls
 from smalti.compat.callbacks import mesh_axes
 from smalti.compat.executions import watch_of
 from smalti.compat.interception import Interceptor, KernelCall, intercept
-from smalti.compat.refusals import ChipRefusal
+from smalti.compat.rejections import ChipRejection
 from smalti.executor.arrays import Array
 from smalti.executor.calls import device_id, run_on_host
 from smalti.executor.checked import WAIVABLE, run_checked
@@ -29,14 +29,14 @@ from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
 from smalti.executor.guards import Guard, insert_guards, mark_masked_loads
 from smalti.executor.kernel import Runnable, Signature
-from smalti.executor.meanings.products import plain_product
+from smalti.executor.meanings.matmuls import plain_matmul
 from smalti.executor.program import Numerics, Program, Type
 from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
 from smalti.frontend.check import verdict_on_call
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.exactness import mark_exact
-from smalti.mosaic.pipelines import mends
+from smalti.mosaic.pipelines import has_legalizing
 from smalti.mosaic.verdicts import PortabilityWarning
 
 __all__ = ["NUMERICS", "Interpreter"]
@@ -52,7 +52,7 @@ class _Forms(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Interpreter(Interceptor, plain_products.PlainProducts):
+class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
     """The first fields are the options of `interpret`."""
 
     lowered: bool = True
@@ -80,7 +80,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
 
     @property
     def adds_to_pallas(self) -> bool:
-        return not self.strict or mends(self.pipeline)
+        return not self.strict or has_legalizing(self.pipeline)
 
     @property
     def _numerics(self) -> Numerics:
@@ -89,7 +89,7 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         return Numerics.CHIP_IN_ORDER if self.whole_program else Numerics.CHIP
 
     def dot_general(self) -> Callable[..., Array] | None:
-        return functools.partial(plain_product, JAX) if self._numerics is Numerics.CHIP_IN_ORDER else None
+        return functools.partial(plain_matmul, JAX) if self._numerics is Numerics.CHIP_IN_ORDER else None
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         if call.is_for_another_tpu:
@@ -115,12 +115,12 @@ class Interpreter(Interceptor, plain_products.PlainProducts):
         return results
 
     def _tell_refusals(self, call: KernelCall) -> None:
-        if refusals := verdict_on_call(call, self.target, risks=False).refusals(mends(self.pipeline)):
+        if refusals := verdict_on_call(call, self.target, risks=False).remaining_errors(has_legalizing(self.pipeline)):
             rest = [f"and {len(refusals) - _QUOTED} more, which smalti.check lists"] * (len(refusals) > _QUOTED)
             headline = f"a {self.target.name}'s compiler would refuse {call.name}"
             message = "\n".join([headline, *map(str, refusals[:_QUOTED]), *rest])
             if self.strict or (self.checks and self.lowered and any(one.kind == "dma" for one in refusals)):
-                raise ChipRefusal(message).at(refusals[0])
+                raise ChipRejection(message).at(refusals[0])
             warnings.warn(message, PortabilityWarning, stacklevel=1)
 
     def _watch(self, call: KernelCall) -> Watch:

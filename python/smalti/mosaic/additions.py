@@ -33,7 +33,7 @@ DROPPED = "dropped"
 _START, _KIND, _END = "smalti.refused", "smalti.refusal", "smalti.resumed"
 
 
-class Refusal(NamedTuple):
+class Rejected(NamedTuple):
     """A use that is marked. `kind` is a key of the portable subset's `LIMITS`."""
 
     location: ir.Location
@@ -67,13 +67,13 @@ def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
         _mark({_END: ir.UnitAttr.get()})
 
 
-def refusals_in(root: ir.Operation) -> list[Refusal]:
+def rejections_in(root: ir.Operation) -> list[Rejected]:
     """Returns the outermost marked uses. One that depends on uses that smalti rejects gives way to those."""
     found = []
     for outer in _spans(root):
         locations = {op.location for op in outer.ops}
         rejected = [span for span in outer.with_inner() if span.kind == "unknown"]
-        found += [Refusal(span.ops[0].location, span.reason, span.kind, locations) for span in rejected or [outer]]
+        found += [Rejected(span.ops[0].location, span.reason, span.kind, locations) for span in rejected or [outer]]
     return found
 
 

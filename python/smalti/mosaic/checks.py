@@ -5,7 +5,7 @@ from collections.abc import Callable
 from jaxlib.mlir import ir
 
 from smalti.framework import PassError
-from smalti.mosaic.products import Product
+from smalti.mosaic.matmuls import MatmulDims
 
 
 def _require(op: ir.Operation, name: str, least: int, most: int) -> None:
@@ -40,7 +40,7 @@ CHECKS: dict[str, Callable[[ir.Operation], object]] = {
     "tpu.all_reduce": lambda op: _require(op, "dim", 0, op.operands[0].type.rank - 1),
     "tpu.dynamic_rotate": _rotation,
     "tpu.iteration_bound": _grid_axis,
-    "tpu.matmul": Product.of,
+    "tpu.matmul": MatmulDims.of,
     "tpu.reduce_precision": _precision,
     "vector.extract": _position,
     "vector.insert": _position,

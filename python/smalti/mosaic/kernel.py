@@ -11,7 +11,7 @@ from smalti.framework.kernels import KERNEL_ATTRIBUTES
 from smalti.framework.values import case_of
 
 
-class Window(NamedTuple):
+class BlockSpec(NamedTuple):
     """How the kernel sees an input or an output.
 
     Attributes:
@@ -35,8 +35,8 @@ class Kernel:
     Attributes:
         grid: None for each axis whose size is an operand of the call.
         semantics: Of each axis, such as "parallel" or "arbitrary".
-        prefetched, windowed, scratch: The positions of those arguments.
-        windows: One for each input and output.
+        prefetched, blocked, scratch: The positions of those arguments.
+        block_specs: One for each input and output.
     """
 
     def __init__(self, function: ir.Operation) -> None:
@@ -45,26 +45,28 @@ class Kernel:
         self.function, self.name, self.grid = function, str(attributes["sym_name"].value), counts.grid
         given = [case_of(kind) for kind in attributes.get("dimension_semantics", ())]
         self.semantics = (*given, *["arbitrary"] * len(self.grid))[: len(self.grid)]
-        self.windowed = range(counts.total)[counts.windows]
+        self.blocked = range(counts.total)[counts.windows]
         self.prefetched = range(len(self.grid), counts.windows.start)
         self.scratch = range(counts.windows.stop, counts.total)
         self.functions = functions_of(function.parent)
         params = attributes.get("window_params")
-        self.windows = [_window(own, self.functions) for own in params] if params else [Window()] * len(self.windowed)
+        self.block_specs = (
+            [_window(own, self.functions) for own in params] if params else [BlockSpec()] * len(self.blocked)
+        )
 
     @property
     def dynamic_axes(self) -> list[int]:
         return [axis for axis, size in enumerate(self.grid) if size is None]
 
 
-def _window(params: ir.DictAttr, functions: Mapping[str, ir.Operation]) -> Window:
+def _window(params: ir.DictAttr, functions: Mapping[str, ir.Operation]) -> BlockSpec:
     given = {entry.name: entry.attr for entry in params}
     index_map, padding = given.get("transform_indices"), None
     if "window_kind" in given:
         lists = re.findall(r"\[([^]]*)\]", str(given["window_kind"]))
         low, high = (tuple(map(int, re.findall(r"-?\d+", sizes))) for sizes in lists)
         padding = low, high
-    return Window(
+    return BlockSpec(
         "window_bounds" in given,
         functions[index_map.value] if isinstance(index_map, ir.FlatSymbolRefAttr) else None,
         padding,

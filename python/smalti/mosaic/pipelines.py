@@ -10,7 +10,7 @@ from smalti.targets import Target
 LOWERING, LEGALIZING = "mosaic-pipeline", "legalize-mosaic"
 
 
-def mends(pipeline: Pipeline | None) -> bool:
+def has_legalizing(pipeline: Pipeline | None) -> bool:
     """Whether a kernel that goes through it on its way to a chip is rid of what `legalize-mosaic` rewrites."""
     return pipeline is not None and LEGALIZING in pipeline.names
 

@@ -76,7 +76,7 @@ class Verdict:
     def ok(self) -> bool:
         return not (self.errors or self.risks)
 
-    def refusals(self, is_legalized: bool) -> list[Finding]:
+    def remaining_errors(self, is_legalized: bool) -> list[Finding]:
         """The errors that stand, with `legalize-mosaic` or without it."""
         return [error for error in self.errors if not (is_legalized and error.is_mended)]
 

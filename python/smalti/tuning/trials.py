@@ -15,7 +15,7 @@ from smalti.framework import CompileError, Pipeline
 from smalti.framework.garbage import collecting_later
 from smalti.frontend.check import verdict_on
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
-from smalti.mosaic.pipelines import mends
+from smalti.mosaic.pipelines import has_legalizing
 from smalti.mosaic.verdicts import PortabilityError, Verdict
 from smalti.targets import System, Target
 from smalti.targets.flags import system_with_flags
@@ -70,7 +70,9 @@ class Trial:
         verdict = Verdict(system.name)
         if isinstance(system.chip, Target):
             verdict = verdict_on(module, system.chip, try_fixes=False)
-        if refusal := next((one for one in verdict.refusals(mends(pipeline)) if one.kind != "vmem"), None):
+        if refusal := next(
+            (one for one in verdict.remaining_errors(has_legalizing(pipeline)) if one.kind != "vmem"), None
+        ):
             remedy = "give the pipeline legalize-mosaic, which rewrites it" if refusal.is_mended else refusal.advice
             return PortabilityError(f"{refusal.file}:{refusal.line}: {refusal.reason}; {remedy}")
         # The largest kernels are the slowest to cost, and their VMEM does not depend on layouts.

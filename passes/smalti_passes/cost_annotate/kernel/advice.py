@@ -80,7 +80,7 @@ def _second_buffers(cost: KernelCost, profile: Profile, timing: Timing) -> Itera
     names = [
         entry.operand.name
         for entry in profile.traffic
-        if entry.operand.window.is_synchronous and np.count_nonzero(entry.moved) > 1
+        if entry.operand.block_spec.is_synchronous and np.count_nonzero(entry.moved) > 1
     ]
     if names and cost.vmem_bytes + sum(one.bytes for one in cost.vmem if one.name in names) <= cost.vmem_limit_bytes:
         both, none = (
@@ -172,7 +172,7 @@ def _narrower_products(cost: KernelCost, profile: Profile, timing: Timing) -> It
     if entries := [
         wide[buffer]
         for buffer in fed
-        if not (wide[buffer].operand.is_output or wide[buffer].operand.window.is_synchronous)
+        if not (wide[buffer].operand.is_output or wide[buffer].operand.block_spec.is_synchronous)
     ]:
         streamed, exposed = profile.schedule.streamed, profile.schedule.exposed
         changed = dataclasses.replace(

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from jaxlib.mlir import ir
 
 from smalti.mosaic.graph import Graph, Value
-from smalti.mosaic.kernel import Kernel, Window
+from smalti.mosaic.kernel import BlockSpec, Kernel
 from smalti.mosaic.refs import written_buffers
 
 
@@ -19,7 +19,7 @@ class Operand:
         array_shape: None where only the kernel is known, and not its call.
     """
 
-    window: Window
+    block_spec: BlockSpec
     argument: Value
     is_output: bool
     position: int
@@ -40,12 +40,12 @@ def operands_of(
     """Without the call's types, a window counts as an output if the kernel writes to it."""
     skipped = len(kernel.dynamic_axes) + len(kernel.prefetched)
     written, operands = written_buffers(graph) if operand_types is None else set(), list[Operand]()
-    for index, (number, window) in enumerate(zip(kernel.windowed, kernel.windows, strict=True)):
+    for index, (number, block_spec) in enumerate(zip(kernel.blocked, kernel.block_specs, strict=True)):
         argument = graph.body.arguments[number]
         is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)
         position = sum(operand.is_output for operand in operands) if is_output else skipped + index
         types = result_types if is_output else operand_types
         if argument.type.space:
             shape = tuple(types[position].shape) if types and position < len(types) else None
-            operands.append(Operand(window, argument, is_output, position, shape))
+            operands.append(Operand(block_spec, argument, is_output, position, shape))
     return operands

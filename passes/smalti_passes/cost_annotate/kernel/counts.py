@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.graph import Op
-from smalti.mosaic.products import FLOPS, sides_of
+from smalti.mosaic.matmuls import FLOPS, sides_of
 from smalti_passes.prices import PRICES, work_of
 
 Result = TypeVar("Result")

@@ -40,11 +40,11 @@ class Traffic:
     @property
     def exposed(self) -> float:
         """What moves before the first step, or after the last."""
-        return 0.0 if self.operand.window.is_synchronous else float(self.moved[-1 if self.operand.is_output else 0])
+        return 0.0 if self.operand.block_spec.is_synchronous else float(self.moved[-1 if self.operand.is_output else 0])
 
     def beside(self) -> np.ndarray:
         """What moves during each step. With two buffers that is the next step's input, or the last step's output."""
-        if self.operand.window.is_synchronous:
+        if self.operand.block_spec.is_synchronous:
             return self.moved
         return np.append(0, self.moved[:-1]) if self.operand.is_output else np.append(self.moved[1:], 0)
 
@@ -71,7 +71,7 @@ class Grid:
         self.kernel, self.graph, self.operands, self.contents = kernel, graph, operands, contents
         self.chip, self.findings = chip, findings
         self._steering = Steering(graph)
-        self._index_maps = {own: Graph(own.window.index_map) for own in operands if own.window.index_map}
+        self._index_maps = {own: Graph(own.block_spec.index_map) for own in operands if own.block_spec.index_map}
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
         repeating = [size > len(_ENDS) and self._repeats(axis) for axis, size in enumerate(self.sizes)]
         wanted = [len(_ENDS) if repeats else size for size, repeats in zip(self.sizes, repeating, strict=True)]
@@ -211,7 +211,7 @@ class Grid:
             self.findings.guess(text, self.kernel.function)
             used = index_map.steering.values
             depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
-        if operand.window.padding is not None or len(indices) != len(block):
+        if operand.block_spec.padding is not None or len(indices) != len(block):
             return [None] * len(block), depends_on
         return [None if i is None else i * size for i, size in zip(indices, block, strict=True)], depends_on
 

@@ -27,7 +27,7 @@ class Kinds(NamedTuple):
 def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[Traffic]) -> Kinds:
     (streamed, awaited), exposed = np.zeros((2, len(Moves._fields), grid.weights.size)), np.zeros(len(Moves._fields))
     for entry in traffic if grid.weights.size else ():
-        (awaited if entry.operand.window.is_synchronous else streamed)[:] += _moves(entry, entry.beside())
+        (awaited if entry.operand.block_spec.is_synchronous else streamed)[:] += _moves(entry, entry.beside())
         exposed += _moves(entry, entry.exposed)
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
     weights, firsts, table = _distinct(grid, [*runs, *(row.reshape(grid.shape) for row in (*streamed, *awaited))])

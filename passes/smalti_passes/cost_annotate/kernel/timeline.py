@@ -31,8 +31,8 @@ def steady_step(profile: Profile, timing: Timing) -> tuple[Timeline, ...]:
         painter.bookkeeping()
         painter.stretches(dict(enumerate(profile.schedule.runs[kind][profile.schedule.blocks].tolist())))
     beside = [(entry, float(entry.beside()[profile.firsts[kind]])) for entry in profile.traffic]
-    painter.windows([pair for pair in beside if not pair[0].operand.window.is_synchronous], start=0)
-    painter.windows([pair for pair in beside if pair[0].operand.window.is_synchronous])
+    painter.windows([pair for pair in beside if not pair[0].operand.block_spec.is_synchronous], start=0)
+    painter.windows([pair for pair in beside if pair[0].operand.block_spec.is_synchronous])
     painter.windows([(entry, entry.exposed) for entry in profile.traffic if is_whole and entry.operand.is_output])
     name = "the whole call" if is_whole else "a steady step of the grid"
     spans = spans_of(painter.drafts, _MOST_SPANS)

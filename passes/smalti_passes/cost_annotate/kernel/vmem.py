@@ -32,7 +32,7 @@ def buffers_in(space: str, kernel: Kernel, graph: Graph, operands: Sequence[Oper
     for number, position in enumerate(kernel.prefetched):
         buffers += buffer(f"scalar prefetch {number}", "input", arguments[position])
     for operand in operands:
-        copies = 2 if _moves(operand, kernel.grid) and not operand.window.is_synchronous else 1
+        copies = 2 if _moves(operand, kernel.grid) and not operand.block_spec.is_synchronous else 1
         buffers += buffer(operand.name, operand.kind, operand.argument, copies)
     for number, position in enumerate(kernel.scratch):
         buffers += buffer(f"scratch {number}", "scratch", arguments[position])
@@ -57,7 +57,7 @@ def _bytes(buffer: Value, chip: Target) -> int:
 
 def _moves(operand: Operand, grid: Sequence[int | None]) -> bool:
     """A window that stays on one block needs no second buffer."""
-    if (index_map := operand.window.index_map) is None or operand.array_shape == operand.argument.type.shape:
+    if (index_map := operand.block_spec.index_map) is None or operand.array_shape == operand.argument.type.shape:
         return False
     varying = (index for index, size in zip(index_map.regions[0].blocks[0].arguments, grid, strict=False) if size != 1)
     return any(True for index in varying for _ in index.uses)

@@ -202,7 +202,7 @@ def _transfer(fusion: Fusion, machine: Machine, network: Network) -> Step:
     return Step(fusion, [charge], staging, route.resources, seconds, blocks=bool(between and machine.chip))
 
 
-def ragged_product(node: Node, sizes: np.ndarray | None, machine: Machine) -> Cost:
+def ragged_matmul(node: Node, sizes: np.ndarray | None, machine: Machine) -> Cost:
     """It takes only the rows that are in groups, and the matrices of the groups that have any."""
     counts, (left, right, groups), (result,) = node.counts, node.operands, node.results
     product, count, split = counts.product, max(groups.type.shape[-1], 1), _split(node)

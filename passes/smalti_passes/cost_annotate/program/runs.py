@@ -7,7 +7,7 @@ import numpy as np
 
 from smalti.cost import Cost, Unknown
 from smalti_passes.cost_annotate.findings import Findings, place
-from smalti_passes.cost_annotate.program.charges import is_call, ragged_product
+from smalti_passes.cost_annotate.program.charges import is_call, ragged_matmul
 from smalti_passes.cost_annotate.program.graph import WHILE, Block, Node, Value
 from smalti_passes.cost_annotate.program.kernels import Kernels
 from smalti_passes.cost_annotate.program.products import RAGGED
@@ -86,7 +86,7 @@ class Runs:
             if (sizes := operand(2)) is None:
                 self._findings.note(f"{place(node.source, RAGGED)}: the group sizes are not known, and count as equal")
             identity = None if sizes is None else sizes.tobytes()
-            tally[Call(node, identity, ragged_product(node, sizes, self._steps.machine))] += 1
+            tally[Call(node, identity, ragged_matmul(node, sizes, self._steps.machine))] += 1
         else:
             cost = self._kernels.cost(node, operand)
             tally[Call(node, id(cost), cost)] += 1

@@ -7,7 +7,7 @@ import numpy as np
 
 from smalti.framework import MissingPass
 from smalti.mosaic.graph import Op
-from smalti.mosaic.products import FLOPS, Product
+from smalti.mosaic.matmuls import FLOPS, MatmulDims
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Tensor, View, materialize
@@ -63,7 +63,7 @@ class Matmul(Rule):
     adapts = False
 
     def lower(self, op: Op, lowering: Lowering) -> None:
-        vregs, chip, product = lowering.vregs, lowering.chip, Product.of(op.ir)
+        vregs, chip, product = lowering.vregs, lowering.chip, MatmulDims.of(op.ir)
         if not product.is_plain or op.result.element not in ("f32", "i32"):
             raise MissingPass(op.ir, "canonicalize-mosaic")
         left, right, start = (lowering.operand(op, position) for position in range(3))

@@ -31,7 +31,7 @@ from smalti.executor.machine import Memory, blend
 from smalti.executor.meanings import control, memory
 from smalti.executor.meanings.arithmetic import widen
 from smalti.executor.meanings.indices import KINDS
-from smalti.executor.meanings.products import sums_in_f32
+from smalti.executor.meanings.matmuls import sums_in_f32
 from smalti.executor.program import NO_QUIRKS, Op, is_float
 from smalti.executor.refs import Ref, Region
 from smalti.executor.windows import Index, Window

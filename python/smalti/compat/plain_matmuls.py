@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 
 from smalti.compat.interception import current
 
-__all__ = ["PlainProducts"]
+__all__ = ["PlainMatmuls"]
 
 _ONE_PASS = (
     None,
@@ -31,7 +31,7 @@ _ONE_PASS = (
 """The precisions at which a chip rounds the operands to bf16."""
 
 
-class PlainProducts:
+class PlainMatmuls:
     """An interceptor that may ask for them."""
 
     def dot_general(self) -> Callable[..., jax.Array] | None:
@@ -77,7 +77,7 @@ def _is_by_a_vector(rhs: Any, dimension_numbers: Any) -> bool:
 def _matmul_for(ctx: Any, precision: Any) -> Callable[..., jax.Array] | None:
     """Returns the active interceptor's `dot_general`, unless this equation is to be left to XLA."""
     active = current()
-    if not isinstance(active, PlainProducts) or "tpu" in ctx.module_context.platforms:
+    if not isinstance(active, PlainMatmuls) or "tpu" in ctx.module_context.platforms:
         return None
     if not isinstance(precision, tuple) and precision not in (*_ONE_PASS, lax.DotAlgorithmPreset.F32_F32_F32):
         return None

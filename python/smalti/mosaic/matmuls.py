@@ -24,7 +24,7 @@ class Side(NamedTuple):
         return [self.shape[axis] for axis in axes]
 
 
-class Product(NamedTuple):
+class MatmulDims(NamedTuple):
     """`order` has, for each axis of the result, its place among the batch, the left free and the right free axes."""
 
     left: Side
@@ -32,7 +32,7 @@ class Product(NamedTuple):
     order: Axes
 
     @classmethod
-    def of(cls, op: ir.Operation) -> "Product":
+    def of(cls, op: ir.Operation) -> "MatmulDims":
         (left, right, start), result = (operand.type for operand in op.operands), op.result.type
         try:
             product, shape = _product(_lists_of(op), tuple(left.shape), tuple(right.shape))
@@ -72,7 +72,7 @@ def _sides(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Side, Side
 
 
 @functools.lru_cache(256)
-def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Product, list[int] | None]:
+def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[MatmulDims, list[int] | None]:
     """With the shape of its result, or None if the sides do not agree."""
     sides = first, second = _sides(lists, left, right)
     places = {(side, axis): at for side in (0, 1) for at, axis in enumerate(sides[side].batch)}
@@ -84,7 +84,7 @@ def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Product,
         raise ValueError("its dimension numbers must name each axis of the operands and of the result once")
     sizes = first.sizes(first.batch + first.free) + second.sizes(second.free)
     agree = first.sizes(first.batch + first.contracted) == second.sizes(second.batch + second.contracted)
-    return Product(first, second, order), [sizes[at] for at in order] if agree else None
+    return MatmulDims(first, second, order), [sizes[at] for at in order] if agree else None
 
 
 def _lists_of(op: ir.Operation) -> tuple[Axes, ...]:

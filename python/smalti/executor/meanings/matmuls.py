@@ -95,7 +95,7 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
     return narrow(xp, total.reshape(start.shape).transpose(wanted), op.type.dtype)
 
 
-def plain_product(xp: Arrays, a: Array, b: Array, dimension_numbers: Any) -> Array:
+def plain_matmul(xp: Arrays, a: Array, b: Array, dimension_numbers: Any) -> Array:
     """A `dot_general` of floats, added up as `tpu.matmul` is."""
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
