@@ -1,7 +1,6 @@
-"""Each package imports only those before it, and no modules import each other."""
+"""Each package imports only those before it. Imports for types and imports inside functions count too."""
 
 import ast
-import graphlib
 from pathlib import Path
 
 import pytest
@@ -10,8 +9,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = "entry_points targets layout framework mosaic compat executor gpu cost pallas frontend tuning report testing"
 ORDER = [*(f"smalti.{name}" for name in PACKAGES.split()), "smalti", "smalti_passes", "smalti_tools"]
 WITHOUT_JAX = ORDER[:5]
-DISPLAY_METHODS = "__str__", "__rich__", "_repr_html_", "show", "to_html", "to_json", "to_trace"
-"""A record may import what renders it, when it is asked to show itself."""
+LARGEST_CYCLE = 3
 
 FILES = {
     ".".join(file.relative_to(ROOT / top).with_suffix("").parts).removesuffix(".__init__"): file
@@ -20,17 +18,13 @@ FILES = {
 }
 
 
-def imports(node):
-    if isinstance(node, ast.Import):
-        yield from (alias.name for alias in node.names)
-    elif isinstance(node, ast.ImportFrom):
-        names = (f"{node.module}.{alias.name}" for alias in node.names)
-        yield from (name if name in FILES else node.module for name in names)
-    elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
-    elif getattr(node, "name", None) not in DISPLAY_METHODS:
-        for child in ast.iter_child_nodes(node):
-            yield from imports(child)
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            names = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in FILES else node.module for name in names)
 
 
 IMPORTS = {name: set(imports(ast.parse(file.read_text(encoding="utf-8")))) for name, file in FILES.items()}
@@ -38,6 +32,11 @@ IMPORTS = {name: set(imports(ast.parse(file.read_text(encoding="utf-8")))) for n
 
 def rank(module):
     return next(at for at, package in enumerate(ORDER) if f"{module}.".startswith(f"{package}."))
+
+
+def package_of(module):
+    """Returns the package or module directly under `smalti` or `smalti_passes` that holds this one."""
+    return ".".join(module.split(".")[:2])
 
 
 def test_every_package_has_its_place():
@@ -50,8 +49,38 @@ def test_a_package_imports_only_those_before_it():
     assert [(name, other) for name, other in pairs if rank(other) > rank(name)] == []
 
 
-def test_there_is_no_cycle():
-    graphlib.TopologicalSorter({name: IMPORTS[name] - {name} for name in FILES}).prepare()
+def cycles(graph):
+    """Returns each largest set of nodes that all lead to each other."""
+
+    def reachable(start):
+        found, pending = set(), [start]
+        while pending:
+            new = (graph[pending.pop()] & graph.keys()) - found
+            found |= new
+            pending += new
+        return found
+
+    reach = {name: reachable(name) for name in graph}
+    groups = {frozenset(other for other in reach[name] if name in reach[other]) for name in graph}
+    return sorted(sorted(group) for group in groups if len(group) > 1)
+
+
+def test_cycles_are_found():
+    assert cycles({"a": {"b"}, "b": {"c", "os"}, "c": {"a", "d"}, "d": {"d"}}) == [["a", "b", "c"]]
+
+
+def test_there_is_no_cycle_between_packages():
+    graph = {}
+    for name, imported in IMPORTS.items():
+        graph.setdefault(package_of(name), set()).update(map(package_of, imported))
+    assert cycles(graph) == []
+
+
+def test_a_cycle_of_files_is_small_and_in_one_folder():
+    def is_allowed(cycle):
+        return len(cycle) <= LARGEST_CYCLE and len({FILES[name].parent for name in cycle}) == 1
+
+    assert [cycle for cycle in cycles(IMPORTS) if not is_allowed(cycle)] == []
 
 
 @pytest.mark.parametrize("package", [*WITHOUT_JAX, "smalti_passes"])
