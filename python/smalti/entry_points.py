@@ -15,7 +15,10 @@ _ENTRY = re.compile(r"^\s*([^\s#;=][^=\n]*?)\s*=\s*([\w.]+(?::[\w.]+)?)", re.M)
 
 
 def entry_points(group: str) -> list[tuple[str, str]]:
-    """The name and the `module` or `module:attribute` of each. As for imports, the first copy of a package wins."""
+    """Returns the name and the `module` or `module:attribute` of each entry point in a group.
+
+    As with imports, the first copy of a package on `sys.path` wins.
+    """
     return _search(group, tuple(sys.path))
 
 

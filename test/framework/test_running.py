@@ -1,5 +1,6 @@
 """Running pipelines: order, nesting, diagnostics, verification and instrumentation."""
 
+import inspect
 import threading
 import traceback
 from collections.abc import Callable
@@ -174,3 +175,50 @@ def test_a_location_without_a_file_has_no_source_line():
     with new_context():
         assert source_line(ir.Location.name("x", ir.Location.unknown())) is None
         assert source_line(ir.Location.fused([ir.Location.name("x"), ir.Location.file("a.py", 1, 2)])) == ("a.py", 1, 2)
+
+
+def wrapped_methods():
+    return vars(ir._OperationBase)["erase"], vars(ir.InsertionPoint)["insert"]
+
+
+def is_wrapped():
+    return [inspect.isfunction(method) for method in wrapped_methods()]
+
+
+def run_as_pass(function):
+    class Call(Pass):
+        def run(self, op):
+            function()
+
+    Pipeline.parse(Call()).run(parse_module("module {}"))
+
+
+def test_the_bindings_are_wrapped_only_while_a_pass_runs():
+    seen = []
+
+    def outer():
+        run_as_pass(lambda: seen.append(is_wrapped()))
+        seen.append(is_wrapped())
+        raise ValueError("on purpose")
+
+    assert is_wrapped() == [False, False]
+    with pytest.raises(CompileError, match="on purpose"):
+        run_as_pass(outer)
+    assert seen == [[True, True]] * 2
+    assert is_wrapped() == [False, False]
+
+
+def test_a_pass_stays_guarded_when_one_in_another_thread_ends():
+    started, may_end, seen = threading.Event(), threading.Event(), []
+    other = threading.Thread(target=run_as_pass, args=[lambda: (started.set(), may_end.wait(60))])
+
+    def outlive_the_other():
+        may_end.set()
+        other.join()
+        seen.append(is_wrapped())
+
+    other.start()
+    assert started.wait(60)
+    run_as_pass(outlive_the_other)
+    assert seen == [[True, True]]
+    assert is_wrapped() == [False, False]

@@ -1,4 +1,4 @@
-"""Keeps MLIR's own passes from changing the meaning of `arith.cmpf one`.
+"""Keeps MLIR's own passes from changing the semantics of `arith.cmpf one`.
 
 Pallas writes `x != y` as `one` for older compilers. A chip compares that unordered, so it is true for a NaN. MLIR reads
 it as ordered: it folds `x != NaN` to false, and `~(x != x)` to a `ueq` that is always true. So the comparison is
@@ -13,14 +13,16 @@ from smalti.framework.walking import walk
 
 
 class UnorderedNotEqual:
-    """Serves one run of a pass: call `hide` before it, and `restore` after it."""
+    """Protects `one` during one run of a native pass: call `hide` before it, and `restore` after it."""
 
     def __init__(self) -> None:
         self._predicates: set[str] = set()
 
     def hide(self, module: ir.Operation) -> None:
+        """Replaces `one` by `une`."""
         for op in _comparisons(module):
-            self._predicates.add(predicate := predicate_of(op))
+            predicate = predicate_of(op)
+            self._predicates.add(predicate)
             if predicate == "one":
                 _set_predicate(op, "une")
 

@@ -21,6 +21,8 @@ _OP_DUMP = "see current operation"  # MLIR's note that prints the op, which may 
 
 @dataclasses.dataclass(frozen=True)
 class Diagnostic:
+    """A message at a location, with any notes that belong to it."""
+
     severity: Severity
     message: str
     location: ir.Location
@@ -34,10 +36,11 @@ class Diagnostic:
 
     @property
     def source(self) -> SourceLine | None:
+        """The line that the user wrote, if the location has one."""
         return source_line(self.location)
 
     def __str__(self) -> str:
-        """As a compiler prints it: position, message, the source line if it can be read, then the notes."""
+        """Formats it as a compiler does: position, message, the source line if it can be read, then the notes."""
         source = self.source
         lines = [f"{source or '<unknown>'}: {self.severity}: {self.message}"]
         if source and self.severity != "note":
@@ -76,7 +79,7 @@ class MissingPass(PassError):
 
 
 class Collector:
-    """The diagnostics of one run of a pipeline, and the statistics of the step that is running."""
+    """Collects the diagnostics of one run of a pipeline, and the statistics of the step that is running."""
 
     def __init__(self) -> None:
         self.diagnostics: list[Diagnostic] = []
@@ -92,7 +95,7 @@ class Collector:
         self.diagnostics += map(Diagnostic.from_mlir, error.error_diagnostics)
 
     def take(self, native: ir.Diagnostic) -> bool:
-        """A handler of MLIR's diagnostics."""
+        """Records one of MLIR's diagnostics. This is the handler that MLIR calls."""
         try:
             self.diagnostics.append(Diagnostic.from_mlir(native))
         except RuntimeError:  # The bindings cannot convert the message.
@@ -102,7 +105,7 @@ class Collector:
 
     @contextlib.contextmanager
     def collecting(self, context: ir.Context) -> Iterator[None]:
-        """Takes what MLIR emits in this context, and what `warning` and `remark` emit in this thread."""
+        """Collects what MLIR emits in this context, and what `warning` and `remark` emit in this thread."""
         token = _collector.set(self)
         try:
             with context.attach_diagnostic_handler(self.take):
@@ -137,7 +140,7 @@ def count(statistic: str, amount: int = 1) -> None:
 
 
 def counted() -> dict[str, int]:
-    """The statistics of the pass that is running, or has just run."""
+    """Returns the statistics of the pass that is running, or has just run."""
     collector = _collector.get()
     return dict(collector.counts) if collector else {}
 

@@ -39,7 +39,7 @@ _declared: dict[str, Callable[[ir.Operation], None] | None] = {}
 
 
 def new_context() -> ir.Context:
-    """A context with every dialect that a JAX program or a Mosaic kernel holds. This also registers MLIR's passes."""
+    """Creates a context with every dialect of a JAX program or a Mosaic kernel, and registers MLIR's passes."""
     context = ir.Context()
     context.enable_multithreading(False)
     load_dialects(context)
@@ -47,6 +47,7 @@ def new_context() -> ir.Context:
 
 
 def load_dialects(context: ir.Context) -> None:
+    """Loads jaxlib's dialects into an existing context."""
     upstream = ir.DialectRegistry()
     _jax_mlir_ext.register_dialects(upstream)
     context.append_dialect_registry(upstream)
@@ -64,16 +65,23 @@ def declare(name: str, verify: Callable[[ir.Operation], None] | None = None) -> 
 
 
 def admit_declared(context: ir.Context) -> None:
-    """MLIR then takes any unknown op in this context, until `verify_declared` looks."""
+    """Lets the context hold plugins' ops. MLIR then accepts any unknown op, so `verify_declared` has to check them."""
     if _declared:
         context.allow_unregistered_dialects = True
 
 
 def verify_declared(module: ir.Operation, allows_others: bool) -> bool:
-    """Whether it has a plugin's op. Raises PassError at a bad or unknown op; `allows_others` is for other dialects."""
-    dialects, found = {name.partition(".")[0] for name in _declared}, False
-    for op in walk(module) if _declared else ():
-        name, dialect = op.name, op.name.partition(".")[0]
+    """Verifies the module's unregistered ops, and returns whether a plugin declares any of them.
+
+    Raises PassError at an invalid or unknown op. With `allows_others`, dialects that no plugin declares are accepted.
+    """
+    if not _declared:
+        return False
+    dialects = {name.partition(".")[0] for name in _declared}
+    found = False
+    for op in walk(module):
+        name = op.name
+        dialect = name.partition(".")[0]
         if name in _declared:
             found = True
             if verify := _declared[name]:

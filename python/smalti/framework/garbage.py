@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collecting_later() -> Iterator[None]:
-    """For a pass that makes many objects and drops none until it ends, so that collections meanwhile only cost time."""
+    """Pauses the garbage collector. Use it around code that creates many objects and frees few of them."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -90,7 +90,7 @@ class Timing(Instrumentation):
 
 
 class Statistics(Instrumentation):
-    """What each pass counted, and how many ops it found and left. A pass that runs several times gets the sums."""
+    """Records what each pass counted, and the number of ops before and after it. Repeated passes are summed."""
 
     preserves = "all"
 

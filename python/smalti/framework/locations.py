@@ -1,4 +1,4 @@
-"""From an MLIR location to the line that the user wrote."""
+"""Finds the line that the user wrote, given an MLIR location."""
 
 import functools
 import linecache
@@ -16,6 +16,8 @@ _MAX_SOURCE_BYTES = 16 << 20
 
 
 class SourceLine(NamedTuple):
+    """A position in a source file."""
+
     file: str
     line: int
     column: int
@@ -25,7 +27,7 @@ class SourceLine(NamedTuple):
 
 
 def frames(location: ir.Location) -> Iterator[SourceLine]:
-    """Every file position in the location, innermost call first."""
+    """Yields every file position in the location, innermost call first."""
     pending = [location]
     while pending:
         location = pending.pop()
@@ -41,7 +43,7 @@ def frames(location: ir.Location) -> Iterator[SourceLine]:
 
 
 def source_line(location: ir.Location) -> SourceLine | None:
-    """The innermost frame outside JAX's core and smalti, if the location has one."""
+    """Returns the innermost frame outside JAX's core and smalti, if the location has one."""
     for frame in frames(location):
         if is_users(frame.file):
             return frame
@@ -50,11 +52,12 @@ def source_line(location: ir.Location) -> SourceLine | None:
 
 @functools.lru_cache(1 << 10)
 def is_users(file: str) -> bool:
+    """Returns whether a file is outside JAX's core and smalti."""
     return not file.startswith(_SMALTI) and not _JAX_CORE.search(file)
 
 
 def source_text(file: str) -> list[str]:
-    """The lines of a source file or notebook cell, or none if it cannot be read. A location can name any path."""
+    """Returns the lines of a source file or notebook cell, or none if it cannot be read or is too large."""
     on_disk = os.path.isfile(file) and os.path.getsize(file) <= _MAX_SOURCE_BYTES
     if on_disk:
         linecache.checkcache(file)
@@ -62,5 +65,5 @@ def source_text(file: str) -> list[str]:
 
 
 def printable(text: str) -> str:
-    """The text with escapes in place of the control characters, which a terminal would obey."""
+    """Escapes the control characters in a text, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda control: ascii(control[0])[1:-1], text)

@@ -1,37 +1,40 @@
-"""Options: the typed parameters of a pass's constructor, or of a named pipeline's builder, as text and back."""
+"""Converts options to and from text. They are the typed parameters of a pass class or of a pipeline's builder."""
 
 import enum
 import inspect
 import types
 import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from smalti.framework.syntax import PipelineError
 from smalti.targets import System, Target
 
+Built = TypeVar("Built")
 REQUIRED = inspect.Parameter.empty
 
 BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
-class Option(NamedTuple):
+class PassOption(NamedTuple):
+    """One option: the name of its parameter, its type, and its default or `REQUIRED`."""
+
     parameter: str
-    type: Any
-    default: Any
+    type: object
+    default: object
 
 
-def options_of(factory: Callable[..., Any]) -> dict[str, Option]:
-    """The options of a pass class or a pipeline builder, by their spelling in a pipeline."""
+def options_of(factory: Callable[..., object]) -> dict[str, PassOption]:
+    """Returns the options of a pass class or a pipeline builder, keyed by their spelling in a pipeline."""
     hints = typing.get_type_hints(factory)
     return {
-        name.replace("_", "-"): Option(name, _without_none(hints.get(name, str)), parameter.default)
+        name.replace("_", "-"): PassOption(name, _without_none(hints.get(name, str)), parameter.default)
         for name, parameter in inspect.signature(factory).parameters.items()
         if parameter.kind is not parameter.VAR_KEYWORD
     }
 
 
-def call_with_options(name: str, factory: Callable[..., Any], written: Mapping[str, str | None]) -> Any:
+def call_with_options(name: str, factory: Callable[..., Built], written: Mapping[str, str | None]) -> Built:
     """Calls the factory with the written options converted to its types. A `**` parameter gets the rest as text."""
     options = options_of(factory)
     takes_any = len(options) < len(inspect.signature(factory).parameters)
@@ -40,7 +43,7 @@ def call_with_options(name: str, factory: Callable[..., Any], written: Mapping[s
         if key not in options and not takes_any:
             known = f"its options are {', '.join(options)}" if options else "it takes none"
             raise PipelineError(f"{name} has no option '{key}'{suggestion(key, options)} ({known})")
-        option = options.get(key, Option(key.replace("-", "_"), str, None))
+        option = options.get(key, PassOption(key.replace("-", "_"), str, None))
         if text is None and key in options and option.type is not bool:
             raise PipelineError(f"{name}: the option '{key}' needs a value: {key}=<{describe(option.type)}>")
         try:
@@ -56,7 +59,8 @@ def call_with_options(name: str, factory: Callable[..., Any], written: Mapping[s
         raise PipelineError(f"{name}: {error}") from None
 
 
-def format_value(value: Any) -> str:
+def format_value(value: object) -> str:
+    """Returns an option's value as it is written in a pipeline."""
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, enum.Enum):
@@ -68,8 +72,8 @@ def format_value(value: Any) -> str:
     return str(value)
 
 
-def describe(kind: Any) -> str:
-    """A type as help text shows it."""
+def describe(kind: object) -> str:
+    """Returns an option's type as help text shows it, such as "int,..." for a tuple of integers."""
     if choices := _choices(kind):
         return "|".join(choices)
     if typing.get_origin(kind) in (tuple, list):
@@ -78,24 +82,26 @@ def describe(kind: Any) -> str:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """The clause that offers the nearest known word, or nothing if none is near."""
+    """Returns a "did you mean" clause with the nearest known word, or "" if none is near."""
     import difflib  # Only a mistake needs it.
 
     nearest = difflib.get_close_matches(word[:100], list(known), n=1)
     return f"; did you mean '{nearest[0]}'?" if nearest else ""
 
 
-def _convert(text: str, kind: Any) -> Any:
+def _convert(text: str, kind: object) -> object:
     if kind is bool:
         return BOOLEANS[text.lower()]
     if choices := _choices(kind):
         return choices[text]
     if (sequence := typing.get_origin(kind)) in (tuple, list):
         return sequence(_convert(item, typing.get_args(kind)[0]) for item in text.split(",") if item)
-    return text if kind in (Any, object) else kind(text)
+    if kind in (Any, object):
+        return text
+    return typing.cast(Callable[[str], object], kind)(text)
 
 
-def _choices(kind: Any) -> dict[str, Any]:
+def _choices(kind: object) -> dict[str, object]:
     if typing.get_origin(kind) is Literal:
         return {format_value(choice): choice for choice in typing.get_args(kind)}
     if isinstance(kind, enum.EnumType):
@@ -104,8 +110,8 @@ def _choices(kind: Any) -> dict[str, Any]:
     return {}
 
 
-def _without_none(kind: Any) -> Any:
-    """The type that text is converted to: of a union, the first member other than None."""
+def _without_none(kind: object) -> object:
+    """Returns the type that text is converted to. For a union, that is the first member other than None."""
     if typing.get_origin(kind) in (typing.Union, types.UnionType):
         return next(member for member in typing.get_args(kind) if member is not types.NoneType)
     return kind

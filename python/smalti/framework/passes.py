@@ -20,11 +20,11 @@ Result = TypeVar("Result")
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """A subclass is a frozen dataclass whose fields are its options. Giving it a `name` registers it.
+    """The base class of passes. A subclass is a frozen dataclass whose fields are its options.
 
-    It runs on each op called `anchor`, with that op's context and location entered. `__post_init__` may refuse
-    options by raising ValueError. `preserves` lists the analyses that still hold after it, or is "all"; a subclass
-    does not inherit it.
+    Giving it a `name` registers it. It runs on each op called `anchor`, with that op's context and location entered.
+    `__post_init__` may reject options by raising ValueError. `preserves` lists the analyses that still hold after it,
+    or is "all"; a subclass does not inherit that.
     """
 
     name: ClassVar[str]
@@ -45,14 +45,15 @@ class Pass:
         pass
 
     def run(self, op: ir.Operation) -> None:
+        """Transforms one op in place. Raises PassError to fail."""
         raise NotImplementedError(f"{type(self).__name__} does not define run(self, op)")
 
     def analysis(self, compute: Callable[..., Result], op: ir.Operation, *arguments: Hashable) -> Result:
-        """`compute(op, *arguments)`, for a function or a class. It is kept until a pass does not preserve it."""
+        """Returns `compute(op, *arguments)`, which is cached until a pass does not preserve `compute`."""
         return analyses.analysis_for(self, compute, op, *arguments)
 
     def for_target(self, target: Target) -> Self:
-        """The pass as it runs in a pipeline for this chip. Raises ValueError if it names another."""
+        """Returns the pass as it runs in a pipeline for this chip. Raises ValueError if it names another chip."""
         return self
 
     def __repr__(self) -> str:
@@ -60,7 +61,7 @@ class Pass:
         return f"{type(self).__qualname__}({', '.join(options)})"
 
     def __str__(self) -> str:
-        """The pass as a pipeline spells it, without the options that have their default."""
+        """Spells the pass as in a pipeline, without the options that have their default."""
         changed = [field for field in dataclasses.fields(self) if getattr(self, field.name) != field.default]
         options = {field.name.replace("_", "-"): format_value(getattr(self, field.name)) for field in changed}
         return format_element(self.name, options)
@@ -79,6 +80,7 @@ class TargetPass(Pass):
 
     @functools.cached_property
     def chip(self) -> Target:
+        """The chip that the options describe."""
         generation = self.hardware_generation
         if self.target is None and generation is not None:
             chips = [chip for chip in TARGETS.values() if chip.generation == generation]

@@ -15,7 +15,7 @@ from smalti.framework.diagnostics import Diagnostic
 from smalti.framework.dialects import new_context
 from smalti.framework.options import call_with_options, suggestion
 from smalti.framework.passes import MODULE, Pass
-from smalti.framework.running import Instrumentation, NativePass, Run, Step
+from smalti.framework.running import Instrumentation, NativePass, PipelineRun, Step
 from smalti.framework.syntax import Element, PipelineError, format_element, parse_elements
 from smalti.targets import Target, get_target
 
@@ -60,7 +60,7 @@ class Pipeline:
         return self.replace(name, "", occurrence=occurrence)
 
     def for_target(self, target: str | Target) -> Self:
-        """With each pass that takes a chip given this one. Raises ValueError if one names another."""
+        """Returns the pipeline with each pass set to this chip. Raises ValueError if a pass names another chip."""
         chip = get_target(target)
         bound = (step.action.for_target(chip) if isinstance(step.action, Pass) else step.action for step in self.steps)
         return type(self)(tuple(Step(action, step.nesting) for action, step in zip(bound, self.steps, strict=True)))
@@ -80,7 +80,7 @@ class Pipeline:
         if op.name != MODULE:
             raise PipelineError(f"a pipeline runs on a {MODULE}, not on a {op.name}")
         registry.load_installed_plugins()
-        return Run(op, tuple(instrumentation), verify_each)(self.steps)
+        return PipelineRun(op, tuple(instrumentation), verify_each)(self.steps)
 
     def __str__(self) -> str:
         return f"{MODULE}({_format(self.steps, 0)})"
@@ -98,7 +98,7 @@ class Pipeline:
 
 
 def is_known(name: str) -> bool:
-    """Whether a pass or a pipeline has this name, in Python or in jaxlib."""
+    """Returns whether a pass or a pipeline has this name, in Python or in jaxlib."""
     try:
         if not registry.lookup(name):
             PassManager(MODULE, _scratch_context()).add(name)
@@ -110,12 +110,15 @@ def is_known(name: str) -> bool:
 def _format(steps: Iterable[Step], depth: int) -> str:
     parts = []
     for nest, group in itertools.groupby(steps, lambda step: step.nesting[depth : depth + 1]):
-        members = list(group)
-        parts += [f"{nest[0]}({_format(members, depth + 1)})"] if nest else [str(step.action) for step in members]
+        if nest:
+            parts.append(f"{nest[0]}({_format(group, depth + 1)})")
+        else:
+            parts += [str(step.action) for step in group]
     return ",".join(parts)
 
 
-def _steps(piece: Piece, nesting: tuple[str, ...] = (), expanding: Sequence[str] = ()) -> Iterator[Step]:
+def _steps(piece: object, nesting: tuple[str, ...] = (), expanding: Sequence[str] = ()) -> Iterator[Step]:
+    """Flattens a piece into steps. `expanding` has the named pipelines that lead here, to catch recursion."""
     if isinstance(piece, Pass):
         yield _nest(piece, nesting)
     elif isinstance(piece, Pipeline):
@@ -142,6 +145,7 @@ def _resolve(element: Element, expanding: Sequence[str]) -> Iterator[Step]:
 
 
 def _nest(action: Pass, nesting: tuple[str, ...]) -> Step:
+    """Returns the step for a Python pass, nested under its anchor."""
     enclosing = nesting[-1] if nesting else MODULE
     if action.anchor == enclosing:
         return Step(action, nesting)
@@ -151,6 +155,7 @@ def _nest(action: Pass, nesting: tuple[str, ...]) -> Step:
 
 
 def _native(element: Element) -> Step:
+    """Returns the step for one of jaxlib's passes, after MLIR has checked its name and options."""
     step = Step(NativePass(element.name, format_element(element.name, element.options)), element.nesting)
     try:
         PassManager(MODULE, _scratch_context()).add(str(step))

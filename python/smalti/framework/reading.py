@@ -52,7 +52,7 @@ def parse_module(
         if embedded := _BASE64_BYTECODE.match(source):
             return parse_module(base64.b64decode(embedded[1]), context, name=name, deserialize=deserialize)
         if is_blank(source):
-            raise _refusal(context, name, "the input is empty")
+            raise _input_error(context, name, "the input is empty")
         serialized = '"stable_mosaic.' in source
         _check_nesting(source, context, name)
         _check_dimensions(source, context, name)
@@ -65,12 +65,12 @@ def parse_module(
         found = [_named(diagnostic, name) for diagnostic in collector.diagnostics]
         if isinstance(source, bytes) and not (found and found[0].source):
             reason = found[0].message if found else "it is damaged"
-            raise _refusal(context, name, f"cannot read the bytecode: {reason}") from None
+            raise _input_error(context, name, f"cannot read the bytecode: {reason}") from None
         raise CompileError(found) from None
     except (ValueError, MemoryError):  # C++'s own errors, when MLIR makes room for a count that is wrong.
         if isinstance(source, str):
             raise
-        raise _refusal(context, name, "cannot read the bytecode: it is damaged") from None
+        raise _input_error(context, name, "cannot read the bytecode: it is damaged") from None
     if name != _UNNAMED and isinstance(source, str):
         _name_locations(module, name)
     if serialized and deserialize and any(op.operation.name.startswith("stable_mosaic.") for op in module.body):
@@ -85,19 +85,19 @@ def parse_module(
 
 
 def decode(source: str | bytes, context: ir.Context, name: str) -> str:
-    """The text of a .mlir file, without a byte-order mark and with plain line ends."""
+    """Returns the text of a .mlir file, without a byte-order mark and with plain line ends."""
     _check_size(source, context, name)
     try:
         text = source.decode() if isinstance(source, bytes) else source
     except UnicodeDecodeError as error:
-        raise _refusal(context, name, _NOT_TEXT, error.object.count(b"\n", 0, error.start) + 1) from None
+        raise _input_error(context, name, _NOT_TEXT, error.object.count(b"\n", 0, error.start) + 1) from None
     if "\0" in text:
-        raise _refusal(context, name, _NOT_TEXT)
+        raise _input_error(context, name, _NOT_TEXT)
     return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def is_blank(text: str) -> bool:
-    """Whether the text holds nothing but comments."""
+    """Returns whether the text holds nothing but comments."""
     return _BLANK.fullmatch(text) is not None
 
 
@@ -110,29 +110,29 @@ def _parse(source: str | bytes, context: ir.Context, deserialize: bool) -> ir.Mo
 
 def _check_size(source: str | bytes, context: ir.Context, name: str) -> None:
     if len(source) > MAX_INPUT_BYTES:
-        raise _refusal(context, name, f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
+        raise _input_error(context, name, f"the input is larger than the limit of {MAX_INPUT_BYTES >> 20} MiB")
 
 
 def _check_nesting(text: str, context: ir.Context, name: str) -> None:
-    """MLIR recurses at each bracket and at each alias within an alias, and would overflow its stack."""
+    """Rejects deep nesting. MLIR recurses at each bracket and each alias within an alias, and would overflow."""
     code = _STRING_OR_COMMENT.sub("", text).replace("->", "")
     brackets = code.encode().translate(None, _NOT_BRACKETS)
     if max(itertools.accumulate(map(_BRACKET_DEPTH.__getitem__, brackets)), default=0) > MAX_INPUT_NESTING:
-        raise _refusal(context, name, f"the input nests brackets deeper than the limit of {MAX_INPUT_NESTING}")
+        raise _input_error(context, name, f"the input nests brackets deeper than the limit of {MAX_INPUT_NESTING}")
     depths: dict[str, int] = {}
     for alias, value in _ALIAS_DEFINITION.findall(code):
         depths[alias] = 1 + max((depths.get(used, 0) for used in _ALIAS.findall(value)), default=0)
     if max(depths.values(), default=0) > MAX_ALIAS_NESTING:
-        raise _refusal(context, name, f"the input nests aliases deeper than the limit of {MAX_ALIAS_NESTING}")
+        raise _input_error(context, name, f"the input nests aliases deeper than the limit of {MAX_ALIAS_NESTING}")
 
 
 def _check_dimensions(text: str, context: ir.Context, name: str) -> None:
-    """The verifier of `tpu.matmul` indexes by its dimension numbers unchecked, and runs as a part of parsing."""
+    """Rejects negative dimension numbers. The verifier of `tpu.matmul` indexes by them unchecked, during parsing."""
     for found in _NEGATIVE_DIMENSION.finditer(text):
         start = text.rfind("\n", 0, found.start()) + 1
         if "//" not in text[start : found.start()]:
             message = f"'tpu.matmul': its dimension numbers cannot be negative, as {found[1]} is"
-            raise _refusal(context, name, message, text.count("\n", 0, found.start(1)) + 1)
+            raise _input_error(context, name, message, text.count("\n", 0, found.start(1)) + 1)
 
 
 @contextlib.contextmanager
@@ -149,6 +149,7 @@ def _reading(context: ir.Context, serialized: bool) -> Iterator[None]:
 
 
 def _name_locations(module: ir.Module, name: str) -> None:
+    """Puts the file's name in the locations that the parser made."""
     for op in walk(module):
         op.location = _in_file(op.location, name)
         for region in op.regions:
@@ -168,5 +169,5 @@ def _named(diagnostic: Diagnostic, name: str) -> Diagnostic:
     return dataclasses.replace(diagnostic, location=_in_file(diagnostic.location, name), notes=notes)
 
 
-def _refusal(context: ir.Context, name: str, message: str, line: int = 1) -> CompileError:
+def _input_error(context: ir.Context, name: str, message: str, line: int = 1) -> CompileError:
     return CompileError([Diagnostic("error", message, ir.Location.file(name, line, 1, context=context))])

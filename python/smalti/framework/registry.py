@@ -11,7 +11,7 @@ import traceback
 import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from smalti.entry_points import PLUGINS, entry_points
 from smalti.framework.syntax import NAME
@@ -41,7 +41,7 @@ class Entry(NamedTuple):
 
     kind: Literal["pass", "pipeline"]
     summary: str
-    factory: Callable[..., Any]
+    factory: Callable[..., object]
 
 
 _entries: dict[str, Entry] = {}
@@ -54,6 +54,7 @@ _loading = threading.RLock()
 
 
 def register(name: str, entry: Entry) -> None:
+    """Registers a pass or a pipeline. Raises PluginError if the name is invalid or taken."""
     if not NAME.fullmatch(name):
         raise PluginError(f"{name!r} cannot name a {entry.kind}: use letters, digits and dashes")
     if name in NATIVE_PASSES:
@@ -64,13 +65,13 @@ def register(name: str, entry: Entry) -> None:
     _entries[name] = entry
 
 
-def register_pipeline(name: str, summary: str, build: Callable[..., Any]) -> None:
+def register_pipeline(name: str, summary: str, build: Callable[..., object]) -> None:
     """Names a pipeline. The typed parameters of `build` are its options, and `build` returns its text."""
     register(name, Entry("pipeline", summary, build))
 
 
 def register_lazily(package: str, homes: Mapping[str, str] | None = None) -> None:
-    """Promises that the modules directly in this package define passes, and has them imported as names are looked for.
+    """Registers a package whose modules define passes. Each module is imported only when a name is looked up.
 
     A pass is sought first in the module of its name, `my_pass` for `my-pass`, or in the one that `homes` gives for it.
     """
@@ -82,7 +83,7 @@ def register_lazily(package: str, homes: Mapping[str, str] | None = None) -> Non
 
 
 def lookup(name: str) -> Entry | None:
-    """The Python pass or the named pipeline of that name."""
+    """Returns the Python pass or the named pipeline of that name, if there is one."""
     with _loading:
         load_installed_plugins()
         if name in NATIVE_PASSES:
@@ -95,7 +96,7 @@ def lookup(name: str) -> Entry | None:
 
 
 def registered() -> dict[str, Entry]:
-    """Every Python pass and named pipeline, in alphabetical order."""
+    """Returns every Python pass and named pipeline, in alphabetical order."""
     with _loading:
         load_installed_plugins()
         while _unimported:
@@ -146,7 +147,8 @@ def load_plugin(path: str | os.PathLike[str]) -> None:
             raise _cannot_load(str(path), error, str(file)) from error
 
 
-def origin(definition: Any) -> str:
+def origin(definition: object) -> str:
+    """Returns the qualified name of a class or a function, which stays the same if it is defined again."""
     return f"{getattr(definition, '__module__', '?')}.{getattr(definition, '__qualname__', repr(definition))}"
 
 

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 from jaxlib.mlir import ir
 from jaxlib.mlir._mlir_libs._mlir import rewrite
@@ -13,7 +13,7 @@ from smalti.framework.diagnostics import PassError, count
 from smalti.framework.mistakes import driver_erasing, erase_unchecked
 from smalti.framework.passes import Pass
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
 
 _MOST_SWEEPS = 100
 _MOST_REWRITES = 200_000
@@ -50,10 +50,12 @@ class PatternPass(Pass):
         )
         if not methods:
             raise PassError(op, f"{self.name} has no method that is marked with @pattern")
-        patterns, rewriting = rewrite.RewritePatternSet(), _Rewriting(self)
+        patterns = rewrite.RewritePatternSet()
+        rewriting = _Rewriting(self)
         for name, method in methods:
-            for root in method.matches[0]:
-                patterns.add(root, functools.partial(rewriting.fails, name), method.matches[1])
+            op_names, benefit = method.matches
+            for op_name in op_names:
+                patterns.add(op_name, functools.partial(rewriting.fails, name), benefit)
         with driver_erasing():
             settled = _apply_greedily(op, patterns.freeze()) if self.repeats else _apply_once(op, patterns.freeze())
         if rewriting.error:
@@ -63,7 +65,10 @@ class PatternPass(Pass):
 
 
 class _Rewriting:
-    """One run of a driver. No exception may unwind through it, so the first is kept, and no pattern applies after."""
+    """The state of one run of a pattern driver.
+
+    No exception may unwind through MLIR's C++. So the first one is kept, and no pattern applies after it.
+    """
 
     def __init__(self, owner: PatternPass) -> None:
         self.owner = owner
@@ -72,6 +77,7 @@ class _Rewriting:
         self.latest: tuple[str, ir.Location] | None = None
 
     def fails(self, name: str, view: ir.OpView, rewriter: rewrite.PatternRewriter) -> bool:
+        """Applies one pattern, and returns True if it did not match, which is what MLIR's driver expects."""
         try:
             return self.error is not None or not self._apply(name, view.operation, rewriter)
         except BaseException as error:
@@ -79,12 +85,14 @@ class _Rewriting:
             return True
 
     def endless(self, otherwise: ir.Location) -> PassError:
+        """Returns the error for patterns that do not converge."""
         name, location = self.latest or ("a pattern", otherwise)
         advice = "if a pattern matches what it builds, set `repeats = False`"
         return PassError(location, f"{self.owner.name} does not settle, since {name} keeps changing the IR; {advice}")
 
     def _apply(self, name: str, op: ir.Operation, rewriter: rewrite.PatternRewriter) -> bool:
-        builder, location = Builder(op), op.location
+        builder = Builder(op)
+        location = op.location
         with rewriter.ip, location:
             made = getattr(self.owner, name)(builder, op)
         if made is None:
@@ -95,13 +103,14 @@ class _Rewriting:
         if (values := self._replacements(name, op, made)) is not None:
             rewriter.replace_op(op, values)
         count(name)
-        self.rewrites, self.latest = self.rewrites + 1, (name, location)
+        self.rewrites += 1
+        self.latest = name, location
         if self.rewrites > _MOST_REWRITES and self.owner.repeats:
             raise self.endless(location)
         return True
 
-    def _replacements(self, name: str, op: ir.Operation, made: Any) -> list[ir.Value] | None:
-        """None if the op stays."""
+    def _replacements(self, name: str, op: ir.Operation, made: object) -> list[ir.Value] | None:
+        """Checks what a pattern returned, and returns the values that replace the op, or None if the op stays."""
         if isinstance(made, ir.Operation | ir.OpView):
             if made.operation == op:
                 return None
@@ -124,9 +133,10 @@ def _apply_once(op: ir.Operation, patterns: rewrite.FrozenRewritePatternSet) -> 
 
 
 def _apply_greedily(op: ir.Operation, patterns: rewrite.FrozenRewritePatternSet) -> bool:
-    """Folding is left to `canonicalize`, so that a pass does only what it says."""
+    """Applies patterns until none matches, and returns whether they converged. Folding is left to `canonicalize`."""
     config = rewrite.GreedyRewriteConfig()
-    config.max_iterations, config.use_top_down_traversal = _MOST_SWEEPS, True
+    config.max_iterations = _MOST_SWEEPS
+    config.use_top_down_traversal = True
     config.enable_folding = config.enable_constant_cse = False
     config.region_simplification_level = rewrite.GreedySimplifyRegionLevel.DISABLED
     try:

@@ -14,15 +14,15 @@ Definition = TypeVar("Definition")
 
 
 class Rules(Mapping[str, Rule]):
-    """One kind of rule ("layout", "price"), by op name. Modules may hold any op that has a rule."""
+    """A table of one kind of rule, such as "layout", by op name. A module may hold any op that has a rule."""
 
     def __init__(self, kind: str) -> None:
         self.kind = kind
-        self._rules: dict[str, Any] = {}
-        self._defaults: list[tuple[Collection[str], Any]] = []
+        self._rules: dict[str, object] = {}
+        self._defaults: list[tuple[Collection[str], object]] = []
 
     def register(self, *op_names: str, replace: bool = False) -> Callable[[Definition], Definition]:
-        """A decorator that makes its argument the rule for these ops. Overriding a rule takes `replace=True`."""
+        """Returns a decorator that registers the rule for these ops. Overriding a rule takes `replace=True`."""
 
         def add(rule: Definition) -> Definition:
             for name in op_names:
@@ -35,7 +35,7 @@ class Rules(Mapping[str, Rule]):
         return add
 
     def default_for(self, op_names: Collection[str]) -> Callable[[Definition], Definition]:
-        """The same, for those of these ops that get no rule of their own. The collection may grow later."""
+        """Returns a decorator that registers the rule for those of these ops that have none. The set may grow later."""
 
         def add(rule: Definition) -> Definition:
             self._defaults.append((op_names, rule))
@@ -44,7 +44,7 @@ class Rules(Mapping[str, Rule]):
         return add
 
     def for_op(self, op: "ir.Operation | ir.OpView") -> Rule:
-        """The op's rule. An op without one is an error at its location."""
+        """Returns the op's rule. Raises PassError at the op if it has none."""
         name = op.operation.name
         try:
             return self[name]
@@ -66,8 +66,8 @@ class Rules(Mapping[str, Rule]):
             raise KeyError(op_name)
         return rule  # type: ignore[no-any-return]
 
-    def __contains__(self, op_name: Any) -> bool:
-        return self.get(op_name, self) is not self
+    def __contains__(self, op_name: object) -> bool:
+        return isinstance(op_name, str) and self.get(op_name, self) is not self
 
     def __iter__(self) -> Iterator[str]:
         return iter({**self._rules, **{name: None for names, _ in self._defaults for name in names}})

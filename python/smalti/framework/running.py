@@ -4,10 +4,10 @@ import dataclasses
 import functools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaxlib.mlir import ir
-from jaxlib.mlir.passmanager import PassManager
+from jaxlib.mlir.passmanager import ExternalPass, PassManager
 
 from smalti.framework.analyses import Analyses, Preserved
 from smalti.framework.comparisons import UnorderedNotEqual
@@ -43,7 +43,7 @@ class Step:
 
 
 class Instrumentation:
-    """Watches a run. Each method gets the whole module, and may fail the run by raising PassError.
+    """Observes a run. Each method gets the whole module, and may fail the run by raising PassError.
 
     One that changes no IR says `preserves = "all"`, as a pass does. Otherwise analyses last for one pass only.
     """
@@ -64,8 +64,8 @@ STEP_WATCHERS: list[Callable[[Step], None]] = []
 """Each is told of every step of every pipeline in the process, before it runs."""
 
 
-class Run:
-    """One run of some steps on one module."""
+class PipelineRun:
+    """One run of a sequence of steps on one module. Calling it runs them, and returns the warnings and remarks."""
 
     def __init__(self, module: ir.Operation, instruments: Sequence[Instrumentation], verify_each: bool) -> None:
         self.module = self.anchor = module
@@ -78,7 +78,8 @@ class Run:
         self.allows_unknown_ops = module.context.allow_unregistered_dialects
 
     def __call__(self, steps: Sequence[Step]) -> list[Diagnostic]:
-        admit_declared(context := self.module.context)
+        context = self.module.context
+        admit_declared(context)
         manager = PassManager(self.module.name, context)
         manager.enable_verifier(False)  # `_after` verifies, once for each step.
         for number, step in enumerate(steps, 1):
@@ -86,13 +87,15 @@ class Run:
             after = functools.partial(self._after, step, self.verify_each or number == len(steps))
             if isinstance(step.action, NativePass):
                 not_equal = UnorderedNotEqual()
-                self._add(manager, "before", before, *([] if step.name == "cse" else [not_equal.hide]))
+                if step.name == "cse":  # It folds nothing.
+                    self._add(manager, "before", before)
+                else:
+                    self._add(manager, "before", before, not_equal.hide)
                 manager.add(str(step))
                 self._add(manager, "after", not_equal.restore, after)
             else:
-                self._add(
-                    manager, step.name, before, functools.partial(self._run_pass, step.action, step.nesting), after
-                )
+                run = functools.partial(self._run_pass, step.action, step.nesting)
+                self._add(manager, step.name, before, run, after)
         try:
             with context, self.module.location, self.collector.collecting(context), self.analyses.serving():
                 manager.run(self.module)
@@ -122,7 +125,7 @@ class Run:
         self.unfinished = step
 
     def _run_pass(self, action: Pass, nesting: tuple[str, ...], module: ir.Operation) -> None:
-        """The bindings cannot nest a Python pass, so this is its adaptor too."""
+        """Runs a Python pass on each op that it is nested under, which MLIR's bindings cannot do by themselves."""
         run_guarded(action.name, action.run, self._anchors(module, nesting))
 
     def _anchors(self, op: ir.Operation, nesting: tuple[str, ...]) -> Iterator[ir.Operation]:
@@ -137,19 +140,19 @@ class Run:
 
     def _after(self, step: Step, verify: bool, module: ir.Operation) -> None:
         self.analyses.keep_only_for(step.action)
-        flaws = self._flaws(module) if verify else []
-        for flaw in flaws:
+        errors = self._verification_errors(module) if verify else []
+        for error in errors:
             culprit = step.name if self.verify_each else "the pipeline"
-            note = Diagnostic("note", f"the IR does not verify after {culprit}", flaw.location)
-            self.collector.diagnostics.append(dataclasses.replace(flaw, notes=(*flaw.notes, note)))
-        if flaws:
+            note = Diagnostic("note", f"the IR does not verify after {culprit}", error.location)
+            self.collector.diagnostics.append(dataclasses.replace(error, notes=(*error.notes, note)))
+        if errors:
             return
         self.unfinished = None
         for instrument in reversed(self.instruments):
             instrument.after_pass(step, module)
             self.analyses.keep_only_for(instrument)
 
-    def _flaws(self, module: ir.Operation) -> list[Diagnostic]:
+    def _verification_errors(self, module: ir.Operation) -> list[Diagnostic]:
         try:
             module.verify()
             verify_declared(module, self.allows_unknown_ops)
@@ -160,9 +163,9 @@ class Run:
         return []
 
     def _add(self, manager: PassManager, name: str, *functions: Callable[[ir.Operation], None]) -> None:
-        """Adds Python functions as one pass. No exception may unwind through MLIR's C++."""
+        """Adds Python functions as one pass. Exceptions become diagnostics, since none may unwind through C++."""
 
-        def guarded(op: ir.Operation, handle: Any) -> None:
+        def guarded(op: ir.Operation, handle: ExternalPass) -> None:
             try:
                 with op.context.attach_diagnostic_handler(self.collector.take):
                     for function in functions:
@@ -181,6 +184,7 @@ class Run:
         manager.add(guarded, name, name)
 
     def _crashed(self, op: ir.Operation, error: BaseException) -> None:
+        """Reports an exception that is not a PassError, unless it is one that `Operation.walk` has wrapped."""
         latest = self.collector.latest_error
         if latest and isinstance(error, RuntimeError) and latest.message in str(error):
             self.collector.diagnostics.append(latest)

@@ -30,6 +30,7 @@ class Element(NamedTuple):
 
 
 def parse_elements(text: str) -> list[Element]:
+    """Parses a pipeline's text into a flat list. Raises PipelineError if it is malformed."""
     parser = _Parser(text)
     elements = list(parser.pipeline(()))
     if parser.position < len(text):
@@ -38,6 +39,7 @@ def parse_elements(text: str) -> list[Element]:
 
 
 def format_element(name: str, options: Mapping[str, str | None]) -> str:
+    """Returns the text of one pass with its options, such as `cse` or `my-pass{size=8}`."""
     words = [key if value is None else f"{key}={_quote(value)}" for key, value in options.items()]
     return f"{name}{{{' '.join(words)}}}" if words else name
 
@@ -52,6 +54,8 @@ def _quote(value: str) -> str:
 
 
 class _Parser:
+    """A recursive-descent parser, with a method for each rule of the grammar."""
+
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
@@ -97,7 +101,8 @@ class _Parser:
     def accept(self, symbol: str) -> bool:
         self.match(_SPACE)
         found = self.text.startswith(symbol, self.position)
-        self.position += found
+        if found:
+            self.position += len(symbol)
         return found
 
     def match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:

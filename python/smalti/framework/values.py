@@ -1,4 +1,4 @@
-"""Questions about MLIR's values, types and attributes."""
+"""Small queries on MLIR's values, types and attributes."""
 
 from jaxlib.mlir import ir
 
@@ -8,7 +8,7 @@ FLOAT_TESTS = tuple("false oeq ogt oge olt ole one ord ueq ugt uge ult ule une u
 
 
 def producer(value: ir.Value, *names: str) -> ir.Operation | None:
-    """The op that makes the value, if it has one of these names or none are given."""
+    """Returns the op that defines the value. If names are given, returns None for an op with any other name."""
     owner = value.owner
     if isinstance(owner, ir.Block):
         return None
@@ -17,8 +17,9 @@ def producer(value: ir.Value, *names: str) -> ir.Operation | None:
 
 
 def constant_of(value: ir.Value) -> int | float | None:
-    """The number in a constant scalar, or in every element of a splat or of a broadcast of either."""
-    if (op := producer(value, "arith.constant", "vector.broadcast")) is None:
+    """Returns the number in a constant scalar, a splat, or a broadcast of either. Returns None for other values."""
+    op = producer(value, "arith.constant", "vector.broadcast")
+    if op is None:
         return None
     if op.name == "vector.broadcast":
         return constant_of(op.operands[0])
@@ -33,18 +34,19 @@ def is_vector(value: ir.Value) -> bool:
 
 
 def element_of(typed: "ir.Value | ir.Type") -> ir.Type:
+    """Returns the element type of a vector or a memref, or a scalar's own type."""
     kind = typed.type if isinstance(typed, ir.Value) else typed
     return kind.element_type if isinstance(kind, ir.ShapedType) else kind
 
 
 def shape_of(typed: "ir.Value | ir.Type") -> list[int]:
-    """Empty for a scalar."""
+    """Returns the shape of a vector or a memref, or [] for a scalar."""
     kind = typed.type if isinstance(typed, ir.Value) else typed
     return kind.shape if isinstance(kind, ir.ShapedType) else []
 
 
 def width_of(typed: "ir.Value | ir.Type") -> int:
-    """Of an element, in bits. An index counts as a word."""
+    """Returns the width of an element in bits. An index counts as 32."""
     return getattr(element_of(typed), "width", 32)
 
 
@@ -53,7 +55,7 @@ def is_float(typed: "ir.Value | ir.Type") -> bool:
 
 
 def like(typed: "ir.Value | ir.Type", element: "str | ir.Type", shape: "list[int] | None" = None) -> ir.Type:
-    """The scalar or vector type with other elements, and perhaps another shape."""
+    """Returns the same scalar or vector type with another element type, and with another shape if one is given."""
     kind = typed.type if isinstance(typed, ir.Value) else typed
     element = ir.Type.parse(element) if isinstance(element, str) else element
     if shape is None and not isinstance(kind, ir.VectorType):
@@ -67,9 +69,10 @@ def attributes_of(op: ir.Operation) -> dict[str, ir.Attribute]:
 
 
 def predicate_of(op: ir.Operation) -> str:
+    """Returns the predicate of an `arith.cmpi` or `arith.cmpf`, such as "slt"."""
     return (FLOAT_TESTS if op.name == "arith.cmpf" else INTEGER_TESTS)[op.attributes["predicate"].value]
 
 
 def case_of(attribute: "ir.Attribute | str") -> str:
-    """Of an enumeration: "add" for `#vector.kind<add>`, and "LT" for `#stablehlo<comparison_direction LT>`."""
+    """Returns an enum's case: "add" for `#vector.kind<add>`, "LT" for `#stablehlo<comparison_direction LT>`."""
     return str(attribute).rstrip(">").replace("<", " ").rpartition(" ")[2]

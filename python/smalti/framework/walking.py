@@ -1,4 +1,4 @@
-"""Lists of ops that stay safe while a pass erases some of them."""
+"""Iterates over ops in a way that stays safe while a pass erases some of them."""
 
 import collections
 import contextlib
@@ -11,7 +11,7 @@ from jaxlib.mlir import ir
 
 
 class _Walk:
-    """MLIR frees an erased op at once, and its bindings leave every other handle to it dangling."""
+    """An iterator that skips erased ops. MLIR frees an op at once, and leaves every other handle to it dangling."""
 
     def __init__(self, root: "ir.Operation | ir.OpView | ir.Module") -> None:
         self._root = root  # Inner ops do not keep their module alive, and the caller's may be a temporary.
@@ -32,6 +32,7 @@ class _Walk:
         return op
 
     def forget(self, op: ir.Operation) -> None:
+        """Takes an op out of those that are still to come."""
         if op is self._latest and self._by_result is None:
             return
         if self._by_result is None:  # An op's own hash changes with its attributes.
@@ -48,7 +49,7 @@ _walks = contextvars.ContextVar[list[weakref.ref[_Walk]] | None]("walks", defaul
 
 
 def walk(op: "ir.Operation | ir.OpView | ir.Module") -> Iterator[ir.Operation]:
-    """The op and all ops inside it, outer ones first, as they are now. A pass may insert and erase as it goes."""
+    """Iterates over an op and all ops now inside it, outer ones first. A pass may insert and erase ops as it goes."""
     ops = _Walk(op)
     if (walks := _walks.get()) is not None:
         walks[:] = [*(other for other in walks if other()), weakref.ref(ops)]
@@ -57,6 +58,7 @@ def walk(op: "ir.Operation | ir.OpView | ir.Module") -> Iterator[ir.Operation]:
 
 @contextlib.contextmanager
 def tracking_walks() -> Iterator[None]:
+    """Keeps a list of the walks that start inside this context, for `forget`."""
     token = _walks.set([])
     try:
         yield
