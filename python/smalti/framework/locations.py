@@ -10,6 +10,7 @@ from typing import NamedTuple
 from jaxlib.mlir import ir
 
 _JAX_CORE = re.compile(r"(^|[/\\])jax[/\\]_src[/\\]")
+_COMMAND = re.compile(r"[/\\]smalti_tools[/\\]")
 _SMALTI = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _MAX_SOURCE_BYTES = 16 << 20
@@ -45,6 +46,8 @@ def frames(location: ir.Location) -> Iterator[SourceLine]:
 def source_line(location: ir.Location) -> SourceLine | None:
     """Returns the innermost frame outside JAX's core and smalti, if the location has one."""
     for frame in frames(location):
+        if _COMMAND.search(frame.file):
+            return None  # The frames from here outwards only started the `smalti` command.
         if is_users(frame.file):
             return frame
     return None
