@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from smalti.framework import parse_module
-from smalti.mosaic.analysis.ranges import Ranges
+from smalti.mosaic import Graph
+from smalti.mosaic.analysis import Ranges
 
 BYTES = np.arange(-128, 128, dtype=np.int8)
 
@@ -39,8 +40,8 @@ TESTS = {"slt": np.less, "sge": np.greater_equal, "ne": np.not_equal, "eq": np.e
 
 def analysed(lines):
     module = parse_module("\n".join(["func.func @f(%v0: i8) {", *lines, "return }"]))
-    ranges, ops = Ranges(), list(module.body.operations[0].regions[0].blocks[0].operations)[:-1]
-    return [ranges[op.result] for op in ops]
+    graph = Graph(module.body.operations[0].operation)
+    return [Ranges.of(graph)[op.result] for op in graph.ops[:-1]]
 
 
 @pytest.mark.parametrize("seed", range(40))

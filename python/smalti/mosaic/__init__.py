@@ -1,6 +1,17 @@
-"""What a Mosaic kernel and its ops are. The lowering, the cost and the executor all read it here. Imports no JAX."""
+"""Describes Mosaic kernels and their ops, for the lowering, the cost, the executor and plugins. Imports no JAX."""
 
+from smalti.mosaic.definitions import ElementwiseOp, MovementOp
 from smalti.mosaic.graph import Graph
-from smalti.mosaic.ops import OPS, OpRecord, Trait, declare_op, ops_with
+from smalti.mosaic.ops import OPS, OpRecord, Trait, declare_op, ops_with, ops_with_any
 
-__all__ = ["OPS", "Graph", "OpRecord", "Trait", "declare_op", "ops_with"]
+__all__ = [
+    "OPS",
+    "ElementwiseOp",
+    "Graph",
+    "MovementOp",
+    "OpRecord",
+    "Trait",
+    "declare_op",
+    "ops_with",
+    "ops_with_any",
+]

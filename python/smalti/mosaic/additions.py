@@ -19,11 +19,13 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from smalti.framework import Diagnostic, walk
-from smalti.mosaic.analysis.ranges import Ranges
+from smalti.framework import Diagnostic, PassError, walk
+from smalti.mosaic.analysis import Ranges
+from smalti.mosaic.graph import Graph
+from smalti.mosaic.kernel import functions_of
 
 BY_PALLAS = "Pallas's own lowering, run here"
-"""The evidence of a finding that Pallas refuses something."""
+"""The evidence of a finding that Pallas rejects something."""
 
 CORRECTION = "correction"
 """The ops end with a select that keeps Pallas's result wherever that is right."""
@@ -40,10 +42,10 @@ class Rejected(NamedTuple):
     reason: str
     kind: str
     inner: set[ir.Location]
-    """Those of the ops that stand in its place."""
+    """The locations of the ops that stand in its place."""
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Span:
     reason: str
     kind: str
@@ -85,7 +87,9 @@ def settle(module: ir.Operation) -> list[Diagnostic]:
     leaves exactly what Pallas made. Any other becomes a `wrong-value`.
     """
     diagnostics = []
-    for span in [span for outer in _spans(module) for span in outer.with_inner()]:
+    spans = [span for outer in _spans(module) for span in outer.with_inner()]
+    needless = _needless_corrections(module, [span for span in spans if span.kind == CORRECTION])
+    for span in spans:
         start = span.ops[0]
         if span.kind == "unknown":
             diagnostics.append(Diagnostic("error", span.reason, start.location))
@@ -93,8 +97,8 @@ def settle(module: ir.Operation) -> list[Diagnostic]:
             diagnostics.append(Diagnostic("warning", span.reason, start.location))
             _erase(span)
         elif span.kind == CORRECTION:
-            select = span.ops[-2]
-            if select.name == "arith.select" and Ranges()[select.operands[0]].least == 1:
+            if span in needless:
+                select = span.ops[-2]
                 select.result.replace_all_uses_with(select.operands[1])
                 _erase(span)
             else:
@@ -103,7 +107,7 @@ def settle(module: ir.Operation) -> list[Diagnostic]:
 
 
 def erase_marks(root: ir.Operation) -> None:
-    """`canonicalize` would keep a mark that is the first of its equal constants, and make it stand for the others."""
+    """Erases the marks, which `canonicalize` could otherwise keep in place of equal constants."""
     for op in list(walk(root)):
         if op.name == "arith.constant" and (_START in op.attributes or _END in op.attributes):
             for name in (name for name in (_START, _KIND, _END) if name in op.attributes):
@@ -112,8 +116,25 @@ def erase_marks(root: ir.Operation) -> None:
                 op.erase()
 
 
+def _needless_corrections(module: ir.Operation, corrections: list[_Span]) -> set[_Span]:
+    """Returns the corrections whose select always keeps Pallas's result."""
+    selects = {span.ops[-2].result: span for span in corrections if span.ops[-2].name == "arith.select"}
+    if not selects:
+        return set()
+    needless = set()
+    for function in functions_of(module).values():
+        try:
+            graph = Graph(function)
+        except PassError:  # The first pass that reads this function reports the error.
+            continue
+        for op in graph.ops:
+            if op.name == "arith.select" and op.result.ir in selects and Ranges.of(graph)[op.operands[0]].least == 1:
+                needless.add(selects[op.result.ir])
+    return needless
+
+
 def _spans(root: ir.Operation) -> list[_Span]:
-    """Returns the outermost ones."""
+    """Returns the outermost pairs of marks, each with the pairs inside it."""
     outermost, opened = list[_Span](), list[_Span]()
     for op in walk(root):
         attributes = op.attributes if op.name == "arith.constant" else {}

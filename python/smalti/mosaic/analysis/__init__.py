@@ -1,7 +1,35 @@
-"""Facts about a function's integers, memory and DMAs, for any pass or plugin to use."""
+"""Gives any pass or plugin facts about a function's integers, loops, memory and DMAs.
 
+Each analysis is kept on the graph, and the graph in the pipeline's cache, so passes share them:
+
+    graph = self.analysis(Graph, function)
+    Ranges.of(graph)[index]                    # Interval(least=0, most=56, multiple=8)
+    Loops.of(graph).trip_count(loop)           # 8, or None
+    Dmas.of(graph).in_flight(store, store.ref)
+    any(may_alias(ref, load.ref) for ref in writes(op))
+"""
+
+from smalti.mosaic.analysis.divisibility import Prover, congruence, is_proven_multiple
 from smalti.mosaic.analysis.dmas import Dmas
-from smalti.mosaic.analysis.effects import may_alias
-from smalti.mosaic.analysis.ranges import Interval, Ranges
+from smalti.mosaic.analysis.effects import may_alias, may_overlap, reads, writes, written_buffers
+from smalti.mosaic.analysis.equality import EqualValues
+from smalti.mosaic.analysis.intervals import Interval
+from smalti.mosaic.analysis.loops import UNKNOWN_TRIPS, Loops
+from smalti.mosaic.analysis.ranges import Ranges
 
-__all__ = ["Dmas", "Interval", "Ranges", "may_alias"]
+__all__ = [
+    "UNKNOWN_TRIPS",
+    "Dmas",
+    "EqualValues",
+    "Interval",
+    "Loops",
+    "Prover",
+    "Ranges",
+    "congruence",
+    "is_proven_multiple",
+    "may_alias",
+    "may_overlap",
+    "reads",
+    "writes",
+    "written_buffers",
+]

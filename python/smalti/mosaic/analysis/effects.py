@@ -1,23 +1,119 @@
-"""Which memrefs can name the same memory."""
+"""Tells which memory an op reads and writes, and which memrefs can name the same memory."""
 
-from smalti.mosaic.graph import Value
-from smalti.mosaic.ops import Trait, ops_with
-from smalti.mosaic.refs import buffer_of
+from collections.abc import Callable, Hashable
 
-_ALLOCATIONS = ops_with(Trait.ALLOCATION)
+from smalti.mosaic.analysis.intervals import Interval
+from smalti.mosaic.analysis.ranges import Ranges
+from smalti.mosaic.graph import Graph, Op, Value
+from smalti.mosaic.ops import WAITS, Trait, ops_with, ops_with_any
+from smalti.mosaic.refs import address, buffer_of, copied_refs, extents
+from smalti.mosaic.types import DYNAMIC
+
+_ALLOCATIONS, _LOADS, _STORES = ops_with(Trait.ALLOCATION), ops_with(Trait.LOAD), ops_with(Trait.STORE)
+_READ_ONLY = ops_with_any(Trait.LOAD, Trait.LOG)
+_COPIES = ops_with_any(Trait.DMA_START, Trait.DMA_WAIT)
+_CONTIGUOUS = ops_with_any(Trait.LOAD, Trait.STORE, without=(Trait.STRIDED, Trait.BY_SUBLANES))
+_ONLY_PASS_MEMREFS_ON = ops_with_any(
+    Trait.VIEW, Trait.QUERY, Trait.CONTROL_FLOW, Trait.TERMINATOR, Trait.ELEMENTWISE, Trait.ALLOCATION
+)
+
+
+def reads(op: Op, nested: bool = True) -> list[Value]:
+    """Returns the memrefs whose data the op can read, with those of the ops inside it unless `nested` is False.
+
+    Both a DMA and its wait read its source. An op that smalti does not know reads every memref that it takes.
+    Semaphores hold no data, and are left out.
+    """
+    return _collect(_own_reads, op, nested)
+
+
+def writes(op: Op, nested: bool = True) -> list[Value]:
+    """Returns the memrefs whose data the op can change, with those of the ops inside it unless `nested` is False.
+
+    Both a DMA and its wait write its target. An op that smalti does not know writes every memref that it takes.
+    The data can change at any time between a DMA and its wait: see `Dmas.in_flight`.
+    """
+    return _collect(_own_writes, op, nested)
+
+
+def written_buffers(graph: Graph) -> set[Value]:
+    """Returns the arguments and allocations that the function stores to, or starts a DMA into."""
+    return {buffer_of(ref) for op in graph.ops if op.name not in WAITS for ref in writes(op, nested=False)}
 
 
 def may_alias(first: Value, second: Value) -> bool:
     """Returns False only if the two memrefs are sure to be views of different buffers.
 
-    Any two slices of one buffer may alias, and so may the members of one union. A memref that is chosen at run time,
-    as by `scf.if`, may alias any other.
+    Any two slices of one buffer may alias. So may the members of one union, and two arguments of one type in HBM, which
+    the call can make the same array. A memref that is chosen at run time, as by `scf.if`, may alias any other.
     """
-    first, second = buffer_of(first), buffer_of(second)
-    if first is second or not (_is_buffer(first) and _is_buffer(second)):
+    first_class, second_class = alias_class(first), alias_class(second)
+    return first_class is None or second_class is None or first_class == second_class
+
+
+def alias_class(memref: Value) -> Hashable | None:
+    """Returns a key that is equal for memrefs that may alias, or None for one that may alias any other."""
+    buffer = buffer_of(memref)
+    if buffer.producer:
+        return buffer.producer if buffer.producer.name in _ALLOCATIONS else None
+    if buffer.scope.owner:
+        return None
+    return (buffer.type.shape, buffer.element) if buffer.type.in_hbm else buffer
+
+
+def may_overlap(first: Op, second: Op, ranges: Ranges) -> bool:
+    """Returns False only if two loads or stores are sure to touch different elements.
+
+    Unlike `may_alias`, it tells `ref[0:8]` from `ref[8:16]`, by the intervals of their indices.
+    """
+    if not may_alias(first.ref, second.ref):
+        return False
+    if buffer_of(first.ref) is not buffer_of(second.ref):
         return True
-    return first.producer is not None and first.producer is second.producer
+    first_box, second_box = _touched(first, ranges), _touched(second, ranges)
+    if first_box is None or second_box is None:
+        return True
+    return all(a.least <= b.most and b.least <= a.most for a, b in zip(first_box, second_box, strict=True))
 
 
-def _is_buffer(memref: Value) -> bool:
-    return memref.producer.name in _ALLOCATIONS if memref.producer else memref.scope.owner is None
+def _touched(access: Op, ranges: Ranges) -> list[Interval] | None:
+    """Returns the indices that an access can touch along each axis of its buffer, or None if it can leave those."""
+    terms = address(access.ref, access.indices) if access.name in _CONTIGUOUS else None
+    if terms is None:
+        return None
+    data = access.result if access.name in _LOADS else access.stored
+    shape = (1,) * (len(access.indices) - len(data.type.shape)) + data.type.shape
+    box = []
+    for starts, size, limit in zip(terms, extents(access.ref, shape), buffer_of(access.ref).type.shape, strict=True):
+        span = sum((ranges[start] for start in starts), Interval(0, size - 1))
+        if limit == DYNAMIC or (access.scope.overruns and (span.least < 0 or span.most >= limit)):
+            return None
+        box.append(span)
+    return box
+
+
+def _collect(own: Callable[[Op], list[Value]], op: Op, nested: bool) -> list[Value]:
+    if nested and op.regions:
+        return list(dict.fromkeys(ref for inner in op.walk() for ref in own(inner)))
+    return own(op)
+
+
+def _own_reads(op: Op) -> list[Value]:
+    if op.name in _COPIES:
+        return _end(op, "source")
+    if op.name in _STORES:
+        return [op.ref] if op.has("add") and op["add"] else []
+    return [] if op.name in _ONLY_PASS_MEMREFS_ON else copied_refs(op)
+
+
+def _own_writes(op: Op) -> list[Value]:
+    if op.name in _COPIES:
+        return _end(op, "target")
+    if op.name in _STORES:
+        return [op.ref]
+    return [] if op.name in _ONLY_PASS_MEMREFS_ON or op.name in _READ_ONLY else copied_refs(op)
+
+
+def _end(copy: Op, name: str) -> list[Value]:
+    end = copy.operand(name)
+    return [end] if end else []

@@ -1,224 +1,164 @@
-"""The range of each integer in a kernel, as far as it is known before the kernel runs."""
+"""Finds the interval and the divisibility of each integer in a kernel, as far as they are known before it runs."""
 
 import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
-from jaxlib.mlir import ir
+from smalti.framework.values import INTEGER_TESTS, constant_of
+from smalti.mosaic.analysis import intervals
+from smalti.mosaic.analysis.divisibility import Prover, is_proven_multiple, loop_counted_by
+from smalti.mosaic.analysis.intervals import Interval
+from smalti.mosaic.graph import Graph, Op, Value
+from smalti.mosaic.ops import OPS, Trait, ops_with
 
-from smalti.framework.values import constant_of, predicate_of, producer, shape_of, width_of
+__all__ = ["Interval", "Ranges"]
 
-_LEAST, _MOST = -(1 << 31), (1 << 31) - 1
-_DEEPEST, _DEEPEST_CASE = 40, 6
-"""How many ops are followed back from a value, and from a select for each sign of its operand."""
-
-
-@dataclasses.dataclass(frozen=True, slots=True)
-class Interval:
-    """From `least` to `most`, both included, and a multiple of `multiple`, which is zero only for zero."""
-
-    least: int = _LEAST
-    most: int = _MOST
-    multiple: int = 1
-
-    @staticmethod
-    def of(x: Any) -> "Interval":
-        """A traced value may be anything."""
-        return x if type(x) is Interval else Interval(x, x, abs(x)) if type(x) is int else Interval()
-
-    def _corners(self, other: Any, combine: Callable[[int, int], int], multiple: int) -> "Interval":
-        other = Interval.of(other)
-        found = [combine(a, b) for a in (self.least, self.most) for b in (other.least, other.most)]
-        if min(found) < _LEAST or max(found) > _MOST:  # It wraps around, and keeps only its powers of two.
-            return Interval(multiple=math.gcd(multiple, 1 << 30))
-        return Interval(min(found), max(found), multiple)
-
-    def _shared_multiple(self, other: Any) -> int:
-        return math.gcd(self.multiple, Interval.of(other).multiple)
-
-    def __add__(self, other: Any) -> "Interval":
-        return self._corners(other, operator.add, self._shared_multiple(other))
-
-    def __sub__(self, other: Any) -> "Interval":
-        return self._corners(other, operator.sub, self._shared_multiple(other))
-
-    def __mul__(self, other: Any) -> "Interval":
-        return self._corners(other, operator.mul, self.multiple * Interval.of(other).multiple)
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __floordiv__(self, other: Any) -> "Interval":
-        """Only of numbers that are not negative, for which every kind of division agrees."""
-        return self._corners(other, operator.floordiv, 1) if self._divides_plainly(other) else Interval()
-
-    def __mod__(self, other: Any) -> "Interval":
-        return Interval(0, min(self.most, Interval.of(other).most - 1)) if self._divides_plainly(other) else Interval()
-
-    def _divides_plainly(self, other: Any) -> bool:
-        return self.least >= 0 and Interval.of(other).least > 0
-
-    def __and__(self, other: Any) -> "Interval":
-        limits = [side.most for side in (self, Interval.of(other)) if side.least >= 0]
-        return Interval(0, min(limits)) if limits else Interval()
-
-    def __or__(self, other: "Interval") -> "Interval":
-        """Either of the two."""
-        return Interval(min(self.least, other.least), max(self.most, other.most), self._shared_multiple(other))
-
-    def minimum(self, other: "Interval") -> "Interval":
-        return self._corners(other, min, self._shared_multiple(other))
-
-    def maximum(self, other: "Interval") -> "Interval":
-        return self._corners(other, max, self._shared_multiple(other))
+_MOVEMENTS = ops_with(Trait.MOVEMENT, without=(Trait.VREG_LEVEL,))
+_CASE_DEPTH = 6
+"""How many ops are followed back from a select, for each sign of its last operand."""
 
 
 class Ranges:
     """Finds an interval that holds an integer, or every element of a vector of integers.
 
-    Integers count as signed, and a mask is 0 or 1. For `x = arith.andi(y, 127)`, `Ranges()[x]` is `Interval(0, 127)`.
-    The results are valid until the IR changes.
+    Integers count as signed, and a mask is 0 or 1. In a kernel with a grid of 4:
+
+        start = pl.program_id(0) * 8
+        ranges[start]                  # Interval(least=0, most=24, multiple=8)
+        ranges.is_multiple(start, 4)   # True
+
+    Each value is worked out when it is first asked for. A value that a loop carries can be any number.
     """
 
-    def __init__(self) -> None:
-        self._known: dict[ir.Value, Interval] = {}
+    def __init__(self, graph: Graph, grid: Sequence[int | None] | None = None) -> None:
+        """Takes the function's first arguments as indices in `grid`, which by default is the function's own.
 
-    def __getitem__(self, value: ir.Value) -> Interval:
-        return self._find(value, _DEEPEST)
+        Pass the kernel's grid for an index map. A size that is None or negative is not known.
+        """
+        if grid is None:
+            grid = list(graph.function.attributes.get("iteration_bounds", ()))
+        self._grid = [None if size is None or size < 0 else size for size in grid]
+        self._known: dict[Value, Interval] = {}
+        for index, size in zip(graph.body.arguments, self._grid, strict=False):
+            last = Interval().most if size is None else max(size - 1, 0)
+            self._known[index] = _fit(Interval(0, last), index)
 
-    def _find(self, value: ir.Value, depth: int) -> Interval:
-        if value not in self._known:
-            if not depth:
-                return _of_type(value)
-            op = producer(value)
-            self._known[value] = _fitted(self._infer(op, depth - 1) if op else self._counter(value, depth - 1), value)
-        return self._known[value]
+    @classmethod
+    def of(cls, graph: Graph) -> "Ranges":
+        """Returns the analysis that all passes share for this graph."""
+        return graph.cached(cls)
 
-    def _counter(self, argument: ir.Value, depth: int) -> Interval | None:
-        """Returns the range of a block's argument if it counts the iterations of a loop."""
-        loop = argument.owner.owner.operation
-        if loop.name != "scf.for" or argument != argument.owner.arguments[0] or "unsignedCmp" in loop.attributes:
+    def __getitem__(self, value: Value) -> Interval:
+        known, pending = self._known, [value]
+        while value not in known:  # A chain of values can be too long for recursion.
+            last = pending[-1]
+            if missing := [each for each in _inputs(last) if each not in known]:
+                pending += missing
+            elif pending.pop() not in known:
+                known[last] = _fit(self._infer(last), last)
+        return known[value]
+
+    def is_multiple(self, value: Value, factor: int, prover: Prover = Prover.SMALTI) -> bool:
+        """Returns whether the value is sure to be a multiple of `factor`, by smalti's reasoning or by Mosaic's."""
+        if prover is Prover.SMALTI and self[value].multiple % factor == 0:
+            return True
+        return is_proven_multiple(value, factor, prover)
+
+    def _infer(self, value: Value) -> Interval | None:
+        """Returns the interval of a value whose `_inputs` are known."""
+        if not _is_followed(value):
             return None
-        start, stop = (self._find(bound, depth) for bound in loop.operands[:2])
-        return Interval(start.least, max(start.least, stop.most - 1))
-
-    def _infer(self, op: ir.Operation, depth: int) -> Interval | None:
-        if op.name == "arith.constant":
-            number = constant_of(op.result)
-            numbers = op.attributes["value"] if number is None else [number]
-            return functools.reduce(operator.or_, (Interval.of(int(each)) for each in numbers))
-        if op.name == "tpu.iota":
-            return Interval(0, math.prod(shape_of(op.result)[axis] for axis in op.attributes["dimensions"]) - 1)
-        if op.name == "tpu.reduce_index":
-            return Interval(0, shape_of(op.operands[0])[op.attributes["axis"].value] - 1)
-        if op.name == "tpu.concatenate":
-            return functools.reduce(operator.or_, (self._find(piece, depth) for piece in op.operands))
+        if loop := loop_counted_by(value):
+            return None if loop.has("unsignedCmp") else _counter(*(self[bound] for bound in loop.operands[:3]))
+        op = value.producer
+        if op is None:
+            return None
         if op.name in _MOVEMENTS:
-            return self._find(op.operands[0], depth)
-        if op.name == "arith.select":
-            # Code that wraps a negative index, or corrects a remainder, selects by the sign of the last operand.
-            pivot = op.operands[2]
-            cases = (
-                self._assuming({pivot: part}, op.result, _DEEPEST_CASE, depth)
-                for part in _by_sign(self._find(pivot, depth))
-            )
-            return functools.reduce(operator.or_, cases)
-        return _elementwise(op, lambda operand: self._find(operand, depth))
+            return _union(self[operand] for operand in _inputs(value))
+        match op.name:
+            case "arith.constant":
+                number = value.constant if value.constant is not None else constant_of(value.ir)
+                numbers = op.ir.attributes["value"] if number is None else [number]
+                return _union(Interval.of(int(each)) for each in numbers)
+            case "tpu.iota":
+                return Interval(0, math.prod(value.shape[axis] for axis in op.integers("dimensions")) - 1)
+            case "tpu.reduce_index":
+                return Interval(0, op.operands[0].shape[op.integer("axis")] - 1)
+            case "tpu.iteration_bound" if op.integer("dim") < len(self._grid):
+                return Interval.of(self._grid[op.integer("dim")])
+            case "tpu.assume_multiple":
+                given = self[op.operands[0]]
+                return dataclasses.replace(given, multiple=math.lcm(given.multiple, op.integer("multiple") or 1))
+            case "arith.select":
+                # Code that wraps a negative index, or corrects a remainder, selects by the sign of the last operand.
+                pivot = op.operands[2]
+                cases = _split_by_sign(self[pivot])
+                return _union(self._assuming({pivot: case}, pivot, value, _CASE_DEPTH) for case in cases)
+        return _apply(op, self._known) if _has_rule(op) else None
 
-    def _assuming(self, facts: Mapping[ir.Value, Interval], value: ir.Value, steps: int, depth: int) -> Interval:
-        """Returns the range of those elements of `value` for which `facts` hold."""
-        if value in facts:
-            return facts[value]
-        op = producer(value) if steps else None
-        found = op and _elementwise(op, lambda operand: self._assuming(facts, operand, steps - 1, depth))
-        return _fitted(found, value) if found else self._find(value, depth)
+    def _assuming(self, facts: dict[Value, Interval], pivot: Value, value: Value, depth: int) -> Interval:
+        """Returns the interval of those elements of `value` for which `facts` hold, and adds it to them."""
+        if value not in facts:
+            op = value.producer
+            if op is None or not depth or not _has_rule(op) or (pivot.producer and op.order < pivot.producer.order):
+                return self[value]
+            operands = {operand: self._assuming(facts, pivot, operand, depth - 1) for operand in op.operands}
+            facts[value] = _fit(_apply(op, operands), value)
+        return facts[value]
 
 
-def _of_type(value: ir.Value) -> Interval:
-    half = 1 << width_of(value) - 1
-    return Interval(0, 1) if half == 1 else Interval(-half, half - 1)
+def _is_followed(value: Value) -> bool:
+    """Returns whether the value holds integers of 32 bits or fewer."""
+    return value.element[0] == "i" and value.type.bits <= 32 and not value.type.space
 
 
-def _fitted(found: Interval | None, value: ir.Value) -> Interval:
-    """What does not fit in the value's type wraps around, and may be anything."""
-    whole = _of_type(value)
-    return found if found and whole.least <= found.least and found.most <= whole.most else whole
+def _has_rule(op: Op) -> bool:
+    is_known = op.name in intervals.RULES or op.name == "arith.cmpi"
+    return is_known and all(map(_is_followed, (*op.operands, op.result)))
 
 
-def _by_sign(x: Interval) -> list[Interval]:
+def _inputs(value: Value) -> Sequence[Value]:
+    """Returns the values whose intervals decide this one's."""
+    op = value.producer
+    if op is None:
+        loop = loop_counted_by(value)
+        return loop.operands[:3] if loop else ()
+    if op.name in _MOVEMENTS:
+        return op.operands[: OPS[op.name].data]
+    return op.operands if op.name == "tpu.assume_multiple" or _has_rule(op) else ()
+
+
+def _apply(op: Op, known: Mapping[Value, Interval]) -> Interval | None:
+    operands, bits = [known[operand] for operand in op.operands], op.operands[-1].type.bits
+    if op.name == "arith.cmpi":
+        return intervals.compare(INTEGER_TESTS[op.integer("predicate")], operands[0], operands[1], bits)
+    return intervals.apply(op.name, operands, bits)
+
+
+def _counter(start: Interval, stop: Interval, step: Interval) -> Interval | None:
+    """Returns the interval of a loop's counter."""
+    if step.most <= 0:
+        return None
+    last = max(stop.most - 1, start.least)
+    if start.constant is not None and step.constant is not None:
+        last -= (last - start.constant) % step.constant
+    return Interval(start.least, last, math.gcd(start.multiple, step.multiple))
+
+
+def _union(parts: Iterable[Interval]) -> Interval:
+    return functools.reduce(operator.or_, parts)
+
+
+def _fit(found: Interval | None, value: Value) -> Interval:
+    """Returns the interval if the value's type can hold it. Otherwise the value wraps around, and can be anything."""
+    whole = Interval.of_width(value.type.bits)
+    if found is None or found.least < whole.least or found.most > whole.most:
+        return whole
+    return found if found.constant is None else Interval.of(found.constant)
+
+
+def _split_by_sign(x: Interval) -> list[Interval]:
     parts = (x.least, min(x.most, -1)), (max(x.least, 0), min(x.most, 0)), (max(x.least, 1), x.most)
-    return [Interval(least, most) for least, most in parts if least <= most]
-
-
-def _elementwise(op: ir.Operation, range_of: Callable[[ir.Value], Interval]) -> Interval | None:
-    """Returns None for an op that has no rule here."""
-    if op.name == "arith.select":
-        test, chosen, other = map(range_of, op.operands)
-        return chosen if test.least else chosen | other if test.most else other
-    if op.name not in (*_ARITHMETIC, "arith.cmpi") or not all(map(_is_word_or_less, (*op.operands, op.result))):
-        return None
-    operands = [range_of(operand) for operand in op.operands]
-    width, name = width_of(op.operands[0]), predicate_of(op) if op.name == "arith.cmpi" else op.name
-    if name.startswith("u") or name.endswith("ui"):
-        operands = [Interval(0, (1 << width) - 1) if x.least < 0 else x for x in operands]
-    if width == 1 and name not in _ON_MASKS:
-        return None
-    return _compared(name, *operands) if op.name == "arith.cmpi" else _ARITHMETIC[name](*operands)
-
-
-def _is_word_or_less(value: ir.Value) -> bool:
-    element = value.type.element_type if isinstance(value.type, ir.VectorType) else value.type
-    return isinstance(element, ir.IntegerType) and element.width <= 32
-
-
-def _compared(predicate: str, x: Interval, y: Interval) -> Interval:
-    orders = {-1: x.least < y.most, 0: x.least <= y.most and y.least <= x.most, 1: x.most > y.least}
-    holds = getattr(operator, predicate[-2:])
-    outcomes = [int(holds(order, 0)) for order, is_possible in orders.items() if is_possible]
-    return Interval(min(outcomes), max(outcomes))
-
-
-def _remainder(x: Interval, y: Interval) -> Interval | None:
-    """It has the sign of `x`."""
-    return Interval(max(min(x.least, 0), 1 - y.most), min(max(x.most, 0), y.most - 1)) if y.least > 0 else None
-
-
-def _bitwise(combine: Callable[[int, int], int], x: Interval, y: Interval) -> Interval | None:
-    if x.least == x.most and y.least == y.most:
-        return Interval.of(combine(x.least, y.least))
-    if combine is operator.and_:
-        return x & y
-    return Interval(0, (1 << max(x.most, y.most).bit_length()) - 1) if min(x.least, y.least) >= 0 else None
-
-
-def _shifted_right(x: Interval, y: Interval) -> Interval | None:
-    return Interval(x.least >> y.most, x.most >> y.least) if min(x.least, y.least) >= 0 else None
-
-
-_ARITHMETIC: dict[str, Callable[..., Interval | None]] = {
-    "arith.addi": operator.add,
-    "arith.subi": operator.sub,
-    "arith.muli": operator.mul,
-    "arith.divsi": operator.floordiv,
-    "arith.divui": operator.floordiv,
-    "arith.remsi": _remainder,
-    "arith.remui": _remainder,
-    "arith.minsi": Interval.minimum,
-    "arith.maxsi": Interval.maximum,
-    "arith.minui": Interval.minimum,
-    "arith.andi": functools.partial(_bitwise, operator.and_),
-    "arith.ori": functools.partial(_bitwise, operator.or_),
-    "arith.xori": functools.partial(_bitwise, operator.xor),
-    "arith.shrsi": _shifted_right,
-    "arith.shrui": _shifted_right,
-    "arith.extsi": lambda x: x,
-    "arith.extui": lambda x: x,
-    "arith.trunci": lambda x: x,
-}
-_ON_MASKS = "arith.andi", "arith.ori", "arith.xori", "arith.extui", "eq", "ne"
-_MOVEMENTS = (
-    *(f"vector.{name}" for name in ("broadcast", "shape_cast", "transpose", "extract", "extract_strided_slice")),
-    *(f"tpu.{name}" for name in ("reshape", "transpose", "repeat", "rotate", "dynamic_rotate", "dynamic_gather")),
-)
+    return [Interval(least, most, x.multiple) for least, most in parts if least <= most]
