@@ -48,7 +48,7 @@ func.func @kernel(%step: i32, %n: i32, %a: memref<64x128xf32>, %b: memref<64x128
 @pytest.fixture
 def graph():
     module = parse_module(KERNEL)
-    with module.context:
+    with module.context, module.operation.location:
         yield Graph(module.body.operations[0].operation)
 
 

@@ -1,8 +1,8 @@
 """Holds one record for each op, with the traits that passes ask for in place of lists of names.
 
-    ops_with(Trait.LOOP)                                     # {"scf.for", "scf.while"}
-    ops_with(Trait.LOAD, without=(Trait.BY_SUBLANES,))       # Loads of whole vectors and of scalars.
-    ops_with_any(Trait.DMA_START, Trait.DMA_WAIT)
+ops_with(Trait.LOOP)                                     # {"scf.for", "scf.while"}
+ops_with(Trait.LOAD, without=(Trait.BY_SUBLANES,))       # Loads of whole vectors and of scalars.
+ops_with_any(Trait.DMA_START, Trait.DMA_WAIT)
 """
 
 import enum
@@ -274,7 +274,9 @@ _records(Trait.SHIFT, arith="shli shrsi shrui")
 _records(Trait.INTEGER_DIVISION, arith="divsi divui remsi remui")
 _records(Trait.TEST, arith="cmpi cmpf", tpu="weird")
 _records(
-    Trait.TRANSCENDENTAL, math="atan2 cos erf exp exp2 log log1p powf rsqrt sin sqrt tan tanh", tpu="reciprocal logistic"
+    Trait.TRANSCENDENTAL,
+    math="atan2 cos erf exp exp2 log log1p powf rsqrt sin sqrt tan tanh",
+    tpu="reciprocal logistic",
 )
 _records(
     Trait.CONVERSION,
