@@ -12,7 +12,7 @@ import smalti
 from smalti.cost import LineCost
 from smalti.report import report
 from smalti.report.listing import listing
-from smalti.report.lowering import Lowering
+from smalti.report.lowering import LoweringTrace
 from workloads.meshes import abstract, array, mapped
 
 HOSTILE = "<img src=x onerror=alert(1)>"
@@ -79,7 +79,7 @@ def test_the_page_is_whole_and_runs_nothing(result):
 def test_every_cost_has_a_row_even_without_a_line(result):
     (kernel,) = result.estimates[0].kernels
     lines = [*kernel.lines, LineCost(file="", line=0, ops=("arith.addi",), seconds=1e-9)]
-    rows = [row for _, rows in listing(lines, (), Lowering()) for row in rows]
+    rows = [row for _, rows in listing(lines, (), LoweringTrace()) for row in rows]
     assert sorted(id(row.cost) for row in rows if row.cost) == sorted(map(id, lines))
     assert sum(not line.file for line in lines) >= 2
 
@@ -127,9 +127,11 @@ def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
 
     def layer(x, w):
         with jax.named_scope(HOSTILE), jax.named_scope("mlp"):
-            return jnp.tanh(x @ jax.lax.all_gather(w, "x", tiled=True)), None
+            x = jnp.tanh(x @ jax.lax.all_gather(w, "x", tiled=True))
+            with jax.named_scope("gate"):
+                return x @ x, None
 
-    step = mapped(lambda x, w: jax.lax.scan(layer, x, w)[0], mesh)
+    step = mapped(lambda x, w: jax.lax.scan(layer, x @ x, w)[0], mesh)
     result = report(step, array((4096, 4096), mesh), array((8, 1024, 4096), mesh))
     page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
     page.set_content(result.to_html())
@@ -139,7 +141,7 @@ def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
     assert stall["width"] / track["width"] == pytest.approx(wait.seconds / timeline.seconds, abs=0.01)
     assert trip.locator(".track .link").first.bounding_box()["x"] == pytest.approx(stall["x"], abs=1)
     assert trip.locator(".memory path").first.bounding_box()["height"] > 40
-    assert page.locator(".scopes td:first-child").all_inner_texts() == [HOSTILE, "mlp"]
+    assert page.locator(".scopes td:first-child").all_inner_texts() == [f"{HOSTILE}/mlp", "gate"]
     assert "argument w" in page.locator(".live").inner_text() and "Predicted gain" in page.inner_text(".advice")
     page.set_viewport_size({"width": 360, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") == 360 and page.locator("img, script").count() == 0
@@ -148,9 +150,9 @@ def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
 
 def test_a_kernel_has_a_timeline_whose_spans_name_their_lines(page):
     timeline = page.locator(".kernel .timeline").first
-    assert {"cross-lane", "transcendental", "stalls", "copies of windows"} <= set(
-        timeline.locator(".tracks > span").all_inner_texts()
-    )
+    tracks = timeline.locator(".tracks > span").all_inner_texts()
+    assert {"cross-lane (XLU)", "transcendental (EUP)", "stalls"} <= set(tracks)
+    assert any("copies" in track for track in tracks)
     reduction, exponential = (timeline.locator(f".track .{kind}").first for kind in ("lanes", "transcendental"))
     assert "größe.py:7" in exponential.get_attribute("title")
     assert reduction.bounding_box()["x"] < exponential.bounding_box()["x"] and reduction.bounding_box()["width"] > 0

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smalti.layout import VectorLayout
-from smalti.report.pictures import Run, Strip, picture
+from smalti.report.pictures import LaneRun, Strip, picture
 
 
 def test_offsets_leave_padding_before_the_first_element():
@@ -17,15 +17,15 @@ def test_offsets_leave_padding_before_the_first_element():
         ["[2, 0:28]", "[2, 28:30]"],
     ]
     assert drawn.vregs[0].strips[:2] == [
-        Strip("0-5", [Run(0, 128, "")]),
-        Strip("6", [Run(0, 100, ""), Run(100, 28, "[0, 0:28]")]),
+        Strip("0-5", [LaneRun(0, 128, "")]),
+        Strip("6", [LaneRun(0, 100, ""), LaneRun(100, 28, "[0, 0:28]")]),
     ]
     assert (drawn.vreg_count, drawn.fullness) == (4, 90 / 4096)
 
 
 def test_a_replicated_row_is_in_every_sublane():
     drawn = picture("32,{*,0},(8,128)", (512, 128))
-    assert (drawn.vreg_count, drawn.vregs[0].strips) == (1, [Strip("0-7", [Run(0, 128, "[*, 0:128]")])])
+    assert (drawn.vreg_count, drawn.vregs[0].strips) == (1, [Strip("0-7", [LaneRun(0, 128, "[*, 0:128]")])])
 
 
 def test_a_huge_vector_is_drawn_in_part():

@@ -120,7 +120,7 @@ def test_the_verdict_comes_before_the_lines(smalti):
 
 def test_targets_stand_side_by_side(smalti):
     lines = smalti("report", "@mlp", "bf16[4096,4096]", "bf16[4096,4096]", "-t", "v5e,V6E", "-t", "h100").lines
-    assert (lines[1], lines[3]) == ("v5e v6e h100", "Bound by matrix matrix matrix")
+    assert (lines[1], lines[3]) == ("v5e v6e h100", "Bound by matrix (MXU) matrix (MXU) matrix")
 
 
 def test_a_kernel_that_does_not_fit_says_so(smalti):
@@ -264,9 +264,7 @@ def test_a_system_on_the_command_line(smalti):
     assert spelled.out == flagged.out and (target["target"], target["fits"]) == ("2xv5e:2x2", True)
     assert target["scopes"]["sum"]["seconds"] == target["seconds"] and target["advice"][0]["kind"] == "exposed"
     assert "data-centre network" in Path("trace.json").read_text()
-    assert {"Advice", "Scopes", "In HBM at the peak", "Fits yes"} < set(
-        smalti("report", "@summed", "bf16[4096,4096]").lines
-    )
+    assert {"Advice", "In HBM at the peak", "Fits yes"} < set(smalti("report", "@summed", "bf16[4096,4096]").lines)
     for words, message in (["--slices", "0"], "at least one slice"), (["-t", "3xv5e"], "do not go into 3 equal slices"):
         result = smalti("report", "@summed", "bf16[8,128]", *words)
         assert result.status and message in result.err and "Traceback" not in result.err

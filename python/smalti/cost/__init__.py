@@ -1,8 +1,9 @@
-"""Cost records, and reading them from annotated IR. JAX is imported only for the functions that lower a program."""
+"""Cost records, and functions that read them from annotated IR. Only `estimate` and the like import JAX."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
+from smalti.cost import lazy_names
 from smalti.cost.annotations import (
     read_cost,
     read_estimate,
@@ -23,15 +24,10 @@ from smalti.cost.records import (
     Live,
     Peaks,
     RooflineResult,
-    Span,
-    Timeline,
     Unknown,
 )
 from smalti.cost.rules import COST_RULES, OpInfo, Tensor
-
-if TYPE_CHECKING:
-    from smalti.frontend.estimate import estimate, estimate_cost
-    from smalti.frontend.roofline import roofline, roofline_and_grad
+from smalti.cost.timelines import Span, Timeline
 
 __all__ = [
     "BOUNDS",
@@ -64,8 +60,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+def __getattr__(name: str) -> Callable[..., Any]:
+    if name not in lazy_names.FRONT_END:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    home = "roofline" if name.startswith("roofline") else "estimate"
-    return getattr(importlib.import_module(f"smalti.frontend.{home}"), name)
+    return lazy_names.resolve(name)

@@ -1,4 +1,4 @@
-"""Cost records as MLIR attributes.
+"""Stores cost records as MLIR attributes, and reads them back.
 
 A record is a dictionary attribute with one entry for each field that differs from its default:
 
@@ -17,7 +17,7 @@ Readers skip entries that they do not know, so adding a field needs no new versi
 import dataclasses
 import functools
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
 from jaxlib.mlir import ir
@@ -37,7 +37,7 @@ Record = TypeVar("Record")
 
 
 def write_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
-    """Annotates one op. An op that costs nothing carries no annotation."""
+    """Stores an op's cost on it. An op that costs nothing gets no attribute."""
     with op.context:
         if entries := _entries(cost):
             op.attributes[OP_COST] = ir.DictAttr.get(entries)
@@ -46,21 +46,25 @@ def write_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
 
 
 def read_cost(op: ir.Operation | ir.OpView) -> Cost:
+    """Returns the cost that `cost-annotate` stored on an op, or a zero cost."""
     return _decoder(Cost)(op.attributes[OP_COST]) if OP_COST in op.attributes else Cost()
 
 
 def write_given_cost(op: ir.Operation | ir.OpView, cost: Cost) -> None:
+    """Tells `cost-annotate` the cost of one run of an op."""
     with op.context:
         op.attributes[GIVEN_COST] = ir.DictAttr.get(_entries(cost))
 
 
 def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
+    """Returns the op's `smalti.given_cost`, if it has one. Raises ValueError if that is malformed."""
     if GIVEN_COST not in op.attributes:
         return None
     try:
         given = ir.DictAttr(op.attributes[GIVEN_COST])
-        if strange := [name for name, _ in _items(given) if name not in _field_types(Cost)]:
-            raise ValueError(f"it has no field {strange[0]}")
+        for name, _ in _items(given):
+            if name not in _field_types(Cost):
+                raise ValueError(f"it has no field {name}")
         return checked(_decoder(Cost)(given))
     except (ValueError, TypeError, AttributeError) as error:
         raise ValueError(
@@ -69,37 +73,43 @@ def read_given_cost(op: ir.Operation | ir.OpView) -> Cost | None:
 
 
 def given_cost(op: ir.Operation, name: str) -> Cost | None:
-    """Of one run, by the op's attribute or else by the rule of that name in `COST_RULES`."""
+    """Returns the user's cost for one run of the op: its attribute, or else `COST_RULES[name]`, or None."""
     try:
         given = read_given_cost(op)
-        return apply_rule(COST_RULES[name], OpInfo.of(op)) if given is None and name in COST_RULES else given
+        if given is None and name in COST_RULES:
+            return apply_rule(COST_RULES[name], OpInfo.of(op))
+        return given
     except (TypeError, ValueError) as error:
         raise PassError(op, str(error)) from None
 
 
 def write_kernel_cost(function: ir.Operation | ir.OpView, cost: KernelCost) -> None:
+    """Stores a kernel's cost on its function."""
     _write_versioned(function, KERNEL_COST, cost)
 
 
 def read_kernel_cost(function: ir.Operation | ir.OpView) -> KernelCost:
+    """Returns the cost that `cost-annotate` stored on a kernel's function."""
     return _read_versioned(function, KERNEL_COST, KernelCost)
 
 
 def write_estimate(module: ir.Operation | ir.OpView, estimate: Estimate) -> None:
+    """Stores a program's cost on its module."""
     _write_versioned(module, ESTIMATE, estimate)
 
 
 def read_estimate(module: ir.Module | ir.Operation | ir.OpView) -> Estimate:
-    """The estimate that `cost-annotate` left on a StableHLO or Mosaic module."""
+    """Returns the estimate that `cost-annotate` stored on a StableHLO or Mosaic module."""
     return _read_versioned(module.operation, ESTIMATE, Estimate)
 
 
 def argument_attributes(function: ir.Operation) -> list[dict[str, ir.Attribute]]:
+    """Returns the attributes of each of a function's arguments."""
     return listed_attributes(function, "arg_attrs") or [{} for _ in function.regions[0].blocks[0].arguments]
 
 
 def listed_attributes(function: ir.Operation, key: str) -> list[dict[str, ir.Attribute]]:
-    """Those of each argument or of each result, or an empty list if none has any."""
+    """Returns the dictionaries under `key`, "arg_attrs" or "res_attrs", or an empty list if it is absent."""
     return [dict(_items(each)) for each in function.attributes.get(key, ())]
 
 
@@ -115,20 +125,21 @@ def _read_versioned(op: ir.Operation | ir.OpView, name: str, kind: type[Record])
     version = ir.IntegerAttr(attribute["version"]).value
     if version > VERSION:
         raise ValueError(f"{name} has version {version}, and this smalti reads up to {VERSION}; upgrade smalti")
-    return _decoder(typing.cast(Any, kind))(attribute)
+    return _decoder(typing.cast(Hashable, kind))(attribute)
 
 
 @functools.cache
-def _defaults(kind: type) -> dict[str, Any]:
+def _defaults(kind: type) -> dict[str, object]:
     return vars(kind())
 
 
 @functools.cache
-def _field_types(kind: type) -> dict[str, Any]:
+def _field_types(kind: type) -> dict[str, type]:
     return typing.get_type_hints(kind)
 
 
-def _entries(record: Any) -> dict[str, ir.Attribute]:
+def _entries(record: object) -> dict[str, ir.Attribute]:
+    """Encodes the fields of a record that differ from their defaults."""
     kind: type = type(record)
     defaults = _defaults(kind)
     return {name: _encode(value) for name, value in vars(record).items() if value != defaults.get(name, value)}
@@ -153,8 +164,8 @@ def _encode(value: Any) -> ir.Attribute:
 
 
 @functools.cache
-def _decoder(kind: Any) -> Callable[[Any], Any]:
-    """The function that reads a value of this type from its attribute."""
+def _decoder(kind: Any) -> Callable[[ir.Attribute], Any]:
+    """Returns the function that reads a value of this type from its attribute."""
     if kind in (int, float, str, bool):
         return lambda attribute: kind(attribute.value)
     if typing.get_origin(kind) is tuple:

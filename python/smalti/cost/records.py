@@ -1,12 +1,14 @@
-"""What `cost-annotate` finds, as plain values. `smalti.cost.annotations` stores them in the IR.
+"""The results of `cost-annotate`, as dataclasses. `smalti.cost.annotations` stores them in the IR.
 
 Every field has a default, so that an annotation written by an earlier release still opens.
 """
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Self
 
+from smalti.cost import lazy_names
+from smalti.cost.timelines import Json, Timeline, as_trace
 from smalti.targets import Target, get_system
 from smalti.targets.flags import vmem_remedy
 from smalti.targets.gpus import Device
@@ -23,7 +25,13 @@ BOUNDS = (
     "host link",
     "latency",
     "scalar",
+    "launch",
 )
+"""The resources that can limit a cost.
+
+On a TPU the first four are the MXU, the VPU, the EUP and the XLU. "grid overhead" is the fixed cost of a kernel's grid
+steps, and "launch" is the time that XLA takes to start each op or fusion.
+"""
 NATIVE_LAYOUTS = "the kernel is costed in native layouts"
 """Part of the note on a kernel whose cost leaves out relayouts."""
 _REMEDIES = {
@@ -36,11 +44,11 @@ _REMEDIES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Cost:
-    """Counts and time that add and scale: of one op, one source line, one kernel or one program.
+    """The counts and predicted time of an op, a source line, a kernel or a program. Costs can be added and scaled.
 
     Attributes:
         flops: Arithmetic on logical shapes, `matmul_flops` included and transcendentals left out.
-        matmul_flops: 2 for each multiply-add of a matrix product or convolution.
+        matmul_flops: 2 for each multiply-add of a matmul or convolution.
         transcendentals: Elements that go through exp, log, tanh, a root and the like.
         bytes_accessed: Bytes read from and written to HBM.
         seconds: Predicted time.
@@ -78,7 +86,7 @@ class Cost:
 
     @staticmethod
     def total(terms: Iterable[tuple["Cost", int]]) -> "Cost":
-        """The sum of costs, each so many times."""
+        """Adds up `(cost, times)` pairs, counting each cost `times` times."""
         flops = matmul_flops = transcendentals = size = 0
         seconds = 0.0
         maps: tuple[dict, ...] = {}, {}, {}, {}
@@ -104,15 +112,15 @@ class Cost:
         )
 
     @classmethod
-    def of(cls, cost: "Cost", **details: Any) -> Self:
-        """The figures of `cost` in this class, with the fields that it adds: `LineCost.of(total, line=3)`."""
+    def of(cls, cost: "Cost", **details: object) -> Self:
+        """Copies `cost` into this class, and sets further fields: `LineCost.of(total, line=3)`."""
         figures = {field.name: getattr(cost, field.name) for field in dataclasses.fields(Cost)}
         return cls(**(figures | details))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LineCost(Cost):
-    """The ops of one line of the user's source, summed over every time that they run."""
+    """The cost of the ops on one source line, summed over all their runs."""
 
     file: str = ""
     line: int = 0
@@ -121,7 +129,7 @@ class LineCost(Cost):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Unknown:
-    """Something whose cost cannot be read from the IR.
+    """A quantity that the IR does not give, and that the estimate had to guess.
 
     Attributes:
         kind: "trip count", "custom call" or "op"; or in a kernel "price" for an op, and "size" for a DMA.
@@ -137,13 +145,16 @@ class Unknown:
 
     @property
     def remedy(self) -> str:
-        """How to supply it."""
+        """The argument or rule with which the user can supply the quantity."""
         return _REMEDIES.get(self.kind, _REMEDIES["op"]).format(key=self.key)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Buffer:
-    """One use of VMEM. `kind` is "input", "output", "scratch" or "spill"; `bytes` counts padding and every copy."""
+    """One of a kernel's buffers in VMEM.
+
+    `kind` is "input", "output", "scratch" or "spill"; `bytes` counts padding and every copy.
+    """
 
     name: str = ""
     kind: str = ""
@@ -155,7 +166,10 @@ class Buffer:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Live:
-    """The arrays of one argument, or of one line, that are in HBM at the peak. `largest` is the type of one of them."""
+    """The arrays of one argument or source line that are in HBM when its use peaks.
+
+    `largest` is the type of the largest of them, and `bytes` is their total size.
+    """
 
     name: str = ""
     file: str = ""
@@ -166,48 +180,8 @@ class Live:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Span:
-    """Something that takes a unit, an engine or a link for a while.
-
-    Attributes:
-        bound: Its busiest resource; "stall" for a wait; or "inner" for a loop, a branch or a kernel.
-        start: From the start of its timeline.
-        bytes: What is live in HBM meanwhile. Only the spans of a program's core have it.
-    """
-
-    track: str = ""
-    name: str = ""
-    bound: str = ""
-    start: float = 0.0
-    seconds: float = 0.0
-    file: str = ""
-    line: int = 0
-    scope: str = ""
-    bytes: int = 0
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Timeline:
-    """One run of a program, one trip of a loop, or one step of a grid. It first starts at `start`."""
-
-    name: str = ""
-    runs: int = 1
-    start: float = 0.0
-    seconds: float = 0.0
-    spans: tuple[Span, ...] = ()
-
-    @property
-    def tracks(self) -> dict[str, list[Span]]:
-        """The spans of each track, in the order of their starts."""
-        tracks = {span.track: list[Span]() for span in self.spans}
-        for span in sorted(self.spans, key=lambda span: span.start):
-            tracks[span.track].append(span)
-        return tracks
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class Advice:
-    """A change, with the `seconds` and the `bytes` of memory that it is predicted to save."""
+    """A suggested change, with the `seconds` and the `bytes` of memory that it is predicted to save."""
 
     kind: str = ""
     message: str = ""
@@ -219,39 +193,42 @@ class Advice:
 
 @dataclasses.dataclass(frozen=True)
 class Peaks:
-    """What a target can do at best. Its flops are on 16-bit matrices."""
+    """A chip's peak rates and HBM capacity. `flops_per_second` is for 16-bit matmuls."""
 
     flops_per_second: float = 0.0
     bytes_per_second: float = 0.0
     hbm_bytes: float = 0.0
+    is_gpu: bool = False
 
     @classmethod
     def of(cls, chip: Target | Device) -> Self:
         if isinstance(chip, Device):
-            return cls(chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes)
+            return cls(chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes, is_gpu=True)
         return cls(chip.bf16_flops_per_second, chip.hbm_bytes_per_second * chip.hbm_rating, chip.hbm_bytes)
 
     def flops_share(self, cost: Cost) -> float:
+        """Returns the fraction of the peak FLOP/s that `cost` reaches."""
         return cost.flops / (self.flops_per_second * cost.seconds) if cost.seconds else 0.0
 
     def bandwidth_share(self, cost: Cost) -> float:
+        """Returns the fraction of the HBM bandwidth that `cost` uses."""
         return cost.bytes_accessed / (self.bytes_per_second * cost.seconds) if cost.seconds else 0.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KernelCost(Cost):
-    """One call of a Mosaic kernel, over its whole grid.
+    """The cost of one call of a Mosaic kernel, over its whole grid.
 
     Attributes:
         calls: How often the program calls it. The other figures are for one call.
-        position: Which of the module's `tpu_custom_call`s it is, and so which of `smalti.lower`'s kernels.
-        vmem: What `vmem_bytes` is made of.
-        vmem_limit_bytes: What the kernel may use.
-        vmem_capacity_bytes: The most that any setting can raise that to.
-        smem_bytes, smem_limit_bytes: The same for its tables and scalars, with no padding.
-        lines: Cost by source line, dearest first.
-        relayouts: The part of `lines` that only changes vector layouts, dearest first.
-        timelines: That of a steady step. Of a program's calls that are alike, only the first has it.
+        position: Its index among the module's `tpu_custom_call`s, and so among `smalti.lower`'s kernels.
+        vmem: The buffers that add up to `vmem_bytes`.
+        vmem_limit_bytes: The VMEM that the kernel may use.
+        vmem_capacity_bytes: The chip's whole VMEM, which is the highest possible limit.
+        smem_bytes, smem_limit_bytes: The SMEM that it needs, without padding, and the limit on that.
+        lines: Cost by source line, slowest first.
+        relayouts: The part of `lines` that only changes vector layouts, slowest first.
+        timelines: The timeline of a typical grid step. Among identical calls, only the first has one.
         advice: Changes to the kernel. Their gains are for one call.
         notes: Assumptions that the figures rest on.
         depends_on_data: Whether a branch or a block's index had to be guessed, since it comes from an unknown value.
@@ -284,35 +261,34 @@ class KernelCost(Cost):
 
     @property
     def vmem_remedy(self) -> str:
-        """What to do if the kernel is over its limit on VMEM."""
+        """Advice for a kernel that needs more VMEM than its limit."""
         return vmem_remedy(self.vmem_bytes, self.vmem_capacity_bytes or self.vmem_bytes)
 
     @property
     def fits(self) -> bool:
+        """Whether the kernel is within its limits on VMEM and SMEM."""
         return self.vmem_bytes <= self.vmem_limit_bytes and self.smem_bytes <= self.smem_limit_bytes
 
     def _repr_html_(self) -> str:
-        from smalti.report.page import render_cost
-
-        return render_cost(self)
+        return lazy_names.resolve("render_cost")(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Estimate(Cost):
-    """One run of a whole program.
+    """The cost of one run of a whole program.
 
     Attributes:
         unfused_bytes: The HBM traffic if every op read its operands and wrote its results.
-        peak_hbm_bytes: The most that is live at once.
-        unfused_peak_bytes: The most that is live between two ops if every result goes to HBM.
-        product_bytes: The sizes of the "lhs", "rhs" and "result" of all matrix products, and what "kernels" move.
+        peak_hbm_bytes: The most HBM that is in use at one time.
+        unfused_peak_bytes: The most HBM that is in use between two ops if every result goes to HBM.
+        product_bytes: The sizes of the "lhs", "rhs" and "result" of all matmuls, and the traffic of "kernels".
         devices: How many devices run the program.
         per_device: Whether the figures are for one of several devices.
         kernels: The Mosaic kernels, in program order.
-        lines: Cost by source line, dearest first. A kernel counts at the line that calls it.
+        lines: Cost by source line, slowest first. A kernel counts at the line that calls it.
         scopes: Cost by `jax.named_scope`, with names joined by "/". A scope includes those inside it.
-        live: What `peak_hbm_bytes` is made of, largest first.
-        timelines: The program's schedule, and then those of its dearest loops.
+        live: The arrays that add up to `peak_hbm_bytes`, largest first.
+        timelines: The program's schedule, and then those of its slowest loops.
         advice: Changes to the program, outside its kernels.
         unknowns: What the figures leave out or guess.
         notes: Assumptions that the figures rest on.
@@ -343,24 +319,29 @@ class Estimate(Cost):
 
     @property
     def limits(self) -> Peaks:
-        """`peaks`, or for an estimate that was stored without them, those of the target that it names."""
+        """The target's peak rates and capacity: `peaks`, or a look-up by name if the stored estimate has none."""
         return self.peaks if self.peaks.flops_per_second else Peaks.of(get_system(self.target).chip)
 
     @property
     def fits(self) -> bool:
-        """Whether it is within HBM, and each kernel within VMEM and SMEM."""
+        """Whether the program fits in HBM, and each kernel in VMEM and SMEM."""
         return self.peak_hbm_bytes <= self.limits.hbm_bytes and all(kernel.fits for kernel in self.kernels)
 
     @property
     def mfu(self) -> float:
-        """Its `matmul_flops` over what the chip's peak rate on 16 bits gives in its time, from 0 to 1."""
+        """The model FLOPs utilization, from 0 to 1: matmul FLOP/s as a fraction of the chip's 16-bit peak."""
         return min(self.matmul_flops / (self.limits.flops_per_second * self.seconds), 1.0) if self.seconds else 0.0
 
-    def to_trace(self) -> dict[str, Any]:
-        """Its timelines, as JSON that Perfetto opens."""
-        from smalti.cost.trace import as_trace
+    def titled_timelines(self) -> list[tuple[str, Timeline]]:
+        """Returns the timelines of the program and of its kernels, each with a title."""
+        titled = [(f"{self.target}: {timeline.name}", timeline) for timeline in self.timelines]
+        for kernel in self.kernels:
+            titled += [(f"{self.target}: {kernel.name}, {timeline.name}", timeline) for timeline in kernel.timelines]
+        return titled
 
-        return as_trace([self])
+    def to_trace(self) -> Json:
+        """Returns the timelines as JSON that Perfetto opens."""
+        return as_trace(self.titled_timelines())
 
     def __str__(self) -> str:
         from smalti.cost.summary import summarize
@@ -368,24 +349,24 @@ class Estimate(Cost):
         return summarize(self)
 
     def _repr_html_(self) -> str:
-        from smalti.report.page import render_cost
-
-        return render_cost(self)
+        return lazy_names.resolve("render_cost")(self)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RooflineResult:
-    """The fields of JAX's `RooflineResult`, and what they rest on. In a sum the peak is the larger of the two.
+    """The result of `smalti.roofline`: the fields of JAX's `RooflineResult`, a time, and the assumptions made.
+
+    Adding two results keeps the larger peak.
 
     Attributes:
-        flops: Those of matrix products, convolutions and the products in kernels. All else is taken to be fused.
-        hbm_bytes: The operands and results of those products, and the traffic of kernels.
+        flops: Those of matmuls and convolutions, in kernels too. Other ops are assumed to be fused into them.
+        hbm_bytes: The operands and results of those matmuls, and the traffic of kernels.
         unfused_flops: All arithmetic, with a transcendental as one.
         unfused_hbm_bytes: The traffic if every op read its operands and wrote its results.
-        peak_hbm_bytes: The most that is live between two ops.
+        peak_hbm_bytes: The most HBM that is in use between two ops.
         ici_bytes: On the busiest link, by mesh axis.
         ici_latency: In hops, by mesh axis.
-        seconds: As `Estimate` has it, with `per_device`, `unknowns` and `notes`.
+        seconds, per_device, unknowns, notes: As in `Estimate`.
     """
 
     flops: int = 0
@@ -443,4 +424,4 @@ class RooflineResult:
 
 
 class CostWarning(UserWarning):
-    """An estimate rests on a guess, or a kernel is close to its VMEM limit."""
+    """Warns that an estimate rests on a guess, or that a kernel is close to its VMEM limit."""

@@ -1,4 +1,4 @@
-"""Users' cost rules, and the view of an op that they get."""
+"""The registry of users' cost rules, and the description of an op that a rule receives."""
 
 import dataclasses
 import functools
@@ -6,7 +6,7 @@ import math
 import numbers
 import re
 from collections.abc import Callable
-from typing import Any, Self, TypeAlias
+from typing import Protocol, Self, TypeAlias, runtime_checkable
 
 from jaxlib.mlir import ir
 
@@ -23,7 +23,7 @@ class Tensor:
 
     @classmethod
     def of(cls, kind: ir.Type) -> Self:
-        """A tuple counts as its bytes, and a token as none."""
+        """Converts an MLIR type. A tuple becomes an array of its bytes, and a token an empty array."""
         if isinstance(kind, ir.TupleType):
             return cls((sum(cls.of(kind.get_type(index)).bytes for index in range(kind.num_types)),), "i8")
         if isinstance(kind, ir.IntegerType | ir.FloatType | ir.IndexType):
@@ -40,10 +40,12 @@ class Tensor:
 
     @functools.cached_property
     def bitwidth(self) -> int:
-        """In memory, where a boolean takes a byte."""
+        """The bits of one element in memory, where a boolean takes a byte."""
         digits = re.search(r"\d+", self.dtype)
         bits = int(digits[0]) if digits else 64
-        return 8 if bits == 1 else 2 * bits if self.dtype.startswith("complex") else bits
+        if bits == 1:
+            return 8
+        return 2 * bits if self.dtype.startswith("complex") else bits
 
     @functools.cached_property
     def bytes(self) -> int:
@@ -52,7 +54,10 @@ class Tensor:
 
 @dataclasses.dataclass(frozen=True)
 class OpInfo:
-    """One op of a program or a kernel. The `name` of a custom call is its target, and that of a composite its own."""
+    """An op of a program or a kernel, as a cost rule sees it.
+
+    The `name` of a custom call is its target, and that of a composite is its `name` attribute.
+    """
 
     name: str
     operands: tuple[Tensor, ...]
@@ -65,34 +70,44 @@ class OpInfo:
         return cls(rule_name(op), operands, results, op)
 
 
-CostRule: TypeAlias = Callable[[OpInfo], Any]
+@runtime_checkable
+class _PallasCost(Protocol):
+    """The fields of a `pl.CostEstimate`."""
+
+    flops: int
+    transcendentals: int
+    bytes_accessed: int
+
+
+CostRule: TypeAlias = Callable[[OpInfo], object]
 
 COST_RULES: Rules[CostRule] = Rules("cost")
-"""Rules that come before the built-in ones. Each returns a `Cost` or a `pl.CostEstimate` for one run of the op."""
+"""Users' rules, which override the built-in ones. Each returns a `Cost` or a `pl.CostEstimate` for one run."""
 
 _NAMED_BY = {"stablehlo.custom_call": "call_target_name", "stablehlo.composite": "name"}
 
 
 def rule_name(op: ir.Operation) -> str:
-    """The name under which a rule for this op is registered."""
+    """Returns the name under which a rule for this op is registered."""
     attribute = _NAMED_BY.get(op.name)
     return op.attributes[attribute].value if attribute else op.name
 
 
-def apply_rule(rule: Any, op: OpInfo) -> Cost:
-    """The cost that a user gave for `op`, as a record or as a function that returns one."""
+def apply_rule(rule: object, op: OpInfo) -> Cost:
+    """Returns the cost that a user gave for `op`. `rule` is a cost, or a function that returns one."""
     given = rule(op) if callable(rule) else rule
     if isinstance(given, Cost):
         return checked(Cost.of(given))
-    if not hasattr(given, "bytes_accessed"):
+    if not isinstance(given, _PallasCost):
         raise TypeError(f"the cost of {op.name!r} must be a smalti.cost.Cost or a pl.CostEstimate, not {given!r}")
     return checked(Cost(flops=given.flops, transcendentals=given.transcendentals, bytes_accessed=given.bytes_accessed))
 
 
 def checked(cost: Cost) -> Cost:
-    """A user's cost with whole counts, so that 2e9 will do for one."""
+    """Validates a user's cost, and rounds its counts to integers so that 2e9 is accepted."""
     counts = "flops", "matmul_flops", "transcendentals", "bytes_accessed"
     for name in (*counts, "seconds"):
-        if not isinstance(figure := getattr(cost, name), numbers.Real) or not 0 <= float(figure) < math.inf:
+        figure = getattr(cost, name)
+        if not isinstance(figure, numbers.Real) or not 0 <= float(figure) < math.inf:
             raise ValueError(f"{name} must be a number from 0 up, not {figure!r}")
     return dataclasses.replace(cost, **{name: round(getattr(cost, name)) for name in counts})

@@ -1,59 +1,88 @@
-"""What `print` shows of an estimate."""
+"""Formats an estimate as the short table that `print` shows."""
 
-import collections
-from collections.abc import Iterator
-
-from smalti.cost import wording
-from smalti.cost.records import Estimate, KernelCost
-from smalti.cost.wording import duration, percent, place, plural, quantity, ratio, size
+from smalti.cost import highlights
+from smalti.cost.records import Estimate
+from smalti.cost.wording import duration, flops, percent, place, plural, quantity, ratio, size, unit_name
 from smalti.framework.locations import printable
 
-_DEAREST = 5
+_MAX_ROWS = 5
+_MAX_UNITS = 3
 
 
 def summarize(estimate: Estimate) -> str:
-    rows = list(_rows(estimate))
-    width = max(len(label) for label, _ in rows)
-    lines = (f"  {label:{width}}  {text}" for label, text in rows)
-    return "\n".join(printable(line) for line in (f"{estimate.name} on {estimate.target}", *lines))
+    """Returns a title and labelled rows. A label with no rows is left out."""
+    sections = _sections(estimate)
+    width = max(len(label) for label, rows in sections.items() if rows)
+    lines = [f"{highlights.title(estimate)} on {estimate.target}"]
+    for label, rows in sections.items():
+        for number, row in enumerate(rows):
+            lines.append(f"  {label if number == 0 else '':{width}}  {row}")
+    return "\n".join(map(printable, lines))
 
 
-def _seconds(kernels: list[KernelCost]) -> float:
-    return sum(kernel.seconds * kernel.calls for kernel in kernels)
+def _sections(estimate: Estimate) -> dict[str, list[str]]:
+    kernels = highlights.distinct_kernels(estimate)
+    advice = [*estimate.advice, *(each for kernel in kernels for each in kernel.advice)]
+    sent = [f"{axis} {size(count)}" for axis, count in estimate.ici_bytes.items() if count]
+    scopes = highlights.slowest_scopes(highlights.scope_tree(estimate), _MAX_ROWS)
+    return {
+        "time": [f"{duration(estimate.seconds)}, bound by {highlights.bound_of(estimate, estimate)}"],
+        "busy": _busy_units(estimate),
+        "flops": [flops(estimate.flops, estimate.matmul_flops)],
+        "MFU": [percent(estimate.mfu)] if estimate.matmul_flops else [],
+        "transcendentals": [quantity(estimate.transcendentals)] if estimate.transcendentals else [],
+        "HBM": [f"{size(estimate.bytes_accessed)} moved, {size(estimate.peak_hbm_bytes)} at the peak"],
+        "fits": ["yes" if estimate.fits else "no"],
+        "at the peak": _largest_arrays(estimate),
+        "interconnect": [", ".join(sent)] if sent else [],
+        "kernels": _kernels(estimate),
+        "slowest lines": _slowest_lines(estimate),
+        "scopes": [f"{_share(row.cost.seconds, estimate)}  {row.path}" for row in scopes],
+        "advice": list(dict.fromkeys(map(highlights.suggestion, advice)))[:_MAX_ROWS],
+        "assumptions": highlights.assumptions(estimate),
+    }
 
 
-def _rows(whole: Estimate) -> Iterator[tuple[str, str]]:
-    def share(seconds: float) -> str:
-        return f"{percent(ratio(seconds, whole.seconds)):>5}"
+def _share(seconds: float, estimate: Estimate) -> str:
+    return f"{percent(ratio(seconds, estimate.seconds)):>5}"
 
-    busy = sorted(((seconds, unit) for unit, seconds in whole.unit_seconds.items() if seconds), reverse=True)
-    yield "time", f"{duration(whole.seconds)}, bound by {whole.bound or 'nothing'}"
-    yield "busy", ", ".join(f"{unit} {duration(seconds)}" for seconds, unit in busy[:3]) or "nothing"
-    yield "flops", f"{quantity(whole.flops)}, of which matmul {quantity(whole.matmul_flops)}"
-    yield "MFU", percent(whole.mfu)
-    yield "transcendentals", quantity(whole.transcendentals)
-    yield "HBM", f"{size(whole.bytes_accessed)} moved, {size(whole.peak_hbm_bytes)} at the peak"
-    yield "fits", "yes" if whole.fits else "no"
-    for number, live in enumerate(() if whole.peak_hbm_bytes <= whole.limits.hbm_bytes else whole.live[:_DEAREST]):
-        yield "" if number else "at the peak", f"{size(live.bytes):>8}  {wording.holding(live)}"
-    if sent := [f"{axis} {size(count)}" for axis, count in whole.ici_bytes.items() if count]:
-        yield "interconnect", ", ".join(sent)
-    alike = collections.defaultdict(list)
-    for kernel in whole.kernels:
-        alike[kernel.name, kernel.file, kernel.line, kernel.vmem].append(kernel)
-    kernels = sorted(alike.values(), key=_seconds, reverse=True)
-    for number, group in enumerate(kernels[:_DEAREST]):
-        facts = f"{group[0].name}: {plural(sum(each.calls for each in group), 'call')}, VMEM {wording.vmem(group[0])}"
-        yield "" if number else "kernels", f"{share(_seconds(group))}  {facts}"
-    if len(kernels) > _DEAREST:
-        yield "", f"and {len(kernels) - _DEAREST} more"
-    for number, line in enumerate(line for line in whole.lines[:_DEAREST] if line.seconds):
-        yield "" if number else "dearest lines", f"{share(line.seconds)}  {place(line.file, line.line)} ({line.bound})"
-    dearest = sorted(whole.scopes, key=lambda scope: -whole.scopes[scope].seconds)[:_DEAREST]
-    for number, (scope, cost) in enumerate(pair for pair in wording.scope_tree(whole) if pair[0] in dearest):
-        yield "" if number else "scopes", f"{share(cost.seconds)}  {scope}"
-    inner = (advice for group in kernels for advice in group[0].advice)
-    for number, advice in enumerate([*whole.advice, *inner][:_DEAREST]):
-        yield "" if number else "advice", wording.suggestion(advice)
-    for number, caveat in enumerate(wording.caveats(whole)):
-        yield "" if number else "assumptions", caveat
+
+def _busy_units(estimate: Estimate) -> list[str]:
+    """Gives the share of the time for which each of the busiest units works."""
+    busy = sorted(((seconds, unit) for unit, seconds in estimate.unit_seconds.items() if seconds), reverse=True)
+    shares = [
+        f"{unit_name(unit, estimate.peaks.is_gpu)} {percent(ratio(seconds, estimate.seconds))}"
+        for seconds, unit in busy[:_MAX_UNITS]
+    ]
+    return [", ".join(shares)] if shares else []
+
+
+def _largest_arrays(estimate: Estimate) -> list[str]:
+    """Lists what fills HBM, but only if the program does not fit in it."""
+    if estimate.peak_hbm_bytes <= estimate.limits.hbm_bytes:
+        return []
+    return [f"{size(live.bytes):>8}  {highlights.live_arrays(live)}" for live in estimate.live[:_MAX_ROWS]]
+
+
+def _kernels(estimate: Estimate) -> list[str]:
+    kernels = highlights.distinct_kernels(estimate)
+    if highlights.is_one_kernel(estimate):
+        return [f"{kernels[0].name}: VMEM {highlights.vmem(kernels[0])}"]
+    rows = []
+    for kernel in kernels[:_MAX_ROWS]:
+        share = _share(kernel.seconds * kernel.calls, estimate)
+        rows.append(f"{share}  {kernel.name}: {plural(kernel.calls, 'call')}, VMEM {highlights.vmem(kernel)}")
+    if len(kernels) > _MAX_ROWS:
+        rows.append(f"and {len(kernels) - _MAX_ROWS} more")
+    return rows
+
+
+def _slowest_lines(estimate: Estimate) -> list[str]:
+    """Lists the program's slowest lines, or those of its kernel if it is only one kernel."""
+    lines = estimate.kernels[0].lines if highlights.is_one_kernel(estimate) else estimate.lines
+    rows = []
+    for line in lines[:_MAX_ROWS]:
+        if line.seconds:
+            where = place(line.file, line.line) if line.file else highlights.code(line)
+            rows.append(f"{_share(line.seconds, estimate)}  {where}, bound by {highlights.bound_of(line, estimate)}")
+    return rows

@@ -1,4 +1,4 @@
-"""The user's source around the lines that cost something, with syntax colours."""
+"""Builds a listing of the user's source around the lines that have a cost, with syntax colours."""
 
 import dataclasses
 import os
@@ -9,7 +9,7 @@ from pygments.token import Comment, Keyword, Number, String
 
 from smalti.cost import LineCost
 from smalti.framework.locations import source_text
-from smalti.report.lowering import Lowering, Remark, Value
+from smalti.report.lowering import LoweringTrace, Remark, VectorValue
 
 _CONTEXT = 2
 _LONGEST_GAP = 6
@@ -21,23 +21,25 @@ Tokens = list[tuple[str, str]]
 
 @dataclasses.dataclass
 class Row:
+    """One line of a listing, with its cost, remarks and vectors."""
+
     number: int
     tokens: Tokens
-    """Each is a style and a text. There are none if the file cannot be read."""
+    """Pairs of a style and a text. The list is empty if the file cannot be read."""
     after_gap: bool
     cost: LineCost | None
     relayouts: LineCost | None
     remarks: list[Remark]
-    values: list[Value]
+    values: list[VectorValue]
 
 
 def listing(
-    lines: Sequence[LineCost], relayouts: Sequence[LineCost], lowering: Lowering
+    lines: Sequence[LineCost], relayouts: Sequence[LineCost], lowering: LoweringTrace
 ) -> Iterator[tuple[str, list[Row]]]:
-    """Each file with its rows, the dearest file first."""
+    """Yields each source file with its rows, starting with the file of the slowest line."""
     costs = {(line.file, line.line): line for line in lines}
-    moves = {(line.file, line.line): line for line in relayouts}
-    findings: list[Remark | Value] = [*lowering.remarks, *lowering.values]
+    relayout_costs = {(line.file, line.line): line for line in relayouts}
+    findings: list[Remark | VectorValue] = [*lowering.remarks, *lowering.values]
     marked = [*costs, *((each.file, each.line) for each in findings)]
     for file in dict.fromkeys(file for file, _ in marked):
         source = source_text(file)
@@ -49,7 +51,7 @@ def listing(
                 tokens[number - 1] if 0 < number <= len(source) else [],
                 number > previous + 1,
                 costs.get((file, number)),
-                moves.get((file, number)),
+                relayout_costs.get((file, number)),
                 [],
                 [],
             )
@@ -65,18 +67,22 @@ def listing(
 
 
 def _with_context(numbers: list[int], source: list[str]) -> list[int]:
-    """Adds the lines around these, and those that fill a short gap. No stretch starts or ends with a blank line."""
+    """Adds the lines around `numbers`, and those that fill a short gap. Blank lines at the edges are left out."""
     shown, length = set(numbers), len(source)
     for number, following in zip(numbers, [*numbers[1:], None], strict=True):
-        near = following is not None and following - number <= _LONGEST_GAP + 2 * _CONTEXT
-        last = following if following is not None and near else number + _CONTEXT
-        around = range(max(number - _CONTEXT, 1), min(last, length) + 1) if 0 < number <= length else ()
+        if not 0 < number <= length:
+            continue
+        last = number + _CONTEXT
+        if following is not None and following - number <= _LONGEST_GAP + 2 * _CONTEXT:
+            last = following
+        around = range(max(number - _CONTEXT, 1), min(last, length) + 1)
         if written := [each for each in around if source[each - 1].strip()]:
             shown.update(range(written[0], written[-1] + 1))
     return sorted(shown)
 
 
 def _tokens(source: list[str], is_python: bool) -> list[Tokens]:
+    """Splits each line into pieces with a style."""
     source = [line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + " ..." for line in source]
     if not is_python:
         return [[("comment" if line.lstrip().startswith("//") else "", line)] for line in source]

@@ -1,4 +1,4 @@
-"""What becomes of a kernel on its way through the pipeline: its IR, its values' layouts, and the remarks."""
+"""Records what the pipeline does to a kernel: the IR after each pass, the vector layouts, and the diagnostics."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ MAX_IR_LINES = 1500
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """The start of the IR after a pass, which has no text if the pass changed nothing."""
+    """The first lines of the IR after one pass. `text` is None if the pass changed nothing."""
 
     name: str
     text: str | None
@@ -21,8 +21,8 @@ class Stage:
 
 
 @dataclasses.dataclass(frozen=True)
-class Value:
-    """A vector in the IR, under the name that it has in the last stage with layouts."""
+class VectorValue:
+    """A vector in the IR with its layout. `name` is its SSA name in the last stage that has layouts."""
 
     name: str
     op: str
@@ -34,6 +34,7 @@ class Value:
 
     @property
     def kind(self) -> tuple[tuple[int, ...], str, str]:
+        """The shape, element type and layout, which together decide how the value is drawn."""
         return self.shape, self.dtype, self.layout
 
     @property
@@ -43,6 +44,8 @@ class Value:
 
 @dataclasses.dataclass(frozen=True)
 class Remark:
+    """A diagnostic of the lowering, at the user's source line."""
+
     severity: str
     message: str
     file: str
@@ -50,16 +53,18 @@ class Remark:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lowering:
+class LoweringTrace:
+    """Everything that a report shows of one kernel's lowering."""
+
     stages: tuple[Stage, ...] = ()
-    values: tuple[Value, ...] = ()
+    values: tuple[VectorValue, ...] = ()
     named_after: str = ""
-    """The pass after which the values have their names."""
+    """The pass whose output uses the names in `values`."""
     remarks: tuple[Remark, ...] = ()
 
 
-def trace_lowering(kernel: ir.Module, pipeline: Pipeline) -> Lowering:
-    """Lowers a copy of the kernel. If that fails, the errors are among the remarks."""
+def trace_lowering(kernel: ir.Module, pipeline: Pipeline) -> LoweringTrace:
+    """Lowers a copy of the kernel and records each pass. If that fails, the errors are among the remarks."""
     module = copy_module(kernel)
     recorder = _Recorder()
     recorder.record("input", module.operation)
@@ -72,15 +77,17 @@ def trace_lowering(kernel: ir.Module, pipeline: Pipeline) -> Lowering:
                 raise
             diagnostics += error.diagnostics
     remarks = (Remark(found.severity, found.message, *(found.source or ("", 0))[:2]) for found in diagnostics)
-    return Lowering(tuple(recorder.stages), recorder.values, recorder.named_after, tuple(dict.fromkeys(remarks)))
+    return LoweringTrace(tuple(recorder.stages), recorder.values, recorder.named_after, tuple(dict.fromkeys(remarks)))
 
 
 class _Recorder(Instrumentation):
+    """Keeps the IR after each pass, and the latest vector layouts."""
+
     preserves = "all"
 
     def __init__(self) -> None:
         self.stages: list[Stage] = []
-        self.values: tuple[Value, ...] = ()
+        self.values: tuple[VectorValue, ...] = ()
         self.named_after = ""
         self._previous = ""
 
@@ -89,20 +96,24 @@ class _Recorder(Instrumentation):
 
     def record(self, name: str, module: ir.Operation) -> None:
         text = module.get_asm()
-        changed, self._previous = text != self._previous, text
+        changed = text != self._previous
+        self._previous = text
         start = "\n".join(text.split("\n", MAX_IR_LINES)[:MAX_IR_LINES])
         self.stages.append(Stage(name, start if changed else None, text.count("\n")))
         if changed and OUT_LAYOUT in text:
-            self.values, self.named_after = _values(module), name
+            self.values = _values(module)
+            self.named_after = name
 
 
-def _values(module: ir.Operation) -> tuple[Value, ...]:
-    names, values = ir.AsmState(module), []
+def _values(module: ir.Operation) -> tuple[VectorValue, ...]:
+    """Lists the vectors that have a layout."""
+    names = ir.AsmState(module)
+    values = []
     for op in walk(module):
         if OUT_LAYOUT in op.attributes:
             file, line, _ = source_line(op.location) or ("", 0, 0)
             for result, layout in zip(op.results, op.attributes[OUT_LAYOUT], strict=True):
                 if isinstance(result.type, ir.VectorType) and layout.value != "none":
                     shape, dtype = tuple(result.type.shape), str(result.type.element_type)
-                    values.append(Value(result.get_name(names), op.name, shape, dtype, layout.value, file, line))
+                    values.append(VectorValue(result.get_name(names), op.name, shape, dtype, layout.value, file, line))
     return tuple(values)

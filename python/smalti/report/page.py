@@ -1,4 +1,4 @@
-"""A report as HTML. The templates escape all that they are given."""
+"""Renders a report as HTML, from the templates beside this file. They escape all text that they are given."""
 
 import functools
 import math
@@ -7,17 +7,15 @@ from collections.abc import Sequence
 import jinja2
 import markupsafe
 
-from smalti.cost import BOUNDS, Estimate, KernelCost, wording
+from smalti.cost import BOUNDS, Estimate, KernelCost, highlights, wording
 from smalti.framework.locations import printable
 from smalti.report import roofline
+from smalti.report.contents import Contents
 from smalti.report.listing import listing
-from smalti.report.lowering import MAX_IR_LINES, Lowering, Value
+from smalti.report.lowering import MAX_IR_LINES, LoweringTrace, VectorValue
 from smalti.report.pictures import picture
-from smalti.report.records import Report
-from smalti.tuning.records import Ranking, describe
 
 _KERNELS_IN_DETAIL = 12
-_CANDIDATES = 15
 _ROWS = 60
 # The class of style.css for each bound of a span.
 _COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall")} | {
@@ -27,6 +25,7 @@ _COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall
     "interconnect": "link",
     "host link": "link",
     "grid overhead": "other",
+    "launch": "other",
     "latency": "other",
     "scalar": "other",
     "inner": "other",
@@ -35,41 +34,32 @@ _COLOURS = {name: name for name in ("matrix", "vector", "transcendental", "stall
 Kind = tuple[tuple[int, ...], str, str]
 
 
-def render(report: Report, template: str) -> str:
-    return _environment().get_template(template).render(report=report)
+def render(template: str, **values: object) -> str:
+    """Fills in a template."""
+    return _environment().get_template(template).render(**values)
 
 
 def render_cost(cost: Estimate | KernelCost) -> str:
-    """What a notebook shows for an estimate or a kernel's cost."""
+    """Returns the HTML that a notebook shows for an estimate or a kernel's cost."""
     if isinstance(cost, KernelCost):
-        whole = {
-            "name": cost.name,
-            "target": cost.target,
-            "peaks": cost.peaks,
-            "unknowns": cost.unknowns,
-            "notes": cost.notes,
-        }
-        cost = Estimate.of(cost, kernels=(cost,), **whole)
-    return render(Report(cost.name.removeprefix("jit_"), (cost,)), "fragment.html")
+        cost = Estimate.of(
+            cost,
+            kernels=(cost,),
+            name=cost.name,
+            target=cost.target,
+            peaks=cost.peaks,
+            unknowns=cost.unknowns,
+            notes=cost.notes,
+        )
+    return render("fragment.html", report=Contents(highlights.title(cost), (cost,)))
 
 
-def render_ranking(ranking: Ranking) -> str:
-    measured = any(each.measured_seconds is not None for each in ranking)
-    template = _environment().get_template("ranking.html")
-    return template.render(ranking=ranking, measured=measured, describe=describe, CANDIDATES=_CANDIDATES)
-
-
-def _kinds(values: Sequence[Value]) -> dict[Kind, list[Value]]:
-    """Values of one shape, type and layout share a picture."""
-    kinds: dict[Kind, list[Value]] = {}
+def _kinds(values: Sequence[VectorValue]) -> dict[Kind, list[VectorValue]]:
+    """Groups values by shape, element type and layout. Each group shares one picture."""
+    kinds: dict[Kind, list[VectorValue]] = {}
     for value in values:
         kinds.setdefault(value.kind, []).append(value)
     return kinds
-
-
-def _dearest_first(report: Report, estimate: Estimate) -> list[tuple[KernelCost, Lowering]]:
-    pairs = zip(estimate.kernels, report.lowerings_for(estimate), strict=True)
-    return sorted(pairs, key=lambda pair: (pair[0].fits, -pair[0].seconds * pair[0].calls))
 
 
 def _as_text(value: object) -> object:
@@ -95,8 +85,8 @@ def _environment() -> jinja2.Environment:
         listing=listing,
         picture=picture,
         kinds=_kinds,
-        dearest_first=_dearest_first,
-        no_lowering=Lowering(),
+        highlights=highlights,
+        no_lowering=LoweringTrace(),
         colours=_COLOURS,
         BOUNDS=BOUNDS,
         ROWS=_ROWS,

@@ -1,4 +1,4 @@
-"""How a vector lies in its vregs, as data that the page and the terminal both draw."""
+"""Describes where a vector's elements lie in its vregs, as data that the page and the terminal both draw."""
 
 import itertools
 import math
@@ -11,8 +11,8 @@ from smalti.layout import VectorLayout
 _MAP_SIDE = 4
 
 
-class Run(NamedTuple):
-    """Adjacent lanes, and the elements in them, as a NumPy index. It is empty for padding."""
+class LaneRun(NamedTuple):
+    """A range of adjacent lanes. `holds` is the NumPy index of their elements, or empty for padding."""
 
     start: int
     lanes: int
@@ -20,30 +20,38 @@ class Run(NamedTuple):
 
 
 class Strip(NamedTuple):
-    """One row of a vreg, or several that are alike. Its name is `sublane`, or `sublane.subelement` if it is packed."""
+    """One row of a vreg, or several identical ones. It is named `sublane`, or `sublane.subelement` if packed."""
 
     name: str
-    runs: list[Run]
+    runs: list[LaneRun]
 
 
 class Vreg(NamedTuple):
+    """One vreg, with the NumPy index of the elements that it holds, and its rows."""
+
     name: str
     holds: str
     strips: list[Strip]
 
 
 class Picture(NamedTuple):
+    """A layout applied to a shape. `fullness` is the fraction of its vregs that is not padding."""
+
     sentences: list[str]
     vreg_count: int
     fullness: float
     map: list[list[Vreg | None]]
     """The vregs of the first matrix. None stands for those left out."""
     vregs: list[Vreg]
-    """The first and the last of them."""
+    """The first and the last vreg of `map`, which are drawn in full."""
 
 
 def picture(text: str, shape: Sequence[int]) -> Picture:
-    """Raises ValueError if the text is no layout, or no layout for that shape."""
+    """Describes the layout `text` for a vector of this shape. Raises ValueError if it is not valid for that.
+
+    For example, "32,{2,0},(8,128)" puts a 3 by 50 vector in one vreg. Its strip "0-1" is padding, and its strip "2"
+    has a run of 50 lanes that holds "[0, 0:50]".
+    """
     layout = VectorLayout.parse(text)
     if 0 in shape:
         raise ValueError("a vector has no dimension of size 0")
@@ -60,10 +68,12 @@ def picture(text: str, shape: Sequence[int]) -> Picture:
 
 
 def _shown(count: int) -> list[int | None]:
+    """Returns which of `count` vregs along one axis are drawn. None stands for those left out."""
     return list(range(count)) if count <= _MAP_SIDE else [*range(_MAP_SIDE - 2), None, count - 1]
 
 
 def _vreg(layout: VectorLayout, shape: Sequence[int], down: int, across: int) -> Vreg:
+    """Describes the vreg at row `down` and column `across` of the first matrix."""
     *major, height, width = layout.expand(shape)
     row_offset, column_offset = layout.offsets
     concrete = layout._replace(offsets=(row_offset or 0, column_offset or 0))
@@ -78,13 +88,17 @@ def _vreg(layout: VectorLayout, shape: Sequence[int], down: int, across: int) ->
         return f"[{', '.join(['0'] * len(major) + minor)}]"
 
     # A row of the vreg holds adjacent columns of one row of the vector.
-    held: list[list[Run]] = [[Run(0, layout.lanes, "")]] * layout.rows
+    held: list[list[LaneRun]] = [[LaneRun(0, layout.lanes, "")]] * layout.rows
     for _, group in itertools.groupby(columns, lambda column: concrete.column_place(column)[1] // layout.lanes):
         some = list(group)
         for row in rows:
             strip, start = divmod(concrete.row_place(row)[1] + concrete.column_place(some[0])[1], layout.lanes)
             end = start + len(some)
-            runs = Run(0, start, ""), Run(start, len(some), label([row], some)), Run(end, layout.lanes - end, "")
+            runs = (
+                LaneRun(0, start, ""),
+                LaneRun(start, len(some), label([row], some)),
+                LaneRun(end, layout.lanes - end, ""),
+            )
             held[strip] = [run for run in runs if run.lanes]
     strips = []
     for alike, numbers in itertools.groupby(range(layout.rows), held.__getitem__):
@@ -102,10 +116,12 @@ def _slice(indices: Sequence[int]) -> str:
 
 
 def _sentences(layout: VectorLayout, matrices: int) -> Iterator[str]:
+    """Explains a layout in words."""
     packed = f", and {layout.packing} rows share each sublane's 32-bit words" if layout.packing > 1 else ""
     yield f"Elements have {layout.bitwidth} bits{packed}."
     tiles = layout.span[1] // layout.tiling[1]
-    yield "A vreg holds {} of {} by {}{}.".format(plural(tiles, "tile"), *layout.tiling, ", side by side" * (tiles > 1))
+    arrangement = ", side by side" if tiles > 1 else ""
+    yield f"A vreg holds {plural(tiles, 'tile')} of {layout.tiling[0]} by {layout.tiling[1]}{arrangement}."
     if layout.implicit:
         yield {
             (-2,): "Its last dimension is laid out as one row.",

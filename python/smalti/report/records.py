@@ -1,73 +1,35 @@
-"""What a report holds."""
-
-import dataclasses
-from collections.abc import Mapping
-from typing import Any
+"""`Report`: the result of `smalti.report.report`, with a method for each output format."""
 
 from rich.console import RenderableType
 
-from smalti.cost import Estimate, wording
-from smalti.mosaic.verdicts import Verdict
-from smalti.report.lowering import Lowering
+from smalti.cost.timelines import Json, as_trace
+from smalti.report import page, schema, terminal
+from smalti.report.contents import Contents
+
+_LINES = 8
 
 
-@dataclasses.dataclass(frozen=True)
-class Report:
-    """One program's estimates, one for each target. A notebook shows it as the page."""
+class Report(Contents):
+    """One program's estimates, one for each target. A notebook shows it as the HTML page."""
 
-    name: str
-    estimates: tuple[Estimate, ...]
-    lowerings: Mapping[str, tuple[Lowering, ...]] = dataclasses.field(default_factory=dict, repr=False)
-    """By target, one for each of the estimate's kernels."""
-    verdicts: Mapping[str, Verdict] = dataclasses.field(default_factory=dict, repr=False)
-    """What `smalti.check` says, for each target on which there are kernels."""
+    def show(self, lines: int = _LINES) -> None:
+        """Prints the report, with at most `lines` rows in each table."""
+        terminal.show(terminal.render(self, lines))
 
-    def headlines(self, estimate: Estimate) -> dict[str, wording.Finding]:
-        """What the report opens with, by label."""
-        verdict = self.verdicts.get(estimate.target)
-        compiles = {"TPU's compiler": wording.Finding(verdict.summary, bool(verdict.errors))} if verdict else {}
-        return wording.verdict(estimate) | compiles
+    def to_json(self) -> Json:
+        """Returns the figures, in the versioned schema of docs/report-json.md."""
+        return schema.as_json(self)
 
-    def findings(self, target: str) -> list[str]:
-        verdict = self.verdicts.get(target, Verdict(target))
-        return [
-            f"{wording.place(one.file, one.line)}: {one.severity}: {one.reason}; {one.remedy}"
-            for one in (*verdict.errors, *verdict.risks)
-        ]
-
-    def lowerings_for(self, estimate: Estimate) -> list[Lowering]:
-        return list(self.lowerings.get(estimate.target) or [Lowering()] * len(estimate.kernels))
-
-    def show(self, lines: int = 8) -> None:
-        """Prints the verdict, and that many of the dearest source lines."""
-        from smalti.report.terminal import render, show
-
-        show(render(self, lines))
-
-    def to_json(self) -> dict[str, Any]:
-        """The figures, in the versioned schema of docs/report-json.md."""
-        from smalti.report.schema import as_json
-
-        return as_json(self)
-
-    def to_trace(self) -> dict[str, Any]:
-        """The timelines, as JSON that Perfetto opens."""
-        from smalti.cost.trace import as_trace
-
-        return as_trace(self.estimates)
+    def to_trace(self) -> Json:
+        """Returns the timelines as JSON that Perfetto opens."""
+        return as_trace(titled for estimate in self.estimates for titled in estimate.titled_timelines())
 
     def to_html(self) -> str:
-        """A whole page, which loads nothing and runs no script."""
-        from smalti.report.page import render
-
-        return render(self, "page.html")
+        """Returns a complete HTML page, which loads nothing and runs no script."""
+        return page.render("page.html", report=self)
 
     def __rich__(self) -> RenderableType:
-        from smalti.report.terminal import render
-
-        return render(self, 8)
+        return terminal.render(self, _LINES)
 
     def _repr_html_(self) -> str:
-        from smalti.report.page import render
-
-        return render(self, "fragment.html")
+        return page.render("fragment.html", report=self)

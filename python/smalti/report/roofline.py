@@ -1,11 +1,11 @@
-"""The geometry of a roofline plot, on logarithmic axes."""
+"""Computes the geometry of a roofline plot, on logarithmic axes."""
 
 import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from smalti.cost import Cost, Estimate, wording
+from smalti.cost import Cost, Estimate, highlights, wording
 
 WIDTH, HEIGHT = 440, 300
 LEFT, RIGHT, TOP, BOTTOM = 58, 424, 12, 256
@@ -13,6 +13,8 @@ _MAX_TICKS = 7
 
 
 class Point(NamedTuple):
+    """A program or a kernel, in pixels."""
+
     x: float
     y: float
     title: str
@@ -20,6 +22,8 @@ class Point(NamedTuple):
 
 
 class Series(NamedTuple):
+    """The roof of one target, and the points under it."""
+
     target: str
     roof: str
     """The points of an SVG polyline."""
@@ -28,7 +32,7 @@ class Series(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Axis:
-    """From 10^low at `start` to 10^high at `end`."""
+    """A logarithmic axis from 10^low at the pixel `start` to 10^high at the pixel `end`."""
 
     low: int
     high: int
@@ -36,6 +40,7 @@ class Axis:
     end: float
 
     def at(self, value: float) -> float:
+        """Returns the pixel position of a value."""
         return round(self.start + (math.log10(value) - self.low) / (self.high - self.low) * (self.end - self.start), 1)
 
     @property
@@ -45,13 +50,15 @@ class Axis:
 
 
 class Roofline(NamedTuple):
+    """The axes of a plot, and a series for each target."""
+
     x: Axis
     y: Axis
     series: list[Series]
 
 
 def roofline(estimates: Sequence[Estimate]) -> Roofline:
-    """A roof for each target, with a point for the program and for each of its kernels that computes and moves data."""
+    """Lays out a roof for each target, and a point for the program and each kernel with flops and HBM traffic."""
     peaks = [estimate.limits for estimate in estimates]
     ridges = [peak.flops_per_second / peak.bytes_per_second for peak in peaks]
     costs = [list(_plotted(estimate)) for estimate in estimates]
@@ -72,7 +79,7 @@ def roofline(estimates: Sequence[Estimate]) -> Roofline:
 
 
 def _plotted(estimate: Estimate) -> Iterator[tuple[str, Cost]]:
-    kernels = [] if wording.is_one_kernel(estimate) else [(kernel.name, kernel) for kernel in estimate.kernels]
+    kernels = [] if highlights.is_one_kernel(estimate) else [(kernel.name, kernel) for kernel in estimate.kernels]
     for name, cost in [*kernels, ("The whole program", estimate)]:
         if cost.flops and cost.bytes_accessed and cost.seconds:
             yield name, cost
@@ -92,4 +99,4 @@ def _rate(cost: Cost) -> float:
 
 def _title(name: str, estimate: Estimate, cost: Cost) -> str:
     rate = wording.quantity(_rate(cost), "FLOP/s")
-    return f"{name} on {estimate.target}: {rate} at {wording.quantity(_intensity(cost))} flops a byte"
+    return f"{name} on {estimate.target}: {rate} at {wording.quantity(_intensity(cost))} flops per byte"

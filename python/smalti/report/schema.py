@@ -1,34 +1,31 @@
-"""A report as JSON. Each field is listed here and in docs/report-json.md, so that a change to a record stays inside.
+"""Converts a report to JSON.
 
+Each field is listed here and in docs/report-json.md, so that changing a record does not change the format.
 Adding a field keeps the version. Removing one, or changing what it means, raises it.
 """
 
-from typing import Any
-
 from smalti.cost import Cost, Estimate, KernelCost, LineCost
 from smalti.cost.records import Peaks
-from smalti.report.lowering import Lowering
-from smalti.report.records import Report
+from smalti.cost.timelines import Json
+from smalti.report.contents import Contents
+from smalti.report.lowering import LoweringTrace
 
 VERSION = 1
 
-Json = dict[str, Any]
 
-
-def as_json(report: Report) -> Json:
+def as_json(report: Contents) -> Json:
+    """Returns the object that `smalti report --json` writes."""
     targets = [_estimate(estimate, report) for estimate in report.estimates]
     return {"schema": "smalti-report", "version": VERSION, "name": report.name, "targets": targets}
 
 
-def _estimate(estimate: Estimate, report: Report) -> Json:
-    peaks, lowerings, verdict = (
-        estimate.limits,
-        report.lowerings_for(estimate),
-        report.verdicts.get(estimate.target),
-    )
+def _estimate(estimate: Estimate, report: Contents) -> Json:
+    peaks = estimate.limits
+    lowerings = report.lowerings_for(estimate)
+    verdict = report.verdicts.get(estimate.target)
     return {
         "target": estimate.target,
-        **_whole(estimate, peaks),
+        **_common_fields(estimate, peaks),
         **_fields(estimate, "unfused_bytes peak_hbm_bytes devices per_device fits mfu"),
         "scopes": {name: _cost(cost) for name, cost in estimate.scopes.items()},
         "live": [_fields(live, "name file line largest arrays bytes") for live in estimate.live],
@@ -39,10 +36,10 @@ def _estimate(estimate: Estimate, report: Report) -> Json:
     }
 
 
-def _kernel(kernel: KernelCost, lowering: Lowering, peaks: Peaks) -> Json:
+def _kernel(kernel: KernelCost, lowering: LoweringTrace, peaks: Peaks) -> Json:
     return {
         **_fields(kernel, "name file line calls grid"),
-        **_whole(kernel, peaks),
+        **_common_fields(kernel, peaks),
         **_fields(kernel, "vmem_limit_bytes smem_bytes smem_limit_bytes fits"),
         "vmem": [_fields(buffer, "name kind shape dtype copies bytes") for buffer in kernel.vmem],
         "relayouts": [_line(line) for line in kernel.relayouts],
@@ -50,7 +47,8 @@ def _kernel(kernel: KernelCost, lowering: Lowering, peaks: Peaks) -> Json:
     }
 
 
-def _whole(cost: Estimate | KernelCost, peaks: Peaks) -> Json:
+def _common_fields(cost: Estimate | KernelCost, peaks: Peaks) -> Json:
+    """Returns the fields that programs and kernels both have."""
     return {
         **_cost(cost),
         "share_of_peak_flops": peaks.flops_share(cost),
@@ -72,5 +70,6 @@ def _cost(cost: Cost) -> Json:
 
 
 def _fields(record: object, names: str) -> Json:
+    """Copies the attributes in `names`, which are separated by spaces. Tuples become lists."""
     values = {name: getattr(record, name) for name in names.split()}
     return {name: list(value) if isinstance(value, tuple) else value for name, value in values.items()}

@@ -1,8 +1,8 @@
-"""A report for the terminal: the verdict, then the dearest lines. Targets stand side by side."""
+"""Renders a report for the terminal: the headline figures, then the slowest lines. Targets are side by side."""
 
 import collections
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from rich.console import Console, Group, RenderableType
@@ -10,16 +10,17 @@ from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
-from smalti.cost import Cost, Estimate, KernelCost, LineCost, wording
-from smalti.cost.wording import duration, percent, place, ratio
+from smalti.cost import Cost, Estimate, KernelCost, LineCost, highlights, wording
+from smalti.cost.wording import duration, percent, place, ratio, unit_name
 from smalti.framework.locations import printable
-from smalti.report.lowering import Lowering
-from smalti.report.records import Report
+from smalti.report.contents import Contents, Headline
+from smalti.report.lowering import LoweringTrace
 
 _KERNELS_IN_DETAIL = 3
 _FINDINGS = 5
 _BAR_WIDTH = 10
 _WIDTH_OF_FILES = 160
+_NOTABLY_LONGER = 1.5
 
 Item = TypeVar("Item")
 
@@ -34,54 +35,54 @@ def show(*parts: RenderableType) -> None:
     with console.capture() as capture:
         console.print(Group(*parts))
     encoding = console.encoding
-    print(
-        *(line.rstrip().encode(encoding, "replace").decode(encoding) for line in capture.get().splitlines()), sep="\n"
-    )
+    for line in capture.get().splitlines():
+        print(line.rstrip().encode(encoding, "replace").decode(encoding))
 
 
 def text(words: object, style: str = "") -> Text:
-    """Users' words as they are: neither rich's markup nor the terminal's control sequences act in them."""
+    """Wraps text so that it prints literally: rich's markup and terminal control sequences have no effect."""
     return Text(printable(str(words)).replace("\n", " "), style)
 
 
 def table(*columns: Column | str, title: bool = True) -> Table:
+    """Makes a table without borders. `title` says whether it has a header row."""
     return Table(*columns, box=None, pad_edge=False, show_header=title, header_style="dim")
 
 
 def figure(heading: str) -> Column:
+    """Makes a right-aligned column for numbers."""
     return Column(Text("\n").join(map(text, heading.split("\n"))), justify="right", no_wrap=True)
 
 
-def render(report: Report, lines: int) -> RenderableType:
+def render(report: Contents, lines: int) -> RenderableType:
+    """Lays out a report, with at most `lines` rows in each table."""
     estimates = {estimate.target: estimate for estimate in report.estimates}
     kernels = _aligned(
-        {target: zip(each.kernels, report.lowerings_for(each), strict=True) for target, each in estimates.items()},
+        {target: report.kernels(estimate) for target, estimate in estimates.items()},
         lambda pair: (pair[0].name, pair[0].file, pair[0].line),
     )
     kernels.sort(key=lambda row: -max(cost.seconds * cost.calls for cost, _ in row.values()))
     costs = [{target: cost for target, (cost, _) in row.items()} for row in kernels]
-    alone = all(map(wording.is_one_kernel, report.estimates))
+    advice = {target: map(highlights.suggestion, estimate.advice) for target, estimate in estimates.items()}
+    assumptions = {target: report.assumptions(estimate) for target, estimate in estimates.items()}
 
-    parts = [_verdict(report)]
-    findings = list(_merged({target: report.findings(target) for target in report.verdicts}))
-    shown = _bullets(findings[: max(lines, _FINDINGS)])
-    rest = _rest(len(findings) - max(lines, _FINDINGS), "more finding")
-    parts += _section("What a TPU's compiler refuses, or may", shown and Group(shown, *rest))
-    advice = {target: map(wording.suggestion, estimate.advice) for target, estimate in estimates.items()}
+    parts = [_headlines(report)]
+    parts += _section("What a TPU's compiler rejects, or may reject", _findings(report, max(lines, _FINDINGS)))
     parts += _section("Advice", _bullets(list(_merged(advice))))
-    if not alone:
-        parts += _section("Dearest lines of the program", _lines(estimates, lines))
+    if not all(map(highlights.is_one_kernel, report.estimates)):
+        parts += _section("Slowest lines of the program", _lines(estimates, lines))
         parts += _section("Scopes", _scopes(estimates, lines))
         parts += _section("In HBM at the peak", _live(estimates, lines))
-        parts += _section("Kernels", _kernels(costs[: max(lines, _KERNELS_IN_DETAIL)], estimates, len(costs)))
+        parts += _section("Kernels", _kernels(costs, report, max(lines, _KERNELS_IN_DETAIL)))
     for position, (row, by_target) in enumerate(zip(kernels, costs, strict=True)):
-        name = next(iter(by_target.values())).name
-        if position < _KERNELS_IN_DETAIL:
-            parts += _section(f"Dearest lines of the kernel {name}", _lines(by_target, lines))
+        name = _first(by_target).name
+        in_detail = position < _KERNELS_IN_DETAIL
+        if in_detail:
+            per_call = ", in one call" if _first(by_target).calls != 1 else ""
+            parts += _section(f"Slowest lines of the kernel {name}{per_call}", _lines(by_target, lines))
             parts += _section(f"Relayouts in {name}", _relayouts(by_target, lines))
-        parts += _section(f"Remarks on {name}", _remarks(row, lines, position < _KERNELS_IN_DETAIL))
-    caveats = {target: wording.caveats(estimate) for target, estimate in estimates.items()}
-    parts += _section("Assumptions", _bullets(list(_merged(caveats))))
+        parts += _section(f"Advice and remarks on {name}", _remarks(row, lines, in_detail))
+    parts += _section("Assumptions", _bullets(list(_merged(assumptions))))
     return Group(*parts)
 
 
@@ -89,109 +90,136 @@ def _section(title: str, body: RenderableType | None) -> list[RenderableType]:
     return [] if body is None else ["", text(title, "bold"), Padding(body, (0, 0, 0, 2), expand=False)]
 
 
-def _verdict(report: Report) -> RenderableType:
+def _headlines(report: Contents) -> RenderableType:
     several = len(report.estimates) > 1
     grid = table("", *(Column(text(each.target, "bold not dim")) for each in report.estimates), title=several)
     columns = [report.headlines(estimate) for estimate in report.estimates]
     for label in dict.fromkeys(label for column in columns for label in column):
-        cells = [column.get(label, wording.Finding("-")) for column in columns]
-        plain = "bold" if label in ("Predicted time", "Bound by") else ""
-        grid.add_row(text(label, "dim"), *(text(cell.text, "bold red" if cell.bad else plain) for cell in cells))
+        cells = [column.get(label, Headline("-")) for column in columns]
+        style = "bold" if label in ("Predicted time", "Bound by") else ""
+        grid.add_row(text(label, "dim"), *(text(cell.text, "bold red" if cell.bad else style) for cell in cells))
     title = report.name if several else f"{report.name} on {report.estimates[0].target}"
     return Group(text(title, "bold"), Padding(grid, (0, 0, 0, 2), expand=False))
 
 
-def _lines(wholes: Mapping[str, Estimate | KernelCost], count: int) -> RenderableType | None:
-    rows = _aligned({target: whole.lines for target, whole in wholes.items()}, _identity)
-    rows.sort(key=lambda row: -max(ratio(line.seconds, wholes[target].seconds) for target, line in row.items()))
+def _findings(report: Contents, count: int) -> RenderableType | None:
+    findings = list(_merged({target: report.findings(target) for target in report.verdicts}))
+    return _with_rest(_bullets(findings[:count]), len(findings) - count, "more finding")
+
+
+def _lines(totals: Mapping[str, Estimate | KernelCost], count: int) -> RenderableType | None:
+    """Tabulates the slowest lines of a program or a kernel, whose cost on each target is in `totals`."""
+    rows = _aligned({target: total.lines for target, total in totals.items()}, _identity)
+    rows.sort(key=lambda row: -max(ratio(line.seconds, totals[target].seconds) for target, line in row.items()))
     if not rows[:count]:
         return None
-    several = len(wholes) > 1
-    bar = Column(min_width=_BAR_WIDTH, no_wrap=True)
-    alone = figure("time"), figure("share"), bar, Column("busiest unit", no_wrap=True)
-    grid = table(*(map(figure, wholes) if several else alone), Column("line"))
-    for row in rows[:count]:
-        line = next(iter(row.values()))
-        if several:
-            cells = [_time(row.get(target)) for target in wholes]
-        else:
-            share = ratio(line.seconds, next(iter(wholes.values())).seconds)
-            cells = [_time(line), text(percent(share)), _bar(share), _busiest(line)]
-        grid.add_row(*cells, _source(line))
-    return Group(grid, *_rest(len(rows) - count, "more line"))
+    if len(rows) == 1:
+        return _source(_first(rows[0]))  # Its time and its busiest unit are those of the whole.
+    if len(totals) > 1:
+        grid = table(*map(figure, totals), "line")
+        for row in rows[:count]:
+            grid.add_row(*(_time(row.get(target)) for target in totals), _source(_first(row)))
+    else:
+        total = _first(totals)
+        bar = Column(min_width=_BAR_WIDTH, no_wrap=True)
+        grid = table(figure("time"), figure("share"), bar, Column("busiest unit", no_wrap=True), "line")
+        for line in map(_first, rows[:count]):
+            share = ratio(line.seconds, total.seconds)
+            busiest = _busiest(line, total.peaks.is_gpu)
+            grid.add_row(_time(line), text(percent(share)), _bar(share), busiest, _source(line))
+    return _with_rest(grid, len(rows) - count, "more line")
 
 
 def _scopes(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
-    """The dearest, each after the scopes around it."""
-    first, several = next(iter(estimates.values())), len(estimates) > 1
-    dearest = sorted(first.scopes, key=lambda scope: (-first.scopes[scope].seconds, scope))[:count]
-    grid = table(*(figure(target if several else "time") for target in estimates), figure("matmul flops"), "scope")
-    for scope, cost in wording.scope_tree(first):
-        if scope in dearest:
-            times = (_time(estimate.scopes.get(scope)) for estimate in estimates.values())
-            grid.add_row(*times, text(wording.quantity(cost.matmul_flops)), text(scope))
-    return Group(grid, *_rest(len(first.scopes) - count, "more scope")) if dearest else None
+    """Tabulates the scopes that are slowest on the first target, each after the scopes around it."""
+    rows = highlights.scope_tree(_first(estimates))
+    if not rows[:count]:
+        return None
+    by_target = [highlights.merged_scopes(estimate) for estimate in estimates.values()]
+    grid = table(*_per_target("time", estimates), figure("matmul flops"), "scope")
+    for row in highlights.slowest_scopes(rows, count):
+        times = (_time(scopes.get(row.path)) for scopes in by_target)
+        grid.add_row(*times, text(wording.quantity(row.cost.matmul_flops)), text(row.path))
+    return _with_rest(grid, len(rows) - count, "more scope")
 
 
 def _live(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
-    rows = _aligned(
-        {target: each.live for target, each in estimates.items()}, lambda one: (one.name, one.file, one.line)
-    )
-    grid = table(
-        *(figure(target if len(estimates) > 1 else "size") for target in estimates), Column("arrays", overflow="fold")
-    )
+    """Tabulates the largest arrays that are in HBM at the peak."""
+    by_target = {target: estimate.live for target, estimate in estimates.items()}
+    rows = _aligned(by_target, lambda live: (live.name, live.file, live.line))
+    if not rows[:count]:
+        return None
+    grid = table(*_per_target("size", estimates), Column("arrays", overflow="fold"))
     for row in rows[:count]:
         sizes = (text(wording.size(row[target].bytes) if target in row else "-") for target in estimates)
-        grid.add_row(*sizes, text(wording.holding(next(iter(row.values())))))
-    return Group(grid, *_rest(len(rows) - count, "more line")) if rows[:count] else None
+        grid.add_row(*sizes, text(highlights.live_arrays(_first(row))))
+    return _with_rest(grid, len(rows) - count, "more line")
 
 
-def _kernels(
-    rows: Sequence[Mapping[str, KernelCost]], estimates: Mapping[str, Estimate], total: int
-) -> RenderableType | None:
-    several = len(estimates) > 1
-    details = [] if several else ["bound by", "VMEM"]
-    times = [figure(target if several else "time") for target in estimates]
-    grid = table(*times, figure("calls"), *details, Column("kernel", overflow="fold"))
-    for row in rows:
-        kernel = next(iter(row.values()))
-        cells = [] if several else [text(kernel.bound or ""), text(wording.vmem(kernel), "" if kernel.fits else "red")]
-        totals = [_time(row[target] * row[target].calls if target in row else None) for target in estimates]
-        grid.add_row(*totals, text(f"{kernel.calls:,}"), *cells, text(kernel.name))
-    return Group(grid, *_rest(total - len(rows), "more kernel")) if rows else None
+def _kernels(rows: Sequence[Mapping[str, KernelCost]], report: Contents, count: int) -> RenderableType | None:
+    """Tabulates the kernels, with the time of all their calls together."""
+    if not rows:
+        return None
+    targets = [estimate.target for estimate in report.estimates]
+    several = len(targets) > 1
+    vmem_targets = [] if report.has_vmem_headline else targets
+    columns: list[Column | str] = [*_per_target("time", targets), figure("calls")]
+    if not several:
+        columns.append("bound by")
+    columns += [Column(text(f"VMEM on {target}" if several else "VMEM")) for target in vmem_targets]
+    grid = table(*columns, Column("kernel", overflow="fold"))
+    for row in rows[:count]:
+        kernel = _first(row)
+        cells = [_time(row[target] * row[target].calls if target in row else None) for target in targets]
+        cells.append(text(f"{kernel.calls:,}"))
+        if not several:
+            cells.append(text(unit_name(kernel.bound)))
+        cells += [_vmem(row.get(target)) for target in vmem_targets]
+        grid.add_row(*cells, text(kernel.name))
+    return _with_rest(grid, len(rows) - count, "more kernel")
 
 
 def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType | None:
+    """Tabulates the lines of a kernel that change vector layouts, with each change."""
     rows = _aligned({target: cost.relayouts for target, cost in kernels.items()}, _identity)
+    if not rows[:count]:
+        return None
     several = len(kernels) > 1
-    alone = figure("time"), Column("busiest unit", no_wrap=True)
-    grid = table(*(map(figure, kernels) if several else alone), Column("line", overflow="fold"))
+    columns = _per_target("time", kernels)
+    if not several:
+        columns.append(Column("busiest unit", no_wrap=True))
+    grid = table(*columns, Column("line", overflow="fold"))
     for row in rows[:count]:
-        line = next(iter(row.values()))
-        changes = dict.fromkeys(change for each in row.values() for change in each.ops)
-        description = Text("\n").join([_source(line), *(text(f"  {change}", "dim") for change in changes)])
-        grid.add_row(
-            *(_time(row.get(target)) for target in kernels), *([] if several else [_busiest(line)]), description
-        )
-    return Group(grid, *_rest(len(rows) - count, "more line")) if rows[:count] else None
+        cells = [_time(row.get(target)) for target in kernels]
+        if not several:
+            cells.append(_busiest(_first(row)))
+        changes = dict.fromkeys(change for line in row.values() for change in line.ops)
+        description = [_source(_first(row)), *(text(f"  {change}", "dim") for change in changes)]
+        grid.add_row(*cells, Text("\n").join(description))
+    return _with_rest(grid, len(rows) - count, "more line")
 
 
-def _remarks(row: Mapping[str, tuple[KernelCost, Lowering]], count: int, in_detail: bool) -> RenderableType | None:
-    """What stops a kernel from compiling is never left out."""
-    grave: dict[str, list[str]] = {target: [] for target in row}
-    slight: dict[str, list[str]] = {target: [] for target in row}
+def _remarks(row: Mapping[str, tuple[KernelCost, LoweringTrace]], count: int, in_detail: bool) -> RenderableType | None:
+    """Lists a kernel's advice and diagnostics. Whatever stops it from compiling is always listed."""
+    problems: dict[str, list[str]] = {target: [] for target in row}
+    hints: dict[str, list[str]] = {target: [] for target in row}
     for target, (cost, lowering) in row.items():
-        (slight if cost.fits else grave)[target] += wording.advice(cost)
+        if cost.fits:
+            hints[target] += highlights.kernel_advice(cost)
+        else:
+            problems[target] += highlights.kernel_advice(cost)
         for remark in lowering.remarks:
-            label = "" if remark.severity == "remark" else f"{remark.severity}: "
-            (grave if label else slight)[target].append(f"{place(remark.file, remark.line)}: {label}{remark.message}")
-    others = list(_merged(slight)) if in_detail else []
-    shown = _bullets([*_merged(grave), *others[:count]])
-    return shown and Group(shown, *_rest(len(others) - count, "more remark"))
+            if remark.severity == "remark":
+                hints[target].append(highlights.located(remark.file, remark.line, remark.message))
+            else:
+                message = f"{remark.severity}: {remark.message}"
+                problems[target].append(highlights.located(remark.file, remark.line, message))
+    others = list(_merged(hints)) if in_detail else []
+    return _with_rest(_bullets([*_merged(problems), *others[:count]]), len(others) - count, "more remark")
 
 
 def _merged(messages: Mapping[str, Iterable[str]]) -> Iterator[str]:
-    """Each message once, after the targets that it is for unless it is for all."""
+    """Yields each target's messages once. A message that is not for all targets starts with their names."""
     targets: dict[str, dict[str, None]] = collections.defaultdict(dict)
     for target, some in messages.items():
         for message in some:
@@ -208,7 +236,11 @@ def _bullets(messages: Sequence[str]) -> RenderableType | None:
 
 
 def _aligned(items: Mapping[str, Iterable[Item]], key: Callable[[Item], Hashable]) -> list[dict[str, Item]]:
-    """Rows that hold, by target, the n-th item with some key."""
+    """Lines up the items of several targets by their keys, as rows that map a target to its item.
+
+    With the first letter as the key, {"v5e": [a1, b1], "v6e": [b2]} gives [{"v5e": a1}, {"v5e": b1, "v6e": b2}].
+    Items of one target with equal keys go to separate rows.
+    """
     rows: dict[Hashable, dict[str, Item]] = {}
     for target, some in items.items():
         seen = collections.Counter[Hashable]()
@@ -219,12 +251,15 @@ def _aligned(items: Mapping[str, Iterable[Item]], key: Callable[[Item], Hashable
 
 
 def _identity(line: LineCost) -> Hashable:
+    """Returns the key by which a line is matched between targets."""
     return (line.file, line.line) if line.file else line.ops
 
 
 def _source(line: LineCost) -> Text:
-    words = text(f"{place(line.file, line.line)}  " if line.file else "", "cyan") + text(wording.code(line), "default")
-    words.no_wrap, words.overflow = True, "ellipsis"
+    where = f"{place(line.file, line.line)}  " if line.file else ""
+    words = text(where, "cyan") + text(highlights.code(line), "default")
+    words.no_wrap = True
+    words.overflow = "ellipsis"
     return words
 
 
@@ -232,14 +267,36 @@ def _time(cost: Cost | None) -> Text:
     return text("-" if cost is None else duration(cost.seconds))
 
 
-def _busiest(line: LineCost) -> Text:
-    """It can work for longer than the line's time, behind a unit that other lines keep busier."""
-    return text(f"{line.bound} {duration(line.unit_seconds[line.bound])}" if line.bound else "")
+def _vmem(kernel: KernelCost | None) -> Text:
+    if kernel is None:
+        return text("-")
+    return text(highlights.vmem(kernel), "" if kernel.fits else "red")
+
+
+def _busiest(line: LineCost, is_gpu: bool = False) -> Text:
+    """Names a line's busiest unit. Its busy time is added if much of that is hidden behind the work of other lines."""
+    if line.bound is None:
+        return text("")
+    name = unit_name(line.bound, is_gpu)
+    busy = line.unit_seconds[line.bound]
+    return text(f"{name}, busy {duration(busy)}" if busy > _NOTABLY_LONGER * line.seconds else name)
 
 
 def _bar(share: float) -> Text:
     return Text("━" * round(min(share, 1) * _BAR_WIDTH), "yellow")
 
 
-def _rest(count: int, noun: str) -> list[Text]:
-    return [text(f"and {wording.plural(count, noun)}", "dim")] if count > 0 else []
+def _per_target(heading: str, targets: Collection[str]) -> list[Column]:
+    """Makes a column of numbers for each target. A single one has `heading`, and several have the targets' names."""
+    return [figure(target if len(targets) > 1 else heading) for target in targets]
+
+
+def _first(by_target: Mapping[str, Item]) -> Item:
+    return next(iter(by_target.values()))
+
+
+def _with_rest(body: RenderableType | None, left_out: int, noun: str) -> RenderableType | None:
+    """Adds a last line such as "and 3 more lines", if any rows were left out."""
+    if body is None or left_out <= 0:
+        return body
+    return Group(body, text(f"and {wording.plural(left_out, noun)}", "dim"))

@@ -1,13 +1,14 @@
-"""What the tuner finds."""
+"""The results of `smalti.tune`."""
 
 import collections
 import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from smalti.cost import Estimate
+from smalti.cost import Estimate, lazy_names
+from smalti.cost.highlights import bound_of, is_one_kernel
 from smalti.cost.records import NATIVE_LAYOUTS
-from smalti.cost.wording import duration, is_one_kernel, size
+from smalti.cost.wording import duration, size
 
 Config = dict[str, Any]
 _SHOWN = 10
@@ -19,7 +20,7 @@ class Candidate:
 
     Attributes:
         measured_seconds: What the user's timing function returned, if it was called.
-        units: How much work it does, as `per` counts it.
+        units: The amount of work that it does, as counted by `tune`'s argument `per`.
     """
 
     config: Config
@@ -29,17 +30,17 @@ class Candidate:
 
     @property
     def seconds(self) -> float:
-        """Predicted."""
+        """The predicted time."""
         return self.estimate.seconds
 
     @property
     def refined(self) -> bool:
-        """Whether its kernels' vector layouts were chosen. They are, unless one cannot be lowered."""
+        """Whether the cost includes relayouts. It does unless a kernel could not be lowered."""
         return not any(NATIVE_LAYOUTS in note for note in self.estimate.notes)
 
     @property
     def score(self) -> float:
-        """The predicted seconds for each unit, by which it is ranked."""
+        """The predicted seconds per unit of work, by which candidates are ranked."""
         return self.seconds / self.units
 
     @property
@@ -66,7 +67,10 @@ class Rejection:
 
 
 class Ranking(list[Candidate]):
-    """The candidates, fastest first. Those that were measured lead, in the order of their measurements."""
+    """A list of candidates, fastest first, with the dropped configurations in `rejected`.
+
+    Candidates that were measured come first, sorted by their measured times.
+    """
 
     def __init__(self, candidates: Iterable[Candidate] = (), rejected: Iterable[Rejection] = ()) -> None:
         super().__init__(candidates)
@@ -74,12 +78,13 @@ class Ranking(list[Candidate]):
 
     @property
     def best(self) -> Candidate:
+        """The first candidate. Raises ValueError if every configuration was dropped."""
         if not self:
             raise ValueError(f"no configuration is left\n{self}")
         return self[0]
 
     def __str__(self) -> str:
-        rows = [["predicted", "measured", "bound", "VMEM", "HBM", "configuration"], *map(_row, self[:_SHOWN])]
+        rows = [["predicted", "measured", "bound by", "VMEM", "HBM", "configuration"], *map(_row, self[:_SHOWN])]
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
         lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
@@ -91,24 +96,28 @@ class Ranking(list[Candidate]):
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        from smalti.report.page import render_ranking
-
-        return render_ranking(self)
+        return lazy_names.resolve("render_ranking")(self)
 
 
-def describe(config: Mapping[str, Any]) -> str:
+def describe(config: Mapping[str, object]) -> str:
+    """Formats a configuration as keyword arguments: "rows=8, cols=128"."""
     return ", ".join(f"{name}={value!r}" for name, value in config.items())
 
 
 def _row(candidate: Candidate) -> list[str]:
-    times = (candidate.seconds, candidate.measured_seconds)
+    estimate = candidate.estimate
     return [
-        *(
-            "" if seconds is None else f"{seconds * 1e6:.1f} µs" if seconds < 0.01 else duration(seconds)
-            for seconds in times
-        ),
-        candidate.bound or "",
-        f"{candidate.vmem_bytes / 2**20:.1f} MiB" if candidate.estimate.kernels else "",
-        "" if is_one_kernel(candidate.estimate) else size(candidate.peak_hbm_bytes),
+        _time(candidate.seconds),
+        _time(candidate.measured_seconds),
+        bound_of(estimate, estimate),
+        f"{candidate.vmem_bytes / 2**20:.1f} MiB" if estimate.kernels else "",
+        "" if is_one_kernel(estimate) else size(candidate.peak_hbm_bytes),
         describe(candidate.config),
     ]
+
+
+def _time(seconds: float | None) -> str:
+    """Formats a time. Short ones are all in microseconds, so that close candidates can be compared."""
+    if seconds is None:
+        return ""
+    return f"{seconds * 1e6:.1f} µs" if seconds < 0.01 else duration(seconds)

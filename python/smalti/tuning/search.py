@@ -14,7 +14,8 @@ import rich.console
 import rich.progress
 
 from smalti.cost import CostWarning, Estimate
-from smalti.cost.wording import holding, place, size
+from smalti.cost.highlights import live_arrays, located
+from smalti.cost.wording import size
 from smalti.framework import Pass, Pipeline
 from smalti.frontend.estimate import cost_pass, pipeline_for
 from smalti.mosaic.verdicts import PortabilityError
@@ -120,10 +121,10 @@ def _judged(config: Config, cost: Estimate | Exception, vmem_limit_bytes: int | 
             return Rejection(config, "vmem", reason)
     if cost.peak_hbm_bytes > cost.limits.hbm_bytes:
         need = f"{size(cost.peak_hbm_bytes)} of HBM, over the {size(cost.limits.hbm_bytes)} of a device"
-        most = f"the largest part is {size(cost.live[0].bytes)}: {holding(cost.live[0])}"
+        most = f"the largest part is {size(cost.live[0].bytes)}: {live_arrays(cost.live[0])}"
         return Rejection(config, "hbm", f"it needs about {need}; {most}")
     for unknown in cost.unknowns:
-        reason = f"{place(unknown.file, unknown.line)}: {unknown.message}; supply it with {unknown.remedy}"
+        reason = located(unknown.file, unknown.line, f"{unknown.message}; supply it with {unknown.remedy}")
         return Rejection(config, "unknown", reason)
     return cost
 

@@ -9,7 +9,7 @@ from rich.table import Column
 
 from smalti.cost.wording import percent, plural
 from smalti.layout import VectorLayout
-from smalti.report.pictures import Run, Vreg, picture
+from smalti.report.pictures import LaneRun, Vreg, picture
 from smalti.report.terminal import show, table, text
 from smalti_tools.cli.shapes import Shape, bit_width, parse_array
 from smalti_tools.console import UsageError
@@ -58,7 +58,7 @@ def _draw(vreg: Vreg, layout: VectorLayout) -> Iterator[RenderableType]:
     margin = max(len(strip.name) for strip in vreg.strips)
     yield text(f"{'':{margin}}  0{layout.lanes - 1:>{_WIDTH - 1}}", "dim")
     for strip in vreg.strips:
-        (run,) = [run for run in strip.runs if run.holds] or [Run(0, 0, "")]
+        (run,) = [run for run in strip.runs if run.holds] or [LaneRun(0, 0, "")]
         start = min(-(-run.start * _WIDTH // layout.lanes), _WIDTH - 1)
         width = max((run.start + run.lanes) * _WIDTH // layout.lanes - start, 1) if run.holds else 0
         inside = len(run.holds) + 2 <= width

@@ -9,7 +9,8 @@ from typing import Any
 from rich.table import Column
 
 from smalti.cost import CostWarning
-from smalti.cost.wording import caveats, duration, is_one_kernel, plural, size
+from smalti.cost.highlights import assumptions, bound_of, is_one_kernel
+from smalti.cost.wording import duration, plural, size
 from smalti.report.terminal import figure, show, table, text
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
@@ -60,23 +61,29 @@ def _takes_only(function: Callable[..., Any], names: list[str]) -> bool:
 
 
 def _show(ranking: Ranking, top: int) -> None:
-    are_kernels = all(is_one_kernel(each.estimate) for each in ranking)
-    headings = (
+    """Prints the `top` best candidates, and why others were dropped."""
+    are_kernels = all(is_one_kernel(candidate.estimate) for candidate in ranking)
+    grid = table(
         figure("predicted"),
         figure("of best"),
         Column("bound by", no_wrap=True),
         figure("VMEM" if are_kernels else "HBM"),
+        Column("configuration", overflow="fold"),
     )
-    grid = table(*headings, Column("configuration", overflow="fold"))
-    for each in ranking[:top]:
-        slower = each.score / ranking.best.score if ranking.best.score else 1
-        memory = each.vmem_bytes if are_kernels else each.peak_hbm_bytes
-        cells = duration(each.seconds), f"{slower:.2f}x", each.bound or "", size(memory), describe(each.config)
-        grid.add_row(*map(text, cells), style="bold" if each is ranking.best else "")
-    notes = [f"and {plural(len(ranking) - top, 'slower configuration')}"] if len(ranking) > top else []
-    notes += [f"dropped {describe(each.config)}: {each.reason}" for each in ranking.rejected[:top]]
-    notes += [f"dropped {len(ranking.rejected) - top} more"] if len(ranking.rejected) > top else []
-    show(grid, *(text(note, "dim") for note in (*notes, *caveats(ranking.best.estimate))))
+    for candidate in ranking[:top]:
+        slowdown = candidate.score / ranking.best.score if ranking.best.score else 1
+        memory = candidate.vmem_bytes if are_kernels else candidate.peak_hbm_bytes
+        bound = bound_of(candidate.estimate, candidate.estimate)
+        cells = duration(candidate.seconds), f"{slowdown:.2f}x", bound, size(memory), describe(candidate.config)
+        grid.add_row(*map(text, cells), style="bold" if candidate is ranking.best else "")
+    notes = []
+    if len(ranking) > top:
+        notes.append(f"and {plural(len(ranking) - top, 'slower configuration')}")
+    notes += [f"dropped {describe(rejection.config)}: {rejection.reason}" for rejection in ranking.rejected[:top]]
+    if len(ranking.rejected) > top:
+        notes.append(f"dropped {len(ranking.rejected) - top} more")
+    notes += assumptions(ranking.best.estimate)
+    show(grid, *(text(note, "dim") for note in notes))
 
 
 def _as_json(ranking: Ranking, target: str) -> dict[str, Any]:

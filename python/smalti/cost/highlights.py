@@ -1,0 +1,176 @@
+"""Selects and phrases the parts of an estimate that `print`, the terminal report and the HTML page all show."""
+
+import collections
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from smalti.cost.records import Advice, Cost, Estimate, KernelCost, LineCost, Live
+from smalti.cost.wording import duration, place, plural, size, unit_name
+from smalti.framework.locations import source_text
+
+_NEARLY_ALL = 0.99
+
+
+class ScopeRow(NamedTuple):
+    """One row of the tree of named scopes.
+
+    Attributes:
+        path: The names from the outermost scope to this one, joined by "/".
+        label: The end of `path` that is not in the row's parent.
+        depth: How many rows enclose this one.
+    """
+
+    path: str
+    label: str
+    depth: int
+    cost: Cost
+
+
+def title(estimate: Estimate) -> str:
+    """Returns the program's name without the prefix that `jax.jit` adds."""
+    return estimate.name.removeprefix("jit_")
+
+
+def is_one_kernel(estimate: Estimate) -> bool:
+    """Returns whether one call of one kernel takes nearly all of the program's time."""
+    return len(estimate.kernels) == 1 and estimate.kernels[0].seconds >= _NEARLY_ALL * estimate.seconds
+
+
+def bound_of(cost: Cost, estimate: Estimate) -> str:
+    """Names the busiest resource of `cost`, which is `estimate` or a part of it."""
+    return unit_name(cost.bound, estimate.peaks.is_gpu)
+
+
+def distinct_kernels(estimate: Estimate) -> list[KernelCost]:
+    """Returns the kernels, slowest in total first. Identical call sites become one, with their `calls` added up."""
+    merged: dict[tuple[object, ...], KernelCost] = {}
+    for kernel in estimate.kernels:
+        key = kernel.name, kernel.file, kernel.line, kernel.vmem, kernel.vmem_limit_bytes, kernel.seconds
+        if key in merged:
+            merged[key] = dataclasses.replace(merged[key], calls=merged[key].calls + kernel.calls)
+        else:
+            merged[key] = kernel
+    return sorted(merged.values(), key=lambda kernel: -kernel.seconds * kernel.calls)
+
+
+def merged_scopes(estimate: Estimate) -> dict[str, Cost]:
+    """Returns the cost of each scope, where a name nested directly in itself counts once: "f/f/g" becomes "f/g"."""
+    merged: dict[str, Cost] = {}
+    for scope, cost in estimate.scopes.items():
+        names = scope.split("/")
+        if len(names) > 1 and names[-1] == names[-2]:
+            continue  # The enclosing scope of the same name includes this cost.
+        path = "/".join(name for name, _ in itertools.groupby(names))
+        merged[path] = merged[path] + cost if path in merged else cost
+    return merged
+
+
+def scope_tree(estimate: Estimate) -> list[ScopeRow]:
+    """Returns the scopes as rows of a tree, each before those inside it and the slowest first, with no cost twice.
+
+    If "model" holds only "model/mlp", the two are the one row "model/mlp". There is no row for a scope that is the
+    whole program, or for one that only wraps all calls of a kernel, since reports list kernels separately.
+    """
+    scopes = merged_scopes(estimate)
+    children = collections.defaultdict(list)
+    for path in sorted(scopes, key=lambda path: (-scopes[path].seconds, path)):
+        children[path.rpartition("/")[0]].append(path)
+    kernel_seconds = collections.defaultdict[str, float](float)
+    for kernel in estimate.kernels:
+        kernel_seconds[kernel.name] += kernel.seconds * kernel.calls
+
+    def is_kernel(path: str) -> bool:
+        name = path.rpartition("/")[2]
+        return name in kernel_seconds and _is_nearly(scopes[path].seconds, kernel_seconds[name])
+
+    def is_repeated(path: str) -> bool:
+        cost = scopes[path]
+        inner = (scopes[child] for child in children[path] if not is_kernel(child))
+        return is_kernel(path) or any(_is_same(cost, other) for other in (estimate, *inner))
+
+    rows = []
+
+    def visit(path: str, parent: str, depth: int) -> None:
+        if is_repeated(path):
+            for child in children[path]:
+                visit(child, parent, depth)
+            return
+        rows.append(ScopeRow(path, path.removeprefix(parent), depth, scopes[path]))
+        for child in children[path]:
+            visit(child, f"{path}/", depth + 1)
+
+    for path in children[""]:
+        visit(path, "", 0)
+    return rows
+
+
+def slowest_scopes(rows: list[ScopeRow], count: int) -> list[ScopeRow]:
+    """Returns the `count` slowest rows of a scope tree, still in the order of the tree."""
+    slowest = {row.path for row in sorted(rows, key=lambda row: -row.cost.seconds)[:count]}
+    return [row for row in rows if row.path in slowest]
+
+
+def _is_nearly(one: float, other: float) -> bool:
+    return min(one, other) >= _NEARLY_ALL * max(one, other)
+
+
+def _is_same(one: Cost, other: Cost) -> bool:
+    """Returns whether two costs have the same matmuls, and times that a report prints alike."""
+    return one.matmul_flops == other.matmul_flops and duration(one.seconds) == duration(other.seconds)
+
+
+def code(line: LineCost) -> str:
+    """Returns the text of a source line, or the names of its ops if the file cannot be read."""
+    text = "".join(source_text(line.file)[line.line - 1 : line.line]).strip()
+    return text or ", ".join(line.ops)
+
+
+def usage(used: float, limit: float) -> str:
+    """Compares a number of bytes with its limit: "2 MiB of 16 MiB", or "20 MiB is over 16 MiB"."""
+    return f"{size(used)} {'of' if used <= limit else 'is over'} {size(limit)}"
+
+
+def vmem(kernel: KernelCost) -> str:
+    """Compares a kernel's VMEM with its limit."""
+    return usage(kernel.vmem_bytes, kernel.vmem_limit_bytes)
+
+
+def live_arrays(live: Live) -> str:
+    """Describes arrays in HBM: "model.py:9  add  3 arrays, up to f32[8,128]"."""
+    where = place(live.file, live.line) if live.file else ""
+    arrays = f"{plural(live.arrays, 'array')}, up to {live.largest}" if live.arrays > 1 else live.largest
+    return "  ".join(filter(None, (where, live.name.rpartition(".")[2], arrays)))
+
+
+def assumptions(estimate: Estimate) -> list[str]:
+    """Lists the guesses and the notes of the program and of its kernels, each once."""
+    costs: list[Estimate | KernelCost] = [estimate, *estimate.kernels]
+    guesses = [located(unknown.file, unknown.line, unknown.message) for cost in costs for unknown in cost.unknowns]
+    return list(dict.fromkeys([*guesses, *estimate.notes]))
+
+
+def suggestion(advice: Advice) -> str:
+    """Phrases one piece of advice, with its source line and its predicted gain."""
+    gains = []
+    if advice.seconds > 0:
+        gains.append(duration(advice.seconds))
+    if advice.bytes > 0:
+        gains.append(size(advice.bytes))
+    return located(advice.file, advice.line, f"{advice.message} Predicted gain: {' and '.join(gains)}.")
+
+
+def kernel_advice(kernel: KernelCost) -> list[str]:
+    """Lists the advice for a kernel. One that does not fit in memory gets advice only on that."""
+    if kernel.smem_bytes > kernel.smem_limit_bytes:
+        return [f"It needs {size(kernel.smem_bytes)} of SMEM. Keep large tables in HBM, and copy parts of them."]
+    if kernel.fits:
+        return [suggestion(advice) for advice in kernel.advice]
+    largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
+    reason = f"the largest buffer is {largest.name} ({size(largest.bytes)})"
+    return [f"It does not fit in VMEM: {reason}; {kernel.vmem_remedy}."]
+
+
+def located(file: str, line: int, message: str) -> str:
+    """Puts the source position before a message, if there is one."""
+    return f"{place(file, line)}: {message}" if file else message

@@ -1,0 +1,93 @@
+"""The data of a report, which the terminal, HTML and JSON renderers read."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from smalti.cost import Estimate, KernelCost, highlights
+from smalti.cost.wording import duration, percent, plural
+from smalti.mosaic.verdicts import Verdict
+from smalti.report.lowering import LoweringTrace
+
+_PER_DEVICE_NOTE = "the figures are for one of"
+
+
+class Headline(NamedTuple):
+    """One of the figures at the top of a report. A `bad` one is shown in red."""
+
+    text: str
+    bad: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """One program's estimates, lowerings and verdicts.
+
+    Attributes:
+        estimates: One for each target.
+        lowerings: By target, one for each of the estimate's kernels.
+        verdicts: The result of `smalti.check`, for each target on which there are kernels.
+    """
+
+    name: str
+    estimates: tuple[Estimate, ...]
+    lowerings: Mapping[str, tuple[LoweringTrace, ...]] = dataclasses.field(default_factory=dict, repr=False)
+    verdicts: Mapping[str, Verdict] = dataclasses.field(default_factory=dict, repr=False)
+
+    def headlines(self, estimate: Estimate) -> dict[str, Headline]:
+        """Returns the figures at the top of the report, by label. The rest of the report does not repeat them."""
+        peaks = estimate.limits
+        is_program = not highlights.is_one_kernel(estimate)
+        found = {
+            "Predicted time": Headline(duration(estimate.seconds)),
+            "Bound by": Headline(highlights.bound_of(estimate, estimate)),
+        }
+        if is_program and estimate.matmul_flops:
+            found["MFU"] = Headline(percent(estimate.mfu))
+        else:
+            found["Share of peak FLOP/s"] = Headline(percent(peaks.flops_share(estimate)))
+        found["Share of HBM bandwidth"] = Headline(percent(peaks.bandwidth_share(estimate)))
+        if estimate.kernels and self.has_vmem_headline:
+            kernel = estimate.kernels[0]
+            found["VMEM"] = Headline(highlights.vmem(kernel), not kernel.fits)
+        if is_program:
+            used = estimate.peak_hbm_bytes
+            found["Peak HBM"] = Headline(highlights.usage(used, peaks.hbm_bytes), used > peaks.hbm_bytes)
+            found["Fits"] = Headline("yes" if estimate.fits else "no", not estimate.fits)
+        if estimate.devices > 1:
+            which = "one of" if estimate.per_device else "all"
+            found["Figures are for"] = Headline(f"{which} {estimate.devices} devices")
+        if estimate.unknowns:
+            found["Incomplete"] = Headline(plural(len(estimate.unknowns), "unknown"), bad=True)
+        if verdict := self.verdicts.get(estimate.target):
+            found["TPU's compiler"] = Headline(verdict.summary, bool(verdict.errors))
+        return found
+
+    @functools.cached_property
+    def has_vmem_headline(self) -> bool:
+        """Whether there is at most one distinct kernel. With more, VMEM is shown beside each kernel."""
+        return all(len(highlights.distinct_kernels(estimate)) <= 1 for estimate in self.estimates)
+
+    def findings(self, target: str) -> list[str]:
+        """Phrases the errors and risks that `smalti.check` found for a target."""
+        verdict = self.verdicts.get(target, Verdict(target))
+        return [
+            highlights.located(finding.file, finding.line, f"{finding.severity}: {finding.reason}; {finding.remedy}")
+            for finding in (*verdict.errors, *verdict.risks)
+        ]
+
+    def assumptions(self, estimate: Estimate) -> list[str]:
+        """Lists an estimate's assumptions, except the one that is a headline."""
+        return [text for text in highlights.assumptions(estimate) if not text.startswith(_PER_DEVICE_NOTE)]
+
+    def lowerings_for(self, estimate: Estimate) -> list[LoweringTrace]:
+        """Returns the lowering of each of the estimate's kernels. They are empty if none was recorded."""
+        return list(self.lowerings.get(estimate.target) or [LoweringTrace()] * len(estimate.kernels))
+
+    def kernels(self, estimate: Estimate) -> list[tuple[KernelCost, LoweringTrace]]:
+        """Returns the distinct kernels with their lowerings: first those that do not fit, then the slowest."""
+        positions = [kernel.position for kernel in estimate.kernels]
+        lowerings = dict(zip(positions, self.lowerings_for(estimate), strict=True))
+        kernels = sorted(highlights.distinct_kernels(estimate), key=lambda kernel: kernel.fits)
+        return [(kernel, lowerings[kernel.position]) for kernel in kernels]
