@@ -17,7 +17,7 @@ from jax.extend.core import Primitive, subjaxprs
 
 import smalti
 import smalti.pallas
-from smalti.compat import extensions, pallas_rules
+from smalti.compat.extensions import registry, rules
 from smalti.executor.errors import KernelError
 from smalti.framework import CompileError, constant_of, parse_module, walk
 from smalti.mosaic.custom_call import read_kernels
@@ -72,7 +72,7 @@ def primitives_in(jaxpr):
 
 def test_every_extension_is_in_the_sweep():
     examples = {name.split("/")[0]: build for name, build in CASES.items()}
-    assert set(examples) == set(extensions.EXTENSIONS) - (set() if hasattr(pltpu, "conv") else {"conv"})
+    assert set(examples) == set(registry.EXTENSIONS) - (set() if hasattr(pltpu, "conv") else {"conv"})
     for name, build in examples.items():
         case = build()
         assert name in primitives_in(jax.make_jaxpr(case.fn)(*case.args).jaxpr)
@@ -264,18 +264,18 @@ def test_a_rejected_use_is_an_error_at_its_line_that_the_hook_does_not_fix(op):
 
 
 def test_a_parameter_that_an_extension_does_not_name_must_have_its_default(monkeypatch):
-    monkeypatch.setitem(pallas_rules.OURS, "scale", None)
-    monkeypatch.setitem(extensions.EXTENSIONS, "scale", None)
+    monkeypatch.setitem(rules.RULES, "scale", None)
+    monkeypatch.setitem(registry.EXTENSIONS, "scale", None)
     scale = Primitive("scale")
     scale.def_abstract_eval(lambda x, **params: x)
-    extensions.fills("scale", hints=["is_fast"])(lambda x, *, factor: x * factor)
+    registry.extends("scale", hints=["is_fast"])(lambda x, *, factor: x * factor)
 
     case = on_values(lambda x: scale.bind(x, factor=2, is_fast=True, offset=None, negates=False), X)
     executor.check(dataclasses.replace(case, reference=lambda x: 2 * x))
     with pytest.raises(CompileError, match="scale: negates=True is not supported"):
         smalti.interpret(on_values(lambda x: scale.bind(x, factor=2, negates=True), X).fn)(X)
     with pytest.raises(TypeError, match="must name each parameter"):
-        extensions.fills("scale")(lambda x, **params: x)
+        registry.extends("scale")(lambda x, **params: x)
 
 
 def test_a_debug_callback_gets_a_warning_and_changes_nothing():

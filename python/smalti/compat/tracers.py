@@ -6,5 +6,5 @@ __all__ = ["is_of_current_trace"]
 
 
 def is_of_current_trace(value: object) -> bool:
-    """Whether `value` is a tracer of the innermost trace, and so can be a result of it."""
+    """Returns whether `value` is a tracer of the innermost trace, and so can be a result of it."""
     return issubclass(type(value), core.Tracer) and value._trace is core.trace_ctx.trace  # type: ignore[attr-defined]

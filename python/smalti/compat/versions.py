@@ -1,4 +1,4 @@
-"""The JAX versions that smalti is tested with, and what the libtpu beside them reads."""
+"""Checks JAX's version, and answers the questions that depend on it or on libtpu's."""
 
 import functools
 import importlib.metadata
@@ -13,10 +13,11 @@ from smalti.mosaic.custom_call import deserialize, serialize
 
 _TESTED = re.compile(r"0\.10\.2(?!\d)|0\.1[12]\.")
 _LIBTPU_READS = (((0, 0, 54), 20), ((0, 0, 55), 22))
+"""Pairs of a libtpu release and the newest Mosaic serialisation that it reads."""
 
 
 def check_jax_version() -> None:
-    """Call before importing JAX's private modules, which change from release to release."""
+    """Raises for a JAX that is too old, and warns of one that smalti is not tested with."""
     if _TESTED.match(jax.__version__):
         return
     message = f"smalti is tested with JAX 0.10.2, 0.11.x and 0.12.x, but JAX {jax.__version__} is installed"
@@ -27,9 +28,9 @@ def check_jax_version() -> None:
 
 @functools.cache
 def libtpu_serde_version() -> int | None:
-    """The newest Mosaic serialisation that the installed libtpu reads, if that is older than jaxlib's newest.
+    """Returns the newest Mosaic serialisation that the installed libtpu reads, if that is older than jaxlib's newest.
 
-    JAX makes this check only on a Cloud TPU VM, so elsewhere it writes kernels that its own libtpu refuses.
+    JAX makes this check only on a Cloud TPU VM, so elsewhere it writes kernels that its own libtpu rejects.
     """
     try:
         installed = tuple(map(int, re.findall(r"\d+", importlib.metadata.version("libtpu"))[:3]))
@@ -42,10 +43,10 @@ def libtpu_serde_version() -> int | None:
 
 
 def slices_bfloat16_in_place() -> bool:
-    """Otherwise XLA's CPU compiler converts a whole array to f32 and back to update a slice of it."""
+    """Returns whether XLA's CPU compiler updates a bf16 slice without converting the whole array to f32 and back."""
     return jax.__version_info__ >= (0, 12)
 
 
 def extremes_keep_nans() -> bool:
-    """Otherwise XLA's CPU compiler drops the NaNs from a large maximum or minimum that is part of a reduction."""
+    """Returns whether XLA's CPU compiler keeps the NaNs in a large maximum or minimum that is part of a reduction."""
     return jax.__version_info__ >= (0, 12, 2)

@@ -11,11 +11,11 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti.compat.patches
 import smalti.pallas  # noqa: F401
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.compat.jit_options import compiler_options
-from smalti.compat.pallas_rules import headline, whole_tracebacks
+from smalti.compat.extensions.rules import headline, whole_tracebacks
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.framework import CompileError, Pipeline
 from smalti.framework.locations import is_users
 from smalti.framework.options import format_value
@@ -58,7 +58,7 @@ def check(
         except Exception as error:
             checker.seen.findings.append(_while_tracing(error))
         else:
-            traced.lower(lowering_platforms=("tpu",))
+            lower_with_stand_ins(lambda: traced.lower(lowering_platforms=("tpu",)))
     return Verdict.of(chip.name, dict.fromkeys(checker.seen.kernels), checker.seen.findings)
 
 

@@ -13,9 +13,8 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti.compat.patches
 import smalti.pallas  # noqa: F401
-from smalti.compat.chips import ambient_device_kind, ambient_target
+from smalti.compat.as_chip.tpu_info import ambient_device_kind, ambient_target
 from smalti.compat.interception import Interceptor, KernelCall, current, intercept
 from smalti.compat.tags import tag_if_tracing
 from smalti.cost import KernelCost, read_estimate

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from smalti.compat import tags
-from smalti.compat.identity import forget_the_chip
+from smalti.compat.as_chip.devices import clear_device_caches
 from smalti.compat.interception import intercept
 from smalti.executor.watch import arrived
 from smalti.framework import Pass, Pipeline
@@ -88,7 +88,7 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
                 raise fault from None
             raise
         finally:
-            forget_the_chip()
+            clear_device_caches()
         return results
 
     return interpreted

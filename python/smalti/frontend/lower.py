@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
-import smalti.compat.patches
 import smalti.pallas  # noqa: F401
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.frontend.programs import traceable
 from smalti.mosaic.custom_call import StoredKernel, copy_module, read_kernels
@@ -48,6 +48,7 @@ def lower(fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_
     """
     jitted, shapes, named_shapes = traceable(fn, args, kwargs)
     with lowering_for(target):
-        cached = jitted.trace(*shapes, **named_shapes).lower(lowering_platforms=("tpu",)).compiler_ir()
+        traced = jitted.trace(*shapes, **named_shapes)
+        cached = lower_with_stand_ins(lambda: traced.lower(lowering_platforms=("tpu",))).compiler_ir()
     module = copy_module(cached)
     return Lowered(module, read_kernels(module), get_target(target))

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jaxlib.mlir import ir
 
-from smalti.compat.interception import package
+from smalti.compat.capture.packaging import package
 from smalti.framework import PassError, Pipeline, new_context, parse_module, walk
 from smalti.framework.kernels import arguments_of
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields

@@ -62,7 +62,7 @@ def _switch_off() -> bool:
     global _is_on
     if not _is_on:
         return False
-    from smalti.compat.identity import show_devices
+    from smalti.compat.emulation.device_counts import show_devices
     from smalti.compat.interception import intercept_everything
 
     intercept_everything(None)
@@ -77,7 +77,7 @@ def switch_on() -> None:
     hooked, interpreted = os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET")
     if _is_on or not (hooked or interpreted):
         return
-    from smalti.compat.identity import show_devices
+    from smalti.compat.emulation.device_counts import show_devices
     from smalti.compat.interception import intercept_everything
     from smalti.framework import Pipeline, load_plugin
     from smalti.frontend.hook import Hook
@@ -116,7 +116,7 @@ def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:
 
 def _device_count() -> int | None:
     """Returns how many devices the program is to see, or None to leave that to JAX."""
-    from smalti.compat.identity import most_devices
+    from smalti.compat.emulation.device_counts import most_devices
 
     text = os.environ.get("SMALTI_DEVICES")
     if not text:
@@ -132,7 +132,7 @@ def _make_devices() -> None:
     """Under pytest there are spare ones, hidden until a test's marker asks for them."""
     if not os.environ.get("SMALTI_INTERPRET"):
         return
-    from smalti.compat.identity import devices_asked_for, make_devices, show_devices
+    from smalti.compat.emulation.device_counts import devices_asked_for, make_devices, show_devices
 
     count = _device_count()
     if count or (_pytest_is_running and not devices_asked_for()):

@@ -1,6 +1,6 @@
 """Callbacks, which a kernel cannot make: it has no way to reach the host."""
 
-from smalti.compat.extensions import rejects, warns_of
+from smalti.compat.extensions.registry import rejects, warns_of
 
 rejects("io_callback", "pure_callback", reason="a kernel cannot call back to Python")
 warns_of("debug_callback", reason="jax.debug.callback is never called in a TPU kernel; use pl.debug_print")

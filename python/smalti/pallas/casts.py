@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.extensions import Use, fills
+from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import bits, is_float, widened
 
 
@@ -16,12 +16,12 @@ def _between_floats_of_one_width(use: Use) -> bool:
     return old != new and is_float(old) and is_float(new) and bits(old) == bits(new)
 
 
-@fills("convert_element_type", when=_between_floats_of_one_width)
+@extends("convert_element_type", when=_between_floats_of_one_width)
 def _convert(x: Array, *, new_dtype: Any) -> Array:
     return widened(x).astype(new_dtype)
 
 
-@fills("bitcast_convert_type", when=lambda use: bits(use.dtype) != bits(use.output.dtype))
+@extends("bitcast_convert_type", when=lambda use: bits(use.dtype) != bits(use.output.dtype))
 def _bitcast(x: Array, *, new_dtype: Any) -> Array:
     """The narrow type has one more axis, which runs from the low bits to the high ones."""
     old, new = bits(x.dtype), bits(new_dtype)
@@ -33,6 +33,6 @@ def _bitcast(x: Array, *, new_dtype: Any) -> Array:
     return lax.bitcast_convert_type(words.astype(f"uint{new}"), new_dtype)
 
 
-@fills("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
+@extends("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
 def _iota(*, dtype: Any, shape: Sequence[int], dimension: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.extensions import Use, fills
-from smalti.compat.mosaic_ops import elementwise_op
+from smalti.compat.extensions.registry import Use, extends
+from smalti.compat.extensions.mosaic_ops import elementwise_op
 from smalti.pallas.types import bits, widened
 
 
@@ -28,28 +28,28 @@ def _as_vector(op: Callable[[Array], Array], x: Array) -> Array:
 
 
 for _op in (lax.logistic, lax.population_count):
-    fills(_op.__name__, when=_is_scalar)(functools.partial(_as_vector, _op))
+    extends(_op.__name__, when=_is_scalar)(functools.partial(_as_vector, _op))
 
-fills("max", when=_is_mask)(lax.bitwise_or)
-fills("min", when=_is_mask)(lax.bitwise_and)
+extends("max", when=_is_mask)(lax.bitwise_or)
+extends("min", when=_is_mask)(lax.bitwise_and)
 
 
-@fills("is_finite", when=_is_narrow)
+@extends("is_finite", when=_is_narrow)
 def _is_finite(x: Array) -> Array:
     return lax.is_finite(widened(x))
 
 
-@fills("erf_inv", when=_is_narrow)
+@extends("erf_inv", when=_is_narrow)
 def _erf_inv(x: Array) -> Array:
     return lax.erf_inv(widened(x)).astype(x.dtype)
 
 
-@fills("expm1")
+@extends("expm1")
 def _expm1(x: Array) -> Array:
     return elementwise_op("math.expm1", x)
 
 
-@fills("reduce_precision", when=lambda use: _is_scalar(use) or use.dtype not in (jnp.float32, jnp.bfloat16))
+@extends("reduce_precision", when=lambda use: _is_scalar(use) or use.dtype not in (jnp.float32, jnp.bfloat16))
 def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
     """Rounds to even. What then needs more exponent bits becomes infinite, or zero."""
     if exponent_bits >= jnp.finfo(x.dtype).nexp and mantissa_bits >= jnp.finfo(x.dtype).nmant:
@@ -69,13 +69,13 @@ def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Ar
     return jnp.where(x == x, rounded, x)
 
 
-@fills("mulhi", when=_is_narrow)
+@extends("mulhi", when=_is_narrow)
 def _multiply_high(x: Array, y: Array) -> Array:
     sign = "s" if jnp.issubdtype(x.dtype, jnp.signedinteger) else "u"
     return elementwise_op(f"arith.mul{sign}i_extended", x, y, results=2)
 
 
-@fills("select_n", when=lambda use: len(use.inputs) > 3)
+@extends("select_n", when=lambda use: len(use.inputs) > 3)
 def _select_n(which: Array, chosen: Array, *others: Array) -> Array:
     for index, case in enumerate(others, 1):
         chosen = lax.select(which >= index, case, chosen)
@@ -91,4 +91,4 @@ def _compare_masks(compare: Callable[[Array, Array], Array], x: Array, y: Array)
 
 
 for _compare in (lax.eq, lax.ne, lax.lt, lax.le, lax.gt, lax.ge):
-    fills(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))
+    extends(_compare.__name__, when=_masks_of_two_shapes)(functools.partial(_compare_masks, _compare))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from smalti.compat.extensions import Use, corrects, evaluate, fills
+from smalti.compat.extensions.registry import Use, corrects, evaluate, extends
 from smalti.pallas.types import as_index, bits, widened
 
 _UNCHECKED, _FILL = lax.GatherScatterMode.PROMISE_IN_BOUNDS, lax.GatherScatterMode.FILL_OR_DROP
@@ -61,7 +61,7 @@ def _fill(taken: Array, x: Array, indices: Array, *, dimension_numbers: Any, fil
     return lax.select(inside, taken, lax.full_like(taken, fill_value))
 
 
-@fills("gather", when=lambda use: not _is_native(use), wrong=_misreads_indices, only=_MODES, hints=_PROMISES)
+@extends("gather", when=lambda use: not _is_native(use), wrong=_misreads_indices, only=_MODES, hints=_PROMISES)
 def _gather(
     x: Array,
     indices: Array,
@@ -113,7 +113,7 @@ def _gather(
     return taken.transpose(*collapsed, *order).reshape([taken.shape[axis] for axis in order])
 
 
-@fills("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")), only=_MODES, hints=_PROMISES)
+@extends("scatter", *(f"scatter-{name}" for name in ("add", "sub", "mul", "min", "max")), only=_MODES, hints=_PROMISES)
 def _scatter(
     x: Array,
     indices: Array,

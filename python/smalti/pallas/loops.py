@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.extensions import Use, evaluate, fills
+from smalti.compat.extensions.registry import Use, evaluate, extends
 
 
 def _is_more_than_a_loop(use: Use) -> bool:
@@ -13,7 +13,7 @@ def _is_more_than_a_loop(use: Use) -> bool:
     return use.params["reverse"] or len(use.inputs) > constants + carried or len(body.out_avals) > carried
 
 
-@fills("scan", when=_is_more_than_a_loop, hints=["unroll"])
+@extends("scan", when=_is_more_than_a_loop, hints=["unroll"])
 def _scan(*operands: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int) -> list[Array]:
     carried, sliced = list(operands[num_consts : num_consts + num_carry]), operands[num_consts + num_carry :]
     stacks = [jnp.zeros((length, *aval.shape), aval.dtype) for aval in jaxpr.out_avals[num_carry:]]

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from smalti.compat.extensions import Use, drops_precision, fills
+from smalti.compat.extensions.registry import Use, drops_precision, extends
 from smalti.pallas.types import bits, is_float, widened, word_type
 
 _DEFAULT, _HIGHEST = lax.Precision.DEFAULT, lax.Precision.HIGHEST
@@ -72,7 +72,7 @@ def _is_unusual(use: Use) -> bool:
     )
 
 
-@fills("dot_general", when=_is_unusual, wrong=_fault, only={"precision": PRECISIONS})
+@extends("dot_general", when=_is_unusual, wrong=_fault, only={"precision": PRECISIONS})
 def _dot_general(
     lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: DTypeLike | None
 ) -> Array:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from smalti.compat.extensions import Use, fills
-from smalti.compat.mosaic_ops import masked_store
-from smalti.compat.ref_transforms import (
+from smalti.compat.extensions.registry import Use, extends
+from smalti.compat.extensions.mosaic_ops import masked_store
+from smalti.compat.extensions.ref_transforms import (
     Transforms,
     add_to_part,
     clamped,
@@ -79,12 +79,12 @@ def _is_unusual_store(use: Use) -> bool:
     return _rearranges(use) or (not use.output.shape and bool(use.inputs[0].shape) and use.in_vmem)
 
 
-@fills("get", when=_rearranges)
+@extends("get", when=_rearranges)
 def _get(ref: Any, *flat: Any, tree: Any) -> Array:
     return _load(ref, tree.unflatten(flat))
 
 
-@fills("swap", when=_is_unusual_store)
+@extends("swap", when=_is_unusual_store)
 def _swap(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
     transforms = tree.unflatten(flat)
     if rearranges(transforms):
@@ -96,7 +96,7 @@ def _swap(ref: Any, value: Array, *flat: Any, tree: Any) -> Array:
     return jax.ref.swap(view(ref, views), window, value.reshape((1,) * len(window))).reshape(())
 
 
-@fills("addupdate")
+@extends("addupdate")
 def _add_update(ref: Any, value: Array, *flat: Any, tree: Any) -> list[Array]:
     on_memory, on_values = split_transforms(tree.unflatten(flat))
     window = view(ref, on_memory)
@@ -109,7 +109,7 @@ def _has_mask(use: Use, place: int) -> bool:
     return use.params["args_tree"].unflatten(use.inputs)[place] is not None
 
 
-@fills("masked_load", when=lambda use: _has_mask(use, 2) or _rearranges(use))
+@extends("masked_load", when=lambda use: _has_mask(use, 2) or _rearranges(use))
 def _masked_load(*flat: Any, args_tree: Any) -> Array:
     ref, transforms, mask, other = args_tree.unflatten(flat)
     if mask is None:
@@ -121,7 +121,7 @@ def _masked_load(*flat: Any, args_tree: Any) -> Array:
     return jnp.where(mask, loaded, jnp.zeros((), loaded.dtype) if other is None else other)
 
 
-@fills("masked_swap", when=lambda use: _has_mask(use, 3) or _is_unusual_store(use))
+@extends("masked_swap", when=lambda use: _has_mask(use, 3) or _is_unusual_store(use))
 def _masked_swap(*flat: Any, args_tree: Any) -> Array:
     ref, transforms, value, mask = args_tree.unflatten(flat)
     if mask is None:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.compat.extensions import Use, fills
+from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import as_index, bits, widened
 
 _REVERSED_AT_ONCE = 16
@@ -37,7 +37,7 @@ def _merged(x: Array, axis: int) -> Array:
     return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
 
 
-@fills("slice", when=lambda use: any(stride != 1 for stride in use.params["strides"] or ()))
+@extends("slice", when=lambda use: any(stride != 1 for stride in use.params["strides"] or ()))
 def _strided_slice(
     x: Array, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int]
 ) -> Array:
@@ -64,14 +64,14 @@ def _reversed(x: Array, axis: int) -> Array:
     return _padded(_merged(_reversed(_reversed(digits, axis + 1), axis), axis), axis, -extra, 0)
 
 
-@fills("rev")
+@extends("rev")
 def _rev(x: Array, *, dimensions: Sequence[int]) -> Array:
     for axis in dimensions:
         x = _reversed(x, axis)
     return x
 
 
-@fills("concatenate", when=lambda use: any(0 in piece.shape for piece in use.inputs))
+@extends("concatenate", when=lambda use: any(0 in piece.shape for piece in use.inputs))
 def _concatenate(*pieces: Array, dimension: int) -> Array:
     return lax.concatenate([piece for piece in pieces if piece.size], dimension)
 
@@ -81,7 +81,7 @@ def _is_unusual_pad(use: Use) -> bool:
     return cuts_or_spreads or not use.output.shape or 0 in use.inputs[0].shape
 
 
-@fills("pad", when=_is_unusual_pad)
+@extends("pad", when=_is_unusual_pad)
 def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int]]) -> Array:
     if not x.size:
         return jnp.broadcast_to(value, jax.eval_shape(lambda: lax.pad(x, value, padding_config)).shape)
@@ -93,7 +93,7 @@ def _pad(x: Array, value: Array, *, padding_config: Sequence[tuple[int, int, int
     return x
 
 
-@fills("roll", when=lambda use: use.output.ndim == 1 or use.dtype == jnp.bool_)
+@extends("roll", when=lambda use: use.output.ndim == 1 or use.dtype == jnp.bool_)
 def _roll(x: Array, shift: Array, *, axis: int, stride: int | None, stride_axis: int | None) -> Array:
     if x.ndim == 1:  # It has no other axis to stride along.
         return pltpu.roll(x[None], shift, 1)[0]
@@ -104,7 +104,7 @@ def _clamped(start: Array, last: int) -> Array:
     return jnp.clip(as_index(start), 0, last)
 
 
-@fills("dynamic_slice", when=lambda use: True)
+@extends("dynamic_slice", when=lambda use: True)
 def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Array:
     for axis, (start, size, whole) in enumerate(zip(starts, slice_sizes, x.shape, strict=True)):
         if size < whole:
@@ -113,7 +113,7 @@ def _dynamic_slice(x: Array, *starts: Array, slice_sizes: Sequence[int]) -> Arra
     return x
 
 
-@fills("dynamic_update_slice")
+@extends("dynamic_update_slice")
 def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     inside = jnp.ones(x.shape, bool)
     for axis, (start, size, whole) in enumerate(zip(starts, update.shape, x.shape, strict=True)):
@@ -125,17 +125,17 @@ def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
     return lax.select(inside, update, x)
 
 
-@fills("squeeze", when=lambda use: not use.output.shape and bits(use.dtype) < 32, hints=["dimensions"])
+@extends("squeeze", when=lambda use: not use.output.shape and bits(use.dtype) < 32, hints=["dimensions"])
 def _narrow_scalar(x: Array) -> Array:
     """Scalar registers have 32 bits."""
     return widened(x).reshape(()).astype(x.dtype)
 
 
-@fills("reshape", when=lambda use: use.params["dimensions"] or (not use.output.shape and bits(use.dtype) < 32))
+@extends("reshape", when=lambda use: use.params["dimensions"] or (not use.output.shape and bits(use.dtype) < 32))
 def _reshape(x: Array, *, new_sizes: Sequence[int], dimensions: Sequence[int] | None) -> Array:
     return x.transpose(dimensions).reshape(new_sizes) if new_sizes else _narrow_scalar(x)
 
 
-@fills("copy")
+@extends("copy")
 def _copy(x: Array) -> Array:
     return x

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from smalti.compat.extensions import Use, fills
+from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import FIRST, LAST, bits, in_signed_order, is_float, order_key, widened
 
 Combine = Callable[[Array, Array], Array]
@@ -70,13 +70,13 @@ def _not_native_index(use: Use) -> bool:
 
 for _reduce, _start in (lax.reduce_sum, 0.0), (lax.reduce_max, -np.inf), (lax.reduce_min, np.inf):
     _fault = functools.partial(_lacks, _start)
-    fills(_reduce.__name__, when=_unusual_type, wrong=_fault)(functools.partial(_reduce_widened, _reduce))
+    extends(_reduce.__name__, when=_unusual_type, wrong=_fault)(functools.partial(_reduce_widened, _reduce))
 
 for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():
-    fills(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))
+    extends(f"reduce_{_name}", when=lambda use: use.dtype != jnp.bool_)(functools.partial(_reduce_by_halves, _combine))
 
-fills("argmax", when=_not_native_index)(functools.partial(_index_of, jnp.max, LAST))
-fills("argmin", when=_not_native_index)(functools.partial(_index_of, jnp.min, FIRST))
+extends("argmax", when=_not_native_index)(functools.partial(_index_of, jnp.max, LAST))
+extends("argmin", when=_not_native_index)(functools.partial(_index_of, jnp.min, FIRST))
 
 for _name, _combine in {"sum": lax.add, "prod": lax.mul, "max": lax.max, "min": lax.min}.items():
-    fills(f"cum{_name}")(functools.partial(_scan, _combine))
+    extends(f"cum{_name}")(functools.partial(_scan, _combine))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import tpu as pltpu
 
-from smalti.compat.extensions import Use, fills
+from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import FIRST, LAST, order_key, total_order_key
 
 
@@ -17,7 +17,7 @@ def _compare_in_total_order(relation: Callable[[Array, Array], Array], a: Array,
 
 
 for _name, _relation in {"eq_to": jnp.equal, "le_to": jnp.less_equal, "lt_to": jnp.less}.items():
-    fills(_name)(functools.partial(_compare_in_total_order, _relation))
+    extends(_name)(functools.partial(_compare_in_total_order, _relation))
 
 
 def _permutation(keys: Sequence[Array], axis: int) -> Array:
@@ -48,7 +48,7 @@ def _permutation(keys: Sequence[Array], axis: int) -> Array:
     return lax.slice_in_dim(lax.fori_loop(0, levels, merge, columns)[-1], 0, size, axis=axis)
 
 
-@fills("sort", hints=["is_stable"])
+@extends("sort", hints=["is_stable"])
 def _sort(*operands: Array, dimension: int, num_keys: int) -> list[Array]:
     """Always stable. As in XLA, the zeros are equal, and so are the NaNs, which come last."""
     if not operands[0].size:
@@ -66,7 +66,7 @@ def _repeats_indices(use: Use) -> str | None:
     return "it repeats an index if fewer than k elements are above minus infinity" if use.params["k"] > 1 else None
 
 
-@fills("top_k", when=_pallas_rejects, wrong=_repeats_indices, hints=["is_stable"])
+@extends("top_k", when=_pallas_rejects, wrong=_repeats_indices, hints=["is_stable"])
 def _top_k(x: Array, *, k: int, axis: int) -> list[Array]:
     """Takes out the largest, k times over. Of equal ones the first goes first."""
     if not k or not x.size:

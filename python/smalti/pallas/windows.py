@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.extensions import fills
+from smalti.compat.extensions.registry import extends
 from smalti.pallas.matmuls import PRECISIONS, matmul
 from smalti.pallas.types import bits, is_float, widened
 
@@ -31,7 +31,7 @@ def _taps(
         yield lax.slice(x, starts, [start + span for start, span in zip(starts, spans, strict=True)], strides)
 
 
-@fills("conv_general_dilated", "conv", when=lambda use: True, only={"precision": PRECISIONS})
+@extends("conv_general_dilated", "conv", when=lambda use: True, only={"precision": PRECISIONS})
 def _convolve(
     lhs: Array,
     rhs: Array,
@@ -93,4 +93,4 @@ def _reduce_window(
 
 
 for _name, _combine in {"sum": lax.add, "max": lax.max, "min": lax.min}.items():
-    fills(f"reduce_window_{_name}")(functools.partial(_reduce_window, _combine))
+    extends(f"reduce_window_{_name}")(functools.partial(_reduce_window, _combine))

@@ -97,7 +97,7 @@ def _smalti_marker(request: pytest.FixtureRequest) -> Iterator[None]:
         return
     import jax
 
-    from smalti.compat.identity import show_devices
+    from smalti.compat.emulation.device_counts import show_devices
     from smalti.compat.interception import current, intercept_everything
 
     options = {name: value for marker in reversed(markers) for name, value in marker.kwargs.items()}

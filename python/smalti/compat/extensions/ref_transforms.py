@@ -1,16 +1,22 @@
-"""The indexers, reshapes, bitcasts and transposes that a load or store carries."""
+"""Applies the indexers, reshapes, bitcasts and transposes that a load or store carries, which JAX calls transforms."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax._src.state.discharge import _addupdate_discharge, transform_array, transform_swap_array
-from jax._src.state.indexing import NDIndexer, Slice
-from jax._src.state.types import ReshapeTransform, TransformedRef, TransposeTransform
+from jax.experimental.pallas import Slice
+
+from smalti.compat.private import PrivateModule
+
+if TYPE_CHECKING:
+    from jax._src.state.indexing import NDIndexer
+    from jax._src.state.types import Transform, TransformedRef
 
 __all__ = [
     "add_to_part",
@@ -24,32 +30,36 @@ __all__ = [
     "without_strides",
 ]
 
-Transforms = Sequence[Any]
+discharge = PrivateModule("jax._src.state.discharge")
+indexing = PrivateModule("jax._src.state.indexing")
+state_types = PrivateModule("jax._src.state.types")
+
+Transforms: TypeAlias = "Sequence[Transform]"
 
 
-def view(ref: Any, transforms: Transforms) -> Any:
+def view(ref: jax.Ref, transforms: Transforms) -> jax.Ref | TransformedRef:
     """Returns `ref` seen through `transforms`."""
-    return TransformedRef(ref, tuple(transforms)) if transforms else ref
+    return state_types.TransformedRef(ref, tuple(transforms)) if transforms else ref
 
 
-def _is_array(index: Any) -> bool:
+def _is_array(index: object) -> bool:
     return not isinstance(index, Slice) and bool(getattr(index, "shape", ()))
 
 
-def _gathers(transform: Any) -> bool:
-    return isinstance(transform, NDIndexer) and any(map(_is_array, transform.indices))
+def _gathers(transform: Transform) -> bool:
+    return isinstance(transform, indexing.NDIndexer) and any(map(_is_array, transform.indices))
 
 
-def _is_whole(transform: Any) -> bool:
-    return isinstance(transform, NDIndexer) and all(
+def _is_whole(transform: Transform) -> bool:
+    return isinstance(transform, indexing.NDIndexer) and all(
         isinstance(index, Slice) and isinstance(index.start, int) and (index.start, index.size) == (0, size)
         for index, size in zip(transform.indices, transform.shape, strict=True)
     )
 
 
 def rearranges(transforms: Transforms) -> bool:
-    """Whether there is a transpose or an array of indices, which no view of memory can express."""
-    return any(_gathers(transform) or isinstance(transform, TransposeTransform) for transform in transforms)
+    """Returns whether there is a transpose or an array of indices, which no view of memory can express."""
+    return any(_gathers(transform) or isinstance(transform, state_types.TransposeTransform) for transform in transforms)
 
 
 def split_transforms(transforms: Transforms) -> tuple[Transforms, Transforms]:
@@ -58,14 +68,14 @@ def split_transforms(transforms: Transforms) -> tuple[Transforms, Transforms]:
     Slices move ahead of transposes and of arrays of indices, so that the view of memory is as small as it can be. Thus
     `ref.T[2:4, rows]` becomes the view `ref.at[:, 2:4]` and then `x.T[:, rows]`.
     """
-    on_memory: list[Any] = []
+    on_memory: list[Transform] = []
     order: list[int] = []  # The transpose that is yet to be applied, if any.
     rest = [step for transform in transforms for step in _slices_first(transform) if not _is_whole(step)]
     while rest and not _gathers(rest[0]):
         transform = rest[0]
-        if isinstance(transform, TransposeTransform):
+        if isinstance(transform, state_types.TransposeTransform):
             order = [order[axis] if order else axis for axis in transform.permutation]
-        elif isinstance(transform, NDIndexer) and order:
+        elif isinstance(transform, indexing.NDIndexer) and order:
             on_memory.append(_before_transpose(transform, order))
             kept = [axis for axis, index in zip(order, transform.indices, strict=True) if isinstance(index, Slice)]
             order = [sorted(kept).index(axis) for axis in kept]
@@ -75,10 +85,10 @@ def split_transforms(transforms: Transforms) -> tuple[Transforms, Transforms]:
             on_memory.append(transform)
             order = []
         del rest[0]
-    return on_memory, rest if order == sorted(order) else [TransposeTransform(tuple(order)), *rest]
+    return on_memory, rest if order == sorted(order) else [state_types.TransposeTransform(tuple(order)), *rest]
 
 
-def _slices_first(transform: Any) -> Transforms:
+def _slices_first(transform: Transform) -> Transforms:
     """Splits an indexer with arrays into one of slices, and one whose slices are whole."""
     if not _gathers(transform):
         return [transform]
@@ -86,21 +96,23 @@ def _slices_first(transform: Any) -> Transforms:
     slices = tuple(index if isinstance(index, Slice) else Slice(0, size) for index, size in pairs)
     arrays = tuple(Slice(0, index.size) if isinstance(index, Slice) else index for index in transform.indices)
     sizes = tuple(index.size for index in slices)
-    return NDIndexer(slices, transform.shape, ()), NDIndexer(arrays, sizes, transform.int_indexer_shape)
+    return indexing.NDIndexer(slices, transform.shape, ()), indexing.NDIndexer(arrays, sizes, transform.int_indexer_shape)
 
 
 def _before_transpose(indexer: NDIndexer, order: Sequence[int]) -> NDIndexer:
+    """Returns the indexer that picks the same elements before the transpose `order` as `indexer` does after it."""
     axes = np.argsort(order)
-    return NDIndexer(tuple(indexer.indices[axis] for axis in axes), tuple(indexer.shape[axis] for axis in axes), ())
+    return indexing.NDIndexer(tuple(indexer.indices[axis] for axis in axes), tuple(indexer.shape[axis] for axis in axes), ())
 
 
 def without_strides(transforms: Transforms) -> tuple[Transforms, Sequence[int]]:
     """Returns the transforms of the dense view that spans a strided one, and the stride of each of its axes, if any."""
-    if not transforms or not isinstance(last := transforms[-1], NDIndexer):
+    if not transforms or not isinstance(transforms[-1], indexing.NDIndexer):
         return transforms, ()
+    last = transforms[-1]
     indices = (Slice(i.start, (i.size - 1) * i.stride + 1) if isinstance(i, Slice) else i for i in last.indices)
     strides = [index.stride for index in last.indices if isinstance(index, Slice)]
-    return [*transforms[:-1], NDIndexer(tuple(indices), last.shape, last.int_indexer_shape)], strides
+    return [*transforms[:-1], indexing.NDIndexer(tuple(indices), last.shape, last.int_indexer_shape)], strides
 
 
 def _wrapped(index: Array, size: int) -> Array:
@@ -115,12 +127,12 @@ def clamped(transforms: Transforms) -> Transforms:
     def clamp(indexer: NDIndexer) -> NDIndexer:
         pairs = zip(indexer.indices, indexer.shape, strict=True)
         indices = (jnp.clip(_wrapped(index, size), 0, size - 1) if _is_array(index) else index for index, size in pairs)
-        return NDIndexer(tuple(indices), indexer.shape, indexer.int_indexer_shape)
+        return indexing.NDIndexer(tuple(indices), indexer.shape, indexer.int_indexer_shape)
 
     return [clamp(transform) if _gathers(transform) else transform for transform in transforms]
 
 
-def _arrays(indexer: NDIndexer) -> tuple[Any, ...]:
+def _arrays(indexer: NDIndexer) -> tuple[slice | int | Array, ...]:
     """Returns an indexer whose slices are whole as an index for `jax.numpy`."""
     return tuple(slice(None) if isinstance(index, Slice) else index for index in indexer.indices)
 
@@ -128,17 +140,18 @@ def _arrays(indexer: NDIndexer) -> tuple[Any, ...]:
 def part_of(x: Array, transforms: Transforms) -> Array:
     """Returns what a load gives from a ref that holds `x`. Here and below, `transforms` have been split."""
     for step in transforms:
-        if isinstance(step, TransposeTransform):
+        if isinstance(step, state_types.TransposeTransform):
             x = x.transpose(step.permutation)
         else:
-            x = x[_arrays(step)] if _gathers(step) else transform_array(x, [step])
+            x = x[_arrays(step)] if _gathers(step) else discharge.transform_array(x, [step])
     return x
 
 
-def _undone(transform: Any, x: Array, shape: Sequence[int]) -> Array:
-    if isinstance(transform, TransposeTransform):
+def _undone(transform: Transform, x: Array, shape: Sequence[int]) -> Array:
+    """Returns the array of this shape that `transform` turns into `x`."""
+    if isinstance(transform, state_types.TransposeTransform):
         return x.transpose(np.argsort(transform.permutation).tolist())
-    if isinstance(transform, ReshapeTransform):
+    if isinstance(transform, state_types.ReshapeTransform):
         return x.reshape(shape)
     raise NotImplementedError(f"a {type(transform).__name__} cannot follow a transpose or an array of indices")
 
@@ -149,11 +162,11 @@ def placed(shape: Sequence[int], transforms: Transforms, part: Array, mask: Arra
         return part
     first, *rest = transforms
     inner = placed(_shape_after(first, shape), rest, part, mask)
-    if not isinstance(first, NDIndexer):
+    if not isinstance(first, indexing.NDIndexer):
         return _undone(first, inner, shape)
     zeros = jnp.zeros(shape, part.dtype)
     if not _gathers(first):
-        return transform_swap_array(zeros, [first], inner)[1]
+        return discharge.transform_swap_array(zeros, [first], inner)[1]
     if (enabled := footprint(inner.shape, rest, mask)) is None:
         return zeros.at[_arrays(first)].set(inner, mode="drop")
     # An element that is not enabled must not overwrite an earlier one at the same index.
@@ -166,12 +179,12 @@ def add_to_part(x: Array, transforms: Transforms, part: Array) -> Array:
     if not transforms:
         return x + part
     first, *rest = transforms
-    if not isinstance(first, NDIndexer):
+    if not isinstance(first, indexing.NDIndexer):
         return _undone(first, add_to_part(part_of(x, [first]), rest, part), x.shape)
     inner = add_to_part(jnp.zeros(first.get_indexer_shape(), x.dtype), rest, part) if rest else part
     if _gathers(first):
         return x.at[_arrays(first)].add(inner, mode="drop")
-    return _addupdate_discharge(x, inner, *jax.tree.flatten([first]))
+    return discharge._addupdate_discharge(x, inner, *jax.tree.flatten([first]))
 
 
 def footprint(shape: Sequence[int], transforms: Transforms, mask: Array | None) -> Array | None:
@@ -180,7 +193,7 @@ def footprint(shape: Sequence[int], transforms: Transforms, mask: Array | None) 
         return mask
     first, *rest = transforms
     inner = footprint(_shape_after(first, shape), rest, mask)
-    if not isinstance(first, NDIndexer):
+    if not isinstance(first, indexing.NDIndexer):
         return None if inner is None else _undone(first, inner, shape)
     if inner is None and _gathers(first):
         return _indexed(first)
@@ -188,7 +201,7 @@ def footprint(shape: Sequence[int], transforms: Transforms, mask: Array | None) 
     return add_to_part(jnp.zeros(shape, jnp.int32), [first], counts) > 0
 
 
-def _shape_after(transform: Any, shape: Sequence[int]) -> Sequence[int]:
+def _shape_after(transform: Transform, shape: Sequence[int]) -> Sequence[int]:
     return transform.transform_type(jax.core.ShapedArray(tuple(shape), jnp.int32)).shape
 
 

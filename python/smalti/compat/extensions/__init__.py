@@ -1,0 +1,1 @@
+"""The machinery behind `smalti.pallas`, which adds rules to Pallas's lowering."""
