@@ -1,6 +1,7 @@
 """Activates interceptors, after applying the patches of JAX that each one needs."""
 
 import contextlib
+from collections.abc import Iterator
 
 from smalti.compat.as_chip import devices, platform_branches, tpu_info
 from smalti.compat.capture import host_callbacks, kernels, source_lines
@@ -36,11 +37,16 @@ def patches_for(interceptor: Interceptor) -> list[Patch]:
     return patches
 
 
-def intercept(interceptor: Interceptor | None) -> contextlib.AbstractContextManager[None]:
-    """Returns a context in which `interceptor` is the active one, in this thread."""
+@contextlib.contextmanager
+def intercept(interceptor: Interceptor | None) -> Iterator[None]:
+    """Makes `interceptor` the active one, in this thread."""
     if interceptor is not None:
         apply(patches_for(interceptor))
-    return activate(interceptor)
+    try:
+        with activate(interceptor):
+            yield
+    finally:
+        devices.forget_the_chip()
 
 
 def intercept_everything(interceptor: Interceptor | None) -> None:

@@ -12,10 +12,10 @@ from typing import Any
 from jaxlib.mlir import ir
 
 import smalti.pallas  # noqa: F401
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins
+from smalti.compat.extensions.rules import headline, whole_tracebacks
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.compat.jit_options import compiler_options
-from smalti.compat.extensions.rules import headline, whole_tracebacks
-from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.framework import CompileError, Pipeline
 from smalti.framework.locations import is_users
 from smalti.framework.options import format_value

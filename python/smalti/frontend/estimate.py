@@ -12,8 +12,8 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.compat.arguments import module_arguments
-from smalti.compat.capture.host_callbacks import lower_with_stand_ins, without_runtime
 from smalti.compat.as_chip.cudnn import answering_as
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins, without_runtime
 from smalti.compat.interception import current, intercept
 from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
@@ -115,7 +115,9 @@ def lower_with_values(
     jitted, shapes, named_shapes = traceable(fn, args, kwargs)
     with lowering_for(chip) if isinstance(chip, Target) else _lowering_for_gpu(chip):
         traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if isinstance(chip, Target) else "cuda"
-        lowered = lower_with_stand_ins(lambda: lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,)))
+        lowered = lower_with_stand_ins(
+            lambda: lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
+        )
     module = copy_module(lowered.compiler_ir())
     _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
     return module, lowered

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from smalti.compat import tags
-from smalti.compat.as_chip.devices import clear_device_caches
 from smalti.compat.interception import intercept
 from smalti.executor.watch import arrived
 from smalti.framework import Pass, Pipeline
@@ -87,8 +86,6 @@ def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any
             if fault := arrived(error, jax.errors.JaxRuntimeError):
                 raise fault from None
             raise
-        finally:
-            clear_device_caches()
         return results
 
     return interpreted

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from smalti.compat.extensions.registry import Use, extends
 from smalti.compat.extensions.mosaic_ops import elementwise_op
+from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import bits, widened
 
 

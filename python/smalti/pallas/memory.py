@@ -11,7 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 
-from smalti.compat.extensions.registry import Use, extends
 from smalti.compat.extensions.mosaic_ops import masked_store
 from smalti.compat.extensions.ref_transforms import (
     Transforms,
@@ -25,6 +24,7 @@ from smalti.compat.extensions.ref_transforms import (
     view,
     without_strides,
 )
+from smalti.compat.extensions.registry import Use, extends
 
 
 def _read(window: Any, mask: Array | None) -> Array:

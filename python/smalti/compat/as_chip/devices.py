@@ -16,13 +16,12 @@ from jaxlib.xla_client import Client, Device
 from smalti.compat.as_chip.tpu_info import device_kind_for, is_chip_query
 from smalti.compat.interceptors import current
 from smalti.compat.patches import Attribute, Function, ImportedFunction, NewAttribute, Patch
-from smalti.compat.private import PrivateModule, find
+from smalti.compat.private import find
 from smalti.targets import Target
 
-__all__ = ["FIRST_QUERY_PATCHES", "PATCHES", "clear_device_caches"]
+__all__ = ["FIRST_QUERY_PATCHES", "PATCHES", "clear_device_caches", "forget_the_chip"]
 
 _BRIDGE = "jax._src.xla_bridge"
-xla_bridge = PrivateModule(_BRIDGE)
 
 _SEE_THE_DEVICE = ("jax._src.", "jaxlib.", "smalti.")
 _PALLAS_CORE = "jax._src.pallas.mosaic.core"
@@ -30,13 +29,27 @@ _SEE_THE_CHIP = ("jax._src.test_util", _PALLAS_CORE)
 _CACHED_QUERIES = "get_backend", "local_devices", "process_count"
 
 _Answer = Callable[[Target, Device], object]
+_has_answered_for_tpu = False
 
 
 def clear_device_caches() -> None:
-    """Clears JAX's cached lookups of devices. Code that took JAX's own functions before the patches still fills them."""
+    """Clears JAX's cached lookups of backends and devices."""
     for name in _CACHED_QUERIES:
         if query := find(f"{_BRIDGE}:{name}"):
             query.cache_clear()
+
+
+def forget_the_chip() -> None:
+    """Removes the chip from JAX's caches, where code that took JAX's functions before the patches may have put it."""
+    if _has_answered_for_tpu:
+        clear_device_caches()
+
+
+def _backend_for_tpu() -> Client:
+    """Returns the real backend, as the answer to a lookup of "tpu"."""
+    global _has_answered_for_tpu
+    _has_answered_for_tpu = True
+    return _GET_BACKEND.original(None)
 
 
 def _chip() -> Target | None:
@@ -111,7 +124,7 @@ def _make_get_backend(cached: Any) -> Function:
             return cached(platform)
         asker = sys._getframe(1)
         if _chip() and (asker.f_globals.get("__name__") == _BRIDGE or _sees_the_chip(asker)):
-            return cached(None)
+            return _backend_for_tpu()
         return cached.__wrapped__(platform)
 
     vars(get_backend)["cache_clear"] = cached.cache_clear
@@ -131,12 +144,15 @@ def _make_uncached_for_tpu(cached: Any) -> Function:
 
 
 def _make_canonicalize_platform(original: Callable[[str], str]) -> Function:
-    """Answers the lookup of "tpu" that starts JAX's backends, and so loads smalti. It is past `get_backend` already."""
+    """Answers the lookups of "tpu" that bypass smalti's `get_backend`.
+
+    The caller took JAX's function before it was patched, or its lookup is what starts JAX and so loads smalti.
+    """
 
     @functools.wraps(original)
     def canonicalize_platform(platform: str) -> str:
         if platform == "tpu" and _chip() and _is_unpatched_lookup(sys._getframe(1)):
-            return xla_bridge.default_backend()
+            return _backend_for_tpu().platform
         return original(platform)
 
     return canonicalize_platform
@@ -161,6 +177,7 @@ PATCHES = (
     _fallback_patch("core_on_chip", lambda chip, device: device.id % chip.devices_per_chip),
     Patch(Attribute("jax.sharding:get_abstract_mesh"), "count the chip's cores under a mesh", _make_abstract_mesh),
     _GET_BACKEND,
+    Patch(Attribute(f"{_BRIDGE}:canonicalize_platform"), 'answer jax.devices("tpu")', _make_canonicalize_platform),
     *(
         Patch(
             ImportedFunction(f"{_BRIDGE}:{name}"),
@@ -171,12 +188,5 @@ PATCHES = (
         for name in ("local_devices", "process_count")
     ),
 )
-FIRST_QUERY_PATCHES = (
-    _DEVICE_KIND,
-    Patch(
-        Attribute(f"{_BRIDGE}:canonicalize_platform"),
-        'answer a jax.devices("tpu") that starts JAX',
-        _make_canonicalize_platform,
-    ),
-)
+FIRST_QUERY_PATCHES = (_DEVICE_KIND,)
 """For an interceptor that an environment variable activates, in the middle of the query that starts JAX's backends."""

@@ -109,7 +109,7 @@ def _lower_packaged_kernel(
 
 
 def _lower_pallas_primitive(
-    name: str, tpu_rule_path: str, original: _Rule, ctx: LoweringRuleContext, *operands: ir.Value, **params: object
+    name: str, tpu_rule_path: str, original: _Rule, ctx: LoweringRuleContext, /, *operands: ir.Value, **params: object
 ) -> Sequence[ir.Value]:
     """Sends a Pallas primitive to its TPU rule on any platform, if the active interceptor asks for that."""
     active = current()
@@ -125,8 +125,7 @@ def _lower_pallas_primitive(
         if len(platforms_of(ctx)) == 1:
             results = _lower_or_report(active, tpu_rule, ctx, operands, params)
         else:
-            # The TPU's branch gets the kernel, and the others whatever the interceptor makes of it. JAX would merge the
-            # branches if both had the same rule object.
+            # The TPU's branch gets the kernel, and the others whatever the interceptor makes of it.
             rules = {"tpu": functools.partial(tpu_rule)}
             results = mlir.lower_per_platform(ctx, name, rules, tpu_rule, frozenset(), *operands, **params)
     if ctx.tokens_out is None:  # A call built for JAX's TPU interpreter declares an ordered effect.

@@ -56,7 +56,11 @@ def _without_explicit_axes() -> Iterator[None]:
 
 
 def _emit(
-    ctx: LoweringRuleContext, fn: Callable[..., jax.Array], operands: Sequence[ir.Value], avals: Sequence[ShapedArray], result: ShapedArray
+    ctx: LoweringRuleContext,
+    fn: Callable[..., jax.Array],
+    operands: Sequence[ir.Value],
+    avals: Sequence[ShapedArray],
+    result: ShapedArray,
 ) -> ir.Value:
     """Lowers `fn` on `operands`, which have the types `avals`, and gives its value the sharding of `result`."""
     plain = ctx.replace(avals_in=[ShapedArray(aval.shape, aval.dtype) for aval in avals], tokens_out=None)
@@ -142,7 +146,12 @@ def _ragged_dot(original: _Rule, ctx: LoweringRuleContext, *operands: ir.Value, 
 
 
 def _dot_by_groups(
-    numbers: lax.RaggedDotDimensionNumbers, precision: lax.PrecisionLike, result: ShapedArray, lhs: jax.Array, rhs: jax.Array, sizes: jax.Array
+    numbers: lax.RaggedDotDimensionNumbers,
+    precision: lax.PrecisionLike,
+    result: ShapedArray,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    sizes: jax.Array,
 ) -> jax.Array:
     """Computes a `dot_general` for each group, and keeps that group's rows of it."""
     (lhs_summed, rhs_summed), (lhs_batch, rhs_batch) = numbers.dot_dimension_numbers

@@ -96,13 +96,17 @@ def _slices_first(transform: Transform) -> Transforms:
     slices = tuple(index if isinstance(index, Slice) else Slice(0, size) for index, size in pairs)
     arrays = tuple(Slice(0, index.size) if isinstance(index, Slice) else index for index in transform.indices)
     sizes = tuple(index.size for index in slices)
-    return indexing.NDIndexer(slices, transform.shape, ()), indexing.NDIndexer(arrays, sizes, transform.int_indexer_shape)
+    return indexing.NDIndexer(slices, transform.shape, ()), indexing.NDIndexer(
+        arrays, sizes, transform.int_indexer_shape
+    )
 
 
 def _before_transpose(indexer: NDIndexer, order: Sequence[int]) -> NDIndexer:
     """Returns the indexer that picks the same elements before the transpose `order` as `indexer` does after it."""
     axes = np.argsort(order)
-    return indexing.NDIndexer(tuple(indexer.indices[axis] for axis in axes), tuple(indexer.shape[axis] for axis in axes), ())
+    return indexing.NDIndexer(
+        tuple(indexer.indices[axis] for axis in axes), tuple(indexer.shape[axis] for axis in axes), ()
+    )
 
 
 def without_strides(transforms: Transforms) -> tuple[Transforms, Sequence[int]]:

@@ -174,7 +174,9 @@ def _check_type(result: Results, ctx: LoweringRuleContext) -> Results:
     return result
 
 
-def corrects(name: str, *, when: Condition, reason: str, hints: Collection[str] = ()) -> Callable[[_Function], _Function]:
+def corrects(
+    name: str, *, when: Condition, reason: str, hints: Collection[str] = ()
+) -> Callable[[_Function], _Function]:
     """Registers a function that corrects Pallas's own result, for a primitive that has an extension.
 
     It takes that result and then the operands. It must end with a `lax.select` that keeps the result where it is right.
@@ -223,5 +225,5 @@ def evaluate(jaxpr: Jaxpr, *args: jax.Array) -> list[jax.Array]:
 
 
 def drops_precision() -> bool:
-    """Returns whether Pallas ignores the precision of a matmul unless an operand is f32, as it does from JAX 0.12 on."""
+    """Returns whether Pallas ignores the precision of a matmul unless an operand is f32, as from JAX 0.12 on."""
     return jax.__version_info__ >= (0, 12) or find(f"{LOWERING}:_parse_dot_precision_attr") is not None

@@ -24,7 +24,16 @@ if TYPE_CHECKING:
     from jax._src.pallas.core import BlockMapping
     from jax._src.pallas.mosaic.lowering import LoweringRuleContext
 
-__all__ = ["CHECKING_PATCHES", "PATCHES", "RULES", "Equation", "choose_rule", "headline", "or_zeros", "whole_tracebacks"]
+__all__ = [
+    "CHECKING_PATCHES",
+    "PATCHES",
+    "RULES",
+    "Equation",
+    "choose_rule",
+    "headline",
+    "or_zeros",
+    "whole_tracebacks",
+]
 
 LOWERING = "jax._src.pallas.mosaic.lowering"
 
