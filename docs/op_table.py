@@ -1,4 +1,4 @@
-"""Rewrites the table in ops.md from the rules. Each row quotes the first line of their docstrings."""
+"""Rewrites the list of ops in ops.md from the rules. Each item quotes the first line of their docstrings."""
 
 import inspect
 import re
@@ -17,13 +17,12 @@ def table() -> str:
         rules = [rule for rule in (LAYOUT_RULES.get(name), REWRITES.get(name)) if rule]
         if all(rule.__module__.startswith("smalti_passes.") for rule in rules):
             summary = " ".join(inspect.cleandoc(rule.__doc__).partition("\n")[0] for rule in rules if rule.__doc__)
-            rows[summary, "kept" if name in LAYOUT_RULES else "rewritten"].append(f"`{name}`")
-    lines = [f"| {', '.join(names)} | {summary} | {fate} |\n" for (summary, fate), names in rows.items()]
-    return "".join(["| Ops | Supported | In `canonicalize-mosaic` |\n|---|---|---|\n", *lines])
+            rows[summary].append(f"`{name}`" if name in LAYOUT_RULES else f"`{name}`†")
+    return "".join(f"- {', '.join(names)}: {summary}\n" for summary, names in rows.items())
 
 
 def page() -> str:
-    return re.sub(r"^\| Ops \|.*\n(\|.*\n)*", lambda _: table(), PAGE.read_text(encoding="utf-8"), flags=re.MULTILINE)
+    return re.sub(r"^(- `.*\n)+", lambda _: table(), PAGE.read_text(encoding="utf-8"), flags=re.MULTILINE)
 
 
 if __name__ == "__main__":
