@@ -58,3 +58,9 @@ def test_other_output_is_corrected(shown, printed, correction):
 
 def test_corrected_rows_keep_their_order():
     assert corrections(["1 ms a", "2 ms a"], ["3 ms a", "4 ms a"]) == {0: "3 ms a", 1: "4 ms a"}
+
+
+def test_the_manual_is_short():
+    """Words are counted as by `wc -w`, with code and tables."""
+    words = {page.name: len(page.read_text(encoding="utf-8").split()) for page in PAGES}
+    assert sum(words.values()) <= 20_000, words
