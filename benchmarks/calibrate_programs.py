@@ -21,11 +21,11 @@ import scipy.optimize
 import smalti
 from smalti.cost import CostWarning, Estimate
 from smalti_passes.cost_annotate.program import estimate
-from smalti_passes.cost_annotate.program.machines import FITTED, Parameters, machine_for
-from smalti_passes.cost_annotate.program.reading import Program
-from smalti_passes.cost_annotate.program.timing import Steps, Tally, Timing
+from smalti_passes.cost_annotate.program.machines import FITTED, ProgramParameters, machine_for
+from smalti_passes.cost_annotate.program.reading import HloProgram
+from smalti_passes.cost_annotate.program.timing import ProgramTiming, Steps, Tally
 
-GUESS = Parameters(
+GUESS = ProgramParameters(
     launch_seconds=2e-6,
     hbm_efficiency=0.85,
     vector_efficiency=0.5,
@@ -43,38 +43,38 @@ GUESS = Parameters(
 class Row(NamedTuple):
     record: program_workloads.Record
     estimate: Estimate
-    program: Program
+    program: HloProgram
     tally: Tally
 
 
 def read_row(record: program_workloads.Record) -> Row:
     """A program's fusions and trips do not depend on the parameters, so each is read only once."""
-    with mock.patch.object(estimate, "Timing", wraps=Timing) as spy, warnings.catch_warnings():
+    with mock.patch.object(estimate, "ProgramTiming", wraps=ProgramTiming) as spy, warnings.catch_warnings():
         warnings.simplefilter("ignore", CostWarning)
         found = smalti.estimate(record.fn, *record.args, target=record.target)
     steps, tally = spy.call_args.args
     return Row(record, found, steps.program, tally)
 
 
-def ratios(rows: list[Row], parameters: Parameters) -> np.ndarray:
+def ratios(rows: list[Row], parameters: ProgramParameters) -> np.ndarray:
     machines = {target: machine_for(target, parameters) for target in {row.record.target for row in rows}}
-    timings = (Timing(Steps(row.program, machines[row.record.target]), row.tally) for row in rows)
+    timings = (ProgramTiming(Steps(row.program, machines[row.record.target]), row.tally) for row in rows)
     return np.array([timing.seconds / row.record.seconds for timing, row in zip(timings, rows, strict=True)])
 
 
-def fit(rows: list[Row], start: Parameters = GUESS) -> Parameters:
+def fit(rows: list[Row], start: ProgramParameters = GUESS) -> ProgramParameters:
     """Each table weighs the same. A weak pull to the guess settles what the rows do not."""
     sizes = collections.Counter(row.record.table for row in rows)
     weights, guess = np.array([sizes[row.record.table] ** -0.5 for row in rows]), np.log(dataclasses.astuple(GUESS))
 
     def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = np.log(ratios(rows, Parameters(*np.exp(logs))))
+        errors = np.log(ratios(rows, ProgramParameters(*np.exp(logs))))
         return np.concatenate([weights * errors / (1 + (errors / 0.05) ** 2) ** 0.25, 0.005 * (logs - guess)])
 
     most = [0 if name.endswith("efficiency") else np.inf for name in vars(GUESS)]
     first = np.minimum(np.log(dataclasses.astuple(start)), np.array(most) - 1e-3)
     found = scipy.optimize.least_squares(residuals, first, bounds=(-np.inf, most), ftol=1e-3)
-    return Parameters(*np.exp(found.x).tolist())
+    return ProgramParameters(*np.exp(found.x).tolist())
 
 
 def cross_validated(rows: list[Row]) -> np.ndarray:

@@ -1,4 +1,8 @@
-"""What each vreg-level op takes of the core's units. The layout solver and the cost model share this table."""
+"""The instructions that each vreg-level op takes. The layout solver and the cost model share this table.
+
+The units are the vector unit (VPU), the transcendental unit (EUP), the cross-lane unit (XLU), and the load and store
+slots.
+"""
 
 from collections.abc import Mapping
 
@@ -9,7 +13,7 @@ Work = Mapping[str, int]
 
 PRICES: Rules[Work] = Rules("price")
 
-# How dear an instruction is when choosing between plans: scarce units, and those that take long, weigh more.
+# The relative cost of one instruction, for choosing between lowerings. Scarce or slow units weigh more.
 WEIGHTS = {"vector": 1.0, "transcendental": 3.0, "cross-lane": 4.0, "load": 1.0, "store": 2.5}
 
 _ONE_INSTRUCTION: Work = {"vector": 1}
@@ -34,7 +38,7 @@ _TABLE: dict[str, Work] = {
 for _names, _work in _TABLE.items():
     PRICES.register(*_names.split())(_work)
 
-# A plugin may price these anew without saying `replace`.
+# These are only defaults, so a plugin may register its own cost for them without `replace=True`.
 _USUAL: dict[str, Work] = {
     """arith.addf arith.subf arith.mulf arith.negf arith.maximumf arith.minimumf arith.addi arith.subi arith.maxsi
     arith.minsi arith.andi arith.ori arith.xori arith.shli arith.shrsi arith.shrui arith.select arith.cmpi arith.cmpf
@@ -58,14 +62,15 @@ for _names, _work in _USUAL.items():
 
 
 def work_of(kind: str) -> Work:
-    """`kind` is an op's name, or one such as "rotate-lanes" where the unit depends on the op's dimension.
+    """Returns the instructions that an op takes for each vreg. An op that is not in the table takes one on the VPU.
 
-    Every op not in the table is one instruction of the vector unit.
+    `kind` is an op's name, or a name such as "rotate-lanes" where the unit depends on the op's dimension.
     """
     return PRICES.get(kind, _ONE_INSTRUCTION)
 
 
 def price_of(kind: str) -> float:
+    """Returns the cost of an op for each vreg as one number: its instructions, weighted by `WEIGHTS`."""
     return sum(WEIGHTS[unit] * count for unit, count in work_of(kind).items())
 
 
@@ -76,6 +81,6 @@ STEP_PRICES = {
     "gather": price_of("gather-lanes"),
     "diagonal": price_of("gather-lanes"),
 }
-"""Of the steps of the mover's plans. Any other is one instruction of the vector unit."""
+"""The cost of each kind of step in the mover's plans. Any other step is one instruction on the VPU."""
 RECIPE_SHARE = 0.1
-"""What one vreg pays of making a mask or a table of indices, which is mostly shared by many."""
+"""The share of the cost of making a mask or an index table that counts for one vreg. Many vregs usually share it."""

@@ -91,7 +91,7 @@ def test_an_inner_loop_bounded_by_the_outer_counter():
     assert layers(triangle(40)) == 40 * 39 / 2
     sampled = smalti.estimate(triangle(10**6), X, W)
     assert sampled.matmul_flops / LAYER == pytest.approx(10**12 / 2, rel=1e-3)
-    assert "stand for all" in sampled.notes[0]
+    assert "were sampled" in sampled.notes[0]
 
 
 def test_small_arguments_bound_loops():

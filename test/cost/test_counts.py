@@ -16,8 +16,8 @@ from jaxlib.mlir.dialects import chlo, stablehlo
 import smalti
 from smalti import gpu
 from smalti.targets import TARGETS
-from smalti_passes.cost_annotate.program.products import window_taps
-from smalti_passes.cost_annotate.program.rules import COUNT_RULES
+from smalti_passes.cost_annotate.program.count_rules import COUNT_RULES
+from smalti_passes.cost_annotate.program.matmuls import window_taps
 from workloads.costs import shape
 
 pytestmark = pytest.mark.filterwarnings("error::smalti.cost.CostWarning")

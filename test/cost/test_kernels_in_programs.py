@@ -86,7 +86,7 @@ def test_a_long_loop_whose_tables_differ_is_sampled():
 
     found = smalti.estimate(growing, X)
     assert found.matmul_flops == pytest.approx(28_000 * STEP, rel=0.05)
-    assert "16 of them stand for all" in found.notes[0]
+    assert "16 of them were sampled" in found.notes[0]
 
 
 @pytest.mark.parametrize(("sign", "which"), [(1, "last"), (-1, "first")])

@@ -206,7 +206,7 @@ def test_a_trace_has_each_timeline_with_slices_that_do_not_overlap():
     assert max(span.bytes for span in trip.spans) == max(span.bytes for span in program.spans) == found.peak_hbm_bytes
     events = json.loads(json.dumps(found.to_trace()))["traceEvents"]
     slices = [event for event in events if event["ph"] == "X"]
-    assert {"wait for all_gather over y", "loop of 1,000,000 trips"} <= {event["name"] for event in slices}
+    assert {"wait for all_gather over y", "loop of 1,000,000 iterations"} <= {event["name"] for event in slices}
     assert {event["args"]["file"] for event in slices} == {__file__}
     for one, other in itertools.pairwise(slices):
         assert one["tid"] != other["tid"] or round(one["ts"] + one["dur"], 3) <= other["ts"]

@@ -93,13 +93,13 @@ def test_an_unknown_trip_count_is_listed_and_can_be_given():
     assert runs(*arguments, trips={unknown.key: 6}) == 24
 
 
-def test_a_branch_on_data_counts_as_its_dearer_side():
+def test_a_branch_on_data_counts_as_its_slower_side():
     def body(work, data):
         lax.cond(data[...].sum() > 0, work, lambda: repeat(3, work))
 
     cost = cost_of(body, (2,), scratch=[pltpu.VMEM((8, 128), jnp.float32)])
     assert cost.transcendentals == 6 * ELEMENTS
-    assert any("dearer side" in note for note in cost.notes)
+    assert any("slower side" in note for note in cost.notes)
 
 
 def test_a_million_steps_and_a_billion_trips_are_counted_exactly():

@@ -1,4 +1,8 @@
-"""`cost-annotate`: counts, time and memory of a StableHLO program or a Mosaic kernel, written on its ops."""
+"""`cost-annotate`: predicts the flops, time and memory of a StableHLO program or a Mosaic kernel.
+
+The results are written on the IR as attributes. `program/` has the model of XLA, and `kernel/` the model of one
+TensorCore. Both use the list scheduler of `scheduling.py`.
+"""
 
 import dataclasses
 import functools
@@ -11,7 +15,7 @@ from smalti.framework.garbage import collecting_later
 from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import System, Target, get_system
-from smalti_passes.cost_annotate.findings import Findings, SuppliedTrips
+from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips
 from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
 
@@ -30,20 +34,22 @@ class CostAnnotate(TargetPass):
     entry: str | None = None
     """The function that is the program. By default `main`, or else the first public one."""
     only: str | None = None
-    """Counts nothing but the program's last call of this function."""
+    """Costs only the program's last call of this function."""
     annotate_ops: bool = True
     """If false, only the module is annotated."""
     layouts: bool = True
     """If false, kernels are costed without choosing vector layouts, which is quicker and leaves out relayouts."""
     pipeline: str | Pipeline | None = None
-    """What lowers each kernel in place of `mosaic-pipeline`. The kernels are costed as it leaves them."""
+    """The pipeline that lowers each kernel in place of `mosaic-pipeline`. Kernels are costed as it leaves them."""
 
     def __post_init__(self) -> None:
+        # Both raise on a bad option, so that it is reported before anything runs.
         SuppliedTrips(self.trips)
         _ = self._kernel_options
 
     @functools.cached_property
     def system(self) -> System:
+        """The chips that run the program. A `System` of one chip if the target names no more."""
         given = None if self.target is None else get_system(self.target)
         if given and not isinstance(given.chip, Target):
             return given
@@ -51,7 +57,7 @@ class CostAnnotate(TargetPass):
 
     @functools.cached_property
     def tpu(self) -> Target | None:
-        """None for a GPU."""
+        """The TPU to cost for, or None if the target is a GPU."""
         return self.system.chip if isinstance(self.system.chip, Target) else None
 
     @functools.cached_property
@@ -68,34 +74,38 @@ class CostAnnotate(TargetPass):
         return KernelOptions(self.tpu, self.layouts, passes)
 
     def run(self, op: ir.Operation) -> None:
-        findings = Findings(trips := SuppliedTrips(self.trips))
-        is_kernel = _is_mosaic(op) and kernel_of(op) is not None
-        estimate = self._estimate_kernel(op, findings) if is_kernel else self._estimate_program(op, findings)
-        findings.warn()
+        trips = SuppliedTrips(self.trips)
+        assumptions = Assumptions(trips)
+        with collecting_later():
+            if _is_mosaic(op) and kernel_of(op) is not None:
+                estimate = self._estimate_kernel(op, assumptions)
+            else:
+                estimate = self._estimate_program(op, assumptions)
+        assumptions.warn()
         for key in sorted(trips.unused):
             warning(op, f"a trip count was given for {key}, but no loop with an unknown trip count is there")
-        write_estimate(op, dataclasses.replace(estimate, unknowns=findings.unknowns, notes=tuple(findings.notes)))
+        write_estimate(op, dataclasses.replace(estimate, unknowns=assumptions.unknowns, notes=tuple(assumptions.notes)))
 
-    def _estimate_program(self, module: ir.Operation, findings: Findings) -> Estimate:
+    def _estimate_program(self, module: ir.Operation, assumptions: Assumptions) -> Estimate:
         # These are imported on use, so that costing a kernel starts quickly.
         from smalti_passes.cost_annotate.program.estimate import estimate_program
         from smalti_passes.cost_annotate.program.machines import machine_for
         from smalti_passes.cost_annotate.program.reading import read_program
 
-        with collecting_later():
-            program, machine = read_program(module, self.entry, self.only, bool(self.tpu)), machine_for(self.system)
-            return estimate_program(module, program, machine, findings, self.annotate_ops, self._kernel_options)
+        program = read_program(module, self.entry, self.only, is_tiled=self.tpu is not None)
+        machine = machine_for(self.system)
+        return estimate_program(module, program, machine, assumptions, self.annotate_ops, self._kernel_options)
 
-    def _estimate_kernel(self, module: ir.Operation, findings: Findings) -> Estimate:
+    def _estimate_kernel(self, module: ir.Operation, assumptions: Assumptions) -> Estimate:
         if self._kernel_options is None:
             raise PassError(
                 kernel_of(module), f"a Mosaic kernel needs a TPU target, and {self.system.chip.name} is a GPU"
             )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         statics = self._kernel_options.read(module)
-        cost = annotate_kernel(statics, self.chip, name=name, trips=findings.trips, annotate_ops=self.annotate_ops)
+        cost = annotate_kernel(statics, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops)
         warn_about_memory(statics.kernel.function, cost)
-        findings.add(statics.kernel.function.location, cost)
+        assumptions.add(statics.kernel.function.location, cost)
         details = {
             "name": cost.name,
             "target": cost.target,
@@ -107,7 +117,7 @@ class CostAnnotate(TargetPass):
 
 
 def _is_mosaic(module: ir.Operation) -> bool:
-    """A kernel works on memrefs, and a program on tensors."""
+    """Returns whether the module is Mosaic: a kernel works on memrefs, and a StableHLO program on tensors."""
     functions = [op for op in module.regions[0].blocks[0] if op.operation.name == "func.func"]
     types = [kind for op in functions for kind in ir.FunctionType(op.attributes["function_type"].value).inputs]
     if any(isinstance(kind, ir.MemRefType | ir.RankedTensorType) for kind in types):

@@ -1,4 +1,4 @@
-"""How kernels are to be costed."""
+"""The options of `cost-annotate` that apply to each kernel."""
 
 from typing import NamedTuple
 
@@ -13,14 +13,21 @@ from smalti_passes.cost_annotate.kernel.profile import Statics
 
 
 class KernelOptions(NamedTuple):
+    """How to prepare a kernel for costing.
+
+    Attributes:
+        layouts: Whether to choose vector layouts, so that relayouts are counted.
+        passes: The passes to run on the kernel first.
+    """
+
     chip: Target
     layouts: bool
     passes: Pipeline
-    """To run on each kernel first."""
 
     def read(self, module: ir.Operation) -> Statics:
+        """Runs the passes on the kernel in `module`, and returns the costs that do not depend on its operands."""
         if not self.passes.steps:
             return read_kernel(module, self.chip, self.layouts)
         pass_on(self.passes.run(module))
-        with Analyses(module).serving():  # Those from before no longer hold.
+        with Analyses(module).serving():  # The passes have made the cached analyses stale.
             return read_kernel(module, self.chip, self.layouts)

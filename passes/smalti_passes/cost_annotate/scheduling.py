@@ -1,18 +1,18 @@
-"""One list scheduler, for the ops of a program and for those of a kernel."""
+"""The list scheduler, which orders the steps of a program, the instructions of a kernel and its DMAs."""
 
 import heapq
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 
 class Task(NamedTuple):
-    """Something that has all of its resources to itself for a while. Times are in any one unit.
+    """A piece of work that occupies all of its resources for `duration`. Times may be in any one unit.
 
     Attributes:
-        after: The tasks whose results it needs, by their numbers. They cannot wait for it in turn.
-        priority: Of the tasks that could start at one time, that with the least does.
-        latency: From when it frees its resources to when its result is there.
+        after: The indices of the tasks whose results it needs.
+        priority: Among the tasks that can start at the same time, the lowest goes first.
+        latency: The time from when it frees its resources until its result is ready.
     """
 
     duration: float
@@ -23,7 +23,13 @@ class Task(NamedTuple):
 
 
 class Timetable(NamedTuple):
-    """`order` lists the tasks as they start. `awaited` has the last of the tasks that each needed, or -1."""
+    """When each task runs.
+
+    Attributes:
+        starts, ends: For each task, when it starts and when its result is ready.
+        order: The indices of the tasks, in the order in which they start.
+        awaited: For each task, the one of its `after` that ended last, or -1.
+    """
 
     starts: list[float]
     ends: list[float]
@@ -36,7 +42,12 @@ class Timetable(NamedTuple):
 
 
 class _Queue:
-    """The tasks that want one set of resources and need nothing that has not started."""
+    """The tasks that use one set of resources, and whose predecessors have all started.
+
+    Attributes:
+        coming: A heap of tasks by the time at which their inputs are ready.
+        ready: A heap of the tasks whose inputs are ready, by priority.
+    """
 
     __slots__ = ("coming", "ready", "resources")
 
@@ -47,40 +58,75 @@ class _Queue:
 
 
 def schedule(tasks: Sequence[Task]) -> Timetable:
-    """No resource is idle while a task could use it."""
+    """Starts each task as soon as its inputs are ready and its resources are free.
+
+    The scheduler is greedy: it never keeps a resource idle for a more urgent task that is not ready yet. For example:
+
+        tasks = [
+            Task(3, ("link",), latency=1),   # 0: fetch the weights
+            Task(2, ("core",), after=[0]),   # 1: multiply by them
+            Task(3, ("core",)),              # 2: other work
+        ]
+
+        time   0  1  2  3  4  5  6
+        link   [   0    ]
+        core   [   2    ]  [  1  ]
+
+    Task 2 overtakes task 1, whose input arrives at 3 + 1. So `starts` is [0, 4, 0] and `length` is 6.
+
+    Raises:
+        ValueError: If the dependencies have a cycle.
+    """
     count = len(tasks)
-    starts, ends, order, awaited = [0.0] * count, [0.0] * count, list[int](), [-1] * count
+    table = Timetable(starts=[0.0] * count, ends=[0.0] * count, order=[], awaited=[-1] * count)
+    starts, ends, order, awaited = table
     queues = {resources: _Queue(resources) for resources in {task.resources: None for task in tasks}}
-    free = {resource: 0.0 for resources in queues for resource in resources}
-    missing, users = [len(task.after) for task in tasks], [list[int]() for _ in tasks]
+    free_at = {resource: 0.0 for resources in queues for resource in resources}
+    unstarted_inputs = [len(task.after) for task in tasks]
+    users: list[list[int]] = [[] for _ in tasks]
     for number, task in enumerate(tasks):
         for needed in task.after:
             users[needed].append(number)
         if not task.after:
             queues[task.resources].coming.append((0.0, number))
+
     now = 0.0
     for _ in range(count):
-        first, chosen = (math.inf, 0.0), None
-        for queue in queues.values():
-            if queue.ready or queue.coming:
-                rank, ready = (queue.ready[0][0], now) if queue.ready else (math.inf, queue.coming[0][0])
-                if (time := max(now, ready, *map(free.__getitem__, queue.resources)), rank) < first:
-                    first, chosen = (time, rank), queue
-        if chosen is None:
-            raise ValueError("the tasks wait for each other")
-        now = time = first[0]
-        while chosen.coming and chosen.coming[0][0] <= time:
-            number = heapq.heappop(chosen.coming)[1]
-            heapq.heappush(chosen.ready, (tasks[number].priority, number))
-        task = tasks[number := heapq.heappop(chosen.ready)[1]]
+        now, queue = _next_queue(queues.values(), free_at, now)
+        while queue.coming and queue.coming[0][0] <= now:
+            number = heapq.heappop(queue.coming)[1]
+            heapq.heappush(queue.ready, (tasks[number].priority, number))
+        number = heapq.heappop(queue.ready)[1]
+        task = tasks[number]
         order.append(number)
         for resource in task.resources:
-            free[resource] = time + task.duration
-        starts[number], ends[number] = time, time + task.duration + task.latency
+            free_at[resource] = now + task.duration
+        starts[number] = now
+        ends[number] = now + task.duration + task.latency
         for user in users[number]:
             if awaited[user] < 0 or ends[number] > ends[awaited[user]]:
                 awaited[user] = number
-            missing[user] -= 1
-            if not missing[user]:
+            unstarted_inputs[user] -= 1
+            if not unstarted_inputs[user]:
                 heapq.heappush(queues[tasks[user].resources].coming, (ends[awaited[user]], user))
-    return Timetable(starts, ends, order, awaited)
+    return table
+
+
+def _next_queue(queues: Iterable[_Queue], free_at: Mapping[str, float], now: float) -> tuple[float, _Queue]:
+    """Returns the earliest time at which a task can start, and the queue that holds that task."""
+    best_time, best_priority, best = math.inf, 0.0, None
+    for queue in queues:
+        if queue.ready:
+            time, priority = now, queue.ready[0][0]
+        elif queue.coming:
+            time, priority = max(now, queue.coming[0][0]), math.inf
+        else:
+            continue
+        for resource in queue.resources:
+            if free_at[resource] > time:
+                time = free_at[resource]
+        if time < best_time or (time == best_time and priority < best_priority):
+            best_time, best_priority, best = time, priority, queue
+    if best is None:
+        raise ValueError("the tasks wait for each other")
+    return best_time, best

@@ -1,4 +1,4 @@
-"""Keeps a timeline small enough to store and to draw."""
+"""Merges the spans of a timeline until it is small enough to store and to draw."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ CORE, STALL = "core", "stall"
 MOST_SPANS = 1000
 
 
-class Draft(NamedTuple):
-    """The fields of a `Span`, which takes far longer to make."""
+class SpanDraft(NamedTuple):
+    """The fields of a `Span`, in a tuple that is much faster to create."""
 
     track: str
     name: str
@@ -24,8 +24,8 @@ class Draft(NamedTuple):
     bytes: int = 0
 
 
-def spans_of(drafts: Sequence[Draft], most: int = MOST_SPANS) -> tuple[Span, ...]:
-    """If they are too many, those that start close together on a track become one, named after the longest."""
+def spans_of(drafts: Sequence[SpanDraft], most: int = MOST_SPANS) -> tuple[Span, ...]:
+    """Returns about `most` spans at the most, by merging those that start close together on a track."""
     if len(drafts) > most:
         tracks = {draft.track: None for draft in drafts}
         width = max(draft.start + draft.seconds for draft in drafts) * len(tracks) / most
@@ -37,7 +37,8 @@ def spans_of(drafts: Sequence[Draft], most: int = MOST_SPANS) -> tuple[Span, ...
     return tuple(Span(**draft._asdict()) for draft in drafts)
 
 
-def _joined(group: list[Draft]) -> Draft:
+def _joined(group: list[SpanDraft]) -> SpanDraft:
+    """Returns one span that covers the group, named after the longest in it."""
     longest, start = max(group, key=lambda draft: draft.seconds), group[0].start
     return longest._replace(
         name=f"{longest.name} and {len(group) - 1} more" if len(group) > 1 else longest.name,

@@ -12,7 +12,7 @@ from smalti.cost import Advice, KernelCost
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import VIEWS, buffer_of
-from smalti_passes.cost_annotate.findings import line_of
+from smalti_passes.cost_annotate.assumptions import line_of
 from smalti_passes.cost_annotate.kernel.counts import LOADS, PRODUCTS
 from smalti_passes.cost_annotate.kernel.layouts import Relayout
 from smalti_passes.cost_annotate.kernel.matrix import passes_of
@@ -99,8 +99,8 @@ def _larger_blocks(cost: KernelCost, profile: Profile, timing: Timing) -> Iterat
     schedule, longest = profile.schedule, max(cost.grid, default=1)
     if schedule.trace or not profile.traffic or not len(schedule.weights):
         return
-    dearest = schedule.blocks[(np.array(profile.runs)[schedule.blocks] * timing.stretches).argmax()]
-    if np.ptp(schedule.runs[:, dearest]):  # Steps skip work, as under a mask, and larger ones would skip less.
+    slowest = schedule.blocks[(np.array(profile.runs)[schedule.blocks] * timing.stretches).argmax()]
+    if np.ptp(schedule.runs[:, slowest]):  # Steps skip work, as under a mask, and larger ones would skip less.
         return
 
     def grown(moves: Moves, factor: int) -> Moves:

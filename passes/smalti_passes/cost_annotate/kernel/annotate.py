@@ -12,7 +12,7 @@ from smalti.framework import PassError, source_line
 from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import kernel_of
 from smalti.targets import Target
-from smalti_passes.cost_annotate.findings import Findings, line_of
+from smalti_passes.cost_annotate.assumptions import Assumptions, line_of
 from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
@@ -60,9 +60,9 @@ def annotate_kernel(
         annotate_ops: Whether each op gets its `Cost`.
         annotate_function: Whether the function gets the result.
     """
-    kernel, findings, name = statics.kernel, Findings(trips or {}), name or statics.kernel.name
+    kernel, assumptions, name = statics.kernel, Assumptions(trips or {}), name or statics.kernel.name
     operands = operands_of(kernel, statics.graph, operand_types, result_types)
-    profile = profile_kernel(statics, operands, contents or (lambda _: None), target, name, findings)
+    profile = profile_kernel(statics, operands, contents or (lambda _: None), target, name, assumptions)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
@@ -96,12 +96,12 @@ def annotate_kernel(
         smem_limit_bytes=target.smem_bytes,
         vmem_limit_bytes=target.vmem_limit(vmem_limit_bytes),
         vmem_capacity_bytes=target.vmem_bytes,
-        lines=_dearest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
-        relayouts=_dearest_first(_relayouts(profile, timing, target)),
+        lines=_slowest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
+        relayouts=_slowest_first(_relayouts(profile, timing, target)),
         timelines=steady_step(profile, timing),
-        unknowns=findings.unknowns,
-        notes=tuple(findings.notes),
-        depends_on_data=findings.depends_on_data,
+        unknowns=assumptions.unknowns,
+        notes=tuple(assumptions.notes),
+        depends_on_data=assumptions.depends_on_data,
     )
     cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
     if annotate_function:
@@ -182,5 +182,5 @@ def _by_line(costs: Iterable[tuple[Cost, list[Op], str]]) -> Iterator[LineCost]:
         yield LineCost.of(total, file=file, line=line, ops=tuple(dict.fromkeys(name for *_, name in entries)))
 
 
-def _dearest_first(lines: Iterable[LineCost]) -> tuple[LineCost, ...]:
+def _slowest_first(lines: Iterable[LineCost]) -> tuple[LineCost, ...]:
     return tuple(sorted(lines, key=lambda line: -line.seconds))

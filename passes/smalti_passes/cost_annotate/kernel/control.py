@@ -15,7 +15,7 @@ import numpy as np
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, extents
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.dma import near_end
 from smalti_passes.cost_annotate.kernel.memory import Memory
 from smalti_passes.cost_annotate.kernel.sampling import MAX_POINTS, sample
@@ -52,8 +52,10 @@ class Evaluator:
         price: How dear one run of a block is, to choose between the sides of an unknown branch.
     """
 
-    def __init__(self, graph: Graph, grid: Sequence[int], findings: Findings, steering: Steering | None = None) -> None:
-        self.graph, self.steering, self.grid, self.findings = graph, steering or Steering(graph), grid, findings
+    def __init__(
+        self, graph: Graph, grid: Sequence[int], assumptions: Assumptions, steering: Steering | None = None
+    ) -> None:
+        self.graph, self.steering, self.grid, self.assumptions = graph, steering or Steering(graph), grid, assumptions
         self.price: Callable[[Hashable], float] = lambda key: 1.0
         self.fuel: float = FUEL
         self._rank = len(grid)
@@ -174,7 +176,7 @@ class Evaluator:
 
         def amount() -> Known:
             if any(value is None for value in (self._get(slots))):
-                return self.findings.assume_size(op.ir, math.prod(limit for _, limit in sizes))
+                return self.assumptions.assume_size(op.ir, math.prod(limit for _, limit in sizes))
             return math.prod(self._get(slots))
 
         return amount
@@ -198,7 +200,9 @@ class Evaluator:
                 results[side] = self._run(code, (), parts[side], mask)
                 self._forget(code.writes)
         if condition is None:
-            self.findings.guess("a branch depends on values that are not known, and counts as its slower side", op.ir)
+            self.assumptions.guess(
+                "a branch depends on values that are not known, and counts as its slower side", op.ir
+            )
             self._add(tally, max(parts, key=lambda part: sum(np.mean(n) * self.price(k) for k, n in part.items())), 1)
         elif not parts[0] or not parts[1]:
             self._add(tally, parts[0] or parts[1], masks[0 if parts[0] else 1])
@@ -214,7 +218,7 @@ class Evaluator:
         if is_known:
             trips = -((start - stop) // (stride + (stride == 0)))
         else:
-            trips = share_of_trips(op, self.findings.assume_trips(op.ir))
+            trips = share_of_trips(op, self.assumptions.assume_trips(op.ir))
         trips = trips * (trips > 0)
         if isinstance(trips, np.ndarray):
             trips = trips * active
@@ -243,7 +247,7 @@ class Evaluator:
         room = max(MAX_POINTS // math.prod(_widest(shapes)), 1)
         points = sample(count, room)
         if len(points.indices) < count:
-            self.findings.note("the trips of a long loop were sampled", op.ir)
+            self.assumptions.note("the trips of a long loop were sampled", op.ir)
         self._rank += 1
         for first in range(0, len(points.indices), room):
             trip, weight = (array[first : first + room].reshape(-1, *(1,) * (self._rank - 1)) for array in points)
@@ -268,7 +272,7 @@ class Evaluator:
         seen: Tally = {}
         for trip in range(count):
             if self.fuel < 0 and trip >= 4:
-                self.findings.note("the first trips of a long loop stand for the rest", op.ir)
+                self.assumptions.note("the first trips of a long loop stand for the rest", op.ir)
                 self._add(tally, seen, where(trips > trip, trips / trip, 1))
                 return [None] * len(carried)
             carried = self._trip(body, [index(trip), *carried], carried, trip < trips, seen, active)
@@ -296,12 +300,12 @@ class Evaluator:
             previous, carried = carried, self._trip(after, passed, carried, alive, seen, active)
             trips += 1
         if going is not None and (left := self._trips_left(before, previous, carried)) is not None:
-            self.findings.note("the first trips of a long loop stand for the rest", op.ir)
+            self.assumptions.note("the first trips of a long loop stand for the rest", op.ir)
             self._add(tally, seen, 1 + left / trips)
         else:
             self._add(tally, seen, 1)
             self._run(after, passed if going is not None else [None] * len(passed), part := Tally(), active)
-            self._add(tally, part, alive * max(self.findings.assume_trips(op.ir) - trips, 0))
+            self._add(tally, part, alive * max(self.assumptions.assume_trips(op.ir) - trips, 0))
         self._forget(before.writes | after.writes)
         return [None] * len(passed)
 

@@ -96,7 +96,7 @@ def dead_ops(ops: list[Op]) -> set[Op]:
     """The arithmetic and the loads whose results come to nothing. Pallas loads whatever it overwrites."""
     dead: set[Op] = set()
     for op in reversed(ops):
-        is_pure = op.name in OPS or op.name == "arith.constant"
+        is_pure = (op.name in OPS or op.name == "arith.constant") and not op.regions
         if is_pure and op.results and all(user in dead for result in op.results for user, _ in result.uses):
             dead.add(op)
     return dead

@@ -12,7 +12,7 @@ from smalti.mosaic.kernel import Kernel
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control import Evaluator, Tally
 from smalti_passes.cost_annotate.kernel.dma import pieces_of
@@ -66,10 +66,10 @@ class Grid:
         contents: Contents,
         chip: Target,
         name: str,
-        findings: Findings,
+        assumptions: Assumptions,
     ) -> None:
         self.kernel, self.graph, self.operands, self.contents = kernel, graph, operands, contents
-        self.chip, self.findings = chip, findings
+        self.chip, self.assumptions = chip, assumptions
         self._steering = Steering(graph)
         self._index_maps = {own: Graph(own.block_spec.index_map) for own in operands if own.block_spec.index_map}
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
@@ -83,7 +83,7 @@ class Grid:
         self._indices = list(np.ix_(*(points.indices for points in samples)))
         self.weights = np.ones(self.shape) * math.prod(np.ix_(*(points.weights for points in samples)))
         if any(len(points.indices) < size for points, size in zip(samples, wanted, strict=True)):
-            findings.note("the steps of the grid were sampled", kernel.function)
+            assumptions.note("the steps of the grid were sampled", kernel.function)
 
     def total(self, value: Known) -> float:
         """The sum over all steps."""
@@ -160,12 +160,12 @@ class Grid:
         if (given := self.contents(self.kernel.dynamic_axes.index(axis))) is not None:
             return max(int(given.item()), 0)
         key = f"{name}.grid[{axis}]"
-        if key in self.findings.trips:
-            return self.findings.trips[key]
+        if key in self.assumptions.trips:
+            return self.assumptions.trips[key]
         size = min(self._tables_indexed_by(axis), default=1)
         assumed = f"{size}, the length of a table that it indexes" if size > 1 else "1"
         message = f"axis {axis} of the grid of {name} has an unknown size, and counts as {assumed}"
-        self.findings.unknown_in_kernel(self.kernel.function, "trip count", key, message)
+        self.assumptions.unknown_in_kernel(self.kernel.function, "trip count", key, message)
         return size
 
     def _tables_indexed_by(self, axis: int) -> list[int]:
@@ -201,14 +201,14 @@ class Grid:
         block = operand.argument.type.shape
         if operand not in self._index_maps:
             return [0] * len(block), []
-        index_map = Evaluator(self._index_maps[operand], self.sizes, self.findings)
+        index_map = Evaluator(self._index_maps[operand], self.sizes, self.assumptions)
         parameters = index_map.graph.body.arguments
         tables = [self._memory(parameter, index_map) for parameter in parameters[len(self.sizes) :]]
         indices = index_map([*self._indices, *tables], {})
         depends_on = [index for index in indices if index is not None]
         if len(depends_on) < len(indices):
             text = "a block's index is unknown, and counts as changing whenever a grid index that it depends on does"
-            self.findings.guess(text, self.kernel.function)
+            self.assumptions.guess(text, self.kernel.function)
             used = index_map.steering.values
             depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
         if operand.block_spec.padding is not None or len(indices) != len(block):
@@ -220,7 +220,7 @@ class Grid:
         steps: list[Tally] = []
         for arguments in self.steps(body):
             if body.fuel < 0 and len(steps) > 1:
-                self.findings.note("the first steps of a long grid stand for the rest", self.kernel.function)
+                self.assumptions.note("the first steps of a long grid stand for the rest", self.kernel.function)
                 break
             steps.append({})
             body(arguments, steps[-1])

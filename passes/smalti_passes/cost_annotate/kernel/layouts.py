@@ -17,7 +17,7 @@ from smalti.layout import LOWERED, OUT_LAYOUT, RELAYOUT
 from smalti.mosaic.graph import Graph, Op
 from smalti.mosaic.kernel import functions_of
 from smalti.targets import Target
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.matrix import matrix_work, uses_matrix_units
 
 _NUMBERED = "smalti.numbered"
@@ -39,7 +39,7 @@ class Chosen:
     relayouts: list[Relayout]
 
 
-def chosen_work(graph: Graph, chip: Target, findings: Findings, choose: bool) -> Chosen | None:
+def chosen_work(graph: Graph, chip: Target, assumptions: Assumptions, choose: bool) -> Chosen | None:
     """By the function's own layouts or, with `choose`, by those that it would get. None if there are none to go by."""
     function = graph.function
     first = next((op for op in graph.vector_ops() if any(value.shape is not None for value in op.results)), None)
@@ -57,7 +57,7 @@ def chosen_work(graph: Graph, chip: Target, findings: Findings, choose: bool) ->
         culprit = origin.ir if (origin := _origin(found.location, graph)) else function
         if has_layouts:
             raise PassError(culprit, found.message) from error.__cause__
-        findings.note(f"{NATIVE_LAYOUTS}, since it cannot be lowered: {found.message}", culprit)
+        assumptions.note(f"{NATIVE_LAYOUTS}, since it cannot be lowered: {found.message}", culprit)
         return None
     return counting.chosen
 

@@ -15,7 +15,7 @@ from smalti.mosaic.graph import Graph, Op
 from smalti.mosaic.kernel import Kernel
 from smalti.mosaic.ops import DMA, WAITS
 from smalti.targets import Target
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control import Evaluator
 from smalti_passes.cost_annotate.kernel.counts import Counts, by_signature, counts_of, dead_ops, is_undescribed
@@ -49,7 +49,7 @@ class Statics(NamedTuple):
     stretches: list[Stretch]
     stretch_of: dict[Op, int]
     copies: dict[Op, Copy]
-    findings: Findings
+    assumptions: Assumptions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,9 +76,9 @@ class Profile:
 
 def read_statics(function: ir.Operation, chip: Target, layouts: bool) -> Statics:
     """With `layouts`, they are chosen for a kernel that has none."""
-    kernel, graph, findings = Kernel(function), analysis(Graph, function), Findings()
+    kernel, graph, assumptions = Kernel(function), analysis(Graph, function), Assumptions()
     demands, dead, counts_for = pressures(graph, chip), dead_ops(graph.ops), by_signature(counts_of)
-    chosen = chosen_work(graph, chip, findings, layouts)
+    chosen = chosen_work(graph, chip, assumptions, layouts)
     counts = {op: counts_for(op) if op.has_vectors and op not in dead else Counts() for op in graph.ops}
     work = work_by_op(graph, chip, chosen.work if chosen else None, dead)
     copies = {op: copy_of(op, chip) for op in graph.ops if op.name == DMA or op.name in WAITS}
@@ -89,22 +89,22 @@ def read_statics(function: ir.Operation, chip: Target, layouts: bool) -> Statics
             copies |= {op: Copy(size, size, 1)} if size or op in copies else {}
         elif is_undescribed(op):
             message = f"'{op.name}' has no price, and counts as one vector instruction for each vreg"
-            findings.unknown_in_kernel(op.ir, "price", op.name, message)
+            assumptions.unknown_in_kernel(op.ir, "price", op.name, message)
     for pressure in demands:
         for op, size in pressure.held.items() if pressure.peak > FREE_REGISTERS else ():
             work[op] += ("store", size), ("load", size)
     stretches, relayouts = stretches_of(graph, work, chip), chosen.relayouts if chosen else []
     stretch_of = {op: number for number, stretch in enumerate(stretches) for op in stretch.ops}
-    return Statics(kernel, graph, counts, work, demands, relayouts, stretches, stretch_of, copies, findings)
+    return Statics(kernel, graph, counts, work, demands, relayouts, stretches, stretch_of, copies, assumptions)
 
 
 def profile_kernel(
-    statics: Statics, operands: Sequence[Operand], contents: Contents, chip: Target, name: str, findings: Findings
+    statics: Statics, operands: Sequence[Operand], contents: Contents, chip: Target, name: str, assumptions: Assumptions
 ) -> Profile:
     graph, stretches = statics.graph, statics.stretches
-    findings.add(graph.function.location, statics.findings)
-    grid = Grid(statics.kernel, graph, operands, contents, chip, name, findings)
-    body, prices = Evaluator(graph, grid.sizes, findings), collections.defaultdict[Hashable, float](float)
+    assumptions.add(graph.function.location, statics.assumptions)
+    grid = Grid(statics.kernel, graph, operands, contents, chip, name, assumptions)
+    body, prices = Evaluator(graph, grid.sizes, assumptions), collections.defaultdict[Hashable, float](float)
     for stretch in stretches:
         prices[stretch.scope.number] += stretch.cycles.max()
     dmas = {op: copy for op, copy in statics.copies.items() if op.name not in WAITS}
@@ -128,7 +128,7 @@ def profile_kernel(
         *kinds[:-1],
         dmas=[(copy, amounts[op]) for op, copy in dmas.items()],
         waits=waits,
-        trace=trace_of(grid, stretches, traced, runs, findings) if waits else (),
+        trace=trace_of(grid, stretches, traced, runs, assumptions) if waits else (),
     )
     copied = {op: round(copy.bytes * amounts[op] * copy.hbm_ends) for op, copy in dmas.items()}
     sent = {op: round(copy.bytes * amounts[op]) for op, copy in dmas.items() if copy.remote}

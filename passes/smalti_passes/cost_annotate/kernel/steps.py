@@ -45,7 +45,7 @@ def cores_of(grid: Grid, chip: Target) -> float:
     split = next((size for size, kind in axes if "parallel" in kind and size > 1), 1)
     if chip.cores > 1 and split > 1 and grid.kernel.dynamic_axes:
         text = "a grid of dynamic size counts as running on one core, as in all the timings that the model is fitted to"
-        grid.findings.note(f"{text}; on both it would take as little as half the time", grid.kernel.function)
+        grid.assumptions.note(f"{text}; on both it would take as little as half the time", grid.kernel.function)
         return 1
     return split / math.ceil(split / chip.cores)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from smalti.cost import Timeline
 from smalti.mosaic.graph import Op
-from smalti_passes.cost_annotate.findings import line_of
+from smalti_passes.cost_annotate.assumptions import line_of
 from smalti_passes.cost_annotate.kernel.grid import Traffic
 from smalti_passes.cost_annotate.kernel.profile import Profile
 from smalti_passes.cost_annotate.kernel.stretches import Run
@@ -12,7 +12,7 @@ from smalti_passes.cost_annotate.kernel.timing import Timing
 from smalti_passes.cost_annotate.kernel.tracing import Computing, Starting, Waiting
 from smalti_passes.cost_annotate.kernel.units import BOUND_OF
 from smalti_passes.cost_annotate.kernel.waits import TO_OTHERS
-from smalti_passes.cost_annotate.spans import CORE, STALL, Draft, spans_of
+from smalti_passes.cost_annotate.spans import CORE, STALL, SpanDraft, spans_of
 
 _WINDOWS, _STALLS = "copies of windows", "stalls"
 _MOST_SPANS, _MOST_DRAFTS, _TRIPS_SHOWN = 400, 20_000, 4
@@ -43,14 +43,14 @@ class _Painter:
     def __init__(self, profile: Profile, timing: Timing) -> None:
         self._profile, self._timing = profile, timing
         self._lines: dict[Op | None, tuple[str, int]] = {None: line_of(profile.statics.kernel.function)[:2]}
-        self.drafts: list[Draft] = []
+        self.drafts: list[SpanDraft] = []
         self.now = 0.0
 
     def _add(self, track: str, name: str, bound: str, start: float, seconds: float, op: Op | None = None) -> None:
         if op and op not in self._lines:
             self._lines[op] = found[:2] if (found := line_of(op.ir)).file else self._lines[None]
         if seconds > 0:
-            self.drafts.append(Draft(track, name, bound, start, seconds, *self._lines[op]))
+            self.drafts.append(SpanDraft(track, name, bound, start, seconds, *self._lines[op]))
 
     def bookkeeping(self) -> None:
         self._add(CORE, "the step's bookkeeping", "grid overhead", self.now, self._timing.step_seconds)

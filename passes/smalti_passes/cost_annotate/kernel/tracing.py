@@ -11,7 +11,7 @@ import numpy as np
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA, WAITS
 from smalti.mosaic.refs import buffer_of, dynamic_sizes
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.control import Code, Evaluator, Step, Tally
 from smalti_passes.cost_annotate.kernel.dma import Copy, near_end
 from smalti_passes.cost_annotate.kernel.grid import Grid
@@ -50,10 +50,10 @@ Event = Computing | Starting | Waiting
 
 
 def trace_of(
-    grid: Grid, stretches: Sequence[Stretch], copies: Mapping[Op, Copy], runs: Sequence[float], findings: Findings
+    grid: Grid, stretches: Sequence[Stretch], copies: Mapping[Op, Copy], runs: Sequence[float], assumptions: Assumptions
 ) -> list[Event]:
     """`runs` has how often each block runs, which tells the sides of a branch on unknown data apart."""
-    tracer = _Tracer(grid.graph, grid.sizes, stretches, copies, runs, Findings(findings.trips))
+    tracer = _Tracer(grid.graph, grid.sizes, stretches, copies, runs, Assumptions(assumptions.trips))
     with contextlib.suppress(_EnoughError):
         for arguments in itertools.islice(grid.steps(tracer), _STEPS):
             tracer.events.append(Computing({}))
@@ -73,7 +73,7 @@ class _Tracer(Evaluator):
         stretches: Sequence[Stretch],
         copies: Mapping[Op, Copy],
         runs: Sequence[float],
-        findings: Findings,
+        assumptions: Assumptions,
     ) -> None:
         self.events: list[Event] = []
         self._copies, self._runs = copies, runs
@@ -84,7 +84,7 @@ class _Tracer(Evaluator):
             self._of_block[stretch.scope.number].append(at)
         # For each array of semaphores and each index: the copies in flight, with the bytes that nobody has waited for.
         self._flying = collections.defaultdict[Value, dict[Hashable, collections.deque[list]]](dict)
-        super().__init__(graph, grid, findings, Steering(graph, with_semaphores=True))
+        super().__init__(graph, grid, assumptions, Steering(graph, with_semaphores=True))
 
     def _compile(self, scope: Scope) -> Code:
         code = super()._compile(scope)

@@ -1,34 +1,39 @@
-"""A program's cost by line and by scope, and its memory by line."""
+"""Breaks a program's cost down by source line and by named scope, and its peak memory by source line."""
 
 import collections
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from smalti.cost import Cost, LineCost, Live
-from smalti_passes.cost_annotate.program.graph import Value
-from smalti_passes.cost_annotate.program.memory import Usage
-from smalti_passes.cost_annotate.program.places import Place, Places
-from smalti_passes.cost_annotate.program.timing import Term
+from smalti_passes.cost_annotate.program.graph import HloValue
+from smalti_passes.cost_annotate.program.memory import HbmUsage
+from smalti_passes.cost_annotate.program.sources import OpSource, OpSources
+from smalti_passes.cost_annotate.program.timing import Term, total_of
 
 _RESULTS = "room for the results"
 
 
-class Breakdown:
-    def __init__(self, terms: Iterable[Term], places: Places) -> None:
-        grouped, self._ops = collections.defaultdict[Place, list[Any]](list), dict[tuple[str, int], dict[str, None]]()
-        for node, cost, times in terms:
-            grouped[place := places(node)].append((cost, times))
-            self._ops.setdefault(place[:2], {})[node.name] = None
-        self._costs = {place: Cost.total(group) for place, group in grouped.items()}
+class CostBreakdown:
+    """The cost of a program, summed by source line and `jax.named_scope`."""
+
+    def __init__(self, terms: Iterable[Term], sources: OpSources) -> None:
+        grouped = collections.defaultdict[OpSource, list[Term]](list)
+        self._ops: dict[tuple[str, int], dict[str, None]] = {}
+        for term in terms:
+            node = term[0]
+            source = sources(node)
+            grouped[source].append(term)
+            self._ops.setdefault(source[:2], {})[node.name] = None
+        self._costs = {source: total_of(group) for source, group in grouped.items()}
 
     def total(self) -> Cost:
         return Cost.total((cost, 1) for cost in self._costs.values())
 
     def lines(self) -> tuple[LineCost, ...]:
+        """Returns the cost of each source line, slowest first."""
         grouped = collections.defaultdict(list)
-        for place, cost in self._costs.items():
-            grouped[place[:2]].append((cost, 1))
+        for source, cost in self._costs.items():
+            grouped[source[:2]].append((cost, 1))
         lines = (
             LineCost.of(Cost.total(group), file=file, line=line, ops=tuple(self._ops[file, line]))
             for (file, line), group in grouped.items()
@@ -36,24 +41,27 @@ class Breakdown:
         return tuple(sorted(lines, key=lambda line: -line.seconds))
 
     def scopes(self) -> dict[str, Cost]:
-        """A scope has the cost of those inside it too."""
+        """Returns the cost of each named scope, which includes the scopes inside it."""
         grouped = collections.defaultdict(list)
-        for place, cost in self._costs.items():
-            for scope in itertools.accumulate(filter(None, place.scope.split("/")), "{}/{}".format):
+        for source, cost in self._costs.items():
+            for scope in itertools.accumulate(filter(None, source.scope.split("/")), "{}/{}".format):
                 grouped[scope].append((cost, 1))
         return {scope: Cost.total(group) for scope, group in grouped.items()}
 
 
-def live_at_peak(usage: Usage, names: Mapping[Value, str], places: Places) -> tuple[Live, ...]:
-    """Largest first. The leaves of one argument go together."""
-    grouped = collections.defaultdict[tuple[str, str, int], list[Value]](list)
+def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSources) -> tuple[Live, ...]:
+    """Returns what is in HBM at the peak, largest first. The leaves of one argument count together."""
+    grouped = collections.defaultdict[tuple[str, str, int], list[HloValue]](list)
     for value in filter(lambda value: value.bytes, usage.live):
-        key = ("", *places(value.node)[:2]) if value.node else (argument_of(names.get(value, "carried")), "", 0)
+        key = ("", *sources(value.node)[:2]) if value.node else (argument_of(names.get(value, "carried")), "", 0)
         grouped[key].append(value)
     found = []
     for (name, file, line), values in grouped.items():
         largest = max(values, key=lambda value: value.bytes)
-        name = f"argument {name}" if name else largest.node.name if largest.node else ""
+        if name:
+            name = f"argument {name}"
+        elif largest.node:
+            name = largest.node.name
         kind = f"{largest.type.dtype}[{','.join(map(str, largest.type.shape))}]"
         size = sum(value.bytes for value in values)
         found.append(Live(name=name, file=file, line=line, largest=kind, arrays=len(values), bytes=size))
@@ -63,5 +71,5 @@ def live_at_peak(usage: Usage, names: Mapping[Value, str], places: Places) -> tu
 
 
 def argument_of(leaf: str) -> str:
-    """JAX names a leaf by its path, as in `state.params['w']`."""
+    """Returns the argument that a pytree leaf belongs to: `state` for `state.params['w']`."""
     return leaf.partition("[")[0].partition(".")[0] or leaf

@@ -1,18 +1,21 @@
-"""What collectives move. Their bytes and hops are as in JAX's roofline, where each mesh axis is a ring of its own."""
+"""Counts the bytes and hops of collectives as JAX's roofline does, where each mesh axis is a ring of its own.
+
+The function for each kind of collective takes one device's bytes and the size of each ring. It returns the bytes on the
+busiest link, and the number of hops.
+"""
 
 import functools
 import json
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from smalti.framework import PassError
-from smalti_passes.cost_annotate.program.counts import COUNT_RULES, UNNAMED, Counts, Kind, Transfer
-from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.counts import COUNT_RULES, UNNAMED, FusionKind, OpCounts, Transfer
+from smalti_passes.cost_annotate.program.graph import HloNode
 from smalti_passes.cost_annotate.program.sharding import Mesh, named_axes
 
 # Shardy's collectives, with the attribute that names the axes of each.
@@ -25,15 +28,15 @@ _SHARDY_AXES = {
 }
 
 
-def _coordinates(node: Node, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
-    """The mesh, and the devices' coordinates in it along a new first dimension."""
+def _coordinates(node: HloNode, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
+    """Returns the mesh, and the devices' coordinates in it along a new first dimension."""
     count = int(devices.max(initial=0)) + 1
     mesh = node.site.mesh if node.site.mesh and math.prod(node.site.mesh.values()) >= count else {UNNAMED: count}
     return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
 
 
-def _devices(node: Node, name: str) -> Any:
-    """An op's groups or pairs of devices. Custom calls keep theirs in other places."""
+def _devices(node: HloNode, name: str) -> ir.Attribute | list[list[int]]:
+    """Returns an op's groups or pairs of devices. A custom call keeps them in its configuration."""
     for key in ("mhlo.backend_config", "backend_config"):
         if isinstance(config := node.attribute(key), ir.DictAttr) and name in config:
             return config[name]
@@ -44,8 +47,8 @@ def _devices(node: Node, name: str) -> Any:
     return node.attribute(name)
 
 
-def _rings(node: Node) -> dict[str, int]:
-    """The axes that one group of devices spans, with its extent along each."""
+def _rings(node: HloNode) -> dict[str, int]:
+    """Returns the mesh axes that one group of devices spans, with its extent along each."""
     if node.name in _SHARDY_AXES:
         return named_axes(node.attribute(_SHARDY_AXES[node.name]), node.site.mesh or {})
     groups, mesh = _devices(node, "replica_groups"), node.site.mesh or {}
@@ -63,13 +66,14 @@ def _rings(node: Node) -> dict[str, int]:
     return rings
 
 
-def _within_one_device(node: Node) -> Counts:
+def _within_one_device(node: HloNode) -> OpCounts:
+    """Returns the counts of a collective whose groups have one device each, so that nothing moves."""
     axes = tuple(name for name, size in (node.site.mesh or {}).items() if size == 1)
-    return Counts(Kind.ALIAS, transfer=Transfer(axes=axes))
+    return OpCounts(FusionKind.ALIAS, transfer=Transfer(axes=axes))
 
 
 def _gather(shard: int, rings: Mapping[str, int]) -> tuple[int, int]:
-    """The shard is cut into one part for each axis, and the parts go round the axes in different orders."""
+    """An all-gather cuts the shard into one part for each axis, and the parts visit the axes in different orders."""
     return shard // len(rings) * (math.prod(rings.values()) - 1), max(rings.values()) * len(rings)
 
 
@@ -83,14 +87,14 @@ def _all_reduce(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
 
 
 def _all_to_all(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
-    """Half of all the data crosses the mesh's bisection. A ring of three or more is cut in two places."""
+    """An all-to-all sends half of all the data across the bisection, which cuts a ring of three or more twice."""
     shortest = min(rings.values())
     links = shortest ** (len(rings) - 1) * (2 if shortest > 2 else 1)
     return size * math.prod(rings.values()) // (2 * links), sum(rings.values()) // 2
 
 
 def _across(size: int, rings: Mapping[str, int]) -> tuple[int, int]:
-    """One message goes to the far side of the mesh."""
+    """A broadcast or a shift sends one message to the far side of the mesh."""
     return size, sum(extent // 2 for extent in rings.values())
 
 
@@ -110,16 +114,16 @@ _KINDS = {
 }
 
 
-def collective(kind: str, size: int, rings: Mapping[str, int], mesh: Mesh) -> Counts:
-    """`size` is that of one device's operands."""
+def collective(kind: str, size: int, rings: Mapping[str, int], mesh: Mesh) -> OpCounts:
+    """Returns the counts of a collective whose operands take `size` bytes on each device."""
     sent, hops = _ON_RINGS[kind](size, rings)
     whole = size * math.prod(rings.values()) if kind == "gather" else size
     mesh = mesh if set(rings) <= set(mesh) else rings
     transfer = Transfer(kind, whole, tuple(mesh.items()), tuple(rings.items()), b"", tuple(rings), sent, hops)
-    return Counts(Kind.OPAQUE, transfer=transfer)
+    return OpCounts(FusionKind.OPAQUE, transfer=transfer)
 
 
-def _count(kind: str, node: Node) -> Counts:
+def _count(kind: str, node: HloNode) -> OpCounts:
     if not (rings := _rings(node)):
         return _within_one_device(node)
     sent = node.operands[:1] if node.name == "ragged_all_to_all" else node.operands
@@ -131,8 +135,8 @@ for _kind, _names in _KINDS.items():
 
 
 @COUNT_RULES.register("stablehlo.collective_permute", "collective-permute-start")
-def _permute(node: Node) -> Counts:
-    """Each message takes the shorter way round one axis after another."""
+def _permute(node: HloNode) -> OpCounts:
+    """Counts a permute, in which each message takes the shorter way round one axis after another."""
     pairs = np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2)
     mesh, ends = _coordinates(node, pairs)
     moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
@@ -156,4 +160,6 @@ def _permute(node: Node) -> Counts:
             hops += moving
     size = node.operands[0].bytes
     on_rings = tuple(rings), size * int(loads.sum(axis=0).max()), int(hops.max())
-    return Counts(Kind.OPAQUE, transfer=Transfer("permute", size, tuple(mesh.items()), (), pairs.tobytes(), *on_rings))
+    return OpCounts(
+        FusionKind.OPAQUE, transfer=Transfer("permute", size, tuple(mesh.items()), (), pairs.tobytes(), *on_rings)
+    )

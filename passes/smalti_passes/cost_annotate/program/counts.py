@@ -1,4 +1,4 @@
-"""What one run of an op does, whatever the chip."""
+"""The records that say how much work one run of an op is, independent of the chip."""
 
 import builtins
 import dataclasses
@@ -8,14 +8,14 @@ from typing import TypeAlias
 
 from smalti.cost import Cost
 from smalti.framework import Rules
-from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.graph import HloNode
 
 UNNAMED = "devices"
-"""The one axis of a program that names devices without a mesh."""
+"""The name of the only axis, in a program that lists devices but has no mesh."""
 TO_HOST, FROM_HOST = "to the host", "from the host"
 
 
-class Kind(enum.Enum):
+class FusionKind(enum.Enum):
     """How an op fuses with its neighbours."""
 
     ALIAS = enum.auto()
@@ -23,9 +23,9 @@ class Kind(enum.Enum):
     LITERAL = enum.auto()
     """The result is in memory when the program starts."""
     VIEW = enum.auto()
-    """Rearranges or makes up elements, and is repeated in each fusion that uses it."""
+    """Rearranges or generates elements, and is duplicated in each fusion that uses it."""
     ELEMENTWISE = enum.auto()
-    PRODUCT = enum.auto()
+    MATMUL = enum.auto()
     REDUCTION = enum.auto()
     UPDATE = enum.auto()
     """Writes part of a buffer in place, and so ends its fusion."""
@@ -34,8 +34,8 @@ class Kind(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Product:
-    """An op as `batch` products of an m by k and a k by n matrix."""
+class MatmulShape:
+    """The shape of an op that is `batch` matmuls of an m by k and a k by n matrix."""
 
     batch: int
     m: int
@@ -43,7 +43,7 @@ class Product:
     n: int
     dtype: str
     passes: int = 1
-    """Products of narrower numbers that make up one at the precision asked for."""
+    """How many matmuls of a narrower type it takes to reach the requested precision."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Transfer:
         size: The bytes of the larger of a device's operands and results.
         extents: How many of the devices along each axis of `mesh` work together.
         pairs: A permute's sources and targets, as the bytes of an array of int64.
-        axes, bytes, hops: As JAX's roofline has it, each of `axes` carries `bytes` on its busiest link, at once.
+        axes, bytes, hops: The figures of JAX's roofline. Each of `axes` carries `bytes` on its busiest link.
     """
 
     kind: str = ""
@@ -69,17 +69,19 @@ class Transfer:
 
 
 @dataclasses.dataclass(slots=True)
-class Counts:
-    kind: Kind
+class OpCounts:
+    """The work of one run of an op, on all devices together."""
+
+    kind: FusionKind
     flops: int = 0
-    """Apart from `matmul_flops`."""
+    """Without `matmul_flops`."""
     transcendentals: int = 0
     matmul_flops: int = 0
     shuffles: int = 0
-    """Steps on single elements that the vector unit takes besides, and that are no arithmetic."""
+    """Moves of single elements, which occupy the vector unit (VPU) but are not arithmetic."""
     serial: int = 0
-    """Rows that are addressed one after another."""
-    product: Product | None = None
+    """Rows that are addressed one at a time, as by a gather."""
+    matmul: MatmulShape | None = None
     transfer: Transfer | None = None
     reads: Mapping[int, int] = dataclasses.field(default_factory=dict)
     """Operands that are indexed and not streamed, with how many of their elements are read."""
@@ -88,10 +90,10 @@ class Counts:
     overwrites: tuple[int, ...] = ()
     """Operands whose buffers become results."""
     given: Cost | None = None
-    """What the user said that it costs."""
+    """The cost that the user gave for it."""
     unknown: bool = False
 
 
-Rule: TypeAlias = Callable[[Node], Counts]
+Rule: TypeAlias = Callable[[HloNode], OpCounts]
 
 COUNT_RULES: Rules[Rule] = Rules("count")

@@ -1,13 +1,16 @@
-"""Takes out of a graph what XLA would not run: ops and loop-carried values that lead to no result or side effect."""
+"""Removes what XLA would not run: ops and loop-carried values that lead to no result or side effect."""
 
-from smalti_passes.cost_annotate.program.graph import BARRIER, BRANCHES, WHILE, Block, Node, Value
+from smalti_passes.cost_annotate.program.graph import BARRIER, BRANCHES, WHILE, HloBlock, HloNode, HloValue
 
 _TRANSFERS = ("stablehlo.send", "stablehlo.recv", "stablehlo.infeed", "stablehlo.outfeed", "func.call")
 _PURE_DIALECTS = ("stablehlo.", "chlo.", "sdy.", "arith.")
 
 
-def remove_dead_code(main: Block, part: Block | None = None) -> None:
-    """`part` is a stretch of `main`'s nodes, which also loses the arguments and the results that are dead."""
+def remove_dead_code(main: HloBlock, part: HloBlock | None = None) -> None:
+    """Removes the dead nodes of `main` in place.
+
+    `part` is a block that holds some of `main`'s nodes. It also loses its dead arguments and results.
+    """
     nodes, values = _live(main)
     _sweep(main, nodes, values)
     if part:
@@ -17,32 +20,36 @@ def remove_dead_code(main: Block, part: Block | None = None) -> None:
         part.arguments = [value for value in part.arguments if value in used]
 
 
-def _has_effect(node: Node) -> bool:
+def _has_effect(node: HloNode) -> bool:
     if node.op.name == "stablehlo.custom_call":
         return bool(getattr(node.attribute("has_side_effect"), "value", False))
     return node.op.name in _TRANSFERS or not node.op.name.startswith(_PURE_DIALECTS)
 
 
-def _live(main: Block) -> tuple[set[Node], set[Value]]:
+def _live(main: HloBlock) -> tuple[set[HloNode], set[HloValue]]:
+    """Returns the nodes and values that the results or the side effects depend on."""
     everything = list(main.walk())
     parents = {inner: node for node in everything for region in node.regions for inner in region.nodes}
     loops = {argument: node for node in everything if node.name == WHILE for argument in node.regions[1].arguments}
-    pending: list[Node | Value] = [*main.results, *filter(_has_effect, everything)]
-    nodes: set[Node] = set()
-    values: set[Value] = set()
+    pending: list[HloNode | HloValue] = [*main.results, *filter(_has_effect, everything)]
+    nodes: set[HloNode] = set()
+    values: set[HloValue] = set()
     while pending:
         item = pending.pop()
-        if isinstance(item, Node) and item not in nodes:
+        if isinstance(item, HloNode) and item not in nodes:
             nodes.add(item)
-            pending += [*_always_needed(item), *([parents[item]] if item in parents else [])]
-        elif isinstance(item, Value) and item not in values:
+            pending += _always_needed(item)
+            if item in parents:
+                pending.append(parents[item])
+        elif isinstance(item, HloValue) and item not in values:
             values.add(item)
             if node := item.node or loops.get(item):
                 pending += [node, *_needed_for(node, item.index)]
     return nodes, values
 
 
-def _always_needed(node: Node) -> list[Value]:
+def _always_needed(node: HloNode) -> list[HloValue]:
+    """Returns the values that a live node needs, whichever of its results are live."""
     if node.name == WHILE:
         return [*node.regions[0].results]
     if node.name in BRANCHES:
@@ -52,7 +59,8 @@ def _always_needed(node: Node) -> list[Value]:
     return [*node.operands, *(result for region in node.regions for result in region.results)]
 
 
-def _needed_for(node: Node, index: int) -> list[Value]:
+def _needed_for(node: HloNode, index: int) -> list[HloValue]:
+    """Returns the further values that one result of a loop, a branch or a barrier needs."""
     if node.name == WHILE:
         return [node.operands[index], node.results[index], node.regions[1].results[index]]
     if node.name == BARRIER:
@@ -60,18 +68,19 @@ def _needed_for(node: Node, index: int) -> list[Value]:
     return [region.results[index] for region in node.regions] if node.name in BRANCHES else []
 
 
-def _sweep(block: Block, nodes: set[Node], values: set[Value]) -> None:
+def _sweep(block: HloBlock, nodes: set[HloNode], values: set[HloValue]) -> None:
     block.nodes = [node for node in block.nodes if node in nodes]
     for node in block.nodes:
         for region in node.regions:
             _sweep(region, nodes, values)
-        if node.steers or node.name == BARRIER:
+        if node.is_control_flow or node.name == BARRIER:
             _keep_results(node, [result.index for result in node.results if result in values])
 
 
-def _keep_results(node: Node, kept: list[int]) -> None:
+def _keep_results(node: HloNode, kept: list[int]) -> None:
+    """Drops all but the `kept` results of a loop, a branch or a barrier, with the values that only fed them."""
     node.results = [node.results[index] for index in kept]
-    for region in node.regions[node.name == WHILE :]:
+    for region in node.regions[1:] if node.name == WHILE else node.regions:  # A loop's condition returns only a flag.
         region.results = [region.results[index] for index in kept]
     if node.name not in BRANCHES:
         node.operands = [node.operands[index] for index in kept]

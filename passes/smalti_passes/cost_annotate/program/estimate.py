@@ -1,33 +1,32 @@
-"""The estimate of a whole StableHLO module."""
+"""Puts together the `Estimate` of a whole StableHLO module."""
 
 import collections
 import dataclasses
 import functools
 from collections.abc import Iterable
-from typing import Any
 
 from jaxlib.mlir import ir
 
-from smalti.cost import Cost, Estimate, KernelCost, Unknown, write_cost
+from smalti.cost import Estimate, KernelCost, Unknown, write_cost
 from smalti.cost.annotations import OP_COST
 from smalti.framework import PassError, walk
 from smalti.mosaic.custom_call import kernel_calls
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program.advice import advice_for
-from smalti_passes.cost_annotate.program.breakdown import Breakdown, live_at_peak
-from smalti_passes.cost_annotate.program.charges import is_bookkeeping
-from smalti_passes.cost_annotate.program.counts import Kind
-from smalti_passes.cost_annotate.program.graph import Block, Node
+from smalti_passes.cost_annotate.program.breakdown import CostBreakdown, live_at_peak
+from smalti_passes.cost_annotate.program.count_rules import KERNEL
+from smalti_passes.cost_annotate.program.counts import FusionKind
+from smalti_passes.cost_annotate.program.fusion_costs import is_bookkeeping
+from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode
 from smalti_passes.cost_annotate.program.kernels import Kernels
-from smalti_passes.cost_annotate.program.machines import Machine
-from smalti_passes.cost_annotate.program.places import Places
-from smalti_passes.cost_annotate.program.reading import Program
-from smalti_passes.cost_annotate.program.rules import KERNEL
-from smalti_passes.cost_annotate.program.runs import Runs
+from smalti_passes.cost_annotate.program.machines import MachineRates
+from smalti_passes.cost_annotate.program.reading import HloProgram
+from smalti_passes.cost_annotate.program.run_counts import RunCounter
+from smalti_passes.cost_annotate.program.sources import OpSources
 from smalti_passes.cost_annotate.program.timelines import timelines_of
-from smalti_passes.cost_annotate.program.timing import Call, Steps, Tally, Term, Timing
+from smalti_passes.cost_annotate.program.timing import CallCost, ProgramTiming, Steps, Tally, Term, total_of
 from smalti_passes.cost_annotate.program.unfused import unfused, unfused_peak
 
 _MISSING = "the collectives that the partitioner will add are missing; those of a shard_map are counted"
@@ -35,12 +34,13 @@ _MISSING = "the collectives that the partitioner will add are missing; those of 
 
 def estimate_program(
     module: ir.Operation,
-    program: Program,
-    machine: Machine,
-    findings: Findings,
+    program: HloProgram,
+    machine: MachineRates,
+    assumptions: Assumptions,
     annotate_ops: bool,
     kernel_options: KernelOptions | None,
 ) -> Estimate:
+    """Returns the estimate of a program. With `annotate_ops`, it also writes each op's cost on `module`."""
     try:
         steps = Steps(program, machine)
         for node in program.nodes:
@@ -48,17 +48,21 @@ def estimate_program(
                 steps.network.route(node.counts.transfer)
     except ValueError as error:
         raise PassError(module, str(error)) from None
-    tally = Runs(steps, Kernels(kernel_options, findings), findings).tally(program.main, program.known, program.devices)
-    timing, places = Timing(steps, tally), Places()
-    terms, usage = list(timing.terms()), timing.usages[program.main]
-    _list_unknowns(program, tally, findings)
-    kernels = _kernels(module, program, tally, findings)
+    tally = RunCounter(steps, Kernels(kernel_options, assumptions), assumptions).tally(
+        program.main, program.known, program.devices
+    )
+    timing = ProgramTiming(steps, tally)
+    sources = OpSources()
+    terms = list(timing.terms())
+    usage = timing.usages[program.main]
+    _list_unknowns(program, tally, assumptions)
+    kernels = _kernels(module, program, tally, assumptions)
     if annotate_ops:
         _annotate(module, program, terms)
     if usage.peak > machine.peaks.hbm_bytes:
         limit = f"a {machine.system.chip.name} has {machine.peaks.hbm_bytes / 1e9:.1f}"
-        findings.note(f"about {usage.peak / 1e9:.1f} GB are live at once, and {limit}")
-    breakdown = Breakdown(terms, places)
+        assumptions.note(f"about {usage.peak / 1e9:.1f} GB are live at once, and {limit}")
+    breakdown = CostBreakdown(terms, sources)
     return Estimate.of(
         breakdown.total(),
         name=program.name,
@@ -66,39 +70,41 @@ def estimate_program(
         peaks=machine.peaks,
         peak_hbm_bytes=usage.peak,
         devices=program.devices,
-        per_device=program.devices > 1 and _describe_devices(program, steps, findings),
+        per_device=program.devices > 1 and _describe_devices(program, steps, assumptions),
         kernels=kernels,
         lines=breakdown.lines(),
         scopes=breakdown.scopes(),
-        live=live_at_peak(usage, program.names, places),
-        timelines=timelines_of(timing, places),
-        advice=advice_for(timing, places),
+        live=live_at_peak(usage, program.names, sources),
+        timelines=timelines_of(timing, sources),
+        advice=advice_for(timing, sources),
         **_unfused_figures(program, tally, kernels),
     )
 
 
-def _unfused_figures(program: Program, tally: Tally, kernels: Iterable[KernelCost]) -> dict[str, Any]:
+def _unfused_figures(program: HloProgram, tally: Tally, kernels: Iterable[KernelCost]) -> dict[str, object]:
+    """Returns the fields of `Estimate` that follow JAX's roofline, in which nothing is fused."""
     steps_of = functools.cache(unfused)
-    traffic, products = 0, collections.Counter(kernels=sum(kernel.bytes_accessed * kernel.calls for kernel in kernels))
+    traffic = 0
+    matmuls = collections.Counter(kernels=sum(kernel.bytes_accessed * kernel.calls for kernel in kernels))
     for block, times in tally.items():
-        for node, _, moved in steps_of(block).steps if isinstance(block, Block) else ():
+        for node, _, moved in steps_of(block).steps if isinstance(block, HloBlock) else ():
             if node.counts.given:
-                products["kernels"] += node.counts.given.bytes_accessed * times
-            elif not (node.counts.transfer or node.steers or node.name == KERNEL or is_bookkeeping(node)):
+                matmuls["kernels"] += node.counts.given.bytes_accessed * times
+            elif not (node.counts.transfer or node.is_control_flow or node.name == KERNEL or is_bookkeeping(node)):
                 traffic += moved * times
-            if node.counts.product:
+            if node.counts.matmul:
                 for part, value in ("lhs", node.operands[0]), ("rhs", node.operands[1]), ("result", node.results[0]):
-                    products[part] += value.bytes * times
+                    matmuls[part] += value.bytes * times
     return {
-        "unfused_bytes": traffic + products["kernels"],
+        "unfused_bytes": traffic + matmuls["kernels"],
         "unfused_peak_bytes": unfused_peak(program.main, steps_of),
-        "product_bytes": dict(+products),
+        "product_bytes": dict(+matmuls),
     }
 
 
-def _list_unknowns(program: Program, tally: Tally, findings: Findings) -> None:
-    """Of every branch, since one that is cheap as far as is known may be the dearest."""
-    unread = {key.node for key in tally if isinstance(key, Call) and key.cost is None}
+def _list_unknowns(program: HloProgram, tally: Tally, assumptions: Assumptions) -> None:
+    """Records the ops whose cost is unknown, in every branch: one that looks cheap may be the slowest."""
+    unread = {key.node for key in tally if isinstance(key, CallCost) and key.cost is None}
     for node in program.nodes:
         if node in unread:
             kind, key = "custom call", str(getattr(node.attribute("kernel_name"), "value", node.name))
@@ -109,17 +115,21 @@ def _list_unknowns(program: Program, tally: Tally, findings: Findings) -> None:
         else:
             continue
         file, line, _ = node.source
-        findings.unknown(node.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
+        assumptions.unknown(node.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
 
 
-def _kernels(module: ir.Operation, program: Program, tally: Tally, findings: Findings) -> tuple[KernelCost, ...]:
+def _kernels(
+    module: ir.Operation, program: HloProgram, tally: Tally, assumptions: Assumptions
+) -> tuple[KernelCost, ...]:
+    """Returns the cost of each distinct kernel call in program order, and passes on its warnings and notes."""
     order = {node: position for position, node in enumerate(program.nodes) if node.name == KERNEL}
     calls = sorted(
-        (key for key in tally if isinstance(key, Call) and key.node in order), key=lambda call: order[call.node]
+        (key for key in tally if isinstance(key, CallCost) and key.node in order), key=lambda call: order[call.node]
     )
     positions = {op: position for position, op in enumerate(kernel_calls(module) if calls else ())}
     merged: dict[object, KernelCost] = {}
-    warned, firsts = set(), dict[object, object]()
+    warned = set()
+    firsts: dict[object, object] = {}
     for call in calls:
         if not isinstance(cost := call.cost, KernelCost):
             continue
@@ -132,36 +142,38 @@ def _kernels(module: ir.Operation, program: Program, tally: Tally, findings: Fin
             warned.add((cost.name, cost.vmem_bytes))
             warn_about_memory(call.node.location, cost)
         if tally[call]:
-            findings.add(call.node.location, cost)
+            assumptions.add(call.node.location, cost)
     return tuple(merged.values())
 
 
-def _annotate(module: ir.Operation, program: Program, terms: Iterable[Term]) -> None:
-    by_op = collections.defaultdict[object, list[Any]](list)
-    for node, cost, times in terms:
-        by_op[program.original(node)].append((cost, times))
+def _annotate(module: ir.Operation, program: HloProgram, terms: Iterable[Term]) -> None:
+    """Writes on each op of the user's module its cost over all its runs, in place of any from an earlier estimate."""
+    by_op = collections.defaultdict[object, list[Term]](list)
+    for term in terms:
+        by_op[program.original(term[0])].append(term)
     for op in walk(module):
         if op in by_op or OP_COST in op.attributes:
-            write_cost(op, Cost.total(by_op[op]))
+            write_cost(op, total_of(by_op[op]))
 
 
-def _describe_devices(program: Program, steps: Steps, findings: Findings) -> bool:
-    """Says which devices the figures are for and what they lack, and returns whether they are for one."""
+def _describe_devices(program: HloProgram, steps: Steps, assumptions: Assumptions) -> bool:
+    """Notes which devices the figures cover and what they lack. Returns whether they are for one device."""
     devices, partitioned, network = program.devices, program.partitioned, steps.network
     if not partitioned and not any(node.counts.transfer for node in program.nodes):
-        findings.note(f"the figures are for all {devices} devices together, without the partitioner's collectives")
+        assumptions.note(f"the figures are for all {devices} devices together, without the partitioner's collectives")
         return False
-    findings.note(f"the figures are for one of {devices} devices")
+    assumptions.note(f"the figures are for one of {devices} devices")
     shape = f"{'x'.join(map(str, network.topology))} {'chips' if steps.machine.chip else 'GPUs'}"
     if network.slices > 1:
-        findings.note(f"they are in {network.slices} slices of {shape}, which the mesh's leading axes span")
+        assumptions.note(f"the devices are in {network.slices} slices of {shape}, which the mesh's leading axes span")
     elif steps.machine.chip:
-        findings.note(f"they are in one slice of {shape}")
+        assumptions.note(f"the devices are in one slice of {shape}")
     is_missing = not (partitioned and partitioned.has_collectives)
     if is_missing and any(v.axes for node in filter(_is_work, program.nodes) for v in (*node.operands, *node.results)):
-        findings.note(_MISSING)
+        assumptions.note(_MISSING)
     return True
 
 
-def _is_work(node: Node) -> bool:
-    return node.name == "sdy.reshard" or (node.counts.kind is not Kind.ALIAS and not node.steers)
+def _is_work(node: HloNode) -> bool:
+    """Returns whether the op computes or moves data, so that a sharding on it could need a collective."""
+    return node.name == "sdy.reshard" or (node.counts.kind is not FusionKind.ALIAS and not node.is_control_flow)

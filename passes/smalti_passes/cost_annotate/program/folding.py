@@ -1,12 +1,12 @@
-"""StableHLO ops on NumPy arrays: enough to follow the small tables that lead to a kernel or bound a loop.
+"""Constant folding of StableHLO ops with NumPy, for the small tables that feed a kernel or bound a loop.
 
-An op that is missing here has no known value, which is always safe: its users are costed from shapes.
+An op with no rule here has no known value. That is always safe, since its users are then costed from their shapes.
 """
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -14,16 +14,16 @@ from jaxlib.mlir.dialects import stablehlo
 
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
-from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, Block, Node, Value
-from smalti_passes.cost_annotate.program.rules import CONSTANTS
+from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
+from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
 
 Array: TypeAlias = np.ndarray
-Meaning: TypeAlias = Callable[..., Any]
+FoldingRule: TypeAlias = Callable[..., Array | list[Array]]
 
-MEANINGS: Rules[Meaning] = Rules("meaning")
+FOLDING_RULES: Rules[FoldingRule] = Rules("folding")
 """Each takes the node and its operands' values, and returns the value of its result, or a list of them."""
 
-_DTYPES: dict[str, Any] = {"i1": np.bool_}
+_DTYPES = {"i1": "bool"}
 _DTYPES |= {
     f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("ui", "uint")) for bits in (8, 16, 32, 64)
 }
@@ -31,10 +31,11 @@ _DTYPES |= {f"f{bits}": f"float{bits}" for bits in (16, 32, 64)}
 
 
 class NoValue(Exception):
-    """The value cannot be worked out here."""
+    """Raised where a value cannot be computed."""
 
 
 def dtype_of(tensor: Tensor) -> np.dtype:
+    """Returns the NumPy type of a tensor's elements, or raises `NoValue`."""
     if tensor.dtype == "bf16":
         import ml_dtypes  # It is slow to import.
 
@@ -44,17 +45,18 @@ def dtype_of(tensor: Tensor) -> np.dtype:
     return np.dtype(_DTYPES[tensor.dtype])
 
 
-def evaluate(node: Node, operands: Sequence[Array]) -> list[Array]:
-    if node.name not in MEANINGS:
+def evaluate(node: HloNode, operands: Sequence[Array]) -> list[Array]:
+    """Returns the values of an op's results, or raises `NoValue`."""
+    if node.name not in FOLDING_RULES:
         raise NoValue
     with np.errstate(all="ignore"):
-        results = MEANINGS[node.name](node, *operands)
+        results = FOLDING_RULES[node.name](node, *operands)
         listed = results if isinstance(results, list) else [results]
         return [np.asarray(x).astype(dtype_of(r.type), copy=False) for x, r in zip(listed, node.results, strict=True)]
 
 
-def evaluate_each(node: Node, operands: Sequence[Array]) -> list[Array]:
-    """Runs an op of scalars on arrays of them."""
+def evaluate_each(node: HloNode, operands: Sequence[Array]) -> list[Array]:
+    """Evaluates an op on scalars for whole arrays of them at once."""
     if node.regions or any(value.type.shape for value in (*node.operands, *node.results)):
         raise NoValue
     if node.name in ("stablehlo.broadcast_in_dim", "stablehlo.reshape", "stablehlo.transpose"):
@@ -62,7 +64,8 @@ def evaluate_each(node: Node, operands: Sequence[Array]) -> list[Array]:
     return evaluate(node, operands)
 
 
-def read_dense(attribute: Any, tensor: Tensor) -> Array:
+def read_dense(attribute: ir.Attribute, tensor: Tensor) -> Array:
+    """Returns the array in a `dense<...>` attribute, or raises `NoValue`."""
     dtype = dtype_of(tensor)
     if not isinstance(attribute, ir.DenseElementsAttr):
         raise NoValue
@@ -73,9 +76,9 @@ def read_dense(attribute: Any, tensor: Tensor) -> Array:
     return np.array(attribute).astype(dtype, copy=False)
 
 
-def _apply(region: Block, *arguments: Array) -> list[Array]:
-    """Runs a region of scalars on arrays of them."""
-    values: dict[Value, Array] = dict(zip(region.arguments, arguments, strict=True))
+def _apply(region: HloBlock, *arguments: Array) -> list[Array]:
+    """Evaluates a region on scalars for whole arrays of them at once."""
+    values: dict[HloValue, Array] = dict(zip(region.arguments, arguments, strict=True))
     try:
         for node in region.nodes:
             operands = [values[operand] for operand in node.operands]
@@ -85,7 +88,7 @@ def _apply(region: Block, *arguments: Array) -> list[Array]:
         raise NoValue from None
 
 
-def _shape(node: Node) -> tuple[int, ...]:
+def _shape(node: HloNode) -> tuple[int, ...]:
     return node.results[0].type.shape
 
 
@@ -97,7 +100,7 @@ def _divide(a: Array, b: Array) -> Array:
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "abs": np.abs,
     "add": np.add,
     "and": np.bitwise_and,
@@ -150,92 +153,93 @@ IDENTITIES = (
 )
 
 
-@MEANINGS.register(*(f"stablehlo.{name}" for name in _ELEMENTWISE))
-def _elementwise(node: Node, *operands: Array) -> Array:
+@FOLDING_RULES.register(*(f"stablehlo.{name}" for name in _ELEMENTWISE))
+def _elementwise(node: HloNode, *operands: Array) -> Array:
     return _ELEMENTWISE[node.name.removeprefix("stablehlo.")](*operands)
 
 
-@MEANINGS.register(*IDENTITIES)
-def _identity(node: Node, *operands: Array) -> list[Array]:
+@FOLDING_RULES.register(*IDENTITIES)
+def _identity(node: HloNode, *operands: Array) -> list[Array]:
     return list(operands)
 
 
-@MEANINGS.register(TO_LOCAL, TO_GLOBAL)
-def _replicated(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register(TO_LOCAL, TO_GLOBAL)
+def _replicated(node: HloNode, x: Array) -> Array:
     if x.shape != _shape(node):
         raise NoValue
     return x
 
 
-@MEANINGS.register(*CONSTANTS)
-def _constant(node: Node) -> Array:
+@FOLDING_RULES.register(*CONSTANTS)
+def _constant(node: HloNode) -> Array:
     dtype_of(node.results[0].type)  # Attributes of some other types cannot be opened.
     return read_dense(node.attribute("value"), node.results[0].type)
 
 
-@MEANINGS.register("stablehlo.compare")
-def _compare(node: Node, a: Array, b: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.compare")
+def _compare(node: HloNode, a: Array, b: Array) -> Array:
     return COMPARISONS[node.keyword("comparison_direction")](a, b)
 
 
-@MEANINGS.register("stablehlo.bitcast_convert")
-def _bitcast(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.bitcast_convert")
+def _bitcast(node: HloNode, x: Array) -> Array:
     dtype = dtype_of(node.results[0].type)
     same_width = dtype.itemsize == x.dtype.itemsize
     return x.view(dtype) if same_width else np.ascontiguousarray(x).reshape(-1).view(dtype).reshape(_shape(node))
 
 
-@MEANINGS.register("stablehlo.iota")
-def _iota(node: Node) -> Array:
+@FOLDING_RULES.register("stablehlo.iota")
+def _iota(node: HloNode) -> Array:
     return np.broadcast_to(np.indices(_shape(node), sparse=True)[node.attribute("iota_dimension").value], _shape(node))
 
 
-@MEANINGS.register("stablehlo.reshape")
-def _reshape(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.reshape")
+def _reshape(node: HloNode, x: Array) -> Array:
     return x.reshape(_shape(node))
 
 
-@MEANINGS.register("stablehlo.transpose")
-def _transpose(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.transpose")
+def _transpose(node: HloNode, x: Array) -> Array:
     return x.transpose(node.integers("permutation"))
 
 
-@MEANINGS.register("stablehlo.reverse")
-def _reverse(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.reverse")
+def _reverse(node: HloNode, x: Array) -> Array:
     return np.flip(x, tuple(node.integers("dimensions")))
 
 
-@MEANINGS.register("stablehlo.broadcast_in_dim")
-def _broadcast(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.broadcast_in_dim")
+def _broadcast(node: HloNode, x: Array) -> Array:
     dimensions, shape = node.integers("broadcast_dimensions"), _shape(node)
     new = [axis for axis in range(len(shape)) if axis not in dimensions]
     return np.broadcast_to(np.expand_dims(x.transpose(np.argsort(dimensions).tolist()), new), shape)
 
 
-@MEANINGS.register("stablehlo.concatenate")
-def _concatenate(node: Node, *parts: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.concatenate")
+def _concatenate(node: HloNode, *parts: Array) -> Array:
     return np.concatenate(parts, node.attribute("dimension").value)
 
 
-@MEANINGS.register("stablehlo.slice")
-def _slice(node: Node, x: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.slice")
+def _slice(node: HloNode, x: Array) -> Array:
     return x[tuple(map(slice, *map(node.integers, ("start_indices", "limit_indices", "strides"))))]
 
 
-def _window(whole: Array, starts: Sequence[Array], shape: Sequence[int]) -> tuple[slice, ...]:
+def _slice_index(whole: Array, starts: Sequence[Array], shape: Sequence[int]) -> tuple[slice, ...]:
+    """Returns the index of a dynamic slice, whose start is clamped so that it stays in bounds."""
     clamped = (min(max(int(start), 0), n - size) for start, n, size in zip(starts, whole.shape, shape, strict=True))
     return tuple(slice(start, start + size) for start, size in zip(clamped, shape, strict=True))
 
 
-@MEANINGS.register("stablehlo.dynamic_slice")
-def _dynamic_slice(node: Node, x: Array, *starts: Array) -> Array:
-    return x[_window(x, starts, _shape(node))]
+@FOLDING_RULES.register("stablehlo.dynamic_slice")
+def _dynamic_slice(node: HloNode, x: Array, *starts: Array) -> Array:
+    return x[_slice_index(x, starts, _shape(node))]
 
 
-@MEANINGS.register("stablehlo.dynamic_update_slice")
-def _update_slice(node: Node, x: Array, update: Array, *starts: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.dynamic_update_slice")
+def _update_slice(node: HloNode, x: Array, update: Array, *starts: Array) -> Array:
     x = x.copy()
-    x[_window(x, starts, update.shape)] = update
+    x[_slice_index(x, starts, update.shape)] = update
     return x
 
 
@@ -249,14 +253,14 @@ def _padded(x: Array, fill: Array, lows: Sequence[int], highs: Sequence[int], st
     return grown[tuple(slice(max(0, -low), high if high < 0 else None) for low, high in edges)]
 
 
-@MEANINGS.register("stablehlo.pad")
-def _pad(node: Node, x: Array, fill: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.pad")
+def _pad(node: HloNode, x: Array, fill: Array) -> Array:
     steps = [gap + 1 for gap in node.integers("interior_padding")]
     return _padded(x, fill, node.integers("edge_padding_low"), node.integers("edge_padding_high"), steps)
 
 
-def _fold(region: Block, arrays: list[Array], initial: Sequence[Array]) -> list[Array]:
-    """Reduces the last axis, as a tree that keeps the elements' order."""
+def _fold(region: HloBlock, arrays: list[Array], initial: Sequence[Array]) -> list[Array]:
+    """Reduces the last axis with a tree that keeps the order of the elements."""
     arrays = [np.concatenate([np.full((*x.shape[:-1], 1), i), x], -1) for x, i in zip(arrays, initial, strict=True)]
     while (size := arrays[0].shape[-1]) > 1:
         paired = size - size % 2
@@ -265,17 +269,20 @@ def _fold(region: Block, arrays: list[Array], initial: Sequence[Array]) -> list[
     return [x[..., 0] for x in arrays]
 
 
-@MEANINGS.register("stablehlo.reduce")
-def _reduce(node: Node, *operands: Array) -> list[Array]:
+@FOLDING_RULES.register("stablehlo.reduce")
+def _reduce(node: HloNode, *operands: Array) -> list[Array]:
     count, axes = len(node.results), sorted(node.integers("dimensions"))
     length = int(np.prod([operands[0].shape[axis] for axis in axes]))
     arrays = [np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*_shape(node), length) for x in operands[:count]]
     return _fold(node.regions[0], arrays, operands[count:])
 
 
-@MEANINGS.register("stablehlo.reduce_window")
-def _reduce_window(node: Node, *operands: Array) -> list[Array]:
-    """One axis at a time, doubling the width: a window costs its logarithm. The initial value must be an identity."""
+@FOLDING_RULES.register("stablehlo.reduce_window")
+def _reduce_window(node: HloNode, *operands: Array) -> list[Array]:
+    """Reduces one axis at a time, and doubles the width in each round, so that wide windows are cheap.
+
+    The initial value must be an identity of the reduction.
+    """
     count, rank = len(node.results), operands[0].ndim
     window = node.integers("window_dimensions")
     strides, spreads, dilations = (
@@ -300,9 +307,9 @@ def _reduce_window(node: Node, *operands: Array) -> list[Array]:
     return arrays
 
 
-@MEANINGS.register("stablehlo.sort")
-def _sort(node: Node, *operands: Array) -> list[Array]:
-    """A bitonic network, so that the comparator runs on whole arrays. Ties keep their order."""
+@FOLDING_RULES.register("stablehlo.sort")
+def _sort(node: HloNode, *operands: Array) -> list[Array]:
+    """Sorts stably with a bitonic network, so that the comparator runs on whole arrays."""
     axis = node.attribute("dimension").value if node.attribute("dimension") is not None else -1
     arrays = [np.moveaxis(x, axis, -1).copy() for x in operands]
     size = arrays[0].shape[-1]
@@ -323,14 +330,14 @@ def _sort(node: Node, *operands: Array) -> list[Array]:
     return [np.moveaxis(x, -1, axis) for x in arrays]
 
 
-@MEANINGS.register("chlo.top_k")
-def _top_k(node: Node, x: Array) -> list[Array]:
+@FOLDING_RULES.register("chlo.top_k")
+def _top_k(node: HloNode, x: Array) -> list[Array]:
     order = np.argsort(-x.astype(np.float64), axis=-1, kind="stable")[..., : _shape(node)[-1]]
     return [np.take_along_axis(x, order, -1), order]
 
 
-@MEANINGS.register("stablehlo.dot_general")
-def _dot(node: Node, a: Array, b: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.dot_general")
+def _dot(node: HloNode, a: Array, b: Array) -> Array:
     if a.size * b.size > 1 << 32:
         raise NoValue
     numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
@@ -354,11 +361,11 @@ def _addresses(
     starts: Sequence[int],
     limits: Sequence[int] | None = None,
 ) -> list[Array]:
-    """For each element of a gather's result or a scatter's updates, its coordinates in the operand."""
+    """Returns the coordinates in the operand of each element of a gather's result or a scatter's updates."""
     indices = np.moveaxis(indices[..., None] if index_axis == indices.ndim else indices, index_axis, 0).astype(np.int64)
     grid = np.indices(shape, sparse=True)
     batch = [grid[axis] for axis in range(len(shape)) if axis not in window_axes]
-    address: list[Any] = [0] * operand.ndim
+    address: list[Array | int] = [0] * operand.ndim
     for component, axis in zip(indices, starts, strict=True):
         start = component[tuple(batch)]
         address[axis] = start if limits is None else np.clip(start, 0, limits[axis])
@@ -370,8 +377,8 @@ def _addresses(
     return [np.broadcast_to(coordinate, shape) for coordinate in address]
 
 
-@MEANINGS.register("stablehlo.gather")
-def _gather(node: Node, x: Array, indices: Array) -> Array:
+@FOLDING_RULES.register("stablehlo.gather")
+def _gather(node: HloNode, x: Array, indices: Array) -> Array:
     n = stablehlo.GatherDimensionNumbers(node.attribute("dimension_numbers"))
     batching = list(zip(n.operand_batching_dims, n.start_indices_batching_dims, strict=True))
     limits = [whole - part for whole, part in zip(x.shape, node.integers("slice_sizes"), strict=True)]
@@ -379,8 +386,8 @@ def _gather(node: Node, x: Array, indices: Array) -> Array:
     return np.broadcast_to(x[tuple(_addresses(_shape(node), x, indices, *layout, limits))], _shape(node))
 
 
-@MEANINGS.register("stablehlo.scatter")
-def _scatter(node: Node, *operands: Array) -> list[Array]:
+@FOLDING_RULES.register("stablehlo.scatter")
+def _scatter(node: HloNode, *operands: Array) -> list[Array]:
     count = len(node.results)
     targets, indices, updates = operands[:count], operands[count], operands[count + 1 :]
     n = stablehlo.ScatterDimensionNumbers(node.attribute("scatter_dimension_numbers"))
@@ -390,15 +397,16 @@ def _scatter(node: Node, *operands: Array) -> list[Array]:
     address = _addresses(updates[0].shape, targets[0], indices, *layout, n.scattered_dims_to_operand_dims)
     bounds = ((coordinate >= 0) & (coordinate < size) for coordinate, size in zip(address, shape, strict=True))
     inside = functools.reduce(np.logical_and, bounds, np.ones(updates[0].shape, bool))
-    places = np.ravel_multi_index([c[inside] for c in address], shape) if shape else np.zeros(inside.sum(), np.intp)
+    positions = np.ravel_multi_index([c[inside] for c in address], shape) if shape else np.zeros(inside.sum(), np.intp)
     # Updates of one place are applied in turns: the first of every place, then the second, and so on.
-    order = np.argsort(places, kind="stable")
-    turns = np.arange(len(order)) - np.searchsorted(places[order], places[order])
-    order, edges = order[np.argsort(turns, kind="stable")], np.cumsum([0, *np.bincount(turns)])
+    order = np.argsort(positions, kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(positions[order], positions[order])
+    order = order[np.argsort(turns, kind="stable")]
+    edges = np.cumsum([0, *np.bincount(turns)])
     results, values = [x.flatten() for x in targets], [x[inside] for x in updates]
     for start, stop in itertools.pairwise(edges):
         turn = order[start:stop]
-        combined = _apply(node.regions[0], *(x[places[turn]] for x in results), *(x[turn] for x in values))
+        combined = _apply(node.regions[0], *(x[positions[turn]] for x in results), *(x[turn] for x in values))
         for result, new in zip(results, combined, strict=True):
-            result[places[turn]] = new
+            result[positions[turn]] = new
     return [x.reshape(shape) for x in results]

@@ -1,4 +1,4 @@
-"""The costs of a program's `tpu_custom_call`s. A kernel is read once, and costed once for each set of values."""
+"""Costs a program's `tpu_custom_call`s. Each kernel is read once, and costed once for each set of operand values."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -8,29 +8,36 @@ import numpy as np
 from smalti.cost import KernelCost
 from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
 from smalti.targets.flags import with_flags
-from smalti_passes.cost_annotate.findings import Findings
+from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import annotate_kernel
 from smalti_passes.cost_annotate.kernel.profile import Statics
 from smalti_passes.cost_annotate.options import KernelOptions
-from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.graph import HloNode
 
 
 @dataclasses.dataclass(eq=False)
 class _Body:
+    """A kernel, with what has been computed for it so far."""
+
     kernel: StoredKernel
     statics: Statics | None = None
     costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
-    """By the operands that the kernel's cost depended on, and then by their values."""
+    """Keyed by the indices of the operands that the cost depended on, and then by their values."""
 
 
 class Kernels:
-    def __init__(self, options: KernelOptions | None, findings: Findings) -> None:
-        """A GPU has no options."""
-        self._options, self._findings = options, findings
+    """A cache of the costs of kernel calls. `options` is None for a GPU."""
+
+    def __init__(self, options: KernelOptions | None, assumptions: Assumptions) -> None:
+        self._options = options
+        self._assumptions = assumptions
         self._bodies: dict[Hashable, _Body] = {}
 
-    def cost(self, node: Node, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
-        """Of one call, or None if the kernel is not for this machine's TensorCores."""
+    def cost(self, node: HloNode, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
+        """Returns the cost of one call, or None if the kernel is not for this target's TensorCores.
+
+        `operand` returns the value of the operand at an index, or None if that is unknown.
+        """
         body = self._body(node)
         if self._options is None or is_sparse_core(body.kernel.module):
             return None
@@ -46,7 +53,7 @@ class Kernels:
             contents=lambda index: asked.setdefault(index, operand(index)),
             operand_types=[value.type for value in node.op.operands],
             result_types=[value.type for value in node.op.results],
-            trips=self._findings.trips,
+            trips=self._assumptions.trips,
             vmem_limit_bytes=with_flags(self._options.chip, body.kernel.flags).vmem_limit(body.kernel.vmem_limit_bytes),
             annotate_ops=False,
             annotate_function=False,
@@ -54,7 +61,7 @@ class Kernels:
         body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
         return cost
 
-    def _body(self, node: Node) -> _Body:
+    def _body(self, node: HloNode) -> _Body:
         types = (value.type for value in (*node.operands, *node.results))
         key = node.attribute("backend_config"), node.attribute("kernel_name"), *types
         if key not in self._bodies:

@@ -1,4 +1,4 @@
-"""How fast a TPU or a GPU does the work of ops outside kernels."""
+"""The rates at which a TPU or a GPU runs the ops outside kernels, and the time that a matmul takes."""
 
 import dataclasses
 import functools
@@ -11,24 +11,24 @@ from smalti.cost import Tensor
 from smalti.cost.records import Peaks
 from smalti.gpu import waves
 from smalti.targets import System, Target
-from smalti_passes.cost_annotate.program.counts import Product
+from smalti_passes.cost_annotate.program.counts import MatmulShape
 
 
 @dataclasses.dataclass(frozen=True)
-class Parameters:
-    """What is fitted to timings of programs on TPUs. All chips share them.
+class ProgramParameters:
+    """The parameters that are fitted to timings of programs on TPUs. All chips share them.
 
     Attributes:
-        launch_seconds: What each fusion takes besides its work.
-        hbm_efficiency, vector_efficiency: The share of their peak rates that HBM and the vector unit sustain.
-        matrix_efficiency, shared_efficiency: The same for matrix units, and for those of devices that share a package.
-        overlap: The p of the p-norm that combines a fusion's units. At 1 they take turns.
-        tile_bytes: The VMEM that a product of bf16 takes for each element of a tile of its result, if its operands are
-            computed as it goes, or other arrays pass through with it.
-        collective_seconds: What each collective takes to start.
+        launch_seconds: The time to launch one fusion.
+        hbm_efficiency, vector_efficiency: The share of their peak rates that HBM and the vector unit (VPU) sustain.
+        matrix_efficiency, shared_efficiency: The same for the matrix units (MXUs), on a chip with one device and with
+            two.
+        overlap: The p of the p-norm that combines the times of a fusion's units. At 1 they do not overlap at all.
+        tile_bytes: The VMEM that a bf16 matmul takes for each element of a result tile, if other ops are fused with it.
+        collective_seconds: The time to start one collective.
         shared_collective_seconds: The same on a chip whose devices share its links.
         network_efficiency: The share of the data-centre network's rate that a collective reaches.
-        network_hop_seconds: What each step from one slice to the next takes besides.
+        network_hop_seconds: The latency of each hop from one slice to the next.
     """
 
     launch_seconds: float
@@ -44,7 +44,7 @@ class Parameters:
     network_hop_seconds: float
 
 
-FITTED = Parameters(
+FITTED = ProgramParameters(
     launch_seconds=1.67e-06,
     hbm_efficiency=0.875,
     vector_efficiency=0.246,
@@ -57,12 +57,14 @@ FITTED = Parameters(
     network_efficiency=0.333,
     network_hop_seconds=4.03e-05,
 )
-"""By `benchmarks/calibrate_programs.py`."""
+"""The result of `benchmarks/calibrate_programs.py`."""
 
+LAUNCH = "launch"
+"""The bound under which XLA's time to launch fusions counts."""
 REREADING = "rereading"
-"""HBM's time for what a product reads again. It slows a fusion, but like `bytes_accessed` no bound shows it."""
+"""The HBM time of the operands that a matmul reads more than once. It slows a fusion, but no bound reports it."""
 
-# Assumed, since no timing tells them.
+# These are assumed, since the published timings do not determine them.
 _ROW_CYCLES = 16
 _BARE_TILE_BYTES = 6  # A sum in f32, and the result in bf16.
 _RAMP_SHARE = _SHUFFLE_SHARE = 0.5
@@ -71,11 +73,14 @@ _GPU_DRAM_EFFICIENCY, _GPU_ATTENTION_EFFICIENCY, _GPU_SHUFFLES = 0.9, 0.6, 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Machine:
-    """Rates are those that are sustained, for one second.
+class MachineRates:
+    """The sustained rates of one device, per second, and its fixed delays.
 
     Attributes:
-        ramp_seconds: The most that a product waits for its first tiles and its last results.
+        row_seconds: The time to address one row of a gather or a scatter.
+        ramp_seconds: The longest that a matmul waits for its first tiles and its last results.
+        tile_side, fused_tile_side: The side of the largest square result tile that fits in VMEM, for a matmul by itself
+            and for one with other ops fused in.
     """
 
     system: System
@@ -97,55 +102,62 @@ class Machine:
 
     @property
     def chip(self) -> Target | None:
-        """None for a GPU."""
+        """The TPU, or None for a GPU."""
         return self.system.chip if isinstance(self.system.chip, Target) else None
 
-    def product(self, product: Product, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
-        """How long it keeps each unit busy, apart from reading its operands once.
+    def matmul(self, matmul: MatmulShape, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
+        """Returns how long a matmul keeps each unit busy, apart from reading its operands once.
 
-        An element takes `operand_bytes`. A product `is_bare` if its fusion needs VMEM for nothing else.
+        Args:
+            operand_bytes: The bytes in HBM of one element of each operand.
+            is_bare: Whether its fusion needs VMEM for nothing else.
         """
         chip = self.system.chip
         if not isinstance(chip, Target):
-            bound, seconds = _gpu_product(chip, product, operand_bytes)
+            bound, seconds = _gpu_matmul(chip, matmul, operand_bytes)
             if bound != "DRAM":
                 return {bound: seconds}
-            sizes = product.m * product.k, product.k * product.n, product.m * product.n
-            once = product.batch * sum(map(operator.mul, sizes, (*operand_bytes, max(operand_bytes))))
-            # A convolution reads less than this product would, so its matrix units may be the bound after all.
-            _, computing = _gpu_product(dataclasses.replace(chip, dram_gbps=math.inf), product, operand_bytes)
+            sizes = matmul.m * matmul.k, matmul.k * matmul.n, matmul.m * matmul.n
+            once = matmul.batch * sum(map(operator.mul, sizes, (*operand_bytes, max(operand_bytes))))
+            # A convolution reads less than this matmul would, so its matrix units may be the bound after all.
+            _, computing = _gpu_matmul(dataclasses.replace(chip, dram_gbps=math.inf), matmul, operand_bytes)
             return {"HBM": max(seconds - once / self.hbm_rate, 0), "matrix": computing}
-        unit, seconds = _tpu_product(chip, product)
-        m, n, widening = product.m, product.n, max(sum(operand_bytes) / 4, 1)
+        unit, seconds = _tpu_matmul(chip, matmul)
+        m, n = matmul.m, matmul.n
+        widening = max(sum(operand_bytes) / 4, 1)
         side = (self.tile_side if is_bare else self.fused_tile_side) / math.sqrt(widening)
         # The result is cut into tiles, and each reads its rows of the one operand and its columns of the other.
         height = min(m, max(side, side * side / max(n, 1)))
         width = min(n, side * side / max(height, 1))
         again = (
             m * (n / max(width, 1) - 1) * operand_bytes[0] + n * (m / max(height, 1) - 1) * operand_bytes[1]
-        ) * product.k
-        fits = min(m * operand_bytes[0], n * operand_bytes[1]) * product.k <= chip.scoped_vmem_bytes / 2
+        ) * matmul.k
+        fits = min(m * operand_bytes[0], n * operand_bytes[1]) * matmul.k <= chip.scoped_vmem_bytes / 2
         rate = (
             self.matrix_rate / chip.bf16_flops_per_second
             if unit == "matrix"
             else self.vector_rate / chip.vector_ops_per_second
         )
-        return {unit: seconds / rate, REREADING: 0 if fits else product.batch * again / self.hbm_rate}
+        return {unit: seconds / rate, REREADING: 0 if fits else matmul.batch * again / self.hbm_rate}
 
     def seconds(self, busy: Mapping[str, float], is_cold: bool) -> float:
-        """Of a fusion whose units are busy for so long. A product `is_cold` if nothing has fetched its first tiles."""
-        matrix, memory = busy.get("matrix", 0.0), busy.get("HBM", 0.0) + busy.get(REREADING, 0.0)
-        vector, most = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0)), max([memory, *busy.values()])
+        """Returns the time of a fusion from that of its units. `is_cold` is for a matmul with nothing prefetched."""
+        matrix = busy.get("matrix", 0.0)
+        memory = busy.get("HBM", 0.0) + busy.get(REREADING, 0.0)
+        vector = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0))
+        most = max([memory, *busy.values()])
         if most and self.overlap < math.inf:
             most *= sum((part / most) ** self.overlap for part in (matrix, memory, vector)) ** (1 / self.overlap)
-        return self.launch_seconds + most + is_cold * min(matrix, memory, self.ramp_seconds)
+        ramp = min(matrix, memory, self.ramp_seconds) if is_cold else 0.0
+        return self.launch_seconds + most + ramp
 
 
-def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
+def machine_for(system: System, parameters: ProgramParameters = FITTED) -> MachineRates:
+    """Returns the rates of one device of the system."""
     chip = system.chip
     if not isinstance(chip, Target):
         peaks = Peaks.of(chip)
-        return Machine(
+        return MachineRates(
             system,
             peaks,
             hbm_rate=peaks.bytes_per_second * _GPU_DRAM_EFFICIENCY,
@@ -164,7 +176,7 @@ def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
     hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * parameters.hbm_efficiency
     vector_rate = chip.vector_ops_per_second * parameters.vector_efficiency
     efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else parameters.matrix_efficiency
-    return Machine(
+    return MachineRates(
         system,
         Peaks.of(chip),
         hbm_rate=hbm_rate,
@@ -187,8 +199,11 @@ def machine_for(system: System, parameters: Parameters = FITTED) -> Machine:
 
 
 @functools.lru_cache(1 << 10)
-def _tpu_product(chip: Target, product: Product) -> tuple[str, float]:
-    """At peak rates. One operand is cut into tiles, which take time to push. The other's rows stream through them."""
+def _tpu_matmul(chip: Target, matmul: MatmulShape) -> tuple[str, float]:
+    """Returns the faster unit for a matmul on a TPU, and its time there at peak rates.
+
+    One operand is cut into tiles, which take time to push into the MXU. The rows of the other stream through them.
+    """
 
     def padded(size: int, multiple: int) -> int:
         return -(-size // multiple) * multiple
@@ -196,27 +211,35 @@ def _tpu_product(chip: Target, product: Product) -> tuple[str, float]:
     def streaming(rows: int, columns: int) -> int:
         return max(padded(rows, chip.sublanes), chip.mxu_size // 2) * padded(columns, chip.mxu_size)
 
-    m, k, n, kind = product.m, product.k, product.n, product.dtype.removeprefix("u")
+    m, k, n, kind = matmul.m, matmul.k, matmul.n, matmul.dtype.removeprefix("u")
     narrow = {"i4": chip.int4_flops_per_second, "i8": chip.int8_flops_per_second, "f8": chip.fp8_flops_per_second}
     rate = max(narrow.get(kind[:2], 0), chip.bf16_flops_per_second)
-    # Wide integers are multiplied byte by byte, but for the products that would only overflow.
-    passes = {"i16": 4, "i32": 10, "i64": 36}.get(kind, product.passes)
-    on_matrix = 2 * product.batch * passes * padded(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m)) / rate
-    on_vector = 2 * product.batch * m * k * n / chip.vector_ops_per_second
+    # Wide integers are multiplied byte by byte, without the partial products that would only overflow.
+    passes = {"i16": 4, "i32": 10, "i64": 36}.get(kind, matmul.passes)
+    on_matrix = 2 * matmul.batch * passes * padded(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m)) / rate
+    on_vector = 2 * matmul.batch * m * k * n / chip.vector_ops_per_second
     return ("matrix", on_matrix) if on_matrix <= on_vector else ("vector", on_vector)
 
 
 @functools.lru_cache(1 << 10)
-def _gpu_product(device: gpu.Device, product: Product, operand_bytes: tuple[float, float]) -> tuple[str, float]:
-    """In its best blocking. The launch is the fusion's. Operands that are stored narrower arrive that much sooner."""
-    if min(product.m, product.n, product.k) <= 1:
-        return "vector", 2 * product.batch * product.m * product.k * product.n / (device.simd_tflops * 1e12)
-    bits = max(Tensor((), product.dtype).bitwidth, 8)
-    kind = "bf" if product.dtype == "bf16" else "i" if product.dtype[0] in "iu" and bits <= 32 else "f"
-    is_f32 = bits >= 32 and not product.dtype.startswith("tf")
-    tensor_cores = not (is_f32 and product.passes > 3) and (kind != "i" or bits <= 8)  # Up to "high", f32 is TF32.
-    matmul = gpu.Matmul(product.m, product.n, product.k, f"{kind}{bits}", product.batch, tensor_cores)
-    stored = (product.m * operand_bytes[0] + product.n * operand_bytes[1]) / (product.m + product.n) * 8 / bits
-    _, best = gpu.best_blocking(matmul, dataclasses.replace(device, dram_gbps=device.dram_gbps / min(stored or 1, 1)))
-    seconds = (best.ms / 1e3 - waves.FITTED.launch_seconds) * (1 if is_f32 else product.passes)
+def _gpu_matmul(device: gpu.Device, matmul: MatmulShape, operand_bytes: tuple[float, float]) -> tuple[str, float]:
+    """Returns the bound and the time of a matmul on a GPU, with its best blocking and without the launch.
+
+    Operands that are stored in a narrower type load proportionally faster.
+    """
+    if min(matmul.m, matmul.n, matmul.k) <= 1:
+        return "vector", 2 * matmul.batch * matmul.m * matmul.k * matmul.n / (device.simd_tflops * 1e12)
+    bits = max(Tensor((), matmul.dtype).bitwidth, 8)
+    if matmul.dtype == "bf16":
+        kind = "bf"
+    elif matmul.dtype[0] in "iu" and bits <= 32:
+        kind = "i"
+    else:
+        kind = "f"
+    is_f32 = bits >= 32 and not matmul.dtype.startswith("tf")
+    tensor_cores = not (is_f32 and matmul.passes > 3) and (kind != "i" or bits <= 8)  # Up to "high", f32 is TF32.
+    problem = gpu.Matmul(matmul.m, matmul.n, matmul.k, f"{kind}{bits}", matmul.batch, tensor_cores)
+    stored = (matmul.m * operand_bytes[0] + matmul.n * operand_bytes[1]) / (matmul.m + matmul.n) * 8 / bits
+    _, best = gpu.best_blocking(problem, dataclasses.replace(device, dram_gbps=device.dram_gbps / min(stored or 1, 1)))
+    seconds = (best.ms / 1e3 - waves.FITTED.launch_seconds) * (1 if is_f32 else matmul.passes)
     return "matrix" if best.bound != "DRAM" else "DRAM", seconds

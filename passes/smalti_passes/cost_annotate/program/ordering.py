@@ -1,81 +1,115 @@
-"""When each step of one run of a block starts. Transfers run beside the core, as far as dependencies allow."""
+"""Schedules the steps of one run of a block. Transfers overlap the core's work as far as dependencies allow."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from smalti_passes.cost_annotate.program.charges import Step, is_call
-from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, Kind
-from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind
+from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep, is_data_dependent
+from smalti_passes.cost_annotate.program.graph import HloNode
 from smalti_passes.cost_annotate.scheduling import Task, schedule
 
 CORE = ("core",)
 _AHEAD = 2
-"""A transfer waits until the one that is so many before it has been used. That is double buffering."""
+"""How many transfers of a kind may be ahead of their users. Two is double buffering."""
 
 
-class Event(NamedTuple):
-    """The core turns to a step. It does so twice for a transfer: to start it, and when it has arrived."""
+class CoreEvent(NamedTuple):
+    """The core's turn at a step. A transfer has two events: one that starts it, and one when its data has arrived.
 
-    step: Step
+    Attributes:
+        opens: Whether the step's results are allocated here.
+        closes: Whether the step is done with its operands here.
+        stall: How long the core has just waited for this step's transfer.
+    """
+
+    step: ProgramStep
     start: float
     seconds: float
     opens: bool = True
     closes: bool = True
     stall: float = 0.0
-    """How long the core has just waited for this step's transfer."""
 
 
-class Order(NamedTuple):
-    events: list[Event]
-    transfers: list[tuple[Step, float]]
-    """Each with its start."""
+class BlockSchedule(NamedTuple):
+    """The schedule of one run of a block."""
+
+    events: list[CoreEvent]
+    transfers: list[tuple[ProgramStep, float]]
+    """Each transfer, with the time at which it starts."""
     seconds: float
 
 
-def order_of(steps: Sequence[Step], further: Mapping[Node, float], repeats: bool = False) -> Order:
-    """`further` has the time of each loop, branch and call. `repeats` is for the body of a loop."""
-    durations = [step.seconds + further.get(step.fusion.root, 0.0) for step in steps]
+def order_of(steps: Sequence[ProgramStep], nested: Mapping[HloNode, float], repeats: bool = False) -> BlockSchedule:
+    """Schedules the steps of a block.
+
+    Args:
+        further: The time of each loop, branch and kernel, which its step does not include.
+        repeats: Whether the block is the body of a loop that runs more than once.
+    """
+    durations = [step.seconds + nested.get(step.fusion.root, 0.0) for step in steps]
+    events = []
+    free = 0.0
     if not any(step.resources for step in steps):
-        events, time = [], 0.0
         for step, seconds in zip(steps, durations, strict=True):
-            events.append(Event(step, time, seconds))
-            time += seconds
-        return Order(events, [], time)
+            events.append(CoreEvent(step, free, seconds))
+            free += seconds
+        return BlockSchedule(events, [], free)
+
     makers = {value: at for at, step in enumerate(steps) for value in step.fusion.writes}
     needs = [list({makers[value] for value in step.fusion.reads if value in makers}) for step in steps]
-    early, tasks, owners = _early(steps, needs), list[Task](), list(range(len(steps)))
-    later, pipelined = list[Task](), _pipelined(steps, needs) if repeats else set[int]()
-    for at, step in enumerate(steps):
-        after, priority = ([*needs[at], *early[at]], -1) if at in early else (needs[at], at)
-        if at in pipelined:
-            later.append(Task(step.transfer_seconds, step.resources, (), at))
-            owners.append(at)
-        elif step.resources:
-            first = len(steps) + len(later)
-            taken, priority = (step.resources + CORE, -2) if step.blocks else (step.resources, at)
-            later += [Task(0.0, CORE, after, -1), Task(step.transfer_seconds, taken, (first,), priority)]
-            owners += at, at
-            after = [first + 1]
-        tasks.append(Task(durations[at], CORE, after, priority))
-    table, events, transfers, free = schedule(tasks + later), [], [], 0.0
+    pipelined = _pipelined(steps, needs) if repeats else set[int]()
+    tasks, owners = _tasks(steps, durations, needs, pipelined)
+    table = schedule(tasks)
+    transfers = []
     for number in table.order:
         step, start = steps[owners[number]], table.starts[number]
-        if number >= len(steps) and later[number - len(steps)].resources != CORE:
+        if tasks[number].resources != CORE:
             transfers.append((step, start))
             continue
-        seconds, closes = table.ends[number] - start, number < len(steps)
+        seconds = table.ends[number] - start
+        closes = number < len(steps)
         opens = not (closes and step.resources) or number in pipelined
-        events.append(Event(step, start, seconds, opens, closes, start - free))
+        events.append(CoreEvent(step, start, seconds, opens, closes, stall=start - free))
         free = start + seconds
     if table.length > free:
         last = steps[owners[table.ends.index(table.length)]]
-        events.append(Event(last, table.length, 0.0, False, False, table.length - free))
-    return Order(events, transfers, table.length)
+        events.append(CoreEvent(last, table.length, 0.0, opens=False, closes=False, stall=table.length - free))
+    return BlockSchedule(events, transfers, table.length)
 
 
-def _pipelined(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> set[int]:
-    """The copies that XLA moves to the trip before or after: those from the host that no real work of this trip feeds,
-    and those to the host that feed none."""
+def _tasks(
+    steps: Sequence[ProgramStep], durations: Sequence[float], needs: Sequence[Sequence[int]], pipelined: Collection[int]
+) -> tuple[list[Task], list[int]]:
+    """Returns the scheduler's tasks, and the index of the step that each belongs to.
+
+    Task i is the core's work for step i. After those come two more for each transfer: its start on the core, and its
+    time on the links. A pipelined transfer has only the second, which depends on nothing in this iteration.
+    """
+    early = _early(steps, needs)
+    on_core: list[Task] = []
+    extra: list[Task] = []
+    owners = list(range(len(steps)))
+    for at, step in enumerate(steps):
+        after, priority = ([*needs[at], *early[at]], -1) if at in early else (needs[at], at)
+        if at in pipelined:
+            extra.append(Task(step.transfer_seconds, step.resources, (), at))
+            owners.append(at)
+        elif step.resources:
+            starting = len(steps) + len(extra)
+            taken, priority = (step.resources + CORE, -2) if step.is_blocking else (step.resources, at)
+            extra += [Task(0.0, CORE, after, -1), Task(step.transfer_seconds, taken, (starting,), priority)]
+            owners += [at, at]
+            after = [starting + 1]
+        on_core.append(Task(durations[at], CORE, after, priority))
+    return on_core + extra, owners
+
+
+def _pipelined(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> set[int]:
+    """Returns the host copies that XLA moves into the previous or the next iteration.
+
+    These are copies from the host that depend on no heavy work of their iteration, and copies to the host that no heavy
+    work depends on.
+    """
     fed, feeding = set[int](), set[int]()
     for at, needed in enumerate(needs):
         if any(one in fed or not _is_light(steps[one]) for one in needed):
@@ -91,8 +125,11 @@ def _pipelined(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> set[int
     }
 
 
-def _early(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> dict[int, list[int]]:
-    """The transfers, and the light steps that only prepare one, which go first. Each has what it must wait for."""
+def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> dict[int, list[int]]:
+    """Returns the steps that go first when they can: transfers, and the light steps that only prepare one.
+
+    Each maps to the steps that it must still wait for, so that no more than `_AHEAD` transfers run ahead.
+    """
     users = [list[int]() for _ in steps]
     for at, needed in enumerate(needs):
         for one in needed:
@@ -101,7 +138,8 @@ def _early(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> dict[int, l
     for at, step in enumerate(steps):
         if step.resources:
             earlier = before.setdefault((step.fusion.root.counts.transfer.kind, *step.resources), [])
-            gate, pending = users[earlier[-_AHEAD]][:1] if len(earlier) >= _AHEAD else [], [at]
+            gate = users[earlier[-_AHEAD]][:1] if len(earlier) >= _AHEAD else []
+            pending = [at]
             while pending:
                 member = pending.pop()
                 early[member] = [one for one in gate if one < member]
@@ -110,6 +148,9 @@ def _early(steps: Sequence[Step], needs: Sequence[Sequence[int]]) -> dict[int, l
     return early
 
 
-def _is_light(step: Step) -> bool:
+def _is_light(step: ProgramStep) -> bool:
+    """Returns whether the step is a plain fusion: no transfer, control flow, kernel or matmul."""
     root = step.fusion.root
-    return not (step.resources or root.steers or is_call(root) or Kind.PRODUCT in step.fusion.kinds)
+    return not (
+        step.resources or root.is_control_flow or is_data_dependent(root) or FusionKind.MATMUL in step.fusion.kinds
+    )

@@ -1,4 +1,4 @@
-"""Runs Shardy on a copy of a program, and steers it to the collectives that XLA's partitioner makes."""
+"""Partitions a copy of a program with Shardy, adjusted so that it makes the collectives that XLA would."""
 
 import math
 import re
@@ -28,10 +28,10 @@ _RESTATED = "stablehlo.broadcast_in_dim", "chlo.top_k", "chlo.ragged_dot"
 
 
 class Partitioned:
-    """A copy of a module on which Shardy has given every value its sharding, and put in the collectives between them.
+    """A copy of a module in which every value has its sharding, with collectives where shardings differ.
 
     Attributes:
-        has_collectives: Whether Shardy could do the second step.
+        has_collectives: False if Shardy could only propagate the shardings, and not insert the collectives.
     """
 
     def __init__(self, module: ir.Operation) -> None:
@@ -51,7 +51,10 @@ class Partitioned:
                 raise PassError(module, f"Shardy cannot propagate the program's shardings: {error}") from None
 
     def original(self, op: ir.Operation) -> ir.Operation | None:
-        """An op that Shardy added belongs to the op whose partial sums it adds up, or else to one that it feeds."""
+        """Returns the op of the user's module that an op of the copy comes from.
+
+        An op that Shardy added belongs to the op whose partial sums it adds up, or else to an op that it feeds.
+        """
         backwards = op.name in ("sdy.all_reduce", "sdy.reduce_scatter")
         while _ORIGIN not in op.attributes:
             near = [op.operands[0].owner] if backwards else [use.owner for each in op.results for use in each.uses]
@@ -62,16 +65,21 @@ class Partitioned:
 
 
 def _numbered_copy(module: ir.Operation) -> ir.Operation:
+    """Returns a copy of the module in which ops carry their index in the original."""
     copy, number = module.clone(ip=False).operation, ir.IntegerType.get_signless(64)
     for index, op in enumerate(list(walk(copy))):
-        op = _as_xla_has_it(op) if op.name in _RESTATED else op
+        op = _adapt_to_xla(op) if op.name in _RESTATED else op
         if op.name not in _UNNUMBERED:
             op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
     return copy
 
 
-def _as_xla_has_it(op: ir.Operation) -> ir.Operation:
-    """In XLA a broadcast that adds nothing is a reshape, which passes shardings on sooner. Shardy lacks two rules."""
+def _adapt_to_xla(op: ir.Operation) -> ir.Operation:
+    """Rewrites or annotates an op so that Shardy treats it as XLA does, and returns the op.
+
+    A broadcast that adds no elements becomes a reshape, which propagates shardings sooner. `top_k` and `ragged_dot` get
+    the sharding rules that Shardy lacks.
+    """
     shapes = [value.type.shape for value in (*op.operands, *op.results)]
     if op.name == "stablehlo.broadcast_in_dim":
         axes = list(op.attributes["broadcast_dimensions"])
@@ -96,7 +104,8 @@ def _as_xla_has_it(op: ir.Operation) -> ir.Operation:
         for names, shape in zip(factors, shapes, strict=True)
         for name, size in zip(names, shape, strict=True)
     }
-    spelled, count = [f"[{', '.join(names)}]" for names in factors], len(op.operands)
+    spelled = [f"[{', '.join(names)}]" for names in factors]
+    count = len(op.operands)
     listed = ", ".join(f"{name}={size}" for name, size in sorted(sizes.items()))
     rule = f"({', '.join(spelled[:count])})->({', '.join(spelled[count:])}) {{{listed}}} {special}"
     op.attributes["sdy.sharding_rule"] = ir.Attribute.parse(f"#sdy.op_sharding_rule<{rule}, custom>")
@@ -104,7 +113,7 @@ def _as_xla_has_it(op: ir.Operation) -> ir.Operation:
 
 
 def _propagate(module: ir.Operation) -> None:
-    """Only the arguments and results of the whole program must be split evenly."""
+    """Propagates shardings. Only the arguments and results of the whole program must be split evenly."""
     passes = str(PassManager.parse(_PROPAGATE)).removeprefix("builtin.module(").removesuffix(")")
     _run(module, _LEFT_OUT.sub("", passes))
     meshes = read_meshes(module)
@@ -136,7 +145,7 @@ def _named(module: ir.Operation, *names: str) -> list[ir.Operation]:
 
 
 def _gather_before_slicing(module: ir.Operation) -> None:
-    """XLA gathers the whole of an axis that it slices at run time, or ranks, where Shardy would split another."""
+    """Gathers each axis that a dynamic slice or a top-k cuts, as XLA does. Shardy would shard another."""
     for op in _named(module, "stablehlo.dynamic_slice", "chlo.top_k"):
         source, whole, part = op.operands[0], op.operands[0].type.shape, op.results[0].type.shape
         if (own := _sharding_of(source)) is None:
@@ -170,7 +179,7 @@ def _run(module: ir.Operation, *passes: str) -> None:
 
 
 def _merge_like_collectives(module: ir.Operation) -> None:
-    """XLA gathers an array once for all its users."""
+    """Merges equal collectives, since XLA gathers an array once for all its users."""
     seen: dict[object, ir.Operation] = {}
     for op in _named(module, "stablehlo.add", "sdy.all_gather", "sdy.all_to_all", "sdy.collective_permute"):
         if op.name == "stablehlo.add":
@@ -183,7 +192,10 @@ def _merge_like_collectives(module: ir.Operation) -> None:
 
 
 def _add_before_reducing(add: ir.Operation) -> None:
-    """XLA makes one all-reduce of two that are only added, as are the gradients of an input to several products."""
+    """Rewrites `all_reduce(a) + all_reduce(b)` as `all_reduce(a + b)`, as XLA does.
+
+    This is common in the gradient of an array that feeds several matmuls.
+    """
     sources = [operand.owner.operation for operand in add.operands if not isinstance(operand.owner, ir.Block)]
     if sum(op.name == "sdy.all_reduce" and len(list(op.result.uses)) == 1 for op in sources) < 2:
         return

@@ -1,4 +1,4 @@
-"""A module as the program that one device runs, whatever the speed of that device."""
+"""Reads a module into the program that one device runs. Nothing here depends on the speed of the device."""
 
 import dataclasses
 import functools
@@ -11,71 +11,78 @@ from smalti.cost.annotations import VALUE, argument_attributes
 from smalti.framework import PassError
 from smalti.mosaic.kernel import functions_of
 from smalti_passes.cost_annotate.program import sharding
-from smalti_passes.cost_annotate.program.counts import Counts
+from smalti_passes.cost_annotate.program.count_rules import count
+from smalti_passes.cost_annotate.program.counts import OpCounts
 from smalti_passes.cost_annotate.program.dead_code import remove_dead_code
-from smalti_passes.cost_annotate.program.exchanges import add_exchanges
 from smalti_passes.cost_annotate.program.folding import NoValue, read_dense
 from smalti_passes.cost_annotate.program.fusion import Fused, fuse
-from smalti_passes.cost_annotate.program.graph import Block, Graph, Node, Value, is_public
-from smalti_passes.cost_annotate.program.hosts import move_to_hosts
+from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue, is_public
+from smalti_passes.cost_annotate.program.host_memory import move_to_hosts
+from smalti_passes.cost_annotate.program.implicit_collectives import add_exchanges
+from smalti_passes.cost_annotate.program.inlining import GraphBuilder
 from smalti_passes.cost_annotate.program.partitioning import Partitioned
-from smalti_passes.cost_annotate.program.rules import count
-from smalti_passes.cost_annotate.program.values import FLOATS, INTEGERS, Known
+from smalti_passes.cost_annotate.program.values import FLOATS, INTEGERS, KnownArray
 
 _DONATED = "jax.buffer_donor", "tf.aliasing_output"
 
 
 @dataclasses.dataclass(eq=False)
-class Program:
-    """`nodes` are all those of `main` and of its regions.
+class HloProgram:
+    """The program of one device. `fused(block)` returns the fusions of a block.
 
     Attributes:
-        names: Of its arguments, as the user's function has them.
-        held: The arguments that the caller keeps.
-        known: Those whose values were given.
-        is_tiled: Whether its memory is in tiles, as a TPU's is.
+        nodes: The nodes of `main` and of all its regions.
+        names: The names of its arguments in the user's function.
+        held: The arguments that the caller keeps, because they are not donated.
+        known: The arguments whose values were given.
+        is_tiled: Whether arrays are stored in tiles, as on a TPU.
     """
 
     name: str
-    main: Block
-    nodes: list[Node]
+    main: HloBlock
+    nodes: list[HloNode]
     devices: int
     partitioned: Partitioned | None
-    names: Mapping[Value, str]
-    held: frozenset[Value]
-    known: Mapping[Value, Known]
+    names: Mapping[HloValue, str]
+    held: frozenset[HloValue]
+    known: Mapping[HloValue, KnownArray]
     is_tiled: bool
 
     def __post_init__(self) -> None:
         self.fused = functools.cache(self._fuse)
 
-    def _fuse(self, block: Block) -> Fused:
+    def _fuse(self, block: HloBlock) -> Fused:
         return fuse(block, self.is_tiled, self.held)
 
-    def original(self, node: Node) -> ir.Operation | None:
-        """Its op in the user's module."""
+    def original(self, node: HloNode) -> ir.Operation | None:
+        """Returns the node's op in the user's module."""
         return self.partitioned.original(node.op) if self.partitioned else node.op
 
 
-def read_program(module: ir.Operation, entry: str | None, only: str | None, is_tiled: bool) -> Program:
+def read_program(module: ir.Operation, entry: str | None, only: str | None, is_tiled: bool) -> HloProgram:
+    """Partitions and inlines the function `entry`, removes dead code, and counts each op's work.
+
+    With `only`, the program is just the last call of that function.
+    """
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
     partitioned = Partitioned(module) if devices > 1 and meshes else None
     given = _entry_function(module, entry)
-    graph = Graph(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
+    graph = GraphBuilder(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
     remove_dead_code(graph.main, graph.focus)
     if (main := graph.main if only is None else graph.focus) is None:
         raise PassError(module, f"the program does not call a function @{only}")
-    by_op: dict[tuple[ir.Operation, int], Counts] = {}
+    by_op: dict[tuple[ir.Operation, int], OpCounts] = {}
     for node in main.walk():
         key = node.op, id(node.site.mesh)
         node.counts = by_op.get(key) or by_op.setdefault(key, count(node))
     if partitioned:
         add_exchanges(main, meshes)
-    nodes, attributes = list(main.walk()), dict(zip(graph.main.arguments, argument_attributes(given), strict=True))
+    nodes = list(main.walk())
+    attributes = dict(zip(graph.main.arguments, argument_attributes(given), strict=True))
     move_to_hosts(nodes, [value for value, own in attributes.items() if "host" in str(own.get("mhlo.memory_kind"))])
     arguments = dict(zip(attributes, given.regions[0].blocks[0].arguments, strict=True))
-    return Program(
+    return HloProgram(
         name=(module if "sym_name" in module.attributes else given).attributes["sym_name"].value,
         main=main,
         nodes=nodes,
@@ -89,7 +96,7 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
 
 
 def _entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
-    """The function of that name, or else `main`, or else the first public one."""
+    """Returns the function of that name, or else `main`, or else the first public one."""
     functions = functions_of(module)
     if name is None:
         public = [key for key, op in functions.items() if is_public(op)]
@@ -110,9 +117,10 @@ def _devices(module: ir.Operation) -> int:
 
 def _known(
     function: ir.Operation,
-    arguments: Mapping[Value, ir.BlockArgument],
-    attributes: Mapping[Value, Mapping[str, ir.Attribute]],
-) -> Iterator[tuple[Value, Known]]:
+    arguments: Mapping[HloValue, ir.BlockArgument],
+    attributes: Mapping[HloValue, Mapping[str, ir.Attribute]],
+) -> Iterator[tuple[HloValue, KnownArray]]:
+    """Yields the arguments whose values are stored in their attributes."""
     for value, argument in arguments.items():
         if (given := attributes[value].get(VALUE)) is None:
             continue
@@ -122,4 +130,4 @@ def _known(
             array = read_dense(given, value.type)
         except NoValue:
             continue
-        yield value, Known(array, INTEGERS if array.dtype.kind in "iub" else FLOATS)
+        yield value, KnownArray(array, INTEGERS if array.dtype.kind in "iub" else FLOATS)

@@ -1,9 +1,9 @@
-"""Meshes, and how Shardy splits each value over them."""
+"""Reads Shardy's meshes and shardings."""
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
@@ -15,6 +15,7 @@ _AXIS = re.compile(r'"([^"]*)"(?::\(\d+\)(\d+))?')
 
 
 def read_meshes(module: ir.Operation) -> dict[str, Mesh]:
+    """Returns the module's meshes by name."""
     ops = (op for op in module.regions[0].blocks[0].operations if op.operation.name == "sdy.mesh")
     return {op.attributes["sym_name"].value: _sizes(op.attributes["mesh"]) for op in ops}
 
@@ -24,6 +25,7 @@ def listed_shardings(attribute: ir.Attribute) -> list[ir.Attribute]:
 
 
 def result_shardings(op: ir.Operation) -> Sequence[ir.Attribute | None]:
+    """Returns the sharding of each result of an op, or None where it has none."""
     if "sdy.sharding" in op.attributes:
         return listed_shardings(op.attributes["sdy.sharding"])
     if op.name.startswith("sdy."):
@@ -39,6 +41,7 @@ def manual_axes(op: ir.Operation) -> set[str]:
 
 
 def mesh_of(shardings: Sequence[ir.Attribute], meshes: Mapping[str, Mesh]) -> Mesh:
+    """Returns the mesh of the first sharding. Without any, it is the mesh with the most axes."""
     if not shardings:
         return max(meshes.values(), key=len, default={})
     mesh = sdy.TensorShardingAttr(shardings[0]).mesh_or_ref
@@ -46,7 +49,7 @@ def mesh_of(shardings: Sequence[ir.Attribute], meshes: Mapping[str, Mesh]) -> Me
 
 
 def split_axes(sharding: ir.Attribute | None, meshes: Mapping[str, Mesh]) -> Axes:
-    """The name and size of each axis, or part of one, that splits some dimension."""
+    """Returns the name and size of each mesh axis, or sub-axis, that splits some dimension."""
     if sharding is None:
         return frozenset()
     mesh = mesh_of([sharding], meshes)
@@ -56,7 +59,7 @@ def split_axes(sharding: ir.Attribute | None, meshes: Mapping[str, Mesh]) -> Axe
 
 
 def axes_along(sharding: ir.Attribute | None, dimension: int, meshes: Mapping[str, Mesh]) -> Axes:
-    """Those of `split_axes` that split this dimension."""
+    """Returns the mesh axes that split one dimension."""
     if sharding is None:
         return frozenset()
     split = sdy.DimensionShardingAttr(sdy.TensorShardingAttr(sharding).dimension_shardings[dimension])
@@ -65,7 +68,7 @@ def axes_along(sharding: ir.Attribute | None, dimension: int, meshes: Mapping[st
 
 
 def evenly(sharding: ir.Attribute, kind: ir.Type, meshes: Mapping[str, Mesh]) -> ir.Attribute:
-    """Without the minor axes that keep a dimension from being split into equal parts."""
+    """Returns the sharding without the minor axes that keep a dimension from being split into equal parts."""
     old, mesh = sdy.TensorShardingAttr(sharding), mesh_of([sharding], meshes)
     dimensions = list(old.dimension_shardings)
     for at, size in enumerate(getattr(kind, "shape", ())[: len(dimensions)]):
@@ -78,13 +81,13 @@ def evenly(sharding: ir.Attribute, kind: ir.Type, meshes: Mapping[str, Mesh]) ->
 
 
 def extents_of(axes: Axes, mesh: Mesh) -> dict[str, int]:
-    """With the parts of an axis joined."""
+    """Returns the size of each mesh axis among `axes`, with its sub-axes multiplied together."""
     sizes = {name: math.prod(size for part, size in axes if name in (part, part.rpartition(":")[0])) for name in mesh}
     return {name: size for name, size in sizes.items() if size > 1}
 
 
 def named_axes(attribute: ir.Attribute, mesh: Mesh) -> dict[str, int]:
-    """The mesh axes that one of Shardy's attributes names, each with the size of the part that it takes."""
+    """Returns the mesh axes that one of Shardy's attributes names, each with the size of the part that it uses."""
     extents: dict[str, int] = {}
     for quoted, part in _AXIS.findall(str(attribute)):
         name = ir.Attribute.parse(f'"{quoted}"').value
@@ -92,7 +95,7 @@ def named_axes(attribute: ir.Attribute, mesh: Mesh) -> dict[str, int]:
     return {name: extent for name, extent in extents.items() if extent > 1}
 
 
-def _axis(reference: Any, mesh: Mesh) -> tuple[str, int]:
+def _axis(reference: sdy.AxisRefAttr, mesh: Mesh) -> tuple[str, int]:
     if reference.sub_axis_info is None:
         return reference.name, mesh[reference.name]
     part = sdy.SubAxisInfoAttr(reference.sub_axis_info)

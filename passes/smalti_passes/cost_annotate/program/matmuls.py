@@ -1,4 +1,4 @@
-"""Counts of matrix products and convolutions."""
+"""Counts the work of matmuls and convolutions."""
 
 import dataclasses
 import math
@@ -9,11 +9,11 @@ import numpy as np
 from jaxlib.mlir.dialects import chlo, stablehlo
 
 from smalti.cost.rules import Tensor
-from smalti_passes.cost_annotate.program.counts import COUNT_RULES, Counts, Kind, Product
-from smalti_passes.cost_annotate.program.graph import Node
+from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, MatmulShape, OpCounts
+from smalti_passes.cost_annotate.program.graph import HloNode
 
 RAGGED = "chlo.ragged_dot"
-# A TPU multiplies f32 as bf16, and makes up the higher precisions from several such products.
+# A TPU multiplies f32 as bf16, and makes up the higher precisions from several such matmuls.
 _PASSES = {"HIGHEST": 6, "HIGH": 3}
 
 
@@ -21,7 +21,8 @@ def _extent(tensor: Tensor, dimensions: Iterable[int]) -> int:
     return math.prod(tensor.shape[dimension] for dimension in dimensions)
 
 
-def _product(node: Node, batch: int, m: int, k: int, n: int, multiply_adds: int | None = None) -> Counts:
+def _matmul(node: HloNode, batch: int, m: int, k: int, n: int, multiply_adds: int | None = None) -> OpCounts:
+    """Returns the counts of `batch` m by k by n matmuls, at the op's type and precision."""
     dtype = max((operand.type for operand in node.operands[:2]), key=lambda tensor: tensor.bitwidth).dtype
     passes = 1
     if algorithm := re.search(r"lhs_precision_type = (\w+).*operations = (\d+)", str(node.attribute("algorithm"))):
@@ -32,17 +33,18 @@ def _product(node: Node, batch: int, m: int, k: int, n: int, multiply_adds: int 
     if dtype.startswith("complex"):
         batch, dtype, multiply_adds = 4 * batch, dtype[8:-1], multiply_adds or batch * m * k * n
     flops = 2 * (batch * m * k * n if multiply_adds is None else multiply_adds)
-    return Counts(Kind.PRODUCT, matmul_flops=flops, product=Product(batch, m, k, n, dtype, passes))
+    return OpCounts(FusionKind.MATMUL, matmul_flops=flops, matmul=MatmulShape(batch, m, k, n, dtype, passes))
 
 
-def _contraction(node: Node, batch: int, k: int, groups: int = 1) -> Counts:
+def _contraction(node: HloNode, batch: int, k: int, groups: int = 1) -> OpCounts:
+    """Returns the counts of a dot, whose free dimensions are what is left of its operands."""
     lhs, rhs = (operand.type.size for operand in node.operands[:2])
     shared = max(1, batch * k)
-    return _product(node, batch, lhs // shared, k, rhs // (shared * max(1, groups)))
+    return _matmul(node, batch, lhs // shared, k, rhs // (shared * max(1, groups)))
 
 
 @COUNT_RULES.register("stablehlo.dot_general")
-def _dot_general(node: Node) -> Counts:
+def _dot_general(node: HloNode) -> OpCounts:
     numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
     lhs = node.operands[0].type
     batch, k = _extent(lhs, numbers.lhs_batching_dimensions), _extent(lhs, numbers.lhs_contracting_dimensions)
@@ -50,23 +52,24 @@ def _dot_general(node: Node) -> Counts:
 
 
 @COUNT_RULES.register("stablehlo.dot")
-def _dot(node: Node) -> Counts:
+def _dot(node: HloNode) -> OpCounts:
     return _contraction(node, 1, node.operands[0].type.shape[-1])
 
 
 @COUNT_RULES.register(RAGGED)
-def _ragged_dot(node: Node) -> Counts:
-    """Whichever dimension is ragged, each of its positions belongs to one group."""
+def _ragged_dot(node: HloNode) -> OpCounts:
+    """Counts a ragged matmul as a dense one, since each position of the ragged dimension is in one group."""
     numbers = chlo.RaggedDotDimensionNumbers(node.attribute("ragged_dot_dimension_numbers"))
     lhs, rhs = (operand.type for operand in node.operands[:2])
     batch, k = _extent(lhs, numbers.lhs_batching_dimensions), _extent(lhs, numbers.lhs_contracting_dimensions)
     return dataclasses.replace(
-        _contraction(node, batch, k, _extent(rhs, numbers.rhs_group_dimensions)), kind=Kind.OPAQUE
+        _contraction(node, batch, k, _extent(rhs, numbers.rhs_group_dimensions)), kind=FusionKind.OPAQUE
     )
 
 
 @COUNT_RULES.register("stablehlo.convolution")
-def _convolution(node: Node) -> Counts:
+def _convolution(node: HloNode) -> OpCounts:
+    """Counts a convolution as a matmul for each group, without the taps that fall on padding."""
     numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
     image, kernel, out = node.operands[0].type, node.operands[1].type, node.results[0].type
     rank = len(numbers.input_spatial_dimensions)
@@ -91,11 +94,15 @@ def _convolution(node: Node) -> Counts:
     depth = kernel.shape[numbers.kernel_input_feature_dimension]
     positions = _extent(out, numbers.output_spatial_dimensions)
     k = -(-depth * taps // max(1, positions))
-    return _product(node, groups, batch * positions, k, features // groups, batch * taps * depth * features)
+    return _matmul(node, groups, batch * positions, k, features // groups, batch * taps * depth * features)
 
 
 def window_taps(size: int, window: int, outputs: int, stride: int, low: int, spread: int, dilation: int) -> int:
-    """Along one axis, the pairs of an output and a window position that meet an element, not padding or a hole."""
+    """Counts the pairs of an output and a window position, along one axis, that meet an element of the input.
+
+    Padding and the holes of a dilated input do not count. `low` is the padding before the input, `spread` the input's
+    dilation, and `dilation` the window's.
+    """
     start = np.arange(window, dtype=np.int64) * dilation - low
     first = np.maximum(0, -(start // stride))
     last = np.minimum(outputs - 1, ((size - 1) * spread - start) // stride)

@@ -1,4 +1,4 @@
-"""What the user supplied, and what had to be assumed."""
+"""Collects what an estimate had to assume, and holds the trip counts that the user supplied."""
 
 import dataclasses
 import os
@@ -13,7 +13,10 @@ EVERY_LOOP = "*"
 
 
 class SuppliedTrips(Mapping[str, int]):
-    """Trip counts by `file.py:line`, from entries such as "train.py:12=100". A bare number is for every loop."""
+    """The user's trip counts by `file.py:line`, parsed from entries such as "train.py:12=100".
+
+    A bare number applies to every loop. `unused` has the keys that no loop has asked for.
+    """
 
     def __init__(self, entries: Sequence[str]) -> None:
         self._counts = {}
@@ -36,8 +39,14 @@ class SuppliedTrips(Mapping[str, int]):
 
 
 @dataclasses.dataclass
-class Findings:
-    """Of a program, or of one call of a kernel."""
+class Assumptions:
+    """The notes and unknowns of a program, or of one call of a kernel.
+
+    Attributes:
+        trips: The counts that the user supplied, by `Unknown.key`.
+        notes: An ordered set of assumptions that the user cannot replace.
+        depends_on_data: Whether a value that only a run would tell had to be guessed.
+    """
 
     trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -49,14 +58,16 @@ class Findings:
         return tuple(unknown for unknown, _ in self._unknowns.values())
 
     def note(self, text: str, about: ir.Operation | None = None) -> None:
-        self.notes[text if about is None else f"{place(line_of(about), about.name)}: {text}"] = None
+        """Records an assumption, with the source line of the op that it is about."""
+        self.notes[text if about is None else f"{line_key(line_of(about), about.name)}: {text}"] = None
 
     def guess(self, text: str, about: ir.Operation) -> None:
-        """Notes what is assumed of a value that only a run would tell."""
+        """Records an assumption about a value that is known only at run time."""
         self.note(text, about)
         self.depends_on_data = True
 
     def unknown(self, where: ir.Location, unknown: Unknown) -> None:
+        """Records a figure that the user could supply. Only the first of each kind and key is kept."""
         self._unknowns.setdefault((unknown.kind, unknown.key), (unknown, where))
 
     def unknown_in_kernel(self, op: ir.Operation, kind: str, key: str, message: str) -> None:
@@ -64,35 +75,40 @@ class Findings:
         self.unknown(op.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
 
     def assume_trips(self, loop: ir.Operation) -> int:
-        key = place(line_of(loop), loop.name)
+        """Returns the user's trip count for a kernel's loop. Without one it counts once, and is listed as unknown."""
+        key = line_key(line_of(loop), loop.name)
         if key not in self.trips:
             message = "a loop in the kernel has an unknown trip count, and counts once"
             self.unknown_in_kernel(loop, "trip count", key, message)
         return self.trips.get(key, 1)
 
     def assume_size(self, dma: ir.Operation, most: int) -> int:
-        key = place(line_of(dma), dma.name)
+        """Returns the user's size for a DMA. Without one it counts as `most`, and is listed as unknown."""
+        key = line_key(line_of(dma), dma.name)
         if key not in list(self.trips):  # A count for every loop is no size.
             message = f"the size of a DMA is unknown, and counts as the {most:,} that its buffer holds"
             self.unknown_in_kernel(dma, "size", key, message)
             return most
         return self.trips[key]
 
-    def add(self, where: ir.Location, found: "KernelCost | Findings") -> None:
+    def add(self, where: ir.Location, found: "KernelCost | Assumptions") -> None:
+        """Takes over the unknowns and notes of a kernel."""
         for unknown in found.unknowns:
             self.unknown(where, unknown)
         self.notes.update(dict.fromkeys(found.notes))
 
     def warn(self) -> None:
+        """Emits a warning for each unknown, which says how to supply it."""
         for unknown, where in self._unknowns.values():
             warning(where, f"{unknown.message}; supply it with {unknown.remedy}")
 
 
 def line_of(op: ir.Operation) -> SourceLine:
-    """Pallas gives a kernel's function no location, so that of the first op inside it stands in."""
+    """Returns the op's source line, or else that of the first op inside it: Pallas gives functions no location."""
     lines = (source_line(inner.location) for inner in walk(op))
     return source_line(op.location) or next(filter(None, lines), SourceLine("", 0, 0))
 
 
-def place(line: SourceLine, otherwise: str) -> str:
+def line_key(line: SourceLine, otherwise: str) -> str:
+    """Returns "file.py:12" for a source line, or `otherwise` if the line has no file."""
     return f"{os.path.basename(line.file)}:{line.line}" if line.file else otherwise

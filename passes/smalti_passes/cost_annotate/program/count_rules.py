@@ -1,4 +1,4 @@
-"""Counts of the StableHLO and CHLO ops, and of the custom calls that XLA itself implements."""
+"""Counts the work of the StableHLO and CHLO ops, and of the custom calls that XLA itself implements."""
 
 import functools
 import json
@@ -9,42 +9,42 @@ from collections.abc import Iterable
 from jaxlib.mlir.dialects import stablehlo
 
 from smalti.cost.annotations import given_cost
-from smalti_passes.cost_annotate.program import collectives, products  # noqa: F401  (they register rules)
-from smalti_passes.cost_annotate.program.counts import COUNT_RULES, Counts, Kind
-from smalti_passes.cost_annotate.program.graph import BRANCHES, TO_GLOBAL, TO_LOCAL, WHILE, Block, Node
+from smalti_passes.cost_annotate.program import collectives, matmuls  # noqa: F401  (they register rules)
+from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, OpCounts
+from smalti_passes.cost_annotate.program.graph import BRANCHES, TO_GLOBAL, TO_LOCAL, WHILE, HloBlock, HloNode
 
 KERNEL = "tpu_custom_call"
 BROADCASTS = ("stablehlo.broadcast_in_dim", "stablehlo.broadcast")
 CONSTANTS = ("stablehlo.constant", "sdy.constant", "chlo.constant", "arith.constant")
 
 
-def count(node: Node) -> Counts:
-    """By the user's word if there is any, else by the built-in rule."""
+def count(node: HloNode) -> OpCounts:
+    """Returns an op's counts: the cost that the user gave if there is one, or else the result of its rule."""
     if (given := given_cost(node.op, node.name)) is not None:
-        return Counts(Kind.OPAQUE, given=given)
+        return OpCounts(FusionKind.OPAQUE, given=given)
     rule = COUNT_RULES.get(node.name)
-    return rule(node) if rule else Counts(Kind.OPAQUE, unknown=True)
+    return rule(node) if rule else OpCounts(FusionKind.OPAQUE, unknown=True)
 
 
 def _names(**by_dialect: str) -> list[str]:
-    """`_names(chlo="erf erfc", call="Qr")`: a custom call's target has no prefix."""
+    """Returns full op names: `_names(chlo="erf erfc", call="Qr")` is ["chlo.erf", "chlo.erfc", "Qr"]."""
     prefixes = {dialect: "" if dialect == "call" else f"{dialect}." for dialect in by_dialect}
     return [prefixes[dialect] + name for dialect, names in by_dialect.items() for name in names.split()]
 
 
-def _each(names: Iterable[str], kind: Kind, flops: int = 0, transcendentals: int = 0) -> None:
-    """Registers ops that do so much for each element of their result."""
+def _each(names: Iterable[str], kind: FusionKind, flops: int = 0, transcendentals: int = 0) -> None:
+    """Registers ops that take a fixed amount of work for each element of their result."""
 
-    of_size = functools.lru_cache(64)(lambda size: Counts(kind, flops * size, transcendentals * size))
+    of_size = functools.lru_cache(64)(lambda size: OpCounts(kind, flops * size, transcendentals * size))
     COUNT_RULES.register(*names)(lambda node: of_size(node.results[0].type.size if node.results else 0))
 
 
-def _applied(region: Block, times: int, kind: Kind, **details: object) -> Counts:
-    """The counts of an op that runs a region on scalars so many times."""
+def _applied(region: HloBlock, times: int, kind: FusionKind, **details: object) -> OpCounts:
+    """Returns the counts of an op that runs a region on scalars `times` times."""
     inner = [count(node) for node in region.walk()]
     flops, transcendentals = sum(c.flops + c.matmul_flops for c in inner), sum(c.transcendentals for c in inner)
     details["unknown"] = any(counts.unknown for counts in inner)
-    return Counts(kind, flops=flops * times, transcendentals=transcendentals * times, **details)  # type: ignore[arg-type]
+    return OpCounts(kind, flops=flops * times, transcendentals=transcendentals * times, **details)  # type: ignore[arg-type]
 
 
 _each(
@@ -58,18 +58,18 @@ _each(
         " all-to-all-done collective-permute-done reduce-scatter-done"
         f" {TO_LOCAL} {TO_GLOBAL}",
     ),
-    Kind.ALIAS,
+    FusionKind.ALIAS,
 )
-_each(_names(call="AllocateBuffer CreateBuffer"), Kind.LITERAL)
+_each(_names(call="AllocateBuffer CreateBuffer"), FusionKind.LITERAL)
 _each(
     _names(
         stablehlo="broadcast broadcast_in_dim transpose slice dynamic_slice reverse iota partition_id replica_id"
         " get_dimension_size",
         chlo="constant_like",
     ),
-    Kind.VIEW,
+    FusionKind.VIEW,
 )
-_each(_names(stablehlo="concatenate pad complex reduce_precision"), Kind.ELEMENTWISE)
+_each(_names(stablehlo="concatenate pad complex reduce_precision"), FusionKind.ELEMENTWISE)
 _each(
     _names(
         stablehlo="abs add and ceil compare count_leading_zeros divide floor imag is_finite maximum minimum multiply"
@@ -80,12 +80,12 @@ _each(
         " broadcast_next_after broadcast_or broadcast_remainder broadcast_select broadcast_shift_left"
         " broadcast_shift_right_arithmetic broadcast_shift_right_logical broadcast_subtract broadcast_xor",
     ),
-    Kind.ELEMENTWISE,
+    FusionKind.ELEMENTWISE,
     flops=1,
 )
-_each(_names(stablehlo="clamp fma"), Kind.ELEMENTWISE, flops=2)
-_each(_names(stablehlo="batch_norm_inference"), Kind.ELEMENTWISE, flops=4)
-_each(_names(stablehlo="batch_norm_training batch_norm_grad"), Kind.OPAQUE, flops=8)
+_each(_names(stablehlo="clamp fma"), FusionKind.ELEMENTWISE, flops=2)
+_each(_names(stablehlo="batch_norm_inference"), FusionKind.ELEMENTWISE, flops=4)
+_each(_names(stablehlo="batch_norm_training batch_norm_grad"), FusionKind.OPAQUE, flops=8)
 _each(
     _names(
         stablehlo="atan2 cbrt cosine exp2 exponential exponential_minus_one log log2 log_plus_one logistic power rng"
@@ -94,51 +94,56 @@ _each(
         " log2 polygamma sinh tan zeta broadcast_atan2 broadcast_polygamma broadcast_power broadcast_zeta",
         mhlo="erf tan acos acosh asin asinh atanh cosh sinh",
     ),
-    Kind.ELEMENTWISE,
+    FusionKind.ELEMENTWISE,
     transcendentals=1,
 )
-_each([*BRANCHES, *_names(stablehlo="send recv infeed outfeed")], Kind.OPAQUE)
+_each([*BRANCHES, *_names(stablehlo="send recv infeed outfeed")], FusionKind.OPAQUE)
 
 
 @COUNT_RULES.register(WHILE)
-def _while(node: Node) -> Counts:
-    return Counts(Kind.OPAQUE, overwrites=tuple(range(len(node.operands))))
+def _while(node: HloNode) -> OpCounts:
+    return OpCounts(FusionKind.OPAQUE, overwrites=tuple(range(len(node.operands))))
 
 
 @COUNT_RULES.register(*CONSTANTS)
-def _constant(node: Node) -> Counts:
+def _constant(node: HloNode) -> OpCounts:
     tensor = node.results[0].type
     # jaxlib cannot open an attribute of complex numbers.
     opens = not tensor.dtype.startswith("complex")
     is_splat = tensor.size == 1 or (opens and getattr(node.attribute("value"), "is_splat", False))
-    return Counts(Kind.VIEW if is_splat else Kind.LITERAL)
+    return OpCounts(FusionKind.VIEW if is_splat else FusionKind.LITERAL)
 
 
 @COUNT_RULES.register("stablehlo.convert")
-def _convert(node: Node) -> Counts:
-    """It fuses with whichever side leaves the narrower array in memory."""
+def _convert(node: HloNode) -> OpCounts:
+    """Counts a conversion, which fuses with whichever side leaves the narrower array in memory."""
     widens = node.results[0].type.bitwidth >= node.operands[0].type.bitwidth
-    return Counts(Kind.VIEW if widens else Kind.ELEMENTWISE)
+    return OpCounts(FusionKind.VIEW if widens else FusionKind.ELEMENTWISE)
 
 
 @COUNT_RULES.register(KERNEL)
-def _kernel(node: Node) -> Counts:
+def _kernel(node: HloNode) -> OpCounts:
     aliases = map(stablehlo.OutputOperandAlias, node.attribute("output_operand_aliases", ()))
-    return Counts(Kind.OPAQUE, overwrites=tuple(alias.operand_index for alias in aliases))
+    return OpCounts(FusionKind.OPAQUE, overwrites=tuple(alias.operand_index for alias in aliases))
 
 
 @COUNT_RULES.register("stablehlo.map")
-def _map(node: Node) -> Counts:
-    return _applied(node.regions[0], node.results[0].type.size, Kind.ELEMENTWISE)
+def _map(node: HloNode) -> OpCounts:
+    return _applied(node.regions[0], node.results[0].type.size, FusionKind.ELEMENTWISE)
 
 
 @COUNT_RULES.register("stablehlo.reduce")
-def _reduce(node: Node) -> Counts:
-    return _applied(node.regions[0], max(0, node.operands[0].type.size - node.results[0].type.size), Kind.REDUCTION)
+def _reduce(node: HloNode) -> OpCounts:
+    return _applied(
+        node.regions[0], max(0, node.operands[0].type.size - node.results[0].type.size), FusionKind.REDUCTION
+    )
 
 
-def cumulative_axis(node: Node) -> int | None:
-    """A `reduce_window` is how JAX spells cumsum and its kin, and XLA turns it back into a scan."""
+def cumulative_axis(node: HloNode) -> int | None:
+    """Returns the axis along which a `reduce_window` is a cumulative op such as cumsum, or None.
+
+    JAX spells those ops this way, and XLA turns them back into scans.
+    """
     source, window = node.operands[0].type, node.integers("window_dimensions")
     padding = node.integers("padding", [0] * 2 * len(window))
     for axis, size in enumerate(source.shape if node.results[0].type.shape == source.shape else ()):
@@ -148,52 +153,60 @@ def cumulative_axis(node: Node) -> int | None:
 
 
 @COUNT_RULES.register("stablehlo.reduce_window")
-def _reduce_window(node: Node) -> Counts:
+def _reduce_window(node: HloNode) -> OpCounts:
     out = node.results[0].type
     if (axis := cumulative_axis(node)) is None:
-        return _applied(node.regions[0], out.size * (math.prod(node.integers("window_dimensions")) - 1), Kind.REDUCTION)
+        return _applied(
+            node.regions[0], out.size * (math.prod(node.integers("window_dimensions")) - 1), FusionKind.REDUCTION
+        )
     steps = out.size * _log2(out.shape[axis])
-    return _applied(node.regions[0], out.size - out.size // out.shape[axis], Kind.OPAQUE, shuffles=steps)
+    return _applied(node.regions[0], out.size - out.size // out.shape[axis], FusionKind.OPAQUE, shuffles=steps)
 
 
 @COUNT_RULES.register("chlo.scan")
-def _scan(node: Node) -> Counts:
+def _scan(node: HloNode) -> OpCounts:
     steps = node.operands[0].type.shape[node.attribute("dimension").value]
-    return _applied(node.regions[0], steps, Kind.REDUCTION)
+    return _applied(node.regions[0], steps, FusionKind.REDUCTION)
 
 
 @COUNT_RULES.register("stablehlo.select_and_scatter")
-def _select_and_scatter(node: Node) -> Counts:
+def _select_and_scatter(node: HloNode) -> OpCounts:
     windows = node.operands[1].type.size
-    select = _applied(node.regions[0], windows * (math.prod(node.integers("window_dimensions")) - 1), Kind.REDUCTION)
-    return Counts(Kind.REDUCTION, flops=select.flops + _applied(node.regions[1], windows, Kind.REDUCTION).flops)
+    select = _applied(
+        node.regions[0], windows * (math.prod(node.integers("window_dimensions")) - 1), FusionKind.REDUCTION
+    )
+    return OpCounts(
+        FusionKind.REDUCTION, flops=select.flops + _applied(node.regions[1], windows, FusionKind.REDUCTION).flops
+    )
 
 
 @COUNT_RULES.register("stablehlo.gather", "stablehlo.torch_index_select")
-def _gather(node: Node) -> Counts:
-    return Counts(Kind.ELEMENTWISE, reads={0: node.results[0].type.size}, serial=_indices(node, 1, "dimension_numbers"))
+def _gather(node: HloNode) -> OpCounts:
+    return OpCounts(
+        FusionKind.ELEMENTWISE, reads={0: node.results[0].type.size}, serial=_indices(node, 1, "dimension_numbers")
+    )
 
 
-def _indices(node: Node, operand: int, numbers: str) -> int:
-    """How many places a gather or a scatter addresses."""
+def _indices(node: HloNode, operand: int, numbers: str) -> int:
+    """Returns how many positions a gather or a scatter addresses."""
     indices, found = node.operands[operand].type, re.search(r"index_vector_dim = (\d+)", str(node.attribute(numbers)))
     axis = int(found[1]) if found else 0
     return indices.size // max(math.prod(indices.shape[axis : axis + 1]), 1)
 
 
 @COUNT_RULES.register("stablehlo.scatter")
-def _scatter(node: Node) -> Counts:
+def _scatter(node: HloNode) -> OpCounts:
     updates, targets = node.operands[-1].type.size, tuple(range(len(node.results)))
     reads = dict.fromkeys(targets, updates)
     serial = 2 * _indices(node, len(targets), "scatter_dimension_numbers")  # Each place is read, and then written.
     return _applied(
-        node.regions[0], updates, Kind.UPDATE, reads=reads, writes=updates, overwrites=targets, serial=serial
+        node.regions[0], updates, FusionKind.UPDATE, reads=reads, writes=updates, overwrites=targets, serial=serial
     )
 
 
 @COUNT_RULES.register("stablehlo.dynamic_update_slice")
-def _update_slice(node: Node) -> Counts:
-    return Counts(Kind.UPDATE, reads={0: 0}, writes=node.operands[1].type.size, overwrites=(0,))
+def _update_slice(node: HloNode) -> OpCounts:
+    return OpCounts(FusionKind.UPDATE, reads={0: 0}, writes=node.operands[1].type.size, overwrites=(0,))
 
 
 def _log2(size: int) -> int:
@@ -201,54 +214,54 @@ def _log2(size: int) -> int:
 
 
 @COUNT_RULES.register("stablehlo.sort")
-def _sort(node: Node) -> Counts:
+def _sort(node: HloNode) -> OpCounts:
     keys = node.operands[0].type
     length = keys.shape[getattr(node.attribute("dimension"), "value", -1)]
-    return Counts(
-        Kind.OPAQUE, flops=keys.size * _log2(length), shuffles=_network(keys.size, length, len(node.operands))
+    return OpCounts(
+        FusionKind.OPAQUE, flops=keys.size * _log2(length), shuffles=_network(keys.size, length, len(node.operands))
     )
 
 
 def _network(size: int, length: int, arrays: int) -> int:
-    """Each stage of a bitonic sort moves every element beside its partner, and selects one of the two."""
+    """Returns the element moves of a bitonic sort. Each stage moves each element to its partner, and selects one."""
     return 2 * arrays * size * _log2(length) * (_log2(length) + 1) // 2
 
 
 @COUNT_RULES.register(*_names(chlo="top_k", mhlo="topk", call="TopK"))
-def _top_k(node: Node) -> Counts:
-    """XLA sorts all the values, with their indices."""
+def _top_k(node: HloNode) -> OpCounts:
+    """Counts a top-k, for which XLA sorts all the values with their indices."""
     source, steps = node.operands[0].type, max(1, _log2(node.results[0].type.shape[-1]))
-    return Counts(Kind.OPAQUE, flops=source.size * steps, shuffles=_network(source.size, source.shape[-1], 2))
+    return OpCounts(FusionKind.OPAQUE, flops=source.size * steps, shuffles=_network(source.size, source.shape[-1], 2))
 
 
 @COUNT_RULES.register("ApproxTopK", "PartialReduce")
-def _approximate_top_k(node: Node) -> Counts:
-    """It keeps the best of each bin as the scores go by, so neither they nor their indices are stored."""
-    return Counts(Kind.REDUCTION, flops=node.operands[0].type.size)
+def _approximate_top_k(node: HloNode) -> OpCounts:
+    """Counts a reduction that keeps the best of each bin, so that no scores or indices are stored."""
+    return OpCounts(FusionKind.REDUCTION, flops=node.operands[0].type.size)
 
 
 @COUNT_RULES.register("stablehlo.fft")
-def _fft(node: Node) -> Counts:
-    """The customary 5 n log2 n of a complex transform, and half that of a real one."""
+def _fft(node: HloNode) -> OpCounts:
+    """Counts the customary 5 n log2 n flops for a complex transform, and half of that for a real one."""
     length = math.prod(node.integers("fft_length"))
     size = max(node.operands[0].type.size, node.results[0].type.size)
     factor = 2.5 if "RFFT" in node.keyword("fft_type") else 5
-    return Counts(Kind.OPAQUE, flops=round(factor * size * math.log2(max(1, length))))
+    return OpCounts(FusionKind.OPAQUE, flops=round(factor * size * math.log2(max(1, length))))
 
 
 @COUNT_RULES.register("stablehlo.rng_bit_generator", "cu_threefry2x32_ffi")
-def _random_bits(node: Node) -> Counts:
-    """Threefry's 20 rounds of 5 ops, and its key injections, give two words."""
-    return Counts(Kind.OPAQUE, flops=sum(result.type.bytes // 4 for result in node.results) * 58)
+def _random_bits(node: HloNode) -> OpCounts:
+    """Counts Threefry, whose 20 rounds of 5 ops and key injections give two words."""
+    return OpCounts(FusionKind.OPAQUE, flops=sum(result.type.bytes // 4 for result in node.results) * 58)
 
 
 def _factorization(names: Iterable[str], long: float, short: float) -> None:
     """Registers an op that takes `long * m * n**2 + short * n**3` flops for each m by n matrix, m >= n."""
 
-    def rule(node: Node) -> Counts:
+    def rule(node: HloNode) -> OpCounts:
         *batch, rows, columns = node.operands[0].type.shape
         m, n = max(rows, columns), min(rows, columns)
-        return Counts(Kind.OPAQUE, flops=round(math.prod(batch) * (long * m * n**2 + short * n**3)))
+        return OpCounts(FusionKind.OPAQUE, flops=round(math.prod(batch) * (long * m * n**2 + short * n**3)))
 
     COUNT_RULES.register(*names)(rule)
 
@@ -262,7 +275,7 @@ _factorization(
 _factorization(_names(call="Eigh cusolver_syevd_ffi"), 0, 9)
 _factorization(_names(call="cusolver_sytrd_ffi"), 0, 4 / 3)
 _factorization(_names(call="cusolver_gesvd_ffi cusolver_gesvdj_ffi"), 14, 8)
-_each(_names(call="cu_lu_pivots_to_permutation"), Kind.OPAQUE)
+_each(_names(call="cu_lu_pivots_to_permutation"), FusionKind.OPAQUE)
 
 
 @COUNT_RULES.register(
@@ -273,22 +286,23 @@ _each(_names(call="cu_lu_pivots_to_permutation"), Kind.OPAQUE)
         for way in ("", "Backward")
     )
 )
-def _flash_attention(node: Node) -> Counts:
-    """Two products forwards and five backwards, on the scores that the mask leaves. No score goes to memory."""
+def _flash_attention(node: HloNode) -> OpCounts:
+    """Counts cuDNN's attention: two matmuls forwards and five backwards, on the unmasked scores only."""
     config = json.loads(node.attribute("backend_config").value)["cudnn_fmha_backend_config"]
     batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
     reach = min(int(config.get("sliding_window_length") or keys), keys)
     seen = reach - (reach - 1) * min(reach, queries) / (2 * queries) if "CAUSAL" in config["mask_type"] else keys
-    scores, (depth, width) = round(batch * heads * queries * seen), (node.operands[at].type.shape[-1] for at in (0, 2))
+    scores = round(batch * heads * queries * seen)
+    depth, width = (node.operands[at].type.shape[-1] for at in (0, 2))
     flops = 2 * scores * (3 * depth + 2 * width if "Backward" in node.name else depth + width)
-    return Counts(Kind.OPAQUE, flops=4 * scores, transcendentals=scores, matmul_flops=flops)
+    return OpCounts(FusionKind.OPAQUE, flops=4 * scores, transcendentals=scores, matmul_flops=flops)
 
 
 @COUNT_RULES.register("cusolver_syrk_ffi")
-def _symmetric_product(node: Node) -> Counts:
-    return Counts(Kind.OPAQUE, flops=node.operands[0].type.size * node.results[0].type.shape[-1])
+def _symmetric_matmul(node: HloNode) -> OpCounts:
+    return OpCounts(FusionKind.OPAQUE, flops=node.operands[0].type.size * node.results[0].type.shape[-1])
 
 
 @COUNT_RULES.register("stablehlo.triangular_solve")
-def _triangular_solve(node: Node) -> Counts:
-    return Counts(Kind.OPAQUE, flops=node.operands[0].type.shape[-1] * node.operands[1].type.size)
+def _triangular_solve(node: HloNode) -> OpCounts:
+    return OpCounts(FusionKind.OPAQUE, flops=node.operands[0].type.shape[-1] * node.operands[1].type.size)

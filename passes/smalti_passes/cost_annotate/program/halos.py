@@ -1,4 +1,4 @@
-"""How many entries of a split axis an op moves past the edge of a shard, or reads across it."""
+"""Computes the size of a halo: how many entries of a sharded axis an op moves or reads across a shard's edge."""
 
 import math
 from collections.abc import Collection
@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxlib.mlir.dialects import stablehlo
 
-from smalti_passes.cost_annotate.program.graph import Node
-from smalti_passes.cost_annotate.program.rules import cumulative_axis
+from smalti_passes.cost_annotate.program.count_rules import cumulative_axis
+from smalti_passes.cost_annotate.program.graph import HloNode
 
 SLICE, PAD, CONCATENATE = "stablehlo.slice", "stablehlo.pad", "stablehlo.concatenate"
 PLACING = SLICE, PAD, CONCATENATE
@@ -16,7 +16,7 @@ SHIFTING = *PLACING, "stablehlo.reverse", "stablehlo.reduce_window", "stablehlo.
 
 
 class _Placement(NamedTuple):
-    """Entry i of an axis of `size` goes to `shift + i * scale`, if that is between `low` and `high`."""
+    """Where an op puts an axis of `size` entries: entry i goes to `shift + i * scale`, if in `low` to `high`."""
 
     size: int
     shift: float
@@ -25,14 +25,15 @@ class _Placement(NamedTuple):
     high: float
 
 
-def crossing(node: Node, position: int, dimension: int, shards: int, joined: Collection[Node]) -> float:
-    """The most entries of an operand that pass between two shards: negative if backwards, infinite if all are needed.
+def crossing(node: HloNode, position: int, dimension: int, shards: int, joined: Collection[HloNode]) -> float:
+    """Returns the most entries of an operand that pass between two neighbouring shards.
 
-    The slices and pads in `joined` move nothing themselves. Their entries go straight to where their user puts them.
+    The result is negative if they go backwards, and infinite if every shard needs all entries. The slices and pads in
+    `joined` move nothing themselves: their entries go straight to where their user puts them.
     """
     old = node.operands[position].type.shape[dimension]
     if node.name == "stablehlo.reverse":
-        return old / 2 * (dimension in node.integers("dimensions"))
+        return old / 2 if dimension in node.integers("dimensions") else 0
     if node.name == "stablehlo.reduce_window":
         window = node.integers("window_dimensions")[dimension]
         return math.inf if cumulative_axis(node) == dimension else _overlap(node, window, dimension, "window_dilations")
@@ -43,7 +44,7 @@ def crossing(node: Node, position: int, dimension: int, shards: int, joined: Col
         at = numbers.input_spatial_dimensions.index(dimension)
         window = node.operands[1].type.shape[numbers.kernel_spatial_dimensions[at]]
         # A window as long as its image is a weight's gradient, whose parts are added up afterwards.
-        return _overlap(node, window, at, "rhs_dilation") * (2 * window <= old)
+        return _overlap(node, window, at, "rhs_dilation") if 2 * window <= old else 0
     size, shift, scale, low, high = _placement(node, position, dimension, joined)
     new = node.results[0].type.shape[dimension]
     if (size, shift, scale) == (new, 0, 1) or high <= low:
@@ -53,13 +54,14 @@ def crossing(node: Node, position: int, dimension: int, shards: int, joined: Col
     return float(max(passing, key=abs)) / max(scale, 1)
 
 
-def _overlap(node: Node, window: int, at: int, dilations: str) -> int:
-    """How far a window reaches past the start of the next."""
+def _overlap(node: HloNode, window: int, at: int, dilations: str) -> int:
+    """Returns how far one window reaches past the start of the next."""
     stride, dilation = (node.integers(key, [1] * (at + 1))[at] for key in ("window_strides", dilations))
     return max(0, (window - 1) * dilation + 1 - stride)
 
 
-def _placement(node: Node, position: int, dimension: int, joined: Collection[Node]) -> _Placement:
+def _placement(node: HloNode, position: int, dimension: int, joined: Collection[HloNode]) -> _Placement:
+    """Returns where a slice, a pad or a concatenation puts one operand, with the `joined` ops before it."""
     operand = node.operands[position]
     size = operand.type.shape[dimension]
     before = _Placement(size, 0, 1, 0, size)

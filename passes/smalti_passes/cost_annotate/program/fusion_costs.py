@@ -1,0 +1,282 @@
+"""Computes the time of each fusion in isolation, and divides it among the fusion's ops."""
+
+import dataclasses
+import types
+from collections.abc import Iterable, Mapping
+from typing import Never
+
+import numpy as np
+
+from smalti.cost import Cost
+from smalti_passes.cost_annotate.program.count_rules import KERNEL
+from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind, OpCounts
+from smalti_passes.cost_annotate.program.fusion import Fusion, share_of
+from smalti_passes.cost_annotate.program.graph import HloNode, HloValue, shard_count
+from smalti_passes.cost_annotate.program.machines import LAUNCH, REREADING, MachineRates
+from smalti_passes.cost_annotate.program.matmuls import RAGGED
+from smalti_passes.cost_annotate.program.network import Network
+
+_NONE: Mapping[str, Never] = types.MappingProxyType({})
+_NOTHING = OpCounts(FusionKind.VIEW)
+
+
+@dataclasses.dataclass(slots=True)
+class OpCost:
+    """One op's share of the cost of a fusion. It has the fields of a `Cost`, and is much faster to create."""
+
+    node: HloNode
+    flops: int = 0
+    matmul_flops: int = 0
+    transcendentals: int = 0
+    bytes_accessed: int = 0
+    seconds: float = 0.0
+    unit_seconds: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    work: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    ici_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    ici_latency: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(slots=True)
+class ProgramStep:
+    """A fusion or a transfer, with its time.
+
+    Attributes:
+        op_costs: The shares of its ops.
+        seconds: How long it occupies the core.
+        resources, transfer_seconds: For a transfer, the links that it occupies first, and for how long.
+        copy_seconds: The part of `seconds` that goes to the fusion's `copies`.
+        is_blocking: Whether the core is idle during the transfer, as a TPU is for one between slices.
+        bound: Its busiest resource.
+    """
+
+    fusion: Fusion
+    op_costs: list[OpCost]
+    seconds: float = 0.0
+    resources: tuple[str, ...] = ()
+    transfer_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    is_blocking: bool = False
+    bound: str = "HBM"
+
+
+def is_data_dependent(node: HloNode) -> bool:
+    """Returns whether the op is a kernel or a ragged matmul, whose cost depends on the values of its operands."""
+    return node.name in (KERNEL, RAGGED) and node.counts.given is None
+
+
+_SMALL = 64
+"""An array that is this many times smaller than the largest of its fusion takes no VMEM worth counting."""
+
+
+def is_bookkeeping(node: HloNode) -> bool:
+    """Returns whether the op is scalar integer arithmetic in a loop, such as its counter, which is free."""
+    if not node.site.depth or node.counts.kind not in (FusionKind.ELEMENTWISE, FusionKind.VIEW):
+        return False
+    return all(not value.type.shape and value.type.dtype[0] in "iu" for value in (*node.results, *node.operands))
+
+
+def steps_of(fusions: Iterable[Fusion], machine: MachineRates, network: Network) -> list[ProgramStep]:
+    """Returns a step for each fusion of a block, without the time of nested regions, kernels and ragged matmuls.
+
+    An op that is duplicated in several fusions takes time in each, but its flops count once. While one matmul keeps the
+    matrix unit (MXU) busy, XLA prefetches the first operands of the next.
+    """
+    steps = []
+    counted: set[HloNode] = set()
+    is_warm = False
+    for fusion in fusions:
+        step = _step(fusion, machine, network, is_warm)
+        steps.append(step)
+        if step.seconds and not step.resources:
+            is_warm = FusionKind.MATMUL in fusion.kinds and step.bound == "matrix"
+        for op_cost in step.op_costs:
+            if op_cost.node in counted:
+                op_cost.flops = op_cost.transcendentals = 0
+            counted.add(op_cost.node)
+    return steps
+
+
+def _step(fusion: Fusion, machine: MachineRates, network: Network, is_warm: bool) -> ProgramStep:
+    root, counts = fusion.root, fusion.root.counts
+    if counts.given:
+        cost = _timed(counts.given, machine)
+        return ProgramStep(fusion, [OpCost(root, **vars(cost))], cost.seconds, bound=cost.bound or "")
+    if counts.transfer:
+        return _transfer(fusion, machine, network)
+    is_idle = (
+        root.is_control_flow or is_data_dependent(root) or (root.site.depth and all(map(is_bookkeeping, fusion.nodes)))
+    )
+    step = ProgramStep(fusion, [], bound="inner") if is_idle else _computation(fusion, machine, is_warm)
+    if copied := 2 * sum(value.bytes for value in fusion.copies):
+        step.copy_seconds = machine.seconds({"HBM": copied / machine.hbm_rate}, False)
+        busy = {"HBM": step.copy_seconds}
+        step.op_costs.append(OpCost(root, bytes_accessed=copied, seconds=step.copy_seconds, unit_seconds=busy))
+        step.seconds += step.copy_seconds
+    return step
+
+
+def _computation(fusion: Fusion, machine: MachineRates, is_warm: bool) -> ProgramStep:
+    """Times a fusion, whose units work concurrently. Each op gets the share that it has of the busiest unit."""
+    moved: dict[HloNode | None, int] = {}
+    for value, size in fusion.writes.items():
+        moved[value.node] = moved.get(value.node, 0) + size
+    for value, size in fusion.reads.items():
+        reader = fusion.readers[value]
+        moved[reader] = moved.get(reader, 0) + size
+    op_costs = []
+    totals: dict[str, float] = {}
+    is_bare = FusionKind.MATMUL not in fusion.kinds or _is_bare(fusion)
+    for node in fusion.nodes:
+        counts = _NOTHING if node.site.depth and is_bookkeeping(node) else node.counts
+        size = moved.get(node, 0)
+        split = _split(node)
+        busy = _busy(node, counts, split, size, machine, is_bare)
+        if busy:
+            flops = (counts.flops + counts.matmul_flops) // split
+            matmul_flops = counts.matmul_flops // split
+            transcendentals = counts.transcendentals // split
+            for unit, seconds in busy.items():
+                totals[unit] = totals.get(unit, 0.0) + seconds
+            busy.pop(REREADING, None)
+            op_costs.append(OpCost(node, flops, matmul_flops, transcendentals, size, 0.0, busy, _NONE, _NONE, _NONE))
+    if not op_costs:
+        return ProgramStep(fusion, op_costs)
+    seconds = machine.seconds(totals, FusionKind.MATMUL in fusion.kinds and not is_warm)
+    totals.pop(REREADING, None)
+    bound = max(totals, key=totals.__getitem__)
+    for op_cost in op_costs:
+        op_cost.seconds = seconds * op_cost.unit_seconds.get(bound, 0.0) / totals[bound]
+    op_costs[0].unit_seconds = {**op_costs[0].unit_seconds, LAUNCH: machine.launch_seconds}
+    return ProgramStep(fusion, op_costs, seconds, bound=bound)
+
+
+def _is_bare(fusion: Fusion) -> bool:
+    """Returns whether a matmul reads its operands unchanged, and no other large array passes through its fusion."""
+    sizes = [*fusion.reads.values(), *fusion.writes.values()]
+    inside = set(fusion.nodes)
+    pending = [node for node in fusion.nodes if node.counts.kind is FusionKind.MATMUL]
+    while pending:
+        feeding = inside & {value.node for value in pending.pop().operands}
+        if any((node.counts.flops or node.counts.transcendentals) and not is_bookkeeping(node) for node in feeding):
+            return False
+        pending += feeding
+        inside -= feeding
+    return sum(size * _SMALL > max(sizes) for size in sizes) <= 3
+
+
+def _busy(
+    node: HloNode, counts: OpCounts, split: int, size: int, machine: MachineRates, is_bare: bool
+) -> dict[str, float]:
+    """Returns the seconds for which an op keeps each unit busy. `split` devices share it, and it moves `size` bytes."""
+    busy = {"HBM": size / machine.hbm_rate} if size else {}
+    if counts.flops or counts.shuffles or counts.serial:
+        shuffling = counts.shuffles / machine.shuffle_rate + counts.serial * machine.row_seconds
+        busy["vector"] = (counts.flops / machine.vector_rate + shuffling) / split
+    if counts.transcendentals:
+        busy["transcendental"] = counts.transcendentals / split / machine.transcendental_rate
+    if counts.matmul:
+        left, right = (_stored_bytes(value) for value in node.operands[:2])
+        for unit, seconds in machine.matmul(counts.matmul, (left, right), is_bare).items():
+            busy[unit] = busy.get(unit, 0.0) + seconds / split
+    elif counts.matmul_flops:
+        busy["matrix"] = counts.matmul_flops / split / machine.matrix_rate
+    if counts.matmul_flops or counts.serial:
+        return {unit: seconds for unit, seconds in busy.items() if seconds}
+    return busy
+
+
+def _stored_bytes(value: HloValue) -> float:
+    """Returns the bytes in HBM of one element of a matmul's operand, which may be widened as it is read."""
+    least = value.type.bitwidth
+    for _ in range(4):
+        node = value.node
+        if (
+            not (node and node.counts)
+            or node.counts.kind not in (FusionKind.ALIAS, FusionKind.VIEW, FusionKind.ELEMENTWISE)
+            or not node.operands
+        ):
+            break
+        value = min(node.operands, key=lambda own: bool(own.node and own.node.name == "stablehlo.broadcast_in_dim"))
+        least = min(least, value.type.bitwidth)
+    return least / 8
+
+
+def _split(node: HloNode) -> int:
+    """Returns the number of devices that share the op's work."""
+    if node.counts.kind is FusionKind.REDUCTION or node.counts.matmul_flops:
+        return shard_count(frozenset().union(*(value.axes for value in (*node.results, *node.operands))))
+    return shard_count(node.results[0].axes) if node.results else 1
+
+
+def _transfer(fusion: Fusion, machine: MachineRates, network: Network) -> ProgramStep:
+    """Times a collective or a host copy. The core is busy only while it stages the data through HBM."""
+    node = fusion.root
+    transfer = node.counts.transfer
+    route = network.route(transfer)
+    between_slices = route.network_seconds / machine.network_efficiency
+    between_slices += route.network_hops * machine.network_hop_seconds
+    seconds = machine.collective_seconds + route.link_seconds + between_slices
+    staging = route.staged / machine.hbm_rate
+    busy = {"host link" if transfer.kind in (TO_HOST, FROM_HOST) else "interconnect": seconds, "HBM": staging}
+    op_cost = OpCost(
+        node,
+        bytes_accessed=sum(value.bytes for value in (*node.operands, *node.results)),
+        seconds=staging,
+        unit_seconds={unit: time for unit, time in busy.items() if time},
+        ici_bytes=dict.fromkeys(transfer.axes, transfer.bytes),
+        ici_latency=dict.fromkeys(transfer.axes, transfer.hops),
+    )
+    return ProgramStep(
+        fusion, [op_cost], staging, route.resources, seconds, is_blocking=bool(between_slices and machine.chip)
+    )
+
+
+def ragged_matmul(node: HloNode, sizes: np.ndarray | None, machine: MachineRates) -> Cost:
+    """Returns the cost of a ragged matmul with the given group sizes, or with equal groups if they are None.
+
+    It reads only the rows that are in some group, and only the matrices of groups that are not empty.
+    """
+    left, right, groups = node.operands
+    (result,) = node.results
+    counts = node.counts
+    matmul = counts.matmul
+    count = max(groups.type.shape[-1], 1)
+    split = _split(node)
+    is_by_rows = len(right.type.shape) > len(left.type.shape)
+    extent = matmul.m if is_by_rows else matmul.k
+    rows = extent if sizes is None else min(int(np.maximum(sizes, 0).sum(-1).max(initial=0)), extent)
+    used = min(count, rows) if sizes is None else int((sizes > 0).sum(-1).max(initial=0))
+    each = -(-rows // max(used, 1))
+    matmul = dataclasses.replace(matmul, batch=matmul.batch * used, **{"m" if is_by_rows else "k": each})
+    shares = rows / max(extent, 1), used / count if is_by_rows else rows / max(extent, 1)
+    size = result.bytes + sum(
+        share_of(one, round(one.type.size * share)) for one, share in zip((left, right), shares, strict=True)
+    )
+    flops = counts.matmul_flops * rows // max(extent, 1)
+    done = OpCounts(FusionKind.MATMUL, matmul_flops=flops, matmul=matmul if used else None)
+    busy = _busy(node, done, split, size, machine, is_bare=True)
+    seconds = machine.seconds(busy, True)
+    busy.pop(REREADING, None)
+    return Cost(
+        flops=flops // split, matmul_flops=flops // split, bytes_accessed=size, seconds=seconds, unit_seconds=busy
+    )
+
+
+def _timed(given: Cost, machine: MachineRates) -> Cost:
+    """Completes a cost that the user gave: without a time, it gets the time of its counts at peak rates."""
+    flops = max(given.flops, given.matmul_flops)
+    if machine.chip:
+        vector_rate, link_rate = machine.chip.vector_ops_per_second, machine.chip.ici_bytes_per_second
+    else:
+        vector_rate, link_rate = machine.vector_rate, getattr(machine.system.chip, "link_gbps", 0) * 1e9
+    busy = {
+        "matrix": given.matmul_flops / machine.peaks.flops_per_second,
+        "vector": (flops - given.matmul_flops) / vector_rate,
+        "transcendental": given.transcendentals / machine.transcendental_rate,
+        "HBM": given.bytes_accessed / machine.peaks.bytes_per_second,
+        "interconnect": max(given.ici_bytes.values(), default=0) / link_rate,
+    }
+    busy = dict(given.unit_seconds) or {unit: seconds for unit, seconds in busy.items() if seconds}
+    return dataclasses.replace(
+        given, flops=flops, seconds=given.seconds or max(busy.values(), default=0), unit_seconds=busy
+    )

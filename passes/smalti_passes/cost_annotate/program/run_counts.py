@@ -1,0 +1,234 @@
+"""Counts how often each block and each kernel of a program runs.
+
+A loop whose iterations are alike is visited once and multiplied out. If they differ only in branches on the loop's
+counters, one iteration is visited for each path. Otherwise each is visited, or a sample if they are too many.
+"""
+
+import functools
+from collections.abc import Mapping
+
+import numpy as np
+
+from smalti.cost import Cost, Unknown
+from smalti_passes.cost_annotate.assumptions import Assumptions, line_key
+from smalti_passes.cost_annotate.program.count_rules import KERNEL
+from smalti_passes.cost_annotate.program.fusion_costs import is_data_dependent, ragged_matmul
+from smalti_passes.cost_annotate.program.graph import WHILE, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.kernels import Kernels
+from smalti_passes.cost_annotate.program.matmuls import RAGGED
+from smalti_passes.cost_annotate.program.timing import CallCost, Steps, Tally
+from smalti_passes.cost_annotate.program.values import (
+    DEVICE,
+    FLOATS,
+    INTEGERS,
+    MAX_ITERATIONS_AT_ONCE,
+    Dependencies,
+    KnownArray,
+    Loop,
+    Trips,
+    ValueScope,
+    chosen_branch,
+)
+
+# How many differing iterations are costed one by one, over a whole nest of loops. A longer loop is sampled.
+_ITERATIONS, _FEWEST_ITERATIONS = 2048, 8
+# Fewer are costed if evaluating the values that control them would take more ops than this.
+_EVALUATIONS = 20_000
+# Costing a kernel is slow. A loop over a model's layers is visited whole, and a longer one is sampled thinly.
+_ITERATIONS_OF_KERNELS, _SAMPLES_OF_KERNELS = 128, 16
+_PATHS = 128
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
+
+
+class RunCounter:
+    """Counts the runs of blocks and kernels.
+
+    Each private method adds to a tally, and returns the `Dependencies` of what it added. `budget` is how many
+    iterations it may visit one by one.
+    """
+
+    def __init__(self, steps: Steps, kernels: Kernels, assumptions: Assumptions) -> None:
+        self._steps = steps
+        self._kernels = kernels
+        self._assumptions = assumptions
+        self._active = functools.cache(self._find_active)
+        self._consulted: set[tuple[HloValue | None, Dependencies]] = set()
+        """The values that the tally has depended on: each branch's selector, and None for a kernel or a loop."""
+
+    def tally(self, block: HloBlock, given: Mapping[HloValue, KnownArray], devices: int) -> Tally:
+        """Returns the runs on the slower of the first and the last device.
+
+        A kernel that is never reached is listed with 0 runs, since it is still compiled.
+        """
+        tally, last = Tally(), Tally()
+        if self._block(block, ValueScope(given), tally, _ITERATIONS) & DEVICE and devices > 1:
+            self._block(block, ValueScope(given, device=devices - 1), last, _ITERATIONS)
+            which = "last" if self._cost(last) > self._cost(tally) else "first"
+            self._assumptions.note(
+                f"devices may differ in their work; of the first and the last, the {which} is counted"
+            )
+            tally = last if which == "last" else tally
+        reached = {key.node for key in tally if isinstance(key, CallCost)}
+        for node in block.walk():
+            if node not in reached and node.name == KERNEL and is_data_dependent(node):
+                cost = self._kernels.cost(node, lambda _: None)
+                tally[CallCost(node, id(cost), cost)] = 0
+        return tally
+
+    def _find_active(self, block: HloBlock) -> list[HloNode]:
+        """Returns the nodes whose cost depends on values: kernels, ragged matmuls, loops and branches."""
+        return [
+            node
+            for node in block.nodes
+            if is_data_dependent(node) or (node.is_control_flow and node.counts.given is None)
+        ]
+
+    def _block(self, block: HloBlock, scope: ValueScope, tally: Tally, budget: int) -> Dependencies:
+        tally[block] += 1
+        dependencies = 0
+        for node in self._active(block):
+            if not node.is_control_flow:
+                dependencies |= self._call(node, scope, tally)
+            else:
+                dependencies |= (self._loop if node.name == WHILE else self._branch)(node, scope, tally, budget)
+        return dependencies
+
+    def _call(self, node: HloNode, scope: ValueScope, tally: Tally) -> Dependencies:
+        dependencies = 0
+
+        def operand(index: int) -> np.ndarray | None:
+            nonlocal dependencies
+            known = scope.get(node.operands[index])
+            dependencies |= known.dependencies if known else 0
+            return known.array if known else None
+
+        if node.name == RAGGED:
+            if (sizes := operand(2)) is None:
+                self._assumptions.note(
+                    f"{line_key(node.source, RAGGED)}: the group sizes are not known, and count as equal"
+                )
+            identity = None if sizes is None else sizes.tobytes()
+            tally[CallCost(node, identity, ragged_matmul(node, sizes, self._steps.machine))] += 1
+        else:
+            cost = self._kernels.cost(node, operand)
+            tally[CallCost(node, id(cost), cost)] += 1
+        self._consulted.add((None, dependencies))
+        return dependencies
+
+    def _branch(self, node: HloNode, scope: ValueScope, tally: Tally, budget: int) -> Dependencies:
+        """Counts the slowest branch, unless constants and loop counters alone select another."""
+        choice = scope.get(node.operands[0])
+        if choice and not choice.dependencies & (DEVICE | INTEGERS | FLOATS):
+            self._consulted.add((node.operands[0], choice.dependencies))
+            return choice.dependencies | self._block(chosen_branch(node, choice.array), scope, tally, budget)
+        dependencies = 0
+        options = [Tally() for _ in node.regions]
+        for region, option in zip(node.regions, options, strict=True):
+            dependencies |= self._block(region, scope, option, budget)
+        tally.update(max(options, key=self._cost))
+        return dependencies
+
+    def _cost(self, tally: Tally) -> tuple[float, int]:
+        """Returns the seconds and the flops of a tally, by which to compare it with others."""
+        costs = (
+            (self._steps.total(key) if isinstance(key, HloBlock) else key.cost, times) for key, times in tally.items()
+        )
+        total = Cost.total((cost, times) for cost, times in costs if cost)
+        return total.seconds, total.flops
+
+    def _loop(self, node: HloNode, scope: ValueScope, tally: Tally, budget: int) -> Dependencies:
+        loop = scope.loop(node)
+        found = self._trips(loop)
+        trips, dependencies = found.count, found.dependencies
+        self._consulted.add((None, dependencies))
+        condition, body = node.regions
+        for region, count in ((condition, trips + 1), (body, trips)):
+            if count:
+                dependencies |= self._repeat(loop, region, count, tally, budget)
+        return dependencies & ~loop.dependency
+
+    def _repeat(self, loop: Loop, block: HloBlock, count: int, tally: Tally, budget: int) -> Dependencies:
+        """Counts `count` runs of a loop's condition or body."""
+        inner_budget = max(budget // min(count, 32), _FEWEST_ITERATIONS)
+        first = Tally()
+        dependencies = self._block(block, loop.at(0), first, inner_budget)
+        if not dependencies & loop.dependency:
+            tally.update({key: times * count for key, times in first.items()})
+            return dependencies
+        if (by_path := self._by_path(loop, block, count, inner_budget)) is not None:
+            tally.update(by_path[0])
+            return by_path[1]
+        tally.update(first)
+        if any(isinstance(key, CallCost) and key.node.name == KERNEL for key in first):
+            most = min(budget, count if count <= _ITERATIONS_OF_KERNELS else _SAMPLES_OF_KERNELS)
+        else:
+            before = loop.scope.evaluations
+            self._block(block, loop.at(min(2, count - 1)), Tally(), inner_budget)
+            most = min(budget, max(_FEWEST_ITERATIONS, _EVALUATIONS // max(1, loop.scope.evaluations - before)))
+        if count > most:
+            where = line_key(loop.node.source, WHILE)
+            self._assumptions.note(f"{where}: the loop's {count} iterations differ, and {most} of them were sampled")
+        for iteration, weight in _later_iterations(count, most):
+            each = Tally()
+            dependencies |= self._block(block, loop.at(iteration), each, inner_budget)
+            tally.update({key: times * weight for key, times in each.items()})
+        return dependencies
+
+    def _by_path(self, loop: Loop, block: HloBlock, count: int, budget: int) -> tuple[Tally, Dependencies] | None:
+        """Counts a loop by visiting one iteration for each path through its branches.
+
+        Returns None if the iterations differ in more than branches on the loop's counters.
+        """
+        if count > MAX_ITERATIONS_AT_ONCE:
+            return None
+        tally, dependencies = Tally(), 0
+        in_each_iteration = functools.cache(lambda choice: loop.in_each_iteration(choice, count))
+        left = np.ones(count, bool)
+        for _ in range(_PATHS):
+            outer, self._consulted = self._consulted, set()
+            iteration, each = int(left.argmax()), Tally()
+            dependencies |= self._block(block, loop.at(iteration), each, budget)
+            choices = [
+                in_each_iteration(value) if value else None for value, why in self._consulted if why & loop.dependency
+            ]
+            outer |= self._consulted
+            self._consulted = outer
+            alike = left.copy()
+            for choice in choices:
+                if choice is None:
+                    return None
+                alike &= choice == choice[iteration]
+            left &= ~alike
+            weight = int(np.count_nonzero(alike))
+            tally.update({key: times * weight for key, times in each.items()})
+            if not left.any():
+                return tally, dependencies
+        return None
+
+    def _trips(self, loop: Loop) -> Trips:
+        """Returns a loop's trip count. If that is unknown and not supplied, it is the loop's limit, or else 1."""
+        if loop.trips and loop.trips.exact:
+            return loop.trips
+        line = loop.node.source
+        key = line_key(line, WHILE)
+        if key in self._assumptions.trips:
+            return Trips(self._assumptions.trips[key])
+        trips = loop.trips or Trips(1)
+        assumed = f"as its limit of {trips.count}" if loop.trips else "once"
+        message = f"the loop has an unknown trip count, and counts {assumed}"
+        unknown = Unknown(kind="trip count", key=key, message=message, file=line.file, line=line.line)
+        self._assumptions.unknown(loop.node.location, unknown)
+        return trips
+
+
+def _later_iterations(count: int, most: int) -> list[tuple[int, int]]:
+    """Samples the iterations after the first: the last, and one from each equal range of the rest.
+
+    Returns pairs of an iteration and the number of iterations that it represents.
+    """
+    if count <= most:
+        return [(iteration, 1) for iteration in range(1, count)]
+    edges = [1 + (count - 2) * number // (most - 2) for number in range(most - 1)]
+    ranges = [(edges[number], edges[number + 1] - edges[number]) for number in range(most - 2)]
+    picks = [(start + int(n * _GOLDEN_RATIO % 1 * length), length) for n, (start, length) in enumerate(ranges)]
+    return [*picks, (count - 1, 1)]
