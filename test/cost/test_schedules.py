@@ -228,3 +228,22 @@ def test_an_approximate_search_does_not_store_its_scores():
     found = smalti.estimate(lambda queries, keys: lax.approx_max_k(queries @ keys.T, 100), queries, keys)
     assert found.bound == "matrix"
     assert found.peak_hbm_bytes == pytest.approx(2 * keys.size, rel=0.01)
+
+
+def test_scopes_that_a_checkpoint_states_twice_appear_once():
+    def model(x, w):
+        with jax.named_scope("model"), jax.named_scope("layer"):
+            return jax.checkpoint(block)(x, w)[0].sum()
+
+    found = smalti.estimate(jax.value_and_grad(model, (0, 1)), array((256, 512)), array((512, 512)))
+    assert list(found.scopes) == ["model", "model/layer", "model/layer/block", "model/layer/block/mlp"]
+
+
+def test_a_small_program_is_bound_by_its_launch():
+    found = smalti.estimate(jnp.negative, array((8, 128)))
+    assert found.bound == "launch" and "grid overhead" not in found.unit_seconds
+
+
+def test_the_example_in_the_schedulers_docstring():
+    table = schedule([Task(3, ("link",), latency=1), Task(2, ("core",), after=[0]), Task(3, ("core",))])
+    assert (table.starts, table.length) == ([0, 4, 0], 6)

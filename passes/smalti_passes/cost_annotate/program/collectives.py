@@ -1,7 +1,16 @@
 """Counts the bytes and hops of collectives as JAX's roofline does, where each mesh axis is a ring of its own.
 
-The function for each kind of collective takes one device's bytes and the size of each ring. It returns the bytes on the
-busiest link, and the number of hops.
+With b bytes on each device, and one axis of n devices:
+
+                      bytes on the busiest link      hops
+    all-gather        b * (n - 1)                    n
+    reduce-scatter    b * (n - 1) / n                n
+    all-reduce        2 * b * (n - 1) / n            2 * n
+    all-to-all        b * n / 4, or b if n is 2      n / 2
+    permute           b for each message on it       those of the longest route
+
+A ragged all-to-all counts as a full one. The function for each kind takes b and the rings, and returns these two
+figures.
 """
 
 import functools

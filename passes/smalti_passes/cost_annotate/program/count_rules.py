@@ -1,4 +1,12 @@
-"""Counts the work of the StableHLO and CHLO ops, and of the custom calls that XLA itself implements."""
+"""Counts the work of the StableHLO and CHLO ops, and of the custom calls that XLA itself implements.
+
+- An elementwise op is one flop or one transcendental for each element. Conversions, copies and gathers are no flops.
+- A reduction, a window or a scatter counts its region's ops for each pair that it combines. A cumulative sum is linear.
+- A sort is n log n, a top-k n log k, and an FFT 5 n log n.
+- A factorization or a triangular solve counts the leading terms of the textbook algorithm.
+
+`matmuls.py` and `collectives.py` have the other rules.
+"""
 
 import functools
 import json

@@ -1,4 +1,10 @@
-"""Adds the collectives that XLA's partitioner makes and Shardy does not, and moves those that XLA moves."""
+"""Adds the collectives that XLA's partitioner makes and Shardy does not, and moves those that XLA moves.
+
+- A convolution, a slice, a pad or a roll along a sharded axis exchanges halos, and a cumulative sum gathers the axis.
+- An argmax or a ragged matmul combines the devices' partial results.
+- An all-reduce that is then sliced becomes a reduce-scatter.
+- A collective that is the same in each iteration moves before its loop.
+"""
 
 import collections
 import dataclasses

@@ -1,4 +1,12 @@
-"""The rates at which a TPU or a GPU runs the ops outside kernels, and the time that a matmul takes."""
+"""The rates at which a TPU or a GPU runs the ops outside kernels, and the time that a matmul takes.
+
+- A fusion on a TPU takes a launch, plus the p-norm of the times of the matrix unit, the vector unit and HBM.
+- A fusion on a GPU takes a launch, plus the time of its busiest unit. Its matmul is timed by `smalti.gpu`.
+- A matmul is padded to the matrix unit's tiles. Precision "high" takes 3 passes, "highest" 6, and int32 10.
+- Operands that are too large for VMEM are read again for each tile of the result.
+- A sort, a top-k or a cumulative sum moves elements at half the vector unit's peak rate.
+- A gather or a scatter takes 16 cycles for each row, one row after another.
+"""
 
 import dataclasses
 import functools

@@ -54,7 +54,7 @@ def usage_of(
 
     # How the bytes change at each event: of arguments and results, of temporaries that can borrow, and of the rest.
     fixed, small, large = ([0] * (end + 2) for _ in range(3))
-    lives = _live_ranges(events, arguments, last_use)
+    lives = _live_ranges(events, block.arguments, last_use)
     for value, (first, final) in lives.items():
         if value in returned or value in arguments:
             changes = fixed

@@ -1,7 +1,9 @@
 """Counts how often each block and each kernel of a program runs.
 
 A loop whose iterations are alike is visited once and multiplied out. If they differ only in branches on the loop's
-counters, one iteration is visited for each path. Otherwise each is visited, or a sample if they are too many.
+counters, one iteration is visited for each path, for up to 2 million iterations. Otherwise each is visited: up to 128
+if the tables of a kernel differ, and else up to 2,048, or fewer in a nest or a large body. A longer loop is sampled,
+with a note.
 """
 
 import functools

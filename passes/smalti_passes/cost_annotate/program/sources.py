@@ -15,7 +15,6 @@ from smalti.framework.locations import frames, is_users
 from smalti_passes.cost_annotate.program.graph import HloNode
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-# These frames, and all that are further out, only asked for the program and are no part of it.
 _TRACERS = tuple(os.path.join(smalti.__path__[0], name) for name in ("cost", "tuning", "frontend/lower.py"))
 _FUNCTION = re.compile(r"\b(?:p?jit|pmap)\([^()]*\)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|linearize)\(([^()]*)\)")
@@ -56,8 +55,13 @@ class OpSources:
 
 def _line_outside_libraries(location: ir.Location) -> SourceLine | None:
     """Returns the innermost frame of the traced program that is in no installed package."""
-    traced = itertools.takewhile(lambda frame: not frame.file.startswith(_TRACERS), frames(location))
+    traced = itertools.takewhile(lambda frame: not _is_tracer(frame.file), frames(location))
     return next((frame for frame in traced if is_users(frame.file) and not _INSTALLED.search(frame.file)), None)
+
+
+def _is_tracer(file: str) -> bool:
+    """Returns whether a frame, and all that are further out, only asked for the program and are no part of it."""
+    return file.startswith(_TRACERS) or f"{os.sep}smalti_tools{os.sep}" in file
 
 
 def _calls_jitted(location: ir.Location) -> bool:
