@@ -20,7 +20,7 @@ from smalti.cost import CostWarning
 from smalti.targets import get_system
 from smalti.tuning import workers
 from smalti.tuning.pickling import pickled
-from smalti.tuning.trials import Problem, Trial
+from smalti.tuning.trials import Problem, CostJob
 
 HERE = os.getpid()
 
@@ -71,7 +71,7 @@ Q = jax.ShapeDtypeStruct((1, 2, 1024, 128), jnp.bfloat16)
 
 
 def test_a_library_kernel_costs_the_same_in_another_process():
-    cost = Trial(Problem((Q, Q, Q), get_system("v6e"), None), attention, {"block_q": 256, "block_kv": 512})
+    cost = CostJob(Problem((Q, Q, Q), get_system("v6e"), None), attention, {"block_q": 256, "block_kv": 512})
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)().seconds)"
     assert float(subprocess.check_output([sys.executable, "-c", script], input=pickled({0: cost})[0])) == cost().seconds
 
@@ -112,19 +112,19 @@ def test_the_ranking_does_not_depend_on_the_processes():
 
 def test_a_search_runs_on_a_dask_cluster(monkeypatch):
     space = {"block_q": [128, 512], "block_kv": [128, 1024, 384]}
-    alone, here, call = smalti.tune(attention, space, Q, Q, Q, processes=1), [], Trial.__call__
-    monkeypatch.setattr(Trial, "__call__", lambda trial: here.append(trial.config["block_kv"]) or call(trial))
+    alone, here, call = smalti.tune(attention, space, Q, Q, Q, processes=1), [], CostJob.__call__
+    monkeypatch.setattr(CostJob, "__call__", lambda trial: here.append(trial.config["block_kv"]) or call(trial))
     options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
         shared = smalti.tune(attention, space, Q, Q, Q, executor=client.get_executor())
     assert [(each.config, each.seconds) for each in shared] == [(each.config, each.seconds) for each in alone]
     assert shared.rejected == alone.rejected and len(shared) == 4
-    assert here == [128, 384, 384]  # One to compare with, and those that the kernel refuses.
+    assert here == [128, 384, 384]  # One to compare with, and those that the kernel rejects.
 
 
 def test_an_executor_that_cannot_help_is_named_and_one_that_is_stopped_is_left_idle(tmp_path):
     with ThreadPoolExecutor(1) as pool:
-        with pytest.warns(CostWarning, match="passed over, since a function cannot be pickled"):
+        with pytest.warns(CostWarning, match="not used, since a function cannot be pickled"):
             assert list(workers.share([threading.Lock().locked] * 3, None, int, pool)) == [False] * 3
         gate, results = threading.Event(), workers.share([(tmp_path / "ran").touch] * 5, None, str, pool)
         pool.submit(gate.wait)

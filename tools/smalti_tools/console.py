@@ -1,4 +1,4 @@
-"""What both commands share: reading input, replacing output, and turning failures into short messages."""
+"""Input, output and error handling that `smalti` and `smalti-opt` share."""
 
 import argparse
 import contextlib
@@ -24,15 +24,19 @@ STEP_WATCHERS.append(lambda step: note_activity(f"in or after the pass {step.nam
 
 
 class UsageError(Exception):
-    """The user asked for something that cannot be done."""
+    """An error in what the user asked for, which is printed without a traceback."""
 
 
 class ArgumentParser(argparse.ArgumentParser):
+    """An argument parser that raises `UsageError` instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
 
 class ShowVersion(argparse.Action):
+    """The action of --version."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object) -> None:  # type: ignore[override]
         from importlib.metadata import version
 
@@ -61,18 +65,19 @@ def exit_status(program: str, command: Callable[[], int]) -> int:
 
 
 def warn(message: str) -> None:
+    """Prints a warning to stderr."""
     print(printable(f"smalti: warning: {message}"), file=sys.stderr)
 
 
 def print_failure(error: CompileError) -> None:
-    """The diagnostics, and for the author of a pass that crashed, its traceback."""
+    """Prints the diagnostics, and the traceback if a pass crashed."""
     print(error, file=sys.stderr)
     if error.__cause__ is not None:
         traceback.print_exception(error.__cause__)
 
 
 def read_input(path: str) -> bytes:
-    """An MLIR file, or stdin for "-". It stops just past the size that the parser refuses."""
+    """Reads an MLIR file, or stdin for "-". It stops just past the size that the parser rejects."""
     try:
         with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
             data = file.read(MAX_INPUT_BYTES + 1)
@@ -84,14 +89,14 @@ def read_input(path: str) -> bytes:
 
 
 def _trial_read(bytecode: bytes) -> str | None:
-    """What is wrong with the bytecode, as a child process finds it.
+    """Parses bytecode in a child process, and returns what is wrong with it, if anything.
 
-    MLIR trusts the counts and indices in bytecode. On wrong ones it may abort, or report an error and spoil its heap.
+    MLIR trusts the counts and indices in bytecode. On wrong ones it may abort, or report an error and corrupt its heap.
     """
     if not hasattr(os, "fork"):
         return None
     reading, writing = os.pipe()
-    with warnings.catch_warnings(action="ignore"):  # Of forking with threads. The child touches none of their state.
+    with warnings.catch_warnings(action="ignore"):  # Python warns of forking with threads, but the child uses none.
         child = os.fork()
     if child == 0:
         try:
@@ -114,11 +119,12 @@ def _trial_read(bytecode: bytes) -> str | None:
 
 
 def input_name(path: str) -> str:
+    """Returns the name by which messages refer to an input."""
     return "<stdin>" if path == "-" else printable(path)
 
 
 def write_output(path: str, content: bytes) -> None:
-    """Writes to stdout for "-". A file is replaced whole, or left as it was."""
+    """Writes a file, or stdout for "-". A file is either replaced whole or left as it was."""
     if path == "-":
         sys.stdout.flush()
         sys.stdout.buffer.write(content)
@@ -133,12 +139,14 @@ def write_output(path: str, content: bytes) -> None:
 
 
 def write_json(path: str, content: object) -> None:
+    """Writes JSON to a file, or to stdout for "-"."""
     import json
 
     write_output(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
 
 
 def _replace(file: Path, content: bytes) -> None:
+    """Writes a temporary file, and renames it over `file`."""
     draft = file.with_name(f".smalti-{os.getpid()}.tmp")
     try:
         draft.write_bytes(content)

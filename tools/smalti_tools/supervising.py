@@ -19,12 +19,15 @@ _shared = mmap.mmap(-1, 1024)
 
 
 def note_activity(what: str) -> None:
-    """Says what the process is doing, in words that follow "crashed"."""
+    """Records what the process is doing, in words that can follow "MLIR crashed"."""
     _shared[:] = what.encode(errors="replace")[: len(_shared)].ljust(len(_shared), b"\0")
 
 
 def supervise(program: str) -> None:
-    """Returns only in the child. Forking adds a fifteenth to a short run, so it is done only if there is a plugin."""
+    """Forks, and returns only in the child. The parent waits, and reports a crash.
+
+    Forking adds about 7% to a short run, so it is done only if there is a plugin.
+    """
     loads = any(word.lstrip("-").startswith("load-pass-plugin") for word in sys.argv)
     if not hasattr(os, "fork") or not (loads or any(home != "smalti_passes" for _, home in entry_points(PLUGINS))):
         return
@@ -46,12 +49,13 @@ def supervise(program: str) -> None:
 
 
 def _end_with_parent(lifeline: int) -> None:
+    """Exits when the parent does, which closes the pipe."""
     os.read(lifeline, 1)
     os._exit(1)
 
 
 class _Interrupt:
-    """A terminal's interrupt comes twice: once directly, and once through the parent."""
+    """A SIGINT handler that ignores the echo: Ctrl-C arrives once directly, and once through the parent."""
 
     latest = -_ECHO_SECONDS
 

@@ -5,7 +5,7 @@ Every field has a default, so that an annotation written by an earlier release s
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from typing import Self
+from typing import Any, Self
 
 from smalti.cost import lazy_names
 from smalti.cost.timelines import Json, Timeline, as_trace
@@ -112,7 +112,7 @@ class Cost:
         )
 
     @classmethod
-    def of(cls, cost: "Cost", **details: object) -> Self:
+    def of(cls, cost: "Cost", **details: Any) -> Self:
         """Copies `cost` into this class, and sets further fields: `LineCost.of(total, line=3)`."""
         figures = {field.name: getattr(cost, field.name) for field in dataclasses.fields(Cost)}
         return cls(**(figures | details))

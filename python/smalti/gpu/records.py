@@ -1,16 +1,15 @@
-"""What the models take and give."""
+"""The inputs and results of the GPU models."""
 
 import dataclasses
 import operator
 import re
-from typing import Any
 
 _BYTES = {"f64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i16": 2, "f8": 1, "i8": 1}
 _SPELLINGS = {"half": "f16", "float": "f32", "double": "f64", "tf32": "f32"}
 
 
-def dtype_name(dtype: Any) -> str:
-    """The short name of a dtype of NumPy, JAX, torch, Triton or MLIR: "bf16", "i8"."""
+def dtype_name(dtype: object) -> str:
+    """Returns the short name of a dtype of NumPy, JAX, torch, Triton or MLIR, such as "bf16" or "i8"."""
     text = str(getattr(dtype, "__name__", dtype)).lower().rpartition(".")[2]
     parts = re.match(r"(b?)(?:(float|fp|f)|u?(?:int|i))(\d+)", text)
     name = f"{parts[1]}{'f' if parts[2] else 'i'}{parts[3]}" if parts else _SPELLINGS.get(text)
@@ -19,7 +18,8 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
-def _check_sizes(record: Any, names: tuple[str, ...], least: int) -> None:
+def _check_sizes(record: object, names: tuple[str, ...], least: int) -> None:
+    """Validates these fields of a frozen record, and converts them to Python integers."""
     for name in names:
         size = getattr(record, name)
         if not hasattr(size, "__index__") or size < least:
@@ -29,11 +29,11 @@ def _check_sizes(record: Any, names: tuple[str, ...], least: int) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Matmul:
-    """`batch` products of an m by k and a k by n matrix.
+    """`batch` matmuls of an m by k and a k by n matrix.
 
     Attributes:
         tensor_cores: False where f32 must be multiplied at full precision.
-        output_bytes: What one product writes. By default m by n elements of `dtype`.
+        output_bytes: The bytes that one matmul writes. By default m by n elements of `dtype`.
     """
 
     m: int
@@ -53,13 +53,17 @@ class Matmul:
         return element_bytes(self.dtype)
 
 
-def element_bytes(dtype: Any) -> int:
+def element_bytes(dtype: object) -> int:
+    """Returns the size of one element of a dtype."""
     return _BYTES[dtype_name(dtype)]
 
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """How a kernel cuts up a matmul. `group_m` rows of tiles are walked together, column by column."""
+    """The tile sizes and launch options of a matmul kernel.
+
+    `group_m` rows of output tiles are visited together, column by column, so that they share reads in L2.
+    """
 
     block_m: int
     block_n: int
@@ -74,6 +78,7 @@ class Blocking:
         _check_sizes(self, ("num_stages",), 0)
 
     def shared_memory_bytes(self, element_bytes: int) -> int:
+        """Returns the shared memory that one CTA needs for its input tiles, over all stages."""
         return (self.block_m + self.block_n) * self.block_k * max(self.num_stages, 1) * element_bytes
 
 
@@ -81,11 +86,12 @@ class Blocking:
 class Config:
     """Stands in for `triton.Config` where Triton is not installed."""
 
-    kwargs: dict[str, Any]
+    kwargs: dict[str, object]
     num_warps: int = 4
     num_stages: int = 3
 
-    def all_kwargs(self) -> dict[str, Any]:
+    def all_kwargs(self) -> dict[str, object]:
+        """Returns the kernel's keyword arguments with `num_warps` and `num_stages`, as Triton's method does."""
         return {**self.kwargs, "num_warps": self.num_warps, "num_stages": self.num_stages}
 
 
@@ -116,5 +122,9 @@ class Breakdown:
     def __str__(self) -> str:
         parts = {"compute": self.compute_ms, "load": self.load_ms, "store": self.store_ms, "launch": self.launch_ms}
         times = ", ".join(f"{name} {ms:.3g}" for name, ms in parts.items() if ms)
-        waves = f" in {self.waves} wave(s), {self.resident} to an SM" if self.waves else ""
-        return f"{self.ms:.3g} ms, bound by {self.bound}" + (f" ({times}); {self.ctas} CTAs{waves}" if times else "")
+        text = f"{self.ms:.3g} ms, bound by {self.bound}"
+        if times:
+            text += f" ({times}); {self.ctas} CTAs"
+            if self.waves:
+                text += f" in {self.waves} wave(s), {self.resident} to an SM"
+        return text

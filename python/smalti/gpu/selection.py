@@ -1,4 +1,4 @@
-"""The blocking that a library would pick for a matmul."""
+"""Picks the blocking that a library such as cuBLAS would use for a matmul."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ _SHAPES = sorted({*_TILES, *(tile[::-1] for tile in _TILES)})
 
 
 def best_blocking(matmul: Matmul, device: str | Device = DEFAULT_DEVICE) -> tuple[Blocking, Breakdown]:
-    """The fastest of the usual blockings by the default model, and its time."""
+    """Returns the fastest of the usual blockings under the default model, with its predicted time."""
     return _best(matmul, get_device(device))
 
 

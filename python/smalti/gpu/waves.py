@@ -1,4 +1,4 @@
-"""The default model: CTAs run in waves, and the SMs, the L2 and the DRAM work at the same time.
+"""The default model: CTAs (thread blocks) run in waves, and the SMs, the L2 and the DRAM work at the same time.
 
 A CTA waits for its first tiles, takes one step for each block of k, and writes its accumulator. The CTAs on one SM
 take turns at its tensor cores and its shared memory, and so hide each other's waiting.
@@ -13,13 +13,13 @@ from smalti.targets.gpus import KIB, Device
 
 @dataclasses.dataclass(frozen=True)
 class Parameters:
-    """Fitted on an H100 by benchmarks/calibrate_gpu.py.
+    """The model's constants, fitted on an H100 by benchmarks/calibrate_gpu.py.
 
     Attributes:
-        launch_seconds: An empty kernel.
-        drain_bytes: Each step ends by waiting for its products, which costs as much as so many more bytes of k.
-        epilogue_cycles: What one lane spends on each element of the accumulator, after the last step.
-        latency_cycles: From asking for a tile to having it in shared memory.
+        launch_seconds: The time of an empty kernel.
+        drain_bytes: The cost of waiting for the MMAs at the end of each step, as extra bytes along k.
+        epilogue_cycles: The cycles that one lane spends on each element of the accumulator, after the last step.
+        latency_cycles: The cycles from requesting a tile to having it in shared memory.
     """
 
     launch_seconds: float
@@ -30,19 +30,23 @@ class Parameters:
 
 FITTED = Parameters(launch_seconds=1.69e-06, drain_bytes=36.2, epilogue_cycles=18.5, latency_cycles=378.0)
 
-# Assumed, since the measurements do not tell them.
+# Assumed, since the measurements do not determine them.
 _DRAM_EFFICIENCY = 0.9
 _L2_USABLE = 0.5
 _L2_BYTES_PER_SM_CYCLE = 48
 _SHARED_BYTES_PER_SM_CYCLE = 128
 _OTHER_REGISTERS = 48
-_OVERLAP = 5
+_OVERLAP = 5  # The exponent of the norm in `_overlapped`.
 _WARP_LEVEL_SHARE = 0.6  # Of the peak, from capability 9 on, for tiles too small for a warp group's instructions.
 
-_REGISTERS_PER_SM, _REGISTERS_PER_THREAD, _CTAS_PER_SM, _SCHEDULERS = 65536, 255, 32, 4
+_REGISTERS_PER_SM = 65536
+_REGISTERS_PER_THREAD = 255
+_CTAS_PER_SM = 32
+_SCHEDULERS = 4
 
 
 def predict(matmul: Matmul, blocking: Blocking, device: Device, parameters: Parameters = FITTED) -> Breakdown:
+    """Predicts the time of a matmul in one blocking. It is infinite if the kernel cannot launch."""
     if blocking.shared_memory_bytes(matmul.element_bytes) > device.shared_memory_bytes:
         return Breakdown("default", math.inf, "too much shared memory")
     if blocking.num_warps > 32:
@@ -50,12 +54,14 @@ def predict(matmul: Matmul, blocking: Blocking, device: Device, parameters: Para
     rows, columns = -(-matmul.m // blocking.block_m), -(-matmul.n // blocking.block_n)
     ctas = matmul.batch * rows * columns * blocking.split_k
     steps = -(-matmul.k // (blocking.block_k * blocking.split_k))
-    queue = -(-ctas // device.sms)
-    resident = max(1, min(_occupancy(matmul, blocking, device), queue))
+    ctas_per_sm = -(-ctas // device.sms)
+    resident = max(1, min(_occupancy(matmul, blocking, device), ctas_per_sm))
 
-    full, rest = divmod(queue, resident)
-    wave, on_sm = _wave(matmul, blocking, device, parameters, steps, resident)
-    compute = full * wave + (_wave(matmul, blocking, device, parameters, steps, rest)[0] if rest else 0)
+    full, rest = divmod(ctas_per_sm, resident)
+    wave, sm_bound = _wave(matmul, blocking, device, parameters, steps, resident)
+    compute = full * wave
+    if rest:
+        compute += _wave(matmul, blocking, device, parameters, steps, rest)[0]
 
     # Loads that lie beyond the edge of a matrix are masked, and move nothing.
     loaded = matmul.batch * (matmul.m * columns + matmul.n * rows) * matmul.k * matmul.element_bytes
@@ -70,7 +76,7 @@ def predict(matmul: Matmul, blocking: Blocking, device: Device, parameters: Para
 
     dram_rate = device.dram_gbps * 1e9 * _DRAM_EFFICIENCY
     l2_rate = max(1, min(ctas, device.sms)) * _L2_BYTES_PER_SM_CYCLE * device.clock_ghz * 1e9
-    times = {on_sm: compute, "DRAM": (read + written) / dram_rate, "L2": (loaded + summed) / l2_rate}
+    times = {sm_bound: compute, "DRAM": (read + written) / dram_rate, "L2": (loaded + summed) / l2_rate}
     bound = max(times, key=times.__getitem__)
     return Breakdown(
         "default",
@@ -84,12 +90,12 @@ def predict(matmul: Matmul, blocking: Blocking, device: Device, parameters: Para
         l2_bytes=loaded + summed,
         ctas=ctas,
         resident=resident,
-        waves=-(-queue // resident),
+        waves=-(-ctas_per_sm // resident),
     )
 
 
 def _by_warp_groups(matmul: Matmul, blocking: Blocking, device: Device) -> bool:
-    """Whether four warps multiply together, straight from shared memory."""
+    """Returns whether groups of four warps multiply together, straight from shared memory."""
     fits = blocking.block_m >= 64 and blocking.num_warps % 4 == 0
     return fits and device.capability[0] in (9, 10) and _on_tensor_cores(matmul, device) and matmul.dtype != "f64"
 
@@ -99,7 +105,7 @@ def _on_tensor_cores(matmul: Matmul, device: Device) -> bool:
 
 
 def _registers(matmul: Matmul, blocking: Blocking, device: Device) -> int:
-    """Of one thread."""
+    """Returns the registers that one thread needs."""
     words = blocking.block_m * blocking.block_n * (2 if matmul.dtype == "f64" else 1)
     if device.capability < (8, 0):
         words += _tile_bytes(matmul, blocking) // 4
@@ -111,7 +117,8 @@ def _register_limit(blocking: Blocking) -> int:
 
 
 def _occupancy(matmul: Matmul, blocking: Blocking, device: Device) -> int:
-    reserved = KIB * (device.capability >= (8, 0))
+    """Returns how many CTAs fit on one SM at once."""
+    reserved = KIB if device.capability >= (8, 0) else 0
     shared = blocking.shared_memory_bytes(matmul.element_bytes)
     registers = min(_registers(matmul, blocking, device), _register_limit(blocking))
     return min(
@@ -125,8 +132,9 @@ def _occupancy(matmul: Matmul, blocking: Blocking, device: Device) -> int:
 def _wave(
     matmul: Matmul, blocking: Blocking, device: Device, parameters: Parameters, steps: int, ctas: int
 ) -> tuple[float, str]:
-    """The seconds that one SM takes over so many CTAs at once, and what bounds them."""
-    clock, area = device.clock_ghz * 1e9, blocking.block_m * blocking.block_n
+    """Returns the seconds that one SM takes to run `ctas` CTAs at once, and what bounds that."""
+    clock = device.clock_ghz * 1e9
+    area = blocking.block_m * blocking.block_n
     slow = device.peak_tflops("f64") if matmul.dtype == "f64" else device.simd_tflops
     peak = device.peak_tflops(matmul.dtype) if _on_tensor_cores(matmul, device) else slow
     if device.capability[0] in (9, 10) and peak > slow and not _by_warp_groups(matmul, blocking, device):
@@ -137,18 +145,19 @@ def _wave(
     step = max(multiplying, sharing) * (1 + parameters.drain_bytes / (blocking.block_k * matmul.element_bytes))
     epilogue = area * parameters.epilogue_cycles / (32 * _SCHEDULERS * schedulers) / clock
 
-    # A buffer is asked for, filled and used in turn. Before capability 8 tiles pass through registers, one at a time.
+    # A buffer is requested, filled and used in turn. Before capability 8 tiles pass through registers, one at a time.
     buffers = min(blocking.num_stages, math.inf if device.capability >= (8, 0) else 2)
     filling = _tile_bytes(matmul, blocking) / _L2_BYTES_PER_SM_CYCLE
     latency = (parameters.latency_cycles + filling) / clock
     waiting_step = _overlapped(step, (latency + step) / buffers) if buffers > 1 else latency + step
-    alone, together = latency + steps * waiting_step + epilogue, ctas * (steps * step + epilogue)
+    alone = latency + steps * waiting_step + epilogue
+    together = ctas * (steps * step + epilogue)
     busiest = "compute" if multiplying >= sharing else "shared memory"
     return max(alone, together), "latency" if alone > 1.5 * together else busiest
 
 
 def _overlapped(*times: float) -> float:
-    """About the longest. Activities of like length get in each other's way."""
+    """Combines concurrent times: about the longest, but more if they are similar, since they then interfere."""
     return float(sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP))
 
 
@@ -157,7 +166,10 @@ def _tile_bytes(matmul: Matmul, blocking: Blocking) -> int:
 
 
 def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float:
-    """The bytes of one step: its tiles are written once, and read by each patch of the output that needs them."""
+    """Returns the shared memory traffic of one step, in bytes.
+
+    The step's tiles are written once, and read by each patch of the output that needs them.
+    """
     m, n = blocking.block_m, blocking.block_n
     height: float
     if _by_warp_groups(matmul, blocking, device):
@@ -175,11 +187,15 @@ def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float
 
 
 def _dram_reads(matmul: Matmul, blocking: Blocking, device: Device, rows: int, columns: int, wave: int) -> float:
-    """The CTAs of a wave share their reads. A later wave reads again whatever did not fit in L2."""
+    """Returns the bytes read from DRAM, where a wave has `wave` CTAs.
+
+    The CTAs of a wave share their reads. A later wave reads again whatever did not fit in L2.
+    """
     a, b = (size * matmul.k * matmul.element_bytes for size in (matmul.m, matmul.n))
     if not rows * columns:
         return 0
-    tiles, room = max(1, wave // blocking.split_k), _L2_USABLE * device.l2_bytes
+    tiles = max(1, wave // blocking.split_k)
+    room = _L2_USABLE * device.l2_bytes
     height = min(rows, max(min(blocking.group_m, tiles), tiles / columns))
     width = min(columns, max(1, tiles / height))
     a_times = 1 if a * height / rows <= room else columns / width

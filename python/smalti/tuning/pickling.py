@@ -1,38 +1,40 @@
-"""Users' functions as bytes for another process."""
+"""Pickles users' functions for worker processes."""
 
 import io
 import site
 import sys
 from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
 
 import cloudpickle
 import jax
 
-_MOST_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20
 
 
 class _Pickler(cloudpickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> object:
         if isinstance(value, jax.custom_vjp):  # In JAX 0.10.2 its `__new__` needs arguments that pickle does not give.
             return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
 
 
-def pickled(jobs: Mapping[int, Any]) -> dict[int, bytes]:
-    """The jobs up to the first that cannot be pickled, or that would make them too large together.
+def pickled(jobs: Mapping[int, object]) -> dict[int, bytes]:
+    """Pickles jobs in order, and stops at the first that fails or that makes them too large together.
 
-    Code that is not installed goes as it is now. To import it again would run the user's script a second time.
+    Modules that are not installed are pickled by value, since importing them again would rerun the user's script.
     """
     found: dict[int, bytes] = {}
-    modules, room = _own_modules(), _MOST_BYTES
+    modules = _users_modules()
+    room = _MAX_BYTES
     for module in modules:
         cloudpickle.register_pickle_by_value(module)
     try:
         for number, job in jobs.items():
-            _Pickler(stream := io.BytesIO()).dump(job)
-            if (room := room - stream.tell()) < 0:
+            stream = io.BytesIO()
+            _Pickler(stream).dump(job)
+            room -= stream.tell()
+            if room < 0:
                 break
             found[number] = stream.getvalue()
     except Exception:  # Whatever a user's object raises.
@@ -43,9 +45,10 @@ def pickled(jobs: Mapping[int, Any]) -> dict[int, bytes]:
     return found
 
 
-def _own_modules() -> list[ModuleType]:
+def _users_modules() -> list[ModuleType]:
+    """Lists the loaded modules that are neither installed nor smalti's own."""
     installed = sys.prefix, sys.base_prefix, site.getusersitepackages()
-    left_alone = cloudpickle.list_registry_pickle_by_value()
+    already_registered = cloudpickle.list_registry_pickle_by_value()
     return [
         module
         for name, module in list(sys.modules.items())
@@ -53,5 +56,5 @@ def _own_modules() -> list[ModuleType]:
         and not (vars(module).get("__file__") or sys.prefix).startswith(installed)
         and name == module.__name__
         and name.partition(".")[0] not in ("smalti", "smalti_passes")
-        and name not in left_alone
+        and name not in already_registered
     ]

@@ -1,4 +1,4 @@
-"""`smalti.tune`: costs every configuration, and drops those that cannot run."""
+"""`smalti.tune`: estimates every configuration, drops those that cannot run, and ranks the rest."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import numbers
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
-from typing import Any
+from typing import SupportsFloat
 
 import rich.console
 import rich.progress
@@ -24,22 +24,22 @@ from smalti.targets.flags import environment_flags, system_with_flags
 from smalti.targets.gpus import Device
 from smalti.tuning.records import Candidate, Config, Ranking, Rejection, describe
 from smalti.tuning.spaces import Space, configurations
-from smalti.tuning.trials import Problem, Trial, overflow
+from smalti.tuning.trials import CostJob, Problem, overflow
 from smalti.tuning.workers import share
 
 
 def tune(
-    make_fn: Callable[..., Any],
+    make_fn: Callable[..., object],
     space: Space,
     /,
-    *args: Any,
+    *args: object,
     target: str | Target | Device | System = DEFAULT_TARGET,
     per: str | Callable[..., float] | None = None,
     measure: Callable[..., float] | None = None,
     top: int = 3,
     vmem_limit_bytes: int | None = None,
     trips: Mapping[str, int] | int | None = None,
-    costs: Mapping[str, Any] | None = None,
+    costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
     progress: bool | None = None,
     processes: int | None = None,
@@ -48,19 +48,21 @@ def tune(
     """Ranks the configurations of `space` by the predicted time of `make_fn(**config)(*args)`.
 
     Args:
-        make_fn: It can return a tuple of the function and its arguments, if those depend on the configuration.
+        make_fn: Returns the function. If the arguments depend on the configuration, it returns a tuple of the function
+            and its arguments.
         space: Maps each parameter of `make_fn` to its candidates, or lists whole configurations.
         args: Arrays or shapes, as for `smalti.estimate`, which also explains `trips`, `costs` and `pipeline`.
         per: The parameter that counts the work, such as a batch size, or a function of the configuration that does.
-            The ranking is then by the time for each unit.
-        measure: `measure(fn, *args)` gives the seconds that a function really takes.
-        top: How many of the best are handed to `measure`.
-        vmem_limit_bytes: Stands for each kernel's own limit, to find what raising it would gain.
+            The ranking is then by the time per unit.
+        measure: `measure(fn, *args)` returns the measured seconds of a function.
+        top: How many of the best candidates are passed to `measure`.
+        vmem_limit_bytes: Overrides each kernel's own limit, to find what raising it would gain.
         progress: Whether to show a bar on stderr. By default, if that is a terminal or this is a notebook.
-        processes: How many trace the configurations, this one included. By default, as many as pay off.
-        executor: Costs the configurations in place of those processes, as on a Dask or Ray cluster.
+        processes: How many processes trace the configurations, this one included. By default, as many as save time.
+        executor: Estimates the configurations in place of those processes, such as a Dask or Ray cluster's.
     """
-    system, configs = system_with_flags(get_system(target), environment_flags()), configurations(space)
+    system = system_with_flags(get_system(target), environment_flags())
+    configs = configurations(space)
     if top < 1:
         raise ValueError(f"top must be at least 1, not {top}")
     if vmem_limit_bytes is not None and not 0 < vmem_limit_bytes <= (chip := get_target(system)).vmem_bytes:
@@ -72,50 +74,65 @@ def tune(
     _check_names(make_fn, configs)
     units = [_units(per, config) for config in configs]
     passes = pipeline_for(system, pipeline)
-    cost_pass(system, trips, pipeline=passes)  # Refuses malformed trips, and a pipeline for another chip.
+    cost_pass(system, trips, pipeline=passes)  # Rejects malformed trips, and a pipeline for another chip.
     problem = Problem(args, system, trips, passes, costs, vmem_limit_bytes)
-    trials, ranking = [Trial(problem, make_fn, config) for config in configs], Ranking()
+    jobs = [CostJob(problem, make_fn, config) for config in configs]
+    ranking = Ranking()
     console = rich.console.Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
     with (
         rich.progress.Progress(console=console, disable=not shown) as bar,
-        contextlib.closing(share(trials, processes, _fingerprint, executor)) as found,
+        contextlib.closing(share(jobs, processes, _fingerprint, executor)) as found,
     ):
-        for config, count in zip(bar.track(configs, description="costing"), units, strict=True):
-            if isinstance(judged := _judged(config, next(found), vmem_limit_bytes), Rejection):
-                ranking.rejected.append(judged)
+        for config, count in zip(bar.track(configs, description="estimating"), units, strict=True):
+            outcome = _estimate_or_rejection(config, next(found), vmem_limit_bytes)
+            if isinstance(outcome, Rejection):
+                ranking.rejected.append(outcome)
             else:
-                ranking.append(Candidate(config, judged, units=count))
+                ranking.append(Candidate(config, outcome, units=count))
         ranking.sort(key=lambda candidate: (candidate.score, candidate.vmem_bytes))
         if measure is not None:
-            _measure(ranking, top, measure, lambda config: Trial(problem, make_fn, config).made(), bar)
+            _measure(ranking, top, measure, lambda config: CostJob(problem, make_fn, config).made(), bar)
     if not ranking:
         warnings.warn(f"no configuration is left\n{ranking}", CostWarning, stacklevel=2)
     return ranking
 
 
 def _measure(
-    ranking: Ranking, top: int, timer: Callable[..., float], make: Callable[[Config], tuple[Any, ...]], bar: Any
+    ranking: Ranking,
+    top: int,
+    timer: Callable[..., float],
+    make: Callable[[Config], tuple[object, ...]],
+    bar: rich.progress.Progress,
 ) -> None:
-    """One that cannot be timed is dropped, and the next takes its turn, up to `top` times."""
-    measured, failures, task = list[Candidate](), 0, bar.add_task("measuring", total=min(top, len(ranking)))
+    """Times the `top` best candidates, and moves them to the front in their measured order.
+
+    A candidate whose timer raises is dropped, and the next one is timed. If the first few all raise, so does this.
+    """
+    measured: list[Candidate] = []
+    failures = 0
+    task = bar.add_task("measuring", total=min(top, len(ranking)))
     while ranking and len(measured) < top:
         candidate = ranking.pop(0)
         try:
             seconds = timer(*make(candidate.config))
         except Exception as error:
-            if (failures := failures + 1) >= max(top, 2) and not measured:
+            failures += 1
+            if failures >= max(top, 2) and not measured:
                 raise
-            ranking.rejected.append(_refused(candidate.config, "measure", error))
+            ranking.rejected.append(_rejection_for(candidate.config, "measure", error))
             continue
         measured.append(dataclasses.replace(candidate, measured_seconds=_duration(seconds)))
         bar.advance(task)
     ranking[:0] = sorted(measured, key=lambda candidate: (candidate.measured_seconds or 0) / candidate.units)
 
 
-def _judged(config: Config, cost: Estimate | Exception, vmem_limit_bytes: int | None) -> Estimate | Rejection:
+def _estimate_or_rejection(
+    config: Config, cost: Estimate | Exception, vmem_limit_bytes: int | None
+) -> Estimate | Rejection:
+    """Returns the estimate if the configuration can run and its cost is known, and otherwise why not."""
     if isinstance(cost, Exception):
-        return _refused(config, "chip" if isinstance(cost, PortabilityError) else "kernel", cost)
+        return _rejection_for(config, "chip" if isinstance(cost, PortabilityError) else "kernel", cost)
     for kernel in cost.kernels:
         if reason := overflow(kernel, vmem_limit_bytes):
             return Rejection(config, "vmem", reason)
@@ -129,26 +146,31 @@ def _judged(config: Config, cost: Estimate | Exception, vmem_limit_bytes: int | 
     return cost
 
 
-def _refused(config: Config, kind: str, error: Exception) -> Rejection:
+def _rejection_for(config: Config, kind: str, error: Exception) -> Rejection:
+    """Makes a rejection whose reason is the first paragraph of an exception."""
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     return Rejection(config, kind, type(error).__name__ + (f": {text}" if text else ""), error)
 
 
 def _units(per: str | Callable[..., float] | None, config: Config) -> float:
+    """Returns the amount of work in a configuration, as `per` counts it."""
     if isinstance(per, str) and per not in config:
         raise ValueError(f"per must name one of the space's parameters, which are {', '.join(config)}, not {per!r}")
-    units = 1 if per is None else config[per] if isinstance(per, str) else per(**config)
+    if per is None:
+        return 1.0
+    units = config[per] if isinstance(per, str) else per(**config)
     if not (isinstance(units, numbers.Real) and float(units) > 0):
         raise ValueError(f"per must count the work with a positive number, not {units!r}")
     return float(units)
 
 
 def _fingerprint(cost: Estimate | Exception) -> tuple[float, ...] | None:
+    """Returns the figures by which a worker's estimate is compared with this process's, or None for an error."""
     return (cost.seconds, cost.flops, cost.bytes_accessed, cost.vmem_bytes) if isinstance(cost, Estimate) else None
 
 
-def _check_names(make_fn: Callable[..., Any], configs: Iterable[Config]) -> None:
-    """A misspelt name is the caller's mistake, and no reason to drop a configuration."""
+def _check_names(make_fn: Callable[..., object], configs: Iterable[Config]) -> None:
+    """Raises TypeError if `make_fn` does not take a configuration's names, so that a typo is not just dropped."""
     if not callable(make_fn):
         raise TypeError(f"make_fn must be a function from a configuration to a function, not {make_fn!r}")
     try:
@@ -162,7 +184,8 @@ def _check_names(make_fn: Callable[..., Any], configs: Iterable[Config]) -> None
             raise TypeError(f"make_fn cannot be called with {describe(config) or 'nothing'}: {error}") from None
 
 
-def _duration(seconds: Any) -> float:
-    if not hasattr(seconds, "__float__") or math.isnan(seconds) or seconds < 0:
+def _duration(seconds: object) -> float:
+    """Validates what `measure` returned."""
+    if not isinstance(seconds, SupportsFloat) or math.isnan(seconds) or float(seconds) < 0:
         raise TypeError(f"measure must return a time in seconds, not {seconds!r}")
     return float(seconds)

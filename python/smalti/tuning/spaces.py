@@ -1,4 +1,4 @@
-"""Spaces of block sizes and of meshes to start from."""
+"""Ready-made search spaces of block sizes and meshes, and the expansion of a space into configurations."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from typing import Any
 
 from smalti.tuning.records import Config
 
-Space = Mapping[Any, Iterable[Any]] | Iterable[Mapping[str, Any]]
+Space = Mapping[Any, Iterable[object]] | Iterable[Mapping[str, object]]
 
 _LANES = 128
 
@@ -16,21 +16,21 @@ _LANES = 128
 def matmul_space(
     m: int, k: int, n: int, *, names: Sequence[str] = ("block_m", "block_k", "block_n"), per_axis: int = 6
 ) -> dict[str, list[int]]:
-    """Blocks for an m by k matrix times a k by n one, under `names`, with at most `per_axis` sizes for each axis."""
+    """Returns block sizes for an (m, k) by (k, n) matmul: at most `per_axis` under each of `names`."""
     sizes = _blocks(m, 2048, per_axis), _blocks(k, 8192, per_axis), _blocks(n, 8192, per_axis)
-    return dict(zip(_three(names), sizes, strict=True))
+    return dict(zip(_three_names(names), sizes, strict=True))
 
 
 def attention_space(
     q_len: int, kv_len: int, *, names: Sequence[str] = ("block_q", "block_kv", "block_kv_compute"), per_axis: int = 6
 ) -> dict[str, list[int]]:
-    """Blocks of queries, of the keys that are fetched at once, and of those that are computed on at once."""
+    """Returns block sizes for attention: of the queries, the keys fetched at once, and the keys used at once."""
     sizes = _blocks(q_len, 4096, per_axis), _blocks(kv_len, 4096, per_axis), _blocks(kv_len, 2048, per_axis)
-    return dict(zip(_three(names), sizes, strict=True))
+    return dict(zip(_three_names(names), sizes, strict=True))
 
 
 def mesh_space(devices: int, names: Sequence[str] = ("data", "model")) -> dict[tuple[str, ...], list[tuple[int, ...]]]:
-    """Every way to share the devices between axes of those names."""
+    """Returns every way to divide the devices among mesh axes with these names."""
     if operator.index(devices) < 1 or isinstance(names, str) or not names:
         raise ValueError(f"a mesh needs devices and a list of names, not {devices!r} and {names!r}")
     divisors = [size for size in range(1, devices + 1) if devices % size == 0]
@@ -39,9 +39,10 @@ def mesh_space(devices: int, names: Sequence[str] = ("data", "model")) -> dict[t
 
 
 def configurations(space: Space) -> list[Config]:
-    """Every combination of a mapping's candidates, or else the configurations as they are listed.
+    """Expands a space into a list of configurations.
 
-    A key that is a tuple of names has tuples as its candidates, which go together.
+    A mapping gives every combination of its candidates: {"a": [1, 2], "b": [3]} gives a=1, b=3 and a=2, b=3.
+    A tuple of names takes tuples of values, which go together. A list of configurations is used as it is.
     """
     if isinstance(space, Mapping):
         return [dict(itertools.chain(*parts)) for parts in itertools.product(*_candidates(space))]
@@ -53,31 +54,40 @@ def configurations(space: Space) -> list[Config]:
     return [dict(config) for config in configs]
 
 
-def _candidates(space: Mapping[Any, Iterable[Any]]) -> Iterator[list[list[tuple[str, Any]]]]:
+def _candidates(space: Mapping[Any, Iterable[Any]]) -> Iterator[list[list[tuple[str, object]]]]:
+    """Yields, for each key of the space, its candidates as lists of (name, value) pairs."""
     for name, values in space.items():
         if isinstance(values, str | bytes) or not isinstance(values, Iterable):
             raise TypeError(f"the candidates for {name} must be a list, such as [{values!r}]")
-        # Pallas takes Python's integers as block sizes, and not always NumPy's.
-        if not (listed := values.tolist() if hasattr(values, "tolist") else list(values)):
+        # Pallas accepts Python's integers as block sizes, and not always NumPy's.
+        listed = values.tolist() if hasattr(values, "tolist") else list(values)
+        if not listed:
             raise ValueError(f"{name} has no candidates")
-        yield [list(zip(name, one, strict=True)) if isinstance(name, tuple) else [(name, one)] for one in listed]
+        if isinstance(name, tuple):
+            yield [list(zip(name, candidate, strict=True)) for candidate in listed]
+        else:
+            yield [[(name, candidate)] for candidate in listed]
 
 
-def _three(names: Sequence[str]) -> Sequence[str]:
+def _three_names(names: Sequence[str]) -> Sequence[str]:
     if isinstance(names, str) or len(set(names)) != 3 or len(names) != 3:
         raise ValueError(f"names must be three different names, not {names!r}")
     return names
 
 
 def _blocks(size: int, largest: int, count: int) -> list[int]:
-    """Multiples of a vreg's width that divide the size, spread evenly. If none does, the last block is ragged."""
+    """Returns up to `count` evenly spread multiples of 128 that divide `size`.
+
+    If there are none, it returns powers of two and `size` itself, so the last block may be partial.
+    """
     if operator.index(size) < 1 or count < 1:
         raise ValueError(f"sizes and per_axis must be positive, not {min(size, count)}")
     found = [block for block in range(_LANES, min(size, largest) + 1, _LANES) if size % block == 0]
     if not found:
         found = [_LANES << shift for shift in range(7) if _LANES << shift < size]
         found = [block for block in (*found, size) if block <= largest]
-    while len(found) > count:
+    while len(found) > count:  # Drop the size whose two neighbours are closest together.
         gaps = [above / below for below, above in zip(found, found[2:], strict=False)]
-        del found[1 + gaps.index(min(gaps)) if gaps else 0]
+        crowded = 1 + gaps.index(min(gaps)) if gaps else 0
+        del found[crowded]
     return found

@@ -1,4 +1,4 @@
-"""Costing one configuration."""
+"""Estimates the cost of one configuration, in this process or in a worker."""
 
 import dataclasses
 import functools
@@ -23,32 +23,37 @@ from smalti.tuning.records import Config
 
 
 class Problem(NamedTuple):
-    """What all configurations have in common."""
+    """The arguments of `tune` that all configurations share."""
 
-    args: Sequence[Any]
+    args: Sequence[object]
     system: System
     trips: Mapping[str, int] | int | None
     pipeline: Pipeline | None = None
-    costs: Mapping[str, Any] | None = None
+    costs: Mapping[str, object] | None = None
     vmem_limit_bytes: int | None = None
 
 
 @dataclasses.dataclass(eq=False)
-class Trial:
-    """`make_fn` may set things that its function reads, so each function is traced or pickled as soon as it is made."""
+class CostJob:
+    """A callable that estimates one configuration, and that can be pickled for a worker.
+
+    `make_fn` may set state that its function reads, so each function is traced or pickled as soon as it is made.
+    """
 
     problem: Problem
-    make_fn: Callable[..., Any]
+    make_fn: Callable[..., object]
     config: Config
 
     def made(self) -> tuple[Any, ...]:
-        """The function and its arguments."""
+        """Calls `make_fn`, and returns the function followed by its arguments."""
         made = self.make_fn(**self.config)
-        return *(made if isinstance(made, tuple) else (made,)), *self.problem.args
+        if isinstance(made, tuple):
+            return *made, *self.problem.args
+        return made, *self.problem.args
 
     @collecting_later()
     def __call__(self) -> Estimate | Exception:
-        """The cost, or the reason for which the function or the chip refuses."""
+        """Returns the estimate, or the error with which the function or the chip rejects the configuration."""
         try:
             fn, *args = self.made()
             module, _ = lower_with_values(fn, args, {}, self.problem.system.chip)
@@ -70,32 +75,32 @@ class Trial:
         verdict = Verdict(system.name)
         if isinstance(system.chip, Target):
             verdict = verdict_on(module, system.chip, try_fixes=False)
-        if refusal := next(
-            (one for one in verdict.remaining_errors(has_legalizing(pipeline)) if one.kind != "vmem"), None
-        ):
-            remedy = "give the pipeline legalize-mosaic, which rewrites it" if refusal.is_mended else refusal.advice
-            return PortabilityError(f"{refusal.file}:{refusal.line}: {refusal.reason}; {remedy}")
-        # The largest kernels are the slowest to cost, and their VMEM does not depend on layouts.
+        for error in verdict.remaining_errors(has_legalizing(pipeline)):
+            if error.kind != "vmem":
+                remedy = "add legalize-mosaic to the pipeline, which fixes it" if error.is_mended else error.advice
+                return PortabilityError(f"{error.file}:{error.line}: {error.reason}; {remedy}")
+        # The largest kernels are the slowest to estimate, so first check VMEM, which does not depend on layouts.
         if limit or any(one.kind in ("vmem", "spills") for one in (*verdict.errors, *verdict.risks)):
             rough = run(dataclasses.replace(annotate, layouts=False), module, costs)
             if any(overflow(kernel, limit) for kernel in rough.kernels):
                 return rough
         return run(annotate, module, costs)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Another process gets the function that is made here. It has no answer if `make_fn` refuses."""
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles the function that `make_fn` makes in this process. If that raises, the worker's job returns None."""
         try:
             fn = self.make_fn(**self.config)
         except Exception:
             return functools.partial, (type(None),)
-        return Trial, (self.problem, lambda: fn, {})
+        return CostJob, (self.problem, lambda: fn, {})
 
 
 def overflow(kernel: KernelCost, limit: int | None) -> str | None:
-    """Why the kernel does not fit, if it does not. `limit` stands for its own."""
-    if kernel.vmem_bytes <= (limit := limit or kernel.vmem_limit_bytes):
+    """Returns why the kernel does not fit in VMEM, or None if it fits. `limit` overrides the kernel's own."""
+    limit = limit or kernel.vmem_limit_bytes
+    if kernel.vmem_bytes <= limit:
         return None
     largest = max(kernel.vmem, key=lambda buffer: buffer.bytes)
     need = f"{kernel.name} needs about {kernel.vmem_bytes / 2**20:.1f} MiB of VMEM"
-    most = f"{largest.name} takes most ({size(largest.bytes)})"
+    most = f"the largest buffer is {largest.name} ({size(largest.bytes)})"
     return f"{need}, over its limit of {limit / 2**20:.1f} MiB; {most}; {kernel.vmem_remedy}"

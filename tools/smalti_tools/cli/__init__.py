@@ -11,7 +11,7 @@ __all__ = ["main"]
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Without `words` this is the whole process."""
+    """Runs the command, and returns its exit status. Without `words` it reads `sys.argv` and owns the process."""
     if words is None:
         supervise("smalti")
     from smalti_tools.cli.arguments import parse_arguments

@@ -14,12 +14,12 @@ from smalti.targets.gpus import DEVICES
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 
 _COMMANDS = {
-    "check": "say whether a TPU's compiler will take the kernels, and if not, why",
-    "report": "predict the time and the VMEM, and show which lines cost most",
-    "run": "run the kernels on this machine, from their IR",
+    "check": "say whether a TPU's compiler will accept the kernels, and if not, why",
+    "report": "predict time and memory, and show the slowest source lines",
+    "run": "run the kernels on the CPU, from their IR",
     "tune": "rank block sizes, or any other keyword arguments, by predicted time",
-    "targets": "list the chips and their figures",
-    "explain-layout": "draw a vector layout, such as one from an error of Mosaic's",
+    "targets": "list the known chips with their peak rates and memory sizes",
+    "explain-layout": "draw a vector layout, such as one from a Mosaic error message",
 }
 _ANY_PROGRAM = "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)"
 _EXAMPLES = """examples:
@@ -31,10 +31,10 @@ _EXAMPLES = """examples:
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """Parses the words, and loads the plugins that they name."""
+    """Parses the command line, and loads the plugins that it names."""
     parser = ArgumentParser(
         prog="smalti",
-        description="Checks, costs, runs and tunes TPU programs without a TPU.",
+        description="Checks, runs, tunes and predicts the cost of TPU programs, without a TPU.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -44,13 +44,13 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
         name: subparsers.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         for name, summary in _COMMANDS.items()
     }
-    _check(commands["check"])
-    _report(commands["report"])
-    _run(commands["run"])
-    _tune(commands["tune"])
-    _explain_layout(commands["explain-layout"])
-    commands["targets"].add_argument("--json", action="store_true", help="print every figure, as JSON")
-    _plugins(commands["targets"])
+    _add_check(commands["check"])
+    _add_report(commands["report"])
+    _add_run(commands["run"])
+    _add_tune(commands["tune"])
+    _add_explain_layout(commands["explain-layout"])
+    commands["targets"].add_argument("--json", action="store_true", help="print every property of each chip, as JSON")
+    _add_plugins(commands["targets"])
 
     name, *rest = words or ["--help"]
     if name not in commands:
@@ -69,17 +69,20 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     if name in ("check", "run"):
         arguments.target = _system(arguments.target, TARGETS).chip.name
     if name == "tune":
-        arguments.target = _wired(arguments.target, arguments)
+        arguments.target = _system_name(arguments.target, arguments)
     if name == "report":
-        names = (TARGETS if text == "all" else text.split(",") for text in arguments.target or [DEFAULT_TARGET])
-        arguments.target = [_wired(text, arguments) for some in names for text in some]
+        names: list[str] = []
+        for text in arguments.target or [DEFAULT_TARGET]:
+            names += TARGETS if text == "all" else text.split(",")
+        arguments.target = [_system_name(text, arguments) for text in names]
         for one, other in itertools.combinations(("json", "html", "trace"), 2):
             if getattr(arguments, one) is not None and getattr(arguments, one) == getattr(arguments, other):
                 raise UsageError(f"--{one} and --{other} cannot write to the same place")
     return arguments
 
 
-def _program(parser: argparse.ArgumentParser, what: str, has_pipeline: bool = True) -> None:
+def _add_program(parser: argparse.ArgumentParser, what: str, has_pipeline: bool = True) -> None:
+    """Adds the arguments that name a program and its inputs."""
     add = parser.add_argument
     add("program", metavar="PROGRAM", help=what)
     add(
@@ -90,58 +93,60 @@ def _program(parser: argparse.ArgumentParser, what: str, has_pipeline: bool = Tr
     )
     add("--set", action="append", default=[], metavar="NAME=VALUE", help="a keyword argument for the function")
     if has_pipeline:
-        add("--pipeline", metavar="TEXT", help="the passes to run on kernels, in place of mosaic-pipeline")
-    _plugins(parser)
-    add("--traceback", action="store_true", help="if the function raises an exception, show it whole")
+        add("--pipeline", metavar="TEXT", help="passes to run on each kernel first; smalti adds the rest")
+    _add_plugins(parser)
+    add("--traceback", action="store_true", help="if the function raises an exception, show the full traceback")
 
 
-def _plugins(parser: argparse.ArgumentParser) -> None:
-    description = "a .py file of passes, rules or targets"
+def _add_plugins(parser: argparse.ArgumentParser) -> None:
+    description = "load a .py file that defines passes, rules or targets"
     parser.add_argument("--load-pass-plugin", action="append", default=[], metavar="FILE", help=description)
 
 
-def _target(parser: argparse.ArgumentParser) -> None:
-    names = f"{', '.join(TARGETS)} (default: %(default)s)"
+def _add_target(parser: argparse.ArgumentParser) -> None:
+    names = f"the chip: {', '.join(TARGETS)} (default: %(default)s)"
     parser.add_argument("-t", "--target", default=DEFAULT_TARGET, help=names)
 
 
-def _wiring(parser: argparse.ArgumentParser) -> None:
+def _add_wiring(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add(
         "--slices",
         type=_count,
         metavar="N",
-        help="how many slices the devices are in; a target such as 4xv5e says it too",
+        help="how many TPU slices the devices are in; --target 4xv5e is short for this",
     )
     add(
-        "--topology", metavar="AxB", help="the chips along each axis of a slice; a target such as v5e:16x16 says it too"
+        "--topology",
+        metavar="AxB",
+        help="the number of chips along each axis of a slice; --target v5e:16x16 is short for this",
     )
 
 
-def _trips(parser: argparse.ArgumentParser) -> None:
+def _add_trips(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--trips",
         action="append",
         default=[],
         metavar="[FILE:LINE=]COUNT",
-        help="the trip count of one loop that the report calls unknown, or of them all",
+        help="the trip count of the loop at FILE:LINE, or of every loop whose count is unknown",
     )
 
 
-def _json(parser: argparse.ArgumentParser, what: str) -> None:
+def _add_json(parser: argparse.ArgumentParser, what: str) -> None:
     description = f"write the {what} as JSON (default: to stdout)"
     parser.add_argument("--json", nargs="?", type=_output, const="-", metavar="FILE", help=description)
 
 
-def _check(parser: argparse.ArgumentParser) -> None:
-    _program(parser, _ANY_PROGRAM, has_pipeline=False)
-    _target(parser)
-    parser.add_argument("--strict", action="store_true", help="fail on risks too, and not only on errors")
-    _json(parser, "findings")
+def _add_check(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser, _ANY_PROGRAM, has_pipeline=False)
+    _add_target(parser)
+    parser.add_argument("--strict", action="store_true", help="also fail on risks: what the compiler may reject")
+    _add_json(parser, "findings")
 
 
-def _report(parser: argparse.ArgumentParser) -> None:
-    _program(parser, _ANY_PROGRAM)
+def _add_report(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser, _ANY_PROGRAM)
     add = parser.add_argument
     add(
         "-t",
@@ -150,56 +155,77 @@ def _report(parser: argparse.ArgumentParser) -> None:
         metavar="NAME,...",
         help=f"one or more of {', '.join(TARGETS)}, or all, or a GPU from `smalti targets` (default: {DEFAULT_TARGET})",
     )
-    add("--lines", type=_count, default=8, metavar="N", help="how many source lines to list (default: %(default)s)")
-    _json(parser, "figures")
+    add(
+        "--lines",
+        type=_count,
+        default=8,
+        metavar="N",
+        help="how many rows to show in each table (default: %(default)s)",
+    )
+    _add_json(parser, "figures")
     add(
         "--html",
         nargs="?",
         type=_output,
         const="report.html",
         metavar="FILE",
-        help="write a page (default: report.html)",
+        help="write an HTML report (default: report.html)",
     )
-    add("--trace", type=_output, metavar="FILE", help="write the timelines as a trace, which Perfetto opens")
-    _wiring(parser)
+    add("--trace", type=_output, metavar="FILE", help="write the predicted timelines as a trace for Perfetto")
+    _add_wiring(parser)
     add("--dump-to", type=Path, metavar="FOLDER", help="write each kernel's IR after each pass")
-    _trips(parser)
+    _add_trips(parser)
 
 
-def _run(parser: argparse.ArgumentParser) -> None:
-    _program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
-    _target(parser)
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
+    _add_target(parser)
     add = parser.add_argument
     add(
         "--checks",
         action="store_true",
-        help="stop at uninitialised memory, races and more, and not only at bad accesses",
+        help="also check for uninitialised memory, races and more; out-of-bounds accesses are always checked",
     )
-    add("--strict", action="store_true", help="fail on a kernel that the chip's compiler is certain to refuse")
-    add("--waive", action="append", default=[], metavar="KIND", help="a kind of fault that the checks are to pass")
-    add("--numerics", choices=["chip", "exact"], default="chip", help="round as a chip does (the default), or not")
-    add("--no-lowering", action="store_true", help="run kernels as Pallas made them, which is quicker to start")
-    add("--seed", type=_count, default=0, help="for the arrays that are given as shapes (default: %(default)s)")
+    add("--strict", action="store_true", help="fail on a kernel that the chip's compiler is certain to reject")
+    add("--waive", action="append", default=[], metavar="KIND", help="ignore this kind of fault; can be repeated")
+    add(
+        "--numerics",
+        choices=["chip", "exact"],
+        default="chip",
+        help="round as a TPU does (chip, the default), or do not (exact)",
+    )
+    add("--no-lowering", action="store_true", help="run kernels without lowering them to vregs, which starts sooner")
+    add(
+        "--seed",
+        type=_count,
+        default=0,
+        help="the random seed for arrays that are given as shapes (default: %(default)s)",
+    )
     add("--reference", metavar="FUNCTION", help="fail unless the results are close to this function's")
-    add("--tolerance", type=float, metavar="T", help="of the largest reference value (default: by the element type)")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="T",
+        help="the error to allow, relative to the largest reference value (default: depends on the element type)",
+    )
     add("-o", dest="output", metavar="FILE", help="write the results to a .npz file")
 
 
-def _tune(parser: argparse.ArgumentParser) -> None:
-    _program(parser, "file.py:function or package.module:function")
-    _target(parser)
+def _add_tune(parser: argparse.ArgumentParser) -> None:
+    _add_program(parser, "file.py:function or package.module:function")
+    _add_target(parser)
     add = parser.add_argument
-    add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and its candidates")
-    _trips(parser)
-    _wiring(parser)
-    add("--per", metavar="NAME", help="rank by the time for each unit of this argument, such as a batch size")
+    add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and the values to try")
+    _add_trips(parser)
+    _add_wiring(parser)
+    add("--per", metavar="NAME", help="rank by the time per unit of this argument, such as a batch size")
     add("--top", type=_count, default=10, metavar="N", help="how many configurations to list (default: %(default)s)")
-    _json(parser, "ranking")
+    _add_json(parser, "ranking")
 
 
-def _explain_layout(parser: argparse.ArgumentParser) -> None:
+def _add_explain_layout(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("layout", metavar="LAYOUT", help="such as '32,{0,0},(8,128)', or a whole error message that holds layouts")
+    add("layout", metavar="LAYOUT", help="such as '32,{0,0},(8,128)', or a whole error message that contains layouts")
     add("shape", nargs="*", metavar="SHAPE", help="such as 'f32[16,200]', 16x200 or 'vector<16x200xf32>'")
 
 
@@ -210,8 +236,10 @@ def _count(text: str) -> int:
 
 
 def _system(text: str, names: Collection[str]) -> System:
+    """Looks up a target such as "v5e" or "4xv5e:16x16", whose chip must be one of `names`."""
     spelled = text if text in names else text.strip().lower()
-    if (name := re.sub(r"^\d+x(?=[^:])|:.*", "", spelled)) not in names and spelled not in names:
+    name = re.sub(r"^\d+x(?=[^:])|:.*", "", spelled)
+    if name not in names and spelled not in names:
         raise UsageError(f"unknown target '{text}'{suggestion(name, names)} (there are {', '.join(names)})")
     try:
         return get_system(spelled)
@@ -219,7 +247,8 @@ def _system(text: str, names: Collection[str]) -> System:
         raise UsageError(str(error)) from None
 
 
-def _wired(text: str, arguments: argparse.Namespace) -> str:
+def _system_name(text: str, arguments: argparse.Namespace) -> str:
+    """Returns the full name of a target, with --slices and --topology applied."""
     system = _system(text, [*TARGETS, *DEVICES])
     slices = system.slices if arguments.slices is None else arguments.slices
     try:
@@ -229,7 +258,7 @@ def _wired(text: str, arguments: argparse.Namespace) -> str:
 
 
 def _output(path: str) -> str:
-    """The flag's file name is optional, so a word that was meant for something else can end up as one."""
+    """Validates an output path. The file name is optional after its flag, so another argument can be taken for it."""
     if re.search(r"^$|^\w+\[|\.(py|mlir|npy)$|\.py:", path):
         raise argparse.ArgumentTypeError(f"took '{path}' as the file to write; put the flag last, or name a file")
     return path

@@ -1,4 +1,4 @@
-"""`smalti check`."""
+"""`smalti check`: says whether a TPU's compiler will accept a program's kernels."""
 
 import argparse
 
@@ -9,6 +9,7 @@ from smalti_tools.console import write_json
 
 
 def main(arguments: argparse.Namespace) -> int:
+    """Prints the verdict, and returns 1 if it has an error, or a risk under --strict."""
     with users_code(arguments):
         program, arrays = with_shapes(arguments)
         verdict = smalti.check(program, *arrays, target=arguments.target)
@@ -16,4 +17,5 @@ def main(arguments: argparse.Namespace) -> int:
         print(verdict)
     if arguments.json:
         write_json(arguments.json, {"schema": "smalti-check", "version": VERSION} | verdict.to_json())
-    return int(bool(verdict.errors or (arguments.strict and verdict.risks)))
+    failed = verdict.errors or (arguments.strict and verdict.risks)
+    return 1 if failed else 0

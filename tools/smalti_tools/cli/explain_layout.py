@@ -1,4 +1,4 @@
-"""`smalti explain-layout`."""
+"""`smalti explain-layout`: draws where a vector's elements lie in its vregs."""
 
 import argparse
 import re
@@ -33,7 +33,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _explain(layout: VectorLayout, shape: Shape | None) -> Iterator[RenderableType]:
-    if shape is None:  # Take the largest that needs no second vreg.
+    """Yields the description and the drawings of one layout."""
+    if shape is None:  # Use the largest shape that fits in one vreg.
         sizes = zip((-2, -1), layout.span, layout.offsets, strict=True)
         shape = Shape(tuple(span - (offset or 0) for axis, span, offset in sizes if axis not in layout.implicit), None)
     drawn = picture(str(layout), shape.sizes)
@@ -42,7 +43,7 @@ def _explain(layout: VectorLayout, shape: Shape | None) -> Iterator[RenderableTy
     )
     yield from map(text, drawn.sentences)
     if shape.dtype is not None and shape.dtype.kind != "b" and bit_width(shape.dtype) != layout.bitwidth:
-        yield text(f"This layout is not one for {shape}, whose elements have {bit_width(shape.dtype)} bits.", "red")
+        yield text(f"This layout does not match {shape}, whose elements have {bit_width(shape.dtype)} bits.", "red")
     if len(drawn.vregs) > 1:
         grid = table(*(Column(overflow="fold") for _ in drawn.map[0]), title=False)
         for row in drawn.map:
@@ -53,6 +54,7 @@ def _explain(layout: VectorLayout, shape: Shape | None) -> Iterator[RenderableTy
 
 
 def _draw(vreg: Vreg, layout: VectorLayout) -> Iterator[RenderableType]:
+    """Draws one vreg, with a line of text for each strip."""
     down = "sublanes" if layout.packing == 1 else "sublane.subelement"
     yield from ("", text(vreg.name, "bold") + text(f": {down} down, lanes across, dots for padding"))
     margin = max(len(strip.name) for strip in vreg.strips)

@@ -1,4 +1,4 @@
-"""The program that a command works on: a Python function with its arrays, or an MLIR module."""
+"""Loads the program that a command works on: a Python function with its arrays, or an MLIR module."""
 
 import argparse
 import contextlib
@@ -30,44 +30,53 @@ _MAX_MESSAGE_LINES = 8
 
 
 def names_function(program: str) -> bool:
+    """Returns whether the PROGRAM argument names a Python function, and not an MLIR file."""
     return program.endswith(".py") or (":" in program and not os.path.exists(program))
 
 
-def load_program(arguments: argparse.Namespace) -> Callable[..., Any] | ir.Module:
-    """A function has what --set gives it bound already."""
+def load_program(arguments: argparse.Namespace) -> Callable[..., object] | ir.Module:
+    """Loads the function, with the keywords of --set bound, or parses the module."""
     if names_function(arguments.program):
         return bind(load_function(arguments.program), settings(arguments))
     if arguments.set:
         raise UsageError(f"--set is for a Python function, and {arguments.program} is a module")
-    data, name = read_input(arguments.program), input_name(arguments.program)
+    data = read_input(arguments.program)
+    name = input_name(arguments.program)
     if arguments.program == "-":
         linecache.cache[name] = len(data), None, data.decode("utf-8-sig", "replace").split("\n"), name
     return parse_module(data, name=name)
 
 
-def with_shapes(arguments: argparse.Namespace) -> tuple[Callable[..., Any] | ir.Module, list[Any]]:
-    """The program, and the arguments to trace it with if it is a function."""
+def with_shapes(arguments: argparse.Namespace) -> tuple[Callable[..., object] | ir.Module, list[object]]:
+    """Returns the program, and the arguments to trace it with if it is a function."""
     program = load_program(arguments)
     if arguments.arrays and not callable(program):
         raise UsageError(f"{arguments.program} is a module, which has its shapes already")
-    return program, abstract(arrays_for(program, arguments.arrays)) if callable(program) else []
+    if not callable(program):
+        return program, []
+    return program, abstract(arrays_for(program, arguments.arrays))
 
 
-def settings(arguments: argparse.Namespace) -> dict[str, Any]:
+def settings(arguments: argparse.Namespace) -> dict[str, object]:
+    """Returns the keyword arguments that --set gives."""
     return {name: parse_value(text) for name, text in parse_assignments("--set", arguments.set).items()}
 
 
-def bind(function: Callable[..., Any], keywords: dict[str, Any]) -> Callable[..., Any]:
+def bind(function: Callable[..., object], keywords: dict[str, object]) -> Callable[..., object]:
+    """Binds keyword arguments to a function, and keeps its name."""
     if not keywords:
         return function
-    bound: Any = functools.partial(function, **keywords)
-    bound.__name__ = getattr(function, "__name__", "function")
+    bound = functools.partial(function, **keywords)
+    vars(bound)["__name__"] = getattr(function, "__name__", "function")
     return bound
 
 
-def load_function(reference: str) -> Callable[..., Any]:
-    """`file.py:name` or `package.module:name`. The name may have dots."""
-    home, _, name = (reference, "", "") if reference.endswith(".py") else reference.rpartition(":")
+def load_function(reference: str) -> Callable[..., object]:
+    """Imports `file.py:name` or `package.module:name`. The name may have dots."""
+    if reference.endswith(".py"):
+        home, name = reference, ""
+    else:
+        home, _, name = reference.rpartition(":")
     found: Any = _import_file(Path(home)) if home.endswith(".py") else _import_module(home)
     for part in name.split("."):
         if not hasattr(found, part):
@@ -102,12 +111,12 @@ def _narrowed(array: Shape | np.ndarray, number: int) -> Shape | np.ndarray:
     return np.broadcast_to(held, array.shape)
 
 
-def arrays_for(function: Callable[..., Any], words: list[str]) -> list[Shape | np.ndarray]:
+def arrays_for(function: Callable[..., object], words: list[str]) -> list[Shape | np.ndarray]:
     """Parses the arrays, and checks that the function takes that many."""
     arrays = read_arrays(words)
-    original, keywords = (
-        (function.func, function.keywords) if isinstance(function, functools.partial) else (function, {})
-    )
+    original, keywords = function, {}
+    if isinstance(function, functools.partial):
+        original, keywords = function.func, function.keywords
     try:
         signature = inspect.signature(original)
     except ValueError:  # It is written in C.
@@ -122,13 +131,14 @@ def arrays_for(function: Callable[..., Any], words: list[str]) -> list[Shape | n
     return arrays
 
 
-def abstract(arrays: list[Shape | np.ndarray]) -> list[Any]:
+def abstract(arrays: list[Shape | np.ndarray]) -> list[object]:
+    """Converts each `Shape` to a `jax.ShapeDtypeStruct`, and leaves arrays as they are."""
     return [jax.ShapeDtypeStruct(each.sizes, each.dtype) if isinstance(each, Shape) else each for each in arrays]
 
 
 @contextlib.contextmanager
 def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False) -> Iterator[None]:
-    """Makes an exception a short message at the user's line, and keeps what their code prints out of our output."""
+    """Turns an exception in the user's code into a short message at their line, and sends their prints to stderr."""
     try:
         with contextlib.redirect_stdout(sys.stdout if prints_to_stdout else sys.stderr):
             yield
@@ -141,6 +151,7 @@ def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False)
 
 
 def _describe(error: BaseException) -> str:
+    """Formats an exception, after the innermost line of the user's own code."""
     frames = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     frames = [(file, line) for file, line in frames if is_users(file) and not _is_library(file)]
     where = "{}:{}: ".format(*frames[-1]) if frames else ""
@@ -150,11 +161,13 @@ def _describe(error: BaseException) -> str:
 
 def _is_library(file: str) -> bool:
     homes = os.path.dirname(os.__file__), str(Path(__file__).parents[1])
-    return file.startswith(("<", *homes)) or {"site-packages", "smalti_passes"} & set(Path(file).parts) != set()
+    return file.startswith(("<", *homes)) or any(
+        part in ("site-packages", "smalti_passes") for part in Path(file).parts
+    )
 
 
 def _import_file(file: Path) -> ModuleType:
-    """As `python file.py` would, but without running its main part. It may be loaded already, as a plugin."""
+    """Imports a file as `python file.py` would, but not as `__main__`. A file that is already loaded is reused."""
     if not file.is_file():
         raise UsageError(f"cannot read {file}: {'it is not a file' if file.exists() else 'no such file'}")
     path = str(file.resolve())

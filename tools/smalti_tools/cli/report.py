@@ -1,10 +1,9 @@
-"""`smalti report`."""
+"""`smalti report`: predicts a program's cost, and writes it as text, HTML, JSON or a trace."""
 
 import argparse
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -38,8 +37,9 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _dump(
-    folder: Path, result: Report, program: Callable[..., Any] | ir.Module, arrays: list[Any], pipeline: str | None
+    folder: Path, result: Report, program: Callable[..., object] | ir.Module, arrays: list[object], pipeline: str | None
 ) -> None:
+    """Writes the IR of each kernel after each pass, in a folder for each target."""
     from smalti.frontend.hook import run_pipeline
 
     for target in result.lowerings:

@@ -1,9 +1,8 @@
-"""`smalti run`."""
+"""`smalti run`: runs a program's kernels on the CPU, and compares the results with a reference."""
 
 import argparse
 import io
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -26,16 +25,17 @@ from smalti_tools.console import UsageError, write_output
 _MAX_BYTES = 4 << 30
 _INTEGERS = 8
 _BF16_TOLERANCE = 2.0**-6
-"""For f32 results of rounded products: a kernel and its reference need not round the same intermediate values."""
+"""The tolerance if a matmul rounds its operands to bf16, since the reference may round other intermediate values."""
 
 
 def main(arguments: argparse.Namespace) -> None:
     with users_code(arguments, prints_to_stdout=True):
         program = load_program(arguments)
         reference = load_function(arguments.reference) if arguments.reference else None
-        function, given = (
-            (program, arrays_for(program, arguments.arrays)) if callable(program) else _call(program, arguments)
-        )
+        if callable(program):
+            function, given = program, arrays_for(program, arguments.arrays)
+        else:
+            function, given = _as_function(program, arguments)
         arrays = _filled(given, np.random.default_rng(arguments.seed))
         options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
         options |= {"numerics": arguments.numerics, "waive": arguments.waive, "strict": arguments.strict}
@@ -50,7 +50,7 @@ def main(arguments: argparse.Namespace) -> None:
     for number, error in enumerate(errors or ()):
         limit = _tolerance(results[number].dtype) if arguments.tolerance is None else arguments.tolerance
         if arguments.tolerance is None and limit and limit < error <= _BF16_TOLERANCE and arguments.numerics == "chip":
-            limit = _BF16_TOLERANCE if _rounds_products(function, arrays, arguments.target) else limit
+            limit = _BF16_TOLERANCE if _rounds_matmuls(function, arrays, arguments.target) else limit
         if not error <= limit:
             raise UsageError(f"result {number} is {error:.3g} from the reference, over the tolerance of {limit:.3g}")
     if arguments.output:
@@ -59,8 +59,10 @@ def main(arguments: argparse.Namespace) -> None:
         write_output(arguments.output, buffer.getvalue())
 
 
-def _call(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..., Any], list[Shape | np.ndarray]]:
-    """A kernel as a function, and its arrays. Unless they are given, its scalar prefetch is zero."""
+def _as_function(
+    module: ir.Module, arguments: argparse.Namespace
+) -> tuple[Callable[..., object], list[Shape | np.ndarray]]:
+    """Wraps a Mosaic kernel as a function, and returns its arrays. Scalar prefetch operands default to zero."""
     if not any(isinstance(value.type, ir.MemRefType) for op in walk(module) for value in op.operands):
         raise UsageError(f"{arguments.program} is no Mosaic kernel; smalti-opt --extract-kernels finds a program's")
     signature, leading = guess_signature(module.operation, None, lambda type: np.zeros(type.shape, type.dtype))
@@ -75,7 +77,7 @@ def _call(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..
 
 
 def _filled(arrays: Sequence[Shape | np.ndarray], random: np.random.Generator) -> list[np.ndarray]:
-    """Floats are standard normal, and integers small and not negative, so that they can serve as indices."""
+    """Fills each shape with random values: standard normal floats, or small integers that can serve as indices."""
 
     def fill(shape: Shape) -> np.ndarray:
         assert shape.dtype is not None
@@ -89,7 +91,7 @@ def _filled(arrays: Sequence[Shape | np.ndarray], random: np.random.Generator) -
     return [fill(each) if isinstance(each, Shape) else each for each in arrays]
 
 
-def _leaves(tree: Any) -> list[np.ndarray]:
+def _leaves(tree: object) -> list[np.ndarray]:
     return [np.asarray(leaf) for leaf in jax.tree.leaves(tree)]
 
 
@@ -98,12 +100,15 @@ def _shapes(arrays: list[np.ndarray]) -> str:
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
-    """A type that NumPy can compute in and store, and that holds every value."""
+    """Widens a narrow type to 32 bits, which NumPy can compute in and store."""
     return array.astype(np.int32 if is_integer(array.dtype) else np.float32) if array.itemsize < 4 else array
 
 
 def _error(result: np.ndarray, expected: np.ndarray) -> float:
-    """The largest difference, over the largest finite expected value. NaN and infinities must be in the same places."""
+    """Returns the largest difference, relative to the largest finite expected value.
+
+    NaNs and infinities must be in the same places.
+    """
     if is_integer(result.dtype) and is_integer(expected.dtype) and max(result.itemsize, expected.itemsize) == 8:
         exact, wanted = result.astype(object).ravel(), expected.astype(object).ravel()  # f64 would round them.
         return float(np.abs(exact - wanted).max(initial=0) / (np.abs(wanted).max(initial=0) or 1))
@@ -114,25 +119,31 @@ def _error(result: np.ndarray, expected: np.ndarray) -> float:
 
 
 def _tolerance(dtype: np.dtype) -> float:
-    """A few steps of the type. The narrowest have so few that one is all that can be allowed, or zeros would pass."""
+    """Returns the default tolerance: a few epsilons, or only one for 8 bits or fewer, where zeros would else pass."""
     if is_integer(dtype):
         return 0
     step = float(ml_dtypes.finfo(dtype).eps)
     return max(4 * step, 1e-4) if dtype.itemsize > 1 else min(step, 0.5)
 
 
-def _rounds_products(function: Callable[..., Any], arrays: Sequence[np.ndarray], target: str) -> bool:
+def _rounds_matmuls(function: Callable[..., object], arrays: Sequence[np.ndarray], target: str) -> bool:
+    """Returns whether a kernel has a matmul at the default precision, which rounds its operands to bf16."""
     ops = (op for kernel in smalti.lower(function, *arrays, target=target).kernels for op in walk(kernel.module))
     return any(op.name in ("tpu.matmul", "tpu.conv") and "precision" not in op.attributes for op in ops)
 
 
 def _show(results: list[np.ndarray], errors: list[float] | None) -> None:
-    headings = ["least", "mean", "greatest", "not finite", *(["error"] if errors else [])]
+    """Prints a row of statistics for each result."""
+    headings = ["least", "mean", "greatest", "not finite"]
+    if errors:
+        headings.append("error")
     grid = table("result", "shape", *map(figure, headings))
     for number, result in enumerate(results):
         values = np.abs(result) if result.dtype.kind == "c" else _wide(result)
         finite = values[np.isfinite(values)].astype(np.float64)
         figures = [f"{summary(finite):.6g}" if finite.size else "-" for summary in (np.min, np.mean, np.max)]
         cells = [number, Shape(result.shape, result.dtype), *figures, values.size - finite.size]
-        grid.add_row(*map(text, cells + ([f"{errors[number]:.2g}"] if errors else [])))
+        if errors:
+            cells.append(f"{errors[number]:.2g}")
+        grid.add_row(*map(text, cells))
     show(grid)

@@ -1,4 +1,4 @@
-"""Arrays and values as they are written on a command line.
+"""Parses arrays and values from the command line.
 
 array := type "[" sizes "]" ("=" numbers)?  |  sizes  |  "vector<" sizes "x" type ">"  |  path ".npy"
 """
@@ -8,7 +8,6 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -32,12 +31,12 @@ _BARE = re.compile(rf"[\[(]?(?P<sizes>{_SIZES}),?[\])]?", re.A)
 
 
 def short_name(dtype: np.dtype | str) -> str:
-    """A type's name as JAX prints it: bf16, i32, f8_e5m2."""
+    """Returns a type's name as JAX prints it: bf16, i32, f8_e5m2."""
     return re.sub("|".join(_PREFIXES), lambda prefix: _PREFIXES[prefix[0]], str(dtype), count=1)
 
 
 def _type_names() -> dict[str, np.dtype]:
-    """The names of JAX and NumPy, then those of XLA (s32, pred) and MLIR (ui32, i1)."""
+    """Maps each spelling to its dtype: those of JAX and NumPy, of XLA (s32, pred), and of MLIR (ui32, i1)."""
     names = {spelling: np.dtype(name) for name in _FULL_NAMES for spelling in (short_name(name), name)}
     for name, dtype in list(names.items()):
         if integer := re.fullmatch(r"([iu])(\d+)", name):
@@ -51,6 +50,8 @@ _TYPES = _type_names()
 
 @dataclasses.dataclass(frozen=True)
 class Shape:
+    """An array without values. `dtype` is None if only sizes were given."""
+
     sizes: tuple[int, ...]
     dtype: np.dtype | None
 
@@ -59,7 +60,7 @@ class Shape:
 
 
 def parse_arrays(words: Sequence[str]) -> list[Shape | np.ndarray]:
-    """A function's arguments: a shape for each that has no values."""
+    """Parses a function's array arguments. Each that has no values becomes a `Shape`."""
     arrays = [_load(text) if text.endswith(".npy") else parse_array(text) for text in _joined(words)]
     for array in arrays:
         if isinstance(array, Shape) and array.dtype is None:
@@ -68,6 +69,7 @@ def parse_arrays(words: Sequence[str]) -> list[Shape | np.ndarray]:
 
 
 def parse_array(text: str) -> Shape | np.ndarray:
+    """Parses one array, such as `f32[8,128]`, `i32[2]=3,5`, `8x128` or `vector<8x128xf32>`."""
     found = next(filter(None, (form.fullmatch(text.strip()) for form in (_BRACKETED, _MLIR, _BARE))), None)
     if not found:
         raise UsageError(f"cannot read the shape {text[:60]!r}: write it like 'bf16[1024,512]'")
@@ -82,8 +84,8 @@ def parse_array(text: str) -> Shape | np.ndarray:
     return shape if parts.get("values") is None else _filled(shape, parts["values"])
 
 
-def parse_value(text: str) -> Any:
-    """A Python literal, true or false, an element type, or else the text itself."""
+def parse_value(text: str) -> object:
+    """Parses a Python literal, `true`, `false` or an element type. Anything else stays text."""
     try:
         return ast.literal_eval(text.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
@@ -91,6 +93,7 @@ def parse_value(text: str) -> Any:
 
 
 def parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
+    """Splits the NAME=VALUE words given to `flag`."""
     assignments = {}
     for word in words:
         name, equals, value = word.partition("=")
@@ -102,14 +105,16 @@ def parse_assignments(flag: str, words: Sequence[str]) -> dict[str, str]:
     return assignments
 
 
-def parse_candidates(text: str) -> list[Any]:
-    """Values with commas between them. `(8,128),(16,128)` is two."""
+def parse_candidates(text: str) -> list[object]:
+    """Parses values separated by commas. `(8,128),(16,128)` is two values."""
     return [parse_value(item) for item in _joined(text.split(","), ",") if item.strip()]
 
 
 def parse_trips(words: list[str]) -> dict[str, int] | int | None:
+    """Parses --trips into one count for all loops, or counts by `file:line`, or None."""
     entries = [word.rpartition("=") for word in words]
-    if not all(count.isdecimal() for _, _, count in entries) or (len(entries) > 1 and not all(e[0] for e in entries)):
+    has_bare_count = any(not key for key, _, _ in entries)
+    if not all(count.isdecimal() for _, _, count in entries) or (has_bare_count and len(entries) > 1):
         raise UsageError("--trips takes one COUNT for all unknown loops, or FILE:LINE=COUNT for each")
     trips = {key: int(count) for key, _, count in entries}
     if len(trips) < len(entries):
@@ -118,7 +123,7 @@ def parse_trips(words: list[str]) -> dict[str, int] | int | None:
 
 
 def _joined(pieces: Sequence[str], separator: str = " ") -> Iterator[str]:
-    """Puts together again what was split inside brackets, as a shell splits f32[8, 128]."""
+    """Rejoins pieces that were split inside brackets, as a shell splits `f32[8, 128]`."""
     pending: list[str] = []
     depth = 0
     for piece in pieces:
@@ -132,9 +137,11 @@ def _joined(pieces: Sequence[str], separator: str = " ") -> Iterator[str]:
 
 
 def _filled(shape: Shape, text: str) -> np.ndarray:
-    """One value is repeated; several fill the array in row-major order."""
-    values, count = parse_candidates(re.sub(r"[\[\]()]", "", text)), math.prod(shape.sizes)
-    if not all(isinstance(value, int | float) for value in values) or len(values) not in (1, count):
+    """Makes an array from the numbers in `text`. One is repeated, and several fill it in row-major order."""
+    parsed = parse_candidates(re.sub(r"[\[\]()]", "", text))
+    values = [value for value in parsed if isinstance(value, int | float)]
+    count = math.prod(shape.sizes)
+    if len(values) < len(parsed) or len(values) not in (1, count):
         raise UsageError(f"{shape} takes one number or {count}, not {text[:60]!r}")
     assert shape.dtype is not None
     limits: tuple[float, float]
@@ -152,7 +159,7 @@ def _filled(shape: Shape, text: str) -> np.ndarray:
 
 
 def _converted(values: list[int | float], shape: Shape) -> np.ndarray:
-    """Converts values that are in range. A fraction is rounded quietly, unless nothing of it is left."""
+    """Converts values that are in range. It warns if an integer changes, or if a fraction becomes 0."""
     assert shape.dtype is not None
     if is_integer(shape.dtype):
         wide = np.uint64 if shape.dtype == np.uint64 else np.int64
@@ -168,14 +175,18 @@ def _converted(values: list[int | float], shape: Shape) -> np.ndarray:
 
 
 def bit_width(dtype: np.dtype) -> int:
-    return int(found[0]) if (found := re.search(r"\d+", dtype.name)) else 1
+    """Returns the bits of one element. A boolean has 1."""
+    digits = re.search(r"\d+", dtype.name)
+    return int(digits[0]) if digits else 1
 
 
 def is_integer(dtype: np.dtype) -> bool:
+    """Returns whether a dtype is an integer or a boolean."""
     return "int" in dtype.name or dtype.kind == "b"
 
 
 def _load(path: str) -> np.ndarray:
+    """Maps a .npy file into memory."""
     try:
         array = np.load(path, mmap_mode="r")
     except (OSError, ValueError, EOFError) as error:

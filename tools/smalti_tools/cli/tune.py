@@ -1,10 +1,9 @@
-"""`smalti tune`."""
+"""`smalti tune`: ranks values of a function's keyword arguments by predicted time."""
 
 import argparse
 import inspect
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 from rich.table import Column
 
@@ -14,7 +13,16 @@ from smalti.cost.wording import duration, plural, size
 from smalti.report.terminal import figure, show, table, text
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
-from smalti_tools.cli.programs import abstract, arrays_for, bind, load_function, names_function, settings, users_code
+from smalti_tools.cli.programs import (
+    abstract,
+    arrays_for,
+    bind,
+    load_function,
+    names_function,
+    read_arrays,
+    settings,
+    users_code,
+)
 from smalti_tools.cli.shapes import parse_assignments, parse_candidates, parse_trips
 from smalti_tools.console import UsageError, write_json
 
@@ -25,7 +33,8 @@ def main(arguments: argparse.Namespace) -> None:
     space = {name: parse_candidates(words) for name, words in parse_assignments("--space", arguments.space).items()}
     if not space or not all(space.values()):
         raise UsageError("say what to try, as in --space rows=8,64,512")
-    fixed, trips = settings(arguments), parse_trips(arguments.trips)
+    fixed = settings(arguments)
+    trips = parse_trips(arguments.trips)
     if arguments.per not in (None, *space):
         raise UsageError(f"--per must name one of the --space arguments, which are {', '.join(space)}")
     if both := sorted(space.keys() & fixed.keys()):
@@ -33,13 +42,16 @@ def main(arguments: argparse.Namespace) -> None:
     with users_code(arguments), warnings.catch_warnings():
         warnings.simplefilter("ignore", CostWarning)  # The output says the same.
         function = load_function(arguments.program)
-        is_factory = _takes_only(function, [*fixed, *space])
+        is_factory = _is_factory(function, [*fixed, *space])
 
-        def make_fn(**config: Any) -> Any:
+        def make_fn(**config: object) -> object:
             return function(**fixed, **config) if is_factory else bind(function, fixed | config)
 
         first = {name: values[0] for name, values in space.items()}
-        arrays = arrays_for((lambda *_: None) if is_factory else make_fn(**first), arguments.arrays)
+        if is_factory:
+            arrays = read_arrays(arguments.arrays)
+        else:
+            arrays = arrays_for(bind(function, fixed | first), arguments.arrays)
         options = {"target": arguments.target, "trips": trips, "pipeline": arguments.pipeline, "per": arguments.per}
         ranking = tune(make_fn, space, *abstract(arrays), **options)
     if not ranking:
@@ -50,8 +62,8 @@ def main(arguments: argparse.Namespace) -> None:
         write_json(arguments.json, _as_json(ranking, arguments.target))
 
 
-def _takes_only(function: Callable[..., Any], names: list[str]) -> bool:
-    """Whether these keywords leave no parameter for an array: then the function makes the one that takes them."""
+def _is_factory(function: Callable[..., object], names: list[str]) -> bool:
+    """Returns whether these keywords leave no parameter for an array, so the function must return another."""
     signature = inspect.signature(function)
     try:
         signature.bind(**dict.fromkeys(names))
@@ -86,7 +98,7 @@ def _show(ranking: Ranking, top: int) -> None:
     show(grid, *(text(note, "dim") for note in notes))
 
 
-def _as_json(ranking: Ranking, target: str) -> dict[str, Any]:
+def _as_json(ranking: Ranking, target: str) -> dict[str, object]:
     fields = "config", "seconds", "bound", "vmem_bytes", "peak_hbm_bytes", "score", "refined"
     return {
         "schema": "smalti-tune",

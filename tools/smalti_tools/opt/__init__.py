@@ -10,7 +10,10 @@ __all__ = ["main"]
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    """Without `words` this is the whole process, which need not look for garbage while it starts or as it ends."""
+    """Runs the command, and returns its exit status.
+
+    Without `words` it reads `sys.argv` and owns the process, so it also collects garbage less often, to save time.
+    """
     if words is None:
         supervise("smalti-opt")
         gc.set_threshold(200_000)

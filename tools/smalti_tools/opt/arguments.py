@@ -11,10 +11,10 @@ from smalti.framework.registry import NATIVE_PASSES, registered
 from smalti.framework.syntax import NAME
 from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 
-_SWITCHES = {
+_BOOLEAN_FLAGS = {
     "--emit-bytecode": "write bytecode instead of text",
     "--split-input-file": "treat each part between '// -----' lines as a file of its own",
-    "--verify-diagnostics": "succeed only if the diagnostics are those that expected-error comments and the like name",
+    "--verify-diagnostics": "check the diagnostics against the input's expected-error comments and the like",
     "--verify-execution": "run the kernel after each pass, and fail at the first pass that changes its results",
     "--allow-unregistered-dialect": "accept ops of unknown dialects",
     "--dump-pass-pipeline": "print the expanded pipeline",
@@ -28,31 +28,33 @@ _SWITCHES = {
     "--mlir-print-op-generic": "print ops in the generic form",
     "--mlir-print-debuginfo": "print locations",
     "--mlir-print-local-scope": "print locations and attributes in place, without aliases",
-    "--mlir-pass-statistics": "print what each pass counted, and how many ops it found and left",
+    "--mlir-pass-statistics": "print what each pass counted, and the number of ops before and after it",
     "--mlir-timing": "print the time that each pass takes",
     "--verify-each": "verify the IR after each pass (the default); with =false, only after the last",
-    "--mlir-disable-threading": "for mlir-opt's scripts: passes always run on one thread",
-    "--mlir-print-ir-module-scope": "for mlir-opt's scripts: dumps always show the whole module",
+    "--mlir-disable-threading": "accepted as in mlir-opt, with no effect: passes always run on one thread",
+    "--mlir-print-ir-module-scope": "accepted as in mlir-opt, with no effect: dumps always show the whole module",
 }
 
 
 def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
-    """Parses the flags and loads the plugins. `.pipeline` is what the flags ask to run."""
+    """Parses the flags and loads the plugins. The result's `pipeline` is what the flags ask to run."""
     parser = _parser()
     flags = [flag for action in parser._actions for flag in action.option_strings]
-    own, passes, switches = [], [], {"--verify-each": True}
+    own = []
+    passes = []
+    booleans = {"--verify-each": True}
     for word in words:
         name, equals, value = word.lstrip("-").partition("=")
         flag = f"-{name}" if len(name) == 1 else f"--{name}"
         if not word.startswith("-") or not name:
             own.append(word)
-        elif flag in _SWITCHES and value.lower() in BOOLEANS:
-            switches[flag] = BOOLEANS[value.lower()]
+        elif flag in _BOOLEAN_FLAGS and value.lower() in BOOLEANS:
+            booleans[flag] = BOOLEANS[value.lower()]
         elif flag in flags:
             own.append(flag + equals + value)
         else:
             passes.append((name, value))
-    arguments = parser.parse_args([flag for flag, on in switches.items() if on] + own)
+    arguments = parser.parse_args([flag for flag, on in booleans.items() if on] + own)
     if arguments.mlir_pass_pipeline_local_reproducer and not arguments.reproducer:
         raise UsageError("--mlir-pass-pipeline-local-reproducer needs --mlir-pass-pipeline-crash-reproducer=FILE")
     if arguments.emit_bytecode and arguments.split_input_file:
@@ -69,6 +71,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
 
 
 def pass_listing() -> str:
+    """Returns the text of --list-passes."""
     sections: dict[str, list[str]] = {"pass": [], "pipeline": []}
     for name, entry in registered().items():
         sections[entry.kind].append(f"  --{name:<30} {entry.summary}")
@@ -81,6 +84,7 @@ def pass_listing() -> str:
 
 
 def _named_by_flag(name: str, options: str, flags: Sequence[str]) -> Pipeline:
+    """Returns the pipeline for a flag such as `--cse`, or raises UsageError with a suggestion."""
     if not NAME.fullmatch(name):
         hint = "; a flag gives options as --PASS='option=value ...'" if "{" in name else ""
         raise UsageError(f"unknown flag or pass '--{name}'{hint}")
@@ -94,7 +98,7 @@ def _parser() -> ArgumentParser:
     parser = ArgumentParser(
         prog="smalti-opt",
         usage="%(prog)s [input] [flags] [--PASS[='option=value ...'] ...]",
-        description="Runs passes on an MLIR module. Passes run in the order given. One dash does as well as two.",
+        description="Runs passes on an MLIR module. Passes run in the order given. Flags take one dash or two.",
         allow_abbrev=False,
     )
     add = parser.add_argument
@@ -102,9 +106,13 @@ def _parser() -> ArgumentParser:
     add("-o", dest="output", default="-", metavar="FILE", help="where to write the result (default: stdout)")
     add("--pass-pipeline", "-p", metavar="TEXT", help="such as 'builtin.module(cse,func.func(canonicalize))'")
     add(
-        "--load-pass-plugin", action="append", default=[], metavar="FILE", help="a .py file of passes, rules or targets"
+        "--load-pass-plugin",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="load a .py file that defines passes, rules or targets",
     )
-    for flag, description in _SWITCHES.items():
+    for flag, description in _BOOLEAN_FLAGS.items():
         add(flag, action="store_true", help=description)
     for when in ("before", "after"):
         add(

@@ -32,6 +32,7 @@ _SEPARATOR = re.compile(r"^[ \t]*// -----[ \t]*$|^// -----// IR Dump .*$", re.M)
 
 
 def run(words: Sequence[str]) -> int:
+    """Runs `smalti-opt` with these arguments, and returns its exit status."""
     return exit_status("smalti-opt", lambda: _run(parse_arguments(words)))
 
 
@@ -55,6 +56,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 class _Driver:
+    """The state of one run: the parts of the input, the pipeline, and the instrumentation."""
+
     def __init__(self, arguments: argparse.Namespace) -> None:
         self.arguments = arguments
         self.name = input_name(arguments.input)
@@ -75,8 +78,9 @@ class _Driver:
         self.allows_unknown_ops = arguments.allow_unregistered_dialect or bool(serde)
 
     def process(self, part: str | bytes) -> bytes:
-        """The output for one part of the input, which is empty if it fails."""
-        output, failure = b"", None
+        """Runs the pipeline on one part of the input, and returns the output, which is empty on failure."""
+        output = b""
+        failure = None
         diagnostics: Sequence[Diagnostic]
         self.context.allow_unregistered_dialects = self.allows_unknown_ops
         note_activity(f"while reading {self.name}, which must be malformed")
@@ -100,6 +104,7 @@ class _Driver:
         return output
 
     def _read(self) -> tuple[str | bytes, str | None]:
+        """Returns the input, and the pipeline that it records if it is a reproducer."""
         data = read_input(self.arguments.input)
         if data.startswith(BYTECODE_MAGIC):
             return data, None
@@ -124,6 +129,7 @@ class _Driver:
             return self.pipeline.run(module, instruments, verify_each=arguments.verify_each)
 
     def _printer(self) -> PrintIR:
+        """Builds the instrumentation for the --mlir-print-ir flags."""
         arguments = self.arguments
         for name in arguments.mlir_print_ir_before + arguments.mlir_print_ir_after:
             if name not in self.pipeline.names:
@@ -155,7 +161,7 @@ class _Driver:
 
 
 def _split(text: str) -> list[str]:
-    """The parts that hold IR, each after enough empty lines to keep its line numbers."""
+    """Splits the input at `// -----`. Each part is padded with empty lines, to keep its line numbers."""
     parts, line = [], 0
     for part in _SEPARATOR.split(text):
         if not is_blank(part) or "expected-" in part:

@@ -26,7 +26,7 @@ class _Expectation:
 
 
 def mismatches(text: str, file: str, diagnostics: Iterable[Diagnostic]) -> list[str]:
-    """An error for each diagnostic that was not expected, and for each expectation that was not met."""
+    """Returns an error for each diagnostic that was not expected, and for each expectation that was not met."""
     expectations = list(_expectations(text.split("\n"), file))
     problems = []
     for diagnostic in (each for parent in diagnostics for each in (parent, *parent.notes)):
@@ -50,6 +50,7 @@ def mismatches(text: str, file: str, diagnostics: Iterable[Diagnostic]) -> list[
 
 
 def _expectations(lines: list[str], file: str) -> Iterator[_Expectation]:
+    """Parses the `expected-...` comments."""
     comments = {number: line for number, line in enumerate(lines, 1) if _MENTION.search(line)}
     for number, comment in comments.items():
         found = _EXPECTATION.search(comment)

@@ -31,6 +31,7 @@ class Reproducer(Instrumentation):
 
     @contextlib.contextmanager
     def watching(self, module: ir.Operation) -> Iterator[None]:
+        """Writes the reproducer to its final path if the enclosed run fails."""
         self._record(module, self.pipeline)
         try:
             yield
@@ -51,7 +52,7 @@ class Reproducer(Instrumentation):
 
 
 def split_reproducer(text: str) -> tuple[str, str | None]:
-    """The text without its reproducer record, and the pipeline in that record if there is one."""
+    """Returns the text without its reproducer record, and the pipeline in that record if there is one."""
     record = _RECORD.search(text)
     if not record:
         return text, None
