@@ -123,6 +123,13 @@ def test_targets_stand_side_by_side(smalti):
     assert (lines[1], lines[3]) == ("v5e v6e h100", "Bound by matrix (MXU) matrix (MXU) matrix")
 
 
+def test_a_function_with_no_source_of_the_users_is_not_blamed_on_smalti(smalti):
+    result = smalti("report", "jax.nn:softmax", "f32[128,128]", "--json", "report.json")
+    (target,) = json.loads(Path("report.json").read_text())["targets"]
+    assert {each["file"] for each in target["lines"] + target["live"]} == {""}
+    assert ".py" not in result.out and "exponential" in result.out
+
+
 def test_a_kernel_that_does_not_fit_says_so(smalti):
     out = smalti("report", SOFTMAX, "f32[4096,1024]", "--set", "rows=2048").out
     assert "is over 16 MiB" in out and "does not fit in VMEM" in out

@@ -84,6 +84,10 @@ def early_config_prune(
 ) -> list[AnyConfig]:
     """Drops configurations that cannot run. Of those that differ only in `num_stages`, it keeps the best one or two.
 
+    It drops those whose (bm + bn) * bk * stages * element size exceeds shared memory, and split-K unless the type is
+    f16 or f32. It keeps the two stage counts nearest to 300 / (8 * (bm * bn * bk / 2048) / min(4, warps)), where
+    falling short counts 10 extra. Before compute capability 8 it keeps only one, with 2 stages.
+
     `device` and `dtype` are as for `estimate_matmul_time`. The configurations are not changed: one that needs other
     stages comes back as a copy.
     """

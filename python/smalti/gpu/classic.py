@@ -1,6 +1,16 @@
-"""The matmul model that Triton shipped.
+"""The matmul model that Triton shipped: time = max(compute, load) + store.
 
 It keeps Triton's units, so that it gives the same figures: work in 2^30 flops and traffic in MiB, over decimal rates.
+With blocks bm and bn, split-K factor s and element size e, there are c = ceil(M / bm) * ceil(N / bn) * s CTAs. M and N
+are then raised to at least one block. In milliseconds:
+
+    compute  (2 * M * N * K / 2^30) / (peak TFLOP/s * min(1, c * min(warps, 4) / (4 * SMs)))
+             For f32 before compute capability 8, the peak is that of the CUDA cores.
+    load     A is read once for each column of tiles, and B once for each row. The first read and 20% of the others
+             take MiB / D, and the rest MiB / (4 * D).
+    store    M * N * e * s bytes, and M * N * 2 more if s > 1, take MiB / (0.6 * D).
+
+D is the DRAM bandwidth that c CTAs reach: GB/s * (0.95 * min(1, c / 32) + 0.05 * clamp((c - 32) / 76, 0, 1)).
 """
 
 from smalti.gpu.records import Blocking, Breakdown, Matmul

@@ -1,7 +1,14 @@
 """The default model: CTAs (thread blocks) run in waves, and the SMs, the L2 and the DRAM work at the same time.
 
 A CTA waits for its first tiles, takes one step for each block of k, and writes its accumulator. The CTAs on one SM
-take turns at its tensor cores and its shared memory, and so hide each other's waiting.
+take turns at its tensor cores and its shared memory, and so hide each other's waiting. The model counts:
+
+    Occupancy       Shared memory, registers and warps limit the CTAs on an SM.
+    Waves           The busiest SM runs its CTAs in whole waves. An edge tile costs as much as a full one.
+    A step of k     The slower of the tensor cores and shared memory, plus a drain at the end of the step.
+    Pipeline depth  The latency of a copy is divided by the number of stages.
+    L2              The CTAs of a wave share their reads. Later waves reread whatever does not fit in half of L2.
+    Launch          A constant. It counts twice with split-K, which zeroes the output first.
 """
 
 import dataclasses

@@ -16,6 +16,7 @@ from smalti.cost.wording import plural
 from smalti.executor.signatures import guess_signature
 from smalti.framework import walk
 from smalti.frontend.interpreter import Interpreter
+from smalti.mosaic.ops import Trait, ops_with
 from smalti.report.terminal import figure, show, table, text
 from smalti.targets import get_target
 from smalti_tools.cli.programs import arrays_for, load_function, load_program, read_arrays, users_code
@@ -129,7 +130,7 @@ def _tolerance(dtype: np.dtype) -> float:
 def _rounds_matmuls(function: Callable[..., object], arrays: Sequence[np.ndarray], target: str) -> bool:
     """Returns whether a kernel has a matmul at the default precision, which rounds its operands to bf16."""
     ops = (op for kernel in smalti.lower(function, *arrays, target=target).kernels for op in walk(kernel.module))
-    return any(op.name in ("tpu.matmul", "tpu.conv") and "precision" not in op.attributes for op in ops)
+    return any(op.name in ops_with(Trait.MATMUL) and "precision" not in op.attributes for op in ops)
 
 
 def _show(results: list[np.ndarray], errors: list[float] | None) -> None:
