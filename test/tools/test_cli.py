@@ -132,7 +132,7 @@ def test_a_function_with_no_source_of_the_users_is_not_blamed_on_smalti(smalti):
 
 def test_a_kernel_that_does_not_fit_says_so(smalti):
     out = smalti("report", SOFTMAX, "f32[4096,1024]", "--set", "rows=2048").out
-    assert "is over 16 MiB" in out and "does not fit in VMEM" in out
+    assert "is over 16 MiB" in out and out.count("set vmem_limit_bytes=") == 1
 
 
 def test_json_is_all_that_goes_to_stdout(smalti):

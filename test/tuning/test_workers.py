@@ -20,7 +20,7 @@ from smalti.cost import CostWarning
 from smalti.targets import get_system
 from smalti.tuning import workers
 from smalti.tuning.pickling import pickled
-from smalti.tuning.trials import Problem, CostJob
+from smalti.tuning.trials import CostJob, Problem
 
 HERE = os.getpid()
 

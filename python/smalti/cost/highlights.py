@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import itertools
 from typing import NamedTuple
 
 from smalti.cost.records import Advice, Cost, Estimate, KernelCost, LineCost, Live
@@ -54,25 +53,13 @@ def distinct_kernels(estimate: Estimate) -> list[KernelCost]:
     return sorted(merged.values(), key=lambda kernel: -kernel.seconds * kernel.calls)
 
 
-def merged_scopes(estimate: Estimate) -> dict[str, Cost]:
-    """Returns the cost of each scope, where a name nested directly in itself counts once: "f/f/g" becomes "f/g"."""
-    merged: dict[str, Cost] = {}
-    for scope, cost in estimate.scopes.items():
-        names = scope.split("/")
-        if len(names) > 1 and names[-1] == names[-2]:
-            continue  # The enclosing scope of the same name includes this cost.
-        path = "/".join(name for name, _ in itertools.groupby(names))
-        merged[path] = merged[path] + cost if path in merged else cost
-    return merged
-
-
 def scope_tree(estimate: Estimate) -> list[ScopeRow]:
     """Returns the scopes as rows of a tree, each before those inside it and the slowest first, with no cost twice.
 
     If "model" holds only "model/mlp", the two are the one row "model/mlp". There is no row for a scope that is the
     whole program, or for one that only wraps all calls of a kernel, since reports list kernels separately.
     """
-    scopes = merged_scopes(estimate)
+    scopes = estimate.scopes
     children = collections.defaultdict(list)
     for path in sorted(scopes, key=lambda path: (-scopes[path].seconds, path)):
         children[path.rpartition("/")[0]].append(path)

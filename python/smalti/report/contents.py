@@ -11,6 +11,7 @@ from smalti.mosaic.verdicts import Verdict
 from smalti.report.lowering import LoweringTrace
 
 _PER_DEVICE_NOTE = "the figures are for one of"
+_VMEM_KINDS = "vmem", "spills"
 
 
 class Headline(NamedTuple):
@@ -76,6 +77,14 @@ class Contents:
             highlights.located(finding.file, finding.line, f"{finding.severity}: {finding.reason}; {finding.remedy}")
             for finding in (*verdict.errors, *verdict.risks)
         ]
+
+    def kernel_advice(self, kernel: KernelCost, target: str) -> list[str]:
+        """Lists the advice for a kernel. If it is over its VMEM limit and `findings` says so, there is none."""
+        verdict = self.verdicts.get(target, Verdict(target))
+        reported = {finding.kernel for finding in (*verdict.errors, *verdict.risks) if finding.kind in _VMEM_KINDS}
+        if kernel.vmem_bytes > kernel.vmem_limit_bytes and kernel.name in reported:
+            return []
+        return highlights.kernel_advice(kernel)
 
     def assumptions(self, estimate: Estimate) -> list[str]:
         """Lists an estimate's assumptions, except the one that is a headline."""

@@ -81,7 +81,7 @@ def render(report: Contents, lines: int) -> RenderableType:
             per_call = ", in one call" if _first(by_target).calls != 1 else ""
             parts += _section(f"Slowest lines of the kernel {name}{per_call}", _lines(by_target, lines))
             parts += _section(f"Relayouts in {name}", _relayouts(by_target, lines))
-        parts += _section(f"Advice and remarks on {name}", _remarks(row, lines, in_detail))
+        parts += _section(f"Advice and remarks on {name}", _remarks(report, row, lines, in_detail))
     parts += _section("Assumptions", _bullets(list(_merged(assumptions))))
     return Group(*parts)
 
@@ -135,10 +135,9 @@ def _scopes(estimates: Mapping[str, Estimate], count: int) -> RenderableType | N
     rows = highlights.scope_tree(_first(estimates))
     if not rows[:count]:
         return None
-    by_target = [highlights.merged_scopes(estimate) for estimate in estimates.values()]
     grid = table(*_per_target("time", estimates), figure("matmul flops"), "scope")
     for row in highlights.slowest_scopes(rows, count):
-        times = (_time(scopes.get(row.path)) for scopes in by_target)
+        times = (_time(estimate.scopes.get(row.path)) for estimate in estimates.values())
         grid.add_row(*times, text(wording.quantity(row.cost.matmul_flops)), text(row.path))
     return _with_rest(grid, len(rows) - count, "more scope")
 
@@ -199,15 +198,17 @@ def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType 
     return _with_rest(grid, len(rows) - count, "more line")
 
 
-def _remarks(row: Mapping[str, tuple[KernelCost, LoweringTrace]], count: int, in_detail: bool) -> RenderableType | None:
+def _remarks(
+    report: Contents, row: Mapping[str, tuple[KernelCost, LoweringTrace]], count: int, in_detail: bool
+) -> RenderableType | None:
     """Lists a kernel's advice and diagnostics. Whatever stops it from compiling is always listed."""
     problems: dict[str, list[str]] = {target: [] for target in row}
     hints: dict[str, list[str]] = {target: [] for target in row}
     for target, (cost, lowering) in row.items():
         if cost.fits:
-            hints[target] += highlights.kernel_advice(cost)
+            hints[target] += report.kernel_advice(cost, target)
         else:
-            problems[target] += highlights.kernel_advice(cost)
+            problems[target] += report.kernel_advice(cost, target)
         for remark in lowering.remarks:
             if remark.severity == "remark":
                 hints[target].append(highlights.located(remark.file, remark.line, remark.message))
