@@ -135,7 +135,7 @@ def test_a_step_has_a_timeline_its_memory_and_its_scopes(browser):
     result = report(step, array((4096, 4096), mesh), array((8, 1024, 4096), mesh))
     page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
     page.set_content(result.to_html())
-    trip, (_, timeline) = page.locator(".timeline", has_text="A trip of the loop"), result.estimates[0].timelines
+    trip, (_, timeline) = page.locator(".timeline", has_text="An iteration of the loop"), result.estimates[0].timelines
     track, stall = trip.locator(".track").first.bounding_box(), trip.locator(".track .stall").bounding_box()
     wait = next(span for span in timeline.spans if span.bound == "stall")
     assert stall["width"] / track["width"] == pytest.approx(wait.seconds / timeline.seconds, abs=0.01)
