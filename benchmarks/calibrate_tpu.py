@@ -24,7 +24,7 @@ from smalti.cost import CostWarning
 from smalti_passes.cost_annotate.kernel import annotate, timing
 from smalti_passes.cost_annotate.kernel.units import UNITS
 
-GUESS = timing.Parameters(
+GUESS = timing.KernelParameters(
     overlap=3,
     stall_factor=1,
     step_cycles=200,
@@ -41,14 +41,14 @@ class Row(NamedTuple):
     table: str
     chip: str
     shape: tuple[int, ...]
-    schedule: timing.Schedule
+    schedule: timing.CallSchedule
     outside_seconds: float
     """Predicted for the ops around the kernel."""
     measured_seconds: float
 
 
 class Fit(NamedTuple):
-    parameters: timing.Parameters
+    parameters: timing.KernelParameters
     dispatch_seconds: float
 
 
@@ -72,7 +72,7 @@ def ratios(rows: list[Row], fitted: Fit) -> np.ndarray:
 def is_possible(row: Row) -> bool:
     """Some records are faster than the matrix units' peak allows with their tiles. They are scored but not fitted."""
     schedule = row.schedule
-    cycles = (schedule.weights @ schedule.runs)[schedule.blocks] @ schedule.cycles[:, UNITS.index("matrix")]
+    cycles = (schedule.weights @ schedule.runs)[schedule.scopes] @ schedule.cycles[:, UNITS.index("matrix")]
     return cycles / schedule.cores / schedule.chip.clock_hz <= row.measured_seconds
 
 
@@ -83,7 +83,7 @@ def fit(rows: list[Row]) -> Fit:
 
     def at(logs: np.ndarray) -> Fit:
         *values, dispatch = (guess * np.exp(logs)).tolist()
-        return Fit(timing.Parameters(*values), dispatch)
+        return Fit(timing.KernelParameters(*values), dispatch)
 
     def residuals(logs: np.ndarray) -> np.ndarray:
         return np.concatenate([np.log(ratios(rows, at(logs))), 0.05 * logs])
@@ -103,7 +103,7 @@ def held_out(rows: list[Row], groups: list[object]) -> np.ndarray:
 
 def report(rows: list[Row]) -> None:
     fitted = fit(rows)
-    rounded = timing.Parameters(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted.parameters)))
+    rounded = timing.KernelParameters(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted.parameters)))
     print(f"fitted:  {rounded}\nshipped: {timing.FITTED}\ndispatch: {fitted.dispatch_seconds * 1e6:.0f} µs\n")
     impossible = collections.Counter(row.table for row in rows if not is_possible(row))
     print(f"records that are faster than their tiles allow: {dict(impossible)}\n")

@@ -5,13 +5,26 @@ slots.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 from smalti.framework import Rules
+from smalti.mosaic.definitions import elementwise_definition
 
 Work = Mapping[str, int]
 """Instructions by unit: "vector", "transcendental", "cross-lane", "load" or "store"."""
 
-PRICES: Rules[Work] = Rules("price")
+
+class _CostTable(Rules[Work]):
+    """The instructions of each op. An `ElementwiseOp` that has no entry gets the `cost` of its definition."""
+
+    def get(self, op_name: str, default: Any = None) -> Any:
+        if (work := super().get(op_name)) is not None:
+            return work
+        definition = elementwise_definition(op_name)
+        return default if definition is None or definition.cost is None else definition.cost
+
+
+PRICES: Rules[Work] = _CostTable("price")
 
 # The relative cost of one instruction, for choosing between lowerings. Scarce or slow units weigh more.
 WEIGHTS = {"vector": 1.0, "transcendental": 3.0, "cross-lane": 4.0, "load": 1.0, "store": 2.5}

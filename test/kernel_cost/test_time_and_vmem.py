@@ -12,7 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.cost import CostWarning
 from smalti.targets import TARGETS
-from smalti_passes.cost_annotate.kernel.timing import Moves, Schedule, predict
+from smalti_passes.cost_annotate.kernel.timing import BlockCopies, CallSchedule, predict
 from smalti_passes.cost_annotate.kernel.units import UNITS
 
 MIB = 1 << 20
@@ -73,8 +73,8 @@ def test_copies_hide_behind_arithmetic_only_with_two_buffers():
 def test_pushing_weights_hides_behind_streaming_rows():
     def seconds(**busy):
         cycles, one, none = np.array([[busy.get(unit, 0.0) for unit in UNITS]]), np.ones(1), np.zeros(1, int)
-        moves = Moves(0, 0, 0, 0)
-        return predict(Schedule(TARGETS["v5e"], 1, cycles, none, none, one, one[None], moves, moves, moves)).seconds
+        moves = BlockCopies(0, 0, 0, 0)
+        return predict(CallSchedule(TARGETS["v5e"], 1, cycles, none, none, one, one[None], moves, moves, moves)).seconds
 
     assert seconds(matrix=900, weights=800) == seconds(matrix=900) == seconds(matrix=1, weights=900)
     assert seconds(matrix=900, vector=800) > seconds(matrix=900)

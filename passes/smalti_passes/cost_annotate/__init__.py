@@ -102,10 +102,10 @@ class CostAnnotate(TargetPass):
                 kernel_of(module), f"a Mosaic kernel needs a TPU target, and {self.system.chip.name} is a GPU"
             )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
-        statics = self._kernel_options.read(module)
-        cost = annotate_kernel(statics, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops)
-        warn_about_memory(statics.kernel.function, cost)
-        assumptions.add(statics.kernel.function.location, cost)
+        static = self._kernel_options.read(module)
+        cost = annotate_kernel(static, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops)
+        warn_about_memory(static.kernel.function, cost)
+        assumptions.add(static.kernel.function.location, cost)
         details = {
             "name": cost.name,
             "target": cost.target,

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from jaxlib.mlir import ir
 
 from smalti.cost import KernelCost, Unknown
-from smalti.framework import SourceLine, source_line, walk, warning
+from smalti.framework import SourceLine, source_line, warning
 
 EVERY_LOOP = "*"
 
@@ -105,8 +105,10 @@ class Assumptions:
 
 def line_of(op: ir.Operation) -> SourceLine:
     """Returns the op's source line, or else that of the first op inside it: Pallas gives functions no location."""
-    lines = (source_line(inner.location) for inner in walk(op))
-    return source_line(op.location) or next(filter(None, lines), SourceLine("", 0, 0))
+    if found := source_line(op.location):
+        return found
+    inside = (line_of(inner.operation) for region in op.regions for block in region.blocks for inner in block)
+    return next((line for line in inside if line.file), SourceLine("", 0, 0))
 
 
 def line_key(line: SourceLine, otherwise: str) -> str:

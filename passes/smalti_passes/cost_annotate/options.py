@@ -9,7 +9,7 @@ from smalti.framework.analyses import Analyses
 from smalti.framework.diagnostics import pass_on
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel import read_kernel
-from smalti_passes.cost_annotate.kernel.profile import Statics
+from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 
 
 class KernelOptions(NamedTuple):
@@ -24,7 +24,7 @@ class KernelOptions(NamedTuple):
     layouts: bool
     passes: Pipeline
 
-    def read(self, module: ir.Operation) -> Statics:
+    def read(self, module: ir.Operation) -> StaticCosts:
         """Runs the passes on the kernel in `module`, and returns the costs that do not depend on its operands."""
         if not self.passes.steps:
             return read_kernel(module, self.chip, self.layouts)

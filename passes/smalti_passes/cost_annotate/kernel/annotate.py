@@ -16,29 +16,31 @@ from smalti_passes.cost_annotate.assumptions import Assumptions, line_of
 from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
-from smalti_passes.cost_annotate.kernel.profile import Profile, Statics, profile_kernel, read_statics
-from smalti_passes.cost_annotate.kernel.timeline import steady_step
-from smalti_passes.cost_annotate.kernel.timing import Timing, predict, sustained
+from smalti_passes.cost_annotate.kernel.profile import CallProfile, profile_kernel
+from smalti_passes.cost_annotate.kernel.static_costs import StaticCosts, read_static_costs
+from smalti_passes.cost_annotate.kernel.timeline import typical_step
+from smalti_passes.cost_annotate.kernel.timing import KernelTiming, predict, sustained
 from smalti_passes.cost_annotate.kernel.units import by_bound, unit_cycles
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, spills
 from smalti_passes.cost_annotate.kernel.work import Work
 
 REMOTE = "remote DMA"
 _Alike = tuple[Cost, list[Op]]
+"""A cost, and the ops that each have it."""
 
 
-def read_kernel(module: ir.Operation, target: Target, layouts: bool) -> Statics:
-    """Reads the kernel in `module`, which may be as Pallas made it, have layouts, or be lowered.
+def read_kernel(module: ir.Operation, target: Target, layouts: bool) -> StaticCosts:
+    """Returns the static costs of the kernel in `module`, which may be at any stage of the lowering.
 
-    With `layouts` they are chosen, on a copy, for a kernel that has none. Otherwise relayouts are left out.
+    With `layouts`, a kernel that has no vector layouts gets them on a copy. Otherwise its relayouts are left out.
     """
     if (function := kernel_of(module)) is None:
         raise PassError(module, "the module has no function to cost")
-    return read_statics(function, target, layouts)
+    return read_static_costs(function, target, layouts)
 
 
 def annotate_kernel(
-    statics: Statics,
+    static: StaticCosts,
     target: Target,
     *,
     name: str = "",
@@ -53,23 +55,25 @@ def annotate_kernel(
     """Costs one call of a kernel.
 
     Args:
-        contents: It is asked only for the operands that steer the kernel.
+        contents: Returns an operand's value. It is called only for the operands that control the kernel.
         operand_types: The call's, with `result_types`. They tell inputs from outputs, and where edge blocks end.
         trips: Trip counts that cannot be read from the IR, by their `Unknown.key`.
         vmem_limit_bytes: The call's own limit, if it sets one.
         annotate_ops: Whether each op gets its `Cost`.
         annotate_function: Whether the function gets the result.
     """
-    kernel, assumptions, name = statics.kernel, Assumptions(trips or {}), name or statics.kernel.name
-    operands = operands_of(kernel, statics.graph, operand_types, result_types)
-    profile = profile_kernel(statics, operands, contents or (lambda _: None), target, name, assumptions)
+    kernel = static.kernel
+    name = name or kernel.name
+    assumptions = Assumptions(trips or {})
+    operands = operands_of(kernel, static.graph, operand_types, result_types)
+    profile = profile_kernel(static, operands, contents or (lambda _: None), target, name, assumptions)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
         _write(profile, costs)
 
     def declared(space: str) -> list[Buffer]:
-        return buffers_in(space, kernel, statics.graph, operands, target)
+        return buffers_in(space, kernel, static.graph, operands, target)
 
     file, line, _ = line_of(kernel.function)
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
@@ -78,7 +82,7 @@ def annotate_kernel(
         for bound in ("HBM", "grid overhead", profile.schedule.overhead)
     }
     pipeline = LineCost(
-        ops=("the grid and its windows",),
+        ops=("the grid and its block copies",),
         bytes_accessed=sum(entry.logical_bytes for entry in profile.traffic),
         seconds=max(timing.seconds - body.seconds, 0),
         unit_seconds={bound: seconds for bound, seconds in waiting.items() if seconds > 0},
@@ -91,14 +95,14 @@ def annotate_kernel(
         file=file,
         line=line,
         grid=profile.grid,
-        vmem=(*declared("vmem"), *spills(statics.pressures, target)),
+        vmem=(*declared("vmem"), *spills(static.pressures, target)),
         smem_bytes=sum(buffer.bytes for buffer in declared("smem")),
         smem_limit_bytes=target.smem_bytes,
         vmem_limit_bytes=target.vmem_limit(vmem_limit_bytes),
         vmem_capacity_bytes=target.vmem_bytes,
         lines=_slowest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
         relayouts=_slowest_first(_relayouts(profile, timing, target)),
-        timelines=steady_step(profile, timing),
+        timelines=typical_step(profile, timing),
         unknowns=assumptions.unknowns,
         notes=tuple(assumptions.notes),
         depends_on_data=assumptions.depends_on_data,
@@ -109,21 +113,26 @@ def annotate_kernel(
     return cost
 
 
-def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike]:
-    """Each cost, with the ops of one name and location that have it. A lowered kernel has thousands that are alike."""
-    statics = profile.statics
-    for number, stretch in enumerate(statics.stretches):
-        runs, alike = profile.runs[stretch.scope.number], collections.defaultdict[tuple, dict[Hashable, list[Op]]](dict)
-        stalls, idle = collections.defaultdict[Op, float](float), sum(stall.cycles for stall in stretch.stalls)
-        for stall in stretch.stalls:
+def _op_costs(profile: CallProfile, timing: KernelTiming, chip: Target) -> Iterator[_Alike]:
+    """Yields each cost once, with all ops of one name and location that have it. A lowered kernel has thousands."""
+    static = profile.static
+    for number, region in enumerate(static.regions):
+        if not (runs := profile.runs[region.scope.number]):
+            continue
+        alike = collections.defaultdict[tuple, dict[Hashable, list[Op]]](dict)
+        stalls = collections.defaultdict[Op, float](float)
+        idle = sum(stall.cycles for stall in region.stalls)
+        for stall in region.stalls:
             stalls[stall.op] += float(timing.stalls[number]) * stall.cycles / idle
-        for op in stretch.ops if runs else ():
-            counts, work, waiting = statics.counts[op], statics.work[op], stalls.get(op) or timing.waits.get(op, 0.0)
+        for op in region.ops:
+            counts, work = static.counts[op], static.work[op]
+            waiting = stalls.get(op) or timing.waits.get(op, 0.0)
             if any(counts) or work or waiting or op in profile.copied:
                 details = profile.copied.get(op, 0), profile.sent.get(op, 0), waiting, _waits_for(op, profile, timing)
                 alike[counts, work, *details].setdefault((op.name, op.ir.location.attr), []).append(op)
         for (counts, work, copied, sent, waiting, bound), groups in alike.items():
-            cost, seconds = _cost_of_work(work, number, profile, timing, chip), waiting * runs / profile.schedule.cores
+            cost = _cost_of_work(work, number, profile, timing, chip)
+            seconds = waiting * runs / profile.schedule.cores
             cost = dataclasses.replace(
                 cost + Cost(seconds=seconds, unit_seconds={bound: seconds}) if seconds else cost,
                 flops=round(counts.flops * runs),
@@ -135,35 +144,37 @@ def _op_costs(profile: Profile, timing: Timing, chip: Target) -> Iterator[_Alike
             yield from ((cost, ops) for ops in groups.values())
 
 
-def _waits_for(op: Op, profile: Profile, timing: Timing) -> str:
-    """The bound that its stalls count under."""
+def _waits_for(op: Op, profile: CallProfile, timing: KernelTiming) -> str:
+    """Returns the bound that an op's stalls count under."""
     if op not in timing.waits:
-        return "grid overhead" if profile.schedule.once_a_step[profile.statics.stretch_of[op]] else "latency"
+        return "grid overhead" if profile.schedule.once_a_step[profile.static.region_of[op]] else "latency"
     if timing.waits[op] < 2 * timing.engines.latency:
         return "latency"
-    return "interconnect" if profile.sent and not profile.statics.copies[op].hbm_ends else "HBM"
+    return "interconnect" if profile.sent and not profile.static.copies[op].hbm_ends else "HBM"
 
 
-def _relayouts(profile: Profile, timing: Timing, chip: Target) -> Iterator[LineCost]:
+def _relayouts(profile: CallProfile, timing: KernelTiming, chip: Target) -> Iterator[LineCost]:
     return _by_line(
-        (_cost_of_work(tuple(work.items()), profile.statics.stretch_of[op], profile, timing, chip), [op], change)
-        for op, change, work in profile.statics.relayouts
+        (_cost_of_work(tuple(work.items()), profile.static.region_of[op], profile, timing, chip), [op], change)
+        for op, change, work in profile.static.relayouts
         if profile.runs[op.scope.number]
     )
 
 
-def _cost_of_work(work: Work, stretch: int, profile: Profile, timing: Timing, chip: Target) -> Cost:
-    """Of all the runs of the stretch."""
-    runs, instructions = profile.runs[profile.schedule.blocks[stretch]], collections.Counter[str]()
+def _cost_of_work(work: Work, region: int, profile: CallProfile, timing: KernelTiming, chip: Target) -> Cost:
+    """Returns the cost of some instructions in a straight-line region, over all runs of that region."""
+    runs = profile.runs[profile.schedule.scopes[region]]
+    instructions = collections.Counter[str]()
     for unit, count in work:
         instructions[unit] += round(count * runs)
     cycles = sustained(unit_cycles(work, chip), chip) * runs / profile.schedule.cores
     busy = by_bound(cycles / chip.clock_hz)
-    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[stretch]), work=dict(instructions), unit_seconds=busy)
+    return Cost(seconds=float(cycles @ timing.seconds_per_cycle[region]), work=dict(instructions), unit_seconds=busy)
 
 
-def _write(profile: Profile, costs: list[_Alike]) -> None:
-    for op in profile.statics.graph.ops:
+def _write(profile: CallProfile, costs: list[_Alike]) -> None:
+    """Writes each op's cost on it, in place of any from an earlier estimate."""
+    for op in profile.static.graph.ops:
         if op.has(OP_COST):
             del op.ir.attributes[OP_COST]
     for cost, (first, *others) in costs:
@@ -173,7 +184,7 @@ def _write(profile: Profile, costs: list[_Alike]) -> None:
 
 
 def _by_line(costs: Iterable[tuple[Cost, list[Op], str]]) -> Iterator[LineCost]:
-    """Sums costs, each of which comes with the ops that have it and a name for them."""
+    """Sums costs by source line. Each cost comes with the ops that have it, and a name for them."""
     lines = collections.defaultdict(list)
     for cost, ops, name in costs:
         lines[(source_line(ops[0].ir.location) or ("", 0))[:2]].append((cost, len(ops), name))

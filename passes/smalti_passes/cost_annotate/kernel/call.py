@@ -1,22 +1,23 @@
-"""A kernel, with what its call adds: which windows are outputs, and how large their arrays are."""
+"""Matches a kernel's blocks with the arrays of its call: which are outputs, and how large the arrays are."""
 
 import dataclasses
 from collections.abc import Sequence
 
 from jaxlib.mlir import ir
 
+from smalti.mosaic.analysis import written_buffers
 from smalti.mosaic.graph import Graph, Value
 from smalti.mosaic.kernel import BlockSpec, Kernel
-from smalti.mosaic.refs import written_buffers
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
-    """An input or an output.
+    """An input or an output of a kernel.
 
     Attributes:
-        position: Among the call's operands for an input, and among its results for an output.
-        array_shape: None where only the kernel is known, and not its call.
+        argument: The function's argument that holds its block.
+        position: Its index among the call's operands for an input, and among the call's results for an output.
+        array_shape: The shape of the whole array, or None if the call is not known.
     """
 
     block_spec: BlockSpec
@@ -37,9 +38,10 @@ class Operand:
 def operands_of(
     kernel: Kernel, graph: Graph, operand_types: Sequence[ir.Type] | None, result_types: Sequence[ir.Type] | None
 ) -> list[Operand]:
-    """Without the call's types, a window counts as an output if the kernel writes to it."""
+    """Returns the inputs and outputs. Without the call's types, an output is a block that the kernel writes."""
     skipped = len(kernel.dynamic_axes) + len(kernel.prefetched)
-    written, operands = written_buffers(graph) if operand_types is None else set(), list[Operand]()
+    written = written_buffers(graph) if operand_types is None else set()
+    operands: list[Operand] = []
     for index, (number, block_spec) in enumerate(zip(kernel.blocked, kernel.block_specs, strict=True)):
         argument = graph.body.arguments[number]
         is_output = argument in written if operand_types is None else skipped + index >= len(operand_types)

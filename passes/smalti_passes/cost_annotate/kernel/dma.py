@@ -1,4 +1,4 @@
-"""The copies that a kernel starts itself."""
+"""Computes the size of the DMAs that a kernel starts itself."""
 
 import dataclasses
 import math
@@ -11,11 +11,12 @@ from smalti.targets import Target
 
 
 @dataclasses.dataclass(frozen=True)
-class Copy:
-    """One run of a DMA, or of its wait. Each dynamic dimension counts as 1 in the sizes.
+class DmaSize:
+    """The size of one run of a DMA, or of its wait. Each dynamic dimension counts as 1.
 
     Attributes:
-        hbm_ends: How many of its ends are in HBM.
+        hbm_ends: How many of its source and its target are in HBM.
+        remote: Whether it goes to another device.
         pieces: How many separate ranges of HBM it touches.
     """
 
@@ -27,22 +28,23 @@ class Copy:
 
 
 def near_end(dma: Op) -> Value:
-    """The end of a DMA that is not in HBM, if it has one: the other may be far larger than what is copied."""
+    """Returns the end of a DMA that is not in HBM, if it has one. The other may be much larger than the copy."""
     source, target = dma_ends(dma)
     return target if source.type.in_hbm else source
 
 
-def copy_of(dma: Op, chip: Target) -> Copy:
+def size_of_dma(dma: Op, chip: Target) -> DmaSize:
+    """Returns the size of a DMA or of a wait."""
     end = near_end(dma).type
     size = math.prod(max(extent, 1) for extent in end.shape) * end.register_bits / 8
     padded = size if min(end.shape, default=0) < 0 else padded_bytes(end.shape, end.register_bits, chip)
     far = [memref for memref in dma_ends(dma) if memref.type.in_hbm]
     pieces = sum(pieces_of(end.shape, buffer_of(memref).type.shape, chip) for memref in far)
-    return Copy(size, padded, len(far), dma.operand("device") is not None, pieces)
+    return DmaSize(size, padded, len(far), dma.operand("device") is not None, pieces)
 
 
 def pieces_of(block: Sequence[int], array: Sequence[int] | None, chip: Target) -> float:
-    """A block that is narrower than its array takes a range from each row of tiles."""
+    """Returns how many ranges of HBM a block touches: one for each row of tiles, or 0 if it is contiguous."""
     if not array or len(block) < 2 or min(block) < 0 or block[-1] >= array[-1]:
         return 0
     return math.prod(block[:-2]) * -(-block[-2] // chip.sublanes)

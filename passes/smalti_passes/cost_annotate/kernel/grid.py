@@ -1,4 +1,4 @@
-"""Walks a kernel's grid: how often each block of its body runs in each step, and which windows move."""
+"""Walks a kernel's grid, to find how often each scope runs in each step and which blocks are copied."""
 
 import dataclasses
 import math
@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
+from smalti.framework import analysis
 from smalti.framework.values import INTEGER_TESTS
 from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.kernel import Kernel
@@ -14,23 +15,28 @@ from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.call import Operand
-from smalti_passes.cost_annotate.kernel.control import Evaluator, Tally
+from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
 from smalti_passes.cost_annotate.kernel.dma import pieces_of
-from smalti_passes.cost_annotate.kernel.memory import Memory
+from smalti_passes.cost_annotate.kernel.evaluator import Evaluator, Tally
 from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid
-from smalti_passes.cost_annotate.kernel.scalars import Known
-from smalti_passes.cost_annotate.kernel.steering import Steering
+from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
+from smalti_passes.cost_annotate.kernel.scalars import Scalar
 
 Contents = Callable[[int], np.ndarray | None]
-"""Gives the value of the call's operand at a position, if it is known."""
+"""Returns the value of the call's operand at a position, or None if it is unknown."""
 
 _ENDS = np.array([0, 1, 2, -2, -1])
-"""The steps that stand for an axis whose steps repeat. The middle one is for all but the others."""
+"""The steps that are visited along an axis whose steps repeat. The middle one represents all that are skipped."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Traffic:
-    """What is copied for one window. `moved` has the bytes, with padding, that each visited step needs or leaves."""
+class BlockTraffic:
+    """The copies of one operand's blocks between HBM and the core.
+
+    Attributes:
+        moved: For each visited step, the bytes that are fetched for it or written back after it, with padding.
+        logical_bytes: The bytes over the whole grid, without padding.
+    """
 
     operand: Operand
     moved: np.ndarray
@@ -39,11 +45,11 @@ class Traffic:
 
     @property
     def exposed(self) -> float:
-        """What moves before the first step, or after the last."""
+        """The bytes that are copied before the first step or after the last, and so overlap no work."""
         return 0.0 if self.operand.block_spec.is_synchronous else float(self.moved[-1 if self.operand.is_output else 0])
 
     def beside(self) -> np.ndarray:
-        """What moves during each step. With two buffers that is the next step's input, or the last step's output."""
+        """Returns the bytes copied during each step: with two buffers, the next input or the previous output."""
         if self.operand.block_spec.is_synchronous:
             return self.moved
         return np.append(0, self.moved[:-1]) if self.operand.is_output else np.append(self.moved[1:], 0)
@@ -53,9 +59,9 @@ class Grid:
     """The steps of one call. A value for each step is a number, or an array that broadcasts to `shape`.
 
     Attributes:
-        sizes: The grid.
-        shape: The steps that are visited, which are all unless they repeat, or there are millions.
-        weights: How many steps each visited one stands for.
+        sizes: The size of each axis of the grid.
+        shape: How many steps are visited along each axis. That is all of them, unless they repeat or are millions.
+        weights: How many steps each visited one represents.
     """
 
     def __init__(
@@ -68,10 +74,16 @@ class Grid:
         name: str,
         assumptions: Assumptions,
     ) -> None:
-        self.kernel, self.graph, self.operands, self.contents = kernel, graph, operands, contents
-        self.chip, self.assumptions = chip, assumptions
-        self._steering = Steering(graph)
-        self._index_maps = {own: Graph(own.block_spec.index_map) for own in operands if own.block_spec.index_map}
+        self.kernel = kernel
+        self.graph = graph
+        self.operands = operands
+        self.contents = contents
+        self.chip = chip
+        self.assumptions = assumptions
+        self.control = ControlSlice(graph)
+        self._index_maps = {
+            own: analysis(Graph, own.block_spec.index_map) for own in operands if own.block_spec.index_map
+        }
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
         repeating = [size > len(_ENDS) and self._repeats(axis) for axis, size in enumerate(self.sizes)]
         wanted = [len(_ENDS) if repeats else size for size, repeats in zip(self.sizes, repeating, strict=True)]
@@ -85,24 +97,24 @@ class Grid:
         if any(len(points.indices) < size for points, size in zip(samples, wanted, strict=True)):
             assumptions.note("the steps of the grid were sampled", kernel.function)
 
-    def total(self, value: Known) -> float:
-        """The sum over all steps."""
+    def total(self, value: Scalar) -> float:
+        """Returns the sum of a value over all steps."""
         if self.shape == self.sizes or not np.ndim(value):
             return float(np.sum(value, dtype=float)) * (math.prod(self.sizes) // max(np.size(value), 1))
         return float(np.sum(self.weights * value))
 
     def tally(self, body: Evaluator) -> Tally:
-        """For each step, how often each block runs."""
+        """Returns how often each scope runs in each step."""
         tally: Tally = {}
         if not self.weights.size:
             return tally
-        if body.steering.has_state:
+        if body.control.has_state:
             return self._tally_in_order(body)
         body(self._arguments(body), tally)
         return tally
 
-    def traffic(self, operand: Operand) -> Traffic:
-        """An input block is fetched, and an output block written back, once for each run of steps that share it."""
+    def traffic(self, operand: Operand) -> BlockTraffic:
+        """Returns an operand's copies. A block is copied once for each run of consecutive steps that share it."""
         block, bits = operand.argument.type.shape, operand.argument.bits
         origin, depends_on = self._origin(operand)
         is_new = np.zeros(self.weights.size, bool)
@@ -111,7 +123,7 @@ class Grid:
             if np.ndim(value):
                 flat = np.broadcast_to(value, self.shape).ravel()
                 is_new[1:] |= flat[1:] != flat[:-1]
-        extents: Sequence[Known] = block
+        extents: Sequence[Scalar] = block
         if operand.array_shape is not None and len(operand.array_shape) == len(block):
             extents = [
                 np.clip(limit - (0 if start is None else start), 0, size)
@@ -122,14 +134,14 @@ class Grid:
         moves = np.roll(is_new, -1) if operand.is_output else is_new
         padded = elements * padded_bytes(block, bits, self.chip) / max(math.prod(block), 1)
         pieces = pieces_of(block, operand.array_shape, self.chip) / max(padded_bytes(block, bits, self.chip), 1)
-        return Traffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical), pieces)
+        return BlockTraffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical), pieces)
 
-    def steps(self, body: Evaluator) -> Iterator[list[Known]]:
-        """The arguments of one visited step after another."""
+    def steps(self, body: Evaluator) -> Iterator[list[Scalar]]:
+        """Yields the function's arguments for one visited step after another."""
         arguments = self._arguments(body)
-        memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, Memory)]
+        memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, ScalarBuffer)]
 
-        def at(value: Known, point: tuple[int, ...]) -> Known:
+        def at(value: Scalar, point: tuple[int, ...]) -> Scalar:
             return np.broadcast_to(value, self.shape).item(point) if isinstance(value, np.ndarray) else value
 
         for point in np.ndindex(self.shape):
@@ -138,23 +150,29 @@ class Grid:
             body.fuel -= 10 * len(arguments)
             yield [at(argument, point) for argument in arguments]
 
-    def _arguments(self, body: Evaluator) -> list[Known]:
+    def _arguments(self, body: Evaluator) -> list[Scalar]:
+        """Returns the function's arguments for all steps at once."""
         return [
             *self._indices,
             *(self._memory(buffer, body) for buffer in self.graph.body.arguments[len(self.sizes) :]),
         ]
 
     def _repeats(self, axis: int) -> bool:
-        """Whether its inner steps are alike: index maps only return its index, and the body only asks for its ends."""
-        steering, size = self._steering, self.sizes[axis]
-        is_indexed = any(own.argument in steering.values and own in self._index_maps for own in self.operands)
-        if steering.has_state or is_indexed or any(op.name == DMA for op in self.graph.ops):
+        """Returns whether the inner steps of an axis are all alike.
+
+        They are if the index maps only return the axis's index, and the body only compares it with the first or the
+        last.
+        """
+        control, size = self.control, self.sizes[axis]
+        is_indexed = any(own.argument in control.values and own in self._index_maps for own in self.operands)
+        if control.has_state or is_indexed or any(op.name == DMA for op in self.graph.ops):
             return False
         uses = (user for graph in self._index_maps.values() for user, _ in graph.body.arguments[axis].uses)
-        asking = (user for user, _ in self.graph.body.arguments[axis].uses if _steers(user, steering))
+        asking = (user for user, _ in self.graph.body.arguments[axis].uses if _affects_control(user, control))
         return all(user.name == "func.return" for user in uses) and all(_asks_for_an_end(user, size) for user in asking)
 
     def _size(self, axis: int, name: str) -> int:
+        """Returns the size of an axis. A dynamic one comes from its operand, from the user, or from a guess."""
         if (bound := self.kernel.grid[axis]) is not None:
             return bound
         if (given := self.contents(self.kernel.dynamic_axes.index(axis))) is not None:
@@ -169,6 +187,7 @@ class Grid:
         return size
 
     def _tables_indexed_by(self, axis: int) -> list[int]:
+        """Returns the lengths of the SMEM tables that an axis indexes, each of which limits its size."""
         lengths = []
         for graph in (self.graph, *self._index_maps.values()):
             for load in (op for op in graph.ops if op.name == "memref.load"):
@@ -177,27 +196,28 @@ class Grid:
                         lengths.append(size)
         return lengths
 
-    def _table(self, position: int, argument: Value, origin: Sequence[Known] = ()) -> Memory:
+    def _table(self, position: int, argument: Value, origin: Sequence[Scalar] = ()) -> ScalarBuffer:
+        """Returns the buffer for the call's operand at `position`, with its contents if they are known."""
         shape, contents = argument.type.shape, self.contents(position)
         if contents is not None and contents.size == math.prod(shape):
-            return Memory(shape, contents.reshape(shape))
+            return ScalarBuffer(shape, contents.reshape(shape))
         is_known = contents is not None and contents.ndim == len(shape) and all(start is not None for start in origin)
-        return Memory(shape, contents, origin) if is_known else Memory(shape)
+        return ScalarBuffer(shape, contents, origin) if is_known else ScalarBuffer(shape)
 
-    def _memory(self, argument: Value, user: Evaluator) -> Memory | None:
-        """What is in a buffer at the start, if it steers."""
-        if argument not in user.steering.values or not argument.type.space:
+    def _memory(self, argument: Value, user: Evaluator) -> ScalarBuffer | None:
+        """Returns a buffer with its initial contents, or None if it controls nothing or cannot be followed."""
+        if argument not in user.control.values or not argument.type.space:
             return None
         if (index := argument.position - len(self.sizes)) < len(self.kernel.prefetched):
             return self._table(len(self.kernel.dynamic_axes) + index, argument)
         for operand in self.operands:
-            if operand.argument is argument and not operand.is_output and argument not in user.steering.opaque:
+            if operand.argument is argument and not operand.is_output and argument not in user.control.opaque:
                 is_followed = argument.type.space == "smem" or self.contents(operand.position) is not None
                 return self._table(operand.position, argument, self._origin(operand)[0]) if is_followed else None
-        return Memory(argument.type.shape) if argument.type.space == "smem" else None
+        return ScalarBuffer(argument.type.shape) if argument.type.space == "smem" else None
 
-    def _origin(self, operand: Operand) -> tuple[list[Known], list[Known]]:
-        """Where the window's block begins, and the values of which one must change for it to move."""
+    def _origin(self, operand: Operand) -> tuple[list[Scalar], list[Scalar]]:
+        """Returns where an operand's block starts in its array, and the values whose change moves the block."""
         block = operand.argument.type.shape
         if operand not in self._index_maps:
             return [0] * len(block), []
@@ -209,23 +229,23 @@ class Grid:
         if len(depends_on) < len(indices):
             text = "a block's index is unknown, and counts as changing whenever a grid index that it depends on does"
             self.assumptions.guess(text, self.kernel.function)
-            used = index_map.steering.values
+            used = index_map.control.values
             depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
         if operand.block_spec.padding is not None or len(indices) != len(block):
             return [None] * len(block), depends_on
         return [None if i is None else i * size for i, size in zip(indices, block, strict=True)], depends_on
 
     def _tally_in_order(self, body: Evaluator) -> Tally:
-        """One step at a time, since each leaves state for the next."""
+        """Evaluates one step at a time, for a kernel in which each step leaves state for the next."""
         steps: list[Tally] = []
         for arguments in self.steps(body):
             if body.fuel < 0 and len(steps) > 1:
-                self.assumptions.note("the first steps of a long grid stand for the rest", self.kernel.function)
+                self.assumptions.note("a long grid was extrapolated from its first steps", self.kernel.function)
                 break
             steps.append({})
             body(arguments, steps[-1])
 
-        # What is repeated is whole sweeps of the inner axes, and not the first, in which a kernel sets up.
+        # Extrapolate by repeating whole sweeps of the inner axes, but not the first, in which a kernel initializes.
         sweeps = (math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1))
         sweep = next((size for size in sweeps if 2 * size <= len(steps)), 1)
         seen = len(steps) // sweep * sweep
@@ -237,11 +257,12 @@ class Grid:
         return {key: spread(key) for key in {key for step in steps for key in step}}
 
 
-def _steers(op: Op, steering: Steering) -> bool:
-    """A scalar op whose result goes only into vectors or addresses of vectors does not."""
-    return bool(op.regions) or not op.results or any(result in steering.values for result in op.results)
+def _affects_control(op: Op, control: ControlSlice) -> bool:
+    """Returns whether an op can affect control. A scalar op that only feeds vectors or their addresses cannot."""
+    return bool(op.regions) or not op.results or any(result in control.values for result in op.results)
 
 
 def _asks_for_an_end(op: Op, size: int) -> bool:
+    """Returns whether an op tests for the first or the last index of an axis."""
     is_test = op.name == "arith.cmpi" and INTEGER_TESTS[op.integer("predicate")] in ("eq", "ne")
     return is_test and any(operand.constant in (0, size - 1) for operand in op.operands)

@@ -1,7 +1,7 @@
-"""What each op takes once vector layouts are chosen: the instructions that `apply-vector-layout` would emit for it.
+"""Counts the instructions that `apply-vector-layout` would emit for each op, once vector layouts are chosen.
 
-The layout passes run on a copy, in which each op's location is its number. Whatever the passes make of an op inherits
-its location, and so is charged to it.
+The layout passes run on a copy, in which each op's location is its number. Every op that they create inherits such a
+location, so its instructions count for the original op.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from smalti.mosaic.graph import Graph, Op
 from smalti.mosaic.kernel import functions_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.assumptions import Assumptions
-from smalti_passes.cost_annotate.kernel.matrix import matrix_work, uses_matrix_units
+from smalti_passes.cost_annotate.kernel.mxu import matrix_work, uses_matrix_units
 
 _NUMBERED = "smalti.numbered"
 
@@ -32,23 +32,28 @@ class Relayout(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Chosen:
-    """`work` is for one run. An op on vectors that it leaves out costs nothing: it is dead, or repeats another."""
+class LayoutWork:
+    """The instructions of one run of each op. A vector op that is missing from `work` is dead or a duplicate."""
 
     work: dict[Op, Counter[str]]
     relayouts: list[Relayout]
 
 
-def chosen_work(graph: Graph, chip: Target, assumptions: Assumptions, choose: bool) -> Chosen | None:
-    """By the function's own layouts or, with `choose`, by those that it would get. None if there are none to go by."""
+def work_with_layouts(graph: Graph, chip: Target, assumptions: Assumptions, choose: bool) -> LayoutWork | None:
+    """Returns the instructions with the function's own layouts or, with `choose`, with those it would get.
+
+    Returns None if the function is lowered already, has no layouts, or cannot be lowered.
+    """
     function = graph.function
     first = next((op for op in graph.vector_ops() if any(value.shape is not None for value in op.results)), None)
-    if LOWERED in function.attributes or first is None or not ((has_layouts := first.has(OUT_LAYOUT)) or choose):
+    has_layouts = first is not None and first.has(OUT_LAYOUT)
+    if LOWERED in function.attributes or first is None or not (has_layouts or choose):
         return None
-    copy, name = function.parent.clone(ip=False), function.attributes["sym_name"].value
+    copy = function.parent.clone(ip=False)
+    name = function.attributes["sym_name"].value
     for number, op in enumerate(walk(functions_of(copy)[name])):
         op.location = ir.Location.file(_NUMBERED, number, 0, copy.context)
-    counting = _Counting(function=name, originals=graph, chosen=Chosen(defaultdict(Counter), []))
+    counting = _Counting(function=name, originals=graph, chosen=LayoutWork(defaultdict(Counter), []))
     passes = "func.func(insert-relayouts)" if has_layouts else "mosaic-layout-pipeline{any-dmas=true}"
     try:
         Pipeline.parse(passes, counting).for_target(chip).run(copy, verify_each=False)
@@ -63,11 +68,11 @@ def chosen_work(graph: Graph, chip: Target, assumptions: Assumptions, choose: bo
 
 
 class _Counting(TargetPass):
-    """Stands in for `apply-vector-layout`, where it finds the graph that the passes before it have kept."""
+    """Counts instructions in place of `apply-vector-layout`. As a pass, it gets the graph from the cache."""
 
     function: str
     originals: Graph
-    chosen: Chosen
+    chosen: LayoutWork
 
     def run(self, op: ir.Operation) -> None:
         from smalti_passes.vector_layout import work_by_op  # The lowering takes as long to import as the cost model.
@@ -87,6 +92,6 @@ class _Counting(TargetPass):
 
 
 def _origin(location: ir.Location, originals: Graph) -> Op | None:
-    """Number 0 is the function's."""
+    """Returns the original op that a numbered location refers to. Number 0 is the function itself."""
     numbers = (frame.line for frame in frames(location) if frame.file == _NUMBERED and frame.line)
     return next((originals.ops[number - 1] for number in numbers), None)

@@ -1,4 +1,4 @@
-"""Points that stand for a range too long to visit."""
+"""Samples a grid or a loop that is too long to visit."""
 
 import math
 from collections.abc import Sequence
@@ -12,16 +12,17 @@ _FEWEST_POINTS = 4
 
 
 class Sample(NamedTuple):
-    """Ascending indices, and how many of the range each stands for."""
+    """Ascending indices into a range, and how many of the range's indices each represents."""
 
     indices: np.ndarray
     weights: np.ndarray
 
 
 def sample(count: int, room: int) -> Sample:
-    """All of `range(count)` if there is room. Otherwise both ends, where kernels set up and finish, and runs between.
+    """Returns all of `range(count)` if that is at most `room`, and otherwise both ends and short runs between them.
 
-    The runs keep neighbours together, so that it still shows whether a block changes from one step to the next.
+    Kernels initialize and finish at the ends. Runs of neighbours show whether a block changes from one step to the
+    next.
     """
     room = max(room, _FEWEST_POINTS)
     if count <= room:
@@ -36,7 +37,7 @@ def sample(count: int, room: int) -> Sample:
 
 
 def sample_grid(grid: Sequence[int]) -> list[Sample]:
-    """A sample of each axis, thinning the longest until their product is small enough."""
+    """Returns a sample of each axis. The longest axes are thinned until at most `MAX_POINTS` steps are left."""
     rooms = list(grid)
     while math.prod(rooms) > MAX_POINTS and (longest := max(rooms)) > _FEWEST_POINTS:
         rooms[rooms.index(longest)] = longest // 2

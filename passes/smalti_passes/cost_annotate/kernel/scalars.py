@@ -1,8 +1,8 @@
-"""What the scalar ops that steer a kernel compute: the executor's meanings, on values that may be unknown.
+"""Evaluates the scalar ops that control a kernel, with the executor's semantics, on values that may be unknown.
 
-A value is a Python number, a NumPy array with one number for each grid step or loop trip, or None if it is unknown.
-The commonest ops on words have shortcuts, in operators that numbers and arrays share. A loop that is stepped through
-is then ten times as fast, and most kernels are costed without loading the executor.
+A value is a Python number, a NumPy array with one number for each grid step or loop iteration, or None if it is
+unknown. The most common 32-bit ops have shortcuts, in operators that numbers and arrays share. They make stepping
+through a loop ten times as fast, and let most kernels be costed without importing the executor.
 """
 
 import operator
@@ -15,37 +15,43 @@ from smalti.framework import CompileError
 from smalti.framework.values import INTEGER_TESTS
 from smalti.mosaic.graph import Op
 
-Known = Any
-Meaning = Callable[..., Known]
+Scalar = Any
+Semantics = Callable[..., Scalar]
 
 _HALF, _MASK = 1 << 31, (1 << 32) - 1
 _WORDS = "i32", "index"
 
 
-def where(condition: Known, a: Known, b: Known) -> Known:
+def where(condition: Scalar, a: Scalar, b: Scalar) -> Scalar:
+    """Returns `a` where the condition holds and `b` elsewhere. An unknown condition is harmless if they are equal."""
     if condition is None:
         return a if a is not None and b is not None and np.all(a == b) else None
     if not isinstance(condition, np.ndarray):
         return a if condition else b
     if a is None or b is None:
-        return a if condition.all() else None if condition.any() else b
+        if condition.all():
+            return a
+        return None if condition.any() else b
     return np.where(condition, a, b)
 
 
-def anywhere(condition: Known) -> bool:
+def anywhere(condition: Scalar) -> bool:
+    """Returns whether the condition holds in any step."""
     return bool(condition.any() if isinstance(condition, np.ndarray) else condition)
 
 
-def _quotient(a: Known, b: Known) -> Known:
+def _quotient(a: Scalar, b: Scalar) -> Scalar:
+    """Divides and rounds towards zero. Division by zero gives -1, as in the executor."""
     size = abs(a) // abs(b + (b == 0))
     return where(b == 0, -1, size * (1 - 2 * ((a < 0) ^ (b < 0))))
 
 
-def _wrapping(function: Meaning) -> Meaning:
+def _wrapping(function: Semantics) -> Semantics:
+    """Returns the function with its result wrapped to a signed 32-bit integer."""
     return lambda a, b: (function(a, b) + _HALF & _MASK) - _HALF
 
 
-SHORTCUTS: dict[str, Meaning] = {
+SHORTCUTS: dict[str, Semantics] = {
     "arith.addi": _wrapping(operator.add),
     "arith.subi": _wrapping(operator.sub),
     "arith.muli": _wrapping(operator.mul),
@@ -58,24 +64,27 @@ SHORTCUTS: dict[str, Meaning] = {
     "arith.xori": operator.xor,
     "arith.index_cast": operator.pos,
 }
-_ON_FLAGS: dict[str, Meaning] = {"arith.extui": lambda flag: flag * 1, "arith.xori": operator.xor}
+_ABSORBING = {"arith.andi": False, "arith.ori": True}
+_ON_FLAGS: dict[str, Semantics] = {"arith.extui": lambda flag: flag * 1, "arith.xori": operator.xor}
 
 
-def meaning(op: Op) -> Meaning | None:
-    """The function from the op's operands to its scalar result, or to a tuple of several. None if it has none."""
+def semantics_of(op: Op) -> Semantics | None:
+    """Returns the function from an op's operands to its scalar result, or to a tuple of them. None if there is none."""
     if not op.results or any(value.type.is_vector or value.type.space for value in (*op.operands, *op.results)):
         return None
     if op.name == "arith.select":
         return where
-    if op.name in ("arith.andi", "arith.ori") and op.result.element == "i1":
-        return _decided_by(op.name == "arith.ori", SHORTCUTS[op.name])
-    function, unknown = shortcut(op) or executed(op), None if len(op.results) == 1 else (None,) * len(op.results)
+    if op.name in _ABSORBING and op.result.element == "i1":
+        return _decided_by(_ABSORBING[op.name], SHORTCUTS[op.name])
+    function = shortcut(op) or executed(op)
+    unknown = None if len(op.results) == 1 else (None,) * len(op.results)
     if function and len(op.operands) == 2:
         return lambda a, b: unknown if a is None or b is None else function(a, b)
     return function and (lambda *operands: unknown if any(x is None for x in operands) else function(*operands))
 
 
-def shortcut(op: Op) -> Meaning | None:
+def shortcut(op: Op) -> Semantics | None:
+    """Returns a fast function for a common op on known operands, or None."""
     if op.name == "arith.constant":
         number = op.ir.attributes["value"].value
         return lambda: number
@@ -90,8 +99,8 @@ def shortcut(op: Op) -> Meaning | None:
     return SHORTCUTS.get(op.name) if op.result.element in _WORDS else None
 
 
-def executed(op: Op) -> Meaning | None:
-    """By the executor's meaning."""
+def executed(op: Op) -> Semantics | None:
+    """Returns the executor's function for an op on known operands, or None."""
     from smalti.executor import MEANINGS  # It loads ml_dtypes, which is slow.
     from smalti.executor.arrays import NUMPY
     from smalti.executor.program import Decoder, Numerics, is_float
@@ -104,12 +113,12 @@ def executed(op: Op) -> Meaning | None:
         return None
     decoded.numerics = Numerics.CHIP
 
-    def plain(x: np.ndarray) -> Known:
+    def plain(x: np.ndarray) -> Scalar:
         x = np.asarray(x)
         x = x if x.dtype == np.bool_ else x.astype(np.float64 if is_float(x.dtype) else np.int64)
         return x if x.ndim else x.item()
 
-    def apply(*operands: Known) -> Known:
+    def apply(*operands: Scalar) -> Scalar:
         pairs = zip(np.broadcast_arrays(*operands), decoded.operand_types, strict=True)
         with np.errstate(all="ignore"):
             made = rule(NUMPY, decoded, *(x.astype(kind.dtype) for x, kind in pairs))
@@ -118,10 +127,10 @@ def executed(op: Op) -> Meaning | None:
     return apply
 
 
-def _decided_by(absorbing: bool, function: Meaning) -> Meaning:
-    """False and anything is false, and true or anything is true, even if the other side is unknown."""
+def _decided_by(absorbing: bool, function: Semantics) -> Semantics:
+    """Returns an `and` or an `or` that is known if one side has the `absorbing` value, whatever the other is."""
 
-    def decide(a: Known, b: Known) -> Known:
+    def decide(a: Scalar, b: Scalar) -> Scalar:
         if a is not None and b is not None:
             return function(a, b)
         other = b if a is None else a

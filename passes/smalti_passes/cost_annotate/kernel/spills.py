@@ -1,39 +1,46 @@
-"""Which vectors wait in VMEM because the registers cannot hold them.
+"""Predicts which vectors are spilled to VMEM because the registers cannot hold them.
 
-The back end runs a chain of elementwise ops a few vregs at a time, so most values never exist whole. A reduction or a
-matrix product ends a stage, and a value that is needed in two stages is held from its op to its last use. What was
-loaded is loaded again instead.
+The compiler's back end runs a chain of elementwise ops a few vregs at a time, so most values never exist whole. A
+reduction or a matmul ends such a stage. A value that two stages need is held from its op to its last use, unless it was
+loaded and can be loaded again. For example:
+
+    s = q @ k                         # Stage 0.
+    m = s.max(1, keepdims=True)       # Stage 1 reads s.
+    p = exp(s - m)                    # Stage 2 reads s again, so s is held. `s - m` never exists whole.
+
+The left operand of a matmul and the values that a loop carries are held too. Up to three independent matmuls of an
+unrolled loop count as under way at once.
 """
 
 import dataclasses
 import itertools
 import math
 
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.counts import ALIASES, LOADS, PRODUCTS, REDUCTIONS, by_signature
-from smalti_passes.cost_annotate.kernel.matrix import rereads_packed_lhs, spans_tiles
+from smalti_passes.cost_annotate.kernel.counts import ALIASES, LOADS, MATMULS, REDUCTIONS, TRANSPOSES, by_signature
+from smalti_passes.cost_annotate.kernel.mxu import rereads_packed_lhs, spans_tiles
 
 FREE_REGISTERS = 32
-"""Half of the registers; the rest carry the chain that is running."""
+"""The registers that can hold values between stages. The other half carry the chain that is running."""
 
 _ROW_IN_REGISTERS = 2
-"""Rows go from stage to stage a few at a time, so that so many vregs of each row never leave the registers."""
-_REMADE = "arith.constant", "tpu.iota"
-# One early product is in the peak already, and half of the next overlaps with its release.
+"""How many vregs of each row never leave the registers, since rows go from stage to stage a few at a time."""
+_REMADE = ops_with(Trait.GENERATOR, without=(Trait.VREG_LEVEL,))
+# One early matmul is in the peak already, and half of the next overlaps with its release.
 _AHEAD_ALREADY_HELD = 1.5
 _MOST_AHEAD = 1.5
-_TRANSPOSES = "tpu.transpose", "vector.transpose"
 
 
 @dataclasses.dataclass(frozen=True)
 class Pressure:
-    """What one block asks of the registers. Sizes are in vregs.
+    """The register pressure of one scope, in vregs.
 
     Attributes:
         held: For each op, how much of its results goes to VMEM and back.
-        peak: The most that is held at once if the ops run in their order, with what the enclosing blocks hold.
-        ahead: What is held besides while the next products that depend on no other start, as in an unrolled loop.
+        peak: The most that is held at once if the ops run in order, including what the enclosing scopes hold.
+        ahead: What is held in addition when independent matmuls start early, as in an unrolled loop.
         temporaries: The most that one op needs while it runs.
     """
 
@@ -44,8 +51,8 @@ class Pressure:
 
 
 def pressures(graph: Graph, chip: Target) -> list[Pressure]:
-    """For each of the function's blocks."""
-    analysis = _Analysis(graph, chip)
+    """Returns the register pressure of each scope of the function."""
+    analysis = _PressureAnalysis(graph, chip)
     analysis.visit(graph.body, 0)
     return [analysis.found[scope] for scope in graph.scopes]
 
@@ -54,9 +61,10 @@ def _vectors(values: list[Value]) -> list[Value]:
     return [value for value in values if value.shape is not None]
 
 
-class _Analysis:
+class _PressureAnalysis:
     def __init__(self, graph: Graph, chip: Target) -> None:
-        self.found, self._sublanes, self._lanes = dict[Scope, Pressure](), chip.sublanes, chip.lanes
+        self.found: dict[Scope, Pressure] = {}
+        self._sublanes, self._lanes = chip.sublanes, chip.lanes
         self._sizes = {kind: kind.vregs(chip) for kind in graph.types.values()}
         self._rereads = by_signature(lambda op: rereads_packed_lhs(op, chip))
         self._spans_tiles = by_signature(lambda op: spans_tiles(op, chip))
@@ -70,33 +78,31 @@ class _Analysis:
                 self._aliased.update(dict.fromkeys(op.results, self._stored(op.operands)))
 
     def _stored(self, values: list[Value]) -> list[Value]:
-        """The vectors whose registers hold these."""
+        """Returns the vectors whose registers hold these values, looking through aliases such as reshapes."""
         return list({source: None for value in _vectors(values) for source in self._aliased.get(value, (value,))})
 
     def _reads(self, op: Op) -> list[Value]:
+        """Returns the vectors that an op reads, in its regions too."""
         values = list(op.operands)
         for block in op.regions:
             values += [value for child in self._ops[block] for value in child.operands]
             values += [value for child in self._ops[block] if child.regions for value in self._reads(child)]
         return self._stored(values)
 
-    def visit(self, block: Scope, outside: int) -> None:
-        ops = self._ops[block]
+    def visit(self, scope: Scope, outside: int) -> None:
+        """Finds the pressure of a scope and of those inside it. `outside` is what the enclosing scopes hold."""
+        ops = self._ops[scope]
         reads = [self._reads(op) for op in ops]
+        # Ops are named by their positions in `ops`. The maker of an argument is -1.
         makers = {value: position for position, op in enumerate(ops) for value in _vectors(op.results)}
-        makers |= dict.fromkeys(_vectors(block.arguments), -1)
+        makers |= dict.fromkeys(_vectors(scope.arguments), -1)
         users: dict[Value, list[int]] = {value: [] for value in makers}
         for position, values in enumerate(reads):
             for value in values:
                 users.get(value, []).append(position)
-        ends = [int(op.name in PRODUCTS or op.name in REDUCTIONS or bool(op.regions)) for op in ops]
+        ends = self._stage_ends(ops, makers, users)
 
-        for op in ops:
-            # The tiles of a lowered product hand on their sum, and together are one stage.
-            for total in self._stored(op.operands[-1:]) if op.name in PRODUCTS else ():
-                if (maker := makers.get(total, -1)) >= 0:
-                    ends[maker] &= ops[maker].name not in PRODUCTS or len(users[total]) > 1
-
+        # The first and the last stage in which each op can run.
         earliest: list[int] = []
         for values in reads:
             before = (makers.get(value, -1) for value in values)
@@ -107,49 +113,69 @@ class _Analysis:
                 latest[position] = min(after) - ends[position]
 
         held: dict[Op, int] = {}
-        changes, early = [0] * (len(ops) + 1), [0]
+        changes = [0] * (len(ops) + 1)
         for value, maker in makers.items():
-            if not (using := users[value]):
-                continue
-            op, size = ops[maker], self._sizes[value.type]
-            fed = [user for user in using if self._feeds(value, ops[user])]
-            if maker < 0 or op.regions:
-                is_held = True
-            elif op.name in _REMADE or op.name in LOADS:
-                is_held = any(self._rereads(ops[user]) for user in fed)
-            else:
-                is_held = bool(fed) or len({latest[user] for user in using}) > 1
-                is_held |= any(ops[user].regions for user in using)
-            if is_held:
-                changes[max(maker, 0)] += size
-                changes[using[-1] + bool(ops[using[-1]].regions)] -= size
+            using = users[value]
+            readers = [ops[user] for user in using]
+            if using and (maker < 0 or self._is_held(value, ops[maker], readers, len({latest[at] for at in using}))):
+                changes[max(maker, 0)] += self._sizes[value.type]
+                changes[using[-1] + 1 if readers[-1].regions else using[-1]] -= self._sizes[value.type]
                 if maker >= 0:
-                    is_passing = not op.regions and not any(ops[user].regions for user in using)
-                    across = -(-math.prod(value.shape[-1:]) // self._lanes)
-                    held[op] = held.get(op, 0) + size * max(across - _ROW_IN_REGISTERS * is_passing, 0) // max(
-                        across, 1
-                    )
-        for op, first in zip(ops, earliest, strict=True):
-            if op.name in PRODUCTS and first == 0 and self._spans_tiles(op):
-                early.append(sum(self._sizes[value.type] for value in op.results))
-
+                    held[ops[maker]] = held.get(ops[maker], 0) + self._spilled(value, ops[maker], readers)
         live = list(itertools.accumulate(changes))
+
         stages = max((earliest[at] + ends[at] for at, op in enumerate(ops) if not op.regions), default=0)
-        ahead = min(sum(early) - _AHEAD_ALREADY_HELD * max(early), _MOST_AHEAD * max(early)) if stages > 1 else 0
-        self.found[block] = Pressure(
-            held, outside + max(live), max(round(ahead), 0), max(map(self._temporaries, ops), default=0)
-        )
+        ahead = self._ahead([op for op, stage in zip(ops, earliest, strict=True) if stage == 0]) if stages > 1 else 0
+        self.found[scope] = Pressure(held, outside + max(live), ahead, max(map(self._temporaries, ops), default=0))
         for position, op in enumerate(ops):
             for inner in op.regions:
                 carried = sum(self._sizes[value.type] for value in (*self._stored(op.operands), *op.results))
                 self.visit(inner, outside + max(live[position] - carried, 0))
 
+    def _stage_ends(self, ops: list[Op], makers: dict[Value, int], users: dict[Value, list[int]]) -> list[int]:
+        """Returns 1 for each op that ends a stage, and 0 for the others."""
+        ends = [int(op.name in MATMULS or op.name in REDUCTIONS or bool(op.regions)) for op in ops]
+        for op in ops:
+            # The tiles of a lowered matmul pass on their sum, and together are one stage.
+            for total in self._stored(op.operands[-1:]) if op.name in MATMULS else ():
+                maker = makers.get(total, -1)
+                if maker >= 0 and ops[maker].name in MATMULS and len(users[total]) == 1:
+                    ends[maker] = 0
+        return ends
+
+    def _is_held(self, value: Value, maker: Op, readers: list[Op], stages: int) -> bool:
+        """Returns whether a value must exist whole. `stages` is the number of stages that read it."""
+        if maker.regions:
+            return True
+        matmuls = [op for op in readers if self._feeds(value, op)]
+        if maker.name in _REMADE or maker.name in LOADS:
+            return any(map(self._rereads, matmuls))
+        return bool(matmuls) or stages > 1 or any(op.regions for op in readers)
+
+    def _spilled(self, value: Value, maker: Op, readers: list[Op]) -> int:
+        """Returns how many vregs of a held value go to VMEM and back."""
+        across = -(-math.prod(value.shape[-1:]) // self._lanes)
+        kept = 0 if maker.regions or any(op.regions for op in readers) else _ROW_IN_REGISTERS
+        return self._sizes[value.type] * max(across - kept, 0) // max(across, 1)
+
+    def _ahead(self, first_stage: list[Op]) -> int:
+        """Returns the vregs that are held because matmuls of the first stage start before their results are needed."""
+        matmuls = [op for op in first_stage if op.name in MATMULS and self._spans_tiles(op)]
+        sizes = [sum(self._sizes[value.type] for value in op.results) for op in matmuls]
+        largest = max(sizes, default=0)
+        return max(round(min(sum(sizes) - _AHEAD_ALREADY_HELD * largest, _MOST_AHEAD * largest)), 0)
+
     def _temporaries(self, op: Op) -> int:
-        """When a leading axis becomes the rows, a tile's worth of its entries is held, before and after."""
-        if op.name not in _TRANSPOSES or len(order := op.integers("permutation")) < 3 or order[-2] >= len(order) - 2:
+        """Returns the vregs that an op needs while it runs.
+
+        A transpose that turns a leading axis into the rows holds one tile's worth of that axis, before and after.
+        """
+        if op.name not in TRANSPOSES or len(order := op.integers("permutation")) < 3 or order[-2] >= len(order) - 2:
             return 0
-        rows, size = self._sublanes * 32 // op.result.bits, self._sizes[op.result.type]
-        return max(2 * size * min(rows, extent := max(op.result.shape[-2], 1)) // extent - FREE_REGISTERS, 0)
+        rows = self._sublanes * 32 // op.result.bits
+        extent = max(op.result.shape[-2], 1)
+        return max(2 * self._sizes[op.result.type] * min(rows, extent) // extent - FREE_REGISTERS, 0)
 
     def _feeds(self, value: Value, user: Op) -> bool:
-        return user.name in PRODUCTS and value in self._stored(user.operands[:1])
+        """Returns whether the value is the left operand of the matmul `user`."""
+        return user.name in MATMULS and value in self._stored(user.operands[:1])

@@ -1,4 +1,4 @@
-"""What each step of the grid computes and copies, and how the cores share the steps."""
+"""Groups the steps of the grid into kinds that compute and copy the same, and divides the steps among the cores."""
 
 import math
 import random
@@ -8,39 +8,47 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.control import Tally
-from smalti_passes.cost_annotate.kernel.grid import Grid, Traffic
-from smalti_passes.cost_annotate.kernel.timing import Moves
+from smalti_passes.cost_annotate.kernel.evaluator import Tally
+from smalti_passes.cost_annotate.kernel.grid import BlockTraffic, Grid
+from smalti_passes.cost_annotate.kernel.timing import BlockCopies
 
 
-class Kinds(NamedTuple):
-    """The kinds of step, as a `Schedule` has them. `firsts` has the number of a visited step of each."""
+class StepKinds(NamedTuple):
+    """The kinds of step, with the fields of `CallSchedule`. `firsts` has the index of the first step of each kind."""
 
     weights: np.ndarray
     runs: np.ndarray
-    streamed: Moves
-    awaited: Moves
-    exposed: Moves
+    streamed: BlockCopies
+    awaited: BlockCopies
+    exposed: BlockCopies
     firsts: np.ndarray
 
 
-def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[Traffic]) -> Kinds:
-    (streamed, awaited), exposed = np.zeros((2, len(Moves._fields), grid.weights.size)), np.zeros(len(Moves._fields))
+def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepKinds:
+    """Groups the visited steps by how often each scope runs in them and by what they copy."""
+    streamed, awaited = np.zeros((2, len(BlockCopies._fields), grid.weights.size))
+    exposed = np.zeros(len(BlockCopies._fields))
     for entry in traffic if grid.weights.size else ():
-        (awaited if entry.operand.block_spec.is_synchronous else streamed)[:] += _moves(entry, entry.beside())
+        if entry.operand.block_spec.is_synchronous:
+            awaited += _moves(entry, entry.beside())
+        else:
+            streamed += _moves(entry, entry.beside())
         exposed += _moves(entry, entry.exposed)
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
     weights, firsts, table = _distinct(grid, [*runs, *(row.reshape(grid.shape) for row in (*streamed, *awaited))])
-    both = (Moves(*columns) for columns in np.split(table[:, len(runs) :].T, 2))
-    return Kinds(weights, table[:, : len(runs)], next(both), next(both), Moves(*exposed), firsts)
+    streamed, awaited = np.split(table[:, len(runs) :].T, 2)
+    return StepKinds(
+        weights, table[:, : len(runs)], BlockCopies(*streamed), BlockCopies(*awaited), BlockCopies(*exposed), firsts
+    )
 
 
-def _moves(entry: Traffic, size: np.ndarray | float) -> np.ndarray:
+def _moves(entry: BlockTraffic, size: np.ndarray | float) -> np.ndarray:
+    """Returns the fields of `BlockCopies` for copying `size` bytes of an operand."""
     return np.array([size, size * entry.pieces_per_byte, size > 0, size * entry.operand.is_output])
 
 
 def cores_of(grid: Grid, chip: Target) -> float:
-    """The first parallel axis that can be is split between the cores."""
+    """Returns the speedup from splitting the first parallel axis that has several steps between the cores."""
     axes = zip(grid.sizes, grid.kernel.semantics, strict=True)
     split = next((size for size, kind in axes if "parallel" in kind and size > 1), 1)
     if chip.cores > 1 and split > 1 and grid.kernel.dynamic_axes:
@@ -51,7 +59,7 @@ def cores_of(grid: Grid, chip: Target) -> float:
 
 
 def _distinct(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """How many steps have each distinct row of values, the first of them, and the rows."""
+    """Finds the distinct rows of a table with a row for each step. Returns their weights, first steps and values."""
     digest, factors = np.zeros(grid.shape), random.Random(0)  # NumPy's generators are slow to import.
     for column in columns:
         if np.ndim(column):

@@ -1,4 +1,4 @@
-"""From what a kernel does in each step to seconds."""
+"""Predicts the time of a call from its schedule. Advice and calibration call this with varied schedules."""
 
 import dataclasses
 import functools
@@ -9,24 +9,24 @@ import numpy as np
 
 from smalti.mosaic.graph import Op
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.dma import Copy
+from smalti_passes.cost_annotate.kernel.dma import DmaSize
 from smalti_passes.cost_annotate.kernel.tracing import Event
 from smalti_passes.cost_annotate.kernel.units import MATRIX_UNITS, UNITS, by_bound
-from smalti_passes.cost_annotate.kernel.waits import TO_HBM, TO_OTHERS, Engines, Played, play
+from smalti_passes.cost_annotate.kernel.waits import TO_HBM, TO_OTHERS, DmaEngines, Replay, replay
 
 
 @dataclasses.dataclass(frozen=True)
-class Parameters:
-    """What is fitted to measurements. All chips share them.
+class KernelParameters:
+    """The parameters that are fitted to timings of kernels. All chips share them.
 
     Attributes:
-        overlap: The p of the p-norm that combines the units' cycles in a stretch, since they contend for registers.
-        stall_factor: How much longer the back end's stalls are than those of our schedule.
-        step_cycles: The bookkeeping of one grid step.
-        dma_seconds: From the start of a copy to its first byte.
-        piece_bytes: What HBM could have moved in the time that it takes to turn to another range.
-        core_bytes_per_second: The most that the copies of one core reach, however fast HBM is.
-        shared_efficiency: The share of their peak that matrix units sustain when two devices share a package's power.
+        overlap: The p of the p-norm that combines the units' cycles in a region, since they contend for registers.
+        stall_factor: The ratio of the back end's stalls to those of the list scheduler.
+        step_cycles: The fixed overhead of one grid step.
+        dma_seconds: The time from the start of a copy to its first byte.
+        piece_bytes: The cost of each separate range of HBM, as the bytes that could have moved in that time.
+        core_bytes_per_second: The highest rate of one core's copies, however fast HBM is.
+        shared_efficiency: The share of their peak that the MXUs sustain when two devices share a package's power.
     """
 
     overlap: float
@@ -38,7 +38,7 @@ class Parameters:
     shared_efficiency: float
 
 
-FITTED = Parameters(
+FITTED = KernelParameters(
     overlap=3.56,
     stall_factor=0.612,
     step_cycles=188,
@@ -47,14 +47,14 @@ FITTED = Parameters(
     core_bytes_per_second=1.88e12,
     shared_efficiency=0.834,
 )
-"""By `benchmarks/calibrate_tpu.py`."""
+"""The result of `benchmarks/calibrate_tpu.py`."""
 HBM_EFFICIENCY = 0.875
-"""The share of HBM's peak rate that copies reach. Timings of kernels do not tell it, so it is that of programs."""
+"""The share of HBM's peak rate that copies reach. It is fitted to programs, as kernels do not determine it."""
 _FULL_OVERLAP = 10
 
 
-class Moves(NamedTuple):
-    """Copies of windows. Each figure is one number, or has one for each kind of step."""
+class BlockCopies(NamedTuple):
+    """The copies of blocks that the grid's pipeline makes. Each field is a number, or has one for each kind of step."""
 
     bytes: np.ndarray
     pieces: np.ndarray
@@ -64,84 +64,88 @@ class Moves(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Schedule:
-    """All that the time of a call depends on. Steps that are alike are listed once.
+class CallSchedule:
+    """Everything that the time of a call depends on. Steps that are alike are listed once, as a kind of step.
 
     Attributes:
-        cores: How many cores' worth of speed the grid gains by being split.
-        cycles, stalls, blocks: For each stretch, how long each of `UNITS` is busy, how long the busiest is idle, and
-            the number of its block.
-        weights, runs: For each kind of step, how many there are, and how often each block runs.
-        streamed: What is copied while a step computes.
-        awaited: What is copied while nothing else is done.
-        exposed: What is copied before the first step and after the last.
-        dmas, waits: The kernel's own, each with the sum over its runs of the product of its dynamic sizes.
-        trace: What the first steps do, if there are any such.
+        cores: The speedup from splitting the grid between cores.
+        cycles: For each straight-line region, how long each of `UNITS` is busy.
+        stalls: For each region, the cycles for which the busiest unit is idle.
+        scopes: For each region, the number of its scope.
+        weights, runs: For each kind of step, how many such steps there are, and how often each scope runs in one.
+        streamed: The copies that overlap a step's work.
+        awaited: The copies of single-buffered blocks, which the step waits for.
+        exposed: The copies before the first step and after the last.
+        dmas, waits: The kernel's own DMAs and waits, each with how many times its size counts.
+        trace: The events of the first steps, if the kernel waits for DMAs of its own.
     """
 
     chip: Target
     cores: float
     cycles: np.ndarray
     stalls: np.ndarray
-    blocks: np.ndarray
+    scopes: np.ndarray
     weights: np.ndarray
     runs: np.ndarray
-    streamed: Moves
-    awaited: Moves
-    exposed: Moves
-    dmas: Sequence[tuple[Copy, float]] = ()
-    waits: Mapping[Op, tuple[Copy, float]] = dataclasses.field(default_factory=dict)
+    streamed: BlockCopies
+    awaited: BlockCopies
+    exposed: BlockCopies
+    dmas: Sequence[tuple[DmaSize, float]] = ()
+    waits: Mapping[Op, tuple[DmaSize, float]] = dataclasses.field(default_factory=dict)
     trace: Sequence[Event] = ()
 
     @property
     def overhead(self) -> str:
-        """The bound of the waits that come once a step. A single step has no grid to blame."""
+        """The bound of the stalls that come once a step: "grid overhead", or "latency" if there is one step."""
         return "grid overhead" if self.weights.sum() > 1 else "latency"
 
     @functools.cached_property
     def once_a_step(self) -> np.ndarray:
-        """For each stretch, whether its stalls are the grid's overhead: larger blocks would make them fewer."""
-        return (self.runs.max(axis=0, initial=0) <= 1)[self.blocks] & (self.weights.sum() > 1)
+        """For each region, whether its stalls are grid overhead, which larger blocks would reduce."""
+        return (self.runs.max(axis=0, initial=0) <= 1)[self.scopes] & (self.weights.sum() > 1)
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
-    """Apart from `seconds` and `unit_seconds`, times are those of one core.
+class KernelTiming:
+    """The predicted time of a call. Apart from `seconds` and `unit_seconds`, the times are those of one core.
 
     Attributes:
-        stretches, stalls: One run of each stretch, and the part of it in which the busiest unit is idle.
-        seconds_per_cycle: What a sustained cycle of each unit adds to one run of each stretch.
+        regions, stalls: The time of one run of each region, and the part of it in which the busiest unit is idle.
+        seconds_per_cycle: What one more cycle of each unit adds to one run of each region.
         waits: The mean stall at each wait.
-        steps: For each kind of step, its time.
+        steps: The time of each kind of step.
+        step_seconds: The fixed overhead of a step.
     """
 
     seconds: float
     unit_seconds: dict[str, float]
-    stretches: np.ndarray
+    regions: np.ndarray
     stalls: np.ndarray
     seconds_per_cycle: np.ndarray
     waits: Mapping[Op, float]
     steps: np.ndarray
     step_seconds: float
-    engines: Engines
-    played: Played
+    engines: DmaEngines
+    replayed: Replay
 
 
-def sustained(cycles: np.ndarray, chip: Target, parameters: Parameters = FITTED) -> np.ndarray:
-    """Cycles for each of `UNITS`, at the rates that the units keep up and not at their peaks."""
+def sustained(cycles: np.ndarray, chip: Target, parameters: KernelParameters = FITTED) -> np.ndarray:
+    """Converts cycles at the peak rates of `UNITS` to cycles at the rates that they sustain."""
     efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else 1
     return cycles / [efficiency if unit in MATRIX_UNITS else 1 for unit in UNITS]
 
 
 def _together(cycles: np.ndarray, overlap: float) -> tuple[np.ndarray, np.ndarray]:
-    """The cycles of each stretch, and what each cycle of a unit adds to them.
+    """Combines the units' cycles. Returns the cycles of each region, and what one cycle of each unit adds.
 
-    A matrix unit takes in the next tile while rows stream through this one, so the lesser of the two is hidden. The
-    cross-lane units seldom touch the registers, so they overlap the others almost fully.
+    An MXU loads the next tile while rows stream through this one, so the shorter of the two is hidden. The cross-lane
+    units (XLUs) seldom touch the registers, so they overlap the others almost fully.
     """
     rows, tiles, lanes = map(UNITS.index, (*MATRIX_UNITS, "cross-lane"))
     showing = cycles.copy()
-    showing[np.arange(len(cycles)), np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)] = showing[:, lanes] = 0
+    hidden = np.where(cycles[:, rows] < cycles[:, tiles], rows, tiles)
+    showing[np.arange(len(cycles)), hidden] = 0
+    showing[:, lanes] = 0
     others, shares = _norm(showing, overlap)
     both, outer = _norm(np.stack([others, cycles[:, lanes]], axis=1), _FULL_OVERLAP)
     shares *= outer[:, :1]
@@ -150,43 +154,53 @@ def _together(cycles: np.ndarray, overlap: float) -> tuple[np.ndarray, np.ndarra
 
 
 def _norm(parts: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
-    """Of each row, with its gradient."""
+    """Returns the p-norm of each row, and its gradient."""
     norm = np.linalg.norm(parts, power, axis=1)
     return norm, (parts / np.maximum(norm, 1e-9)[:, None]) ** (power - 1)
 
 
-def _engines(schedule: Schedule, parameters: Parameters) -> Engines:
+def _engines(schedule: CallSchedule, parameters: KernelParameters) -> DmaEngines:
     chip, most = schedule.chip, parameters.core_bytes_per_second
     hbm_rate = min(chip.hbm_bytes_per_second * chip.hbm_rating / schedule.cores * HBM_EFFICIENCY, most)
     link_rate = chip.ici_bytes_per_second / chip.devices_per_chip / schedule.cores
-    return Engines(hbm_rate, parameters.piece_bytes, most, link_rate, parameters.dma_seconds, chip.ici_hop_seconds)
+    return DmaEngines(hbm_rate, parameters.piece_bytes, most, link_rate, parameters.dma_seconds, chip.ici_hop_seconds)
 
 
-def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
-    """A step takes the longer of its own time and the copies of windows beside it, and then those that it waits for."""
-    cycle, engines, latency = 1 / schedule.chip.clock_hz, _engines(schedule, parameters), parameters.dma_seconds
-    runs, step_seconds = schedule.weights @ schedule.runs, parameters.step_cycles * cycle
+def predict(schedule: CallSchedule, parameters: KernelParameters = FITTED) -> KernelTiming:
+    """Returns the time of a call.
+
+    A step takes the longer of its own work and the block copies that overlap it, plus the copies that it waits for. Its
+    own work is its straight-line regions, its waits for DMAs and a fixed overhead.
+    """
+    cycle = 1 / schedule.chip.clock_hz
+    engines = _engines(schedule, parameters)
+    latency = parameters.dma_seconds
+    step_seconds = parameters.step_cycles * cycle
+    runs = schedule.weights @ schedule.runs
 
     def total(per_step: np.ndarray | float) -> float:
         return float(np.sum(schedule.weights * per_step)) / schedule.cores
 
-    def copying(moves: Moves) -> np.ndarray:
+    def copying(moves: BlockCopies) -> np.ndarray:
         return (moves.bytes + moves.pieces * engines.piece_bytes) / engines.hbm_rate
 
+    # One run of each region, and of each scope with its waits.
     by_unit = sustained(schedule.cycles, schedule.chip, parameters)
     cycles, shares = _together(by_unit, parameters.overlap)
     stalls = schedule.stalls * parameters.stall_factor * cycle
-    stretches = cycles * cycle + stalls
-    played, waits = play(schedule.trace, stretches, step_seconds, engines), dict[Op, float]()
-    blocks = np.bincount(schedule.blocks, stretches, len(runs))
+    regions = cycles * cycle + stalls
+    replayed = replay(schedule.trace, regions, step_seconds, engines)
+    waits: dict[Op, float] = {}
+    scopes = np.bincount(schedule.scopes, regions, len(runs))
     for op, (copy, amount) in schedule.waits.items():
         count = runs[op.scope.number]
         unseen = engines.task(copy, amount / max(count, 1)).duration
-        waits[op] = played.mean_stall(op, count) if op in played.stalls else unseen
-        blocks[op.scope.number] += waits[op]
+        waits[op] = replayed.mean_stall(op, count) if op in replayed.stalls else unseen
+        scopes[op.scope.number] += waits[op]
 
-    own, streaming = schedule.runs @ blocks + step_seconds, copying(schedule.streamed)
-    # The copies one way go on during the latency of those the other way.
+    # One step of each kind. The copies in one direction hide the latency of those in the other.
+    own = schedule.runs @ scopes + step_seconds
+    streaming = copying(schedule.streamed)
     written = schedule.streamed.written / np.maximum(schedule.streamed.bytes, 1)
     one_way = streaming * np.maximum(written, 1 - written) + (streaming > 0) * latency
     longer = np.maximum(own, np.maximum(streaming, one_way))
@@ -194,26 +208,28 @@ def predict(schedule: Schedule, parameters: Parameters = FITTED) -> Timing:
     taken = {TO_HBM: total(streaming + copying(schedule.awaited)), TO_OTHERS: 0.0}
     for task in (engines.task(*dma) for dma in schedule.dmas):
         taken[task.resources[0]] = taken.get(task.resources[0], 0.0) + task.duration / schedule.cores
-    ends, ends_latency = float(copying(schedule.exposed)), 2 * latency * bool(schedule.exposed.copies)
+    ends = float(copying(schedule.exposed))
+    ends_latency = 2 * latency if schedule.exposed.copies else 0.0
 
-    busy = by_bound(runs[schedule.blocks] @ by_unit * cycle / schedule.cores)
+    # The whole call, by bound.
+    busy = by_bound(runs[schedule.scopes] @ by_unit * cycle / schedule.cores)
     waiting = sum(stall * runs[op.scope.number] for op, stall in waits.items()) / schedule.cores
     own_copies = sum(taken.values()) - total(streaming + copying(schedule.awaited))
-    looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.blocks] * stalls / schedule.cores, 2).tolist()
+    looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.scopes] * stalls / schedule.cores, 2).tolist()
     busy["latency"] = looped + max(waiting - own_copies, 0)
     busy["grid overhead"] = total(np.full_like(longer, step_seconds))
     overhead = total(longer - np.maximum(own, streaming) + schedule.awaited.copies * latency)
     busy[schedule.overhead] += overhead + stepped + ends_latency
     busy |= {"HBM": taken[TO_HBM] + ends, "interconnect": taken[TO_OTHERS]}
-    return Timing(
+    return KernelTiming(
         seconds=max(total(steps), *taken.values()) + ends + ends_latency,
         unit_seconds={bound: time for bound, time in busy.items() if time},
-        stretches=stretches,
+        regions=regions,
         stalls=stalls,
         seconds_per_cycle=shares * cycle,
         waits=waits,
         steps=steps,
         step_seconds=step_seconds,
         engines=engines,
-        played=played,
+        replayed=replayed,
     )

@@ -1,4 +1,4 @@
-"""How much VMEM and SMEM a kernel takes."""
+"""Adds up the VMEM and SMEM that a kernel needs. `check-mosaic` uses this too."""
 
 import itertools
 import math
@@ -20,7 +20,7 @@ WARNING_SHARE = 0.9
 
 
 def buffers_in(space: str, kernel: Kernel, graph: Graph, operands: Sequence[Operand], chip: Target) -> list[Buffer]:
-    """What the kernel declares in "vmem" or in "smem", where nothing is known of padding."""
+    """Returns the buffers that a kernel declares in "vmem" or in "smem". Padding counts only in VMEM."""
 
     def buffer(name: str, kind: str, value: Value, copies: int = 1) -> list[Buffer]:
         if value.type.space != space:
@@ -42,7 +42,7 @@ def buffers_in(space: str, kernel: Kernel, graph: Graph, operands: Sequence[Oper
 
 
 def spills(pressures: Sequence[Pressure], chip: Target) -> list[Buffer]:
-    """With the temporaries of the op that needs the most."""
+    """Returns the VMEM for spilled registers, and for the temporaries of the op that needs the most."""
     sizes = {
         "spills": max(pressure.peak + pressure.ahead for pressure in pressures) - FREE_REGISTERS,
         "temporaries": max(pressure.temporaries for pressure in pressures),
@@ -56,7 +56,7 @@ def _bytes(buffer: Value, chip: Target) -> int:
 
 
 def _moves(operand: Operand, grid: Sequence[int | None]) -> bool:
-    """A window that stays on one block needs no second buffer."""
+    """Returns whether an operand's block can change between steps. If not, it needs no second buffer."""
     if (index_map := operand.block_spec.index_map) is None or operand.array_shape == operand.argument.type.shape:
         return False
     varying = (index for index, size in zip(index_map.regions[0].blocks[0].arguments, grid, strict=False) if size != 1)
@@ -64,7 +64,7 @@ def _moves(operand: Operand, grid: Sequence[int | None]) -> bool:
 
 
 def _scoped(scope: Scope, space: str, chip: Target) -> list[Value]:
-    """The allocations that live together when they take the most.
+    """Returns the largest set of allocations that are live together.
 
     Scopes that follow one another share memory, and so do the groups of a union.
     """
@@ -83,7 +83,7 @@ def _groups(allocation: Op) -> list[list[Value]]:
 
 
 def warn_about_memory(culprit: ir.Operation, cost: KernelCost) -> None:
-    """Warns if the kernel is predicted to pass its limits, or to come closer than the prediction's error."""
+    """Warns if the kernel is predicted to exceed its limits, or to be within the model's error of them."""
     if cost.vmem_bytes > WARNING_SHARE * cost.vmem_limit_bytes:
         relation = "close to" if cost.vmem_bytes <= cost.vmem_limit_bytes else "over"
         need = f"{cost.name} needs about {_mib(cost.vmem_bytes)} of VMEM"
@@ -94,6 +94,7 @@ def warn_about_memory(culprit: ir.Operation, cost: KernelCost) -> None:
 
 
 def parts(buffers: Iterable[Buffer]) -> str:
+    """Returns a phrase that names the three largest buffers."""
     largest = sorted(buffers, key=lambda buffer: -buffer.bytes)[:3]
     return "the largest parts are " + ", ".join(f"{buffer.name} ({_mib(buffer.bytes)})" for buffer in largest)
 

@@ -1,4 +1,14 @@
-"""How long a kernel waits for its own DMAs. The core runs in order, and each engine takes its copies in turn."""
+"""Times a kernel's waits for its own DMAs, by replaying its trace on the list scheduler.
+
+The core runs in order, and each DMA engine does its copies one after another. Take a copy that occupies its engine for
+3 µs and has a latency of 1 µs, in a kernel that computes for 2 µs between `start()` and `wait()`:
+
+    time     0    1    2    3    4
+    engine   [    copy      ]....|    The data is there at 4.
+    core     [ compute ]  stall  |    The wait stalls for 2.
+
+A second copy that starts at 0 gets the engine at 3, so its data is there at 7.
+"""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -7,16 +17,22 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.mosaic.graph import Op
-from smalti_passes.cost_annotate.kernel.dma import Copy
-from smalti_passes.cost_annotate.kernel.tracing import Computing, Event, Starting, Waiting
+from smalti_passes.cost_annotate.kernel.dma import DmaSize
+from smalti_passes.cost_annotate.kernel.tracing import Compute, DmaStart, DmaWait, Event
 from smalti_passes.cost_annotate.scheduling import Task, Timetable, schedule
 
 TO_HBM, WITHIN, TO_OTHERS = "DMAs with HBM", "DMAs within the core", "DMAs to other chips"
 _CORE = ("core",)
 
 
-class Engines(NamedTuple):
-    """Bytes in a second, and seconds."""
+class DmaEngines(NamedTuple):
+    """The rates of the DMA engines in bytes per second, and their latencies in seconds.
+
+    Attributes:
+        hbm_rate, local_rate, link_rate: For copies to or from HBM, within the core, and to other chips.
+        piece_bytes: The cost of each separate range of HBM, in bytes.
+        hop: The further latency of a copy to another chip.
+    """
 
     hbm_rate: float
     piece_bytes: float
@@ -25,7 +41,8 @@ class Engines(NamedTuple):
     latency: float
     hop: float
 
-    def task(self, copy: Copy, amount: float) -> Task:
+    def task(self, copy: DmaSize, amount: float) -> Task:
+        """Returns the scheduler's task for `amount` times a copy."""
         if copy.remote:
             return Task(amount * copy.bytes / self.link_rate, (TO_OTHERS,), latency=self.latency + self.hop)
         if not copy.hbm_ends:
@@ -34,34 +51,37 @@ class Engines(NamedTuple):
         return Task(amount * size / self.hbm_rate, (TO_HBM,), latency=self.latency)
 
 
-class Played(NamedTuple):
-    """A task for each event. `stalls` has each wait's, every time that the trace comes to it."""
+class Replay(NamedTuple):
+    """A trace with its times: a task for each event, and the stall of each run of each wait."""
 
     tasks: list[Task]
     table: Timetable
     stalls: Mapping[Op, list[float]]
 
     def mean_stall(self, wait: Op, runs: float) -> float:
-        """Over all its runs. Those past the end of the trace are like the later half of those in it."""
+        """Returns a wait's mean stall. Runs after the end of the trace count like those in its second half."""
         seen = self.stalls[wait]
         return float(sum(seen) + max(runs - len(seen), 0) * np.mean(seen[len(seen) // 2 :])) / max(runs, len(seen))
 
 
-def play(events: Sequence[Event], seconds: np.ndarray, step_seconds: float, engines: Engines) -> Played:
-    """`seconds` are those of each stretch."""
-    tasks, last, times = list[Task](), list[int](), seconds.tolist()
+def replay(events: Sequence[Event], seconds: np.ndarray, step_seconds: float, engines: DmaEngines) -> Replay:
+    """Schedules the events of a trace. `seconds` has the time of each straight-line region."""
+    tasks: list[Task] = []
+    last: list[int] = []  # The core's previous task, once it has one.
+    times = seconds.tolist()
     for number, event in enumerate(events):
-        if isinstance(event, Starting):
+        if isinstance(event, DmaStart):
             tasks.append(engines.task(event.copy, event.amount)._replace(after=last, priority=number))
             continue
-        if isinstance(event, Computing):
+        if isinstance(event, Compute):
             duration = sum(times[at] * count for at, count in event.runs.items()) if event.runs else step_seconds
             tasks.append(Task(duration, _CORE, last))
         else:
             tasks.append(Task(0.0, _CORE, [*last, *event.needs]))
         last = [number]
-    table, stalls = schedule(tasks), collections.defaultdict(list)
+    table = schedule(tasks)
+    stalls = collections.defaultdict(list)
     for number, event in enumerate(events):
-        if isinstance(event, Waiting):
+        if isinstance(event, DmaWait):
             stalls[event.op].append(table.starts[number] - table.ends[tasks[number].after[0]])
-    return Played(tasks, table, dict(stalls))
+    return Replay(tasks, table, dict(stalls))

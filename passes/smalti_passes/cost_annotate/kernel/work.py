@@ -1,34 +1,46 @@
-"""The instructions that one run of each op takes, by hardware unit.
+"""Counts the instructions of one run of each op, by hardware unit.
 
-Without layouts every vector is taken to be in the native one. In that, an op that is already lowered is one vreg.
+Without chosen layouts, every vector counts as having the native layout. An op that is already lowered is then one vreg.
 """
 
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.cost import Cost
+from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.definitions import source_indices
 from smalti.mosaic.graph import Graph, Op
 from smalti.mosaic.refs import VIEWS
 from smalti.mosaic.types import native_vregs
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.counts import ALIASES, LOADS, PRODUCTS, REDUCTIONS, STORES, by_signature
-from smalti_passes.cost_annotate.kernel.matrix import matrix_work, uses_matrix_units
-from smalti_passes.prices import work_of
+from smalti_passes.cost_annotate.kernel.counts import (
+    ALIASES,
+    LOADS,
+    MATMULS,
+    REDUCTIONS,
+    STORES,
+    TRANSPOSES,
+    by_signature,
+)
+from smalti_passes.cost_annotate.kernel.mxu import matrix_work, uses_matrix_units
+from smalti_passes.prices import PRICES, work_of
 
 Work = tuple[tuple[str, int], ...]
 """Pairs of a unit and its instructions."""
 
-_FREE = "arith.constant", "arith.index_cast", "scf.yield", "scf.condition", "func.return"
-_TRANSPOSES = "tpu.transpose", "vector.transpose"
+# The end of a `tpu.region` counts as one scalar instruction, as it did when the parameters were fitted.
+_FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)} - {"tpu.yield"}
+_INDEX_MAPS = ops_with(Trait.INDEX_MAP)
 _ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
 
 
 def work_by_op(
     graph: Graph, chip: Target, chosen: Mapping[Op, Mapping[str, int]] | None, dead: Set[Op]
 ) -> dict[Op, Work]:
-    """`chosen` has the work of the ops on vectors, if they have layouts."""
+    """Returns the instructions of each op. `chosen` has those of the vector ops, if layouts were chosen."""
     native = by_signature(lambda op: _add(_native(op, chip)))
 
     def work(op: Op) -> Work:
@@ -36,10 +48,10 @@ def work_by_op(
             return tuple(chosen.get(op, {}).items())
         if op in dead and op.has_vectors:
             return ()
-        earlier = op.operands[-1].producer if op.name in PRODUCTS else None
+        earlier = op.operands[-1].producer if op.name in MATMULS else None
         while earlier and earlier.name in ALIASES:
             earlier = earlier.operands[0].producer
-        if earlier and earlier.name in PRODUCTS and not chip.adds_partial_sums:
+        if earlier and earlier.name in MATMULS and not chip.adds_partial_sums:
             return *native(op), ("vector", op.result.type.vregs(chip))
         return native(op)
 
@@ -47,7 +59,7 @@ def work_by_op(
 
 
 def given_work(cost: Cost, chip: Target) -> Work:
-    """Of an op whose cost a user gave: its time, or else its instructions, or else its counts at the units' peaks."""
+    """Converts a cost that the user gave to instructions: from its time, or else its `work`, or else its flops."""
     if cost.seconds:
         return (("vector", math.ceil(cost.seconds * chip.clock_hz * chip.slots.vector)),)
     elements = chip.sublanes * chip.lanes
@@ -60,6 +72,7 @@ def given_work(cost: Cost, chip: Target) -> Work:
 
 
 def _add(terms: list[tuple[Mapping[str, int], int]]) -> Work:
+    """Returns the sum of instruction counts, each with a multiplier."""
     total: dict[str, int] = {}
     for work, times in terms:
         for unit, count in work.items():
@@ -68,6 +81,7 @@ def _add(terms: list[tuple[Mapping[str, int], int]]) -> Work:
 
 
 def _native(op: Op, chip: Target) -> list[tuple[Mapping[str, int], int]]:
+    """Returns an op's instructions in native layouts, as pairs of one vreg's instructions and a count of vregs."""
     name = op.name
     if name in _FREE or name in ALIASES or name in VIEWS or op.regions:
         return []
@@ -77,6 +91,8 @@ def _native(op: Op, chip: Target) -> list[tuple[Mapping[str, int], int]]:
         return [(matrix_work(op, chip), 1)]
     if name in REDUCTIONS:
         return _reduction(op, size, chip)
+    if name in _INDEX_MAPS and name not in PRICES:
+        return _movement(op, chip)
     if name in _ALONG_AN_AXIS:
         is_minor = len(op.operands[0].type.shape) - 1 in _axes(op)
         return [(work_of(f"{_ALONG_AN_AXIS[name]}-{'lanes' if is_minor else 'sublanes'}"), size)]
@@ -85,19 +101,46 @@ def _native(op: Op, chip: Target) -> list[tuple[Mapping[str, int], int]]:
         size = native_vregs([extent if axis in _axes(op) else 1 for axis, extent in enumerate(shape)], 32, chip)
     if name in LOADS or name in STORES:
         return [(work_of("tpu.load" if name in LOADS else "tpu.store"), size)]
-    return [(work_of("rotate-lanes" if name in _TRANSPOSES else name), size)]
+    return [(work_of("rotate-lanes" if name in TRANSPOSES else name), size)]
 
 
 def _reduction(op: Op, size: int, chip: Target) -> list[tuple[Mapping[str, int], int]]:
-    """Vregs are combined elementwise first, and those that are left are reduced within themselves."""
+    """Counts a reduction: vregs are combined elementwise, and those that are left are reduced within themselves."""
     shape, axes = op.operands[0].type.shape, _axes(op)
     left = min(native_vregs([1 if axis in axes else extent for axis, extent in enumerate(shape)], 32, chip), size)
     within = {"reduce-lanes": len(shape) - 1, "reduce-sublanes": len(shape) - 2}
     return [({"vector": 1}, size - left), *((work_of(kind), left) for kind, axis in within.items() if axis in axes)]
 
 
+def _movement(op: Op, chip: Target) -> list[tuple[Mapping[str, int], int]]:
+    """Counts a `MovementOp` from its index map.
+
+    Each vreg of the result takes elements from some vregs of the operand. Each of those needs a lane gather if any of
+    its elements changes lanes, a sublane gather if any changes rows, and after the first a select. So reversing the
+    rows of a vector takes one vector instruction for each vreg, and reversing a leading axis takes none.
+    """
+    rows = chip.sublanes * 32 // op.result.bits
+
+    def locate(indices: Sequence[np.ndarray], shape: Sequence[int]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Returns the number of each element's vreg, and its row and lane there."""
+        *leading, row, column = indices if len(shape) > 1 else (0 * indices[0], *indices)
+        vreg = np.ravel_multi_index(
+            (*leading, row // rows, column // chip.lanes), shape if len(shape) > 1 else (1, *shape)
+        )
+        return vreg.ravel(), row.ravel() % rows, column.ravel() % chip.lanes
+
+    source, source_row, source_lane = locate(source_indices(op), op.operands[0].shape)
+    target, row, lane = locate(tuple(np.indices(op.result.shape)), op.result.shape)
+    pairs = target * math.prod(op.operands[0].shape) + source
+    return [
+        (work_of("gather-lanes"), len(np.unique(pairs[lane != source_lane]))),
+        (work_of("gather-sublanes"), len(np.unique(pairs[row != source_row]))),
+        (work_of("arith.select"), len(np.unique(pairs)) - len(np.unique(target))),
+    ]
+
+
 def _axes(op: Op) -> list[int]:
-    """Those that the op works along; all, if it names none."""
+    """Returns the axes that an op works along, or all of them if it names none."""
     for name in ("reduction_dims", "dimensions", "dimension", "dim", "axis"):
         if op.has(name):
             given = op.ir.attributes[name]

@@ -10,7 +10,7 @@ from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
 from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import annotate_kernel
-from smalti_passes.cost_annotate.kernel.profile import Statics
+from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program.graph import HloNode
 
@@ -20,7 +20,7 @@ class _Body:
     """A kernel, with what has been computed for it so far."""
 
     kernel: StoredKernel
-    statics: Statics | None = None
+    static: StaticCosts | None = None
     costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
     """Keyed by the indices of the operands that the cost depended on, and then by their values."""
 
@@ -45,9 +45,9 @@ class Kernels:
             if (key := tuple(_digest(operand(index)) for index in indices)) in costs:
                 return costs[key]
         asked: dict[int, np.ndarray | None] = {}
-        body.statics = body.statics or self._options.read(body.kernel.module.operation)
+        body.static = body.static or self._options.read(body.kernel.module.operation)
         cost = annotate_kernel(
-            body.statics,
+            body.static,
             self._options.chip,
             name=body.kernel.name,
             contents=lambda index: asked.setdefault(index, operand(index)),

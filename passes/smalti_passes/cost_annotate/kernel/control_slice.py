@@ -1,49 +1,57 @@
-"""Finds the scalar values that steer a function: those behind its branches, its loops and the sizes of its DMAs."""
+"""Finds the scalars that control a function: the backward slice of its branches, its loop bounds and its DMA sizes."""
 
 import collections
 from collections.abc import Sequence
 
+from smalti.mosaic.analysis import writes
 from smalti.mosaic.graph import Graph, Op, Scope, Value
-from smalti.mosaic.ops import DMA, WAITS
-from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, written_ref
+from smalti.mosaic.ops import DMA, WAITS, Trait, ops_with
+from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes
 from smalti_passes.cost_annotate.kernel.dma import near_end
+
+_BRANCHES = ops_with(Trait.BRANCH)
 
 
 def share_of_trips(loop: Op, trips: int) -> int:
-    """How many times an `scf.for` runs if the loop in the source has so many trips.
+    """Returns how often an `scf.for` runs if the loop in the user's source runs `trips` times.
 
-    Pallas makes two of a loop with a dynamic bound: one up to the last multiple of the unrolling, and one for the rest.
+    Pallas splits an unrolled loop with a dynamic bound in two: one up to the last multiple of the unroll factor, and
+    one for the rest.
     """
     start, stop = map(_rounded_down_to, loop.operands[:2])
-    return trips % start if start else trips // stop if stop else trips
+    if start:
+        return trips % start
+    return trips // stop if stop else trips
 
 
 def _rounded_down_to(bound: Value) -> int | None:
-    """The m of a bound that is n / m * m, perhaps added to something."""
+    """Returns the m of a bound of the form `n / m * m`, which may be added to something. Otherwise None."""
     if total := bound.made_by("arith.addi"):
         bound = total.operands[1]
-    if not (product := bound.made_by("arith.muli")):
+    if not (multiply := bound.made_by("arith.muli")):
         return None
-    quotient, factor = product.operands[0].made_by("arith.divsi"), product.operands[1]
+    quotient, factor = multiply.operands[0].made_by("arith.divsi"), multiply.operands[1]
     return factor.constant if quotient and quotient.operands[1] is factor else None
 
 
 def semaphores_of(op: Op) -> list[Value]:
-    """Those that a DMA signals, or the one that a wait is on."""
+    """Returns the semaphores that a DMA signals, or the one that a wait is on."""
     if op.name == DMA:
         return [value for value in op.operands if value.type.is_semaphore]
     is_for_source = op.has("wait_target") and not op.integer("wait_target")
     return [value for value in (op.operand("source_semaphore" if is_for_source else "target_semaphore"),) if value]
 
 
-class Steering:
-    """The values that must be evaluated to know what the function does, and the buffers that they are read from.
+class ControlSlice:
+    """The values that must be evaluated to know what a function does, and the buffers that they are read from.
+
+    With `with_semaphores`, it also has the values that select the semaphore of each DMA and wait.
 
     Attributes:
         values: The values and buffers.
         stores: For each buffer, the scalar stores to it.
         fetches: For each buffer in SMEM, the DMAs that fill it.
-        opaque: The buffers that another DMA or a vector store writes, whose contents we therefore do not follow.
+        opaque: The buffers that any other DMA or a vector store writes. Their contents are not followed.
     """
 
     def __init__(self, graph: Graph, with_semaphores: bool = False) -> None:
@@ -53,7 +61,7 @@ class Steering:
         self.opaque: set[Value] = set()
         pending = list(graph.body.ops[-1].operands)
         for op in graph.ops:
-            if op.name in ("scf.if", "scf.condition"):
+            if op.name in _BRANCHES or op.name == "scf.condition":
                 pending.append(op.operands[0])
             elif op.name == "scf.for":
                 pending += op.operands[:3]
@@ -61,8 +69,8 @@ class Steering:
                 self.stores[buffer_of(op.ref)].append(op)
             elif op.name == DMA and dma_ends(op)[1].type.space == "smem" and not op.operand("device"):
                 self.fetches[buffer_of(dma_ends(op)[1])].append(op)
-            elif written := written_ref(op):
-                self.opaque.add(buffer_of(written))
+            elif op.name not in WAITS:
+                self.opaque.update(map(buffer_of, writes(op, nested=False)))
             if op.name == DMA or (with_semaphores and op.name in WAITS):
                 pending += [size for size, _ in dynamic_sizes(near_end(op))]
                 pending += [term for each in semaphores_of(op) if with_semaphores for term in _located(each)[1:]]
@@ -73,10 +81,11 @@ class Steering:
 
     @property
     def has_state(self) -> bool:
-        """Whether the function is steered by memory that it writes itself."""
+        """Whether memory that the function writes itself controls it."""
         return any(buffer in self.values for buffer in (*self.stores, *self.fetches))
 
     def _inputs(self, value: Value) -> list[Value]:
+        """Returns the values that a scalar, or the contents of a buffer, are computed from."""
         op = value.producer
         if value.type.space:
             stored = [part for store in self.stores.get(value, ()) for part in (store.operands[0], *_accessed(store))]
@@ -101,11 +110,12 @@ def _accessed(op: Op) -> list[Value]:
 
 
 def _located(memref: Value, indices: Sequence[Value] = ()) -> list[Value]:
-    """Its buffer, and all that says where in that it is."""
+    """Returns a memref's buffer, and the values that give its position in that buffer."""
     return [buffer_of(memref), *(term for terms in address(memref, indices) or () for term in terms)]
 
 
 def _carried_from(scope: Scope, index: int) -> list[Value]:
+    """Returns the values that flow into an argument of a loop's scope."""
     loop = scope.owner
     if loop and loop.name == "scf.for" and index:
         return [loop.operands[index + 2], scope.ops[-1].operands[index - 1]]

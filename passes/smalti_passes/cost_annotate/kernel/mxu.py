@@ -1,8 +1,8 @@
-"""The matrix units: what a product asks of them, and of the units that feed them.
+"""Counts what a matmul asks of the matrix units (MXUs), and of the units that feed them.
 
-A matrix unit holds a square tile of the right operand, and the rows of the left operand stream through it. The next
-tile is pushed in while the rows stream. The unit "matrix" counts passes of one vreg's rows, in bf16, through one tile,
-and "weights" the vregs that are pushed.
+An MXU holds a square tile of the right operand, and the rows of the left operand stream through it. The next tile is
+pushed in while the rows stream. The unit "matrix" counts passes of one vreg's rows, in bf16, through one tile. The unit
+"weights" counts the vregs that are pushed.
 """
 
 import math
@@ -10,32 +10,32 @@ import math
 from smalti.mosaic.graph import Op
 from smalti.mosaic.types import Type, native_vregs
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.counts import PRODUCTS, PUSH, STREAMS, product_of
+from smalti_passes.cost_annotate.kernel.counts import MATMULS, PUSH, STREAMS, matmul_dims
 
 _PASSES = {"fp32": 6, "bf16x3": 3, "bf16x9": 9}
 
 
 def passes_per_cycle(chip: Target) -> float:
-    """Of one core's matrix units together."""
+    """Returns the passes that the MXUs of one core make together in a cycle."""
     return chip.bf16_flops_per_second / (chip.cores * chip.clock_hz * 2 * chip.sublanes * chip.mxu_size**2)
 
 
 def pushes_per_cycle(chip: Target) -> float:
-    """A narrow unit takes a vreg every four cycles, and a wide one every two."""
+    """Returns the vregs that are pushed in a cycle. An MXU takes one in 4 cycles, or in 2 if it is 256 wide."""
     return chip.mxu_count * chip.mxu_size / 512
 
 
 def uses_matrix_units(op: Op) -> bool:
-    return op.name in PRODUCTS or op.name in STREAMS or op.name == PUSH
+    return op.name in MATMULS or op.name in STREAMS or op.name == PUSH
 
 
 def matrix_work(op: Op, chip: Target) -> dict[str, int]:
-    """Of an op that uses the matrix units."""
+    """Returns the instructions, by unit, of an op that uses the MXUs."""
     if op.name == PUSH:
         return {"weights": op.operands[0].type.vregs(chip)}
     if op.name in STREAMS:
         return {"matrix": math.ceil(op.operands[0].shape[0] / chip.sublanes / _speedup(op.operands[0].type, chip))}
-    batch, m, k, n, transposed_lhs = product_of(op)
+    batch, m, k, n, transposed_lhs = matmul_dims(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)
     repeats = passes_of(op)
@@ -46,20 +46,20 @@ def matrix_work(op: Op, chip: Target) -> dict[str, int]:
         "weights": native_vregs((k, n), rhs.register_bits if speedup > 1 else max(rhs.register_bits, 16), chip)
         * repeats,
         "vector": native_vregs((m, n), 32, chip) * (partial_sums - 1),
-        "cross-lane": native_vregs((m, k), lhs.register_bits, chip) * transposed_lhs,
+        "cross-lane": native_vregs((m, k), lhs.register_bits, chip) if transposed_lhs else 0,
     }
     return {unit: math.ceil(batch * count) for unit, count in work.items()}
 
 
-def passes_of(product: Op) -> int:
-    """How many products of bf16 make up one at its precision."""
-    is_wide = product.has("precision") and product.operands[0].bits == 32
-    return next((count for name, count in _PASSES.items() if is_wide and name in product.text("precision")), 1)
+def passes_of(matmul: Op) -> int:
+    """Returns how many bf16 matmuls it takes to reach a matmul's precision."""
+    is_wide = matmul.has("precision") and matmul.operands[0].bits == 32
+    return next((count for name, count in _PASSES.items() if is_wide and name in matmul.text("precision")), 1)
 
 
 def rereads_packed_lhs(op: Op, chip: Target) -> bool:
-    """Whether a 16-bit left operand is kept, once rearranged for the matrix units, to stream through further tiles."""
-    depth, width = _tiles(*product_of(op)[2:4], chip)
+    """Returns whether a 16-bit left operand is kept in its rearranged form, to stream through more tiles."""
+    depth, width = _tiles(*matmul_dims(op)[2:4], chip)
     return (
         op.operands[0].type.register_bits == 16
         and depth > 2
@@ -68,8 +68,8 @@ def rereads_packed_lhs(op: Op, chip: Target) -> bool:
 
 
 def sweeps_of(op: Op, chip: Target) -> int:
-    """How often the rows of a product stream through the matrix units, which hold a tile each."""
-    return max(-(-math.prod(_tiles(*product_of(op)[2:4], chip)) // chip.mxu_count), 1)
+    """Returns how often the rows of a matmul stream through the MXUs, which hold one tile each."""
+    return max(-(-math.prod(_tiles(*matmul_dims(op)[2:4], chip)) // chip.mxu_count), 1)
 
 
 def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
@@ -77,7 +77,7 @@ def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
 
 
 def _speedup(kind: Type, chip: Target) -> float:
-    """Over bf16. Types that the chip cannot multiply are widened to it."""
+    """Returns how much faster than bf16 a type multiplies. Types that the chip lacks are widened to bf16."""
     bits, is_integer = kind.register_bits, kind.element.startswith("i")
     if bits > 8:
         return 1
@@ -86,4 +86,5 @@ def _speedup(kind: Type, chip: Target) -> float:
 
 
 def spans_tiles(op: Op, chip: Target) -> bool:
-    return math.prod(_tiles(*product_of(op)[2:4], chip)) > 1
+    """Returns whether a matmul's right operand is larger than one tile."""
+    return math.prod(_tiles(*matmul_dims(op)[2:4], chip)) > 1
