@@ -1,13 +1,15 @@
-"""`check-mosaic`: all the reasons why a TPU's compiler rejects a module's kernels, or may."""
+"""Defines `check-mosaic`, which lists every reason why a TPU's compiler rejects a module's kernels, or may."""
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 from jaxlib.mlir import ir
 
 from smalti.framework import CompileError, Diagnostic, PassError, TargetPass
 from smalti.framework.diagnostics import pass_on
+from smalti.mosaic import Graph
 from smalti.mosaic.custom_call import kernel_calls, kernel_in
 from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.verdicts import Finding, Verdict, write_verdict
@@ -23,11 +25,11 @@ class CheckMosaic(TargetPass):
     preserves = "all"
 
     strict: bool = False
-    """Risks fail the pass, as errors do."""
+    """Whether risks fail the pass, as errors do."""
     risks: bool = True
-    """If not, only errors are looked for, which is quicker."""
+    """Whether to look for risks too. Looking only for errors is quicker."""
     try_fixes: bool = True
-    """Runs `legalize-mosaic` on a copy, to learn which findings it fixes. If not, that goes by their kind alone."""
+    """Runs `legalize-mosaic` on a copy, to learn which findings it fixes. Otherwise their kind decides."""
     signature: str | None = None
     """The type of a lone kernel's call, such as "(tensor<4096xf32>) -> tensor<4096xf32>"."""
     vmem_limit_bytes: int | None = None
@@ -36,14 +38,17 @@ class CheckMosaic(TargetPass):
     """Writes the findings on the module, as `smalti.verdict`, and never fails."""
 
     def run(self, op: ir.Operation) -> None:
-        names, found = [], dict[Finding, ir.Location]()
+        names = []
+        found: dict[Finding, ir.Location] = {}
         for name, kernel, chip, call in self.kernels(op):
             names.append(name)
-            each = [one for one in findings_in(kernel, chip, call, self.risks) if self.risks or one.is_certain]
+            each = findings_in(kernel, chip, call, self.risks, functools.partial(self.analysis, Graph))
+            each = [one for one in each if self.risks or one.is_certain]
             fixed = _fixed(kernel, chip, each) if self.try_fixes else [one for one in each if one.has_rewrite]
             found |= {dataclasses.replace(one.finding(name), is_mended=one in fixed): one.location for one in each}
         if self.annotate:
-            return write_verdict(op, Verdict.of(self.chip.name, names, found))
+            write_verdict(op, Verdict.of(self.chip.name, names, found))
+            return
         diagnostics = [self.diagnostic(finding, location) for finding, location in found.items()]
         if any(diagnostic.severity == "error" for diagnostic in diagnostics):
             raise CompileError(diagnostics)
@@ -56,7 +61,8 @@ class CheckMosaic(TargetPass):
     def kernels(self, module: ir.Operation) -> Iterator[tuple[str, ir.Operation, Target, Call]]:
         """Yields each distinct kernel with its name, the chip under the kernel's own flags, and its call."""
         calls = kernel_calls(module)
-        for call in {(call.attributes["backend_config"], *_types(call.operands)): call for call in calls}.values():
+        distinct = {(call.attributes["backend_config"], *_types(call.operands)): call for call in calls}
+        for call in distinct.values():
             kernel = kernel_in(call)
             given = Call(_types(call.operands), _types(call.results), kernel.vmem_limit_bytes)
             yield kernel.name, kernel.module.operation, with_flags(self.chip, kernel.flags), given
@@ -65,6 +71,7 @@ class CheckMosaic(TargetPass):
             yield name, module, self.chip, Call(*self.types(module), self.vmem_limit_bytes)
 
     def types(self, module: ir.Operation) -> tuple[Sequence[ir.Type] | None, Sequence[ir.Type] | None]:
+        """Returns the operand and result types of the `signature` option, if it is given."""
         if self.signature is None:
             return None, None
         with contextlib.suppress(ir.MLIRError, ValueError):

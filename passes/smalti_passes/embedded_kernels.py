@@ -1,4 +1,4 @@
-"""Passes on a StableHLO module that reach the Mosaic kernels inside its `tpu_custom_call`s."""
+"""Defines the passes that work on the Mosaic kernels inside a StableHLO module's `tpu_custom_call`s."""
 
 from jaxlib.mlir import ir
 
@@ -71,6 +71,7 @@ def _kernels(module: ir.Operation) -> list[StoredKernel]:
 
 
 def _move(source: ir.Module, destination: ir.Operation, name: str) -> None:
+    """Moves a kernel's functions into another module, and names that."""
     for inner in list(source.body):
         destination.regions[0].blocks[0].append(inner)
     destination.attributes["sym_name"] = ir.StringAttr.get(name)

@@ -86,7 +86,7 @@ def test_tiles_of_16_bit_operands_follow_the_chip_and_the_flag(chip, flags, rows
         (np.s_[:, 1], ones(5, 3, 200, dtype=np.int8)),
     ],
 )
-def test_a_dma_within_tiles_is_refused_also_under_checks(part, x):
+def test_a_dma_within_tiles_is_rejected_also_under_checks(part, x):
     fn, x = copy_of(part, x)
     with pytest.raises(CompileError, match=r"refused\.py:\d+.*a DMA moves whole tiles"):
         lowered(fn, x)
@@ -98,7 +98,7 @@ def test_a_dma_keeps_its_tiling():
     fn, x = copy_of(np.s_[2], ones(8, 512))
     with pytest.raises(CompileError, match="a DMA would lose its strides"):
         lowered(fn, x)
-    assert smalti.interpret(fn, checks=True)(x).shape == (512,)  # Google's own passes take it.
+    assert smalti.interpret(fn, checks=True)(x).shape == (512,)  # Google's own passes accept it.
 
 
 @pytest.mark.parametrize("axis", [0, 1])

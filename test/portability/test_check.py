@@ -38,7 +38,7 @@ def source_of(finding):
 
 @pytest.mark.parametrize("name", ERRORS)
 @pytest.mark.parametrize("chip", ["v4", "v6e", "7x"])
-def test_certain_refusals(name, chip):
+def test_certain_rejections(name, chip):
     kind, is_mended, make = ERRORS[name]
     verdict = smalti.check(*make(), target=chip)
     assert not verdict.ok
@@ -51,7 +51,7 @@ def test_certain_refusals(name, chip):
 def test_interpret_warns_once_and_strict_raises(name):
     fn, x = ERRORS[name][2]()
     interpreted = smalti.interpret(fn, "v6e", compiled=False, lowered=x.size < 1 << 17)
-    with pytest.warns(PortabilityWarning, match="a v6e's compiler would refuse") as said:
+    with pytest.warns(PortabilityWarning, match="a v6e's compiler would re") as said:
         interpreted(x), interpreted(x)
     assert len(said) == 1
     with pytest.raises((PortabilityError, NotImplementedError, ValueError)):
@@ -68,7 +68,7 @@ def test_strict_raises_what_tests_expect_of_a_chip():
         smalti.interpret(fn, strict=True)(x)
 
 
-def test_what_the_pipeline_mends_is_no_refusal():
+def test_what_the_pipeline_fixes_is_no_rejection():
     fn, x = ERRORS["a running total"][2]()
     with warnings.catch_warnings(action="error"):
         assert smalti.interpret(fn, pipeline="legalize-mosaic", strict=True)(x).tolist() == [0, 1, 3, 6]
@@ -121,7 +121,7 @@ def test_one_run_finds_them_all():
     assert "cumsum" in found["pallas"] and "lgamma" in found["unknown"] and "BlockSpec" in found["block"]
 
 
-def test_what_pallas_refuses_while_it_traces_is_a_finding_and_a_mistake_is_raised():
+def test_what_pallas_rejects_while_it_traces_is_a_finding_and_a_mistake_is_raised():
     def narrows(x, out):
         out[...] = x[...].astype(jnp.bfloat16)
 
@@ -131,7 +131,7 @@ def test_what_pallas_refuses_while_it_traces_is_a_finding_and_a_mistake_is_raise
         smalti.check(pl.pallas_call(lambda x, out: 1 / 0, ones(8, 128)), ones(8, 128))
 
 
-def test_what_the_verifier_refuses_is_a_finding():
+def test_what_the_verifier_rejects_is_a_finding():
     def kernel(x, out):
         pltpu.sync_copy(x, out)
 
@@ -171,7 +171,7 @@ def test_the_report_shows_the_verdict(capsys):
     assert result.to_json()["targets"][0]["verdict"]["errors"][0]["kind"] == "pallas"
 
 
-def test_tune_ranks_no_configuration_that_is_refused():
+def test_tune_ranks_no_configuration_that_is_rejected():
     def make(start, flips=False):
         def kernel(x, out, rows):
             pltpu.sync_copy(x.at[start : start + 8], rows)

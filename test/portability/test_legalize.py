@@ -36,7 +36,7 @@ def judge():
 
 
 @pytest.mark.parametrize(("name", "chip"), [(name, CHIPS[at % len(CHIPS)]) for at, name in enumerate(CASES)])
-def test_check_agrees_with_the_judge_who_takes_the_rewrite(name, chip, judge):
+def test_check_agrees_with_mosaic_which_accepts_the_rewrite(name, chip, judge):
     outcome = outcome_of(judge, CASES[name](), chip)
     assert (bool(outcome.kinds) or outcome.is_newer) == (outcome.stock.status != "taken"), outcome.stock.reason
     assert outcome.is_newer or outcome.legalized.status == "taken", outcome.legalized.reason
@@ -44,7 +44,7 @@ def test_check_agrees_with_the_judge_who_takes_the_rewrite(name, chip, judge):
 
 
 @pytest.mark.parametrize("name", [name for name, (_, is_mended, _) in ERRORS.items() if is_mended])
-def test_what_is_said_to_be_mended_is(name, judge):
+def test_what_is_said_to_be_fixed_is(name, judge):
     fn, x = ERRORS[name][2]()
     x = (np.arange(x.size).reshape(x.shape) % 7).astype(x.dtype)
     outcome = outcome_of(judge, Case(fn, (x,), smalti.interpret(fn, lowered=False, compiled=False)), "v6e")
@@ -88,7 +88,7 @@ def test_the_hook_leaves_to_pallas_what_pallas_takes(name):
     case.check(smalti.interpret(case.fn, chip, compiled=False)(x))
 
 
-def test_a_rule_of_pallas_that_gives_the_wrong_type_is_a_refusal_that_is_mended():
+def test_a_rule_of_pallas_that_gives_the_wrong_type_is_a_rejection_that_is_fixed():
     def kernel(x, out):
         out[...] = lax.reduce_or(x[...], (1,))[:, None]
 

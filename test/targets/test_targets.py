@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from jax.experimental.pallas import tpu as pltpu
 
@@ -32,3 +34,10 @@ def test_the_clock_gives_the_matrix_units_their_peak(chip):
 def test_an_unknown_target_lists_the_known_ones():
     with pytest.raises(ValueError, match="unknown target 'v9'; the targets are v4, v5e"):
         get_target("v9")
+
+
+def test_a_chip_has_the_subset_of_its_generation_unless_it_sets_one():
+    v5e, v6e = get_target("v5e"), get_target("v6e")
+    assert dataclasses.replace(v5e, generation=6).portable_subset == v6e.portable_subset != v5e.portable_subset
+    assert dataclasses.replace(v5e, generation=9).portable_subset == get_target("7x").portable_subset
+    assert dataclasses.replace(v5e, subset=v6e.portable_subset).portable_subset == v6e.portable_subset

@@ -1,4 +1,4 @@
-"""Conversions between element types."""
+"""Rewrites conversions between element types that the chip lacks."""
 
 from jaxlib.mlir import ir
 
@@ -28,7 +28,7 @@ def _format(op: ir.Operation, kind: ir.Type) -> Format:
 
 @REWRITES.register("arith.extf", "arith.truncf", "tpu.extf", "tpu.truncf")
 def _between_floats(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Any floats, f16 and all the f8s among them."""
+    """Converts between any floats, f16 and all the f8s among them."""
     source, before, after = op.operands[0], element_of(op.operands[0]), element_of(op.result)
     if is_vector(source) and str(before) in _PACKABLE and str(after) in _PACKABLE:
         return None
@@ -41,16 +41,17 @@ def _between_floats(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.extsi", "arith.extui")
 def _extend(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    source, signed, bits = op.operands[0], op.name == "arith.extsi", width_of(op.result)
+    """Extends masks and narrow scalars too."""
+    source, bits = op.operands[0], width_of(op.result)
+    signed = op.name == "arith.extsi"
     if is_vector(source):
         if width_of(source) > 1:
             return None
-        return b.narrowed(
-            b.select(source, b.constant(like(source, "i32"), -1 if signed else 1), 0), element_of(op.result)
-        )
+        true = b.constant(like(source, "i32"), -1 if signed else 1)
+        return b.narrowed(b.select(source, true, 0), element_of(op.result))
     if bits < 32:
         return b.narrowed(b.widened(source, not signed), element_of(op.result))
-    # The scalar unit has only words, so a narrow number is best never made.
+    # The scalar unit has only words, so a truncation and an extension become two shifts.
     cut, spare = producer(source, "arith.trunci"), 32 - width_of(source)
     if cut is None or cut.operands[0].type != op.result.type or bits > 32:
         return None
@@ -59,6 +60,7 @@ def _extend(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.trunci")
 def _truncate(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    """Truncates to masks and narrow scalars too."""
     source = op.operands[0]
     if width_of(op.result) == 1:
         return b.compare("ne", b("andi", b.widened(source), 1), 0)
@@ -67,13 +69,14 @@ def _truncate(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.bitcast")
 def _bitcast(b: Legalizer, op: ir.Operation) -> ir.Value | None:
+    """Merges two bitcasts in a row."""
     earlier = producer(op.operands[0], "arith.bitcast")
     return None if earlier is None else b.cast("bitcast", earlier.operands[0], element_of(op.result))
 
 
 @REWRITES.register("vector.bitcast")
 def _bitcast_vector(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Between types of one width."""
+    """Casts between types of one width."""
     if width_of(op.operands[0]) != width_of(op.result):
         raise PassError(op, "it cannot change the last dimension; pltpu.bitcast packs rows instead")
     return b.cast("bitcast", op.operands[0], element_of(op.result))
@@ -81,11 +84,12 @@ def _bitcast_vector(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.sitofp", "arith.uitofp", "tpu.sitofp", "tpu.uitofp")
 def _to_float(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Any integers to any floats."""
+    """Converts any integers to any floats."""
     source, unsigned = op.operands[0], op.name.endswith("uitofp")
     is_direct = f"tpu.sitofp:{element_of(source)}" in b.chip.packed_ops and str(element_of(op.result)) == "bf16"
     # It works on whole tiles, which a few rows would leave mostly empty.
-    is_direct &= not unsigned and is_vector(source) and [0, 0, *shape_of(source)][-2] >= 2 * b.chip.sublanes
+    shape = shape_of(source)
+    is_direct &= not unsigned and len(shape) > 1 and shape[-2] >= 2 * b.chip.sublanes
     if op.name.startswith("tpu") and (is_direct or width_of(source) == width_of(op.result) == 32):
         return None
     name = "tpu.uitofp" if unsigned and width_of(source) == 32 else "tpu.sitofp"
@@ -99,11 +103,12 @@ def _to_float(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
 def _to_integer(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Any floats to any integers, saturating. A NaN becomes a narrow zero, as it does outside kernels."""
+    """Converts any floats to any integers, saturating. A NaN becomes a narrow zero, as it does outside kernels."""
     source, unsigned, bits = op.operands[0], op.name.endswith("fptoui"), width_of(op.result)
     if op.name.startswith("tpu") and width_of(source) == bits == 32:
         return None
-    source, name = b.widened(source), "tpu.fptoui" if unsigned and bits == 32 else "tpu.fptosi"
+    source = b.widened(source)
+    name = "tpu.fptoui" if unsigned and bits == 32 else "tpu.fptosi"
     if bits < 32:
         least = 0 if unsigned else -(1 << bits - 1)
         clamped = b("minimumf", b("maximumf", source, least), least + (1 << bits) - 1)
@@ -114,7 +119,7 @@ def _to_integer(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("tpu.reduce_precision")
 def _reduce_precision(b: Legalizer, op: ir.Operation) -> ir.Value:
-    """To any number of bits."""
+    """Rounds to any number of bits."""
     CHECKS[op.name](op)
     exponent, mantissa = (op.attributes[name].value for name in ("exponent_bits", "mantissa_bits"))
     return b.narrowed(with_less_precision(b, b.widened(op.operands[0]), exponent, mantissa), element_of(op.result))
@@ -122,7 +127,7 @@ def _reduce_precision(b: Legalizer, op: ir.Operation) -> ir.Value:
 
 @REWRITES.register("tpu.stochastic_convert_elementwise")
 def _round_words_at_random(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """To any type, on any chip."""
+    """Rounds to any type, on any chip."""
     (value, random), kind = op.operands, op.attributes["dst_type"].value
     if str(kind) in b.chip.stochastic_types:
         return None
@@ -136,7 +141,7 @@ def _round_words_at_random(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("tpu.stochastic_convert")
 def _round_at_random(b: Legalizer, op: ir.Operation) -> ir.Value:
-    """From f32."""
+    """Rounds from f32."""
     kind = element_of(op.result)
     bits = b.op(
         "tpu.stochastic_convert_elementwise", like(op.result, "i32"), *op.operands, dst_type=ir.TypeAttr.get(kind)

@@ -1,4 +1,4 @@
-"""Floating-point formats, read and written with 32-bit integer arithmetic."""
+"""Reads and writes floating-point formats with 32-bit integer arithmetic."""
 
 import math
 import re
@@ -6,9 +6,7 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-from smalti.framework.values import (
-    like,
-)
+from smalti.framework.values import like
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 
 _INFINITY, _NAN, _MAGNITUDE = 0x7F800000, 0x7FC00000, 0x7FFFFFFF
@@ -16,7 +14,11 @@ _SPELLING = re.compile(r"f\dE(\d)M(\d)(?:B(\d+))?(FN(?:UZ|U)?)?")
 
 
 class Format(NamedTuple):
-    """`specials` is "ieee"; "FN" or "FNU", whose one NaN is all ones; "FNUZ", whose NaN is minus zero; or "none"."""
+    """The fields of a floating-point type.
+
+    `exponent` and `mantissa` count bits. `specials` says how it stores infinity and NaN: "ieee"; "FN" or "FNU", whose
+    one NaN is all ones; "FNUZ", whose NaN is minus zero; or "none".
+    """
 
     exponent: int
     mantissa: int
@@ -25,24 +27,29 @@ class Format(NamedTuple):
 
     @classmethod
     def of(cls, kind: ir.Type) -> "Format | None":
+        """Returns the format of a type, or None if it is not a float of 16 bits or fewer."""
         found = _SPELLING.fullmatch({"bf16": "f0E8M7", "f16": "f0E5M0"}.get(str(kind), str(kind)))
         if found is None:
             return None
-        exponent, specials = int(found[1]), "none" if kind.width < 8 else found[4] or "ieee"
-        bias = int(found[3] or (1 << exponent - 1) - (specials != "FNUZ"))
-        return cls(exponent, kind.width - exponent - (specials != "FNU"), bias, specials)
+        exponent = int(found[1])
+        specials = "none" if kind.width < 8 else found[4] or "ieee"
+        usual_bias = 1 << exponent - 1 if specials == "FNUZ" else (1 << exponent - 1) - 1
+        sign_bits = 0 if specials == "FNU" else 1
+        return cls(exponent, kind.width - exponent - sign_bits, int(found[3] or usual_bias), specials)
 
     @property
     def sign(self) -> int:
+        """The sign bit."""
         return 1 << self.exponent + self.mantissa
 
     @property
     def infinity(self) -> int:
+        """The bits with the whole exponent set."""
         return self.sign - (1 << self.mantissa)
 
 
 def decoded(b: Legalizer, bits: ir.Value, form: Format) -> ir.Value:
-    """The f32 that these bits stand for."""
+    """Returns the f32 that these bits stand for."""
     shift = 23 - form.mantissa
     if form.specials == "FNU":
         word = b.select(b.compare("eq", bits, 255), _NAN, b("maxsi", b("shli", bits, shift), 1 << 22))
@@ -66,7 +73,10 @@ def decoded(b: Legalizer, bits: ir.Value, form: Format) -> ir.Value:
 
 
 def encoded(b: Legalizer, value: ir.Value, form: Format) -> ir.Value:
-    """The bits nearest to an f32, ties to even. Too large a number becomes infinity, else NaN, else the largest."""
+    """Returns the bits nearest to an f32, with ties to even.
+
+    Too large a number becomes infinity if the format has that, else NaN if it has that, else the largest number.
+    """
     word = b.cast("bitcast", value, "i32")
     magnitude = b("andi", word, _MAGNITUDE)
     if form.specials == "FNU":
@@ -86,7 +96,7 @@ def encoded(b: Legalizer, value: ir.Value, form: Format) -> ir.Value:
 
 
 def with_less_precision(b: Legalizer, value: ir.Value, exponent: int, mantissa: int) -> ir.Value:
-    """An f32 rounded to so many bits, with no subnormals."""
+    """Returns an f32 rounded to so many bits, with no subnormals."""
     word = b.cast("bitcast", value, "i32")
     magnitude = result = b("andi", word, _MAGNITUDE)
     if mantissa < 23:
@@ -100,7 +110,7 @@ def with_less_precision(b: Legalizer, value: ir.Value, exponent: int, mantissa: 
 
 
 def rounded_at_random(b: Legalizer, value: ir.Value, random: ir.Value, fraction: ir.Value, form: Format) -> ir.Value:
-    """An f32 that the format holds exactly. `fraction`, from 0 to 1, decides for subnormals."""
+    """Rounds an f32 stochastically to one that the format holds. `fraction`, from 0 to 1, rounds subnormals."""
     below, size = (1 << 23 - form.mantissa) - 1, b("math.absf", value)
     word = b("andi", b("addi", b.bits(value), b("andi", random, below)), ~below)
     rounded = b.select(b.compare("olt", size, math.inf), b.cast("bitcast", word, "f32"), value)
@@ -112,6 +122,6 @@ def rounded_at_random(b: Legalizer, value: ir.Value, random: ir.Value, fraction:
 
 
 def _rounded(b: Legalizer, magnitude: ir.Value, mantissa: int) -> ir.Value:
-    """Right in the leading `mantissa` bits of its fraction."""
+    """Rounds an f32's bits to even at `mantissa` bits of fraction. The bits below those are left meaningless."""
     odd = b("andi", b("shrui", magnitude, 23 - mantissa), 1)
     return b("addi", b("addi", magnitude, (1 << 22 - mantissa) - 1), odd)

@@ -1,7 +1,6 @@
-"""The table of rewrites, and a builder that applies them to each op that it makes."""
+"""Holds the table of rewrites, and a builder that applies them to each op that it makes."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -9,18 +8,20 @@ from smalti.framework import Builder, Rules, count
 from smalti.targets import Target
 
 Rewrite = Callable[["Legalizer", ir.Operation], "ir.Value | Sequence[ir.Value] | None"]
-"""Gives what replaces the op's results, or None to keep the op."""
+"""Returns what replaces the op's results, or None to keep the op."""
 
 REWRITES: Rules[Rewrite] = Rules("canonicalize-mosaic")
 
 
 class Legalizer(Builder):
+    """A builder that at once rewrites each op that the chip lacks, so that a rewrite may use any op."""
+
     def __init__(self, before: ir.Operation, chip: Target) -> None:
         super().__init__(before)
         self.chip = chip
 
     def create(
-        self, name: str, types: Sequence[ir.Type], operands: Sequence[ir.Value], attributes: Mapping[str, Any]
+        self, name: str, types: Sequence[ir.Type], operands: Sequence[ir.Value], attributes: Mapping[str, object]
     ) -> Sequence[ir.Value]:
         results = super().create(name, types, operands, attributes)
         replaced = legalize(self.made.pop(), self.chip)
@@ -28,9 +29,9 @@ class Legalizer(Builder):
 
 
 def legalize(op: ir.Operation, chip: Target) -> Sequence[ir.Value] | None:
-    """What has taken the place of the op's results, or None if the chip has the op as it is."""
+    """Rewrites one op. Returns what replaces its results, or None if the chip has the op as it is."""
     rewrite = REWRITES.get(op.name)
-    made = rewrite and rewrite(Legalizer(op, chip), op)
+    made = rewrite(Legalizer(op, chip), op) if rewrite else None
     if made is None:
         return None
     results = [made] if isinstance(made, ir.Value) else made

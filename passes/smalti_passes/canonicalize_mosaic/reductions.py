@@ -1,4 +1,4 @@
-"""Reductions, of the types and kinds that their layout rule lacks."""
+"""Rewrites reductions of the types and kinds that their layout rule lacks."""
 
 import math
 from collections.abc import Sequence
@@ -36,7 +36,7 @@ def _without(sizes: Sequence[int], axes: Sequence[int]) -> list[int]:
 
 
 def _reduced_in_place(b: Legalizer, kind: str, source: ir.Value, axes: Sequence[int]) -> ir.Value:
-    """The reduced axes stay, with size 1."""
+    """Builds a reduction that keeps the reduced axes, with size 1."""
     sizes = shape_of(source)
     reduced = _reduced(b, kind, b.reshape(source, [1, *sizes]), [axis + 1 for axis in axes])
     return b.reshape(reduced, [1 if axis in axes else size for axis, size in enumerate(sizes)])
@@ -59,7 +59,7 @@ def _reduction(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 @REWRITES.register("tpu.reduce")
 def _reduce(b: Legalizer, op: ir.Operation) -> ir.Value:
-    """Sums, maxima and minima over any axes."""
+    """Builds sums, maxima and minima over any axes."""
     source, suffix = op.operands[0], "imumf" if is_float(op.operands[0]) else "si"
     kind = {"sum": "add", "max": f"max{suffix}", "min": f"min{suffix}"}.get(_kind(op), _kind(op))
     if kind not in _IDENTITIES:
@@ -70,7 +70,7 @@ def _reduce(b: Legalizer, op: ir.Operation) -> ir.Value:
 
 @REWRITES.register("tpu.reduce_index")
 def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value | None:
-    """Of rank 1 too. Of bf16, the first of equals wins, as in JAX."""
+    """Handles rank 1 too. For bf16, the first of equal elements wins, as in JAX."""
     source = op.operands[0]
     if width_of(source) < 32 or is_exact(op):
         index = _first_extreme(b, _kind(op), b.widened(source), op.attributes["axis"].value)
@@ -83,7 +83,7 @@ def _index_of_extreme(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 
 
 def _first_extreme(b: Legalizer, kind: str, source: ir.Value, axis: int) -> ir.Value:
-    """JAX's argmax or argmin: the first NaN, or else the first of the extremes. The axis stays, with size 1."""
+    """Builds JAX's argmax or argmin: the first NaN, or else the first extreme. The axis stays, with size 1."""
     sizes = shape_of(source)
     extreme = _reduced_in_place(b, "maximumf" if kind == "arg_max" else "minimumf", source, [axis])
     index = b.iota(sizes, axis)

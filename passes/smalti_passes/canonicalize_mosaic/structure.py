@@ -1,4 +1,4 @@
-"""Constants, broadcasts, gathers, transposes and stores, of the types that their layout rules lack."""
+"""Rewrites constants, broadcasts, gathers, transposes and stores of the types that their layout rules lack."""
 
 from collections.abc import Sequence
 
@@ -25,12 +25,14 @@ def _constant(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     kind, value = element_of(result), op.attributes["value"]
     if is_vector(result) and not isinstance(value, ir.DenseElementsAttr):
         return None
-    if (value.is_splat and str(kind) in ("i1", "bf16", "i16", "i8")) if is_vector(result) else width_of(result) == 1:
+    if is_vector(result) and value.is_splat and str(kind) in ("i1", "bf16", "i16", "i8"):
+        return None
+    if str(result.type) == "i1":
         return None
     # The bindings cannot read the elements of most narrow types, but MLIR can fold their bits into words.
     integers, words = like(result, f"i{kind.width}"), like(result, "i32")
     text = f"""func.func @f() -> {words} {{
-      %0 = arith.constant {value}{" : i1" * (str(result.type) == "i1")}
+      %0 = arith.constant {value}
       %1 = arith.bitcast %0 : {result.type} to {integers}
       %2 = arith.extui %1 : {integers} to {words}
       return %2 : {words}
@@ -73,23 +75,21 @@ def _gather(b: Legalizer, op: ir.Operation) -> ir.Value | None:
 @REWRITES.register("tpu.transpose", "vector.transpose")
 def _transpose(b: Legalizer, op: ir.Operation) -> ir.Value | None:
     source = op.operands[0]
-    if (scalar := _spread(source)) is not None:
-        return (
-            b.broadcast(scalar, shape_of(op.result))
-            if isinstance(scalar, ir.Value)
-            else b.constant(op.result.type, scalar)
-        )
+    if (scalar := _splat_of(source)) is not None:
+        if isinstance(scalar, ir.Value):
+            return b.broadcast(scalar, shape_of(op.result))
+        return b.constant(op.result.type, scalar)
     # A mask can move only as numbers, and is then compared again. So what was compared with a splat moves instead.
-    test = producer(source, "arith.cmpf") or producer(source, "arith.cmpi")
-    if test is None or all(_spread(side) is None for side in test.operands):
+    test = producer(source, "arith.cmpf", "arith.cmpi")
+    if test is None or all(_splat_of(side) is None for side in test.operands):
         return None
     return b.again(
         test, op.result.type, *(b.again(op, like(op.result, element_of(side)), side) for side in test.operands)
     )
 
 
-def _spread(vector: ir.Value) -> ir.Value | float | None:
-    """The scalar or the number that it has everywhere."""
+def _splat_of(vector: ir.Value) -> ir.Value | float | None:
+    """Returns the scalar or the number that the vector has in every element, if there is one."""
     broadcast = producer(vector, "vector.broadcast")
     return broadcast.operands[0] if broadcast and not is_vector(broadcast.operands[0]) else constant_of(vector)
 
@@ -98,7 +98,8 @@ def _spread(vector: ir.Value) -> ir.Value | float | None:
 def _accumulate(b: Legalizer, op: ir.Operation) -> Sequence[ir.Value] | None:
     if "add" not in op.attributes or not op.attributes["add"].value:
         return None
-    (value, memref, *rest), rank = op.operands, op.operands[1].type.rank
+    value, memref, *rest = op.operands
+    rank = memref.type.rank
     segments = f"array<i32: 1, {rank}, 0>"
     old = b.op(
         "tpu.vector_load",
@@ -109,4 +110,4 @@ def _accumulate(b: Legalizer, op: ir.Operation) -> Sequence[ir.Value] | None:
         operandSegmentSizes=segments,
     )
     total = b("addf" if is_float(value) else "addi", old, value)
-    return b.create(op.name, [], [total, memref, *rest], attributes_of(op) | {"add": "false"})  # type: ignore[no-any-return]
+    return b.create(op.name, [], [total, memref, *rest], attributes_of(op) | {"add": "false"})

@@ -1,14 +1,15 @@
-"""StableHLO ops in a kernel's body, rewritten as arith, math, vector and tpu ops."""
+"""Defines `hlo-to-mosaic`, which rewrites the StableHLO ops in a kernel's body as arith, math, vector and tpu ops."""
 
 from jaxlib.mlir import ir
 
 from smalti.framework import Builder, Pass, PassError, walk
+from smalti.mosaic import Trait, ops_with_any
 from smalti_passes.hlo_to_mosaic import elementwise, shapes  # noqa: F401
 from smalti_passes.hlo_to_mosaic.sources import RULES, Source, mosaic_type
 
 __all__ = ["RULES", "HloToMosaic"]
 
-_CARRIERS = ("scf.for", "scf.if", "scf.while", "scf.yield", "scf.condition")
+_CONTROL_FLOW = ops_with_any(Trait.CONTROL_FLOW, Trait.TERMINATOR)
 
 
 class HloToMosaic(Pass):
@@ -28,7 +29,7 @@ class HloToMosaic(Pass):
         sources = [Source(inner, [value.type for value in inner.operands]) for inner in walk(op) if _has_tensors(inner)]
         for source in sources:
             inner = source.op
-            if inner.name in _CARRIERS:
+            if inner.name in _CONTROL_FLOW and inner.name.startswith("scf."):
                 arguments = [argument for region in inner.regions for block in region for argument in block.arguments]
                 for value in (*inner.results, *arguments):
                     value.set_type(mosaic_type(value.type, inner))

@@ -1,4 +1,4 @@
-"""Rules for constants, casts and elementwise ops."""
+"""Holds the rules for constants, casts and elementwise ops."""
 
 from jaxlib.mlir import ir
 
@@ -6,37 +6,48 @@ from smalti.framework import Builder, PassError
 from smalti.framework.values import case_of, element_of, shape_of
 from smalti_passes.hlo_to_mosaic.sources import RULES, Kind, Source, broadcast, kind, mosaic_type
 
-_KINDS: tuple[Kind, ...] = ("float", "signed", "unsigned", "bool")
 
-# The op to use for each of those kinds of operand, as far as there is one.
-_DIRECT: dict[str, tuple[str | None, ...]] = {
-    "add": ("arith.addf", "arith.addi", "arith.addi", "arith.ori"),
-    "subtract": ("arith.subf", "arith.subi", "arith.subi"),
-    "multiply": ("arith.mulf", "arith.muli", "arith.muli", "arith.andi"),
-    "divide": ("arith.divf", "arith.divsi", "arith.divui"),
-    "remainder": ("arith.remf", "arith.remsi", "arith.remui"),
-    "maximum": ("arith.maximumf", "arith.maxsi", "arith.maxui", "arith.ori"),
-    "minimum": ("arith.minimumf", "arith.minsi", "arith.minui", "arith.andi"),
-    "abs": ("math.absf", "math.absi"),
-    **{name: (None, *[f"arith.{name}i"] * 3) for name in ("and", "or", "xor")},
-    "shift_left": (None, "arith.shli", "arith.shli"),
-    "shift_right_arithmetic": (None, "arith.shrsi", "arith.shrsi"),
-    "shift_right_logical": (None, "arith.shrui", "arith.shrui"),
-    "count_leading_zeros": (None, "math.ctlz", "math.ctlz"),
-    "popcnt": (None, "math.ctpop", "math.ctpop"),
-    **{name: (f"math.{name}",) for name in ("atan2", "ceil", "floor", "log", "rsqrt", "sqrt", "tan", "tanh")},
-    "cosine": ("math.cos",),
-    "sine": ("math.sin",),
-    "exponential": ("math.exp",),
-    "log_plus_one": ("math.log1p",),
-    "power": ("math.powf",),
-    "round_nearest_afz": ("math.round",),
-    "round_nearest_even": ("math.roundeven",),
+def _by_kind(
+    float: str | None = None, signed: str | None = None, unsigned: str | None = None, bool: str | None = None
+) -> dict[Kind, str | None]:
+    """Returns the op to use for each kind of operand."""
+    return {"float": float, "signed": signed, "unsigned": unsigned, "bool": bool}
+
+
+def _on_integers(name: str) -> dict[Kind, str | None]:
+    return _by_kind(signed=name, unsigned=name)
+
+
+_DIRECT: dict[str, dict[Kind, str | None]] = {
+    "add": _by_kind("arith.addf", "arith.addi", "arith.addi", "arith.ori"),
+    "subtract": _by_kind("arith.subf", "arith.subi", "arith.subi"),
+    "multiply": _by_kind("arith.mulf", "arith.muli", "arith.muli", "arith.andi"),
+    "divide": _by_kind("arith.divf", "arith.divsi", "arith.divui"),
+    "remainder": _by_kind("arith.remf", "arith.remsi", "arith.remui"),
+    "maximum": _by_kind("arith.maximumf", "arith.maxsi", "arith.maxui", "arith.ori"),
+    "minimum": _by_kind("arith.minimumf", "arith.minsi", "arith.minui", "arith.andi"),
+    "abs": _by_kind("math.absf", "math.absi"),
+    **{name: _by_kind(None, *[f"arith.{name}i"] * 3) for name in ("and", "or", "xor")},
+    "shift_left": _on_integers("arith.shli"),
+    "shift_right_arithmetic": _on_integers("arith.shrsi"),
+    "shift_right_logical": _on_integers("arith.shrui"),
+    "count_leading_zeros": _on_integers("math.ctlz"),
+    "popcnt": _on_integers("math.ctpop"),
+    **{name: _by_kind(f"math.{name}") for name in ("atan2", "ceil", "floor", "log", "rsqrt", "sqrt", "tan", "tanh")},
+    "cosine": _by_kind("math.cos"),
+    "sine": _by_kind("math.sin"),
+    "exponential": _by_kind("math.exp"),
+    "log_plus_one": _by_kind("math.log1p"),
+    "power": _by_kind("math.powf"),
+    "round_nearest_afz": _by_kind("math.round"),
+    "round_nearest_even": _by_kind("math.roundeven"),
 }
+"""The StableHLO ops that become one op."""
 
 
 def _apply(b: Builder, source: Source, name: str, *operands: ir.Value) -> ir.Value:
-    target = dict(zip(_KINDS, _DIRECT[name], strict=False)).get(kind(source.tensors[0]))
+    """Builds the op that stands for this StableHLO op on the source's kind of operands."""
+    target = _DIRECT[name][kind(source.tensors[0])]
     if target is None:
         raise PassError(source.op, f"there is no rewrite for operands of type {element_of(source.tensors[0])}")
     return b.op(target, source.type, *operands)
@@ -52,7 +63,7 @@ def _compare(b: Builder, direction: str, operand_kind: Kind, left: ir.Value, rig
 
 
 def converted(b: Builder, value: ir.Value, old: Kind, type_: ir.Type, new: Kind) -> ir.Value:
-    """`value` as another element type."""
+    """Converts a value to another element type."""
     old_width, new_width = element_of(value.type).width, element_of(type_).width
     if value.type == type_:
         return value
@@ -141,7 +152,7 @@ def _not(b: Builder, source: Source) -> ir.Value:
 
 @RULES.register("stablehlo.sign")
 def _sign(b: Builder, source: Source) -> ir.Value:
-    """Zeros and NaNs stay as they are."""
+    """Builds the sign. Zeros and NaNs stay as they are."""
     (value,) = source.operands
     result, zero = value, b.constant(source.type, 0)
     for direction, sign in (("GT", 1), ("LT", -1)):

@@ -1,4 +1,4 @@
-"""Rules for the ops that change shapes: data movement, reductions and matrix products."""
+"""Holds the rules for the ops that change shapes: data movement, reductions and matmuls."""
 
 import math
 from collections.abc import Sequence
@@ -105,7 +105,7 @@ def _reduce(b: Builder, source: Source) -> ir.Value:
 def _matrices(
     b: Builder, value: ir.Value, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]
 ) -> ir.Value:
-    """A matrix, or a stack of them if there are batch axes."""
+    """Returns the value as a matrix, or as a stack of matrices if there are batch axes."""
     sizes = [math.prod(shape_of(value.type)[axis] for axis in group) for group in (batch, rows, columns)]
     return reshaped(b, b.transpose(value, [*batch, *rows, *columns]), sizes if batch else sizes[1:])
 
@@ -147,7 +147,5 @@ def _dot(b: Builder, source: Source) -> ir.Value:
     full_width = all(isinstance(value.type.element_type, ir.F32Type) for value in (lhs, rhs))
     if full_width and "HIGH" in str(source.op.attributes.get("precision_config")):
         attributes["precision"] = ir.Attribute.parse("#tpu.contract_precision<fp32>")
-    product = reshaped(
-        b, b.op("tpu.matmul", type_, lhs, rhs, b.constant(type_, 0), **attributes), shape_of(source.type)
-    )
-    return converted(b, product, "float" if floats else "signed", source.type, result_kind)
+    result = reshaped(b, b.op("tpu.matmul", type_, lhs, rhs, b.constant(type_, 0), **attributes), shape_of(source.type))
+    return converted(b, result, "float" if floats else "signed", source.type, result_kind)

@@ -1,4 +1,4 @@
-"""The table of rules, and the ops that they rewrite."""
+"""Holds the table of rules, and describes the op that a rule rewrites."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -36,6 +36,7 @@ RULES: Rules[Callable[[Builder, Source], ir.Value]] = Rules("hlo-to-mosaic")
 
 
 def mosaic_type(tensor: ir.Type, culprit: ir.Operation) -> ir.Type:
+    """Returns the vector or scalar type for a tensor type. Raises PassError if a kernel cannot hold it."""
     if not isinstance(tensor, ir.RankedTensorType | ir.UnrankedTensorType):
         return tensor
     if not tensor.has_static_shape or 0 in tensor.shape:
@@ -47,20 +48,25 @@ def mosaic_type(tensor: ir.Type, culprit: ir.Operation) -> ir.Type:
 
 
 def kind(tensor: ir.Type) -> Kind:
+    """Returns the kind of a tensor's elements."""
     element = element_of(tensor)
     if not isinstance(element, ir.IntegerType):
         return "float"
-    return "bool" if element.width == 1 else "unsigned" if element.is_unsigned else "signed"
+    if element.width == 1:
+        return "bool"
+    return "unsigned" if element.is_unsigned else "signed"
 
 
 def shaped(shape: Sequence[int], element: ir.Type) -> ir.Type:
+    """Returns a vector type, or the scalar type for an empty shape."""
     return ir.VectorType.get(list(shape), element) if shape else element
 
 
 def reshaped(b: Builder, value: ir.Value, shape: Sequence[int]) -> ir.Value:
-    """A tensor of rank 0 is a scalar."""
+    """Reshapes a value. An empty shape gives a scalar."""
     return b.reshape(value, shape) if shape else b.scalar(value)
 
 
 def broadcast(b: Builder, value: ir.Value, shape: Sequence[int]) -> ir.Value:
+    """Broadcasts a value, unless the shape is empty."""
     return b.broadcast(value, shape) if shape else value

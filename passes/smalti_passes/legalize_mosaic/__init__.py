@@ -1,4 +1,4 @@
-"""`legalize-mosaic`: rewrites what lies outside the portable subset into it, at the level of whole vectors."""
+"""Defines `legalize-mosaic`, which rewrites what is outside the portable subset into it, on whole vectors."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ class LegalizeMosaic(TargetPass):
     name = "legalize-mosaic"
 
     lenient: bool = True
-    """What cannot be rewritten is an error only if the compiler is certain to reject it. If not, it always is."""
+    """Whether an op that cannot be rewritten gives only a warning, unless the compiler is certain to reject it."""
 
     def run(self, op: ir.Operation) -> None:
         is_lowered = any(LOWERED in function.attributes for function in functions_of(op).values())
@@ -51,7 +51,7 @@ class LegalizeMosaic(TargetPass):
         self.report(left)
 
     def is_rejected(self, kernel: ir.Operation) -> bool:
-        """Whether the compiler is certain to reject the kernel as it is, whatever its limit on VMEM."""
+        """Returns whether the compiler is certain to reject the kernel as it is, at any limit on VMEM."""
         try:
             with failing_at(kernel.location):
                 found = findings_in(kernel, self.chip, Call(vmem_limit_bytes=self.chip.vmem_bytes), with_spills=False)

@@ -1,4 +1,8 @@
-"""A load or a store that leaves the subset, as an access to a window around it, and movement within that window."""
+"""Rewrites a load or a store that is outside the subset as an aligned access around it, and a movement.
+
+For example, a load of 8 rows at a run-time row `i` loads the 16 rows from `i & -8`, rolls them up by `i & 7`, and keeps
+the first 8. A store does the reverse, with a mask.
+"""
 
 import math
 from typing import NamedTuple
@@ -7,17 +11,24 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Builder, PassError
 from smalti.framework.values import element_of, like, shape_of, width_of
-from smalti.layout import OVERRUNS, kept_axes
+from smalti.layout import OVERRUNS
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.analysis import Dmas
 from smalti.mosaic.graph import Op, Value
-from smalti.mosaic.refs import exposes_padding
+from smalti.mosaic.refs import exposes_padding, surviving_axes
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized
-from smalti_passes.legalize_mosaic.stores import Place, aligned, as_bits, store_by_sublanes, store_in_words, word
+from smalti_passes.legalize_mosaic.stores import (
+    MemoryPosition,
+    aligned,
+    as_bits,
+    store_by_sublanes,
+    store_in_words,
+    word,
+)
+from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.placing import LANES, SUBLANES
-from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.refs import Offset
 
 _SAME_INDICES = ops_with(Trait.SAME_INDICES)
@@ -33,15 +44,17 @@ class _Axis(NamedTuple):
 
     @property
     def reach(self) -> int:
+        """How many elements lie between its first and its last, both included."""
         return (self.size - 1) * self.step + 1
 
     def moved(self, op: Op, position: int) -> "_Axis":
+        """Returns the access with one of the op's operands added to its offset."""
         index = op.operands[position]
         added = (op.ir.operands[position],) if index.constant is None else ()
         return self._replace(offset=self.offset.plus(index), terms=self.terms + added)
 
 
-class _Span(NamedTuple):
+class _AxisWindow(NamedTuple):
     """A window along one axis, and where the access starts in it: at `skip`, plus `amount` if that is not None.
 
     The window starts at a number, or else at a run-time multiple of the tile.
@@ -53,15 +66,17 @@ class _Span(NamedTuple):
     amount: ir.Value | None = None
 
 
-class Window:
+class AlignedWindow:
     """The part of a buffer around a load or a store that the subset can access.
 
     Where a view does not keep its tiles, the window is all of it, and is made from the value of the ref beneath. A
     store goes on to that ref as a window of its own, which is then given as `beneath`.
     """
 
-    def __init__(self, b: Legalizer, op: Op, survey: Survey, beneath: Value | None = None) -> None:
-        self.b, self.op, self.survey = b, op, survey
+    def __init__(self, b: Legalizer, op: Op, analysis: SubsetAnalysis, beneath: Value | None = None) -> None:
+        self.b = b
+        self.op = op
+        self.analysis = analysis
         self.vector = op.result if op.results else op.stored
         if beneath:
             self.base, self.axes = _traced(beneath, [_Axis(size=size) for size in beneath.type.shape])
@@ -69,7 +84,7 @@ class Window:
             self.base, self.axes = _traced(op.ref, _axes_of(op, self.vector))
         if DYNAMIC in self.base.type.shape or self.base.type.space != "vmem":
             raise PassError(op.ir, "vectors are loaded and stored only in VMEM, in buffers of a fixed size")
-        ref, shape = survey.buffers[self.base], self.base.type.shape
+        ref, shape = analysis.buffers[self.base], self.base.type.shape
         self.view = self.base.producer if ref.flaw else None
         self.may_overrun = op.mask is not None and not beneath
         self.packing = 32 // self.base.type.register_bits
@@ -79,6 +94,7 @@ class Window:
         self.spans = [self._span(*each) for each in zip(self.axes, shape, self.tiles, self._units(), strict=True)]
 
     def load(self) -> ir.Value:
+        """Returns the value of the original load."""
         b, words = self.b, as_matrix(self.b, as_words(self.b, self._read()))
         for axis, (own, span) in enumerate(zip(self.axes, self.spans, strict=True), -len(self.axes)):
             if span.amount is not None:
@@ -92,8 +108,11 @@ class Window:
         return from_words(b, b.reshape(words, self.vector.shape), element_of(self.op.ir.result))
 
     def store(self) -> None:
+        """Builds the ops that do the original store."""
         op = self.op
-        value, mask = (one and op.ir.operands[op.operands.index(one)] for one in (op.stored, op.mask))
+        # An earlier step can have replaced the operands in the IR.
+        value = op.ir.operands[op.operands.index(op.stored)]
+        mask = op.ir.operands[op.operands.index(op.mask)] if op.mask else None
         self._store(value, mask)
 
     def _store(self, value: ir.Value, enabled: ir.Value | None) -> None:
@@ -112,7 +131,7 @@ class Window:
             self._write(words, mask)
         elif self.has_word_view:
             store_in_words(b, self._place().in_words(b, self.tiles[-2]), words, mask, width_of(value))
-        elif dmas := Dmas.of(self.survey.graph).in_flight(self.op, self.base):
+        elif dmas := Dmas.of(self.analysis.graph).in_flight(self.op, self.base):
             self._note_overrun()
             store_by_sublanes(b, self.op, self._place(), self._blended(words, mask), mask, dmas)
         else:
@@ -128,12 +147,12 @@ class Window:
         """Makes the same store to an i32 view, where it needs no blend. The next round legalizes it in turn."""
         b, rows = self.b, self.axes[-2]
         starts = [self._start(axis) if axis.terms else axis.offset.static for axis in self.axes]
-        place = Place(self.base.ir, starts).in_words(b, math.gcd(rows.offset.multiple, rows.offset.residue))
+        place = MemoryPosition(self.base.ir, starts).in_words(b, math.gcd(rows.offset.multiple, rows.offset.residue))
         words = b.reshape(as_words(b, value), [axis.size for axis in self.axes])
         place.store_strided(b, packed(b, b.narrowed(words, f"i{width_of(value)}")), [axis.step for axis in self.axes])
 
     def _store_beneath(self, memref: Value, words: ir.Value, mask: ir.Value | None) -> None:
-        """An element of the ref beneath is written if any part of it is."""
+        """Stores to the ref under a view. An element there is written if any part of it is."""
         b, shape, bits = self.b, self.base.type.shape, self.base.type.register_bits
         if mask is not None and bits < memref.type.register_bits:
             words = self._blended(words, mask)
@@ -142,7 +161,7 @@ class Window:
         if enabled is not None and bits != memref.type.register_bits:
             integers = like(value, f"i{memref.type.register_bits}")
             enabled = b.widened(_seen_as(b, b.narrowed(enabled, f"i{bits}"), integers))
-        Window(b, self.op, self.survey, memref)._store(value, enabled)
+        AlignedWindow(b, self.op, self.analysis, memref)._store(value, enabled)
 
     def _blended(self, words: ir.Value, mask: ir.Value) -> ir.Value:
         """Returns the window as it is to be after the store."""
@@ -150,7 +169,7 @@ class Window:
         return b.select(mask, words, padded(b, as_matrix(b, as_words(b, self._read())), -1, shape_of(words)[-1]))
 
     def _units(self) -> list[int]:
-        """What the window's ends are multiples of, along each axis."""
+        """Returns, for each axis, the number that the window's ends are multiples of."""
         rank = len(self.axes)
         if self.op.results or self.view or self.packing == 1:
             return [1] * rank
@@ -164,29 +183,32 @@ class Window:
             start = self.b("addi", start, self.b.cast("index_cast", term, "i32"))
         return start
 
-    def _span(self, axis: _Axis, extent: int, tile: int, unit: int) -> _Span:
+    def _span(self, axis: _Axis, extent: int, tile: int, unit: int) -> _AxisWindow:
+        """Returns the window along one axis."""
         b, offset = self.b, axis.offset
         if not axis.terms and 0 <= offset.static <= extent - axis.reach:
             if self.view:
-                return _Span(0, extent, offset.static)
+                return _AxisWindow(0, extent, offset.static)
             skip = offset.static % unit
-            return _Span(offset.static - skip, _whole(skip + axis.reach, unit), skip)
+            return _AxisWindow(offset.static - skip, _round_up(skip + axis.reach, unit), skip)
         start = self._start(axis)
         if axis.terms and offset.multiple % tile == 0 and not self.view:
             skip = offset.residue % tile
-            first, length = b("subi", start, skip), _whole(skip + axis.reach, unit)
+            first, length = b("subi", start, skip), _round_up(skip + axis.reach, unit)
             if not self.may_overrun:
-                return _Span(aligned(b, first, tile), length, skip)
-            if length <= tile and extent % tile == 0:  # If it sticks out, all of it does, and its mask is all false.
-                return _Span(aligned(b, _clamped(b, first, extent - tile), tile), length, skip)
-        length = _whole(axis.reach + tile - 1, tile)
+                return _AxisWindow(aligned(b, first, tile), length, skip)
+            if (
+                length <= tile and extent % tile == 0
+            ):  # If it is out of bounds, all of it is, and its mask is all false.
+                return _AxisWindow(aligned(b, _clamped(b, first, extent - tile), tile), length, skip)
+        length = _round_up(axis.reach + tile - 1, tile)
         if self.view or length >= extent or extent % tile:
-            return _Span(0, _whole(extent, unit), 0, start)
+            return _AxisWindow(0, _round_up(extent, unit), 0, start)
         first = _clamped(b, b("andi", start, -tile), extent - length)
-        return _Span(aligned(b, first, tile), length, 0, b("subi", start, first))
+        return _AxisWindow(aligned(b, first, tile), length, 0, b("subi", start, first))
 
     def _placed(self, value: ir.Value) -> ir.Value:
-        """The words of a stored vector, or of its mask, where they lie in the window."""
+        """Returns the words of a stored vector, or of its mask, moved to where they lie in the window."""
         b, sizes = self.b, [axis.size for axis in self.axes]
         words = b.reshape(as_words(b, value), [*[1] * (2 - len(sizes)), *sizes])
         for axis, (own, span) in enumerate(zip(self.axes, self.spans, strict=True), -len(self.axes)):
@@ -198,6 +220,7 @@ class Window:
         return words
 
     def _mask(self, sizes: list[int]) -> ir.Value | None:
+        """Returns the mask of the window's elements that the store covers, or None if it covers all."""
         b, mask = self.b, None
         for axis, (own, span) in enumerate(zip(self.axes, self.spans, strict=True), len(sizes) - len(self.axes)):
             if span.amount is None and span.length == own.size:
@@ -205,18 +228,19 @@ class Window:
             place = b("subi", b.iota(sizes, axis), span.skip)
             place = place if span.amount is None else b("subi", place, b.broadcast(span.amount, sizes))
             tests = [b.compare("ult", place, own.reach)]
-            tests += [b.compare("eq", b("remsi", place, own.step), 0)] if own.step > 1 else []
+            if own.step > 1:
+                tests.append(b.compare("eq", b("remsi", place, own.step), 0))
             for test in tests:
                 mask = test if mask is None else b("andi", mask, test)
         return mask
 
-    def _place(self) -> Place:
-        return Place(self.base.ir, [span.start for span in self.spans])
+    def _place(self) -> MemoryPosition:
+        return MemoryPosition(self.base.ir, [span.start for span in self.spans])
 
     def _read(self) -> ir.Value:
         if self.view:
             beneath = self.view.ref
-            whole = Place(beneath.ir, [0] * len(beneath.type.shape)).load(self.b, beneath.type.shape)
+            whole = MemoryPosition(beneath.ir, [0] * len(beneath.type.shape)).load(self.b, beneath.type.shape)
             return _seen_as(self.b, whole, self.base.ir.type)
         sizes = []
         for span, extent in zip(self.spans, self.base.type.shape, strict=True):
@@ -230,15 +254,15 @@ class Window:
         self._place().store(b, from_words(b, b.reshape(words, sizes), element_of(self.base.ir)), mask)
 
     def _note_overrun(self) -> None:
-        """A packed window of rank 1 is whole sublanes, of which the last may end in the buffer's padding."""
+        """Marks the function if the window ends in the buffer's padding, as a packed one of rank 1 can."""
         if self.base.type.shape[-1] % self._units()[-1]:
             if exposes_padding(self.base):
                 raise PassError(self.op.ir, "this store would overwrite its buffer's padding, which the kernel uses")
-            self.survey.graph.function.attributes[OVERRUNS] = ir.UnitAttr.get()
+            self.analysis.graph.function.attributes[OVERRUNS] = ir.UnitAttr.get()
 
 
 def _axes_of(op: Op, vector: Value) -> list[_Axis]:
-    """The access along each axis of the op's own memref."""
+    """Returns the access along each axis of the op's own memref."""
     first, rank = OPS[op.name].ref + 1, len(op.indices)
     sizes = (1,) * (rank - len(vector.shape)) + vector.shape
     steps = (op.integers("strides") if op.has("strides") else []) or [1] * rank
@@ -246,12 +270,12 @@ def _axes_of(op: Op, vector: Value) -> list[_Axis]:
 
 
 def _traced(memref: Value, axes: list[_Axis]) -> tuple[Value, list[_Axis]]:
-    """The memref beneath the slices and squeezes, and the access along each of its axes."""
+    """Returns the memref under the slices and squeezes, and the access along each of its axes."""
     while view := memref.producer:
         if view.name == "tpu.memref_slice":
             axes = [axis.moved(view, at) for at, axis in enumerate(axes, 1)]
         elif view.name == "tpu.memref_squeeze":
-            kept = dict(zip(kept_axes(view.ref.type.shape, memref.type.shape), axes, strict=True))
+            kept = dict(zip(surviving_axes(view), axes, strict=True))
             axes = [kept.get(at, _Axis()) for at in range(len(view.ref.type.shape))]
         elif view.name not in _SAME_INDICES or view.name == "tpu.memref_pad":
             break
@@ -263,12 +287,12 @@ def _clamped(b: Builder, index: ir.Value, most: int) -> ir.Value:
     return b("maxsi", b("minsi", index, most), 0)
 
 
-def _whole(size: int, unit: int) -> int:
+def _round_up(size: int, unit: int) -> int:
     return size + -size % unit
 
 
 def _seen_as(b: Builder, value: ir.Value, memref: ir.Type) -> ir.Value:
-    """The same memory, with the shape and the elements of this type."""
+    """Returns the value that the same memory has under the shape and the elements of this memref type."""
     kind = ir.VectorType.get(shape_of(memref), element_of(memref))
     if width_of(value) != width_of(memref):
         return b.op("tpu.bitcast", kind, value)
@@ -276,6 +300,7 @@ def _seen_as(b: Builder, value: ir.Value, memref: ir.Type) -> ir.Value:
 
 
 def _taken(b: Builder, words: ir.Value, axis: int, indices: list[int]) -> ir.Value:
+    """Returns the entries at these indices along an axis."""
     sizes = shape_of(words)
     if indices == list(range(sizes[axis])):
         return words
@@ -286,9 +311,9 @@ def _taken(b: Builder, words: ir.Value, axis: int, indices: list[int]) -> ir.Val
 
 
 def _rolled(b: Builder, words: ir.Value, axis: int, amount: ir.Value, least: int) -> ir.Value:
-    """With the axis padded to whole tiles, and to at least so many entries. The amount may be negative."""
+    """Rolls an axis, after padding it to whole tiles and to at least `least` entries. The amount can be negative."""
     sizes = shape_of(words)
-    size = _whole(max(sizes[axis], least), {-2: SUBLANES, -1: LANES}.get(axis, 1))
+    size = _round_up(max(sizes[axis], least), {-2: SUBLANES, -1: LANES}.get(axis, 1))
     amount = b("remsi", b("addi", amount, size * math.ceil(least / size) + size), size)
     words = padded(b, words, axis, size)
     return b.op("tpu.dynamic_rotate", words.type, words, amount, dimension=f"{axis % len(sizes)} : si32")

@@ -1,4 +1,4 @@
-"""Forms of a vector in which every op of the subset takes it: 32 bits wide, and with a plain layout."""
+"""Converts vectors to and from the form that every op of the subset accepts: 32-bit words in a plain layout."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from smalti_passes.portable.placing import SUBLANES
 
 
 def as_words(b: Builder, value: ir.Value) -> ir.Value:
-    """Each element in a word of its own, whose other bits mean nothing. A mask is true where its word is not zero."""
+    """Returns each element in a word of its own, whose other bits mean nothing. A true mask gives a nonzero word."""
     if width_of(value) == 32:
         return value
     if width_of(value) == 1:
@@ -29,44 +29,51 @@ def as_words(b: Builder, value: ir.Value) -> ir.Value:
 
 
 def from_words(b: Builder, words: ir.Value, kind: ir.Type) -> ir.Value:
+    """Undoes `as_words`, giving elements of this type."""
     if width_of(kind) == 32:
         return words
     return b.compare("ne", words, 0) if width_of(kind) == 1 else b.from_bits(words, kind)
 
 
 def packed(b: Builder, value: ir.Value) -> ir.Value:
-    """The words in which a narrow vector's rows lie in memory, as i32."""
+    """Returns the words in which a narrow vector's rows lie in memory, as i32."""
     sizes = shape_of(value)
     return b.op("tpu.bitcast", like(value, "i32", resized(sizes, -2, sizes[-2] * width_of(value) // 32)), value)
 
 
 def resized(sizes: Sequence[int], axis: int, size: int) -> list[int]:
+    """Returns the shape with another size along one axis."""
     return [size if at == axis % len(sizes) else old for at, old in enumerate(sizes)]
 
 
 def zeros(b: Builder, value: ir.Value, axis: int, size: int) -> ir.Value:
-    """Like the value, but of that size along the axis."""
+    """Returns zeros of the value's type, but with this size along the axis."""
     return b.constant(like(value, element_of(value), resized(shape_of(value), axis, size)), 0)
 
 
 def joined(b: Builder, parts: Sequence[ir.Value], axis: int) -> ir.Value:
+    """Concatenates vectors along an axis."""
     sizes = resized(shape_of(parts[0]), axis, sum(shape_of(part)[axis] for part in parts))
     kind = like(parts[0], element_of(parts[0]), sizes)
     return b.op("tpu.concatenate", kind, *parts, dimension=f"{axis % len(sizes)} : i32")
 
 
 def padded(b: Builder, value: ir.Value, axis: int, size: int) -> ir.Value:
+    """Pads the end of an axis with zeros, up to this size."""
     missing = size - shape_of(value)[axis]
     return joined(b, [value, zeros(b, value, axis, missing)], axis) if missing > 0 else value
 
 
 def as_matrix(b: Builder, value: ir.Value) -> ir.Value:
-    """With at least two dimensions."""
+    """Adds leading axes until the vector has at least two."""
     return b.reshape(value, [*[1] * (2 - len(shape_of(value))), *shape_of(value)])
 
 
 def made_plain(b: Builder, value: ir.Value) -> ir.Value:
-    """A concatenation behind a whole tile settles the layout of a vector of words, and costs nothing itself."""
+    """Forces a vector of words into the plain layout.
+
+    It puts a tile of zeros before the vector and slices that off again, which costs no instruction.
+    """
     matrix = as_matrix(b, value)
     behind = joined(b, [zeros(b, matrix, -2, SUBLANES), matrix], -2)
     return b.reshape(b.slice(behind, -2, SUBLANES, shape_of(behind)[-2]), shape_of(value))

@@ -1,10 +1,13 @@
 """Rewrites a kernel in rounds, until no op is left outside the subset.
 
 Each round follows the kernel as Mosaic 0.8.1's passes would, and takes one step for each op that they reject: to 32
-bits, to plain layouts, to an aligned access, and last to single tiles. The next round judges what came of it.
+bits, to plain layouts, to an aligned access, and last to single tiles. The next round checks the result.
 
 The aim is what those passes accept, and not the wider subset of today's compiler. A step depends on the layouts of its
-operands, and only theirs are known.
+operands, and only those passes' layouts are known.
+
+For example, a reshape of bf16 from (10, 36) to (36, 10) takes two rounds. The first widens it to a reshape of i32, and
+the second builds that from rotations, gathers and selects of (8, 128) tiles.
 """
 
 import contextlib
@@ -24,17 +27,17 @@ from smalti.mosaic.kernel import functions_of, location_of
 from smalti.mosaic.operand_types import retype_refs
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
-from smalti_passes.legalize_mosaic.rewrites import MOVEMENTS, STEPS, emulated
+from smalti_passes.legalize_mosaic.rewrites import is_movement, step_for
 from smalti_passes.legalize_mosaic.tiles import make_in_tiles
+from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.findings import TIDY, Found, ops_outside
 from smalti_passes.portable.subset import LIMITS
-from smalti_passes.portable.survey import Survey
 from smalti_passes.vector_layout.annotations import LaidOut
 
 _MOST_ROUNDS = 24
-_IN_TILES = *MOVEMENTS, "arith.constant", "tpu.dynamic_gather"
-_PURE = {*_IN_TILES, *ops_with(Trait.ELEMENTWISE)}
+_SIDE_EFFECTS = ops_with(Trait.SIDE_EFFECT)
+_ELEMENTWISE, _GATHERS = ops_with(Trait.ELEMENTWISE), ops_with(Trait.GATHER)
 
 
 @collecting_later()
@@ -68,9 +71,13 @@ def failing_at(location: ir.Location) -> Iterator[None]:
 
 @dataclasses.dataclass
 class _Rewriter:
+    """One try at rewriting a kernel. `keeps_newer_forms` leaves alone what today's compiler is known to accept."""
+
     chip: Target
     keeps_newer_forms: bool
     saw_newer_form: bool = False
+    replaced: list[ir.Operation] = dataclasses.field(default_factory=list)
+    """Ops with side effects, to erase once the round no longer reads their results."""
 
     def run(self, kernel: ir.Operation) -> tuple[ir.Operation, list[Found]]:
         part = tensor_core_part(kernel)
@@ -83,54 +90,63 @@ class _Rewriter:
             return part, ops_outside(part, self.chip)
 
     def rounds(self, module: ir.Operation) -> None:
-        """Folding can undo a step that is half done, so it waits until no step is left. It may then reveal more."""
-        tidy, sweep, is_tidy = Pipeline.parse(TIDY), Pipeline.parse("cse"), True
+        """Runs rounds until nothing changes.
+
+        Folding can undo a step that is half done, so it waits until no step is left. It can then reveal more.
+        """
+        tidy, sweep = Pipeline.parse(TIDY), Pipeline.parse("cse")
+        is_tidy = True
         tidy.run(module, verify_each=False)
         for _ in range(_MOST_ROUNDS):
             with Analyses(module).serving():
                 steps = sum(self.round(LaidOut(function, self.chip)) for function in functions_of(module).values())
             if not steps and is_tidy:
                 return
+            while self.replaced:
+                self.replaced.pop().erase()
             _erase_unused(module)
             (sweep if steps else tidy).run(module, verify_each=False)
             is_tidy = not steps
 
     def round(self, function: LaidOut) -> int:
         """Takes a step at each op that needs one, and counts them. Tiles come last, to plan a chain of moves as one."""
-        survey, tiled, steps = Survey(function.graph, self.chip), [], 0
-        ops = self.ops_to_rewrite(survey)
+        analysis = SubsetAnalysis(function.graph, self.chip)
+        tiled = []
+        steps = 0
+        ops = self.ops_to_rewrite(analysis)
         done: set[Op] = set()
         for op in sorted(ops | _narrow_chains(ops), key=lambda op: op.order):
-            if self.step(op, survey, done):
+            if self.step(op, analysis, done):
                 steps += 1
             elif op not in ops:
                 continue
-            elif op.name in _IN_TILES and op.result.shape is not None and op.result.element in ("f32", "i32"):
+            elif _can_be_tiled(op.name) and op.result.shape is not None and op.result.element in ("f32", "i32"):
                 tiled.append(op)
             else:
-                steps += self.step_at_sources(op, survey, done)
+                steps += self.step_at_sources(op, analysis, done)
         if tiled and not steps:
             make_in_tiles(function, tiled)
             count("ops made in tiles", len(tiled))
         return steps or len(tiled)
 
-    def ops_to_rewrite(self, survey: Survey) -> set[Op]:
-        ops = set(filter(_carries_masks, survey.graph.ops))
-        for departure in survey.departures:
-            fact = fact_for(departure, survey)
+    def ops_to_rewrite(self, analysis: SubsetAnalysis) -> set[Op]:
+        """Returns the rejected ops for which there is a rewrite."""
+        ops = set(filter(_carries_masks, analysis.graph.ops))
+        for violation in analysis.violations:
+            fact = fact_for(violation, analysis)
             self.saw_newer_form |= fact is not None
             is_kept = fact is not None and (self.keeps_newer_forms or fact.keeps_layouts)
-            if LIMITS[departure.limit].has_rewrite and not is_kept:
-                ops.add(departure.op)
+            if LIMITS[violation.limit].has_rewrite and not is_kept:
+                ops.add(violation.op)
         return ops
 
-    def step(self, op: Op, survey: Survey, done: set[Op]) -> bool:
+    def step(self, op: Op, analysis: SubsetAnalysis, done: set[Op]) -> bool:
         """Replaces the op by something simpler, and returns whether there was any such thing."""
         if op in done:
             return True
         b = Legalizer(op.ir, dataclasses.replace(self.chip, packed_ops=(), packed_masks=False))
         with op.ir.location, failing_at(op.ir.location):
-            made = STEPS.get(op.name, emulated)(b, op, survey)
+            made = step_for(op.name)(b, op, analysis)
         if made is None:
             return False
         done.add(op)
@@ -139,35 +155,42 @@ class _Rewriter:
         for old, new in zip(op.ir.results, results, strict=True):
             if old != new:
                 old.replace_all_uses_with(new)
-        if not op.results and not op.regions:  # Any other op that is replaced is left unused.
+        if not op.results and not op.regions:
             op.ir.erase()
+        elif op.name in _SIDE_EFFECTS and results != list(op.ir.results):
+            self.replaced.append(op.ir)  # Any other op that is replaced is erased for being unused.
         return True
 
-    def step_at_sources(self, op: Op, survey: Survey, done: set[Op]) -> bool:
-        """An op that has no simpler form may owe its trouble to the narrow layout of an operand."""
-        narrow = [value for value in op.operands if value.shape is not None and survey[value].bits < 32]
+    def step_at_sources(self, op: Op, analysis: SubsetAnalysis, done: set[Op]) -> bool:
+        """Rewrites the producers of the op's narrow operands, whose layouts can be why it is rejected."""
+        narrow = [value for value in op.operands if value.shape is not None and analysis[value].bits < 32]
         sources = [value.producer for value in narrow if value.producer and not value.producer.regions]
-        stepped = [self.step(one, survey, done) or self.step_at_sources(one, survey, done) for one in sources]
+        stepped = [self.step(one, analysis, done) or self.step_at_sources(one, analysis, done) for one in sources]
         return any(stepped)
 
 
+def _can_be_tiled(name: str) -> bool:
+    return is_movement(name) or name in _GATHERS or name == "arith.constant"
+
+
 def _erase_unused(module: ir.Operation) -> None:
-    """`cse` takes only the last op of an unused chain."""
+    """Erases whole chains of unused ops. `cse` erases only the last op of a chain."""
     for op in reversed(list(walk(module))):
-        if op.name in _PURE and not any(True for result in op.results for _ in result.uses):
+        is_pure = op.name in _ELEMENTWISE or _can_be_tiled(op.name)
+        if is_pure and not any(True for result in op.results for _ in result.uses):
             op.erase()
 
 
 def _carries_masks(op: Op) -> bool:
-    """Mosaic 0.8.1's passes fail on some such loops, by no rule that is known."""
+    """Returns whether the op is a loop that carries masks. Mosaic 0.8.1 fails on some, by no known rule."""
     return op.name == "scf.for" and any(value.shape and value.element == "i1" for value in op.results)
 
 
 def _narrow_chains(ops: set[Op]) -> set[Op]:
-    """The narrow movements that are joined to such ones among `ops`. In words, a chain can be planned as one."""
+    """Returns the narrow movements that are linked to those among `ops`, so that each chain is planned as one."""
 
     def is_link(op: Op | None) -> bool:
-        return bool(op and op.name in MOVEMENTS and op.result.shape and op.result.type.bits < 32)
+        return bool(op and is_movement(op.name) and op.result.shape and op.result.type.bits < 32)
 
     chains, pending = set[Op](), list(filter(is_link, ops))
     while pending:

@@ -1,4 +1,4 @@
-"""Masked stores of packed types, inside a subset whose masks can enable only 32-bit elements.
+"""Builds masked stores of packed types, although masks in the subset can only enable 32-bit elements.
 
 They do not write back memory that their mask leaves alone, since a DMA could be using it. The exception is the rest of
 a word that is partly written: every chip rewrites that, and a DMA moves whole words.
@@ -16,13 +16,13 @@ from smalti.mosaic.graph import Op
 from smalti.mosaic.refs import copied_refs, slice_sizes, views_of
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, from_words, packed, resized
-from smalti_passes.portable.multiples import is_multiple
+from smalti_passes.portable.buffers import is_multiple
 from smalti_passes.portable.placing import LANES
 
 _MOST_BRANCHES = 1024
 
 
-class Place(NamedTuple):
+class MemoryPosition(NamedTuple):
     """A memref, and the indices at which an access to it starts: numbers, or i32 values."""
 
     memref: ir.Value
@@ -44,7 +44,7 @@ class Place(NamedTuple):
         attributes = {"strides": ir.DenseI32ArrayAttr.get(list(strides))}
         b.create("tpu.strided_store", [], [value, self.memref, *self._indices(b)], attributes)
 
-    def in_words(self, b: Builder, multiple: int) -> "Place":
+    def in_words(self, b: Builder, multiple: int) -> "MemoryPosition":
         """Returns the same place in an i32 view of the memref. A run-time row is a `multiple` of this many rows."""
         kind, packing = self.memref.type, 32 // width_of(self.memref)
         shape = resized(kind.shape, -2, kind.shape[-2] // packing)
@@ -54,7 +54,7 @@ class Place(NamedTuple):
             row //= packing
         else:
             row = aligned(b, b("shrsi", row, packing.bit_length() - 1), multiple // packing)
-        return Place(b.op("tpu.memref_bitcast", words, self.memref), [*major, row, column])
+        return MemoryPosition(b.op("tpu.memref_bitcast", words, self.memref), [*major, row, column])
 
     def at_fixed_indices(self, b: Builder, reach: Sequence[int]) -> tuple[ir.Value, list[int]]:
         """Returns a memref in which the access starts at numbers, and those. A slice takes the run-time starts."""
@@ -78,6 +78,7 @@ class Place(NamedTuple):
 
 
 def word(b: Builder, number: int) -> ir.Value:
+    """Returns an i32 constant."""
     return b.constant(ir.IntegerType.get_signless(32), number)
 
 
@@ -86,7 +87,7 @@ def aligned(b: Builder, index: ir.Value, multiple: int) -> ir.Value:
     return b.op("tpu.assume_multiple", index.type, index, multiple=f"{multiple} : i32") if multiple > 1 else index
 
 
-def store_in_words(b: Builder, place: Place, words: ir.Value, mask: ir.Value, bits: int) -> None:
+def store_in_words(b: Builder, place: MemoryPosition, words: ir.Value, mask: ir.Value, bits: int) -> None:
     """Stores the elements that the mask enables to an i32 view of their memref, and touches only their words.
 
     `words` has one element of that many `bits` in each word.
@@ -101,7 +102,9 @@ def as_bits(b: Builder, mask: ir.Value) -> ir.Value:
     return b.select(mask, b.constant(like(mask, "i32"), -1), 0)
 
 
-def store_by_sublanes(b: Legalizer, op: Op, place: Place, words: ir.Value, mask: ir.Value, dmas: Sequence[Op]) -> None:
+def store_by_sublanes(
+    b: Legalizer, op: Op, place: MemoryPosition, words: ir.Value, mask: ir.Value, dmas: Sequence[Op]
+) -> None:
     """Stores each sublane of `words` in a branch of its own, which is taken if the mask enables any element there.
 
     This is for a memref that has no i32 view, so `words` must hold the old elements where the mask is false. A sublane
@@ -124,7 +127,7 @@ def store_by_sublanes(b: Legalizer, op: Op, place: Place, words: ir.Value, mask:
         indices = [start + first for start, (first, _) in zip(starts, piece, strict=True)]
         inner = _branch(b, _any(b, enabled))
         value = from_words(inner, inner.reshape(part, shape_of(part)[-rank:]), element_of(memref))
-        Place(memref, indices).store(inner, value)
+        MemoryPosition(memref, indices).store(inner, value)
 
 
 def _cut(start: int, size: int, unit: int) -> list[tuple[int, int]]:
@@ -133,7 +136,7 @@ def _cut(start: int, size: int, unit: int) -> list[tuple[int, int]]:
 
 
 def _moves_sublanes(dma: Op, width: int) -> bool:
-    """The subset demands this of a DMA, unless one end is in SMEM or its width is known only at run time."""
+    """Returns whether a DMA moves whole sublanes. It must, unless an end is in SMEM or its width is dynamic."""
     refs = copied_refs(dma)
     slices = [view for ref in refs for view in views_of(ref) if view.name == "tpu.memref_slice"]
     widths = [slice_sizes(view)[-1] for view in slices]
@@ -142,6 +145,7 @@ def _moves_sublanes(dma: Op, width: int) -> bool:
 
 
 def _rejection(dma: Op, rank: int) -> str:
+    """Returns the error message for a store that cannot be made safe."""
     line = source_line(dma.ir.location)
     where = f" at line {line[1]}" if line else ""
     shape = "two dimensions" if rank == 1 else "a shape of whole tiles"

@@ -1,6 +1,6 @@
-"""Any movement of words, as ops on vectors of (8, 128), for which Google's passes have nothing to decide.
+"""Builds any movement of words from ops on vectors of (8, 128), for which Google's passes have nothing to decide.
 
-The lowering's own rules and the mover's plans make them. Only the spelling of a few ops differs, and the two ends: a
+The lowering's own rules and the mover's plans make them. Only a few ops differ, and the two ends: a
 vector is cut into tiles by aligned slices, and put together by aligned concatenations, both of which are free.
 """
 
@@ -8,7 +8,6 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -39,6 +38,8 @@ def _vector(shape: Sequence[int], element: str) -> str:
 
 
 class _Tiles(Vregs):
+    """Emits ops on tiles in place of the lowering's ops on vregs."""
+
     def cast(self, vreg: Node, type_: str) -> Node:
         vreg = vreg.operands[0] if vreg.name == "arith.bitcast" else vreg
         return vreg if vreg.type == type_ else self.pure("arith.bitcast", type_, (vreg,))
@@ -71,7 +72,7 @@ class _Tiles(Vregs):
         return vector if type_ == vector.type else self.pure("vector.shape_cast", type_, (vector,))
 
     def split(self, vector: Node) -> list[Node]:
-        """Into whole tiles, in row-major order. It is first made plain, as in `forms.made_plain`."""
+        """Cuts a vector into whole tiles, in row-major order. It is first made plain, as in `forms.made_plain`."""
         *major, rows, columns = _shape_of(vector)
         behind, tiles = self.joined([self.zeros(vector, -2, SUBLANES), vector], -2), []
         corners = itertools.product(*map(range, major), range(0, rows, SUBLANES), range(0, columns, LANES))
@@ -84,6 +85,7 @@ class _Tiles(Vregs):
         return tiles
 
     def assembled(self, tensor: Tensor) -> Node:
+        """Concatenates a tensor's tiles into one vector."""
         grid, sizes = tensor.grid, tensor.shape[-2:]
         batches = grid.reshape(-1, *grid.shape[-2:]).tolist()
         blocks = [self.cut(self.joined([self.joined(row, 1) for row in rows], 0), (0, 0), sizes) for rows in batches]
@@ -94,10 +96,14 @@ class _Tiles(Vregs):
 
 
 class _Views(dict[Value, View]):
-    """A vector that is not made in tiles is cut into them, unless it only moves the elements of another."""
+    """Gives the view of each operand.
+
+    It follows a chain of movements back, and cuts the vector at its start into tiles.
+    """
 
     def __init__(self, tiling: "_Tiling") -> None:
-        self.tiling, self.depth = tiling, 0
+        self.tiling = tiling
+        self.depth = 0
 
     def __missing__(self, value: Value) -> View:
         op = value.producer
@@ -110,6 +116,8 @@ class _Views(dict[Value, View]):
 
 
 class _Tiling(Lowering):
+    """Runs the lowering's rules on tiles."""
+
     vregs: _Tiles
 
     def __init__(self, function: LaidOut) -> None:
@@ -126,7 +134,7 @@ class _Tiling(Lowering):
         return Tensor(shape, value.element, VectorLayout.native(32), tiles).view.reshape(value.shape)
 
     def assemble(self, value: Value) -> Node:
-        """A long vector of rank 1 is made with its tiles full, as it lies in memory."""
+        """Builds a whole vector from its view. A long one of rank 1 is built in full tiles, as it lies in memory."""
         vregs, view, size = self.vregs, self.views[value], math.prod(value.shape)
         if len(value.shape) > 1:
             return vregs.assembled(materialize(vregs, view, VectorLayout.native(32)))
@@ -137,8 +145,8 @@ class _Tiling(Lowering):
         return vregs.reshaped(vregs.cut(flat, [0], [size]), value.shape)
 
 
-def _movement(op: Op) -> Any:
-    """The op's rule, if it only moves words from vectors to a vector."""
+def _movement(op: Op) -> Movement | None:
+    """Returns the op's layout rule, if the op only moves words from vectors to a vector."""
     if op.name not in LAYOUT_RULES or len(op.results) != 1 or not op.result.shape or op.result.element not in _WORDS:
         return None
     return rule if isinstance(rule := rule_for(op), Movement) else None

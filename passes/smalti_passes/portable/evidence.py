@@ -1,4 +1,4 @@
-"""The forms that Mosaic 0.8.1 rejects, and that today's compiler is known to accept.
+"""Lists the forms of ops that Mosaic 0.8.1 rejects, and that today's compiler is known to accept.
 
 Each is compiled on a chip by a test of JAX (tests/pallas, August 2026) or of tpu-inference (tests/kernels, at b8692ff).
 It is inside the portable subset from the oldest chip on which that test runs. `benchmarks/verdicts.py` finds the forms
@@ -8,9 +8,10 @@ that this table lacks.
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
 from smalti_passes.portable import forms
-from smalti_passes.portable.survey import Departure, Survey
+from smalti_passes.portable.analysis import SubsetAnalysis, Violation
 
 
 class Fact(NamedTuple):
@@ -19,31 +20,33 @@ class Fact(NamedTuple):
     Attributes:
         source: The test that compiles it, after "JAX:" or "tpu-inference:".
         ops: The names of the ops that can have the form.
-        limits: The limits that such an op is free of.
+        limits: The keys of `LIMITS` that do not apply to such an op.
         holds: Whether an op has the form.
         since: The first generation of chips that it is known for, by the bits of the op's narrowest elements.
         until: The last such generation.
-        keeps_layouts: The op leaves layouts alone, so a rewrite of the ops around it can leave it in place.
-        takes_masks: Its result can be a mask.
+        keeps_layouts: Whether the op leaves layouts alone, so that it can stay when the ops around it are rewritten.
+        takes_masks: Whether its result can be a mask.
     """
 
     source: str
     ops: Collection[str]
     limits: Collection[str]
     since: dict[int, int]
-    holds: Callable[[Op, Survey], bool] = lambda op, survey: True
+    holds: Callable[[Op, SubsetAnalysis], bool] = lambda op, analysis: True
     until: int = 1 << 10
     keeps_layouts: bool = False
     takes_masks: bool = False
 
 
 def _since(generation: int, narrowest: int = 8) -> dict[int, int]:
+    """Returns a `Fact.since` with one generation for all widths down to the narrowest."""
     return {bits: generation for bits in (32, 16, 8, 4, 2) if bits >= narrowest}
 
 
 # A v4's masks cannot tell the bytes of a word apart.
 _BYTES_FROM_V5 = {32: 4, 16: 4, 8: 5}
-_RESHAPES, _ROLL, _GATHER = ("vector.shape_cast", "tpu.reshape"), ("tpu.dynamic_rotate",), ("tpu.dynamic_gather",)
+_RESHAPES = ops_with(Trait.RESHAPE)
+_ROLL, _GATHER = ["tpu.dynamic_rotate"], ["tpu.dynamic_gather"]
 _ACCESSES = "vector.load", "vector.store", "tpu.vector_store"
 _SHAPE_LIMITS = "reshape", "layout"
 
@@ -114,14 +117,14 @@ FACTS = (
 # fmt: on
 
 
-def fact_for(departure: Departure, survey: Survey) -> Fact | None:
+def fact_for(violation: Violation, analysis: SubsetAnalysis) -> Fact | None:
     """Returns the evidence that today's compiler accepts an op that Mosaic 0.8.1 rejects, if there is any."""
-    op, generation = departure.op, survey.chip.generation
+    op, generation = violation.op, analysis.chip.generation
     values = [value for value in (*op.operands, *op.results) if value.shape is not None and value.element != "i1"]
     bits = min((value.bits for value in values), default=32)
     is_mask = bool(op.results) and op.result.element == "i1"
     for fact in (fact for fact in FACTS if fact.takes_masks or not is_mask):
         is_for_chip = bits in fact.since and fact.since[bits] <= generation <= fact.until
-        if op.name in fact.ops and departure.limit in fact.limits and is_for_chip and fact.holds(op, survey):
+        if op.name in fact.ops and violation.limit in fact.limits and is_for_chip and fact.holds(op, analysis):
             return fact
     return None

@@ -1,14 +1,14 @@
-"""Lists where a kernel leaves the portable subset, and which limits on memory it passes."""
+"""Lists where a kernel leaves the portable subset, and which limits on memory it exceeds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
 from smalti.framework import Pipeline, SourceLine, source_line
 from smalti.layout import LOWERED
-from smalti.mosaic.additions import rejections_in
-from smalti.mosaic.cores import sparse_core_functions, tensor_core_part
+from smalti.mosaic.additions import has_marks, rejections_in
+from smalti.mosaic.cores import has_tensor_core_part, sparse_core_functions, tensor_core_part
 from smalti.mosaic.graph import Graph
 from smalti.mosaic.kernel import Kernel, functions_of, kernels_of, location_of
 from smalti.mosaic.verdicts import Finding
@@ -18,16 +18,16 @@ from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.spills import pressures
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, parts, spills
 from smalti_passes.portable import arithmetic, memory, movement  # noqa: F401
+from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.subset import LIMITS
-from smalti_passes.portable.survey import Survey
 
 TIDY = 'canonicalize{disable-patterns="(anonymous namespace)::SIToFPOfExtUI"},cse'
-"""Google's compiler starts with these too. Mosaic 0.8.1 lacks the one pattern, and rejects its result."""
+"""The passes that Google's compiler starts with. Mosaic 0.8.1 lacks the disabled pattern, and rejects its result."""
 
 
 class Found(NamedTuple):
-    """One way in which a kernel leaves the subset. `limit` is a key of `LIMITS`, whose advice `advice` replaces."""
+    """A finding with its location in the IR. `limit` is a key of `LIMITS`, and `advice` overrides that limit's."""
 
     location: ir.Location
     limit: str
@@ -53,10 +53,11 @@ class Found(NamedTuple):
         return f"'{self.op}': {text}" if self.op else text
 
     def remains_of(self, earlier: "Found") -> bool:
-        """Whether this finding, which the rewrite left, may be what became of one from before the rewrite."""
+        """Returns whether this finding, which the rewrite left, can be what became of one from before it."""
         return self.has_rewrite and (not self.line.file or self.line[:2] == earlier.line[:2])
 
     def finding(self, kernel: str) -> Finding:
+        """Returns the finding as a verdict holds it."""
         limit = LIMITS[self.limit]
         return Finding(
             severity="error" if limit.is_certain else "risk",
@@ -72,30 +73,44 @@ class Found(NamedTuple):
 
 
 class Call(NamedTuple):
-    """What a kernel's call adds to it. Without one, the sizes of its arrays are not known."""
+    """The types and the limit on VMEM from a kernel's call. Without a call, the sizes of its arrays are not known."""
 
     operand_types: Sequence[ir.Type] | None = None
     result_types: Sequence[ir.Type] | None = None
     vmem_limit_bytes: int | None = None
 
 
-def findings_in(module: ir.Operation, chip: Target, call: Call, with_spills: bool) -> list[Found]:
+def findings_in(
+    module: ir.Operation, chip: Target, call: Call, with_spills: bool, graph_of: Callable[[ir.Operation], Graph] = Graph
+) -> list[Found]:
     """Returns all the findings on one kernel, in the order of their lines. The kernel is left as it is."""
     if any(LOWERED in function.attributes for function in functions_of(module).values()):
         return [Found(location_of(module), "unchecked", "it is lowered already")]
-    found = [Found(each.location, "unchecked", "it is for the SparseCore") for each in sparse_core_functions(module)]
-    if (copy := tensor_core_part(module)) is None:
+    sparse = sparse_core_functions(module)
+    found = [Found(function.location, "unchecked", "it is for the SparseCore") for function in sparse]
+    if not has_tensor_core_part(module):
         return found[:1]
-    refusals = rejections_in(copy)
-    added = {location for refusal in refusals for location in refusal.inner}
-    found += [Found(refusal.location, refusal.kind, refusal.reason) for refusal in refusals]
+    functions = [function for function in functions_of(module).values() if function not in sparse]
+    graphs = [graph_of(function) for function in functions]
+    rejections = [rejection for graph in graphs if has_marks(graph) for rejection in rejections_in(graph.function)]
+    found += [Found(rejection.location, rejection.kind, rejection.reason) for rejection in rejections]
     # Memory is counted before any folding, since `cost-annotate` must come to the same sizes.
-    for function in kernels_of(copy):
-        found += _memory(Kernel(function), Graph(function), chip, call, with_spills)
+    kernels = kernels_of(module)
+    for graph in graphs:
+        if graph.function in kernels:
+            found += _memory_findings(Kernel(graph.function), graph, chip, call, with_spills)
+    copy = tensor_core_part(module)
+    assert copy is not None
     Pipeline.parse(TIDY).run(copy, verify_each=False)
-    found += [one for one in ops_outside(copy, chip) if one.location not in added]
+    added_by_smalti = {location for rejection in rejections for location in rejection.inner}
+    found += [one for one in ops_outside(copy, chip) if one.location not in added_by_smalti]
+    return _in_order(found, location_of(module))
+
+
+def _in_order(found: Sequence[Found], fallback: ir.Location) -> list[Found]:
+    """Returns the first of each set of equal findings on a line, sorted by line."""
     distinct = {(source_line(one.location) or one.location, one.limit, one.detail): one for one in reversed(found)}
-    located = (one if one.line.file else one._replace(location=location_of(module)) for one in distinct.values())
+    located = (one if one.line.file else one._replace(location=fallback) for one in distinct.values())
     return sorted(located, key=lambda one: one.line)
 
 
@@ -103,14 +118,16 @@ def ops_outside(module: ir.Operation, chip: Target) -> list[Found]:
     """Returns the ops that Mosaic 0.8.1 rejects, and that no newer compiler is known to accept. Run `TIDY` first."""
     found = []
     for function in functions_of(module).values():
-        survey = Survey(Graph(function), chip)
-        unknown = (departure for departure in survey.departures if not fact_for(departure, survey))
+        analysis = SubsetAnalysis(Graph(function), chip)
+        unknown = (violation for violation in analysis.violations if not fact_for(violation, analysis))
         found += [Found(op.ir.location, limit, detail, op.name) for op, limit, detail in unknown]
     return found
 
 
-def _memory(kernel: Kernel, graph: Graph, chip: Target, call: Call, with_spills: bool) -> Iterator[Found]:
-    location, operands = kernel.function.location, operands_of(kernel, graph, *call[:2])
+def _memory_findings(kernel: Kernel, graph: Graph, chip: Target, call: Call, with_spills: bool) -> Iterator[Found]:
+    """Yields the limits on VMEM and SMEM that the kernel exceeds."""
+    location = kernel.function.location
+    operands = operands_of(kernel, graph, call.operand_types, call.result_types)
     vmem, smem = (buffers_in(space, kernel, graph, operands, chip) for space in ("vmem", "smem"))
     limit = chip.vmem_limit(call.vmem_limit_bytes)
     spilled = spills(pressures(graph, chip), chip) if with_spills else []

@@ -1,16 +1,18 @@
-"""Rules for the ops that make vectors, or only move their elements."""
+"""Holds the subset's rules for the ops that make vectors, or only move their elements."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 
 from smalti.layout import VectorLayout
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
+from smalti_passes.portable.analysis import RULES, SubsetAnalysis
 from smalti_passes.portable.placing import (
     LANES,
-    SPREAD,
+    REPLICATED,
     SUBLANES,
-    Placed,
+    MosaicVector,
     covers,
     narrowed,
     placed,
@@ -21,43 +23,48 @@ from smalti_passes.portable.placing import (
     wrapped,
 )
 from smalti_passes.portable.subset import Outside
-from smalti_passes.portable.survey import RULES, Survey
 
 Shape = tuple[int, ...]
 Change = tuple[VectorLayout, VectorLayout]
 
 
-def _splat(op: Op) -> Placed:
-    return Placed(op.result.shape, plain(op.result.bits, len(op.result.shape))._replace(offsets=SPREAD))
+def _splat(op: Op) -> MosaicVector:
+    return MosaicVector(op.result.shape, plain(op.result.bits, len(op.result.shape))._replace(offsets=REPLICATED))
+
+
+@RULES.default_for(ops_with(Trait.INDEX_MAP))
+def _defined_by_a_plugin(_: SubsetAnalysis, op: Op) -> None:
+    """Rejects a `MovementOp`, which `legalize-mosaic` then builds from tiles."""
+    raise Outside("emulated", "a plugin defines it")
 
 
 @RULES.register("arith.constant")
-def _constant(_: Survey, op: Op) -> Placed | None:
+def _constant(_: SubsetAnalysis, op: Op) -> MosaicVector | None:
     if op.result.shape is not None and not getattr(op.ir.attributes["value"], "is_splat", False):
         raise Outside("constant")
     return None if op.result.shape is None else _splat(op)
 
 
 @RULES.register("tpu.iota")
-def _iota(_: Survey, op: Op) -> Placed:
+def _iota(_: SubsetAnalysis, op: Op) -> MosaicVector:
     rank, axes = len(op.result.shape), op.integers("dimensions")
     if op.result.bits < 16 or rank < 2:
         raise Outside("rank" if rank < 2 else "narrow")
     offsets = (0 if rank - 2 in axes else None), (0 if rank - 1 in axes else None)
-    return Placed(op.result.shape, plain(op.result.bits)._replace(offsets=offsets))
+    return MosaicVector(op.result.shape, plain(op.result.bits)._replace(offsets=offsets))
 
 
 @RULES.register("tpu.prng_random_bits")
-def _random(_: Survey, op: Op) -> Placed:
+def _random(_: SubsetAnalysis, op: Op) -> MosaicVector:
     return placed(op.result.shape, plain(32))
 
 
 @RULES.register("vector.broadcast")
-def _broadcast(survey: Survey, op: Op) -> Placed:
+def _broadcast(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     source, shape = op.operands[0], op.result.shape
     if source.shape is None:
         return _splat(op)
-    vector = together([survey[source]], 32) if source.element == "i1" else survey[source]
+    vector = together([analysis[source]], 32) if source.element == "i1" else analysis[source]
     vector = reshaped(vector, (1,) * (len(shape) - len(source.shape)) + source.shape)
     before = vector.layout
     if len(shape) > 1 and covers(vector, before._replace(implicit=())):
@@ -71,30 +78,31 @@ def _broadcast(survey: Survey, op: Op) -> Placed:
     if all(spreads) or (any(spreads) and before.tiling[1] != LANES):
         raise Outside("broadcast")
     row, column = (offset if a == b else None for a, b, offset in zip(old, new, before.offsets, strict=True))
-    result = Placed(shape, before._replace(offsets=(row, column)))
+    result = MosaicVector(shape, before._replace(offsets=(row, column)))
     return together([result], 32) if source.element == "i1" else result
 
 
 def check_cut(layout: VectorLayout, starts: Sequence[int], sizes: Sequence[int]) -> None:
-    """A replicated axis has one vreg, and the passes stop at a cut that reaches beyond it."""
+    """Raises Outside if a slice reaches past the one vreg that a replicated axis has."""
     ends = layout.expand([start + size for start, size in zip(starts, sizes, strict=True)])[-2:]
     if any(offset is None and end > span for offset, end, span in zip(layout.offsets, ends, layout.span, strict=True)):
         raise Outside("layout")
 
 
 @RULES.register("vector.extract_strided_slice")
-def _slice(survey: Survey, op: Op) -> Placed:
-    vector, starts = survey[op.operands[0]], op.integers("offsets")
-    layout, starts = vector.layout, [*starts, *[0] * (len(vector.shape) - len(starts))]
+def _slice(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    vector, starts = analysis[op.operands[0]], op.integers("offsets")
+    starts += [0] * (len(vector.shape) - len(starts))
+    layout = vector.layout
     check_cut(layout, starts, op.result.shape)
     pairs = zip(layout.offsets, layout.expand(starts, 0)[-2:], strict=True)
     row, column = (None if offset is None else offset + start for offset, start in pairs)
-    return Placed(op.result.shape, wrapped(layout._replace(offsets=(row, column)), layout.span))
+    return MosaicVector(op.result.shape, wrapped(layout._replace(offsets=(row, column)), layout.span))
 
 
 @RULES.register("vector.extract")
-def _extract(survey: Survey, op: Op) -> Placed | None:
-    vector, shape = survey[op.operands[0]], op.result.shape
+def _extract(analysis: SubsetAnalysis, op: Op) -> MosaicVector | None:
+    vector, shape = analysis[op.operands[0]], op.result.shape
     if len(op.operands) > 1:
         raise Outside("op")
     if shape is None and op.result.type.bits != 32:
@@ -112,8 +120,10 @@ def _extract(survey: Survey, op: Op) -> Placed | None:
 
 
 @RULES.register("tpu.concatenate", "tpu.repeat")
-def _concatenation(survey: Survey, op: Op) -> Placed:
-    parts = [survey[value] for value in op.operands] * (op.integer("times") if op.name == "tpu.repeat" else 1)
+def _concatenation(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    parts = [analysis[value] for value in op.operands]
+    if op.name == "tpu.repeat":
+        parts *= op.integer("times")
     shape, first = op.result.shape, parts[0].seen
     axis = op.integer("dimension") - len(shape)
     if axis < -2:
@@ -125,7 +135,7 @@ def _concatenation(survey: Survey, op: Op) -> Placed:
     offsets, start = list(wrapped(first.concrete, layout.span).offsets), 0
     for part in parts:
         offsets[axis] = start % layout.span[axis]
-        within_word = axis == -2 and start % layout.packing and first.bitwidth < survey.subset.mask_bits
+        within_word = axis == -2 and start % layout.packing and first.bitwidth < analysis.subset.mask_bits
         if offsets[axis] and op.result.element == "i1":
             raise Outside("narrow")
         if within_word or offsets[axis] >= layout.tiling[axis]:  # type: ignore[operator]
@@ -133,13 +143,14 @@ def _concatenation(survey: Survey, op: Op) -> Placed:
         part.within(layout._replace(offsets=(offsets[0], offsets[1])))
         start += part.shape[axis]
     offsets[axis] = 0
-    return Placed(shape, layout._replace(offsets=(offsets[0], offsets[1])))
+    return MosaicVector(shape, layout._replace(offsets=(offsets[0], offsets[1])))
 
 
 @RULES.register("tpu.dynamic_rotate")
-def _roll(survey: Survey, op: Op) -> Placed:
+def _roll(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     shape, amount = op.result.shape, op.operands[1].constant
-    axis, stride = op.integer("dimension") - len(shape), op.integer("stride") if op.has("stride") else 0
+    axis = op.integer("dimension") - len(shape)
+    stride = op.integer("stride") if op.has("stride") else 0
     if op.result.type.bits != 32 or len(shape) < 2:
         raise Outside("rank" if len(shape) < 2 else "narrow")
     tile, offsets = {-2: SUBLANES, -1: LANES}.get(axis, 1), [0, 0]
@@ -148,16 +159,17 @@ def _roll(survey: Survey, op: Op) -> Placed:
             raise Outside("roll")
         offsets[axis] = (shape[axis] - amount % shape[axis]) % tile
     across = op.integer("stride_dimension") - len(shape) if stride else None
-    if across == -1 or (across == -2 and (axis != -1 or not survey.subset.strided_rolls)):
+    if across == -1 or (across == -2 and (axis != -1 or not analysis.subset.strided_rolls)):
         raise Outside("roll")
     if across == -2 and (amount or 0) % LANES + stride * (SUBLANES - 1) > LANES:
         raise Outside("roll")
-    return Placed(shape, plain(32)._replace(offsets=(offsets[0], offsets[1])))
+    return MosaicVector(shape, plain(32)._replace(offsets=(offsets[0], offsets[1])))
 
 
 @RULES.register("tpu.dynamic_gather")
-def _gather(survey: Survey, op: Op) -> Placed:
-    (source, indices), axes = op.operands, [axis - len(op.result.shape) for axis in op.integers("dimensions")]
+def _gather(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    source, indices = op.operands
+    axes = [axis - len(op.result.shape) for axis in op.integers("dimensions")]
     if source.type.bits != indices.type.bits or source.type.bits < 8 or (source.bits < 32 and axes != [-2]):
         raise Outside("narrow")
     if len(source.shape) < 2:
@@ -165,14 +177,14 @@ def _gather(survey: Survey, op: Op) -> Placed:
     layout = plain(source.bits)
     if axes not in ([-2], [-1]) or source.shape[axes[0]] > layout.tiling[axes[0]]:
         raise Outside("gather")
-    if axes == [-2] and not survey.chip.gathers_sublanes:
+    if axes == [-2] and not analysis.chip.gathers_sublanes:
         raise Outside("gather")
-    return Placed(op.result.shape, layout)
+    return MosaicVector(op.result.shape, layout)
 
 
 @RULES.register("tpu.gather")
-def _static_gather(survey: Survey, op: Op) -> Placed:
-    vector = survey[op.operands[0]]
+def _static_gather(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    vector = analysis[op.operands[0]]
     is_one_vreg = vector.shape == op.result.shape == (SUBLANES, LANES) and op.integer("dimension") == 0
     if not is_one_vreg or vector.layout.concrete != plain(32) or op.result.element == "i1":
         raise Outside("gather")
@@ -180,19 +192,20 @@ def _static_gather(survey: Survey, op: Op) -> Placed:
 
 
 @RULES.register("tpu.transpose", "vector.transpose")
-def _transpose(survey: Survey, op: Op) -> Placed:
-    vector, order = survey[op.operands[0]], op.integers("permutation")
+def _transpose(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    vector, order = analysis[op.operands[0]], op.integers("permutation")
     if op.result.element == "i1" and min(order[-2:]) < len(order) - 2:
         raise Outside("narrow")
-    return transposed(survey, vector, order)
+    return transposed(analysis, vector, order)
 
 
-def transposed(survey: Survey, vector: Placed, order: Sequence[int]) -> Placed:
+def transposed(analysis: SubsetAnalysis, vector: MosaicVector, order: Sequence[int]) -> MosaicVector:
+    """Returns the vector after a transpose."""
     shape, rank, bits = tuple(vector.shape[axis] for axis in order), len(order), vector.bits
     if list(order) == sorted(order):
         return vector
-    if order[-1] != rank - 1 and bits == 8 < survey.subset.transpose_bits:
-        return narrowed(transposed(survey, widened(vector, 16), order), 8, False)
+    if order[-1] != rank - 1 and bits == 8 and analysis.subset.transpose_bits > 8:
+        return narrowed(transposed(analysis, widened(vector, 16), order), 8, False)
     if set(order[-2:]) == {rank - 2, rank - 1}:
         layout = vector.seen if order[-1] == rank - 1 else plain(bits)
     elif order[-1] == rank - 1:
@@ -201,19 +214,22 @@ def transposed(survey: Survey, vector: Placed, order: Sequence[int]) -> Placed:
         layout = plain(bits)
     if layout.implicit:
         raise Outside("layout")
-    return Placed(shape, vector.within(layout).layout)
+    return MosaicVector(shape, vector.within(layout).layout)
 
 
 @RULES.register("vector.shape_cast", "tpu.reshape")
-def _reshape(survey: Survey, op: Op) -> Placed:
-    return reshaped(survey[op.operands[0]], op.result.shape, op.result.element == "i1")
+def _reshape(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    return reshaped(analysis[op.operands[0]], op.result.shape, op.result.element == "i1")
 
 
-def reshaped(vector: Placed, shape: Shape, is_mask: bool = False) -> Placed:
+def reshaped(vector: MosaicVector, shape: Shape, is_mask: bool = False) -> MosaicVector:
+    """Returns the vector after a reshape, by the first of Mosaic's ways that applies. Raises Outside if none does."""
     if shape == vector.shape:
         return vector
-    own = Placed(vector.shape, vector.seen)
-    ways = _renamings(own, shape), _refoldings(own, shape), *(() if is_mask else (_shuffles(own, shape),))
+    own = MosaicVector(vector.shape, vector.seen)
+    ways = [_renamings(own, shape), _refoldings(own, shape)]
+    if not is_mask:
+        ways.append(_shuffles(own, shape))
     before, after = next(itertools.chain(*ways), (None, None))
     if before is None or after is None:
         raise Outside("reshape", f"{list(vector.shape)} to {list(shape)}")
@@ -222,18 +238,19 @@ def reshaped(vector: Placed, shape: Shape, is_mask: bool = False) -> Placed:
 
 
 def _implicits(shape: Shape) -> list[tuple[int, ...]]:
-    return [(), (-2,), (-1,)][len(shape) < 2 :]
+    """Returns the implicit dimensions that a layout of this shape can have."""
+    return [(-2,), (-1,)] if len(shape) < 2 else [(), (-2,), (-1,)]
 
 
-def _renamings(vector: Placed, shape: Shape) -> Iterator[Change]:
-    """The rows and columns stay as they are."""
+def _renamings(vector: MosaicVector, shape: Shape) -> Iterator[Change]:
+    """Yields the layouts before and after a reshape that leaves the rows and columns as they are."""
     for implicit in _implicits(shape):
         if (after := vector.layout._replace(implicit=implicit)).expand(shape)[-2:] == vector.tiled:
             yield vector.layout, after
 
 
-def _refoldings(vector: Placed, shape: Shape) -> Iterator[Change]:
-    """Whole tiles, or whole vregs of one long row, are counted otherwise."""
+def _refoldings(vector: MosaicVector, shape: Shape) -> Iterator[Change]:
+    """Yields the layouts before and after a reshape that regroups whole tiles, or whole vregs of a long row."""
     own, (rows, columns) = vector.layout, vector.tiled
     size, flat, native = own.rows * LANES, (1, LANES * own.packing), (own.rows, LANES)
     for implicit in _implicits(shape):
@@ -252,8 +269,8 @@ def _refoldings(vector: Placed, shape: Shape) -> Iterator[Change]:
                 yield before._replace(tiling=native), after._replace(tiling=flat)
 
 
-def _shuffles(vector: Placed, shape: Shape) -> Iterator[Change]:
-    """A row becomes a column, or rows of 128 are put in another order."""
+def _shuffles(vector: MosaicVector, shape: Shape) -> Iterator[Change]:
+    """Yields the layouts before and after a reshape that turns a row into a column, or reorders rows of 128."""
     own, old = vector.layout, vector.shape
     if shape[-2:] == (vector.tiled[1], 1):
         crosses = (own.offsets[1] or 0) % SUBLANES and (own.offsets[1] or 0) + vector.tiled[1] > LANES
@@ -275,7 +292,7 @@ def _shuffles(vector: Placed, shape: Shape) -> Iterator[Change]:
 
 
 def _filling(shape: Shape, bits: int) -> VectorLayout | None:
-    """The layout in which whole rows of this shape fill vregs exactly, if there is one."""
+    """Returns the layout in which whole rows of this shape fill vregs exactly, if there is one."""
     native = plain(bits)
     height, rest = divmod(native.rows * LANES, shape[-1])
     if len(shape) > 1 and shape[-1] % (native.rows * LANES) == 0:

@@ -1,7 +1,7 @@
-"""The layouts that Google's passes give vectors, and which changes between them they make.
+"""Models the layouts that Google's passes give vectors, and the changes between layouts that they can make.
 
 Unlike smalti's solver they never choose: an op's layout follows from those of its operands. So a layout that one op
-makes can be what the next refuses, and the subset has to follow layouts through the kernel.
+makes can be one that the next rejects, and the subset has to follow layouts through the kernel.
 """
 
 from collections.abc import Sequence
@@ -12,11 +12,13 @@ from smalti_passes.portable.subset import Outside
 
 SUBLANES, LANES = 8, 128
 SHORT = SUBLANES, LANES
-SPREAD = None, None
+"""The tiling that 32-bit vectors have, and that narrow ones have unless their tiles are tall."""
+REPLICATED = None, None
+"""The offsets of a vector that is the same everywhere."""
 
 
-class Placed(NamedTuple):
-    """A vector with its layout."""
+class MosaicVector(NamedTuple):
+    """A vector with the layout that Google's passes give it."""
 
     shape: tuple[int, ...]
     layout: VectorLayout
@@ -27,12 +29,12 @@ class Placed(NamedTuple):
 
     @property
     def tiled(self) -> tuple[int, ...]:
-        """Its rows and columns."""
+        """The sizes of its two tiled axes: its rows and columns."""
         return self.layout.expand(self.shape)[-2:]
 
     @property
     def seen(self) -> VectorLayout:
-        """As most ops take it: they know only of columns that start in a vreg's first tile."""
+        """Its layout as most ops see it. They only handle columns that start in a vreg's first tile."""
         row, column = self.layout.offsets
         return self.layout._replace(offsets=(row, 0)) if (column or 0) >= self.layout.tiling[1] else self.layout
 
@@ -45,8 +47,8 @@ class Placed(NamedTuple):
         row, column = self.layout.offsets
         return column is None and (row is None or self.layout.tiling[0] == self.tiled[0] == 1)
 
-    def within(self, layout: VectorLayout) -> "Placed":
-        """The vector in that layout. Raises Outside unless the change is known to be made."""
+    def within(self, layout: VectorLayout) -> "MosaicVector":
+        """Returns the vector in another layout. Raises Outside unless the passes can make that change."""
         moved = placed(self.shape, layout)
         if layout.bitwidth != self.bits:
             _change_mask(self, layout)
@@ -56,31 +58,34 @@ class Placed(NamedTuple):
 
 
 def plain(bits: int, rank: int = 2) -> VectorLayout:
+    """Returns the native layout: one tile in each vreg, and no offsets."""
     return VectorLayout.native(bits, max(rank, 1))
 
 
 def tall(layout: VectorLayout) -> VectorLayout:
-    """With tiles of a whole vreg."""
+    """Returns the layout with tiles of a whole vreg."""
     return layout._replace(tiling=(layout.rows, LANES))
 
 
-def placed(shape: Sequence[int], layout: VectorLayout) -> Placed:
+def placed(shape: Sequence[int], layout: VectorLayout) -> MosaicVector:
+    """Returns a vector in this layout. Raises Outside if the layout is not valid for it."""
     (height, width), word_row = layout.tiling, LANES * layout.packing
     is_tiled = height * width % word_row == 0 and SUBLANES % (height * width // word_row) == 0
     if not is_tiled or len(shape) + len(layout.implicit) < 2:
         raise Outside("layout")
     if any((offset or 0) >= size for offset, size in zip(layout.offsets, layout.span, strict=True)):
         raise Outside("layout")
-    return Placed(tuple(shape), layout)
+    return MosaicVector(tuple(shape), layout)
 
 
 def wrapped(layout: VectorLayout, sizes: Sequence[int]) -> VectorLayout:
+    """Returns the layout with its offsets taken modulo these sizes."""
     row, column = (offset and offset % size for offset, size in zip(layout.offsets, sizes, strict=True))
     return layout._replace(offsets=(row, column))
 
 
-def common(first: Placed, second: Placed) -> VectorLayout | None:
-    """A layout that both are in already."""
+def common(first: MosaicVector, second: MosaicVector) -> VectorLayout | None:
+    """Returns a layout that both vectors are in already, if there is one."""
     a, b = first.layout, second.layout
     for one, other in ((first, b), (second, a)):
         if one.is_one_vreg_everywhere and len(one.layout.implicit) <= len(other.implicit):
@@ -94,8 +99,8 @@ def common(first: Placed, second: Placed) -> VectorLayout | None:
     return a._replace(offsets=(row, column))
 
 
-def covers(vector: Placed, wanted: VectorLayout) -> bool:
-    """Whether its vregs are already right for the other layout."""
+def covers(vector: MosaicVector, wanted: VectorLayout) -> bool:
+    """Returns whether the vector's vregs are already right for the other layout."""
     own, (rows, columns) = vector.layout, vector.tiled
     if any(mine not in (None, theirs) for mine, theirs in zip(own.offsets, wanted.offsets, strict=True)):
         return False
@@ -107,8 +112,8 @@ def covers(vector: Placed, wanted: VectorLayout) -> bool:
     return own.tiling == wanted.tiling or (own.tiling[1] == wanted.tiling[1] == LANES and in_one_tile)
 
 
-def _change(vector: Placed, wanted: VectorLayout) -> None:
-    """Any change is made, except to a replicated layout that a step on the way has not kept."""
+def _change(vector: MosaicVector, wanted: VectorLayout) -> None:
+    """Raises Outside if the wanted layout is replicated, and some step of the change loses that."""
     own = vector.layout
     if None not in wanted.offsets:
         return
@@ -119,8 +124,12 @@ def _change(vector: Placed, wanted: VectorLayout) -> None:
         return
     rows, columns = _kept_by_retiling(vector, wanted.tiling)
     if own.implicit != wanted.implicit and vector.tiled != wanted.expand(vector.shape)[-2:]:
-        steps = {(): (False, rows if own.implicit == (-1,) else columns), (-1,): (False, True)}
-        rows, columns = steps.get(wanted.implicit, (True, rows) if own.implicit else (rows, columns))
+        if wanted.implicit == ():
+            rows, columns = False, (rows if own.implicit == (-1,) else columns)
+        elif wanted.implicit == (-1,):
+            rows, columns = False, True
+        elif own.implicit:
+            rows, columns = True, rows
     if any(offset is None and not kept for offset, kept in zip(wanted.offsets, (rows, columns), strict=True)):
         raise Outside("layout")
 
@@ -130,8 +139,8 @@ def _replicated_axes(shape: Sequence[int], layout: VectorLayout) -> set[int]:
     return {axis for axis, offset in zip(axes, layout.offsets, strict=True) if offset is None and axis is not None}
 
 
-def _kept_by_retiling(vector: Placed, tiling: tuple[int, int]) -> tuple[bool, bool]:
-    """Whether the rows, and the columns, are replicated afterwards."""
+def _kept_by_retiling(vector: MosaicVector, tiling: tuple[int, int]) -> tuple[bool, bool]:
+    """Returns whether the rows, and whether the columns, are replicated after a change of tiling."""
     own, is_row = vector.layout, vector.tiled[0] == 1
     rows, columns = own.offsets[0] is None, own.offsets[1] is None
     if own.tiling == tiling:
@@ -145,8 +154,8 @@ def _kept_by_retiling(vector: Placed, tiling: tuple[int, int]) -> tuple[bool, bo
     return (rows, columns) if unpacks or (tiling[0] < own.tiling[0] and columns) else (False, False)
 
 
-def _change_mask(mask: Placed, wanted: VectorLayout) -> None:
-    """It changes its width as integers, in a tiling that suits both widths."""
+def _change_mask(mask: MosaicVector, wanted: VectorLayout) -> None:
+    """Checks a change of a mask's width, which is done on integers in a tiling that suits both widths."""
     own, packing = mask.layout, max(mask.layout.packing, wanted.packing)
     if own.tiling[1] != LANES or wanted.tiling[1] != LANES or packing * max(own.bitwidth, wanted.bitwidth) > 256:
         raise Outside("layout")
@@ -159,7 +168,8 @@ def _change_mask(mask: Placed, wanted: VectorLayout) -> None:
     placed(mask.shape, after).within(wanted)
 
 
-def widened(vector: Placed, bits: int) -> Placed:
+def widened(vector: MosaicVector, bits: int) -> MosaicVector:
+    """Returns the vector after a conversion to wider elements."""
     own = vector.seen
     if own == tall(own):
         after = tall(own._replace(bitwidth=bits))
@@ -174,16 +184,23 @@ def widened(vector: Placed, bits: int) -> Placed:
     return placed(vector.shape, wrapped(after._replace(bitwidth=bits, offsets=before.offsets), after.tiling))
 
 
-def narrowed(vector: Placed, bits: int, is_tall: bool) -> Placed:
+def narrowed(vector: MosaicVector, bits: int, is_tall: bool) -> MosaicVector:
+    """Returns the vector after a conversion to narrower elements."""
     before = vector.within(tall(vector.seen)).layout
     after = before._replace(bitwidth=bits)
     return placed(vector.shape, tall(after) if is_tall else after)
 
 
-def together(operands: Sequence[Placed], bits: int | None) -> Placed:
-    """The result of an elementwise op. `bits` is None if it has only masks."""
-    bits, shape, layout = bits or operands[0].bits, operands[0].shape, None
-    for operand in (Placed(shape, one.seen) for one in operands if one.bits == bits):
-        layout = (common(operand, Placed(shape, layout)) or layout.concrete) if layout else operand.layout
+def together(operands: Sequence[MosaicVector], bits: int | None) -> MosaicVector:
+    """Returns the result of an elementwise op on these operands. `bits` is None if they are all masks."""
+    bits = bits or operands[0].bits
+    shape = operands[0].shape
+    layout = None
+    for operand in (MosaicVector(shape, one.seen) for one in operands if one.bits == bits):
+        if layout is None:
+            layout = operand.layout
+        else:
+            shared = common(operand, MosaicVector(shape, layout))
+            layout = shared or layout.concrete
     first, *_ = (operand.within(layout or plain(bits)) for operand in operands)
     return first

@@ -1,4 +1,4 @@
-"""The limits of the portable subset: each way in which a kernel can leave it, with the evidence.
+"""Lists the limits of the portable subset: each way in which a kernel can leave it, with the evidence.
 
 The rules beside this file describe Mosaic 0.8.1's passes, the last whose source is open, and `evidence.py` adds what
 today's compiler accepts beyond those. A limit is certain only if a current test, source or report shows the rejection.
@@ -8,71 +8,28 @@ import math
 from typing import NamedTuple
 
 from smalti.mosaic.additions import BY_PALLAS
-from smalti.targets import Target
 
-
-class Subset(NamedTuple):
-    """What differs between generations.
-
-    Attributes:
-        packed: The elementwise ops that stay on bf16 or i16. The compiler widens the others of `WIDENED` by itself.
-        select_bits: The narrowest elements that a select keeps packed.
-        mask_bits: The narrowest elements that a mask can tell apart within a word.
-        tall_bits: The widths at which a narrowed vector, and a scratch buffer, get tiles of a whole vreg.
-        transpose_bits: Narrower elements are widened to this around a transpose.
-        strided_rolls: Whether each row can be rolled by its own amount.
-        narrowest_float: The fewest bits of a float that it converts to.
-        converts_products: Whether integers of 4 and 8 bits are turned into floats for the matrix units.
-        dmas_signal_any_semaphore: Whether a DMA can signal a regular semaphore.
-    """
-
-    packed: frozenset[str] = frozenset(["arith.divf"])
-    select_bits: int = 32
-    mask_bits: int = 16
-    tall_bits: tuple[int, ...] = (2,)
-    transpose_bits: int = 16
-    strided_rolls: bool = False
-    narrowest_float: int = 8
-    converts_products: bool = False
-    dmas_signal_any_semaphore: bool = False
-
-
-WIDENED = frozenset(
-    """arith.addf arith.subf arith.mulf arith.divf arith.maximumf arith.minimumf arith.cmpf arith.addi math.powf
-    math.tanh math.exp math.exp2 math.log""".split()  # noqa: SIM905
-)
 FLOATS = "f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f4E2M1FN"
+"""The float types that Mosaic 0.8.1 knows."""
+
 REDUCTIONS = {
     "f32": ("add", "maximumf", "minimumf"),
     "bf16": ("add", "maximumf", "minimumf"),
     "i32": ("add", "maxsi", "minsi"),
 }
+"""The kinds of reduction that it has for each element type."""
 
 NEUTRAL = {"add": 0, "maximumf": -math.inf, "minimumf": math.inf, "maxsi": -(1 << 31), "minsi": (1 << 31) - 1}
-"""A reduction of each kind must start from this."""
-
-_V4 = Subset()
-_V5 = _V4._replace(
-    packed=_V4.packed | {"arith.cmpf"},
-    select_bits=8,
-    mask_bits=8,
-    strided_rolls=True,
-)
-_V6 = _V5._replace(packed=WIDENED, tall_bits=(2, 16), transpose_bits=8, dmas_signal_any_semaphore=True)
-SUBSETS = {4: _V4, 5: _V5, 6: _V6, 7: _V6._replace(narrowest_float=4, converts_products=True)}
-
-
-def subset_for(chip: Target) -> Subset:
-    """A chip of one's own gets that of the nearest generation."""
-    return SUBSETS[min(SUBSETS, key=lambda generation: abs(generation - chip.generation))]
+"""The value from which a reduction of each kind must start."""
 
 
 class Limit(NamedTuple):
     """A way of leaving the subset.
 
     Attributes:
-        is_certain: Today's compiler is known to reject it.
-        has_rewrite: `legalize-mosaic` has a rewrite for it.
+        evidence: How the limit is known.
+        is_certain: Whether today's compiler is known to reject it.
+        has_rewrite: Whether `legalize-mosaic` has a rewrite for it.
     """
 
     reason: str
@@ -82,7 +39,8 @@ class Limit(NamedTuple):
     has_rewrite: bool = True
 
 
-def _says(words: str) -> str:
+def _expected_error(words: str) -> str:
+    """Returns the evidence for an error message that JAX's tests expect."""
     return f"JAX's tests expect a TPU's compiler to say 'Not {words}'"
 
 
@@ -91,44 +49,43 @@ _WIDEN = "convert to 32 bits first"
 _ALIGN = "start at a multiple of the tile, and say so with pl.multiple_of"
 
 LIMITS = {
-    "pallas": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True),
-    "unknown": Limit("Pallas refuses this", "use other operations", BY_PALLAS, True, False),
+    "pallas": Limit("Pallas rejects this", "use other operations", BY_PALLAS, is_certain=True),
+    "unknown": Limit("Pallas rejects this", "use other operations", BY_PALLAS, is_certain=True, has_rewrite=False),
     "wrong-value": Limit(
         "Pallas accepts this, but a chip can give another value than JAX", "use other operations", BY_PALLAS
     ),
     "unchecked": Limit(
         "it is not checked",
         "compile it for the chip",
-        "the subset is of TensorCore kernels before layouts",
-        False,
-        False,
+        "the subset covers only TensorCore kernels that are not yet lowered",
+        has_rewrite=False,
     ),
     "vmem": Limit(
-        "its buffers pass the limit on VMEM",
+        "its buffers exceed the limit on VMEM",
         "use smaller blocks",
         "the sizes of its buffers, and the limit in Pallas's documentation; XLA says 'Ran out of memory'",
-        True,
-        False,
+        is_certain=True,
+        has_rewrite=False,
     ),
     "spills": Limit(
-        "with the values that it spills, it is predicted to pass the limit on VMEM",
+        "with the values that it spills, it is predicted to exceed the limit on VMEM",
         "use smaller blocks",
         "smalti's model of spills",
         has_rewrite=False,
     ),
     "smem": Limit(
-        "its buffers pass the size of SMEM",
+        "its buffers exceed the size of SMEM",
         "keep large tables in HBM, and copy the part that a step needs",
         "the sizes of its buffers, and JAX's table of chips",
-        True,
-        False,
+        is_certain=True,
+        has_rewrite=False,
     ),
     "dma": Limit(
         "a DMA moves whole tiles",
         "copy whole tiles, and slice the value that is loaded",
         "the dialect's own test of slices, verifyOffsetAndSizeTileAlignment",
-        True,
-        False,
+        is_certain=True,
+        has_rewrite=False,
     ),
     "dma-offset": Limit(
         "a DMA starts at a whole tile, and this offset is not known to be one",
@@ -145,9 +102,9 @@ LIMITS = {
     "dma-semaphore": Limit(
         "a DMA with so many strides is unrolled, and then needs a DMA semaphore",
         "use pltpu.SemaphoreType.DMA",
-        _says("implemented: Non-DMA semaphores in transfers that require unrolling"),
-        True,
-        False,
+        _expected_error("implemented: Non-DMA semaphores in transfers that require unrolling"),
+        is_certain=True,
+        has_rewrite=False,
     ),
     "narrowest": Limit(
         "the chip does not unpack integers this narrow",
@@ -159,39 +116,45 @@ LIMITS = {
         "a TPU has no such type",
         "use bf16 or f32",
         "JAX's tests skip it on every TPU, and public reports from 2026 say 'Invalid vector type for load'",
-        True,
+        is_certain=True,
     ),
     "rare-type": Limit("the chip is not known to convert this type", "use bf16 or f32", _NO_TEST),
     "narrow-add": Limit(
         "a TPU adds only integers of 32 and 16 bits",
         _WIDEN,
-        _says("implemented: Only vector<i16> and vector<i32>"),
-        True,
+        _expected_error("implemented: Only vector<i16> and vector<i32>"),
+        is_certain=True,
     ),
     "narrow-scalar": Limit(
-        "the scalar unit has only 32-bit numbers", _WIDEN, _says("implemented: Only i32 {op} is supported"), True
+        "the scalar unit has only 32-bit numbers",
+        _WIDEN,
+        _expected_error("implemented: Only i32 {op} is supported"),
+        is_certain=True,
     ),
     "lane-stride": Limit(
         "a load or a store cannot stride along lanes",
         "stride along rows",
-        _says("Implemented: Stride on last dim is not 1"),
-        True,
+        _expected_error("Implemented: Stride on last dim is not 1"),
+        is_certain=True,
     ),
     "product-type": Limit(
         "the matrix units lack these types",
         "convert both sides to bf16",
         "JAX's table of chips, and the tests that it skips",
-        True,
+        is_certain=True,
     ),
     "precision": Limit(
         "a matmul at more than the default precision needs operands of f32",
         "leave the precision at its default, which is exact for bf16",
         "JAX 0.12 drops such a precision for this reason; public reports say 'Bad lhs type'",
-        True,
+        is_certain=True,
     ),
     "matmul-types": Limit("no rule is known for a matmul of these types", "convert both sides to bf16 or to f32"),
     "stochastic": Limit(
-        "the chip cannot round stochastically", "use astype", "JAX's tests require a v5 or later for it", True
+        "the chip cannot round stochastically",
+        "use astype",
+        "JAX's tests require a v5 or later for it",
+        is_certain=True,
     ),
     "stochastic-type": Limit("the chip is not known to round stochastically to this type", "use astype", _NO_TEST),
     "op": Limit("Google's passes are not known to have a rule for this op", "use other operations", has_rewrite=False),
@@ -200,12 +163,14 @@ LIMITS = {
     "rank": Limit("it is not known to work at this rank", "keep at least two dimensions, with keepdims=True"),
     "layout": Limit(
         "an operand is not known to reach the layout that this needs",
-        "keep values at rank 2 or more, in 32 bits, and cut them at multiples of (8, 128)",
+        "keep values at rank 2 or more, in 32 bits, and slice them at multiples of (8, 128)",
     ),
     "reshape": Limit(
         "no rule is known for this reshape", "keep the last dimension, or keep it a multiple of 128 on both sides"
     ),
-    "broadcast": Limit("it spreads along rows and lanes at once, or from rank 1", "broadcast along one axis at a time"),
+    "broadcast": Limit(
+        "it broadcasts along rows and lanes at once, or from rank 1", "broadcast along one axis at a time"
+    ),
     "concatenation": Limit("its parts meet within a tile or a word", "join whole tiles, or convert to 32 bits first"),
     "roll": Limit(
         "a roll by a run-time amount or a stride needs whole tiles", "pad the axis to a multiple of the tile"
@@ -222,7 +187,8 @@ LIMITS = {
 
 
 class Outside(Exception):
-    """Raised by a rule at an op that leaves the subset."""
+    """Raised by a rule at an op that is outside the subset. `limit` is a key of `LIMITS`."""
 
     def __init__(self, limit: str, detail: str = "") -> None:
-        self.limit, self.detail = limit, detail
+        self.limit = limit
+        self.detail = detail

@@ -1,4 +1,4 @@
-"""Where the elements of a vector lie in vregs, and those of a buffer in memory."""
+"""Describes where the elements of a vector lie in vregs, and those of a buffer in memory."""
 
 from smalti.layout.names import IN_LAYOUT, LOWERED, OUT_LAYOUT, OVERRUNS, RELAYOUT
 from smalti.layout.tiling import Tiling, kept_axes

@@ -1,4 +1,4 @@
-"""How a buffer is cut into tiles: the `#tpu.tiled` attribute of a memref."""
+"""Describes how a buffer is cut into tiles, as the `#tpu.tiled` attribute of a memref does."""
 
 import functools
 import math
@@ -10,7 +10,9 @@ _SPELLING = re.compile(r"#tpu\.tiled<((?:\([0-9, ]+\))*),\s*\[([0-9?, ]*)\]>")
 
 
 class Tiling(NamedTuple):
-    """Tiles lie one after another in memory, each row by row; rows of a packed type share words as in a vreg.
+    """The tiles of a buffer.
+
+    They lie one after another in memory, each row by row. Rows of a packed type share words, as in a vreg.
 
     Attributes:
         tile: Its rows and columns; or only its length, for a buffer of rank 1; or nothing, for semaphores.
@@ -24,7 +26,10 @@ class Tiling(NamedTuple):
     def of_operand(
         cls, shape: Sequence[int], bitwidth: int, sublanes: int = 8, lanes: int = 128, tall: bool = False
     ) -> "Tiling":
-        """The tiling in which XLA hands a kernel a buffer. A negative size is dynamic. See `Target.tall_operands`."""
+        """Returns the tiling in which XLA gives a kernel a buffer.
+
+        A negative size is dynamic. For `tall`, see `Target.tall_operands`.
+        """
         packing = 32 // bitwidth
         if len(shape) < 2:
             return cls.dense(shape, (lanes * packing,)[: len(shape)])
@@ -35,7 +40,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def dense(cls, shape: Sequence[int], tile: tuple[int, ...]) -> "Tiling":
-        """With no gaps between the tiles."""
+        """Returns the tiling that has no gaps between its tiles."""
         counts = cls(tile, ()).tile_counts(shape)
         inner = (counts[axis + 1 :] for axis in range(len(shape)))
         return cls(tile, tuple(None if any(count <= 0 for count in rest) else math.prod(rest) for rest in inner))
@@ -43,7 +48,7 @@ class Tiling(NamedTuple):
     @classmethod
     @functools.lru_cache(1 << 10)
     def parse(cls, text: str) -> "Tiling | None":
-        """The tiling named in the text of a memref type, if there is one."""
+        """Returns the tiling in the text of a memref type, if there is one."""
         found = _SPELLING.search(text)
         if not found:
             return None
@@ -51,22 +56,24 @@ class Tiling(NamedTuple):
         return cls(tuple(map(int, tile)), tuple(None if word == "?" else int(word) for word in strides))
 
     def tile_counts(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """How many tiles cover each dimension."""
+        """Returns how many tiles cover each dimension."""
         steps = ((1,) * len(shape) + self.tile)[len(self.tile) :]
         return tuple(-(-size // step) for size, step in zip(shape, steps, strict=True))
 
     def spelled(self, bitwidth: int) -> str:
-        """The attribute, for elements of this width."""
+        """Returns the attribute's text, for elements of this width."""
         packing = 32 // bitwidth
         tiles = [self.tile] if self.tile else []
         if tiles and packing > 1:
-            tiles += [(self.tile[0] // packing,)] * (len(self.tile) == 1) + [(packing, 1)]
+            if len(self.tile) == 1:
+                tiles.append((self.tile[0] // packing,))
+            tiles.append((packing, 1))
         strides = ",".join("?" if stride is None else str(stride) for stride in self.strides)
         return f"#tpu.tiled<{''.join('(' + ','.join(map(str, tile)) + ')' for tile in tiles)},[{strides}]>"
 
 
 def kept_axes(before: Sequence[int], after: Sequence[int]) -> list[int]:
-    """The axes that a squeeze leaves, matching from the minor end."""
+    """Returns the axes that a squeeze keeps, matching sizes from the last axis backwards."""
     kept: list[int] = []
     for axis in reversed(range(len(before))):
         if len(kept) < len(after) and before[axis] == after[-1 - len(kept)]:

@@ -1,8 +1,15 @@
-"""The one definition of where an element of a vector lies in vregs."""
+"""Defines where each element of a vector lies in vregs."""
 
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, overload
+
+if TYPE_CHECKING:
+    import numpy as np
+
+Entry = TypeVar("Entry")
+Filler = TypeVar("Filler")
+Index = TypeVar("Index", int, "np.ndarray")
 
 _OFFSET = r"(\*|[0-9]{1,6})"
 _SPELLING = re.compile(rf"([0-9]{{1,2}}),\{{{_OFFSET},{_OFFSET}\}},\(([0-9]{{1,6}}),([0-9]{{1,6}})\)((?:,-2)?(?:,-1)?)")
@@ -15,7 +22,7 @@ class VectorLayout(NamedTuple):
     Tiles follow each other along the minor dimension until the vreg is full. Every other dimension takes more vregs.
 
     Attributes:
-        bitwidth: Of an element. A mask has the bitwidth of the values that it chooses between.
+        bitwidth: The width of an element. A mask has the bitwidth of the values that it chooses between.
         offsets: The padding before the first row and the first column. None means that the vector is the same all
             along that dimension, and that a vreg holds it in every row or every lane.
         tiling: The rows and columns of a tile.
@@ -31,7 +38,7 @@ class VectorLayout(NamedTuple):
 
     @classmethod
     def native(cls, bitwidth: int, rank: int = 2, sublanes: int = 8, lanes: int = 128) -> "VectorLayout":
-        """One tile to a vreg, and no offsets."""
+        """Returns the layout with one tile in each vreg, and no offsets."""
         implicit = (-2, -1)[: max(2 - rank, 0)]
         return cls(bitwidth, (0, 0), (sublanes * 32 // bitwidth, lanes), implicit, sublanes, lanes)
 
@@ -65,6 +72,7 @@ class VectorLayout(NamedTuple):
 
     @property
     def packing(self) -> int:
+        """How many elements share a 32-bit word."""
         return 32 // self.bitwidth
 
     @property
@@ -79,11 +87,15 @@ class VectorLayout(NamedTuple):
 
     @property
     def concrete(self) -> "VectorLayout":
-        """With no dimension replicated."""
+        """The same layout with no dimension replicated."""
         return self._replace(offsets=(self.offsets[0] or 0, self.offsets[1] or 0)) if None in self.offsets else self
 
-    def expand(self, entries: Sequence[Any], filler: Any = 1) -> tuple[Any, ...]:
-        """A shape or an index with the implicit dimensions put in."""
+    @overload
+    def expand(self, entries: Sequence[int]) -> tuple[int, ...]: ...
+    @overload
+    def expand(self, entries: Sequence[Entry], filler: Filler) -> tuple[Entry | Filler, ...]: ...
+    def expand(self, entries: Sequence[object], filler: object = 1) -> tuple[object, ...]:
+        """Returns a shape or an index with `filler` put in for each implicit dimension."""
         if len(entries) + len(self.implicit) < 2:
             raise ValueError(f"a vector of rank {len(entries)} needs more implicit dimensions than {self} has")
         if self.implicit == (-2,):
@@ -91,26 +103,26 @@ class VectorLayout(NamedTuple):
         return *entries, *(filler,) * len(self.implicit)
 
     def vreg_grid(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The shape of the array of vregs, implicit dimensions included. A replicated dimension takes one vreg."""
+        """Returns the shape of the array of vregs, with implicit dimensions. A replicated one takes one vreg."""
         *major, rows, columns = self.expand(shape)
         (row, column), (height, width) = self.offsets, self.span
         down = 1 if row is None else -(-(row + rows) // height)
         across = 1 if column is None else -(-(column + columns) // width)
         return *major, down, across
 
-    def row_place(self, row: Any) -> tuple[Any, Any]:
-        """For a row index or an array of them: the row of the vreg grid, and its share of the position in the vreg."""
+    def row_place(self, row: Index) -> tuple[Index, Index]:
+        """Returns, for a row or an array of rows, its row in the vreg grid and its offset in that vreg."""
         vreg, within = divmod(row * 0 if self.offsets[0] is None else row + self.offsets[0], self.tiling[0])
         return vreg, within * self.tiling[1]
 
-    def column_place(self, column: Any) -> tuple[Any, Any]:
-        """The same for columns. The two shares add up to `row of the vreg * lanes + lane`."""
+    def column_place(self, column: Index) -> tuple[Index, Index]:
+        """Does the same for columns. The two offsets add up to `row of the vreg * lanes + lane`."""
         vreg, within = divmod(column * 0 if self.offsets[1] is None else column + self.offsets[1], self.span[1])
         tile, within = divmod(within, self.tiling[1])
         return vreg, tile * self.tiling[0] * self.tiling[1] + within
 
     def locate(self, shape: Sequence[int], index: Sequence[int]) -> tuple[tuple[int, ...], int, int, int]:
-        """The vreg, sublane, lane and subelement that hold an element; for a replicated one, the first of them."""
+        """Returns the vreg, sublane, lane and subelement that hold an element, or its first copy if replicated."""
         if len(index) != len(shape) or not all(0 <= at < size for at, size in zip(index, shape, strict=True)):
             raise IndexError(f"{tuple(index)} is not an index into the shape {tuple(shape)}")
         *major, row, column = self.expand(index, 0)

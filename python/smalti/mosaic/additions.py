@@ -69,6 +69,11 @@ def marked(reason: str, kind: str = "pallas") -> Iterator[None]:
         _mark({_END: ir.UnitAttr.get()})
 
 
+def has_marks(graph: Graph) -> bool:
+    """Returns whether a function has any mark, which is quicker to learn than what `rejections_in` finds."""
+    return any(op.name == "arith.constant" and op.has(_START) for op in graph.ops)
+
+
 def rejections_in(root: ir.Operation) -> list[Rejected]:
     """Returns the outermost marked uses. One that depends on uses that smalti rejects gives way to those."""
     found = []

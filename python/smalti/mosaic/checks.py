@@ -1,4 +1,4 @@
-"""What jaxlib's verifier leaves unchecked in an op's attributes. A graph is checked as it is read."""
+"""Checks the attributes that jaxlib's verifier does not. `Graph` runs these checks as it reads each op."""
 
 from collections.abc import Callable
 

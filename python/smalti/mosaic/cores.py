@@ -13,7 +13,7 @@ def sparse_core_functions(module: ir.Operation) -> list[ir.Operation]:
 
 
 def has_tensor_core_part(module: ir.Operation) -> bool:
-    """Whether any of the kernel runs on a TensorCore, as it does if no function names its core."""
+    """Returns whether any of the kernel runs on a TensorCore, as it does if no function names its core."""
     cores = set(map(_core_of, functions_of(module).values())) - {None}
     return not cores or _TENSOR_CORE in cores
 

@@ -1,4 +1,4 @@
-"""Mosaic kernels as they are stored in StableHLO's `tpu_custom_call`s. Does not import JAX."""
+"""Reads and writes Mosaic kernels as they are stored in StableHLO's `tpu_custom_call`s. Does not import JAX."""
 
 import base64
 import contextlib
@@ -46,7 +46,7 @@ class StoredKernel:
     name: str
     module: ir.Module
     config: dict[str, Any] = dataclasses.field(repr=False)
-    """The call's backend configuration, which holds the compiler parameters, less the kernel's body."""
+    """The call's backend configuration, which holds the compiler parameters, without the kernel's body."""
     call: ir.Operation = dataclasses.field(repr=False)
     version: int | None = None
     """The `mosaic-serde` version in which the module was stored, if it was serialised."""
@@ -70,8 +70,8 @@ class StoredKernel:
         return None if estimate is None else {name: int(count) for name, count in estimate.items()}
 
 
-def cost_estimate_fields(estimate: Any) -> dict[str, int]:
-    """A mapping, a `pl.CostEstimate` or a smalti cost, as a call stores it."""
+def cost_estimate_fields(estimate: object) -> dict[str, int]:
+    """Converts a mapping, a `pl.CostEstimate` or a smalti cost to the fields that a call stores."""
     if not isinstance(estimate, Mapping):
         names = (*_COUNTS, "remote_bytes_transferred")
         estimate = {name: getattr(estimate, name) for name in names if hasattr(estimate, name)}
@@ -81,7 +81,7 @@ def cost_estimate_fields(estimate: Any) -> dict[str, int]:
 
 
 def kernel_calls(root: ir.Operation | ir.Module) -> list[ir.Operation]:
-    """The `tpu_custom_call`s under `root`, in order."""
+    """Returns the `tpu_custom_call`s under `root`, in order."""
     calls = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
@@ -94,7 +94,7 @@ def kernel_calls(root: ir.Operation | ir.Module) -> list[ir.Operation]:
 
 
 def backend_config(call: ir.Operation) -> dict[str, Any]:
-    """The call's parsed JSON. Raises `ValueError` unless it holds a kernel."""
+    """Returns the call's parsed JSON. Raises `ValueError` unless it holds a kernel."""
     stored = call.attributes.get("backend_config")
     if not isinstance(stored, ir.StringAttr):
         raise ValueError("it has no backend_config string")
@@ -128,7 +128,7 @@ def read_kernel(call: ir.Operation) -> StoredKernel:
 
 
 def kernel_in(call: ir.Operation) -> StoredKernel:
-    """`read_kernel`, for a pass."""
+    """Decodes the call's kernel for a pass, which gets a `PassError` if that cannot be done."""
     try:
         return read_kernel(call)
     except ValueError as error:
@@ -136,7 +136,7 @@ def kernel_in(call: ir.Operation) -> StoredKernel:
 
 
 def read_kernels(module: ir.Module) -> list[StoredKernel]:
-    """Each of the module's kernels, in order. They may outlive the caller's reference to it."""
+    """Decodes each of the module's kernels, in order. They keep the module alive."""
     return [dataclasses.replace(read_kernel(call), owner=module) for call in kernel_calls(module)]
 
 
@@ -158,7 +158,7 @@ def write_kernel(kernel: StoredKernel) -> None:
 
 
 def deserialize(body: bytes, context: ir.Context, locations: bytes | None = None) -> tuple[ir.Module, int | None]:
-    """The module upgraded to this jaxlib's dialect, and the version that it was stored in.
+    """Returns a stored module upgraded to this jaxlib's dialect, and the version that it was stored in.
 
     `locations` are the source locations, where JAX has stored them beside the body.
     """
@@ -180,7 +180,7 @@ def deserialize(body: bytes, context: ir.Context, locations: bytes | None = None
 
 
 def serialize(module: ir.Module, version: int | None = None) -> bytes:
-    """The module as the back end reads it, with its source locations. The default version is jaxlib's newest."""
+    """Returns the module as Google's compiler reads it, with its locations. The default version is jaxlib's newest."""
     with module.context, _any_dialect(module.context):
         copy = module.operation.clone(ip=False)
         try:
@@ -193,7 +193,7 @@ def serialize(module: ir.Module, version: int | None = None) -> bytes:
 
 
 def copy_module(module: ir.Module, context: ir.Context | None = None) -> ir.Module:
-    """A copy with its source locations, in `context` if one is given."""
+    """Copies a module with its source locations, into `context` if one is given."""
     stream = io.BytesIO()
     module.operation.write_bytecode(stream)
     admit_declared(context or module.context)
@@ -201,17 +201,17 @@ def copy_module(module: ir.Module, context: ir.Context | None = None) -> ir.Modu
 
 
 def is_lowered(module: ir.Module) -> bool:
-    """Whether `apply-vector-layout` has run."""
+    """Returns whether `apply-vector-layout` has run."""
     return any(LOWERED in op.attributes for op in module.body.operations)
 
 
 def is_sparse_core(module: "ir.Module | ir.Operation") -> bool:
-    """Whether any of the kernel runs on a SparseCore."""
+    """Returns whether any of the kernel runs on a SparseCore."""
     return bool(sparse_core_functions(module.operation))
 
 
 def _upgrade_wait(op: ir.Operation) -> ir.WalkResult:
-    """jaxlib no longer reads the first form of a DMA wait, which named one ref. Only that ref's size matters."""
+    """Rewrites the first form of a DMA wait, which jaxlib no longer reads. Only the size of its one ref matters."""
     if op.name == "stable_mosaic.tpu.wait_dma" and len(op.operands) == 2:
         semaphore, ref = op.operands
         ir.Operation.create(f"{op.name}2", [], [semaphore, ref, ref], loc=op.location, ip=ir.InsertionPoint(op))
@@ -220,8 +220,8 @@ def _upgrade_wait(op: ir.Operation) -> ir.WalkResult:
 
 
 def _restore_locations(module: ir.Module, holder: ir.Module) -> None:
-    """The holder lists a location for each op, outer ones first, and after it those of its blocks' arguments."""
-    places: list[Any] = []
+    """Gives the module the locations that `holder` lists: each op's, and then its blocks' arguments'."""
+    places: list[ir.Operation | ir.BlockArgument] = []
 
     def visit(op: ir.Operation) -> ir.WalkResult:
         places.extend([op, *(argument for region in op.regions for block in region for argument in block.arguments)])
@@ -252,7 +252,7 @@ def _reason(error: ir.MLIRError) -> str:
 
 @contextlib.contextmanager
 def _any_dialect(context: ir.Context) -> Iterator[None]:
-    """Serialised ops belong to `stable_mosaic`, which is no registered dialect."""
+    """Allows unregistered dialects for a while, since serialised ops belong to `stable_mosaic`."""
     allowed, context.allow_unregistered_dialects = context.allow_unregistered_dialects, True
     try:
         yield

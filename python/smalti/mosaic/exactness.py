@@ -1,6 +1,6 @@
-"""The mark on a module whose ops are to give JAX's values, even where a chip gives others.
+"""Marks a module whose ops must give JAX's values, even where a chip gives others.
 
-A chip's argmax does not choose the first of equals, and a 7x sums int8 products in f32. The lowering and the executor
+A chip's argmax does not choose the first of equals, and a 7x sums an int8 matmul in f32. The lowering and the executor
 do the same, unless the module has this mark. `interpret` sets it for `numerics="exact"`.
 """
 
@@ -14,7 +14,7 @@ def mark_exact(module: ir.Operation) -> None:
 
 
 def is_exact(op: ir.Operation) -> bool:
-    """Whether the op is a marked module, or lies in one."""
+    """Returns whether the op is a marked module, or is inside one."""
     while op.name != "builtin.module" and op.parent is not None:
         op = op.parent
     return _EXACT in op.attributes

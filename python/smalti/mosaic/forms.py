@@ -1,4 +1,4 @@
-"""The vreg-level ops whose form differs between the JAX lines. Each is found by trying, in the current context."""
+"""Finds the form of each vreg-level op that differs between JAX's versions, by trying it in the current context."""
 
 import functools
 
@@ -15,7 +15,7 @@ def _verifies(body: str) -> bool:
 
 @functools.cache
 def sublane_mask_is_attribute() -> bool:
-    """Otherwise `tpu.load` and `tpu.store` take it as an operand."""
+    """Returns whether `tpu.load` and `tpu.store` take their mask as an attribute, not an operand."""
     mask = ", ".join(["true"] * 8)
     types = "(memref<8x128xi32>, index, index) -> vector<8x128xi32>"
     return _verifies(f'%0 = "tpu.load"(%m, %i, %i) <{{sublane_mask = array<i1: {mask}>}}> : {types}')
@@ -23,7 +23,7 @@ def sublane_mask_is_attribute() -> bool:
 
 @functools.cache
 def reinterpret_cast_segments() -> str:
-    """The `operandSegmentSizes` of a `tpu.reinterpret_cast` with no dynamic part."""
+    """Returns the `operandSegmentSizes` of a `tpu.reinterpret_cast` with no dynamic part."""
     short = "array<i32: 1, 0, 0>"
     types = "(memref<8x128xi32>) -> memref<8x128xf32>"
     if _verifies(f'%0 = "tpu.reinterpret_cast"(%m) <{{operandSegmentSizes = {short}}}> : {types}'):
@@ -33,7 +33,7 @@ def reinterpret_cast_segments() -> str:
 
 @functools.cache
 def reduction_kind(kind: str, element: str) -> str:
-    """The attribute of `tpu.all_reduce` for "sum", "max" or "min" of f32 or i32, or for "arg_max" or "arg_min"."""
+    """Returns `tpu.all_reduce`'s attribute for "sum", "max" or "min" of f32 or i32, "arg_max" or "arg_min"."""
     plain, vreg = f"#tpu.reduction_kind<{kind}>", f"vector<8x128x{element}>"
     reduction = f'%1 = "tpu.all_reduce"(%0) <{{dim = 0, kind = {plain}}}> : ({vreg}) -> {vreg}'
     if kind.startswith("arg") or _verifies(f"%0 = arith.constant dense<0x0> : {vreg}\n{reduction}"):

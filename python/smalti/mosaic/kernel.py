@@ -1,4 +1,4 @@
-"""A kernel's function: which one of a module it is, its grid, and what each of its arguments is."""
+"""Finds a module's kernel, and reads its grid and what each of its arguments is."""
 
 import re
 from collections.abc import Mapping
@@ -30,19 +30,24 @@ class BlockSpec(NamedTuple):
 
 
 class Kernel:
-    """Its arguments are its indices in the grid, its scalar prefetch, its inputs and outputs, and its scratch.
+    """A kernel's function, with its grid.
+
+    Its arguments are its indices in the grid, its scalar prefetch, its inputs and outputs, and its scratch.
 
     Attributes:
-        grid: None for each axis whose size is an operand of the call.
-        semantics: Of each axis, such as "parallel" or "arbitrary".
+        grid: The size of each axis, or None where that is an operand of the call.
+        semantics: The kind of each axis, such as "parallel" or "arbitrary".
         prefetched, blocked, scratch: The positions of those arguments.
         block_specs: One for each input and output.
     """
 
     def __init__(self, function: ir.Operation) -> None:
         """Raises PassError if the function's attributes do not fit its arguments."""
-        counts, attributes = check_kernel(function), function.attributes
-        self.function, self.name, self.grid = function, str(attributes["sym_name"].value), counts.grid
+        counts = check_kernel(function)
+        attributes = function.attributes
+        self.function = function
+        self.name = str(attributes["sym_name"].value)
+        self.grid = counts.grid
         given = [case_of(kind) for kind in attributes.get("dimension_semantics", ())]
         self.semantics = (*given, *["arbitrary"] * len(self.grid))[: len(self.grid)]
         self.blocked = range(counts.total)[counts.windows]
@@ -51,15 +56,16 @@ class Kernel:
         self.functions = functions_of(function.parent)
         params = attributes.get("window_params")
         self.block_specs = (
-            [_window(own, self.functions) for own in params] if params else [BlockSpec()] * len(self.blocked)
+            [_block_spec(own, self.functions) for own in params] if params else [BlockSpec()] * len(self.blocked)
         )
 
     @property
     def dynamic_axes(self) -> list[int]:
+        """The axes of the grid whose sizes are operands of the call."""
         return [axis for axis, size in enumerate(self.grid) if size is None]
 
 
-def _window(params: ir.DictAttr, functions: Mapping[str, ir.Operation]) -> BlockSpec:
+def _block_spec(params: ir.DictAttr, functions: Mapping[str, ir.Operation]) -> BlockSpec:
     given = {entry.name: entry.attr for entry in params}
     index_map, padding = given.get("transform_indices"), None
     if "window_kind" in given:
@@ -76,7 +82,7 @@ def _window(params: ir.DictAttr, functions: Mapping[str, ir.Operation]) -> Block
 
 
 def functions_of(module: ir.Operation) -> dict[str, ir.Operation]:
-    """Those that have a body, by name."""
+    """Returns the module's functions that have a body, by name."""
     ops = (op.operation for op in module.regions[0].blocks[0])
     return {op.attributes["sym_name"].value: op for op in ops if op.name == "func.func" and len(op.regions[0].blocks)}
 
@@ -87,18 +93,18 @@ def location_of(module: ir.Operation) -> ir.Location:
 
 
 def kernels_of(module: ir.Operation) -> list[ir.Operation]:
-    """The functions that have a kernel's attributes, or else those that take a memref."""
+    """Returns the functions that have a kernel's attributes, or else those that take a memref."""
     functions = functions_of(module).values()
     marked = [op for op in functions if any(mark in op.attributes for mark in KERNEL_ATTRIBUTES)]
     return marked or [op for op in functions if "memref" in str(op.attributes["function_type"])]
 
 
 def kernel_of(module: ir.Operation) -> ir.Operation | None:
-    """The function that is most like a kernel, for a module that should hold one. The back end goes by the core."""
+    """Returns the function that is most like a kernel. As in Google's compiler, one that names its core wins."""
     kernels = kernels_of(module)
 
-    def unlikeness(op: ir.Operation) -> tuple[bool, ...]:
+    def rank(op: ir.Operation) -> tuple[bool, ...]:
         has_results = bool(ir.FunctionType(op.attributes["function_type"].value).results)
         return "tpu.core_type" not in op.attributes, op not in kernels, has_results
 
-    return min(functions_of(module).values(), key=unlikeness, default=None)
+    return min(functions_of(module).values(), key=rank, default=None)

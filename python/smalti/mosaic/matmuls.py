@@ -1,4 +1,4 @@
-"""The dimensions of a `tpu.matmul`."""
+"""Reads and writes the dimensions of a `tpu.matmul`."""
 
 import functools
 import math
@@ -15,6 +15,8 @@ Axes = tuple[int, ...]
 
 
 class Side(NamedTuple):
+    """One operand of a matmul: its shape, and which of its axes are batch, free and contracted axes."""
+
     shape: Axes
     batch: Axes
     free: Axes
@@ -25,7 +27,11 @@ class Side(NamedTuple):
 
 
 class MatmulDims(NamedTuple):
-    """`order` has, for each axis of the result, its place among the batch, the left free and the right free axes."""
+    """The two operands of a matmul.
+
+    `order` has, for each axis of the result, its position among the batch axes, the left free axes and the right free
+    axes.
+    """
 
     left: Side
     right: Side
@@ -33,14 +39,15 @@ class MatmulDims(NamedTuple):
 
     @classmethod
     def of(cls, op: ir.Operation) -> "MatmulDims":
+        """Reads an op's dimensions. Raises PassError if they do not fit its types."""
         (left, right, start), result = (operand.type for operand in op.operands), op.result.type
         try:
-            product, shape = _product(_lists_of(op), tuple(left.shape), tuple(right.shape))
+            dims, shape = _checked_dims(_lists_of(op), tuple(left.shape), tuple(right.shape))
         except ValueError as error:
             raise PassError(op, str(error)) from None
         if shape != result.shape or start != result:
             raise PassError(op, "the shapes of its operands, its accumulator and its result do not agree")
-        return product
+        return dims
 
     @property
     def transposes_rhs(self) -> bool:
@@ -59,21 +66,23 @@ class MatmulDims(NamedTuple):
         return 2 * math.prod(self.left.shape) * math.prod(self.right.sizes(self.right.free))
 
     def tile_attributes(self) -> tuple[tuple[str, str], ...]:
+        """Returns the attributes for a matmul of one tile of each side."""
         return ("dimension_numbers", spelled(0, False, self.transposes_rhs)), ("transpose_lhs_hint", "false")
 
 
 def sides_of(op: ir.Operation) -> tuple[Side, Side]:
-    """As the op lists them, unchecked."""
+    """Returns the two operands as the op lists them, without checking them."""
     return _sides(_lists_of(op), *(tuple(op.operands[side].type.shape) for side in (0, 1)))
 
 
 def _sides(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[Side, Side]:
-    return Side(left, lists[5], lists[2], lists[0]), Side(right, lists[6], lists[3], lists[1])
+    left_contracted, right_contracted, left_free, right_free, _, left_batch, right_batch = lists
+    return Side(left, left_batch, left_free, left_contracted), Side(right, right_batch, right_free, right_contracted)
 
 
 @functools.lru_cache(256)
-def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[MatmulDims, list[int] | None]:
-    """With the shape of its result, or None if the sides do not agree."""
+def _checked_dims(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[MatmulDims, list[int] | None]:
+    """Returns the dimensions, and the shape of the result, which is None if the sides do not agree."""
     sides = first, second = _sides(lists, left, right)
     places = {(side, axis): at for side in (0, 1) for at, axis in enumerate(sides[side].batch)}
     free = [(side, axis) for side in (0, 1) for axis in sides[side].free]
@@ -88,17 +97,20 @@ def _product(lists: tuple[Axes, ...], left: Axes, right: Axes) -> tuple[MatmulDi
 
 
 def _lists_of(op: ir.Operation) -> tuple[Axes, ...]:
+    """Returns the seven lists of the op's dimension numbers."""
     attributes = op.attributes
     if "dimension_numbers" in attributes:
         return _lists(str(attributes["dimension_numbers"]))
-    turned = (name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs"))
-    return _lists(spelled(max(op.operands[0].type.rank - 2, 0), *turned))
+    transposed = (name in attributes and attributes[name].value for name in ("transpose_lhs", "transpose_rhs"))
+    return _lists(spelled(max(op.operands[0].type.rank - 2, 0), *transposed))
 
 
 @functools.cache
 def spelled(batches: int, transposes_lhs: bool, transposes_rhs: bool) -> str:
-    """The dimension numbers of a product of matrices, whose batch axes come first."""
-    batch, m, n = [*range(batches)], batches + transposes_lhs, batches + 1 - transposes_rhs
+    """Returns the text of the dimension numbers for a matmul of matrices whose batch axes come first."""
+    batch = [*range(batches)]
+    m = batches + 1 if transposes_lhs else batches
+    n = batches if transposes_rhs else batches + 1
     result = [number for axis in batch for number in (0, axis)] + [0, m, 1, n]
     lists = [2 * batches + 1 - m], [2 * batches + 1 - n], [m], [n], result, batch, batch
     return f"#tpu.dot_dimension_numbers<{', '.join(map(str, lists))}>"

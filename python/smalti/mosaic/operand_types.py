@@ -1,4 +1,4 @@
-"""Passes off the floating-point types that libtpu refuses as a kernel's arguments as integers of the same width.
+"""Gives integer types to the kernel arguments whose float types libtpu rejects.
 
 A lowered or legalised kernel moves such elements as bits and converts them with integer arithmetic, so only the
 types of its refs and of its call have to change. Does not import JAX.
@@ -12,12 +12,12 @@ from smalti.mosaic.ops import OPS, Trait, ops_with
 __all__ = ["REF_FLOATS", "is_retyped", "retype_call", "retype_refs"]
 
 _LOADS, _STORES = ops_with(Trait.LOAD), ops_with(Trait.STORE)
-# Every supported libtpu takes refs of these, and vectors. The one that goes with JAX 0.10.2 refuses f16.
+# Every supported libtpu accepts refs and vectors of these. The one that goes with JAX 0.10.2 rejects f16.
 REF_FLOATS = {"f32", "bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ", "f4E2M1FN"}
 
 
 def retype_refs(module: "ir.Module | ir.Operation") -> None:
-    """Gives each ref of a refused type an integer type."""
+    """Gives each ref of a rejected type an integer type."""
     for function in module.operation.regions[0].blocks[0].operations:
         if function.operation.name != "func.func" or not len(function.regions[0].blocks):
             continue
@@ -28,25 +28,25 @@ def retype_refs(module: "ir.Module | ir.Operation") -> None:
 
 
 def is_retyped(module: ir.Module) -> bool:
-    """Whether no function has an argument of a refused type, so that its call can have none."""
+    """Returns whether no function has an argument of a rejected type, so that its call needs none either."""
     functions = (op for op in module.body.operations if op.operation.name == "func.func")
-    return not any(_is_refused(kind) for function in functions for kind in function.type.inputs)
+    return not any(_is_rejected(kind) for function in functions for kind in function.type.inputs)
 
 
 def retype_call(call: ir.Operation) -> list[ir.Value]:
-    """Bitcasts such operands and results of a `tpu_custom_call`. Returns the results, with the types that they had."""
+    """Bitcasts a `tpu_custom_call`'s operands and results of rejected types. Returns the results in their old types."""
     with call.context, call.location:
         for index, operand in enumerate(call.operands):
-            if _is_refused(operand.type):
+            if _is_rejected(operand.type):
                 call.operands[index] = _cast(operand, _as_integers(operand.type), ir.InsertionPoint(call))
-        return [_retype_result(result) if _is_refused(result.type) else result for result in call.results]
+        return [_retype_result(result) if _is_rejected(result.type) else result for result in call.results]
 
 
-def _is_refused(type_: ir.Type) -> bool:
-    return isinstance(type_, ir.MemRefType | ir.RankedTensorType) and _is_refused_scalar(type_.element_type)
+def _is_rejected(type_: ir.Type) -> bool:
+    return isinstance(type_, ir.MemRefType | ir.RankedTensorType) and _is_rejected_scalar(type_.element_type)
 
 
-def _is_refused_scalar(type_: ir.Type) -> bool:
+def _is_rejected_scalar(type_: ir.Type) -> bool:
     return isinstance(type_, ir.FloatType) and str(type_) not in REF_FLOATS
 
 
@@ -77,12 +77,12 @@ def _retype_result(result: ir.Value) -> ir.Value:
 def _retype_op(op: ir.Operation) -> ir.WalkResult:
     with op.location:
         for value in (*op.results, *(value for region in op.regions for block in region for value in block.arguments)):
-            if _is_refused(value.type):
+            if _is_rejected(value.type):
                 value.set_type(_as_integers(value.type))
-        if op.name in _LOADS and _is_refused_scalar(element_of(op.result)):
+        if op.name in _LOADS and _is_rejected_scalar(element_of(op.result)):
             _retype_result(op.result)
         elif op.name in _STORES:
             at = 0 if OPS[op.name].ref else len(op.operands) - 1
-            if _is_refused_scalar(element_of(op.operands[at])):
+            if _is_rejected_scalar(element_of(op.operands[at])):
                 op.operands[at] = _cast(op.operands[at], _as_integers(op.operands[at].type), ir.InsertionPoint(op))
     return ir.WalkResult.ADVANCE

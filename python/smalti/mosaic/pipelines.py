@@ -1,7 +1,6 @@
 """Tells the part of a pipeline that changes a kernel from the usual lowering that follows it."""
 
 import dataclasses
-from typing import Any
 
 from smalti.framework import Pass, Pipeline
 from smalti.framework.running import Step
@@ -11,7 +10,7 @@ LOWERING, LEGALIZING = "mosaic-pipeline", "legalize-mosaic"
 
 
 def has_legalizing(pipeline: Pipeline | None) -> bool:
-    """Whether a kernel that goes through it on its way to a chip is rid of what `legalize-mosaic` rewrites."""
+    """Returns whether the pipeline runs `legalize-mosaic`."""
     return pipeline is not None and LEGALIZING in pipeline.names
 
 
@@ -22,7 +21,7 @@ def with_legalizing(pipeline: Pipeline) -> Pipeline:
 
 
 def split_off_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> tuple[Pipeline, Pipeline]:
-    """The pipeline up to its last step that the usual lowering lacks, and the rest, both for the chip.
+    """Splits a pipeline for the chip into the user's own steps, and the usual lowering that ends it.
 
     A kernel is costed between the two. The cost model chooses layouts itself, so figures with and without a pass are
     then taken in the same way.
@@ -34,18 +33,18 @@ def split_off_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> 
 
 
 def with_any_dmas(pipeline: Pipeline) -> Pipeline:
-    """For a kernel that no chip will get, and whose refusals are told in another way."""
+    """Returns the pipeline with unaligned DMAs allowed, for a kernel that is only estimated or shown."""
 
-    def eased(step: Step) -> Step:
-        action: Any = step.action
-        is_strict = step.name == "infer-memref-layout"
-        return Step(dataclasses.replace(action, any_dmas=True), step.nesting) if is_strict else step
+    def relaxed(step: Step) -> Step:
+        if step.name != "infer-memref-layout" or not isinstance(step.action, Pass):
+            return step
+        return Step(dataclasses.replace(step.action, any_dmas=True), step.nesting)  # type: ignore[call-arg]
 
-    return Pipeline(tuple(map(eased, pipeline.steps)))
+    return Pipeline(tuple(map(relaxed, pipeline.steps)))
 
 
 def whole_lowering(pipeline: str | Pass | Pipeline | None, chip: Target) -> Pipeline:
-    """The pipeline for the chip, and then the usual lowering if it has none, to be looked at."""
+    """Returns the pipeline for the chip, followed by the usual lowering if it has none, for use in reports."""
     given = Pipeline.parse(pipeline or "")
     whole = Pipeline.parse(given, "" if "apply-vector-layout" in given.names else LOWERING)
     return with_any_dmas(whole.for_target(chip))

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable, Sequence, Set
 from typing import TypeVar
 
 from smalti.layout import kept_axes
-from smalti.mosaic.graph import Graph, Op, Value
-from smalti.mosaic.ops import DMA, Trait, ops_with
+from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.ops import Trait, ops_with
 from smalti.mosaic.types import DYNAMIC
 
 Fact = TypeVar("Fact")
 
 VIEWS = ops_with(Trait.VIEW)
-_SAME_INDICES, _STORES = ops_with(Trait.SAME_INDICES), ops_with(Trait.STORE)
+_SAME_INDICES = ops_with(Trait.SAME_INDICES)
 
 
 class ViewTracer(dict[Value, Fact]):
@@ -124,12 +124,3 @@ def dma_ends(dma: Op) -> tuple[Value, Value]:
 def copied_refs(op: Op) -> list[Value]:
     """Returns the op's memrefs that hold data. For a DMA or a wait, those are its source and target."""
     return [value for value in op.operands if value.type.space and not value.type.is_semaphore]
-
-
-def written_ref(op: Op) -> Value | None:
-    """What a store or a DMA writes to."""
-    return op.ref if op.name in _STORES else dma_ends(op)[1] if op.name == DMA else None
-
-
-def written_buffers(graph: Graph) -> set[Value]:
-    return {buffer_of(ref) for ref in map(written_ref, graph.ops) if ref}

@@ -1,9 +1,9 @@
-"""What `check-mosaic` finds, as plain values."""
+"""Holds what `check-mosaic` finds, as plain values."""
 
 import dataclasses
 import json
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self
 
 from jaxlib.mlir import ir
 
@@ -14,16 +14,16 @@ VERSION = 1
 
 
 class PortabilityWarning(UserWarning):
-    """A kernel runs in the executor, but a TPU's compiler would refuse it."""
+    """A kernel runs in the executor, but a TPU's compiler would reject it."""
 
 
 class PortabilityError(Exception):
-    """The same, under the strict option."""
+    """Raised in place of `PortabilityWarning` under the strict option."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Finding:
-    """One reason why a TPU's compiler refuses a kernel, or may.
+    """One reason why a TPU's compiler rejects a kernel, or may.
 
     Attributes:
         severity: "error" if it is certain, and otherwise "risk".
@@ -46,9 +46,10 @@ class Finding:
 
     @property
     def remedy(self) -> str:
+        """What the user can do about it."""
         if self.is_mended:
-            return f"compile under smalti.hook, where legalize-mosaic mends it; or {self.advice}"
-        return f"{self.advice}; legalize-mosaic does not mend it"
+            return f"compile under smalti.hook, where legalize-mosaic fixes it; or {self.advice}"
+        return f"{self.advice}; legalize-mosaic cannot fix it"
 
     def __str__(self) -> str:
         place = f"{self.file}:{self.line}" if self.file else self.kernel or "<unknown>"
@@ -59,7 +60,7 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """Whether a TPU's compiler will take a program's kernels. `kernels` has their names."""
+    """Whether a TPU's compiler will accept a program's kernels. `kernels` has their names."""
 
     target: str
     kernels: tuple[str, ...] = ()
@@ -68,6 +69,7 @@ class Verdict:
 
     @classmethod
     def of(cls, target: str, kernels: Iterable[str], findings: Iterable[Finding]) -> Self:
+        """Returns the verdict for these findings, without repeats."""
         distinct = dict.fromkeys(findings)
         errors, risks = (tuple(one for one in distinct if one.severity == kind) for kind in ("error", "risk"))
         return cls(target, tuple(kernels), errors, risks)
@@ -77,20 +79,24 @@ class Verdict:
         return not (self.errors or self.risks)
 
     def remaining_errors(self, is_legalized: bool) -> list[Finding]:
-        """The errors that stand, with `legalize-mosaic` or without it."""
+        """Returns the errors that remain with `legalize-mosaic`, or without it."""
         return [error for error in self.errors if not (is_legalized and error.is_mended)]
 
     @property
     def summary(self) -> str:
+        """One line, such as "1 risk, which legalize-mosaic cannot fix"."""
         if self.ok:
             return "inside the portable subset" if self.kernels else "there is no kernel"
-        groups = ("error", self.errors), ("risk", self.risks)
-        counts = " and ".join(f"{len(found)} {word}{'s' * (len(found) > 1)}" for word, found in groups if found)
-        mended = sum(finding.is_mended for finding in (*self.errors, *self.risks))
-        share = "all" if mended == len(self.errors) + len(self.risks) else mended or "none"
-        return f"{counts}; legalize-mosaic mends {share}"
+        groups = ("error", len(self.errors)), ("risk", len(self.risks))
+        counts = " and ".join(f"{count} {word if count == 1 else word + 's'}" for word, count in groups if count)
+        fixed = sum(finding.is_mended for finding in (*self.errors, *self.risks))
+        if fixed == 0:
+            return f"{counts}, which legalize-mosaic cannot fix"
+        if fixed == len(self.errors) + len(self.risks):
+            return f"{counts}, which legalize-mosaic fixes"
+        return f"{counts}, of which legalize-mosaic fixes {fixed}"
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         findings = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("errors", "risks")}
         return {"target": self.target, "ok": self.ok, "kernels": list(self.kernels), **findings}
 
@@ -99,11 +105,12 @@ class Verdict:
 
 
 def write_verdict(module: ir.Operation, verdict: Verdict) -> None:
+    """Stores the verdict on the module as JSON."""
     module.attributes[_ATTRIBUTE] = ir.StringAttr.get(json.dumps({"version": VERSION} | verdict.to_json()))
 
 
 def take_verdict(module: "ir.Module | ir.Operation") -> Verdict:
-    """What `check-mosaic{annotate=true}` wrote, which is then no longer on the module."""
+    """Removes from the module, and returns, the verdict that `check-mosaic{annotate=true}` wrote."""
     stored = json.loads(module.operation.attributes[_ATTRIBUTE].value)
     del module.operation.attributes[_ATTRIBUTE]
     findings = (Finding(**fields) for fields in (*stored["errors"], *stored["risks"]))

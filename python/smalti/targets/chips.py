@@ -4,9 +4,11 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+from smalti.targets.subsets import Subset, subset_of_generation
+
 MIB = 1 << 20
 
-_PACKED = tuple(f"{name}:bf16" for name in ("arith.divf", "arith.negf", "math.absf", "math.sqrt", "math.rsqrt"))
+_PACKED = "arith.divf:bf16", "arith.negf:bf16", "math.absf:bf16", "math.sqrt:bf16", "math.rsqrt:bf16"
 _PACKED_SINCE_V5 = *_PACKED, "arith.cmpf:bf16"
 _PACKED_SINCE_V6 = (
     *_PACKED_SINCE_V5,
@@ -34,13 +36,13 @@ class Target:
     """One device as JAX sees it. Rates are for the whole device; memories and units are for one of its cores.
 
     The figures up to `lanes` are those of JAX's TPU info table, repeated here so that passes need not import JAX.
-    Those from `packed_ops` on are capabilities, which are by default a v5's. No pass asks for the generation.
+    Those from `packed_ops` on are capabilities, which are by default a v5's.
 
     Attributes:
-        clock_hz: The rate at which the matrix units reach `bf16_flops_per_second`.
+        clock_hz: The rate at which the matrix units (MXU) reach `bf16_flops_per_second`.
         scoped_vmem_bytes: What Google's compiler lets a kernel use unless it sets `vmem_limit_bytes`.
         slots: As that compiler's schedules show them.
-        cross_lane_cycles: How long one instruction keeps its cross-lane unit busy, from the same schedules.
+        cross_lane_cycles: How long one instruction keeps its cross-lane unit (XLU) busy, in the same schedules.
         ici_bytes_per_second: One link between chips, in one direction. A chip's devices share it.
         torus_axes, pod_chips: How many axes of links a slice has, and the most chips that it can have.
         network_bytes_per_second: A chip's share of the data-centre network, which joins slices.
@@ -49,8 +51,8 @@ class Target:
         packed_ops: The elementwise ops that it has for a narrow type, as "arith.addf:bf16". All others work on words.
         packed_masks: Whether a mask can choose between the narrow elements of one word.
         gathers_sublanes: Whether it can gather along sublanes by indices that are known only at run time.
-        transpose_bits: The narrowest elements that its transpose unit takes.
-        matmul_types: What its matrix units take besides f32 and bf16, as MLIR spells it.
+        transpose_bits: The narrowest elements that its transpose unit accepts.
+        matmul_types: The types that its matrix units accept besides f32 and bf16, as MLIR spells it.
         adds_partial_sums: Whether they add up the results of successive tiles, or leave that to the vector unit.
         sums_integers_in_f32: Whether a matmul of 4-bit or 8-bit integers is done in floats, which round past 2^24.
         devices_per_chip: How many of JAX's devices share a package.
@@ -58,7 +60,8 @@ class Target:
         tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
         narrowest_bits: The narrowest integers that it packs and unpacks.
         flagged_vmem_bytes: The limit that XLA's flag sets in place of `scoped_vmem_bytes`, if it is given.
-        stochastic_types: Those to which it rounds stochastically.
+        stochastic_types: The types to which it rounds stochastically.
+        subset: What Google's compiler accepts for it. By default, what it accepts for the nearest generation.
     """
 
     name: str
@@ -100,6 +103,7 @@ class Target:
     stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
     sums_integers_in_f32: bool = False
     flagged_vmem_bytes: int | None = None
+    subset: Subset | None = None
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots)).items():
@@ -107,7 +111,7 @@ class Target:
                 raise ValueError(f"the {name} of the target {self.name!r} must be positive, not {figure}")
 
     def __hash__(self) -> int:
-        """A chip is part of the key of many caches, and has too many figures to hash each time."""
+        """Hashes only the name, since a chip is in the key of many caches and has many figures."""
         return hash(self.name)
 
     def vmem_limit(self, own_limit: int | None) -> int:
@@ -115,12 +119,17 @@ class Target:
         return min(own_limit or self.flagged_vmem_bytes or self.scoped_vmem_bytes, self.vmem_bytes)
 
     @property
+    def portable_subset(self) -> Subset:
+        """Its `subset`, or else that of its generation."""
+        return self.subset or subset_of_generation(self.generation)
+
+    @property
     def vreg_bytes(self) -> int:
         return self.sublanes * self.lanes * 4
 
     @property
     def vector_ops_per_second(self) -> float:
-        """Elementwise operations on 32-bit elements."""
+        """The peak rate of the vector units (VPU), in operations on 32-bit elements."""
         return self.slots.vector * self._elements_per_second
 
     @property
@@ -162,11 +171,11 @@ TARGETS = dict(BUILT_IN)
 DEFAULT_TARGET = "v5e"
 
 LOADERS: list[Callable[[], None]] = []
-"""Each may register more targets. They are called when a name is not found."""
+"""Functions that can register more targets. They are called when a name is not found."""
 
 
 def register_target(target: Target) -> Target:
-    """Makes a chip known by its name, to every function, pass and command. It replaces one's own of that name."""
+    """Makes a chip known by its name to every function, pass and command. It replaces any earlier one of yours."""
     if not isinstance(target, Target):
         raise TypeError(f"expected a smalti.targets.Target, not {target!r}")
     if not re.fullmatch(r"\w[\w.-]*", target.name, re.ASCII) or target.name == "all":
@@ -178,6 +187,8 @@ def register_target(target: Target) -> Target:
 
 
 def chip_named(name: str) -> Target | None:
-    for load in LOADERS if name not in TARGETS else ():
-        load()
+    """Returns the chip with this name, loading installed plugins if need be, or None."""
+    if name not in TARGETS:
+        for load in LOADERS:
+            load()
     return TARGETS.get(name)

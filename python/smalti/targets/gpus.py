@@ -46,7 +46,7 @@ class Device:
             raise ValueError(f"{self.name}: the capability is a pair such as (8, 0), not {self.capability!r}")
 
     def peak_tflops(self, dtype: str) -> float:
-        """For a matrix product. From capability 8 on, f32 goes through the tensor cores as TF32."""
+        """Returns the peak rate of a matmul. From capability 8 on, f32 goes through the tensor cores as TF32."""
         if dtype == "f64":
             return self.f64_tflops or self.simd_tflops / 2
         if dtype in ("f32", "i32"):
@@ -71,7 +71,7 @@ DEFAULT_DEVICE = "h100"
 
 
 def get_device(device: str | Device = DEFAULT_DEVICE) -> Device:
-    """The GPU of that name, which may be the driver's: "NVIDIA A100-SXM4-80GB" is the a100."""
+    """Returns the GPU with this name, which can be the driver's: "NVIDIA A100-SXM4-80GB" is the a100."""
     if isinstance(device, Device):
         return device
     words = re.findall(r"[a-z0-9]+", device.lower()) if isinstance(device, str) else []
@@ -85,6 +85,7 @@ def get_device(device: str | Device = DEFAULT_DEVICE) -> Device:
 
 
 def _describes(word: str, device: Device) -> bool:
+    """Returns whether a word of a driver's name for a GPU fits this device."""
     if size := re.fullmatch(r"(\d+)gb", word):
         return abs(int(size[1]) * 1e9 / device.dram_bytes - 1) < 0.1
     return bool(re.fullmatch(r"nvidia|tesla|sxm\d*|hbm\d\w*", word))

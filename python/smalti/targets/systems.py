@@ -1,4 +1,4 @@
-"""Chips that work together: how many slices there are, and how the chips of each are wired."""
+"""Describes chips that work together: how many slices there are, and how the chips of each are wired."""
 
 import dataclasses
 import math
@@ -48,13 +48,14 @@ class System:
     @property
     def name(self) -> str:
         shape = f":{'x'.join(map(str, self.topology))}" if self.topology else ""
-        return f"{self.slices}x" * (self.slices > 1) + self.chip.name + shape
+        count = f"{self.slices}x" if self.slices > 1 else ""
+        return count + self.chip.name + shape
 
     def __str__(self) -> str:
         return self.name
 
     def slices_for(self, devices: int) -> int:
-        """How many a program of so many devices takes."""
+        """Returns how many slices a program with this many devices takes."""
         chip = self.chip
         if isinstance(chip, Target):
             most = (math.prod(self.topology) if self.topology else chip.pod_chips) * chip.devices_per_chip
@@ -69,7 +70,10 @@ class System:
         return min(self.slices, devices)
 
     def topology_for(self, devices: int) -> tuple[int, ...]:
-        """Of a slice that has so many devices. One that is smaller than any real slice has a device on each chip."""
+        """Returns the shape of a slice with this many devices.
+
+        If it is smaller than any real slice, each device gets a chip.
+        """
         chip = self.chip
         if self.topology or not isinstance(chip, Target):
             return self.topology or (devices,)
@@ -82,7 +86,7 @@ class System:
         return tuple(sorted(sizes))
 
     def wraps(self, topology: Sequence[int]) -> tuple[bool, ...]:
-        """Whether each axis is a ring. A torus of two axes closes across the pod, and one of three in whole cubes."""
+        """Returns whether each axis is a ring. A 2-D torus closes only across the pod, and a 3-D one in whole cubes."""
         chip = self.chip
         if isinstance(chip, Target) and chip.torus_axes == 2:
             return tuple(size * size == chip.pod_chips for size in topology)
@@ -90,7 +94,7 @@ class System:
 
 
 def get_system(target: str | Target | Device | System = DEFAULT_TARGET) -> System:
-    """The system of that name, or one slice of that chip."""
+    """Returns the system with this name, or one slice of this chip."""
     if isinstance(target, System):
         return target
     if not isinstance(target, str) or chip_named(target) or not (spelled := _SPELLING.fullmatch(target)):
@@ -99,8 +103,10 @@ def get_system(target: str | Target | Device | System = DEFAULT_TARGET) -> Syste
 
 
 def get_target(target: str | Target | Device | System = DEFAULT_TARGET) -> Target:
-    """The TPU of that name, or of that system."""
-    chip = target if isinstance(target, Target) else TARGETS.get(target) or get_system(target).chip  # type: ignore[arg-type]
+    """Returns the TPU with this name, or that of this system."""
+    if isinstance(target, Target):
+        return target
+    chip = TARGETS[target] if isinstance(target, str) and target in TARGETS else get_system(target).chip
     if not isinstance(chip, Target):
         raise ValueError(f"unknown target {chip.name!r}, which is a GPU; the targets are {', '.join(TARGETS)}")
     return chip
@@ -117,7 +123,7 @@ def _chip(given: str | Target | Device) -> Target | Device:
 
 
 def _prime_factors(number: int) -> list[int]:
-    """Largest first."""
+    """Returns the number's prime factors, largest first."""
     factors, factor = [], 2
     while number > 1:
         if number % factor:

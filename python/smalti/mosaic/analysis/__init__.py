@@ -11,7 +11,7 @@ Each analysis is kept on the graph, and the graph in the pipeline's cache, so pa
 
 from smalti.mosaic.analysis.divisibility import Prover, congruence, is_proven_multiple
 from smalti.mosaic.analysis.dmas import Dmas
-from smalti.mosaic.analysis.effects import may_alias, may_overlap, reads, writes, written_buffers
+from smalti.mosaic.analysis.effects import is_plain_access, may_alias, may_overlap, reads, writes, written_buffers
 from smalti.mosaic.analysis.equality import EqualValues
 from smalti.mosaic.analysis.intervals import Interval
 from smalti.mosaic.analysis.loops import UNKNOWN_TRIPS, Loops
@@ -26,6 +26,7 @@ __all__ = [
     "Prover",
     "Ranges",
     "congruence",
+    "is_plain_access",
     "is_proven_multiple",
     "may_alias",
     "may_overlap",

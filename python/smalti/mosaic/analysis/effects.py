@@ -76,9 +76,22 @@ def may_overlap(first: Op, second: Op, ranges: Ranges) -> bool:
     return all(a.least <= b.most and b.least <= a.most for a, b in zip(first_box, second_box, strict=True))
 
 
+def is_plain_access(op: Op) -> bool:
+    """Returns whether the op loads or stores a whole block of elements, with no mask, strides or accumulation."""
+    return _is_contiguous(op) and op.mask is None and not _accumulates(op)
+
+
+def _is_contiguous(op: Op) -> bool:
+    return op.name in _CONTIGUOUS and not (op.has("strides") and op.integers("strides"))
+
+
+def _accumulates(op: Op) -> bool:
+    return op.has("add") and bool(op["add"])
+
+
 def _touched(access: Op, ranges: Ranges) -> list[Interval] | None:
-    """Returns the indices that an access can touch along each axis of its buffer, or None if it can leave those."""
-    terms = address(access.ref, access.indices) if access.name in _CONTIGUOUS else None
+    """Returns the indices that an access can touch along each axis of its buffer, or None if they are not known."""
+    terms = address(access.ref, access.indices) if _is_contiguous(access) else None
     if terms is None:
         return None
     data = access.result if access.name in _LOADS else access.stored
@@ -102,7 +115,7 @@ def _own_reads(op: Op) -> list[Value]:
     if op.name in _COPIES:
         return _end(op, "source")
     if op.name in _STORES:
-        return [op.ref] if op.has("add") and op["add"] else []
+        return [op.ref] if _accumulates(op) else []
     return [] if op.name in _ONLY_PASS_MEMREFS_ON else copied_refs(op)
 
 
