@@ -1,8 +1,7 @@
-"""Layouts as attributes of ops, and the op that marks a change of layout."""
+"""Reads and writes layouts as attributes of ops, and creates the op that marks a change of layout."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 from jaxlib.mlir import ir
 
@@ -10,6 +9,7 @@ from smalti.framework import MissingPass, PassError, analysis
 from smalti.layout import IN_LAYOUT, OUT_LAYOUT, RELAYOUT, VectorLayout
 from smalti.mosaic.graph import Graph, Op, Value, carried
 from smalti.targets import Target
+from smalti_passes.vector_layout.accesses import Accesses
 
 MAX_RANK = 16
 
@@ -18,15 +18,12 @@ _text = functools.lru_cache(1 << 10)(lambda layout: str(layout or "none"))
 
 
 class LaidOut:
-    """The analysis that the layout passes share: a function's graph, with its vectors' layouts for one chip.
-
-    `refs` and `accesses` keep what has been found out about its memrefs, and about its loads and stores.
-    """
+    """The analysis that the layout passes share: a function's graph, with its layouts and accesses for one chip."""
 
     def __init__(self, function: ir.Operation, chip: Target) -> None:
-        self.graph, self.chip = analysis(Graph, function), chip
-        self.refs: dict[Value, Any] = {}
-        self.accesses: dict[tuple[Op, bool], Any] = {}
+        self.graph = analysis(Graph, function)
+        self.chip = chip
+        self.accesses = Accesses(chip)
         _check_vectors(self.graph)
 
     def read(self) -> None:
@@ -37,7 +34,10 @@ class LaidOut:
             self.graph.laid_out_for = self.chip
 
     def clear(self) -> None:
-        for op in self.graph.vector_ops() if self.graph.laid_out_for else ():
+        """Takes all layouts out of the graph."""
+        if not self.graph.laid_out_for:
+            return
+        for op in self.graph.vector_ops():
             op.in_layouts = []
             for value in (*op.operands, *op.results):
                 value.layout = None
@@ -47,11 +47,12 @@ def _check_vectors(graph: Graph) -> None:
     if any(argument.shape is not None for argument in graph.body.arguments):
         raise PassError(graph.function, "a kernel's arguments are memrefs and scalars, not vectors")
     for kind in graph.types.values():
-        if kind.is_vector and (flaw := _flaw(kind.ir)):
-            raise PassError(next(op for op in graph.ops if any(one.type is kind for one in op.results)).ir, flaw)
+        if kind.is_vector and (reason := _unsupported(kind.ir)):
+            raise PassError(next(op for op in graph.ops if any(one.type is kind for one in op.results)).ir, reason)
 
 
-def _flaw(vector: ir.VectorType) -> str | None:
+def _unsupported(vector: ir.VectorType) -> str | None:
+    """Returns why vregs cannot hold a vector of this type, or None if they can."""
     element = vector.element_type
     if vector.scalable or vector.rank > MAX_RANK:
         return f"a vector needs a fixed shape of rank {MAX_RANK} or less, unlike {vector}"
@@ -60,12 +61,13 @@ def _flaw(vector: ir.VectorType) -> str | None:
     return None
 
 
-def spelled(layouts: Sequence[VectorLayout | None]) -> ir.Attribute:
+def _as_attribute(layouts: Sequence[VectorLayout | None]) -> ir.Attribute:
     return ir.ArrayAttr.get([ir.StringAttr.get(_text(layout)) for layout in layouts])
 
 
 def write_layouts(graph: Graph) -> None:
-    attribute = functools.cache(spelled)
+    """Copies the graph's layouts to the attributes of its ops."""
+    attribute = functools.cache(_as_attribute)
     for op in graph.vector_ops():
         attributes = op.ir.attributes
         if op.operands:
@@ -75,10 +77,12 @@ def write_layouts(graph: Graph) -> None:
 
 
 def relayout(value: Value, layout: VectorLayout, user: Op) -> Op:
-    """A new marker, which is in the IR just before `user`, but not yet in the graph."""
-    layouts = {IN_LAYOUT: spelled([value.layout]), OUT_LAYOUT: spelled([layout])}
-    point, location = ir.InsertionPoint(user.ir), user.ir.location
-    native = ir.Operation.create(RELAYOUT, [value.ir.type], [value.ir], layouts, loc=location, ip=point).operation
+    """Creates the op that marks a change of layout, just before `user`. It is in the IR, but not yet in the graph."""
+    layouts = {IN_LAYOUT: _as_attribute([value.layout]), OUT_LAYOUT: _as_attribute([layout])}
+    point = ir.InsertionPoint(user.ir)
+    native = ir.Operation.create(
+        RELAYOUT, [value.ir.type], [value.ir], layouts, loc=user.ir.location, ip=point
+    ).operation
     marker = Op(native, RELAYOUT, user.scope, user.order, [value], [], [], [value.layout], has_vectors=True)
     marker.results.append(Value(native.result, value.type, value.shape, value.element, user.scope, marker, [], layout))
     value.uses.append((marker, 0))
@@ -86,6 +90,7 @@ def relayout(value: Value, layout: VectorLayout, user: Op) -> Op:
 
 
 def _read_layouts(graph: Graph, chip: Target) -> None:
+    """Copies the layouts from the attributes of ops to the graph, and checks them."""
     parsed: dict[ir.Attribute, list[VectorLayout | None]] = {}
 
     def read(op: Op, name: str, values: Sequence[Value]) -> list[VectorLayout | None]:
@@ -127,6 +132,7 @@ def _parse(op: Op, name: str, attribute: ir.Attribute, chip: Target) -> list[Vec
 
 
 def _fits(value: Value, layout: VectorLayout | None) -> bool:
+    """Returns whether the value can have this layout."""
     if value.shape is None or layout is None:
         return value.shape is None and layout is None
     spreads_rows = layout.offsets[0] is None

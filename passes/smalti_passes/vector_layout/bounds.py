@@ -1,76 +1,73 @@
-"""The least and the greatest number in vregs that come from iotas and constants, and the masks that these decide.
+"""Tracks the interval of each vreg that comes from iotas and constants, and folds the masks that these decide.
 
-Only vregs on the edge of a triangular or a length mask then need a comparison and a select.
+For the causal mask `row >= column`, the vreg of rows 128 to 135 and columns 0 to 127 is true throughout, so a select on
+it is just its first choice. Only the vregs on the diagonal need a comparison and a select.
 """
 
-import operator
+from collections.abc import Sequence
 
 from smalti.framework.values import INTEGER_TESTS
+from smalti.mosaic.analysis import Interval, intervals
 from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.mover.patterns import Recipe
-from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.vregs import Vregs
+from smalti_passes.vector_layout.program import Node, Operands
+from smalti_passes.vector_layout.vregs import Vregs, as_signed
 
-FOLLOWED = "arith.addi", "arith.subi", "arith.cmpi", "arith.andi", "arith.ori", "arith.select"
-
-_GROWING = {"addi": operator.add, "muli": operator.mul, "shli": operator.lshift}
-_ORDERS = {"slt": operator.lt, "sle": operator.le, "sgt": operator.gt, "sge": operator.ge}
+_ANY_WORD = Interval()
+_DECIDING_BIT = {"arith.andi": 0, "arith.ori": 1}
+"""The value of one mask that makes the other irrelevant."""
 
 
 class Bounds:
-    """Padding counts too, since one vreg can serve vectors of different shapes."""
+    """The intervals that are known. They cover padding too, since one vreg can serve vectors of different shapes."""
 
     def __init__(self, vregs: Vregs) -> None:
         self.vregs = vregs
-        self._known: dict[Node, tuple[int, int]] = {}
+        self._known: dict[Node, Interval] = {}
 
-    def note(self, vreg: Node, least: int, most: int) -> None:
-        self._known[vreg] = least, most
+    def note(self, vreg: Node, interval: Interval | None) -> None:
+        """Records the interval of a vreg of i32, or the value of a constant mask."""
+        if interval and _ANY_WORD.least < interval.least and interval.most < _ANY_WORD.most:
+            self._known[vreg] = interval
 
-    def of_recipe(self, recipe: Recipe) -> tuple[int, int] | None:
-        """For sums of multiples of the sublane and the lane, which is what iotas are."""
+    def of_recipe(self, recipe: Recipe) -> Interval:
+        """Returns the interval of the vreg that a recipe builds."""
         if isinstance(recipe, int):
-            return recipe, recipe
-        if recipe[0] == "iota":
-            return 0, (self.vregs.chip.sublanes, self.vregs.chip.lanes)[recipe[1]] - 1
-        combine = _GROWING.get(recipe[0])
-        if combine is None or not (left := self.of_recipe(recipe[1])) or not (right := self.of_recipe(recipe[2])):
-            return None
-        corners = [combine(x, y) for x in left for y in right]
-        return min(corners), max(corners)
+            return Interval.of(as_signed(recipe))
+        name, *arguments = recipe
+        if name == "iota":
+            return Interval(0, self.vregs.extent(*arguments) - 1)
+        if f"arith.{name}" not in intervals.RULES:
+            return _ANY_WORD
+        found = intervals.apply(f"arith.{name}", [self.of_recipe(argument) for argument in arguments])
+        return found if found and found.most <= _ANY_WORD.most else _ANY_WORD
 
-    def knows(self, vreg: Node) -> bool:
-        return vreg in self._known
+    def can_fold(self, op: Op, operands: Sequence[Sequence[Node]]) -> bool:
+        """Returns whether `fold` may learn anything about an elementwise op on these lists of vregs."""
+        if not self._known or (op.name not in intervals.RULES and op.name != "arith.cmpi"):
+            return False
+        return any(not self._known.keys().isdisjoint(vregs) for vregs in operands[:2])
 
-    def fold(self, op: Op, operands: tuple[Node, ...], made: Node) -> Node:
-        """`made` is the op on these vregs; the result is that, or a simpler vreg of the same values."""
-        first, second = (self._known.get(operand) for operand in operands[:2])
-        if op.name == "arith.select":
-            return made if first is None else operands[2 - first[0]]
-        if op.name in ("arith.andi", "arith.ori"):
-            if op.result.element != "i1" or not (known := first or second):
-                return made
-            fixed, other = operands if known is first else operands[::-1]
-            return fixed if known[0] == (op.name == "arith.ori") else other
-        if first is None or second is None:
+    def fold(self, op: Op, operands: Operands, made: Node) -> Node:
+        """Returns `made`, which is the op on these vregs, or else a simpler vreg with the same contents."""
+        known = [self._known.get(operand) for operand in operands]
+        if op.name == "arith.select" and (condition := known[0]):
+            return operands[1] if condition.constant else operands[2]
+        if op.name in _DECIDING_BIT and op.result.element == "i1":
+            for mask, own, other in zip(known, operands, reversed(operands), strict=True):
+                if mask:
+                    return own if mask.constant == _DECIDING_BIT[op.name] else other
+        inputs = [interval for interval in known if interval]
+        if len(inputs) < len(operands):
             return made
+        bits = op.operands[-1].type.bits
         if op.name == "arith.cmpi":
-            return self._compared(INTEGER_TESTS[op.integer("predicate")], first, second) or made
-        least, most = second if op.name == "arith.addi" else (-second[1], -second[0])
-        self.note(made, first[0] + least, first[1] + most)
-        return made
-
-    def _compared(self, predicate: str, left: tuple[int, int], right: tuple[int, int]) -> Node | None:
-        if not all(-(1 << 31) <= bound < 1 << 31 for bound in (*left, *right)):
-            return None
-        if predicate in _ORDERS:
-            outcomes = {_ORDERS[predicate](left[0], right[1]), _ORDERS[predicate](left[1], right[0])}
+            found = intervals.compare(INTEGER_TESTS[op.integer("predicate")], inputs[0], inputs[1], bits)
         else:
-            apart = left[1] < right[0] or right[1] < left[0]
-            outcomes = {predicate == "ne"} if predicate in ("eq", "ne") and apart else set()
-        if len(outcomes) != 1:
-            return None
-        outcome = outcomes.pop()
-        mask = self.vregs.splat(self.vregs.mask, str(outcome).lower())
-        self.note(mask, outcome, outcome)
-        return mask
+            found = intervals.apply(op.name, inputs, bits) or _ANY_WORD
+        if op.result.element == "i1":
+            if found.constant is None:
+                return made
+            made = self.vregs.splat(made.type, "true" if found.constant else "false")
+        self.note(made, found)
+        return made

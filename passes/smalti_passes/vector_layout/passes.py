@@ -1,4 +1,4 @@
-"""The three passes. Reading a function costs as much as a pass does, so they keep its graph true as they go."""
+"""The three layout passes. They share one graph and keep it up to date, since reading it costs as much as a pass."""
 
 from collections import Counter, defaultdict
 
@@ -13,7 +13,6 @@ from smalti.mosaic.ops import ERASE_LAYOUT
 from smalti.targets import Target
 from smalti_passes.vector_layout.annotations import LaidOut, relayout, write_layouts
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
-from smalti_passes.vector_layout.refs import is_out_of_bounds, may_overrun
 from smalti_passes.vector_layout.slow_paths import remark_on
 from smalti_passes.vector_layout.solver import Solver
 
@@ -21,7 +20,7 @@ _REARRANGING = ops_with(Trait.VIEW, without=(Trait.SAME_INDICES, Trait.RETILES))
 
 
 def _has_arrays(function: ir.Operation) -> bool:
-    """Most of a kernel's functions are index maps, which are not worth a graph."""
+    """Returns whether a function may have vectors to lower. Most are index maps, which are not worth a graph."""
     if LOWERED in function.attributes or not len(blocks := function.regions[0].blocks):
         return False
     if len(blocks) > 1 or any(isinstance(kind, ir.ShapedType) for kind in blocks[0].arguments.types):
@@ -41,7 +40,7 @@ class _BudgetedPass(TargetPass):
 
 
 class InferVectorLayout(_BudgetedPass):
-    """Chooses the layout of every vector, by price over the whole kernel."""
+    """Chooses the layout of every vector, by cost over the whole kernel."""
 
     name = "infer-vector-layout"
     preserves = Graph, LaidOut, _has_arrays
@@ -100,17 +99,16 @@ class ApplyVectorLayout(_BudgetedPass):
 
     @collecting_later()
     def lower(self, function: LaidOut) -> None:
-        # Lowered loads and stores go round these, so they are erased unless something else uses them.
+        # Lowered loads and stores bypass these views, so they are erased unless something else uses them.
         views = [view.ir for view in function.graph.ops if view.name in _REARRANGING or view.name == ERASE_LAYOUT]
         if function.graph.vector_ops():
             lowering = _lowered(function, self.op_budget)
-            program, nodes = lowering.vregs, lowering.vregs.live_nodes()
+            program = lowering.vregs
+            nodes = program.live_nodes()
             remark_on(lowering.slow_paths)
             del lowering  # It holds the nodes, which `write` frees as it goes.
-            for (culprit, exact), access in function.accesses.items():
-                if not exact and not may_overrun(culprit) and is_out_of_bounds(access.ref, access.spans):
-                    message = "this access is out of bounds, and the kernel's results are undefined if it runs"
-                    warning(culprit.ir, message)
+            for access in function.accesses.out_of_bounds():
+                warning(access.ir, "this access is out of bounds, and the kernel's results are undefined if it runs")
             program.write(nodes)
         for view in reversed(views):
             if next(iter(view.result.uses), None) is None:
@@ -119,11 +117,15 @@ class ApplyVectorLayout(_BudgetedPass):
 
 @collecting_later()
 def work_by_op(function: ir.Operation, chip: Target, op_budget: int = DEFAULT_BUDGET) -> dict[Op, Counter[str]]:
-    """The instructions, by unit, that `apply-vector-layout` would emit for one run of each op. Changes nothing."""
+    """Counts the instructions, by unit, that `apply-vector-layout` would emit for one run of each op.
+
+    It does not change the IR.
+    """
     return _lowered(analysis(LaidOut, function, chip), op_budget, is_for_counting=True).vregs.work_by_op()
 
 
 def _lowered(function: LaidOut, budget: int, is_for_counting: bool = False) -> Lowering:
+    """Builds the vreg-level program for a function, without writing it."""
     function.read()
     for op in function.graph.vector_ops():
         if [value.layout for value in op.operands] != op.in_layouts:

@@ -1,10 +1,11 @@
-"""The vreg-level program while it is being built: shared, hoisted and pruned before any IR is made."""
+"""The vreg-level program while it is being built. Ops are shared, hoisted and pruned here, before any IR is made.
 
-import functools
-import operator
+A large kernel has a hundred thousand nodes, so the loops over them are tuned for speed.
+"""
+
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeAlias, TypeVar
 
 from jaxlib.mlir import ir
 
@@ -13,37 +14,49 @@ from smalti.framework.mistakes import erase_unchecked
 from smalti.mosaic.graph import Op, Scope, Value
 from smalti_passes.prices import work_of
 
-Attributes = tuple[tuple[str, Any], ...]
-"""Names with attributes, or with their text."""
+Attributes: TypeAlias = tuple[tuple[str, "ir.Attribute | str"], ...]
+"""Pairs of a name and an attribute, which may be given as text."""
+Operands: TypeAlias = tuple["Node", ...]
+Maker: TypeAlias = Callable[[Operands], "Node"]
+"""Makes one kind of op, given its operands."""
 
-
-_VALUE = operator.attrgetter("value")
+Key = TypeVar("Key", bound=Hashable)
+Made = TypeVar("Made")
 
 
 class Node:
-    """An op to be, or one result of it. It goes before `site`, and takes the location of `cause`.
+    """An op that may be written to the IR, or one result of such an op.
 
-    `type` is the result's type as text, or a tuple of types if there is not exactly one result.
+    Attributes:
+        name: The op's name, or one of these: "given" for a value that the IR already has; "number" for an integer
+            constant; "result" for one result of its operand; "rebuilt" for a copy of `site` with other operands.
+        type: The result's type as text, or "" unless there is exactly one result.
+        number: Of a "number", its value. Of a "result", its position.
+        kind: The op's entry in the table of costs.
+        site: The op of the input program that it goes before.
+        cause: The op of the input program that it is charged to, and whose location it takes.
+        live: Whether it has an effect, or is known to be used by a node that has.
+        value: Its result in the IR once it is written, or a list of them.
     """
 
-    __slots__ = ("attributes", "cause", "kind", "live", "name", "operands", "scope", "site", "type", "value")
+    __slots__ = ("attributes", "cause", "kind", "live", "name", "number", "operands", "scope", "site", "type", "value")
 
-    def __init__(
-        self, name: str, type_: Any, operands: tuple["Node", ...], attributes: Any, site: Any, cause: Any
-    ) -> None:
+    number: int
+    value: ir.Value
+
+    def __init__(self, name: str, type_: str, operands: Operands, attributes: Attributes, site: Op, cause: Op) -> None:
         self.name = self.kind = name
         self.type = type_
         self.operands = operands
         self.attributes = attributes
         self.site = site
-        self.cause: Op = cause
-        self.scope: Scope = site and site.scope
+        self.cause = cause
+        self.scope = site.scope
         self.live = False
-        self.value: Any = None
 
 
 class Program:
-    """Equal pure ops are one node, which sits outside every loop that does not change its operands.
+    """A list of nodes. Equal pure ops are one node, which sits outside every loop that does not change its operands.
 
     Attributes:
         site: The op being lowered.
@@ -54,74 +67,126 @@ class Program:
         self.budget = budget
         self.nodes: list[Node] = []
         self.site = self.cause = self._entry = body.ops[0]
-        self._shared: dict[Any, Node] = {}
+        self._shared: dict[Hashable, dict[Operands, Node]] = defaultdict(dict)
+        self._constants: dict[tuple[str, str | int], Node] = {}
         self._given: dict[Value, Node] = {}
+        self._result_types: dict[Node, Sequence[str]] = {}
         self._replacements: list[tuple[Value, Node]] = []
         self._replaced: list[Op] = []
         self._arguments: list[Node] = []
 
     def given(self, value: Value) -> Node:
-        """A scalar or a memref of the input program."""
+        """Returns the node for a scalar or a memref of the input program."""
         node = self._given.get(value)
         if node is None:
-            node = self._given[value] = Node("given", value.type.text, (), value, None, None)
-            node.scope, node.value = value.scope, value.ir
+            node = self._given[value] = Node("given", value.type.text, (), (), self._entry, self._entry)
+            node.scope = value.scope
+            node.value = value.ir
         return node
 
     def constant(self, type_: str, literal: str) -> Node:
-        """At the start of the function."""
-        node = self._shared.get((type_, literal))
+        """Returns a constant, which goes at the start of the function."""
+        node = self._constants.get((type_, literal))
         if node is None:
             attributes = (("value", f"{literal} : {type_}"),)
-            node = self._shared[type_, literal] = Node("arith.constant", type_, (), attributes, self._entry, self.cause)
+            node = Node("arith.constant", type_, (), attributes, self._entry, self.cause)
+            self._constants[type_, literal] = node
             self.nodes.append(node)
         return node
 
-    def pure(self, name: str, type_: Any, operands: tuple[Node, ...], attributes: Any = (), kind: str = "") -> Node:
-        """`kind` is the op's entry in the price table, if that is not its name."""
-        key = name, type_, operands, attributes
+    def scalar(self, number: int, type_: str = "i32") -> Node:
+        """Returns an integer constant, which goes at the start of the function."""
+        node = self._constants.get((type_, number))
+        if node is None:
+            node = self._constants[type_, number] = Node("number", type_, (), (), self._entry, self.cause)
+            node.number = number
+            self.nodes.append(node)
+        return node
+
+    def pure(self, name: str, type_: str, operands: Operands, attributes: Attributes = (), kind: str = "") -> Node:
+        """Returns an op that depends only on its operands. `kind` is its entry in the table of costs, if not `name`."""
+        shared = self._shared[name, type_, attributes]
         site = self.site
-        node = self._shared.get(key)
+        node = shared.get(operands)
         if node is not None and node.scope in site.scope.visible:
             if node.site.order > site.order:
                 self._advance(node, site)
             return node
         while site.scope.is_loop and site.scope not in [operand.scope for operand in operands]:
-            site = site.scope.owner  # type: ignore[assignment]
-        node = self._shared[key] = Node(name, type_, operands, attributes, site, self.cause)
+            site = _owner(site.scope)
+        node = shared[operands] = Node(name, type_, operands, attributes, site, self.cause)
         self.nodes.append(node)
         if kind:
             node.kind = kind
         return node
 
-    def read(self, name: str, type_: Any, operands: tuple[Node, ...], attributes: Any = ()) -> Node:
-        """An op that depends on memory. It stays at the site, is shared only there, and is dropped if unused."""
-        key = name, type_, operands, attributes, self.site
-        node = self._shared.get(key)
-        if node is None:
-            node = self._shared[key] = Node(name, type_, operands, attributes, self.site, self.cause)
-            self.nodes.append(node)
-        return node
+    def pure_maker(self, name: str, type_: str, attributes: Attributes = (), kind: str = "") -> Maker:
+        """Returns a quicker form of `pure`, for making the same op on many vregs before the site changes."""
+        shared = self._shared[name, type_, attributes]
+        site, cause, append = self.site, self.cause, self.nodes.append
+        scope, kind = site.scope, kind or name
+        may_hoist = scope.is_loop
 
-    def effect(self, name: str, type_: Any, operands: Sequence[Node], attributes: Any = ()) -> Node:
-        """An op that always runs, at the site, after the effects added before it."""
+        def make(operands: Operands) -> Node:
+            if operands in shared or (may_hoist and operands[0].scope is not scope):
+                return self.pure(name, type_, operands, attributes, kind)
+            node = shared[operands] = _new(Node)  # `__init__` is inlined, since the call would take a third more.
+            node.name = name
+            node.kind = kind
+            node.type = type_
+            node.operands = operands
+            node.attributes = attributes
+            node.site = site
+            node.cause = cause
+            node.scope = scope
+            node.live = False
+            append(node)
+            return node
+
+        return make
+
+    def read(self, name: str, type_: str, operands: Operands, attributes: Attributes = ()) -> Node:
+        """Returns an op that depends on memory. It stays at the site, is shared only there, and goes if unused."""
+        return self.read_maker(name, type_, attributes, self.site, self.cause)(operands)
+
+    def read_maker(self, name: str, type_: str, attributes: Attributes, site: Op, cause: Op) -> Maker:
+        """Returns a quicker form of `read`, for making many ops at one site, which may be an earlier one."""
+        shared = self._shared[name, type_, attributes, site]
+        append = self.nodes.append
+
+        def make(operands: Operands) -> Node:
+            node = shared.get(operands)
+            if node is None:
+                node = shared[operands] = Node(name, type_, operands, attributes, site, cause)
+                append(node)
+            return node
+
+        return make
+
+    def effect(self, name: str, type_: str, operands: Sequence[Node], attributes: Attributes = ()) -> Node:
+        """Adds an op that always runs, at the site, after the effects added before it."""
         node = Node(name, type_, tuple(operands), attributes, self.site, self.cause)
-        self.nodes.append(node)
         node.live = True
+        self.nodes.append(node)
         return node
 
-    def rebuild(self, op: Op, types: Sequence[str], operands: Sequence[Node]) -> Node:
-        """The op again, with its attributes and regions, but other operands and results."""
-        return self.effect("rebuilt", tuple(types), operands, op)
+    def rebuild(self, types: Sequence[str], operands: Sequence[Node]) -> list[Node]:
+        """Adds the op being lowered again, with its attributes and regions, and returns its new results."""
+        return self.results(self.effect("rebuilt", "", operands), types)
 
-    def results(self, node: Node) -> list[Node]:
-        results = [Node("result", type_, (node,), at, node.site, self.cause) for at, type_ in enumerate(node.type)]
+    def results(self, node: Node, types: Sequence[str]) -> list[Node]:
+        """Gives an op results of these types, and returns a node for each."""
+        self._result_types[node] = types
+        operands, site, cause = (node,), node.site, self.cause
+        results = [Node("result", type_, operands, (), site, cause) for type_ in types]
+        for position, result in enumerate(results):
+            result.number = position
         self.nodes += results
         return results
 
     def argument(self, scope: Scope, type_: str) -> Node:
-        """A new last argument of a block, whose vector arguments will be erased."""
-        node = Node("given", type_, (), None, None, None)
+        """Adds a last argument to a block. The block's old vector arguments will be erased."""
+        node = Node("given", type_, (), (), self._entry, self._entry)
         node.scope = scope
         self._arguments.append(node)
         return node
@@ -133,38 +198,42 @@ class Program:
         self._replacements.append((value, node))
 
     def drop(self, op: Op) -> None:
+        """Marks an op of the input program to be erased when the nodes are written."""
         self._replaced.append(op)
 
     def reserve(self, count: int) -> None:
-        """Refuses to go on if so many more ops would pass the budget."""
+        """Raises PassError if this many more ops would exceed the budget."""
         if len(self.nodes) + count > self.budget:
             raise over_budget(self.cause, self.budget)
 
     def _advance(self, node: Node, site: Op) -> None:
-        """Moves a node up so that it is defined by the time of `site`. Loads are emitted late, at early sites."""
-        if node.site is not None and node.site.order > site.order:
+        """Moves a node up, so that it is defined before `site`. That is needed when a load is made late."""
+        if node.site.order > site.order:
             while site.scope is not node.scope:
-                site = site.scope.owner  # type: ignore[assignment]
+                site = _owner(site.scope)
             node.site = site
             for operand in node.operands:
                 self._advance(operand, site)
 
     def live_nodes(self) -> list[Node]:
+        """Returns, in order, the nodes that have an effect and the nodes that those depend on."""
+        live = []
         for node in reversed(self.nodes):
             if node.live:
+                live.append(node)
                 for operand in node.operands:
                     operand.live = True
-        return [node for node in self.nodes if node.live]
+        live.reverse()
+        return live
 
     def work_by_op(self) -> dict[Op, Counter[str]]:
-        """Instructions on vregs for each run of each op of the input program."""
-        is_vector = functools.cache(lambda kind: str(kind).startswith("vector"))
+        """Counts the instructions on vregs, by unit, for one run of each op of the input program."""
         # What was hoisted runs as often as the loop's op, not as the op that asked for it.
         kinds = Counter(
             (node.cause if node.cause.scope is node.scope else node.site, node.kind)
             for node in self.live_nodes()
             if node.name not in ("result", "rebuilt")
-            and (is_vector(node.type) or any(is_vector(operand.type) for operand in node.operands))
+            and (node.type.startswith("vector") or any(one.type.startswith("vector") for one in node.operands))
         )
         work: dict[Op, Counter[str]] = defaultdict(Counter)
         for (op, kind), count in kinds.items():
@@ -175,38 +244,12 @@ class Program:
         """Turns these nodes into IR, and erases the ops that they replace. This uses up the list and the program."""
         if not self._replaced:
             return
-        types = _Parsed(ir.Type.parse)
-        result_types = _Parsed(lambda text: [types[one] for one in ((text,) if isinstance(text, str) else text)])
-        parsed = _Parsed(lambda attribute: ir.Attribute.parse(attribute) if isinstance(attribute, str) else attribute)
-        attributes = _Parsed(lambda pairs: {name: parsed[attribute] for name, attribute in pairs} or None)
-        points, locations = _Parsed(lambda op: ir.InsertionPoint(op.ir)), _Parsed(lambda op: op.ir.location)
         for node in self._arguments:
-            node.value = node.scope.block.add_argument(types[node.type], locations[node.scope.owner])
-        create, integer = ir.Operation.create, ir.IntegerAttr.get
-        site = cause = point = location = pairs = named = None
-        self.nodes, self._shared = [], {}  # Each node then goes with its last user, while it is still in the cache.
-        order.reverse()
-        while order:
-            node = order.pop()
-            name, type_ = node.name, node.type
-            if name == "result":
-                node.value = node.operands[0].value[node.attributes]
-                continue
-            if node.site is not site or node.cause is not cause:
-                site, cause = node.site, node.cause
-                point, location = points[site], locations[cause]
-            operands, node.operands = [*map(_VALUE, node.operands)], ()
-            if name == "rebuilt":
-                op = _rebuilt(node.attributes.ir, result_types[type_], operands, point)
-            else:
-                if name == "number":
-                    name, pairs = "arith.constant", None
-                    named = {"value": integer(types[type_], node.attributes)}
-                elif node.attributes is not pairs:
-                    pairs = node.attributes
-                    named = attributes[pairs]
-                op = create(name, result_types[type_], operands, named, None, 0, location, point)
-            node.value = op.result if type_.__class__ is str else type_ and op.results
+            node.value = node.scope.block.add_argument(ir.Type.parse(node.type), _owner(node.scope).ir.location)
+        # Each node is then freed with its last user, while it is still in the processor's cache.
+        self.nodes.clear()
+        self._shared.clear()
+        _create_ops(order, self._result_types)
         for value, node in self._replacements:
             value.ir.replace_all_uses_with(node.value)
         for replaced in reversed(self._replaced):
@@ -218,20 +261,77 @@ class Program:
 
 
 def over_budget(op: Op, budget: int) -> PassError:
+    """Returns the error for a kernel that is too large to lower."""
     advice = "use smaller blocks, put the work in a loop, or raise the option op-budget"
     return PassError(op.ir, f"the kernel would take more than {budget:,} vreg-level ops; {advice}")
 
 
-class _Parsed(dict[Any, Any]):
-    def __init__(self, make: Any) -> None:
-        self.make = make
+_new = object.__new__
 
-    def __missing__(self, key: Any) -> Any:
-        made = self[key] = self.make(key)
+
+def _owner(scope: Scope) -> Op:
+    assert scope.owner is not None
+    return scope.owner
+
+
+class _Memo(dict[Key, Made]):
+    """A dictionary that computes each missing entry."""
+
+    def __init__(self, compute: Callable[[Key], Made]) -> None:
+        self.compute = compute
+
+    def __missing__(self, key: Key) -> Made:
+        made = self[key] = self.compute(key)
         return made
 
 
-def _rebuilt(old: ir.Operation, types: list[ir.Type], operands: list[ir.Value], point: ir.InsertionPoint) -> Any:
+def _create_ops(order: list[Node], result_types: dict[Node, Sequence[str]]) -> None:
+    """Creates an op for each node, and empties the list."""
+    types = _Memo[str, list[ir.Type]](lambda text: [ir.Type.parse(text)] if text else [])
+    parsed = _Memo[object, ir.Attribute](lambda own: ir.Attribute.parse(own) if isinstance(own, str) else own)
+    attributes = _Memo[Attributes, object](lambda pairs: {name: parsed[own] for name, own in pairs} or None)
+    points = _Memo[Op, ir.InsertionPoint](lambda op: ir.InsertionPoint(op.ir))
+    locations = _Memo[Op, ir.Location](lambda op: op.ir.location)
+    create, integer = ir.Operation.create, ir.IntegerAttr.get
+    # Most nodes have these in common with the one before.
+    site = cause = point = location = pairs = named = type_ = single = None
+    order.reverse()
+    while order:
+        node = order.pop()
+        name, inputs = node.name, node.operands
+        node.operands = ()
+        if name == "result":
+            node.value = inputs[0].value[node.number]
+            continue
+        if node.site is not site or node.cause is not cause:
+            site, cause = node.site, node.cause
+            point, location = points[site], locations[cause]
+        if node.type is not type_:
+            type_ = node.type
+            single = types[type_]
+        if node.attributes is not pairs:
+            pairs = node.attributes
+            named = attributes[pairs]
+        operands = [operand.value for operand in inputs]
+        if name == "number":
+            value = {"value": integer(types[node.type][0], node.number)}
+            node.value = create("arith.constant", single, None, value, None, 0, location, point).result
+        elif type_:
+            node.value = create(name, single, operands, named, None, 0, location, point).result
+        elif node in result_types:
+            several = [types[text][0] for text in result_types.pop(node)]
+            if name == "rebuilt":
+                node.value = list(_rebuilt(node.site.ir, several, operands, point).results)
+            else:
+                node.value = list(create(name, several, operands, named, None, 0, location, point).results)
+        else:
+            create(name, None, operands, named, None, 0, location, point)
+
+
+def _rebuilt(
+    old: ir.Operation, types: list[ir.Type], operands: list[ir.Value], point: ir.InsertionPoint
+) -> ir.Operation:
+    """Creates a copy of an op with other operands and result types, and moves the op's blocks into it."""
     kept = {name: old.attributes[name] for name in old.attributes if not name.endswith("_layout")}
     new = ir.Operation.create(old.name, types, operands, kept, None, len(old.regions), old.location, point)
     for source, target in zip(old.regions, new.regions, strict=True):

@@ -1,4 +1,4 @@
-"""Remarks on movement that costs far more than touching its vregs once."""
+"""Emits a remark for data movement that costs far more than touching each vreg once."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,28 +6,32 @@ from typing import NamedTuple
 
 from smalti.framework import remark
 from smalti.layout import RELAYOUT
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
 from smalti_passes.prices import work_of
 from smalti_passes.vector_layout.program import Node
 
-_USUAL_INSTRUCTIONS = 4
-"""For each vreg made."""
-_SETTING_UP = 8
+_USUAL_INSTRUCTIONS_PER_VREG = 4
+_SETUP_INSTRUCTIONS = 8
 
-_ACCESS = (
+_ALIGN_ACCESS = (
     "start at a multiple of 128 lanes and of the tile's rows, say so with pl.multiple_of, and stride over rows only"
 )
-_ADVICE = {
-    "vector.shape_cast tpu.reshape": "keep the last dimension, or keep it a multiple of 128 on both sides",
-    "vector.extract_strided_slice tpu.concatenate": "cut and join at multiples of 8 rows and 128 lanes",
-    "tpu.transpose vector.transpose": "leave the last dimension in place, or swap two that are multiples of 128",
-    "tpu.dynamic_rotate": "roll by a constant, along a dimension that fills its vregs",
-    "vector.load tpu.vector_load tpu.strided_load": _ACCESS,
-    "vector.store vector.maskedstore tpu.vector_store tpu.strided_store": _ACCESS,
-}
+_ALIGN_CUTS = "cut and join at multiples of 8 rows and 128 lanes"
+_ADVICE = (
+    (ops_with(Trait.RESHAPE), "keep the last dimension, or keep it a multiple of 128 on both sides"),
+    (ops_with(Trait.EXTRACT), _ALIGN_CUTS),
+    ({"tpu.concatenate"}, _ALIGN_CUTS),
+    (ops_with(Trait.TRANSPOSE), "leave the last dimension in place, or swap two that are multiples of 128"),
+    (ops_with(Trait.ROTATION), "roll by a constant, along a dimension that fills its vregs"),
+    (ops_with(Trait.LOAD), _ALIGN_ACCESS),
+    (ops_with(Trait.STORE), _ALIGN_ACCESS),
+)
 
 
 class SlowPath(NamedTuple):
+    """The nodes that were made to move so many vregs for an op. Some of them may turn out to be unused."""
+
     op: Op
     vregs: int
     nodes: Sequence[Node]
@@ -36,23 +40,23 @@ class SlowPath(NamedTuple):
 
 
 def is_slow(instructions: int, vregs: int) -> bool:
-    return instructions > _USUAL_INSTRUCTIONS * vregs + _SETTING_UP
+    """Returns whether that is unusually many instructions for moving so many vregs."""
+    return instructions > _USUAL_INSTRUCTIONS_PER_VREG * vregs + _SETUP_INSTRUCTIONS
 
 
 def _is_instruction(node: Node) -> bool:
-    return node.live and node.name != "result" and (node.name == "tpu.store" or str(node.type).startswith("vector"))
+    return node.live and node.name != "result" and (node.name == "tpu.store" or node.type.startswith("vector"))
 
 
 def remark_on(paths: Sequence[SlowPath]) -> None:
+    """Emits a remark for each path that is still slow without its unused nodes."""
     for op, vregs, nodes, avoidable in paths:
         work: Counter[str] = Counter()
         for kind, count in Counter(node.kind for node in nodes if _is_instruction(node)).items():
             work.update({unit: count * each for unit, each in work_of(kind).items()})
         if avoidable or is_slow(work.total(), vregs):
             units = ", ".join(f"{count:,} {unit}" for unit, count in work.most_common())
-            advice = "".join(
-                f"; to make it cheap, {text}" for names, text in _ADVICE.items() if op.name in names.split()
-            )
+            advice = "".join(f"; to make it cheap, {text}" for names, text in _ADVICE if op.name in names)
             what = "a change of layout" if op.name == RELAYOUT else f"'{op.name}'"
-            price = f"{work.total():,} instructions ({units}) for {vregs:,} vreg{'s' * (vregs > 1)}"
-            remark(op.ir, f"slow path: {what} takes {price}{advice}")
+            size = f"{vregs:,} vregs" if vregs > 1 else f"{vregs} vreg"
+            remark(op.ir, f"slow path: {what} takes {work.total():,} instructions ({units}) for {size}{advice}")

@@ -115,7 +115,7 @@ class _Rewriting:
             if made.operation == op:
                 return None
             made = made.results
-        values = list(made) if isinstance(made, list | tuple | ir.OpResultList) else [made]
+        values: list[ir.Value] = list(made) if isinstance(made, list | tuple | ir.OpResultList) else [made]
         culprit = f"the pattern {name} of {self.owner.name}"
         if not all(isinstance(value, ir.Value) for value in values):
             raise PassError(op, f"{culprit} must return values, the op or None, not {type(made).__name__}")

@@ -1,4 +1,4 @@
-"""Data movement as a map from each element to the address that it comes from.
+"""Describes data movement as a map from each element to the address that it comes from.
 
 A source is a sequence of rows of `lanes` elements: the rows of some vregs, or those of a buffer. An address holds the
 source's number in its high bits, and `row * lanes + lane` in its low bits. An array of addresses is kept as a sum of
@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from smalti.layout import VectorLayout
 SOURCE_SHIFT = 40
 OFFSET_BITS = (1 << SOURCE_SHIFT) - 1
 NOWHERE = -(1 << 55)
-"""Added to an address, makes it negative: any value will do there."""
+"""Makes an address negative when added to it. A negative address means that any value will do."""
 _MOST_ADDRESSES = 1 << 26
 
 Shape = tuple[int, ...]
@@ -29,7 +29,7 @@ class Unmappable(Exception):
     """A movement has no map of addresses, or one too large to spell out. The message says why."""
 
 
-class Buffer(NamedTuple):
+class BufferLayout(NamedTuple):
     """Where the elements of a buffer lie.
 
     Attributes:
@@ -41,45 +41,69 @@ class Buffer(NamedTuple):
     axes: tuple[tuple[int, int, int], ...]
 
 
-Placement = VectorLayout | Buffer
+Placement = VectorLayout | BufferLayout
+
+
+class Source(Protocol):
+    """What a view takes its elements from: vregs, memory, or a stand-in for those while layouts are chosen."""
+
+    @property
+    def placement(self) -> Placement: ...
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Placed:
-    """A source of which only the placement is known, which is enough to price a view."""
+    """A source of which only the placement is known, which is enough to find a view's cost."""
 
     placement: Placement
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Move:
-    """A chain of movements from some sources. Equal chains are the same object, whatever their sources' layouts."""
+    """A chain of movements from some sources. Equal chains are the same object, whatever their sources' layouts.
+
+    `name` is "source" or the `View` method that made it, `shape` is the result's, and `argument` depends on the name.
+    """
 
     name: str
     shape: Shape
     argument: Any
     inputs: tuple["Move", ...]
-    depth: int
 
 
 @functools.lru_cache(1 << 14)
-def move(name: str, shape: Shape, argument: Any = None, inputs: tuple[Move, ...] = ()) -> Move:
-    return Move(name, shape, argument, inputs, max((inner.depth + 1 for inner in inputs), default=0))
+def move(name: str, shape: Shape, argument: object = None, inputs: tuple[Move, ...] = ()) -> Move:
+    """Returns the one `Move` that has these fields."""
+    return Move(name, shape, argument, inputs)
 
 
 class View(NamedTuple):
-    """A vector that has not been put in vregs yet."""
+    """A vector that has not been put in vregs yet: a chain of movements, and the sources that it starts from."""
 
     move: Move
-    sources: tuple[Any, ...]
+    sources: tuple[Source, ...]
 
     @classmethod
-    def of(cls, source: Any, shape: Shape) -> "View":
+    def of(cls, source: Source, shape: Shape) -> "View":
+        """Returns the view of all of a source, unmoved."""
         return cls(move("source", shape), (source,))
 
     @property
     def shape(self) -> Shape:
         return self.move.shape
+
+    @property
+    def is_source(self) -> bool:
+        """Whether nothing is moved."""
+        return self.move.name == "source"
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        return tuple([source.placement for source in self.sources])
+
+    @property
+    def bitwidth(self) -> int:
+        return self.sources[0].placement.bitwidth
 
     def reshape(self, shape: Sequence[int]) -> "View":
         inner = View(self.move.inputs[0], self.sources) if self.move.name == "reshape" else self
@@ -94,37 +118,42 @@ class View(NamedTuple):
         return self if tuple(shape) == self.shape else self._then("broadcast", shape)
 
     def take(self, axis: int, indices: Sequence[int]) -> "View":
-        """These entries along an axis. Where an index is -1, any value will do."""
+        """Takes these entries along an axis. Where an index is -1, any value will do."""
         if indices == range(self.shape[axis]):
             return self
         shape = *self.shape[:axis], len(indices), *self.shape[axis + 1 :]
         return self._then("take", shape, (axis, indices if isinstance(indices, range) else tuple(indices)))
 
     def repack(self, old: int, new: int, lanes: int) -> "View":
-        """The same words of a buffer, with `new` rather than `old` rows to each."""
+        """Reinterprets the words of a buffer, with `new` rather than `old` rows to each word."""
         *major, rows, columns = self.shape
         return self._then("repack", (*major, rows * new // old, columns), (old, new, lanes))
 
     @staticmethod
     def concatenate(views: Sequence["View"], axis: int) -> "View":
-        numbers: dict[Any, int] = {}
+        numbers: dict[Source, int] = {}
         used = tuple(tuple(numbers.setdefault(source, len(numbers)) for source in view.sources) for view in views)
         shape = list(views[0].shape)
         shape[axis] = sum(view.shape[axis] for view in views)
         return View(move("concatenate", tuple(shape), (axis, used), tuple(view.move for view in views)), tuple(numbers))
 
-    def _then(self, name: str, shape: Sequence[int], argument: Any = None) -> "View":
+    def _then(self, name: str, shape: Sequence[int], argument: object = None) -> "View":
         return View(move(name, tuple(shape), argument, (self.move,)), self.sources)
 
 
 @functools.lru_cache(1 << 10)
 def addresses(chain: Move, placements: tuple[Placement, ...]) -> Terms:
-    """Every term has the rank of the chain's shape, and size 1 along each dimension on which it does not depend."""
+    """Returns the address of each element of the chain's result, as terms to be added.
+
+    Every term has the result's rank, and size 1 along each axis on which it does not depend. For a native f32 vector of
+    8 by 128, the terms are a column of 0, 128, ..., 896 and a row of 0, 1, ..., 127. A transpose swaps their axes.
+    """
     if chain.name == "source":
         return _placed(chain.shape, placements[0])
     if chain.name == "concatenate":
         return _concatenated(chain, placements)
-    before, terms = chain.inputs[0].shape, addresses(chain.inputs[0], placements)
+    before = chain.inputs[0].shape
+    terms = addresses(chain.inputs[0], placements)
     if chain.name == "transpose":
         return tuple(term.transpose(chain.argument) for term in terms)
     if chain.name == "broadcast":
@@ -140,29 +169,33 @@ def addresses(chain: Move, placements: tuple[Placement, ...]) -> Terms:
 
 
 def along(entries: np.ndarray, axis: int, rank: int) -> np.ndarray:
+    """Turns a 1-D array into a term of this rank that varies along one axis."""
     return entries.reshape((1,) * axis + (-1,) + (1,) * (rank - axis - 1))
 
 
 def total(terms: Sequence[np.ndarray], rank: int) -> np.ndarray:
+    """Adds terms into one array."""
     if len(terms) == 1:
         return terms[0]
-    _check(np.broadcast_shapes(*(term.shape for term in terms)))
+    _check_size(np.broadcast_shapes(*(term.shape for term in terms)))
     return sum(terms[1:], terms[0]) if terms else np.zeros((1,) * rank, np.int64)
 
 
-def _check(shape: Sequence[int]) -> None:
+def _check_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > _MOST_ADDRESSES:
         raise Unmappable(f"it rearranges more than {_MOST_ADDRESSES:,} elements at once")
 
 
 def _placed(shape: Shape, placement: Placement) -> Terms:
-    if isinstance(placement, Buffer):
+    """Returns the addresses of a source's own elements."""
+    if isinstance(placement, BufferLayout):
         lines = []
         for size, (tile, between, within) in zip(shape, placement.axes, strict=True):
             tiles, rest = np.divmod(np.arange(size), tile)
             lines.append(tiles * between + rest * within)
         return tuple(along(line, axis, len(shape)) for axis, line in enumerate(lines))
-    grid, vreg = placement.vreg_grid(shape), placement.rows * placement.lanes
+    grid = placement.vreg_grid(shape)
+    vreg = placement.rows * placement.lanes
     *major, rows, columns = placement.expand(shape)
     down, from_row = placement.row_place(np.arange(1 if placement.offsets[0] is None else rows))
     across, from_column = placement.column_place(np.arange(1 if placement.offsets[1] is None else columns))
@@ -177,7 +210,10 @@ def _placed(shape: Shape, placement: Placement) -> Terms:
 
 
 def _groups(before: Shape, after: Shape) -> list[tuple[Shape, Shape]]:
-    """The shortest runs of dimensions that a reshape turns into each other."""
+    """Returns the shortest runs of axes that a reshape turns into each other.
+
+    From (4, 6, 5) to (24, 5), they are (4, 6) to (24,), and (5,) to (5,).
+    """
     groups: list[tuple[Shape, Shape]] = []
     while before or after:
         old = new = 0
@@ -188,24 +224,29 @@ def _groups(before: Shape, after: Shape) -> list[tuple[Shape, Shape]]:
         else:
             old = new = 1
             while (left := math.prod(before[:old])) != (right := math.prod(after[:new])):
-                old, new = old + (left < right), new + (left > right)
+                if left < right:
+                    old += 1
+                else:
+                    new += 1
         groups.append((before[:old], after[:new]))
         before, after = before[old:], after[new:]
     return groups
 
 
 def _reshaped(term: np.ndarray, groups: list[tuple[Shape, Shape]]) -> np.ndarray:
+    """Reshapes a term. It is spelled out only along the groups of axes on which it depends."""
     spread: Shape = ()
     result: Shape = ()
     for old, new in groups:
         varies = max(term.shape[len(spread) : len(spread) + len(old)], default=1) > 1
         spread += old if varies else (1,) * len(old)
         result += new if varies else (1,) * len(new)
-    _check(spread)
+    _check_size(spread)
     return (term if spread == term.shape else np.broadcast_to(term, spread)).reshape(result)
 
 
 def _repacked(terms: Terms, shape: Shape, old: int, new: int, lanes: int) -> Terms:
+    """Returns the addresses of the same words, when each holds `new` elements and not `old`."""
     by_row = total([term for term in terms if term.shape[-2] > 1], len(shape))
     words = [term for term in terms if term.shape[-2] == 1]
     starts = by_row[..., ::old, :]
@@ -219,8 +260,9 @@ def _repacked(terms: Terms, shape: Shape, old: int, new: int, lanes: int) -> Ter
 
 
 def _concatenated(chain: Move, placements: tuple[Placement, ...]) -> Terms:
-    """Terms that all parts have in common stay apart, and the rest become one."""
-    (axis, used), rank = chain.argument, len(chain.shape)
+    """Returns the addresses of a concatenation. Terms that all parts share stay apart, and the rest become one."""
+    axis, used = chain.argument
+    rank = len(chain.shape)
     parts = [
         list(addresses(part, tuple(placements[number] for number in numbers)))
         for part, numbers in zip(chain.inputs, used, strict=True)
@@ -237,6 +279,7 @@ def _concatenated(chain: Move, placements: tuple[Placement, ...]) -> Terms:
 
 
 def _renumbered(term: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
+    """Changes the number of each address's source from `n` to `numbers[n]`."""
     old = np.maximum(term >> SOURCE_SHIFT, 0)
     return term + (np.array(numbers)[old] - old << SOURCE_SHIFT)
 
@@ -244,6 +287,6 @@ def _renumbered(term: np.ndarray, numbers: Sequence[int]) -> np.ndarray:
 def _joined(rests: list[np.ndarray], chain: Move) -> np.ndarray:
     axis = chain.argument[0]
     shape = [max(sizes) for sizes in zip(*(rest.shape for rest in rests), strict=True)]
-    _check([*shape[:axis], chain.shape[axis], *shape[axis + 1 :]])
+    _check_size([*shape[:axis], chain.shape[axis], *shape[axis + 1 :]])
     shapes = ([*shape[:axis], part.shape[axis], *shape[axis + 1 :]] for part in chain.inputs)
     return np.concatenate([np.broadcast_to(*pair) for pair in zip(rests, shapes, strict=True)], axis)

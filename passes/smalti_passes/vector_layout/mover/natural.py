@@ -1,15 +1,18 @@
-"""The layouts in which a view is likely to cost little, read off the addresses of its first elements."""
+"""Guesses the layouts in which a view is cheap, from the addresses of its first elements."""
 
 import functools
 
 from smalti.layout import VectorLayout
-from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, Buffer, Move, Placement, Terms, addresses
+from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, BufferLayout, Move, Placement, Terms, addresses
 from smalti_passes.vector_layout.mover.schedule import is_splat
 
 
 @functools.lru_cache(1 << 12)
 def natural_layouts(chain: Move, placements: tuple[Placement, ...], native: VectorLayout) -> tuple[VectorLayout, ...]:
-    """The last is the native layout. All of them can hold the view."""
+    """Returns layouts that can hold the view and are likely to need little movement. The last is the native one.
+
+    For `x[3:, 5:]` of a native vector, the first has the offsets (3, 5), which leave every element where it is.
+    """
     shape, source = chain.shape, placements[0]
     if source.bitwidth != native.bitwidth:
         return (native,)
@@ -31,7 +34,7 @@ def natural_layouts(chain: Move, placements: tuple[Placement, ...], native: Vect
 
 
 def _step(terms: Terms, layout: VectorLayout, rank: int, dimension: int, index: int = 1) -> int | None:
-    """How far an entry along a minor dimension is from the first. None if all entries are the same."""
+    """Returns how far an entry along a minor dimension lies from the first, or None if all entries are the same."""
     axis = layout.expand(range(rank), None)[dimension] if rank + len(layout.implicit) >= 2 else None
     varying = [term for term in terms if axis is not None and term.shape[axis] > index]
     if axis is None or not varying:
@@ -43,17 +46,22 @@ def _step(terms: Terms, layout: VectorLayout, rank: int, dimension: int, index: 
 def _fitted(
     terms: Terms, shape: tuple[int, ...], first: int, source: Placement, layout: VectorLayout
 ) -> list[VectorLayout]:
-    lanes, rank, in_memory = layout.lanes, len(shape), isinstance(source, Buffer)
+    """Returns `layout` with the offsets, and perhaps also the tilings, that leave the first elements in place."""
+    lanes, rank = layout.lanes, len(shape)
+    in_memory = isinstance(source, BufferLayout)
     rows, columns = layout.expand(shape)[-2:]
     down, across = _step(terms, layout, rank, -2), _step(terms, layout, rank, -1)
     row, lane = divmod(first % (layout.rows * lanes), lanes)
     # A load starts at any sublane, but cannot move a row within its word.
     row = row % layout.packing if in_memory else row
-    spread = (False, False) if isinstance(source, Buffer) else (source.offsets[0] is None, source.offsets[1] is None)
+    spread = (
+        (False, False) if isinstance(source, BufferLayout) else (source.offsets[0] is None, source.offsets[1] is None)
+    )
     same_rows = down is None and (rows > 1 or spread[0] or (in_memory and layout.packing == 1))
     same_lanes = across is None and (columns > 1 or spread[1])
-    column = None if same_lanes else lane if across in (1, None) else 0
-    layouts = [layout._replace(offsets=(None if same_rows else row if down in (lanes, None) else 0, column))]
+    row_offset = row if down in (lanes, None) else 0
+    lane_offset = lane if across in (1, None) else 0
+    layouts = [layout._replace(offsets=(None if same_rows else row_offset, None if same_lanes else lane_offset))]
     if across == 1 and columns > lanes and not (down is None and rows > 1):
         # Shorter tiles, where the source has them or where they spare vregs.
         height = (_step(terms, layout, rank, -1, lanes) or 0) // lanes

@@ -1,28 +1,36 @@
-"""Masks and tables of integers, computed: the back end takes no constant but a splat.
+"""Computes masks and tables of integers from iotas, since the back end accepts no constant but a splat.
 
 A pattern gives a number for each word of a vreg, or none where any will do. Its recipe is found once, as a small
-expression over the sublane and lane numbers.
+expression over the sublane and lane numbers. For example, the lane indices 0, 2, 4, ... have the recipe
+`("shli", LANE, 1)`.
 """
 
 import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.vregs import Vregs
 
-Recipe = Any
-"""A number; ("iota", dimension); ("rectangle", top, left, bottom, right); ("select", mask, chosen, other);
-or an arith op or comparison with its two operands."""
+Recipe: TypeAlias = int | tuple[Any, ...]
+"""One of these:
+
+- a number, which is in every word
+- ("iota", dimension)
+- ("rectangle", top, left, bottom, right), which is a mask
+- ("runs", first, ((mask, recipe), ...)), in which each later recipe takes over where its mask is true
+- (name, left, right), for an `arith` op or a comparison
+"""
 
 SUBLANE, LANE = ("iota", 0), ("iota", 1)
 _MOST_RUNS = 6
 
 
 def build(vregs: Vregs, recipe: Recipe) -> Node:
+    """Emits the ops of a recipe."""
     if isinstance(recipe, int):
         return vregs.word(recipe)
     name, *arguments = recipe
@@ -40,7 +48,7 @@ def build(vregs: Vregs, recipe: Recipe) -> Node:
 
 
 def size(recipe: Recipe) -> int:
-    """About how many instructions it takes."""
+    """Returns about how many instructions a recipe takes."""
     if isinstance(recipe, int):
         return 0
     if recipe[0] == "runs":
@@ -49,18 +57,18 @@ def size(recipe: Recipe) -> int:
 
 
 def mask_recipe(true: np.ndarray, false: np.ndarray) -> Recipe:
-    """A mask that holds wherever `true` does, and nowhere that `false` does."""
+    """Returns the recipe for a mask that is set wherever `true` is, and clear wherever `false` is."""
     if box := rectangle(true, false):
         return box
-    for differences in _diagonals(*true.shape):
-        numbers = differences[1][true]
-        if (numbers == numbers[0]).all() and not (differences[1][false] == numbers[0]).any():
-            return "eq", differences[0], int(numbers[0])
+    for recipe, table in _diagonals(*true.shape):
+        numbers = table[true]
+        if (numbers == numbers[0]).all() and not (table[false] == numbers[0]).any():
+            return "eq", recipe, int(numbers[0])
     return "ne", table_recipe(true.astype(np.int64), true | false), 0
 
 
 def rectangle(true: np.ndarray, false: np.ndarray) -> Recipe | None:
-    """The mask as one rectangle if it can be, grown to the edges where nothing forbids it so that more are alike."""
+    """Returns the mask as one rectangle if it can be. It grows to the edges where it may, so that more are alike."""
     return _rectangle(true.tobytes(), false.tobytes(), true.shape)
 
 
@@ -81,13 +89,14 @@ def _rectangle(true_bytes: bytes, false_bytes: bytes, shape: tuple[int, int]) ->
 
 @functools.cache
 def _diagonals(sublanes: int, lanes: int) -> list[tuple[Recipe, np.ndarray]]:
+    """Returns cheap tables that are constant along stripes or diagonals, each with its recipe."""
     sublane, lane = np.indices((sublanes, lanes))
     periodic = [(("andi", LANE, (1 << bits) - 1), lane % (1 << bits)) for bits in range(1, lanes.bit_length() - 1)]
     return [*periodic, (("subi", LANE, SUBLANE), lane - sublane), (("andi", SUBLANE, 1), sublane % 2)]
 
 
 def table_recipe(numbers: np.ndarray, needed: np.ndarray, modulus: int = 0) -> Recipe:
-    """A vreg that holds `numbers` wherever they are `needed`. With a modulus, they all lie in range(modulus)."""
+    """Returns the recipe for a vreg that holds `numbers` where `needed`. With a modulus, all lie in range(modulus)."""
     numbers = np.where(needed, numbers, 0).astype(np.int64)
     return _table(numbers.tobytes(), needed.tobytes(), numbers.shape, modulus)
 
@@ -100,11 +109,12 @@ def _table(number_bytes: bytes, needed_bytes: bytes, shape: tuple[int, int], mod
     if not len(rows):
         return 0
     if split := _as_sum(numbers, needed, rows, modulus):
-        by_sublane, by_lane = _line(rows, split[0], 0, shape, modulus), _line(split[1], split[2], 1, shape, modulus)
-        total = _add(by_lane, by_sublane)
+        sublane_terms, lanes, lane_terms = split
+        by_sublane = _line(rows, sublane_terms, 0, shape, modulus)
+        total = _add(_line(lanes, lane_terms, 1, shape, modulus), by_sublane)
         if modulus and isinstance(total, int):
             return total % modulus
-        in_range = not modulus or (total in (SUBLANE, LANE) and shape[total[1]] <= modulus)
+        in_range = not modulus or (total == SUBLANE and shape[0] <= modulus) or (total == LANE and shape[1] <= modulus)
         return total if in_range else _wrap(total, modulus)
     lines = [_line(np.flatnonzero(needed[row]), numbers[row][needed[row]], 1, shape, modulus) for row in rows]
     total = _runs([(int(row), line) for row, line in zip(rows, lines, strict=True)], 0, shape)
@@ -115,8 +125,13 @@ def _wrap(recipe: Recipe, modulus: int) -> Recipe:
     return "andi", recipe, modulus - 1
 
 
-def _as_sum(numbers: np.ndarray, needed: np.ndarray, rows: np.ndarray, modulus: int) -> tuple[Any, ...] | None:
-    """The table as a number for each of these sublanes plus one for each lane in use, if it is that."""
+def _as_sum(
+    numbers: np.ndarray, needed: np.ndarray, rows: np.ndarray, modulus: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray] | None:
+    """Splits a table into a term for each sublane plus one for each lane, if it can be.
+
+    Returns the terms for the sublanes in `rows`, the lanes in use, and the terms for those.
+    """
     by_lane, known = np.zeros(numbers.shape[1], np.int64), np.zeros(numbers.shape[1], bool)
     by_sublane = []
     for row in rows:
@@ -132,7 +147,7 @@ def _as_sum(numbers: np.ndarray, needed: np.ndarray, rows: np.ndarray, modulus: 
 
 
 def _line(places: np.ndarray, numbers: np.ndarray, dimension: int, shape: tuple[int, int], modulus: int) -> Recipe:
-    """A function of the sublane or of the lane, given at some places."""
+    """Returns the shortest recipe found for a function of the sublane or of the lane, which is given at some places."""
     pieces = list(_straight_pieces(places, numbers, ("iota", dimension), modulus))
     if len(pieces) <= 2:
         return _runs(pieces, dimension, shape)
@@ -142,8 +157,12 @@ def _line(places: np.ndarray, numbers: np.ndarray, dimension: int, shape: tuple[
     return min(candidates, key=size)
 
 
-def _straight_pieces(places: np.ndarray, numbers: np.ndarray, iota: Recipe, modulus: int) -> Iterator[Any]:
-    xs, ys, start = places.tolist(), numbers.tolist(), 0
+def _straight_pieces(
+    places: np.ndarray, numbers: np.ndarray, iota: Recipe, modulus: int
+) -> Iterator[tuple[int, Recipe]]:
+    """Cuts a function into straight lines, and yields where each starts, with its recipe."""
+    xs, ys = places.tolist(), numbers.tolist()
+    start = 0
     wrap = modulus or 1 << 32
     while start < len(xs):
         stop, slope = start + 1, 0
@@ -151,12 +170,11 @@ def _straight_pieces(places: np.ndarray, numbers: np.ndarray, iota: Recipe, modu
             slope = (ys[stop] - ys[start]) // (xs[stop] - xs[start])
             while stop < len(xs) and (ys[start] + slope * (xs[stop] - xs[start]) - ys[stop]) % wrap == 0:
                 stop += 1
-        if slope and stop - start <= 2 < len(xs) and abs(slope) > 1:
+        if abs(slope) > 1 and stop - start <= 2 < len(xs):  # Two points are not worth a multiplication.
             stop, slope = start + 1, 0
-        yield (
-            xs[start],
-            _add(_times(iota, slope if stop > start + 1 else 0), ys[start] - slope * xs[start] * (stop > start + 1)),
-        )
+        if stop == start + 1:
+            slope = 0
+        yield xs[start], _add(_times(iota, slope), ys[start] - slope * xs[start])
         start = stop
 
 
@@ -170,7 +188,8 @@ def _staircases(places: np.ndarray, numbers: np.ndarray, iota: Recipe, modulus: 
         changes = np.flatnonzero(np.diff(rest)) + 1
         if len(changes) < 2:
             continue
-        period, jump = int(places[changes[1]] - places[changes[0]]), int(rest[changes[0]] - rest[0]) % wrap
+        period = int(places[changes[1]] - places[changes[0]])
+        jump = int(rest[changes[0]] - rest[0]) % wrap
         phase = -int(places[changes[0]]) % period
         base = (rest - jump * ((places + phase) // period)) % wrap
         if (base == base[0]).all():
@@ -179,9 +198,10 @@ def _staircases(places: np.ndarray, numbers: np.ndarray, iota: Recipe, modulus: 
 
 
 def _look_up(places: np.ndarray, numbers: np.ndarray, dimension: int, shape: tuple[int, int]) -> Recipe:
-    """Small numbers packed into a few words, which each lane then shifts."""
+    """Packs small numbers into a few words, from which each lane shifts out its own."""
     width = 1 << (max(int(numbers.max()).bit_length(), 1) - 1).bit_length()
-    per_word, words = 32 // width, {}  # type: ignore[var-annotated]
+    per_word = 32 // width
+    words: dict[int, int] = {}
     for place, number in zip(places.tolist(), numbers.tolist(), strict=True):
         first = place - place % per_word
         words[first] = words.get(first, 0) | number << place % per_word * width
@@ -190,7 +210,7 @@ def _look_up(places: np.ndarray, numbers: np.ndarray, dimension: int, shape: tup
 
 
 def _runs(pieces: list[tuple[int, Recipe]], dimension: int, shape: tuple[int, int]) -> Recipe:
-    """Each piece holds from its place until the next one's."""
+    """Joins pieces by selects. Each piece holds from its place until the next one's."""
     later = tuple(
         (("rectangle", start * (1 - dimension), start * dimension, *shape), recipe)
         for (_, before), (start, recipe) in itertools.pairwise(pieces)
@@ -202,7 +222,9 @@ def _runs(pieces: list[tuple[int, Recipe]], dimension: int, shape: tuple[int, in
 def _add(left: Recipe, right: Recipe) -> Recipe:
     if isinstance(left, int) and isinstance(right, int):
         return left + right
-    return left if right == 0 else right if left == 0 else ("addi", left, right)
+    if right == 0:
+        return left
+    return right if left == 0 else ("addi", left, right)
 
 
 def _times(recipe: Recipe, factor: int) -> Recipe:
@@ -210,15 +232,13 @@ def _times(recipe: Recipe, factor: int) -> Recipe:
         return recipe if factor else 0
     if factor in (-1, (1 << 32) - 1):
         return "subi", 0, recipe
-    return (
-        ("shli", recipe, factor.bit_length() - 1)
-        if factor > 0 and factor.bit_count() == 1
-        else ("muli", recipe, factor)
-    )
+    if factor > 0 and factor.bit_count() == 1:
+        return "shli", recipe, factor.bit_length() - 1
+    return "muli", recipe, factor
 
 
 def _divided(recipe: Recipe, divisor: int) -> Recipe:
-    """Exact for dividends and divisors below 2048."""
+    """Divides by a multiplication and a shift. That is exact for dividends and divisors below 2048."""
     if divisor.bit_count() == 1:
         return ("shrui", recipe, divisor.bit_length() - 1) if divisor > 1 else recipe
     shift = 11 + divisor.bit_length()

@@ -1,7 +1,7 @@
-"""The cheapest way found to make one vreg, given the address that each of its elements comes from."""
+"""Plans a cheap way to make one vreg, given the address that each of its elements comes from."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,14 @@ from smalti_passes.vector_layout.mover import patterns
 from smalti_passes.vector_layout.mover.moves import OFFSET_BITS, SOURCE_SHIFT
 
 BIAS = 1 << (SOURCE_SHIFT - 1)
-"""Plans see addresses relative to an anchor, which has this one."""
+"""The address of a vreg's anchor. Plans see addresses relative to the anchor, and this keeps them positive."""
+
+Layer = tuple[int, np.ndarray]
+"""The number of a step, and the words of the vreg that it gets right."""
 
 
-class Kind(NamedTuple):
-    """What the planner knows about a source."""
+class SourceKind(NamedTuple):
+    """What the planner knows about a source. `any_row` and `any_lane` say along what it is replicated."""
 
     bitwidth: int
     in_memory: bool = False
@@ -23,10 +26,13 @@ class Kind(NamedTuple):
     any_lane: bool = False
 
 
-class Setting(NamedTuple):
-    """`converts` means that elements change their type on the way, as they must if they change their width."""
+class Problem(NamedTuple):
+    """Everything but the addresses that a plan depends on: the sources, the result's width, and the chip's abilities.
 
-    sources: tuple[Kind, ...]
+    `converts` means that elements change their type on the way, as they must if they change their width.
+    """
+
+    sources: tuple[SourceKind, ...]
     bitwidth: int
     converts: bool
     sublanes: int
@@ -35,64 +41,93 @@ class Setting(NamedTuple):
     masks_subelements: bool
 
 
+class PlanStep(NamedTuple):
+    """One step of a plan, whose inputs are the numbers of earlier steps.
+
+    name                     argument
+    take                     the source, and which of its vregs
+    load                     the source, the first row, the stride, and the enabled sublanes
+    unpack                   the source, and which part
+    pack                     which parts the inputs are
+    sublanes, lanes          the amount to rotate by
+    pick                     the source of each sublane
+    gather, gather-sublanes  the recipe for the indices
+    diagonal                 the first lane
+    shift                    the bits to shift left by, or right if negative
+    select, blend            the recipe for the words, or the bits, that come from the first input
+    result                   none; its input is the finished vreg
+    """
+
+    name: str
+    inputs: tuple[int, ...]
+    argument: Any
+
+
 class Plan:
-    """Steps in order, each a name, the numbers of its input steps, and an argument. The last gives the vreg."""
+    """The steps that make a vreg, in order. The last is its "result"."""
 
     def __init__(self) -> None:
-        self.steps: list[tuple[str, tuple[int, ...], Any]] = []
+        self.steps: list[PlanStep] = []
         self.recipes: set[patterns.Recipe] = set()
-        self.price = 0.0
-        self._numbers: dict[Any, int] = {}
+        self.cost = 0.0
+        self._numbers: dict[PlanStep, int] = {}
 
-    def add(self, name: str, inputs: tuple[int, ...], argument: Any, price: float | None = None) -> int:
-        step = name, inputs, argument
+    def add(self, name: str, inputs: tuple[int, ...], argument: object, cost: float | None = None) -> int:
+        """Adds a step unless the plan has it already, and returns its number."""
+        step = PlanStep(name, inputs, argument)
         if step not in self._numbers:
             self._numbers[step] = len(self.steps)
             self.steps.append(step)
-            self.price += STEP_PRICES.get(name, 1.0) if price is None else price
+            self.cost += STEP_PRICES.get(name, 1.0) if cost is None else cost
             if name in ("select", "blend", "gather", "gather-sublanes"):
-                self.recipes.add(argument)
+                self.recipes.add(step.argument)
         return self._numbers[step]
 
     @property
     def rank(self) -> float:
-        return self.price + RECIPE_SHARE * sum(map(patterns.size, self.recipes))
+        """What plans are compared by: the cost, plus a share of making the masks and tables."""
+        return self.cost + RECIPE_SHARE * sum(map(patterns.size, self.recipes))
 
 
-def plan(where: np.ndarray, setting: Setting) -> Plan:
-    """`where` has an address for each row and lane of the vreg; a negative one means that any value will do."""
-    planner = _Planner(setting)
+def plan(where: np.ndarray, problem: Problem) -> Plan:
+    """Plans one vreg. `where` has an address for each of its rows and lanes; if negative, any value will do."""
+    planner = _Planner(problem)
     if found := planner.by_rows(where):
         return found
-    if setting.converts:
+    if problem.converts:
         return planner.best(where, planner.by_parts)
-    if setting.bitwidth == 32:
+    if problem.bitwidth == 32:
         return planner.best(where, planner.by_subelements)
     first = planner.best(where, planner.by_subelements)
-    if first.price <= 2 or any(kind.in_memory for kind in setting.sources):
+    if first.cost <= 2 or any(kind.in_memory for kind in problem.sources):
         return first
     return min(first, planner.best(where, planner.by_parts), key=lambda found: found.rank)
 
 
 @functools.lru_cache(1 << 8)
-def _tables(setting: Setting) -> tuple[np.ndarray, ...]:
-    replicated = np.array([(kind.any_row, kind.any_lane) for kind in setting.sources]).T
-    return np.arange(setting.sublanes)[:, None], np.arange(setting.lanes), *replicated
+def _tables(problem: Problem) -> tuple[np.ndarray, ...]:
+    replicated = np.array([(kind.any_row, kind.any_lane) for kind in problem.sources]).T
+    return np.arange(problem.sublanes)[:, None], np.arange(problem.lanes), *replicated
 
 
 class _Planner:
-    """A word's place is its row (of words, counted through the source's vregs or buffer) and its lane."""
+    """Tries the ways to make one vreg. Most methods add steps to `plan`, and return the number of the last.
 
-    def __init__(self, setting: Setting) -> None:
-        self.setting, self.sublanes, self.lanes = setting, setting.sublanes, setting.lanes
-        self.sublane, self.lane, self.any_row, self.any_lane = _tables(setting)
+    A word's place is its lane and its row of words, which is counted through the source's vregs or buffer.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.sublanes, self.lanes = problem.sublanes, problem.lanes
+        self.sublane, self.lane, self.any_row, self.any_lane = _tables(problem)
         self.plan = Plan()
         self.lanes_first = self.unpacks = self.many_layers = False
 
     def best(self, where: np.ndarray, method: Callable[[np.ndarray], int]) -> Plan:
-        """Rows first is nearly always best, but not when one sublane draws on many rows."""
+        """Plans with a method, by moving rows first. If one sublane draws on many rows, also tries lanes first."""
         plans = []
-        self.unpacks, self.many_layers = method == self.by_parts, False
+        self.unpacks = method == self.by_parts
+        self.many_layers = False
         for self.lanes_first in (False, True):
             self.plan = Plan()
             try:
@@ -105,9 +140,10 @@ class _Planner:
         return min(plans, key=lambda found: found.rank)
 
     def by_rows(self, where: np.ndarray) -> Plan | None:
-        """The usual case, in which whole rows of words stay in their lanes, needs only the address of each row."""
-        sources, self.unpacks = self.setting.sources, self.setting.converts
-        length = self.lanes * (1 if self.unpacks else 32 // self.setting.bitwidth)
+        """Plans the usual case, in which whole rows of words stay in their lanes. Returns None for any other."""
+        sources = self.problem.sources
+        self.unpacks = self.problem.converts
+        length = self.lanes * (1 if self.unpacks else 32 // self.problem.bitwidth)
         starts = where.reshape(-1, length)[:, :1]
         firsts = starts.ravel().tolist()
         if any(first % length or sources[first >> SOURCE_SHIFT].any_row for first in firsts if first >= 0):
@@ -120,7 +156,7 @@ class _Planner:
         return self.plan
 
     def split(self, where: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The source, row and lane of each address; the lane wanted, if any will do."""
+        """Returns the source, row and lane of each address. From a source that is the same in all lanes, none moves."""
         source = np.maximum(where >> SOURCE_SHIFT, 0)
         row, lane = np.divmod(where & OFFSET_BITS, self.lanes)
         return source, row, np.where(self.any_lane[source], self.lane, lane) if self.any_lane.any() else lane
@@ -132,7 +168,7 @@ class _Planner:
         return self.packed(lambda cut: self.words(rows[cut], lane[cut]), (rows.max(1) >= 0).tolist())
 
     def packed(self, words: Callable[[slice], int], needed: list[bool]) -> int:
-        """`words` makes a vreg of some of the rows, widened. `needed` says which rows hold anything."""
+        """Packs the parts of the result. `words` makes a slice of the rows, widened; `needed` says which matter."""
         cuts = [slice(start, start + self.sublanes) for start in range(0, len(needed), self.sublanes)]
         parts = {part: words(cut) for part, cut in enumerate(cuts) if any(needed[cut])}
         if len(cuts) == 1:
@@ -141,7 +177,7 @@ class _Planner:
 
     def by_subelements(self, where: np.ndarray) -> int:
         """Moves whole words, shifts them, and takes from each the subelements that are then in place."""
-        bits = self.setting.bitwidth
+        bits = self.problem.bitwidth
         packing = 32 // bits
         source, row, lane = self.split(where)
         if packing == 1:
@@ -171,37 +207,41 @@ class _Planner:
         return result
 
     def blend(self, new: int, new_bits: np.ndarray, old: int, old_bits: np.ndarray) -> int:
+        """Joins two steps, given the bits of each word that each gets right."""
         shared = (new_bits != 0) & (old_bits != 0)
         if not shared.any():
             return self.select(new, new_bits != 0, old, old_bits != 0)
         everywhere = int(np.bitwise_or.reduce(new_bits, None))
         varies = (old_bits & everywhere).any()
         recipe = patterns.table_recipe(new_bits, (new_bits | old_bits) != 0) if varies else everywhere
-        return self.plan.add("blend", (new, old), recipe, 1 if self.setting.masks_subelements else 3)
+        return self.plan.add("blend", (new, old), recipe, 1 if self.problem.masks_subelements else 3)
 
     def select(self, new: int, new_area: np.ndarray, old: int, old_area: np.ndarray) -> int:
+        """Joins two steps, given the words that each gets right."""
         if not patterns.rectangle(new_area, old_area) and (recipe := patterns.rectangle(old_area, new_area)):
             return self.plan.add("select", (old, new), recipe)
         return self.plan.add("select", (new, old), patterns.mask_recipe(new_area, old_area))
 
-    def merge(self, layers: Any) -> int:
-        """Each layer is a step and the area where it is right."""
-        result, filled = -1, None
-        for step, area in layers:
-            result, filled = (
-                (step, area) if filled is None else (self.select(step, area, result, filled), filled | area)
-            )
+    def merge(self, layers: Iterable[Layer]) -> int:
+        """Joins layers by selects."""
+        remaining = iter(layers)
+        result, filled = next(remaining)
+        for step, area in remaining:
+            result = self.select(step, area, result, filled)
+            filled = filled | area
         return result
 
     def words(self, rows: np.ndarray, lanes: np.ndarray) -> int:
+        """Makes a vreg in which each word comes from the given row and lane."""
         if self.any_row.any():
             free = (rows >= 0) & self.any_row[np.maximum(rows >> SOURCE_SHIFT, 0)]
             rows = np.where(free, rows - rows % self.sublanes + self.sublane, rows)
         return self.merge(self.lane_layers(rows, lanes) if self.lanes_first else self.row_layers(rows, lanes))
 
-    def row_layers(self, rows: np.ndarray, lanes: np.ndarray) -> Any:
+    def row_layers(self, rows: np.ndarray, lanes: np.ndarray) -> Iterator[Layer]:
         """Brings one source row into each sublane, and then moves its lanes."""
-        remaining, count = rows >= 0, 0
+        remaining = rows >= 0
+        count = 0
         while remaining.any():
             count += 1
             self.many_layers |= count > 2
@@ -213,11 +253,12 @@ class _Planner:
             yield self.diagonal(own, lanes, area) or self.move_lanes(self.assemble(own), lanes, area), area
             remaining = remaining & ~area
 
-    def lane_layers(self, rows: np.ndarray, lanes: np.ndarray) -> Any:
+    def lane_layers(self, rows: np.ndarray, lanes: np.ndarray) -> Iterator[Layer]:
         """Brings each word into its lane while it stays in its sublane, and then moves it along that lane."""
         remaining = rows >= 0
         vreg, sublane = np.divmod(rows, self.sublanes)
-        wanted, lane = vreg * self.lanes + lanes, np.broadcast_to(self.lane, rows.shape)
+        wanted = vreg * self.lanes + lanes
+        lane = np.broadcast_to(self.lane, rows.shape)
         while remaining.any():
             staged = np.full(rows.shape, -1)
             staged[sublane[remaining], lane[remaining]] = wanted[remaining]
@@ -232,14 +273,15 @@ class _Planner:
             if (sublane == first[:, None])[area].all():
                 yield self.move_sublanes(step, np.where(area.any(1), first, -1).tolist()), area
             else:
-                price = 2 if self.setting.gathers_sublanes else 2 * self.sublanes
+                cost = 2 if self.problem.gathers_sublanes else 2 * self.sublanes
                 recipe = patterns.table_recipe(sublane, area, self.sublanes)
-                yield self.plan.add("gather-sublanes", (step,), recipe, price), area
+                yield self.plan.add("gather-sublanes", (step,), recipe, cost), area
             remaining = remaining & ~area
 
     def diagonal(self, rows: list[int], lanes: np.ndarray, area: np.ndarray) -> int | None:
         """Turns adjacent lanes of one row into a column. The op for it needs that row in every sublane."""
-        last, used = max(rows), [row for row in rows if row >= 0]
+        last = max(rows)
+        used = [row for row in rows if row >= 0]
         spread = self.any_row[last >> SOURCE_SHIFT]
         if len(used) < 2 or len({row // self.sublanes if spread else row for row in used}) > 1:
             return None
@@ -249,30 +291,31 @@ class _Planner:
         return self.plan.add("diagonal", (self.assemble(rows if spread else [last] * self.sublanes),), int(starts[0]))
 
     def move_lanes(self, step: int, lanes: np.ndarray, area: np.ndarray) -> int:
+        """Brings each word in the area from the given lane: by a rotation if that does it, else by a gather."""
         amounts = ((self.lane - lanes) % self.lanes)[area]
         if amounts.min() == amounts.max():
             return self.plan.add("lanes", (step,), int(amounts[0])) if amounts[0] else step
         return self.plan.add("gather", (step,), patterns.table_recipe(lanes, area, self.lanes))
 
     def move_sublanes(self, step: int, sources: list[int]) -> int:
+        """Brings each sublane from the given one: by a rotation if that does it, else by a pick."""
         amounts = {(sublane - source) % self.sublanes for sublane, source in enumerate(sources) if source >= 0}
         if len(amounts) == 1:
             return self.plan.add("sublanes", (step,), amounts.pop()) if 0 not in amounts else step
         filler = max(sources)
-        price = 1 if len({*sources} - {-1}) == 1 else 2
-        return self.plan.add("pick", (step,), tuple(filler if source < 0 else source for source in sources), price)
+        cost = 1 if len({*sources} - {-1}) == 1 else 2
+        return self.plan.add("pick", (step,), tuple(filler if source < 0 else source for source in sources), cost)
 
     def assemble(self, rows: list[int]) -> int:
-        """A vreg that has these rows in its sublanes."""
+        """Makes a vreg that has these rows in its sublanes."""
         layers = []
         while max(rows) >= 0:
             first = next(row for row in rows if row >= 0)
-            in_memory = self.setting.sources[first >> SOURCE_SHIFT].in_memory
-            start = (
-                min(row for row in rows if abs(row - first) < self.sublanes)
-                if in_memory
-                else first - first % self.sublanes
-            )
+            in_memory = self.problem.sources[first >> SOURCE_SHIFT].in_memory
+            if in_memory:
+                start = min(row for row in rows if abs(row - first) < self.sublanes)
+            else:
+                start = first - first % self.sublanes
             near = [row - start if row >= 0 and 0 <= row - start < self.sublanes else -1 for row in rows]
             done = [source >= 0 for source in near]
             base, stride, strided = progression(rows) if in_memory else (0, 0, [])
@@ -287,31 +330,32 @@ class _Planner:
         return self.merge((step, np.array(done)[:, None].repeat(self.lanes, 1)) for step, done in layers)
 
     def fetch(self, row: int, needed: list[bool]) -> int:
-        """The vreg that starts at this row."""
+        """Takes or loads the vreg that starts at this row."""
         source = row >> SOURCE_SHIFT
-        kind = self.setting.sources[source]
+        kind = self.problem.sources[source]
         if kind.in_memory:
             return self.load(source, row, 1, needed)
         packing = 32 // kind.bitwidth
         vreg, part = divmod((row & OFFSET_BITS) // self.sublanes, packing if self.unpacks else 1)
         step = self.plan.add("take", (), (source, vreg - BIAS // (self.lanes * self.sublanes * packing)))
-        return (
-            self.plan.add("unpack", (step,), (source, part * (not kind.any_row)))
-            if self.unpacks and packing > 1
-            else step
-        )
+        if self.unpacks and packing > 1:
+            return self.plan.add("unpack", (step,), (source, 0 if kind.any_row else part))
+        return step
 
     def load(self, source: int, row: int, stride: int, sublanes: list[bool]) -> int:
-        anchor = (source << SOURCE_SHIFT) + BIAS * self.setting.sources[source].bitwidth // (32 * self.lanes)
+        anchor = (source << SOURCE_SHIFT) + BIAS * self.problem.sources[source].bitwidth // (32 * self.lanes)
         return self.plan.add("load", (), (source, row - anchor, stride, tuple(sublanes)))
 
 
 class _Hopeless(Exception):
-    """This method is sure to lose to the next."""
+    """Raised when moving rows first is sure to lose to moving lanes first."""
 
 
 def progression(rows: list[int], least_stride: int = 0) -> tuple[int, int, list[bool]]:
-    """The base and the stride that fit the first of these rows and most of the others, and which those are."""
+    """Finds the base and the stride that fit the first of these rows and most of the others, and says which they fit.
+
+    For the rows [1, 3, 5, 20], it returns (1, 2, [True, True, True, False]).
+    """
     wanted = [(sublane, row) for sublane, row in enumerate(rows) if row >= 0]
     sublane, first = wanted[0]
     strides = [(row - first) // (other - sublane) for other, row in wanted[1:] if 0 <= row - first < BIAS]

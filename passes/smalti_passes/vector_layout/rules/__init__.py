@@ -4,12 +4,26 @@ from smalti_passes.vector_layout.rules import (
     control,
     elementwise,
     gathers,
+    index_maps,
     indices,
     matrix,
     memory,
     movement,
     reductions,
     sources,
+    transposes,
 )
 
-__all__ = ["control", "elementwise", "gathers", "indices", "matrix", "memory", "movement", "reductions", "sources"]
+__all__ = [
+    "control",
+    "elementwise",
+    "gathers",
+    "index_maps",
+    "indices",
+    "matrix",
+    "memory",
+    "movement",
+    "reductions",
+    "sources",
+    "transposes",
+]

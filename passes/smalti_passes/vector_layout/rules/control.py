@@ -1,4 +1,4 @@
-"""Loops and branches that carry vectors. Each carries their vregs instead, after its scalars."""
+"""Lowers loops and branches that carry vectors. Each carries their vregs instead, after its scalars."""
 
 from collections.abc import Sequence
 
@@ -6,17 +6,19 @@ from smalti.framework import PassError
 from smalti.mosaic.graph import Op, Scope, Value, carried
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, Setting, vectors, vreg_count
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Option, Rule, RuleContext, vectors, vreg_count
 from smalti_passes.vector_layout.vregs import Vregs
 
 
 def _types(vregs: Vregs, value: Value) -> list[str]:
-    """A mask cannot leave a region, and not every packed type is known to the back end. Both go as words."""
-    return [vregs.f32 if value.element == "f32" else vregs.i32] * vreg_count(value.shape, value.layout)
+    """Returns the types that carry a vector. They are words: no mask can leave a region, nor can every packed type."""
+    return [vregs.word_type(value.element)] * vreg_count(value.shape, value.layout)
 
 
 def _flat_operands(op: Op, lowering: Lowering) -> list[Node]:
-    vregs, flat = lowering.vregs, [lowering.scalar(value) for value in op.operands if value.shape is None]
+    """Returns the op's scalar operands, and then the vregs of its vector operands."""
+    vregs = lowering.vregs
+    flat = [lowering.scalar(value) for value in op.operands if value.shape is None]
     for position, value in enumerate(op.operands):
         if value.shape is not None:
             flat += map(vregs.cast, lowering.operand(op, position).vregs, _types(vregs, value))
@@ -30,18 +32,18 @@ def _define(lowering: Lowering, value: Value, flat: Sequence[Node]) -> None:
 
 @LAYOUT_RULES.register("scf.yield", "scf.condition", "tpu.yield")
 class Yield(Rule):
-    """Vectors of any shape."""
+    """Yields vectors of any shape."""
 
-    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+    def accepts(self, op: Op, context: RuleContext, chosen: Option) -> bool:
         return True
 
     def lower(self, op: Op, lowering: Lowering) -> None:
-        lowering.vregs.rebuild(op, (), _flat_operands(op, lowering))
+        lowering.vregs.rebuild((), _flat_operands(op, lowering))
 
 
 @LAYOUT_RULES.register("scf.for", "scf.while", "scf.if", "scf.index_switch", "scf.execute_region", "tpu.region")
 class Region(Yield):
-    """Carrying vectors of any shape."""
+    """Carries vectors of any shape."""
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs = lowering.vregs
@@ -57,13 +59,14 @@ class Region(Yield):
         lowering.enter(op)
         scalars = [value for value in op.results if value.shape is None]
         types = [value.type.text for value in scalars] + [one for v in vectors(op.results) for one in _types(vregs, v)]
-        results = iter(vregs.results(vregs.rebuild(op, types, operands)))
+        results = iter(vregs.rebuild(types, operands))
         for value in scalars:
             vregs.replace(value, next(results))
         for value in vectors(op.results):
             _define(lowering, value, [next(results) for _ in _types(vregs, value)])
 
     def enter(self, scope: Scope, lowering: Lowering) -> None:
+        """Gives a block an argument for each vreg of its vector arguments."""
         vregs = lowering.vregs
         vregs.site = scope.ops[0]
         for value in vectors(scope.arguments):

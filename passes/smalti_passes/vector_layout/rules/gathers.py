@@ -1,6 +1,4 @@
-"""Gathers by indices that are known only at run time."""
-
-from typing import Any
+"""Lowers gathers by indices that are known only at run time."""
 
 import numpy as np
 
@@ -12,10 +10,14 @@ from smalti_passes.vector_layout.rule import LAYOUT_RULES, Rule
 
 @LAYOUT_RULES.register("tpu.dynamic_gather")
 class Gather(Rule):
-    """Along any one axis, across any number of vregs."""
+    """Gathers along any one axis, across any number of vregs.
+
+    It gathers within each vreg along the axis, and then selects among those by the high bits of the index.
+    """
 
     def lower(self, op: Op, lowering: Lowering) -> None:
-        vregs, source, indices = lowering.vregs, lowering.operand(op, 0), lowering.operand(op, 1)
+        vregs = lowering.vregs
+        source, indices = lowering.operand(op, 0), lowering.operand(op, 1)
         dimensions, rank = op.integers("dimensions"), len(source.shape)
         if source.element not in ("f32", "i32") or indices.element != "i32":
             raise MissingPass(op.ir, "canonicalize-mosaic")
@@ -23,11 +25,13 @@ class Gather(Rule):
         if len(dimensions) != 1 or others[0] != others[1]:
             raise PassError(op.ir, "it gathers along one axis, and the indices have the source's size along the others")
         axis = dimensions[0] - rank
-        extent = {-2: vregs.chip.sublanes, -1: vregs.chip.lanes}.get(axis, 1)
-        sources, wanted, made = np.moveaxis(source.grid, axis, -1), indices.grid, []
+        extent = vregs.extent(axis + 2)
+        sources = np.moveaxis(source.grid, axis, -1)
+        wanted = indices.grid
+        made = []
         vregs.reserve(wanted.size * sources.shape[-1])
         for place in np.ndindex(wanted.shape):
-            index: Any = wanted[place]
+            index = wanted.item(place)
             line = sources[place[:axis] + place[len(place) + axis + 1 :]].tolist()
             if extent > 1:
                 line = [vregs.gather(vreg, vregs.arith("andi", index, extent - 1), axis + 2) for vreg in line]

@@ -1,4 +1,4 @@
-"""The index of a maximum or a minimum."""
+"""Lowers argmax and argmin."""
 
 import functools
 from collections.abc import Sequence
@@ -26,21 +26,25 @@ class _Candidate(NamedTuple):
 
 @LAYOUT_RULES.register("tpu.reduce_index")
 class IndexOfExtreme(Reduction):
-    """Argmax and argmin over any axis. Ties go as they do on a chip, and not always to the first."""
+    """Finds an argmax or argmin over any axis. Ties go as they do on a chip, and not always to the first."""
 
     def depends_on_order(self, op: Op) -> bool:
         return True
 
     def lower(self, op: Op, lowering: Lowering) -> None:
-        vregs, source, kind = lowering.vregs, lowering.operand(op, 0), case_of(op.ir.attributes["kind"])
+        vregs = lowering.vregs
+        source = lowering.operand(op, 0)
+        kind = case_of(op.ir.attributes["kind"])
         if source.element != "f32":
             raise MissingPass(op.ir, "canonicalize-mosaic")
-        (axis,), grid = self.axes(op, source.layout)[0], source.grid
-        dimension, size = axis - grid.ndim + 2, source.shape[op.integer("axis")]
+        (axis,) = self.shapes(op).grid_axes(source.layout)
+        grid = source.grid
+        dimension = axis - grid.ndim + 2
+        size = source.shape[op.integer("axis")]
         if dimension < 0:
             places = [vregs.word(place) for place in range(size)]
         else:
-            extent = (vregs.chip.sublanes, vregs.chip.lanes)[dimension]
+            extent = vregs.extent(dimension)
             hide_padding(vregs, grid, dimension, 0, size, vregs.splat(vregs.f32, _ORDERS[kind][1]))
             places = [vregs.arith("addi", vregs.iota(dimension), start) for start in range(0, size, extent)]
         lines = np.moveaxis(grid, axis, -1).reshape(-1, len(places)).tolist()

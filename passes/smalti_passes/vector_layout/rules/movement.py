@@ -1,4 +1,4 @@
-"""Ops that only move elements."""
+"""Lowers ops that only move elements, by composing views."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Rule
 
 @LAYOUT_RULES.register("vector.shape_cast", "tpu.reshape", RELAYOUT)
 class Reshape(Movement):
-    """Any shape to any other."""
+    """Reshapes any shape to any other."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         return operands[0].reshape(op.result.shape)
@@ -22,7 +22,7 @@ class Reshape(Movement):
 
 @LAYOUT_RULES.register("vector.extract_strided_slice")
 class Slice(Movement):
-    """Any offsets and sizes."""
+    """Slices at any offsets and sizes."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         view = operands[0]
@@ -33,7 +33,7 @@ class Slice(Movement):
 
 @LAYOUT_RULES.register("tpu.concatenate")
 class Concatenate(Movement):
-    """Any parts, along any axis."""
+    """Joins any parts, along any axis."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         return View.concatenate(operands, op.integer("dimension"))
@@ -41,7 +41,7 @@ class Concatenate(Movement):
 
 @LAYOUT_RULES.register("tpu.repeat")
 class Repeat(Movement):
-    """Along any axis."""
+    """Repeats along any axis."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         axis = op.integer("dimension")
@@ -50,7 +50,7 @@ class Repeat(Movement):
 
 @LAYOUT_RULES.register("tpu.gather")
 class StaticGather(Movement):
-    """Any indices, along any axis."""
+    """Gathers by any indices, along any axis."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         axis, indices = op.integer("dimension"), op.integers("indices")
@@ -62,7 +62,7 @@ class StaticGather(Movement):
 
 @LAYOUT_RULES.register("vector.extract")
 class Extract(Movement):
-    """A scalar or a smaller vector, at any fixed position."""
+    """Extracts a scalar or a smaller vector, at any fixed position."""
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         view, position = operands[0], op.integers("static_position")
@@ -79,7 +79,7 @@ class Extract(Movement):
 
 
 def scalar_of(view: View, op: Op, lowering: Lowering) -> Node:
-    """The one element of a view."""
+    """Returns the one element of a view, as a scalar."""
     vregs = lowering.vregs
     if op.result.element not in ("f32", "i32"):
         raise PassError(
@@ -91,7 +91,7 @@ def scalar_of(view: View, op: Op, lowering: Lowering) -> Node:
 
 @LAYOUT_RULES.register("tpu.dynamic_rotate")
 class Rotate(Movement):
-    """Along any axis, by any amount, with or without a stride."""
+    """Rotates along any axis, by any amount, with or without a stride."""
 
     @classmethod
     def of(cls, op: Op) -> Rule:
@@ -102,6 +102,8 @@ class Rotate(Movement):
 
 
 class DynamicRotate(Rule):
+    """Rotates by an amount that is known only at run time, as a shift of the vector repeated twice."""
+
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, axis = lowering.vregs, op.integer("dimension")
         view = _rolled(lowering.operand(op, 0).view, op, 0)
@@ -115,6 +117,7 @@ class DynamicRotate(Rule):
 
 
 def _rolled(view: View, op: Op, amount: int) -> View:
+    """Rolls a view by a constant, plus the op's stride for each entry along its other axis."""
     axis = op.integer("dimension")
     size, stride = view.shape[axis], op.integer("stride") if op.has("stride") else 0
     if not stride:

@@ -1,4 +1,4 @@
-"""Ops that make a vector out of scalars or of nothing."""
+"""Lowers ops that make a vector out of scalars or out of nothing."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -8,27 +8,27 @@ from jaxlib.mlir import ir
 
 from smalti.framework import MissingPass, PassError
 from smalti.layout import VectorLayout
+from smalti.mosaic.analysis import Interval
 from smalti.mosaic.graph import Op
 from smalti_passes.vector_layout.lowering import Lowering
-from smalti_passes.vector_layout.mover import Placed, Tensor, View, patterns
+from smalti_passes.vector_layout.mover import Placed, View, VregArray, patterns
 from smalti_passes.vector_layout.mover.moves import Terms, along
 from smalti_passes.vector_layout.mover.schedule import lay_out
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Movement, Option, Rule, Setting, vreg_count
+from smalti_passes.vector_layout.rule import LAYOUT_RULES, Layouts, Movement, Option, Rule, RuleContext, vreg_count
 
 
 class Splat(Rule):
-    """One vreg, broadcast."""
+    """Makes one vreg, and broadcasts it."""
 
-    def layout(self, op: Op, setting: Setting) -> VectorLayout:
-        return VectorLayout.native(op.result.bits, 0, setting.chip.sublanes, setting.chip.lanes)._replace(
-            offsets=(None, None)
-        )
+    def layout(self, op: Op, context: RuleContext) -> VectorLayout:
+        native = VectorLayout.native(op.result.bits, 0, context.chip.sublanes, context.chip.lanes)
+        return native._replace(offsets=(None, None))
 
-    def as_view(self, op: Op, setting: Setting, operands: Sequence[View]) -> View:
-        return View.of(Placed(self.layout(op, setting)), ()).broadcast(op.result.shape)
+    def as_view(self, op: Op, context: RuleContext, operands: Sequence[View]) -> View:
+        return View.of(Placed(self.layout(op, context)), ()).broadcast(op.result.shape)
 
-    def accepts(self, op: Op, setting: Setting, chosen: Option) -> bool:
+    def accepts(self, op: Op, context: RuleContext, chosen: Option) -> bool:
         return True
 
     def lower(self, op: Op, lowering: Lowering) -> None:
@@ -37,19 +37,18 @@ class Splat(Rule):
             vreg = vregs.splat(vregs.type(result.element), op.text("value").partition("<")[2].partition(">")[0])
             if result.element == "i32":
                 number = op.ir.attributes["value"].get_splat_value().value
-                lowering.bounds.note(vreg, number, number)
+                lowering.bounds.note(vreg, Interval.of(number))
         elif result.element in ("f32", "i32"):
             vreg = vregs.spread(lowering.scalar(op.operands[0]))
         else:
             raise MissingPass(op.ir, "canonicalize-mosaic")
-        lowering.define_view(
-            result, Tensor((), result.element, self.layout(op, lowering), [vreg]).view.broadcast(result.shape)
-        )
+        single = VregArray((), result.element, self.layout(op, lowering), [vreg])
+        lowering.define_view(result, single.view.broadcast(result.shape))
 
 
 @LAYOUT_RULES.register("vector.broadcast")
 class Broadcast(Movement):
-    """Of a scalar, or along any axes."""
+    """Broadcasts a scalar, or a vector along any axes."""
 
     @classmethod
     def of(cls, op: Op) -> Rule:
@@ -60,13 +59,16 @@ class Broadcast(Movement):
 
 
 class Table(Rule):
-    """A vector of 32-bit numbers that are known now, computed from the numbers of the sublanes and lanes."""
+    """Makes a vector of 32-bit numbers that are known at compile time, from the numbers of the sublanes and lanes."""
 
     def terms(self, op: Op) -> Terms:
+        """Returns the numbers, as arrays that broadcast against each other and are added."""
         raise NotImplementedError
 
-    def options(self, op: Op, setting: Setting, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
-        shape, terms, native = op.result.shape, self.terms(op), setting.native(op.result)
+    def options(self, op: Op, context: RuleContext, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
+        shape = op.result.shape
+        terms = self.terms(op)
+        native = context.native(op.result)
         if op.result.bits != 32 or op.result.element == "i1":
             raise MissingPass(op.ir, "canonicalize-mosaic")
         layouts = []
@@ -84,10 +86,12 @@ class Table(Rule):
 
 
 def _tabulate(lowering: Lowering, terms: Terms, shape: Sequence[int], layout: VectorLayout) -> list[Node]:
+    """Makes the vregs of a table. Those that differ only by a constant share the rest of their computation."""
     vregs, rows = lowering.vregs, lay_out(terms, shape, layout)
     least = np.maximum(rows.least, 0)
     relative = rows.relative(least)
-    alike, tables = relative.patterns(), {}
+    alike = relative.patterns()
+    tables = {}
     for pattern in dict.fromkeys(alike):
         numbers = relative.spelled(pattern)
         recipe = patterns.table_recipe(numbers, numbers >= 0)
@@ -95,16 +99,15 @@ def _tabulate(lowering: Lowering, terms: Terms, shape: Sequence[int], layout: Ve
         vregs.reserve(0)
     made = []
     for pattern, start in zip(alike, least.tolist(), strict=True):
-        table, bounds = tables[pattern]
+        table, interval = tables[pattern]
         made.append(vregs.arith("addi", table, start))
-        if bounds:
-            lowering.bounds.note(made[-1], start + bounds[0], start + bounds[1])
+        lowering.bounds.note(made[-1], interval + start)
     return made
 
 
 @LAYOUT_RULES.register("tpu.iota")
 class Iota(Table):
-    """Along any axes."""
+    """Counts along any axes."""
 
     def terms(self, op: Op) -> Terms:
         shape, axes = op.result.shape, op.integers("dimensions")
@@ -118,7 +121,7 @@ class Iota(Table):
 
 @LAYOUT_RULES.register("arith.constant")
 class Constant(Table):
-    """Splat or not."""
+    """Makes any constant, splat or not."""
 
     @classmethod
     def of(cls, op: Op) -> Rule:
@@ -139,7 +142,7 @@ class Constant(Table):
 
 @LAYOUT_RULES.register("tpu.prng_random_bits")
 class RandomBits(Rule):
-    """Any shape."""
+    """Takes any shape."""
 
     def lower(self, op: Op, lowering: Lowering) -> None:
         vregs, count = lowering.vregs, vreg_count(op.result.shape, op.result.layout)
