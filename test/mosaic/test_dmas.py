@@ -48,15 +48,12 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
-def test_dmas_in_flight(name):
-    """An unmatched wait counts as a DMA."""
-    count, body = KERNELS[name]
-
+def graph_of(body, passes):
     def kernel(x, out, buffer, second, first_done, second_done):
         body(
             store=lambda: jax.ref.set(buffer, ..., jnp.zeros_like(buffer)),
-            own=pltpu.make_async_copy(x, buffer, first_done),
+            load=lambda: jax.ref.set(second, ..., buffer[...]),
+            own=pltpu.make_async_copy(x.at[0:8], buffer.at[0:8], first_done),
             sent=pltpu.make_async_copy(buffer, out, first_done),
             other=pltpu.make_async_copy(x, second, second_done),
             shared=pltpu.make_async_copy(x, second, first_done),
@@ -66,7 +63,28 @@ def test_dmas_in_flight(name):
     hbm, scratch = pl.BlockSpec(memory_space=pl.ANY), [pltpu.VMEM(X.shape, X.dtype)] * 2 + [pltpu.SemaphoreType.DMA] * 2
     fn = pl.pallas_call(kernel, X, grid=2, in_specs=[hbm], out_specs=hbm, scratch_shapes=scratch)
     module = smalti.lower(meshes.mapped(fn, meshes.abstract(x=2)), X).kernels[0].module
-    Pipeline.parse("canonicalize,cse").run(module)
-    graph = Graph(kernel_of(module.operation))
+    Pipeline.parse(passes).run(module)
+    return module, Graph(kernel_of(module.operation))
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_dmas_in_flight(name):
+    """An unmatched wait counts as a DMA."""
+    count, body = KERNELS[name]
+    _module, graph = graph_of(body, "canonicalize,cse")
     (store,) = (op for op in graph.ops if op.name in ops_with(Trait.STORE))
     assert len(Dmas.of(graph).in_flight(store, store.ref)) == count
+    assert Dmas.of(graph).is_busy(store, store.ref) == (count > 0)
+
+
+def test_dmas_are_paired_in_order_without_cse():
+    def body(own, load, **_):
+        in_turn(own.start, load, own.start, own.wait, own.wait)
+
+    _module, graph = graph_of(body, "")
+    starts, waits = (
+        [op for op in graph.ops if op.name in ops_with(trait)] for trait in (Trait.DMA_START, Trait.DMA_WAIT)
+    )
+    dmas = Dmas.of(graph)
+    assert [dmas.waits[start] for start in starts] == waits
+    assert [dmas.is_unobserved(start) for start in starts] == [False, True]

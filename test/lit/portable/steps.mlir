@@ -211,17 +211,17 @@ func.func @reduce_by_halves(%x_ref: memref<8x128xi32>, %out: memref<8xi32>) {
 
 // -----
 
-// CHECK-LABEL: func.func @batch_axes
-// CHECK:       tpu.matmul {{.*}} -> vector<4x8x128xf32>
-func.func @batch_axes(%x_ref: memref<2x2x8x128xf32>, %y_ref: memref<2x2x128x128xf32>, %out: memref<2x2x8x128xf32>) {
+// CHECK-LABEL: func.func @matmul
+// CHECK-COUNT-2: arith.extf
+// CHECK:       tpu.matmul{{.*}}vector<128x128xf32>
+func.func @matmul(%x_ref: memref<16x128xbf16>, %y_ref: memref<128x128xbf16>, %out: memref<16x128xf32>) {
   %c0 = arith.constant 0 : index
-  %x = vector.load %x_ref[%c0, %c0, %c0, %c0] : memref<2x2x8x128xf32>, vector<2x2x8x128xf32>
-  %y = vector.load %y_ref[%c0, %c0, %c0, %c0] : memref<2x2x128x128xf32>, vector<2x2x128x128xf32>
-  %zeros = arith.constant dense<0.0> : vector<2x2x8x128xf32>
-  %sums = "tpu.matmul"(%x, %y, %zeros) {dimension_numbers = #tpu.dot_dimension_numbers<[3], [2], [2], [3], [0, 0, 0, 1, 0, 2, 1, 3], [0, 1], [0, 1]>, transpose_lhs_hint = false}
-      : (vector<2x2x8x128xf32>, vector<2x2x128x128xf32>, vector<2x2x8x128xf32>) -> vector<2x2x8x128xf32>
-  %r = math.expm1 %sums : vector<2x2x8x128xf32>
-  vector.store %r, %out[%c0, %c0, %c0, %c0] : memref<2x2x8x128xf32>, vector<2x2x8x128xf32>
+  %x = vector.load %x_ref[%c0, %c0] : memref<16x128xbf16>, vector<16x128xbf16>
+  %y = vector.load %y_ref[%c0, %c0] : memref<128x128xbf16>, vector<128x128xbf16>
+  %zeros = arith.constant dense<0.0> : vector<16x128xf32>
+  %r = "tpu.matmul"(%x, %y, %zeros) {dimension_numbers = #tpu.dot_dimension_numbers<[1], [0], [0], [1], [0, 0, 1, 1], [], []>, transpose_lhs_hint = false, precision = #tpu.contract_precision<fp32>}
+      : (vector<16x128xbf16>, vector<128x128xbf16>, vector<16x128xf32>) -> vector<16x128xf32>
+  vector.store %r, %out[%c0, %c0] : memref<16x128xf32>, vector<16x128xf32>
   return
 }
 
