@@ -5,7 +5,7 @@ from jaxlib.mlir import ir
 from smalti.framework import Builder, Pass, PassError, walk
 from smalti.mosaic import Trait, ops_with_any
 from smalti_passes.hlo_to_mosaic import elementwise, shapes  # noqa: F401
-from smalti_passes.hlo_to_mosaic.sources import RULES, Source, mosaic_type
+from smalti_passes.hlo_to_mosaic.sources import RULES, HloOp, mosaic_type
 
 __all__ = ["RULES", "HloToMosaic"]
 
@@ -26,7 +26,7 @@ class HloToMosaic(Pass):
         if any(isinstance(argument.type, ir.RankedTensorType) for argument in op.regions[0].blocks[0].arguments):
             raise PassError(op, "a kernel's arguments are refs, not tensors; is this a whole StableHLO program?")
         # Signedness is in a tensor's type, and is lost as its producer is rewritten: so note the types first.
-        sources = [Source(inner, [value.type for value in inner.operands]) for inner in walk(op) if _has_tensors(inner)]
+        sources = [HloOp(inner, [value.type for value in inner.operands]) for inner in walk(op) if _has_tensors(inner)]
         for source in sources:
             inner = source.op
             if inner.name in _CONTROL_FLOW and inner.name.startswith("scf."):

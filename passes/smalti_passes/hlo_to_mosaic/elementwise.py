@@ -4,7 +4,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Builder, PassError
 from smalti.framework.values import case_of, element_of, shape_of
-from smalti_passes.hlo_to_mosaic.sources import RULES, Kind, Source, broadcast, kind, mosaic_type
+from smalti_passes.hlo_to_mosaic.sources import RULES, Kind, HloOp, broadcast, kind, mosaic_type
 
 
 def _by_kind(
@@ -45,7 +45,7 @@ _DIRECT: dict[str, dict[Kind, str | None]] = {
 """The StableHLO ops that become one op."""
 
 
-def _apply(b: Builder, source: Source, name: str, *operands: ir.Value) -> ir.Value:
+def _apply(b: Builder, source: HloOp, name: str, *operands: ir.Value) -> ir.Value:
     """Builds the op that stands for this StableHLO op on the source's kind of operands."""
     target = _DIRECT[name][kind(source.tensors[0])]
     if target is None:
@@ -84,19 +84,19 @@ def converted(b: Builder, value: ir.Value, old: Kind, type_: ir.Type, new: Kind)
 
 
 @RULES.register(*(f"stablehlo.{name}" for name in _DIRECT))
-def _direct(b: Builder, source: Source) -> ir.Value:
+def _direct(b: Builder, source: HloOp) -> ir.Value:
     return _apply(b, source, source.op.name.removeprefix("stablehlo."), *source.operands)
 
 
 @RULES.register("builtin.unrealized_conversion_cast")
-def _cast(b: Builder, source: Source) -> ir.Value:
+def _cast(b: Builder, source: HloOp) -> ir.Value:
     if len(source.tensors) != 1 or mosaic_type(source.tensors[0], source.op) != source.type:
         raise PassError(source.op, "a cast between a tensor and a vector must keep the shape and the element type")
     return source.operands[0]
 
 
 @RULES.register("stablehlo.constant", "arith.constant")
-def _constant(b: Builder, source: Source) -> ir.Value:
+def _constant(b: Builder, source: HloOp) -> ir.Value:
     dense, type_ = source.op.attributes["value"], source.type
     if not isinstance(dense, ir.DenseElementsAttr):
         raise PassError(source.op, "only dense constants can be rewritten")
@@ -107,12 +107,12 @@ def _constant(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.convert")
-def _convert(b: Builder, source: Source) -> ir.Value:
+def _convert(b: Builder, source: HloOp) -> ir.Value:
     return converted(b, source.operands[0], kind(source.tensors[0]), source.type, kind(source.op.result.type))
 
 
 @RULES.register("stablehlo.bitcast_convert")
-def _bitcast(b: Builder, source: Source) -> ir.Value:
+def _bitcast(b: Builder, source: HloOp) -> ir.Value:
     (value,) = source.operands
     if shape_of(value.type) != shape_of(source.type):
         raise PassError(source.op, "only bitcasts between types of one width can be rewritten")
@@ -120,7 +120,7 @@ def _bitcast(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.compare")
-def _comparison(b: Builder, source: Source) -> ir.Value:
+def _comparison(b: Builder, source: HloOp) -> ir.Value:
     if "TOTALORDER" in str(source.op.attributes.get("compare_type")):
         raise PassError(source.op, "comparisons in total order cannot be rewritten")
     direction = case_of(source.op.attributes["comparison_direction"])
@@ -128,30 +128,30 @@ def _comparison(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.select")
-def _select(b: Builder, source: Source) -> ir.Value:
+def _select(b: Builder, source: HloOp) -> ir.Value:
     return b.op("arith.select", source.type, *source.operands)
 
 
 @RULES.register("stablehlo.clamp")
-def _clamp(b: Builder, source: Source) -> ir.Value:
+def _clamp(b: Builder, source: HloOp) -> ir.Value:
     low, value, high = (broadcast(b, operand, shape_of(source.type)) for operand in source.operands)
     return _apply(b, source, "minimum", _apply(b, source, "maximum", value, low), high)
 
 
 @RULES.register("stablehlo.negate")
-def _negate(b: Builder, source: Source) -> ir.Value:
+def _negate(b: Builder, source: HloOp) -> ir.Value:
     if kind(source.tensors[0]) == "float":
         return b.op("arith.negf", source.type, *source.operands)
     return _apply(b, source, "subtract", b.constant(source.type, 0), *source.operands)
 
 
 @RULES.register("stablehlo.not")
-def _not(b: Builder, source: Source) -> ir.Value:
+def _not(b: Builder, source: HloOp) -> ir.Value:
     return _apply(b, source, "xor", *source.operands, b.constant(source.type, -1))
 
 
 @RULES.register("stablehlo.sign")
-def _sign(b: Builder, source: Source) -> ir.Value:
+def _sign(b: Builder, source: HloOp) -> ir.Value:
     """Builds the sign. Zeros and NaNs stay as they are."""
     (value,) = source.operands
     result, zero = value, b.constant(source.type, 0)
@@ -162,13 +162,13 @@ def _sign(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.is_finite")
-def _is_finite(b: Builder, source: Source) -> ir.Value:
+def _is_finite(b: Builder, source: HloOp) -> ir.Value:
     (value,) = source.operands
     difference = b.op("arith.subf", value.type, value, value)
     return _compare(b, "EQ", "float", difference, b.constant(value.type, 0))
 
 
 @RULES.register("stablehlo.logistic")
-def _logistic(b: Builder, source: Source) -> ir.Value:
+def _logistic(b: Builder, source: HloOp) -> ir.Value:
     one, decay = b.constant(source.type, 1), _apply(b, source, "exponential", _negate(b, source))
     return _apply(b, source, "divide", one, _apply(b, source, "add", one, decay))

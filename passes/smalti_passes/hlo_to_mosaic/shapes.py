@@ -9,7 +9,7 @@ from smalti.framework import Builder, PassError
 from smalti.framework.values import element_of, shape_of
 from smalti.mosaic.matmuls import spelled
 from smalti_passes.hlo_to_mosaic.elementwise import converted
-from smalti_passes.hlo_to_mosaic.sources import RULES, Source, broadcast, kind, reshaped, shaped
+from smalti_passes.hlo_to_mosaic.sources import RULES, HloOp, broadcast, kind, reshaped, shaped
 
 # The reductions that the chip has, on floats and on 32-bit signed integers. Masks reduce as 0 and 1.
 _REDUCTIONS = {
@@ -21,22 +21,22 @@ _REDUCTIONS = {
 
 
 @RULES.register("stablehlo.reshape")
-def _reshape(b: Builder, source: Source) -> ir.Value:
+def _reshape(b: Builder, source: HloOp) -> ir.Value:
     return reshaped(b, source.operands[0], shape_of(source.type))
 
 
 @RULES.register("stablehlo.transpose")
-def _transpose(b: Builder, source: Source) -> ir.Value:
+def _transpose(b: Builder, source: HloOp) -> ir.Value:
     return b.transpose(source.operands[0], source.integers("permutation"))
 
 
 @RULES.register("stablehlo.broadcast")
-def _broadcast(b: Builder, source: Source) -> ir.Value:
+def _broadcast(b: Builder, source: HloOp) -> ir.Value:
     return broadcast(b, source.operands[0], shape_of(source.type))
 
 
 @RULES.register("stablehlo.broadcast_in_dim")
-def _broadcast_in_dim(b: Builder, source: Source) -> ir.Value:
+def _broadcast_in_dim(b: Builder, source: HloOp) -> ir.Value:
     (value,), shape, places = source.operands, shape_of(source.type), source.integers("broadcast_dimensions")
     if places:
         sizes = dict(zip(places, value.type.shape, strict=True))
@@ -46,7 +46,7 @@ def _broadcast_in_dim(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.concatenate")
-def _concatenate(b: Builder, source: Source) -> ir.Value:
+def _concatenate(b: Builder, source: HloOp) -> ir.Value:
     if len(source.operands) == 1:
         return source.operands[0]
     axis = f"{source.op.attributes['dimension'].value} : i32"
@@ -54,7 +54,7 @@ def _concatenate(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.slice")
-def _slice(b: Builder, source: Source) -> ir.Value:
+def _slice(b: Builder, source: HloOp) -> ir.Value:
     shape = shape_of(source.type)
     if any(stride != 1 for stride in source.integers("strides")):
         raise PassError(source.op, "only slices with strides of 1 can be rewritten")
@@ -66,7 +66,7 @@ def _slice(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.iota")
-def _iota(b: Builder, source: Source) -> ir.Value:
+def _iota(b: Builder, source: HloOp) -> ir.Value:
     shape, axis = shape_of(source.type), source.op.attributes["iota_dimension"].value
     extra = [1] if len(shape) == 1 else []
     counted = b.reshape(b.iota(extra + shape, len(extra) + axis), shape)
@@ -74,7 +74,7 @@ def _iota(b: Builder, source: Source) -> ir.Value:
 
 
 @RULES.register("stablehlo.reduce")
-def _reduce(b: Builder, source: Source) -> ir.Value:
+def _reduce(b: Builder, source: HloOp) -> ir.Value:
     block, old = source.op.regions[0].blocks[0], kind(source.tensors[0])
     combiner, *rest = block
     combining = _REDUCTIONS[old].get(combiner.operation.name.removeprefix("stablehlo."))
@@ -111,7 +111,7 @@ def _matrices(
 
 
 @RULES.register("stablehlo.dot", "stablehlo.dot_general")
-def _dot(b: Builder, source: Source) -> ir.Value:
+def _dot(b: Builder, source: HloOp) -> ir.Value:
     from jaxlib.mlir.dialects import stablehlo  # Slow to import, and needed only here.
 
     lhs, rhs = source.operands

@@ -13,7 +13,7 @@ Kind = Literal["float", "signed", "unsigned", "bool"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Source:
+class HloOp:
     """An op to rewrite. Its operands are vectors or scalars by now; `tensors` has the types that they had."""
 
     op: ir.Operation
@@ -32,7 +32,7 @@ class Source:
         return list(self.op.attributes[attribute])
 
 
-RULES: Rules[Callable[[Builder, Source], ir.Value]] = Rules("hlo-to-mosaic")
+RULES: Rules[Callable[[Builder, HloOp], ir.Value]] = Rules("hlo-to-mosaic")
 
 
 def mosaic_type(tensor: ir.Type, culprit: ir.Operation) -> ir.Type:

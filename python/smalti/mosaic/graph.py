@@ -15,11 +15,10 @@ from smalti.targets import Target
 
 Result = TypeVar("Result")
 
-LOOPS = ops_with(Trait.LOOP)
+_LOOPS = ops_with(Trait.LOOP)
 _TERMINATORS = ops_with(Trait.TERMINATOR)
 _WITHOUT_REGIONS = "arith.", "math.", "vector.", "func.return"
 _FLAGS = "fastmath", "overflowFlags"
-_UNKNOWN_TRIPS = 16
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -36,7 +35,6 @@ class Scope:
     owner: "Op | None"
     block: ir.Block
     number: int
-    weight: float
     ops: list["Op"] = dataclasses.field(default_factory=list)
     arguments: list["Value"] = dataclasses.field(default_factory=list)
     visible: set["Scope"] = dataclasses.field(default_factory=set)
@@ -111,7 +109,7 @@ class Op:
     @classmethod
     def alone(cls, native: ir.Operation) -> "Op":
         """Reads one op without its function. Its operands have types, but no producers."""
-        scope = Scope(None, native.block, 0, 1.0)
+        scope = Scope(None, native.block, 0)
         op = cls(native, native.name, scope, 0, [], [], [], [])
         op.operands = [_new_value(operand, type_of(operand), scope, None) for operand in native.operands]
         op.results = [_new_value(result, type_of(result), scope, op) for result in native.results]
@@ -210,7 +208,7 @@ class Graph:
         self._values: dict[ir.Value, Value] = {}
         self._analyses: dict[object, object] = {}
         self._needs_numbering = False
-        if not (scopes := self._read_regions(function, None, 1.0)):
+        if not (scopes := self._read_regions(function, None)):
             raise PassError(function, "the function has no body")
         self.body = scopes[0]
 
@@ -357,7 +355,7 @@ class Graph:
         for number, scope in enumerate(self._scopes):
             scope.number = number
 
-    def _read_regions(self, native: ir.Operation, owner: Op | None, weight: float) -> list[Scope]:
+    def _read_regions(self, native: ir.Operation, owner: Op | None) -> list[Scope]:
         regions = [list(region.blocks) for region in native.regions]
         if any(len(blocks) > 1 for blocks in regions):
             first = next(blocks[0] for blocks in regions if len(blocks) > 1)
@@ -365,11 +363,11 @@ class Graph:
                 first.operations[len(first.operations) - 1],
                 "a kernel must be one block: write its branches and loops with the scf dialect",
             )
-        return [self._read(block, owner, weight) for blocks in regions for block in blocks]
+        return [self._read(block, owner) for blocks in regions for block in blocks]
 
-    def _read(self, block: ir.Block, owner: Op | None, weight: float) -> Scope:
+    def _read(self, block: ir.Block, owner: Op | None) -> Scope:
         """Reads a block. This is the hot loop of every pass, so it inlines what `_adopt` does."""
-        scope = Scope(owner, block, len(self._scopes), weight, is_loop=owner is not None and owner.name in LOOPS)
+        scope = Scope(owner, block, len(self._scopes), is_loop=owner is not None and owner.name in _LOOPS)
         self._scopes.append(scope)
         scope.visible = {scope, *(owner.scope.visible if owner else ())}
         scope.overruns = OVERRUNS in self.function.attributes
@@ -395,7 +393,7 @@ class Graph:
                 if value.element[0] == "i" and value.shape is None:
                     value.constant = int(native.attributes["value"].value)
             elif not name.startswith(_WITHOUT_REGIONS) and len(native.regions):
-                op.regions = self._read_regions(native, op, weight * _runs(op))
+                op.regions = self._read_regions(native, op)
         return scope
 
     def _define(self, native: ir.Value, scope: Scope, producer: Op | None) -> Value:
@@ -457,15 +455,6 @@ def type_of(value: ir.Value) -> Type:
 
 def _is_none(flags: ir.Attribute) -> bool:
     return str(flags).endswith("<none>")
-
-
-def _runs(op: Op) -> float:
-    """How often a region runs for each run of its op."""
-    if op.name == "scf.for":
-        start, stop, step = (bound.constant for bound in op.operands[:3])
-        if start is not None and stop is not None and step:
-            return max((stop - start) / step, 1)
-    return _UNKNOWN_TRIPS if op.name in LOOPS else 1
 
 
 class Carry(NamedTuple):
