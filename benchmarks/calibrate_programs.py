@@ -48,7 +48,7 @@ class Row(NamedTuple):
 
 
 def read_row(record: program_workloads.Record) -> Row:
-    """A program's fusions and trips do not depend on the parameters, so each is read only once."""
+    """A program's fusions and trip counts do not depend on the parameters, so each is read only once."""
     with mock.patch.object(estimate, "ProgramTiming", wraps=ProgramTiming) as spy, warnings.catch_warnings():
         warnings.simplefilter("ignore", CostWarning)
         found = smalti.estimate(record.fn, *record.args, target=record.target)

@@ -63,8 +63,8 @@ def gradient(**config):
 
 
 PROGRAMS = {
-    "A loop of 10 trips": lambda: loop(10),
-    "A loop of 10^9 trips": lambda: loop(10**9),
+    "A loop of 10 iterations": lambda: loop(10),
+    "A loop of 10^9 iterations": lambda: loop(10**9),
     "A triangular grid of 10^6 steps": lambda: grid(1000),
     "Causal flash attention, 2^20 steps": lambda: attention(tpu_workloads.flash),
     "Causal splash attention, 2^20 steps": lambda: attention(tpu_workloads.splash),

@@ -107,7 +107,7 @@ def test_a_result_that_cannot_be_split_evenly_is_gathered():
     assert found.ici_bytes == {"x": pytest.approx(sum(results(compiled, "all-gather")) * 7 // 8, rel=0.01)}
 
 
-def test_a_ragged_product_with_a_split_contraction_is_summed():
+def test_a_ragged_matmul_with_a_split_contraction_is_summed():
     mesh = meshes.on_cpus(x=8)
     found, compiled = both(
         lax.ragged_dot,
@@ -118,7 +118,7 @@ def test_a_ragged_product_with_a_split_contraction_is_summed():
     assert found.ici_bytes == {"x": 2 * sum(results(compiled, "all-reduce")) * 7 // 8}
 
 
-def test_a_gather_that_feeds_three_products_is_made_once():
+def test_a_gather_that_feeds_three_matmuls_is_made_once():
     mesh = meshes.on_cpus(x=8)
     project = jax.jit(lambda x, *weights: [x @ w for w in weights], out_shardings=NamedSharding(mesh, P(None, "x")))
     found, compiled = both(project, array((4096, 1024), mesh, "x"), *[array((1024, 4096), mesh, None, "x")] * 3)

@@ -1,4 +1,4 @@
-"""Loops, branches and calls: how often each product counts."""
+"""Loops, branches and calls: how often each matmul counts."""
 
 import inspect
 import os
@@ -135,7 +135,7 @@ def test_a_limit_that_is_the_largest_integer_is_none():
         assert smalti.estimate(lambda key: jax.random.poisson(key, 2.0, (64,)), jax.random.key(0)).seconds < 1e-3
 
 
-def test_the_dearest_branch_counts():
+def test_the_slowest_branch_counts():
     def fn(x, w, which):
         return lax.switch(which, [lambda x: layer(x, w), lambda x: repeat(0, 3, x, w), jnp.sin], x)
 

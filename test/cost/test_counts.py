@@ -93,7 +93,7 @@ def test_a_scan_reads_each_layers_weights_once():
         ),
     ],
 )
-def test_products(fn, args, multiply_adds):
+def test_matmuls(fn, args, multiply_adds):
     assert smalti.estimate(fn, *args).matmul_flops == 2 * multiply_adds
 
 
@@ -106,7 +106,7 @@ def test_products(fn, args, multiply_adds):
         ((1, 3, 5, 4), (2, 3, 3, 4), {"lhs_dilation": (2, 3), "padding": ((2, 1), (-1, 3))}),
     ],
 )
-def test_a_convolution_counts_the_products_that_meet_no_padding(image, kernel, options):
+def test_a_convolution_counts_the_multiplications_that_meet_no_padding(image, kernel, options):
     def convolve(x, k):
         return lax.conv_general_dilated(x, k, **{"window_strides": (1, 1), "padding": "VALID"} | options)
 
@@ -138,9 +138,9 @@ def test_library_functions_have_no_unknown_ops(target):
 
 @pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
 def test_time_and_bound(chip):
-    product = smalti.estimate(jnp.dot, bf16(8192, 8192), bf16(8192, 8192), target=chip)
-    assert product.bound == "matrix" and 0.7 < product.mfu < 0.95
-    assert product.mfu == pytest.approx(2 * 8192**3 / chip.bf16_flops_per_second / product.seconds)
+    matmul = smalti.estimate(jnp.dot, bf16(8192, 8192), bf16(8192, 8192), target=chip)
+    assert matmul.bound == "matrix" and 0.7 < matmul.mfu < 0.95
+    assert matmul.mfu == pytest.approx(2 * 8192**3 / chip.bf16_flops_per_second / matmul.seconds)
     streaming = smalti.estimate(jnp.negative, bf16(8192, 8192), target=chip.name)
     assert streaming.bound == "HBM" and 0.8 < streaming.peaks.bandwidth_share(streaming) < 0.95
     assert smalti.estimate(jnp.dot, bf16(8, 8192), bf16(8192, 8192), target=chip).bound == "HBM"
@@ -156,7 +156,7 @@ def test_types_and_precisions_set_the_rate():
 
 
 @pytest.mark.parametrize("device", gpu.DEVICES)
-def test_a_gpu_times_products_by_the_matmul_model(device):
+def test_a_gpu_times_matmuls_by_the_matmul_model(device):
     half = [jax.ShapeDtypeStruct(dims, jnp.float16) for dims in ((2048, 4096), (4096, 1024))]
     found = smalti.estimate(lambda a, b: jax.nn.relu(a @ b), *half, target=device)
     assert (found.target, found.matmul_flops) == (device, 2 * 2048 * 4096 * 1024)

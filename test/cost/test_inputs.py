@@ -27,7 +27,7 @@ def test_a_module_in_any_form(tmp_path):
     assert str(lowered.module) == text
 
 
-def test_what_is_not_a_program_is_refused():
+def test_what_is_not_a_program_is_rejected():
     with pytest.raises(TypeError, match="only a function takes arguments"):
         smalti.estimate(smalti.lower(layer, X, W), X)
     with pytest.raises(TypeError, match="expected a function or a module"):

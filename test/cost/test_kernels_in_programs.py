@@ -1,4 +1,4 @@
-"""The small arrays that steer a kernel reach it, through the ops, loops and shard_maps in between."""
+"""The small arrays that control a kernel reach it, through the ops, loops and shard_maps in between."""
 
 import functools
 import importlib.util
@@ -25,7 +25,7 @@ MESH = AbstractMesh((4,), ("x",), (AxisType.Auto,))
 
 
 def powers(table, x):
-    """One product for each positive entry of the table."""
+    """One matmul for each positive entry of the table."""
 
     def kernel(table_ref, x_ref, out_ref):
         @pl.when(table_ref[pl.program_id(0)] > 0)
@@ -74,7 +74,7 @@ def test_a_table_passes_a_barrier_beside_large_arrays():
     assert steps(lambda t, x: powers(*lax.optimization_barrier((t, x))), TABLE) == 4
 
 
-def test_each_trip_of_a_scan_has_its_own_table():
+def test_each_iteration_of_a_scan_has_its_own_table():
     tables = np.tril(np.ones((6, 8), np.int32))
     found = smalti.estimate(lambda ts, x: lax.scan(lambda x, t: (powers(t, x), None), x, ts)[0], tables, X)
     assert (found.matmul_flops, sum(kernel.calls for kernel in found.kernels)) == (21 * STEP, 6)
@@ -90,7 +90,7 @@ def test_a_long_loop_whose_tables_differ_is_sampled():
 
 
 @pytest.mark.parametrize(("sign", "which"), [(1, "last"), (-1, "first")])
-def test_the_dearer_of_the_first_and_the_last_device_counts(sign, which):
+def test_the_slower_of_the_first_and_the_last_device_counts(sign, which):
     def by_index(x):
         return powers((sign * (lax.axis_index("x") - 1.5) * 4 - jnp.arange(8)).astype(jnp.int32), x)
 
@@ -126,7 +126,7 @@ def test_the_70b_example_has_the_flops_of_its_closed_form():
 
     tokens, side = c.batch * c.length, c.length // c.block
     in_a_layer = c.width * (2 * (c.heads + c.kv_heads) * c.head_size + 3 * c.hidden)
-    redone = in_a_layer - c.width * c.hidden  # The backward pass does not need a layer's last product.
+    redone = in_a_layer - c.width * c.hidden  # The backward pass does not need a layer's last matmul.
     dense = 2 * tokens * (c.layers * (3 * in_a_layer + redone) + 3 * c.width * c.vocabulary)
     blocks = c.layers * c.batch * c.heads * side * (side + 1) // 2
     attention = blocks * (2 + 2 + 3 + 4) * 2 * c.block**2 * c.head_size  # Forward twice, dq, and dk with dv.

@@ -109,7 +109,7 @@ def test_donating_gains_what_the_advice_says():
 
 
 @pytest.mark.parametrize("comes_back", [False, True])
-def test_a_loop_hides_copies_to_the_host_unless_the_trip_needs_them(comes_back):
+def test_a_loop_hides_copies_to_the_host_unless_the_iteration_needs_them(comes_back):
     def layers(x, w, offloads):
         def layer(x, _):
             y = x @ w
@@ -160,7 +160,7 @@ def test_serial_ops_are_not_streams():
     assert smalti.estimate(jnp.sort, x).seconds > 5 * smalti.estimate(jnp.negative, x).seconds
 
 
-def test_a_ragged_product_takes_only_the_groups_that_have_rows():
+def test_a_ragged_matmul_takes_only_the_groups_that_have_rows():
     few = smalti.estimate(
         lax.ragged_dot, array((2, 4096)), array((256, 4096, 1024)), np.array([1, 1] + [0] * 254, np.int32)
     )
@@ -170,7 +170,7 @@ def test_a_ragged_product_takes_only_the_groups_that_have_rows():
     assert "group sizes are not known" in smalti.estimate(lax.ragged_dot, *args, array((8,), dtype=jnp.int32)).notes[0]
 
 
-def test_a_product_of_f32_takes_the_time_that_was_measured():
+def test_a_matmul_of_f32_takes_the_time_that_was_measured():
     x = array((8192, 8192), dtype=jnp.float32)
     assert smalti.estimate(lambda a, b: jax.nn.relu(a @ b), x, x).seconds == pytest.approx(7.81e-3, rel=0.15)
 
@@ -184,15 +184,15 @@ def block(x, w):
 
 @pytest.mark.parametrize("layer", [block, jax.checkpoint(block)], ids=["plain", "checkpoint"])
 def test_scopes_survive_transformations_and_include_those_inside(layer):
-    args, product = (array((256, 512)), array((6, 512, 512))), 6 * 2 * 256 * 512 * 512
+    args, matmul = (array((256, 512)), array((6, 512, 512))), 6 * 2 * 256 * 512 * 512
     forward = smalti.estimate(lambda x, w: lax.scan(layer, x, w)[0], *args)
     assert {name: cost.matmul_flops for name, cost in forward.scopes.items()} == {
-        "block": 2 * product,
-        "block/mlp": product,
+        "block": 2 * matmul,
+        "block/mlp": matmul,
     }
     both = smalti.estimate(jax.grad(lambda x, w: lax.scan(layer, x, w)[0].sum(), (0, 1)), *args)
     assert both.scopes.keys() == forward.scopes.keys() and both.scopes["block"].matmul_flops == both.matmul_flops
-    assert both.scopes["block/mlp"].matmul_flops == (3 if layer is block else 4) * product
+    assert both.scopes["block/mlp"].matmul_flops == (3 if layer is block else 4) * matmul
 
 
 def test_a_trace_has_each_timeline_with_slices_that_do_not_overlap():

@@ -61,9 +61,9 @@ def test_sharded_weights_are_gathered_and_their_gradients_scattered():
 def test_an_added_collective_is_charged_to_the_op_that_needs_it():
     module = smalti.lower(jnp.dot, sharded((64, 256), None, "data"), sharded((256, 256), "data")).module
     Pipeline.parse("cost-annotate").run(module)
-    (product,) = (read_cost(op) for op in walk(module) if op.name == "stablehlo.dot_general")
-    assert read_estimate(module).ici_bytes == product.ici_bytes == {"data": 2 * 3 * 64 * 256}
-    assert product.matmul_flops == LAYER // 4
+    (matmul,) = (read_cost(op) for op in walk(module) if op.name == "stablehlo.dot_general")
+    assert read_estimate(module).ici_bytes == matmul.ici_bytes == {"data": 2 * 3 * 64 * 256}
+    assert matmul.matmul_flops == LAYER // 4
 
 
 def test_all_reduces_that_are_only_added_are_one():

@@ -83,12 +83,12 @@ def test_a_gpus_name_identifies_its_model():
 
 
 @pytest.mark.parametrize(
-    "product", [lambda x, w, s: (x @ w.astype(x.dtype)) * s, lambda x, w, s: x @ (w.astype(x.dtype) * s)]
+    "matmul", [lambda x, w, s: (x @ w.astype(x.dtype)) * s, lambda x, w, s: x @ (w.astype(x.dtype) * s)]
 )
 @pytest.mark.parametrize("target", ["h100", "v6e"])
-def test_narrow_weights_halve_the_time_of_decoding(product, target):
+def test_narrow_weights_halve_the_time_of_decoding(matmul, target):
     wide, narrow = (
-        smalti.estimate(product, array((16, 8192)), array((8192, 28672), dtype=dtype), array((28672,)), target=target)
+        smalti.estimate(matmul, array((16, 8192)), array((8192, 28672), dtype=dtype), array((28672,)), target=target)
         for dtype in (jnp.bfloat16, jnp.int8)
     )
     assert 0.45 < narrow.seconds / wide.seconds < 0.65

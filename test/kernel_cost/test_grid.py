@@ -102,7 +102,7 @@ def test_a_branch_on_data_counts_as_its_slower_side():
     assert any("slower side" in note for note in cost.notes)
 
 
-def test_a_million_steps_and_a_billion_trips_are_counted_exactly():
+def test_a_million_steps_and_a_billion_iterations_are_counted_exactly():
     assert runs(lambda work: pl.when(pl.program_id(1) <= pl.program_id(0))(work), (1000, 1000)) == 500500
     assert runs(lambda work: repeat(10**9, work), (3,)) == 3 * 10**9
 

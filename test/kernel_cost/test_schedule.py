@@ -157,7 +157,7 @@ def test_a_kernel_without_a_grid_is_never_bound_by_one():
     assert looping.unit_seconds["grid overhead"] == tiny.unit_seconds["grid overhead"] < tiny.unit_seconds["latency"]
 
 
-def test_products_that_need_each_other_wait_and_independent_ones_do_not():
+def test_matmuls_that_need_each_other_wait_and_independent_ones_do_not():
     def seconds(chained):
         def kernel(x, w, out):
             for at in range(32):
@@ -260,7 +260,7 @@ def test_avoiding_a_relayout_gains_what_the_advice_says():
     assert "by : 1024 + by" in text_at(advice)
 
 
-def test_a_product_in_bf16_gains_what_the_advice_says():
+def test_a_matmul_in_bf16_gains_what_the_advice_says():
     def square(precision):
         return lambda x: jnp.dot(x, x, precision=precision) @ x @ x @ x @ x
 
@@ -306,7 +306,7 @@ def test_steps_that_repeat_are_not_visited_and_nothing_is_lost(monkeypatch):
         pl.when(pl.program_id(2) == 0)(lambda: out.__setitem__(..., jnp.zeros_like(out)))
         out[...] += x[...] @ y[...]
 
-    def product(m):
+    def matmul(m):
         specs = [
             pl.BlockSpec((128, 128), index)
             for index in (lambda i, j, k: (i, k), lambda i, j, k: (k, j), lambda i, j, k: (i, j))
@@ -314,10 +314,10 @@ def test_steps_that_repeat_are_not_visited_and_nothing_is_lost(monkeypatch):
         call = pl.pallas_call(kernel, f32(m, 900), grid=(-(-m // 128), 8, 9), in_specs=specs[:2], out_specs=specs[2])
         return cost_of(call, f32(m, 1152), f32(1152, 900))
 
-    vast, few = product(128 * 10**7), product(1000)
+    vast, few = matmul(128 * 10**7), matmul(1000)
     assert (vast.matmul_flops, vast.notes) == (2 * 128**3 * 72 * 10**7, ())
     monkeypatch.setattr(grid.Grid, "_repeats", lambda *_: False)
-    visited = product(1000)
+    visited = matmul(1000)
     assert (few.bytes_accessed, few.work, few.seconds) == (
         visited.bytes_accessed,
         visited.work,

@@ -59,8 +59,8 @@ def test_the_bound_is_named(bound, op, block):
 @pytest.mark.parametrize("chip", TARGETS.values(), ids=TARGETS)
 def test_no_kernel_beats_the_roofline_and_a_good_one_comes_close(chip):
     options = {"target": chip.name, "dimension_semantics": ("parallel",), "dtype": jnp.bfloat16}
-    product, stream = cost_of(power, (512, 512), **options), cost_of(jnp.negative, (512, 2048), **options)
-    assert 1 <= product.seconds / (product.matmul_flops / chip.bf16_flops_per_second) < 4
+    matmul, stream = cost_of(power, (512, 512), **options), cost_of(jnp.negative, (512, 2048), **options)
+    assert 1 <= matmul.seconds / (matmul.matmul_flops / chip.bf16_flops_per_second) < 4
     assert 1 <= stream.seconds / (stream.bytes_accessed / chip.hbm_bytes_per_second) < 3
 
 
@@ -91,8 +91,8 @@ def test_two_cores_share_a_parallel_axis():
 def test_vmem_counts_padding_both_buffers_and_scratch():
     scratch = [pltpu.VMEM((3, 20, 130), jnp.bfloat16), pltpu.SMEM((64,), jnp.int32), pltpu.SemaphoreType.DMA]
     cost = cost_of(jnp.negative, (16, 200), scratch=scratch)
-    window = 2 * 16 * 256 * 4
-    parts = [("input", window), ("output", window), ("scratch", 3 * 24 * 256 * 2)]
+    block = 2 * 16 * 256 * 4
+    parts = [("input", block), ("output", block), ("scratch", 3 * 24 * 256 * 2)]
     assert [(buffer.kind, buffer.bytes) for buffer in cost.vmem] == parts
 
 

@@ -74,12 +74,12 @@ def verdict(fn, *args, target):
     ],
     ids=["gemma3-tpu-pallas", "tpu-inference, bf16", "tpu-inference, f32", "MaxText"],
 )
-def test_kernels_that_were_refused(make, target, printed):
+def test_kernels_that_were_rejected(make, target, printed):
     kernel = verdict(*make(), target=target)
     assert not kernel.fits and kernel.vmem_bytes == pytest.approx(printed * MIB, rel=0.05)
 
 
-def test_a_window_that_never_moves_has_one_buffer():
+def test_a_block_that_never_moves_has_one_buffer():
     kernel = verdict(*gated_mlp(6912, 100 * MIB), target="v5e")
     assert kernel.fits and [buffer.copies for buffer in kernel.vmem[:5]] == [2, 1, 1, 1, 2]
 

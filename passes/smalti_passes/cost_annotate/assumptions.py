@@ -52,6 +52,7 @@ class Assumptions:
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     depends_on_data: bool = False
     _unknowns: dict[tuple[str, str], tuple[Unknown, ir.Location]] = dataclasses.field(default_factory=dict)
+    _keys: dict[ir.Operation, str] = dataclasses.field(default_factory=dict)
 
     @property
     def unknowns(self) -> tuple[Unknown, ...]:
@@ -71,12 +72,20 @@ class Assumptions:
         self._unknowns.setdefault((unknown.kind, unknown.key), (unknown, where))
 
     def unknown_in_kernel(self, op: ir.Operation, kind: str, key: str, message: str) -> None:
-        file, line, _ = line_of(op)
-        self.unknown(op.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
+        """Records an unknown at an op of a kernel."""
+        if (kind, key) not in self._unknowns:
+            file, line, _ = line_of(op)
+            self.unknown(op.location, Unknown(kind=kind, key=key, message=message, file=file, line=line))
+
+    def _key(self, op: ir.Operation) -> str:
+        """Returns the key under which the user supplies an op's figure. It is asked for at each run of the op."""
+        if op not in self._keys:
+            self._keys[op] = line_key(line_of(op), op.name)
+        return self._keys[op]
 
     def assume_trips(self, loop: ir.Operation) -> int:
         """Returns the user's trip count for a kernel's loop. Without one it counts once, and is listed as unknown."""
-        key = line_key(line_of(loop), loop.name)
+        key = self._key(loop)
         if key not in self.trips:
             message = "a loop in the kernel has an unknown trip count, and counts once"
             self.unknown_in_kernel(loop, "trip count", key, message)
@@ -84,7 +93,7 @@ class Assumptions:
 
     def assume_size(self, dma: ir.Operation, most: int) -> int:
         """Returns the user's size for a DMA. Without one it counts as `most`, and is listed as unknown."""
-        key = line_key(line_of(dma), dma.name)
+        key = self._key(dma)
         if key not in list(self.trips):  # A count for every loop is no size.
             message = f"the size of a DMA is unknown, and counts as the {most:,} that its buffer holds"
             self.unknown_in_kernel(dma, "size", key, message)

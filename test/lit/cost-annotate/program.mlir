@@ -1,6 +1,6 @@
 // RUN: smalti-opt %s --cost-annotate --split-input-file --verify-diagnostics | FileCheck %s
 
-// The product and the tanh are one pass over memory: the first reads, and the second writes.
+// The matmul and the tanh are one pass over memory: the first reads, and the second writes.
 // CHECK-LABEL: module @fused
 // CHECK-SAME: smalti.estimate = {bytes_accessed = 1408 : i64, flops = 4096 : i64
 // CHECK-SAME: matmul_flops = 4096 : i64
@@ -48,10 +48,10 @@ module @loop_and_calls {
 
 // -----
 
-// CHECK-LABEL: module @dearer_branch
+// CHECK-LABEL: module @slower_branch
 // CHECK: stablehlo.negate %{{[a-z0-9]+}} : tensor<8xf32>
 // CHECK: stablehlo.exponential {{.*}}transcendentals = 8 : i64
-module @dearer_branch {
+module @slower_branch {
   func.func @main(%which: tensor<i1>, %x: tensor<8xf32>, %y: tensor<8xf32>) -> tensor<8xf32> {
     %out = "stablehlo.if"(%which) ({
       %a = stablehlo.negate %x : tensor<8xf32>

@@ -33,7 +33,7 @@ class FlopCounts(NamedTuple):
     transcendentals: int = 0
 
 
-class MatmulDims(NamedTuple):
+class MatmulSizes(NamedTuple):
     """The shape of an op that is `batch` matmuls of an m by k and a k by n matrix."""
 
     batch: int
@@ -59,16 +59,16 @@ def by_signature(function: Callable[[Op], Result]) -> Callable[[Op], Result]:
     return call
 
 
-def matmul_dims(op: Op) -> MatmulDims:
+def matmul_sizes(op: Op) -> MatmulSizes:
     """Returns the shape of a matmul, or of the matmul that a convolution amounts to."""
     out = math.prod(op.result.type.shape)
     if op.name == "tpu.conv":
         fields, rhs = re.findall(r"\[[^]]*\]|\d+", op.text("dimension_numbers")), op.operands[1].shape
         features = rhs[int(fields[_KERNEL_OUTPUT_FEATURES])]
-        return MatmulDims(1, out // features, math.prod(rhs) // features, features)
+        return MatmulSizes(1, out // features, math.prod(rhs) // features, features)
     left, right = sides_of(op.ir)
     m, k, n = map(math.prod, (left.sizes(left.free), left.sizes(left.contracted), right.sizes(right.free)))
-    return MatmulDims(out // max(m * n, 1), m, k, n, len(left.shape) - 1 not in left.contracted)
+    return MatmulSizes(out // max(m * n, 1), m, k, n, len(left.shape) - 1 not in left.contracted)
 
 
 def is_undescribed(op: Op) -> bool:
@@ -81,7 +81,7 @@ def counts_of(op: Op) -> FlopCounts:
     """Returns the arithmetic of an op. Scalar ops compute addresses and conditions, and count as no flops."""
     name = op.name
     if name in MATMULS:
-        flops = op.integer(FLOPS) if op.has(FLOPS) else 2 * math.prod(matmul_dims(op)[:4])
+        flops = op.integer(FLOPS) if op.has(FLOPS) else 2 * math.prod(matmul_sizes(op)[:4])
         return FlopCounts(flops, flops)
     if name in STREAMS:
         flops = 2 * math.prod(rows := op.operands[0].shape) * rows[-1]

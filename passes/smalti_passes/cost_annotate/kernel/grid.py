@@ -46,7 +46,9 @@ class BlockTraffic:
     @property
     def exposed(self) -> float:
         """The bytes that are copied before the first step or after the last, and so overlap no work."""
-        return 0.0 if self.operand.block_spec.is_synchronous else float(self.moved[-1 if self.operand.is_output else 0])
+        if self.operand.block_spec.is_synchronous:
+            return 0.0
+        return float(self.moved[-1] if self.operand.is_output else self.moved[0])
 
     def beside(self) -> np.ndarray:
         """Returns the bytes copied during each step: with two buffers, the next input or the previous output."""
@@ -131,7 +133,7 @@ class Grid:
             ]
         elements = math.prod(extent * 1.0 for extent in extents)
         logical = self.total(is_new.reshape(self.shape) * elements) * bits / 8
-        moves = np.roll(is_new, -1) if operand.is_output else is_new
+        moves = np.roll(is_new, -1) if operand.is_output else is_new  # An output is written after its last step.
         padded = elements * padded_bytes(block, bits, self.chip) / max(math.prod(block), 1)
         pieces = pieces_of(block, operand.array_shape, self.chip) / max(padded_bytes(block, bits, self.chip), 1)
         return BlockTraffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical), pieces)

@@ -10,7 +10,7 @@ import math
 from smalti.mosaic.graph import Op
 from smalti.mosaic.types import Type, native_vregs
 from smalti.targets import Target
-from smalti_passes.cost_annotate.kernel.counts import MATMULS, PUSH, STREAMS, matmul_dims
+from smalti_passes.cost_annotate.kernel.counts import MATMULS, PUSH, STREAMS, matmul_sizes
 
 _PASSES = {"fp32": 6, "bf16x3": 3, "bf16x9": 9}
 
@@ -35,7 +35,7 @@ def matrix_work(op: Op, chip: Target) -> dict[str, int]:
         return {"weights": op.operands[0].type.vregs(chip)}
     if op.name in STREAMS:
         return {"matrix": math.ceil(op.operands[0].shape[0] / chip.sublanes / _speedup(op.operands[0].type, chip))}
-    batch, m, k, n, transposed_lhs = matmul_dims(op)
+    batch, m, k, n, transposed_lhs = matmul_sizes(op)
     lhs, rhs = op.operands[0].type, op.operands[1].type
     depth, width = _tiles(k, n, chip)
     repeats = passes_of(op)
@@ -59,7 +59,7 @@ def passes_of(matmul: Op) -> int:
 
 def rereads_packed_lhs(op: Op, chip: Target) -> bool:
     """Returns whether a 16-bit left operand is kept in its rearranged form, to stream through more tiles."""
-    depth, width = _tiles(*matmul_dims(op)[2:4], chip)
+    depth, width = _tiles(*matmul_sizes(op)[2:4], chip)
     return (
         op.operands[0].type.register_bits == 16
         and depth > 2
@@ -69,7 +69,7 @@ def rereads_packed_lhs(op: Op, chip: Target) -> bool:
 
 def sweeps_of(op: Op, chip: Target) -> int:
     """Returns how often the rows of a matmul stream through the MXUs, which hold one tile each."""
-    return max(-(-math.prod(_tiles(*matmul_dims(op)[2:4], chip)) // chip.mxu_count), 1)
+    return max(-(-math.prod(_tiles(*matmul_sizes(op)[2:4], chip)) // chip.mxu_count), 1)
 
 
 def _tiles(k: int, n: int, chip: Target) -> tuple[int, int]:
@@ -87,4 +87,4 @@ def _speedup(kind: Type, chip: Target) -> float:
 
 def spans_tiles(op: Op, chip: Target) -> bool:
     """Returns whether a matmul's right operand is larger than one tile."""
-    return math.prod(_tiles(*matmul_dims(op)[2:4], chip)) > 1
+    return math.prod(_tiles(*matmul_sizes(op)[2:4], chip)) > 1

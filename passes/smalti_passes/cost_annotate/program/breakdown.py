@@ -53,8 +53,11 @@ def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSour
     """Returns what is in HBM at the peak, largest first. The leaves of one argument count together."""
     grouped = collections.defaultdict[tuple[str, str, int], list[HloValue]](list)
     for value in filter(lambda value: value.bytes, usage.live):
-        key = ("", *sources(value.node)[:2]) if value.node else (argument_of(names.get(value, "carried")), "", 0)
-        grouped[key].append(value)
+        if value.node:
+            file, line, _ = sources(value.node)
+            grouped["", file, line].append(value)
+        else:
+            grouped[argument_of(names.get(value, "carried")), "", 0].append(value)
     found = []
     for (name, file, line), values in grouped.items():
         largest = max(values, key=lambda value: value.bytes)

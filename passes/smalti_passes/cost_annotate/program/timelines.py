@@ -40,7 +40,8 @@ def _blocks(
         if (node := event.step.fusion.root).is_control_flow:
             usages = [timing.usages[region] for region in node.regions]
             outside = below + level - max(usage.peak - usage.reserved for usage in usages)
-            name = f"{'an iteration of the loop' if node.name == WHILE else 'a branch'} at {place(*sources(node)[:2])}"
+            what = "an iteration of the loop" if node.name == WHILE else "a branch"
+            name = f"{what} at {place(*sources(node)[:2])}"
             for region, usage in zip(node.regions, usages, strict=True):
                 if region in timing.orders and timing.orders[region].seconds:
                     yield from _blocks(timing, sources, region, name, start + event.start, outside - usage.reserved)
