@@ -1,15 +1,19 @@
-"""Measures the lowering beside its peers, and prints Markdown tables.
+"""Measures the lowering, and prints Markdown tables.
 
-time      CPU time of `mosaic-pipeline` with cold caches, over that of the C++ passes of jaxlib 0.5.3
-scaling   time and memory for ten times the vregs or the ops, and how soon a kernel past the budget is refused
+time      CPU time of `mosaic-pipeline` with cold caches on 17 small kernels, beside that of Mosaic 0.5.3's C++ passes
+large     the same on three large kernels
+scaling   time and memory for ten times the vregs or the ops, and how soon a kernel over the budget is rejected
 layouts   instructions with layouts chosen over the whole kernel, over those with layouts chosen greedily. The count
           is smalti's own, so it shows what the solver gains, and nothing about Google's passes.
+
+With `--against FOLDER`, the first two also time the passes of another checkout of smalti, in the same run.
 """
 
 import argparse
 import contextlib
 import functools
 import importlib
+import itertools
 import json
 import os
 import statistics
@@ -19,7 +23,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "test"))
@@ -28,7 +32,7 @@ os.environ.update(JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", OPENBLAS_NUM_THRE
 import jax  # noqa: E402
 import jax.numpy as jnp  # noqa: E402
 from jax.experimental import pallas as pl  # noqa: E402
-from jax.experimental.pallas.ops.tpu import flash_attention as flash  # noqa: E402
+from jaxlib.mlir import ir  # noqa: E402
 
 import smalti  # noqa: E402
 from smalti.framework import Pipeline  # noqa: E402
@@ -36,12 +40,19 @@ from smalti.mosaic.custom_call import copy_module  # noqa: E402
 from smalti.targets import TARGETS, get_target  # noqa: E402
 from smalti_passes.prices import WEIGHTS  # noqa: E402
 from smalti_passes.vector_layout import work_by_op  # noqa: E402
-from workloads import SUITES, kernels, open_mosaic  # noqa: E402
+from workloads import SUITES, large, open_mosaic  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
-ROUNDS = 15
 
-Program = tuple[Callable[..., Any], Sequence[Any]]
+Program = tuple[Callable[..., object], Sequence[object]]
+
+
+class Measurement(NamedTuple):
+    """What `lowering_timers.py` reports: each kernel's time, the growth in peak memory, and any error."""
+
+    seconds: list[float]
+    bytes: int
+    error: str
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -50,8 +61,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def instructions(modules: Iterable[Any], chip: str, greedy: bool) -> Counter[str]:
-    """By unit, as the listing has them: a loop's body counts once."""
+def instructions(modules: Iterable[ir.Module], chip: str, greedy: bool) -> Counter[str]:
+    """Counts the instructions by unit. A loop's body counts once."""
     total: Counter[str] = Counter()
     for module in map(copy_module, modules):
         Pipeline.parse(f"mosaic-layout-pipeline{{target={chip} greedy={str(greedy).lower()}}}").run(module)
@@ -63,7 +74,10 @@ def instructions(modules: Iterable[Any], chip: str, greedy: bool) -> Counter[str
 
 
 def compare_layouts(suite: str, chip: str) -> None:
-    """Weighted, an instruction counts as it does in the solver's prices. Of a long suite, lists only the extremes."""
+    """Prints what the solver gains over greedy layouts. Of a long suite, it lists only the extremes.
+
+    In the weighted ratio, an instruction counts as it does in the solver's costs.
+    """
     counts, ratios = {}, {}
     for name, build in importlib.import_module(f"workloads.{suite}").CASES.items():
         if (case := build()).devices > 1:
@@ -83,54 +97,81 @@ def compare_layouts(suite: str, chip: str) -> None:
 
 
 @contextlib.contextmanager
-def timer_of(*programs: Program) -> Iterator[Callable[[], dict[str, Any]]]:
-    """A function that runs the pipeline on the programs' kernels in a new process, so that caches start cold."""
+def timer_of(*programs: Program) -> Iterator[Callable[[Path], Measurement]]:
+    """Yields a function that times a checkout's pipeline on their kernels, in a new process with cold caches."""
     found = [kernel for fn, args in programs for kernel in smalti.lower(fn, *args, target="v5e").kernels]
     with tempfile.TemporaryDirectory() as folder:
         files = [Path(folder, f"{number}.mlir") for number in range(len(found))]
         for file, kernel in zip(files, found, strict=True):
             file.write_text(kernel.module.operation.get_asm(enable_debug_info=True), encoding="utf-8")
-        yield lambda: json.loads(subprocess.check_output([sys.executable, TIMERS, "smalti", "v5e", *files]))
+
+        def timer(checkout: Path) -> Measurement:
+            sources = os.pathsep.join(str(checkout / top) for top in ("python", "passes"))
+            command = [sys.executable, TIMERS, "smalti", "v5e", *map(str, files)]
+            return Measurement(*json.loads(subprocess.check_output(command, env=os.environ | {"PYTHONPATH": sources})))
+
+        yield timer
 
 
 def best(runs: Iterable[Sequence[float]]) -> float:
-    """The sum of each kernel's best time."""
+    """Returns the sum of each kernel's best time."""
     return sum(map(min, zip(*runs, strict=True)))
 
 
-def measure(program: Program, refused: bool = False) -> dict[str, Any]:
+def measure(program: Program, is_rejected: bool = False) -> Measurement:
     with timer_of(program) as timer:
-        runs = [timer() for _ in range(3)]
-    if bool(runs[0]["refusal"]) != refused:
-        sys.exit(runs[0]["refusal"] or "a kernel past the budget was not refused")
-    return runs[0] | {"seconds": best(run["seconds"] for run in runs)}
+        runs = [timer(ROOT) for _ in range(3)]
+    if bool(runs[0].error) != is_rejected:
+        sys.exit(runs[0].error or "a kernel over the budget was not rejected")
+    return runs[0]._replace(seconds=[best(run.seconds for run in runs)])
 
 
-def compare_time(python: Path) -> None:
-    """The two take turns, since a shared machine's speed drifts. The C++ passes stay warm in one process."""
-    with subprocess.Popen([python, TIMERS, "c++"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as peer:
+def compare_time(suite: str, python: Path, other: Path | None, rounds: int, each: bool, together: bool) -> None:
+    """Prints the time for each of a suite's kernels by itself, for all of them in one process, or both.
 
-        def time_peer() -> dict[str, list[float]]:
-            print(file=peer.stdin, flush=True)
+    The contenders take turns, since a shared machine's speed drifts. The C++ passes stay warm in one process.
+    """
+    cases = importlib.import_module(f"workloads.{suite}").CASES
+    checkouts = [ROOT, other] if other else [ROOT]
+    pipe = subprocess.PIPE
+    with subprocess.Popen([python, TIMERS, "c++", suite], stdin=pipe, stdout=pipe, text=True) as peer:
+
+        def time_peer(names: Sequence[str]) -> list[float]:
+            print(*names, file=peer.stdin, flush=True)
             return json.loads(peer.stdout.readline())
 
-        def row(label: str, *names: str) -> list[str]:
-            cases = [kernels.CASES[name]() for name in names]
-            with timer_of(*((case.fn, case.args) for case in cases)) as timer:
-                rounds = [(timer(), time_peer()) for _ in range(ROUNDS if len(names) > 1 else 3)]
-            if refusal := rounds[0][0]["refusal"]:
-                sys.exit(refusal)
-            ours = best(run["seconds"] for run, _ in rounds)
-            theirs = sum(best(run[name] for _, run in rounds) for name in names)
-            return [label, f"{ours * 1e3:.1f}", f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"]
+        def row(label: str, names: Sequence[str]) -> list[str]:
+            built = [cases[name]() for name in names]
+            own_runs: list[list[list[float]]] = [[] for _ in checkouts]
+            peer_runs = []
+            with timer_of(*((case.fn, case.args) for case in built)) as timer:
+                for _ in range(rounds):
+                    for checkout, runs in zip(checkouts, own_runs, strict=True):
+                        measured = timer(checkout)
+                        if measured.error:
+                            sys.exit(measured.error)
+                        runs.append(measured.seconds)
+                    peer_runs.append(time_peer(names))
+            ours = best(own_runs[0])
+            cells = [label, f"{ours * 1e3:.1f}"]
+            for theirs in map(best, (peer_runs, *own_runs[1:])):
+                cells += [f"{theirs * 1e3:.1f}", f"{ours / theirs:.2f}"]
+            return cells
 
-        names = list(time_peer())
-        rows = [*(row(name, name) for name in names), row(f"All {len(names)}, in one process", *names)]
-    table(["Pipeline time, v5e", "smalti, ms", "C++, ms", "Ratio"], rows)
+        names = json.loads(peer.stdout.readline())
+        groups = {name: [name] for name in names} if each else {}
+        if together:
+            groups[f"All {len(names)}, in one process"] = names
+        header = ["Pipeline time, v5e", "smalti, ms", "Mosaic 0.5.3, ms", "Ratio"]
+        if other:
+            header += [f"{other.name}, ms", "Ratio"]
+        table(header, (row(label, group) for label, group in groups.items()))
 
 
-def whole(op: Callable[..., Any], *shapes: tuple[int, int], dtype: Any = jnp.float32) -> Program:
-    def kernel(*refs: Any) -> None:
+def whole(op: Callable[..., jax.Array], *shapes: tuple[int, int], dtype: jax.typing.DTypeLike = jnp.float32) -> Program:
+    """Returns a kernel that applies `op` to whole arrays of these shapes."""
+
+    def kernel(*refs: jax.Ref) -> None:
         refs[-1][...] = op(*(ref[...] for ref in refs[:-1]))
 
     args = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
@@ -143,9 +184,8 @@ def matmul(size: int) -> Program:
 
 
 def attention(block: int) -> Program:
-    sizes = flash.BlockSizes(block_q=block, block_k_major=block, block_k=block, block_b=1)
-    qkv = [jax.ShapeDtypeStruct((1, 1, 2 * block, 128), jnp.bfloat16)] * 3
-    return functools.partial(flash.flash_attention, causal=True, block_sizes=sizes), qkv
+    case = large.attention(block, block)
+    return case.fn, case.args
 
 
 def shuffle(rows: int) -> Program:
@@ -170,37 +210,47 @@ def compare_sizes() -> None:
     }
 
     def row(name: str, build: Callable[[int], Program], *sizes: int) -> list[str]:
-        small, large = (measure(build(size)) for size in sizes)
+        runs = [measure(build(size)) for size in sizes]
+        milliseconds = [run.seconds[0] * 1e3 for run in runs]
+        mebibytes = [run.bytes / (1 << 20) for run in runs]
         cells = [name]
-        for key, unit in (("seconds", 1e-3), ("bytes", 1 << 20)):
-            cells += [
-                f"{small[key] / unit:.1f} to {large[key] / unit:.1f}",
-                f"{large[key] / max(small[key], 1e-9):.1f}",
-            ]
+        for before, after in milliseconds, mebibytes:
+            cells += [f"{before:.1f} to {after:.1f}", f"{after / max(before, 1e-9):.1f}"]
         return cells
 
     table(["Scaling, v5e", "ms", "Ratio", "MiB", "Ratio"], (row(name, *pair) for name, pair in pairs.items()))
-    huge = measure(whole(jnp.exp, (1 << 20, 1 << 14)), refused=True)
-    outcome = huge["refusal"].partition("error: ")[2].partition("\n")[0]
-    print(f"\nA kernel of 16 million vregs, after {huge['seconds']:.2f} s: {outcome}")
+    huge = measure(whole(jnp.exp, (1 << 20, 1 << 14)), is_rejected=True)
+    outcome = huge.error.partition("error: ")[2].partition("\n")[0]
+    print(f"\nA kernel of 16 million vregs, after {huge.seconds[0]:.2f} s: {outcome}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parts = ["time", "scaling", "layouts"]
+    parts = ["time", "large", "scaling", "layouts"]
     parser.add_argument("--only", nargs="+", choices=parts)
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["kernels", "probes"])
     parser.add_argument("--chips", nargs="+", choices=TARGETS, default=["v5e", "v6e"])
     parser.add_argument("--old-python", type=Path, help="one with jax==0.5.3 and absl-py (default: install one)")
+    parser.add_argument("--against", type=Path, metavar="FOLDER", help="another checkout of smalti to time as well")
+    parser.add_argument("--rounds", type=int, default=7, help="runs of each kernel, of which the best counts")
+    parser.add_argument("--brief", action="store_true", help="time the small kernels only together")
     options = parser.parse_args()
-    chosen, runs = options.only or parts, [(suite, chip) for suite in options.suites for chip in options.chips]
+    if options.against and not (options.against / "passes" / "smalti_passes").is_dir():
+        parser.error(f"{options.against} is not a checkout of smalti")
+    if options.rounds < 1:
+        parser.error("--rounds must be positive")
+    chosen = options.only or parts
     print(f"JAX {jax.__version__}")
-    if "time" in chosen:
-        compare_time(options.old_python or open_mosaic.python())
+    if "time" in chosen or "large" in chosen:
+        how = options.old_python or open_mosaic.python(), options.against and options.against.resolve(), options.rounds
+        if "time" in chosen:
+            compare_time("kernels", *how, each=not options.brief, together=True)
+        if "large" in chosen:
+            compare_time("large", *how, each=True, together=False)
     if "scaling" in chosen:
         compare_sizes()
     if "layouts" in chosen:
-        for suite, chip in runs:
+        for suite, chip in itertools.product(options.suites, options.chips):
             compare_layouts(suite, chip)
 
 

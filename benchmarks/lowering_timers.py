@@ -1,7 +1,7 @@
 """The two timers of `lowering.py`, each for a process of its own. They print JSON, with CPU seconds.
 
 python lowering_timers.py smalti CHIP KERNEL.mlir...    # in the project's environment; JAX is not imported
-python lowering_timers.py c++                           # with jax==0.5.3, and test/ on PYTHONPATH
+python lowering_timers.py c++ SUITE                     # with jax==0.5.3, and test/ on PYTHONPATH
 """
 
 import itertools
@@ -16,8 +16,8 @@ def peak_bytes() -> int:
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def time_smalti(chip: str, *files: str) -> dict[str, object]:
-    """One run of `mosaic-pipeline` on each file, with no plan cached.
+def time_smalti(chip: str, *files: str) -> tuple[list[float], int, str]:
+    """Runs `mosaic-pipeline` once on each file, with no plan cached. Returns the times, the memory and any error.
 
     Imports are not timed, here or for the C++ passes: an empty kernel loads the passes, and the dialects' bindings,
     which MLIR would load on first use, are loaded as they are under JAX.
@@ -29,19 +29,21 @@ def time_smalti(chip: str, *files: str) -> dict[str, object]:
     pipeline = Pipeline.parse(f"mosaic-pipeline{{target={chip}}}")
     pipeline.run(parse_module("func.func @nothing() { return }"))
     modules = [parse_module(Path(file).read_bytes()) for file in files]
-    refusal, memory, times = "", peak_bytes(), [time.process_time()]
+    message = ""
+    memory = peak_bytes()
+    times = [time.process_time()]
     for module in modules:
         try:
             pipeline.run(module, verify_each=False)
         except CompileError as error:
-            refusal = str(error)
+            message = str(error)
         times.append(time.process_time())
     each = [end - start for start, end in itertools.pairwise(times)]
-    return {"seconds": each, "bytes": peak_bytes() - memory, "refusal": refusal}
+    return each, peak_bytes() - memory, message
 
 
-def serve_cpp() -> None:
-    """For each line of input, times jaxlib's passes for a v5e on each of the kernels that so old a JAX can lower."""
+def serve_cpp(suite: str) -> None:
+    """Prints the suite's cases that JAX 0.5.3 can lower. Then times its passes on those that each input line names."""
     from jax._src import tpu_custom_call
     from jaxlib.mlir import ir
 
@@ -53,10 +55,14 @@ def serve_cpp() -> None:
             tpu_custom_call._lower_tpu_kernel(module, 5, (8, 128))
             return time.process_time() - start
 
-    cases = dict(each_case("kernels", lambda bytecode: (ir.Context.current, bytecode)))
-    for _ in sys.stdin:
-        print(json.dumps({name: [run(*kernel) for kernel in kernels] for name, kernels in cases.items()}), flush=True)
+    cases = dict(each_case(suite, lambda bytecode: (ir.Context.current, bytecode)))
+    print(json.dumps(list(cases)), flush=True)
+    for line in sys.stdin:
+        print(json.dumps([run(*kernel) for name in line.split() for kernel in cases[name]]), flush=True)
 
 
 if __name__ == "__main__":
-    serve_cpp() if sys.argv[1] == "c++" else print(json.dumps(time_smalti(*sys.argv[2:])))
+    if sys.argv[1] == "c++":
+        serve_cpp(sys.argv[2])
+    else:
+        print(json.dumps(time_smalti(*sys.argv[2:])))
