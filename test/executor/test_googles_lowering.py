@@ -41,7 +41,9 @@ Substitute.name = "substitute"  # Named in its body, it would be registered.
 
 
 def check(case, dumps):
-    case.check(smalti.interpret(case.fn, compiled=False, pipeline=Substitute(dumps=tuple(dumps)))(*case.args))
+    case.check(
+        smalti.interpret(case.fn, lowered=False, compiled=False, pipeline=Substitute(dumps=tuple(dumps)))(*case.args)
+    )
 
 
 def test_a_dump_runs_in_place_of_its_kernel():

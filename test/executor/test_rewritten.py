@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 
 import smalti
 from smalti.executor import KernelError
-from smalti.framework import Builder, Pass, Pipeline, parse_module, walk
+from smalti.framework import Builder, CompileError, Pass, Pipeline, parse_module, walk
 from smalti.framework.values import attributes_of, shape_of
 
 X = np.arange(8 * 128, dtype=np.float32).reshape(8, 128)
@@ -96,15 +96,15 @@ def line_of(fn, mark):
 
 
 RACES = pytest.mark.parametrize(("fn", "kind"), [(beside_a_dma, "dma-in-flight"), (beside_another_devices_dma, "race")])
-THEN = pytest.mark.parametrize("then", ["", "mosaic-pipeline"])
+THEN = pytest.mark.parametrize(("then", "lowered"), [("", False), ("", True), ("mosaic-pipeline", True)])
 
 
 @RACES
 @THEN
 @pytest.mark.parametrize(("rewrite", "mark"), [(WidenStores(), "a store"), (WidenLoads(first=8), "a load")])
-def test_a_race_that_a_pass_adds_is_found(fn, kind, then, rewrite, mark):
+def test_a_race_that_a_pass_adds_is_found(fn, kind, then, lowered, rewrite, mark):
     with pytest.raises(KernelError, match="as written is free of this fault, which the pipeline added") as caught:
-        smalti.interpret(fn, checks=True, pipeline=Pipeline.parse(rewrite, then))()
+        smalti.interpret(fn, lowered=lowered, checks=True, pipeline=Pipeline.parse(rewrite, then))()
     assert (caught.value.kind, caught.value.buffer) == (kind, "scratch 0")
     assert f"test_rewritten.py:{line_of(fn, mark)}:" in str(caught.value)
 
@@ -112,8 +112,8 @@ def test_a_race_that_a_pass_adds_is_found(fn, kind, then, rewrite, mark):
 @RACES
 @THEN
 @pytest.mark.parametrize("rewrite", [WidenStores(masks=True), WidenLoads()])
-def test_what_is_masked_or_discarded_is_no_race(fn, kind, then, rewrite):
-    got = smalti.interpret(fn, checks=True, pipeline=Pipeline.parse(rewrite, then))()
+def test_what_is_masked_or_discarded_is_no_race(fn, kind, then, lowered, rewrite):
+    got = smalti.interpret(fn, lowered=lowered, checks=True, pipeline=Pipeline.parse(rewrite, then))()
     np.testing.assert_array_equal(got, X + X[:ROWS].sum(0))
 
 
@@ -135,7 +135,10 @@ def test_a_store_that_a_pass_takes_out_of_bounds_is_found(is_unchecked):
         got = smalti.interpret(call, checks=True, pipeline=WidenStores(masks=True))(X)
         np.testing.assert_array_equal(got, np.concatenate([-X[:ROWS], X[ROWS:]]))
     with pytest.raises(KernelError, match=r"the pipeline added: .* out of bounds in output 0"):
-        smalti.interpret(call, checks=True, pipeline=WidenStores())(X)
+        smalti.interpret(call, lowered=is_unchecked, checks=True, pipeline=WidenStores())(X)
+    if not is_unchecked:
+        with pytest.raises(CompileError, match="out of bounds"):
+            smalti.interpret(call, pipeline=WidenStores())(X)
 
 
 def test_a_masked_load_reads_only_what_its_mask_enables():

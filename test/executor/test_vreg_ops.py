@@ -11,8 +11,8 @@ from smalti.executor.arrays import NUMPY
 from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster
 from smalti.executor.kernel import Runnable, Signature
-from smalti.executor.program import Program, Type
-from smalti.executor.tiling import Tiling
+from smalti.executor.program import ArrayType, DecodedKernel
+from smalti.executor.tiling import MemoryTiling
 from smalti.framework import new_context, parse_module
 from smalti.mosaic.forms import sublane_mask_is_attribute
 
@@ -47,7 +47,9 @@ def run(body, compiled=False, x=WORDS, memref="16x128xi32, #tpu.tiled<(8,128),[1
           vector.store %out, %result[%c0, %c0] : !out, {I32}
           return
         }}""")
-    kernel = Runnable(Program(module.operation), Signature([Type(x.dtype, x.shape)], [Type(A.dtype, A.shape)]))
+    kernel = Runnable(
+        DecodedKernel(module.operation), Signature([ArrayType(x.dtype, x.shape)], [ArrayType(A.dtype, A.shape)])
+    )
     results = (
         run_compiled(kernel, [jnp.asarray(x)], np.int32(0)) if compiled else Cluster(kernel, {0: [x]}).run().results[0]
     )
@@ -172,7 +174,7 @@ def test_a_form_without_a_meaning_is_refused(body, memref, need):
 
 
 def test_the_address_of_an_element():
-    tiling, (r, c) = Tiling.parse("#tpu.tiled<(8,128)(2,1),[4,1]>"), np.indices((24, 512))
+    tiling, (r, c) = MemoryTiling.parse("#tpu.tiled<(8,128)(2,1),[4,1]>"), np.indices((24, 512))
     np.testing.assert_array_equal(
         tiling.address([r, c]), r // 8 * 4096 + c // 128 * 1024 + r % 8 // 2 * 256 + c % 128 * 2 + r % 2
     )

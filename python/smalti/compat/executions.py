@@ -1,15 +1,16 @@
 """Lets a kernel's lowering watch over each run of the program that it is a part of."""
 
-import functools
 import types
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax._src.interpreters import pxla
+from jax.interpreters.mlir import LoweringRuleContext
 
-__all__ = ["watch_of"]
+from smalti.compat.patches import Attribute, Patch, apply, wrapped
+
+__all__ = ["PATCHES", "watch_of"]
 
 
 Watch = TypeVar("Watch")
@@ -19,11 +20,13 @@ class _Kept(NamedTuple):
     watch: Any
 
 
-def watch_of(ctx: Any, make: Callable[[type[Exception], bool], Watch]) -> Watch:
-    """Of the program that is being lowered. JAX hands it on to the executable, among the things to keep alive.
+def watch_of(ctx: LoweringRuleContext, make: Callable[[type[Exception], bool], Watch]) -> Watch:
+    """Returns the watch of the program that is being lowered, and makes one if it has none.
 
+    JAX hands it on to the executable, among the things to keep alive.
     `make` gets XLA's kind of error, and whether the program is on several devices.
     """
+    apply(PATCHES)
     program = ctx.module_context
     if not (found := _find(program.keepalives)):
         axes = program.axis_context
@@ -37,7 +40,7 @@ def _find(keepalives: Any) -> Any:
 
 
 class _Watched:
-    """Stands in for an executable."""
+    """Stands in for an executable, and runs it under the watch."""
 
     def __init__(self, caller: Any, watch: Any) -> None:
         self._caller: Any = weakref.proxy(caller)
@@ -64,14 +67,16 @@ class _Watched:
         return results
 
 
-_initialize = pxla.ExecuteReplicated.__init__
+def _initialize_watched(original: Callable[..., None], caller: Any, *args: object, **kwargs: object) -> None:
+    original(caller, *args, **kwargs)
+    if watch := _find(caller.keepalive):
+        caller.xla_executable = _Watched(caller, watch)
 
 
-@functools.wraps(_initialize)
-def _initialize_watched(self: Any, *args: Any, **kwargs: Any) -> None:
-    _initialize(self, *args, **kwargs)
-    if watch := _find(self.keepalive):
-        self.xla_executable = _Watched(self, watch)
-
-
-pxla.ExecuteReplicated.__init__ = _initialize_watched
+PATCHES = (
+    Patch(
+        Attribute("jax._src.interpreters.pxla:ExecuteReplicated.__init__"),
+        "report the faults of interpreted kernels",
+        wrapped(_initialize_watched),
+    ),
+)

@@ -1,36 +1,47 @@
-"""A kernel's memory: what each buffer holds, and in which order."""
+"""Describes a kernel's buffers: what each holds, and in which order."""
 
 import dataclasses
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.frames import LANES, Dense, Tiled
-from smalti.executor.program import Type
-from smalti.executor.refs import Ref
-from smalti.executor.tiling import Tiling
+from smalti.executor.frames import LANES, SUBLANES, DenseFrame, TiledFrame
+from smalti.executor.program import ArrayType
+from smalti.executor.refs import RefView
+from smalti.executor.tiling import MemoryTiling
+
+Filling = Callable[[tuple[int, ...], int], Array]
+"""Makes the raw bits that pad an array, given a shape and the width of an element."""
+
+
+def whole_tiles(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
+    """Rounds a shape up to whole tiles, which hold one vreg each."""
+    rows = SUBLANES * max(32 // bits, 1)
+    tile = (rows, LANES) if len(shape) > 1 else (rows * LANES,)
+    steps = ((1,) * len(shape) + tile)[len(tile) :]
+    return tuple(-(-size // step) * step for size, step in zip(shape, steps, strict=True))
 
 
 @dataclasses.dataclass(eq=False)
-class Buffer:
-    """An operand's window, scratch memory, or a scoped allocation."""
+class KernelBuffer:
+    """An array of the call, the block of one, scratch memory or a scoped allocation. A machine holds its contents."""
 
     name: str
-    type: Type
+    type: ArrayType
     location: ir.Location
     physical: bool = False
-    """Held as 32-bit words in the order of its tiling, because vreg-level ops address it. Otherwise held by index."""
+    """Whether it is held as 32-bit words in the order of its tiling, for vreg-level ops, and not by index."""
     overrun: bool = False
-    """Held with room up to whole tiles, to which `emit_pipeline` rounds its last DMA."""
+    """Whether it is held with padding to whole tiles, to which `emit_pipeline` rounds its last DMA."""
     written: bool = False
     recast: bool = False
-    """Some view of it has another shape or element type."""
+    """Whether some view of it has another shape or element type."""
     remote: bool = False
-    """Another device or core may access it."""
+    """Whether another device or core may access it."""
 
     @property
     def is_semaphore(self) -> bool:
@@ -38,43 +49,45 @@ class Buffer:
 
     @property
     def bits(self) -> int:
-        """Of each stored element."""
+        """The width of each stored element."""
         return 32 if self.physical else self.type.bits
 
     @functools.cached_property
     def extent(self) -> tuple[int, ...]:
         """The shape, with the padding."""
         shape = self.type.shape
-        if self.physical:
-            extent = [1] * len(shape)
-            for digit, count in zip(self._tiling.digits, self._tiling.counts(shape), strict=True):
-                extent[digit.axis] *= count
-            return tuple(extent)
-        rows = 8 * max(32 // self.type.bits, 1)
-        tile = () if not self.overrun or not shape else (rows, LANES) if len(shape) > 1 else (rows * LANES,)
-        return tuple(-(-size // t) * t for size, t in zip(shape, (1,) * (len(shape) - len(tile)) + tile, strict=True))
+        if not self.physical:
+            return whole_tiles(shape, self.type.bits) if self.overrun else shape
+        extent = [1] * len(shape)
+        for digit, count in zip(self._tiling.digits, self._tiling.counts(shape), strict=True):
+            extent[digit.axis] *= count
+        return tuple(extent)
 
     @functools.cached_property
     def stored_shape(self) -> tuple[int, ...]:
+        """The shape of its contents, which for a physical buffer are rows of one word for each lane."""
         return (-(-math.prod(self.extent) * self.type.bits // (32 * LANES)), LANES) if self.physical else self.extent
 
     @functools.cached_property
-    def ref(self) -> Ref:
+    def ref(self) -> RefView:
+        """The view of the whole buffer."""
         bits = self.type.bits
-        return Ref.of(self, Tiled(self._tiling, bits, self.extent) if self.physical else Dense(bits), self.type)
+        return RefView.of(
+            self, TiledFrame(self._tiling, bits, self.extent) if self.physical else DenseFrame(bits), self.type
+        )
 
     @property
-    def _tiling(self) -> Tiling:
+    def _tiling(self) -> MemoryTiling:
         assert self.type.tiling
         return self.type.tiling
 
     def _digit_order(self) -> list[int]:
-        """The digits of the address, in the order in which the indices hold them."""
+        """Returns the positions of the address's digits, in the order in which the indices hold them."""
         digits = self._tiling.digits
         return sorted(range(len(digits)), key=lambda k: (digits[k].axis, -digits[k].unit, digits[k].radix is not None))
 
-    def store(self, xp: Arrays, x: Array, filling: Any = None) -> Array:
-        """The contents that hold `x`. Padding is poison, or whatever `filling(shape, bits)` makes."""
+    def store(self, xp: Arrays, x: Array, filling: Filling | None = None) -> Array:
+        """Returns the contents that hold the raw bits `x`. Padding is poison, or whatever `filling` makes."""
         filling, bits = filling or xp.poison_bits, self.type.bits
         if x.shape != self.extent:
             x = xp.pad_with(x, filling(self.extent, bits))
@@ -87,10 +100,10 @@ class Buffer:
         return xp.repack(flat, bits, 32, 0).reshape(self.stored_shape)
 
     def fetch(self, xp: Arrays, data: Array) -> Array:
-        """The inverse of `store`."""
+        """Returns the raw elements that these contents hold. This is the inverse of `store`."""
         if self.physical:
             flat = xp.repack(data.reshape(-1), 32, self.type.bits, 0)[: math.prod(self.extent)]
             data = (
                 flat.reshape(self._tiling.counts(self.type.shape)).transpose(self._digit_order()).reshape(self.extent)
             )
-        return data if data.shape == self.type.shape else xp.window(data, [0] * data.ndim, self.type.shape)
+        return data if data.shape == self.type.shape else xp.slice_at(data, [0] * data.ndim, self.type.shape)

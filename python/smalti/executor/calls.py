@@ -1,86 +1,103 @@
-"""The NumPy executor as a JAX function, which calls the host. Importing this imports JAX."""
+"""Calls the NumPy executor from a JAX program, through host callbacks. Importing this imports JAX."""
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
 
 from smalti.compat.callbacks import call_host
-from smalti.executor.arrays import NUMPY, Array, unsigned
+from smalti.executor.arrays import NUMPY, Array, Arrays, unsigned
 from smalti.executor.compiled import JAX
 from smalti.executor.devices import Outcome
 from smalti.executor.errors import send
 from smalti.executor.kernel import Runnable
+from smalti.executor.program import ArrayType
 from smalti.executor.watch import Watch
+from smalti.mosaic import Trait, ops_with
+
+_LOGS = ops_with(Trait.LOG)
 
 Run = Callable[[dict[int, Sequence[Array]], int], Outcome]
-"""Takes the operands of some devices, and the number of devices."""
+"""Runs a kernel. It takes the operands of some devices by their ids, and the number of devices in all."""
 
 
 def device_id(axes: dict[str, int]) -> Array:
-    """As Pallas counts the devices of a mesh: in row-major order."""
+    """Returns this device's id, as Pallas counts the devices of a mesh: in row-major order."""
     return lax.axis_index(tuple(axes)) if axes else np.int32(0)
 
 
 def run_on_host(
     kernel: Runnable, run: Run, operands: Sequence[Array], axes: dict[str, int], checks: bool, watch: Watch
 ) -> list[Array]:
-    """To be traced by JAX.
+    """Traces the host callbacks that run a kernel on NumPy, and returns its results.
 
-    If the kernel talks to other devices, each gathers the operands of all, and the first to come runs them all.
-    The others wait in their callbacks, since XLA aborts the process if one waits for long in a collective.
+    If the kernel communicates with other devices, one callback must run them all. So each device first leaves its
+    operands on the host, and gets a ticket. The devices gather the tickets, and the first to come with them does the
+    run. The others wait in their callbacks, since XLA aborts the process if a device waits for long in a collective.
     """
     watch.calls_host = watch.polls = True
-    devices, signature, me = math.prod(axes.values()), kernel.signature, device_id(axes)
-    together = kernel.talks_to_devices and devices > 1
-    has_effect = together or not signature.results or any("tpu.log" in op.name for op in kernel.body.walk())
-    # Callbacks do not take elements of less than a byte, and collectives move only integers as they are.
-    as_bits = [type.bits < 8 for type in signature.results]
-    given_as_bits = [together or type.bits < 8 for type in signature.operands]
-    shapes = [
-        jax.ShapeDtypeStruct(type.shape, unsigned(type.bits) if raw else type.dtype)
-        for type, raw in zip(signature.results, as_bits, strict=True)
-    ]
-    status = jax.ShapeDtypeStruct((max(len(shapes), 1),), np.int32)  # The fault of each result.
-
-    def typed(arrays: Sequence[np.ndarray]) -> list[Array]:
-        triples = zip(arrays, signature.operands, given_as_bits, strict=True)
-        return [NUMPY.from_bits(x, type.dtype) if raw else x for x, type, raw in triples]
+    devices, signature = math.prod(axes.values()), kernel.signature
+    together = kernel.has_remote_ops and devices > 1
+    has_effect = together or not signature.results or any(op.name in _LOGS for op in kernel.body.walk())
+    shapes = [jax.ShapeDtypeStruct(type.shape, _wire_dtype(type)) for type in signature.results]
+    status = jax.ShapeDtypeStruct((max(len(shapes), 1),), np.int32)  # The number of each result's fault, or zero.
 
     def attempt(given: dict[int, Sequence[np.ndarray]]) -> Outcome | None:
+        if watch.failures:
+            return None
         try:
-            return None if watch.failures else run({k: typed(own) for k, own in given.items()}, devices)
+            return run({device: _from_wire(NUMPY, own, signature.operands) for device, own in given.items()}, devices)
         except (Exception, KeyboardInterrupt) as error:
             watch.deliver(send(error))
             return None
 
-    def on_host(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
-        numbers, own = np.zeros(status.shape, np.int32), int(device)
-        if together:
-            everyones: dict[int, Sequence[np.ndarray]] = {k: [x[k] for x in arrays] for k in range(devices)}
-            outcome = watch.once_for_all(kernel, own, devices, lambda: attempt(everyones))
-        else:
-            outcome = attempt({own: arrays})
+    def reply(outcome: Outcome | None, position: int) -> list[Array]:
+        numbers = np.zeros(status.shape, np.int32)
         if outcome is None:
             return [numbers, *(np.zeros(shape.shape, shape.dtype) for shape in shapes)]
         numbers[list(outcome.faults)] = list(map(send, outcome.faults.values()))
-        found = outcome.results[own if together else 0]
-        return [numbers, *(NUMPY.to_bits(x) if raw else x for x, raw in zip(found, as_bits, strict=True))]
+        return [numbers, *_to_wire(NUMPY, outcome.results[position], signature.results)]
 
-    operands = [JAX.to_bits(x) if raw else x for x, raw in zip(operands, given_as_bits, strict=True)]
-    operands = [lax.all_gather(x, tuple(axes)) for x in operands] if together else operands
-    numbers, *found = call_host(on_host, [status, *shapes], me, *operands, has_side_effect=has_effect)
+    def run_alone(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
+        return reply(attempt({int(device): arrays}), 0)
+
+    def deposit(device: np.ndarray, *arrays: np.ndarray) -> list[Array]:
+        return [np.int32(watch.deposit(arrays))]
+
+    def run_together(device: np.ndarray, tickets: np.ndarray) -> list[Array]:
+        outcome = watch.once_for_all(tickets.tolist(), lambda deposits: attempt(dict(enumerate(deposits))))
+        return reply(outcome, int(device))
+
+    me, given = device_id(axes), _to_wire(JAX, operands, signature.operands)
+    if together:
+        (ticket,) = call_host(deposit, [jax.ShapeDtypeStruct((), np.int32)], me, *given, has_side_effect=True)
+        given = [lax.all_gather(ticket, tuple(axes))]
+    callback = run_together if together else run_alone
+    numbers, *found = call_host(callback, [status, *shapes], me, *given, has_side_effect=has_effect)
     if checks:
         # XLA drops the check with the result, if nothing uses that: kernels keep scratch memory in such outputs.
         found = [_unless(numbers[k], x, watch) for k, x in enumerate(found)]
-    pairs = zip(found, signature.results, as_bits, strict=True)
-    return [JAX.from_bits(x, type.dtype) if raw else x for x, type, raw in pairs]
+    return _from_wire(JAX, found, signature.results)
 
 
-def _unless(fault: Array, value: Array, watch: Watch) -> Any:
+def _wire_dtype(type: ArrayType) -> np.dtype:
+    """Returns the type in which an array passes through a callback, which takes no elements of less than a byte."""
+    return unsigned(type.bits) if type.bits < 8 else type.dtype
+
+
+def _to_wire(xp: Arrays, arrays: Sequence[Array], types: Sequence[ArrayType]) -> list[Array]:
+    return [xp.to_bits(x) if type.bits < 8 else x for x, type in zip(arrays, types, strict=True)]
+
+
+def _from_wire(xp: Arrays, arrays: Sequence[Array], types: Sequence[ArrayType]) -> list[Array]:
+    return [xp.from_bits(x, type.dtype) if type.bits < 8 else x for x, type in zip(arrays, types, strict=True)]
+
+
+def _unless(fault: Array, value: Array, watch: Watch) -> Array:
+    """Returns `value` through a callback that raises the fault with this number, unless that is zero."""
+
     def check(number: np.ndarray, array: np.ndarray) -> Sequence[np.ndarray]:
         watch.deliver(int(number))
         return [array]

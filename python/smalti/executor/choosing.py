@@ -6,9 +6,10 @@ The figures were fitted to the workloads' kernels on one core, and are within a 
 import math
 
 from smalti.executor.compiled.batching import Batcher, pieces
-from smalti.executor.durations import UNKNOWN_TRIPS, Durations
+from smalti.executor.durations import Durations
 from smalti.executor.kernel import Runnable
-from smalti.executor.program import DYNAMIC, Block
+from smalti.executor.program import DYNAMIC, DecodedBlock
+from smalti.mosaic.analysis import UNKNOWN_TRIPS
 
 _NEGLIGIBLE_SECONDS = 0.3
 _LINEAR_SECONDS = 8
@@ -16,7 +17,25 @@ _LINEAR_SECONDS = 8
 _PATIENCE = {True: (20, 0.6), False: (100, 4.0)}
 """By whether the kernel is lowered: how many more calls to reckon with, and the most seconds to stake on them. Leaving
 a kernel unlowered is what people do to call it often."""
-_HOSTS_OWN = {f"math.{name}" for name in "exp exp2 expm1 log log1p log2 powf rsqrt sin cos tan tanh erf atan2".split()}  # noqa: SIM905
+_HOST_TRANSCENDENTALS = {
+    f"math.{name}"
+    for name in [
+        "exp",
+        "exp2",
+        "expm1",
+        "log",
+        "log1p",
+        "log2",
+        "powf",
+        "rsqrt",
+        "sin",
+        "cos",
+        "tan",
+        "tanh",
+        "erf",
+        "atan2",
+    ]
+}
 _AGREEMENT_SECONDS = 1.5
 """What it is worth to a test that those are XLA's, as in its reference. NumPy's differ in the last bit."""
 
@@ -26,9 +45,9 @@ def is_worth_compiling(kernel: Runnable, runs_once: bool) -> bool:
     run = _numpy_seconds(kernel)
     calls, most = _PATIENCE[kernel.is_lowered]
     budget = run if runs_once else run + max(min(calls * run, most), _NEGLIGIBLE_SECONDS)
-    if runs_once and any(op.name in _HOSTS_OWN for op in kernel.body.walk()):
+    if runs_once and any(op.name in _HOST_TRANSCENDENTALS for op in kernel.body.walk()):
         budget += _AGREEMENT_SECONDS
-    fixed = 0.02 + 0.02 * len(kernel.windows) + 2.5e-4 * sum(1 for _ in kernel.body.walk())
+    fixed = 0.02 + 0.02 * len(kernel.blocked_operands) + 2.5e-4 * sum(1 for _ in kernel.body.walk())
     if fixed > budget:
         return False
     batcher = Batcher(kernel) if kernel.is_lowered else None
@@ -39,10 +58,10 @@ def is_worth_compiling(kernel: Runnable, runs_once: bool) -> bool:
 def _numpy_seconds(kernel: Runnable) -> float:
     is_dynamic = DYNAMIC in kernel.grid
     steps = math.prod(size for size in kernel.grid if size != DYNAMIC) * (UNKNOWN_TRIPS if is_dynamic else 1)
-    return 1e-3 + steps * (Durations().on_numpy(kernel.body, is_dynamic) + 2e-4 * len(kernel.windows))
+    return 1e-3 + steps * (Durations().on_numpy(kernel.body, is_dynamic) + 2e-4 * len(kernel.blocked_operands))
 
 
-def _compile_seconds(block: Block, batcher: Batcher | None) -> float:
+def _compile_seconds(block: DecodedBlock, batcher: Batcher | None) -> float:
     """XLA makes a small function of each few ops, and that is most of its time."""
     seconds = 0.0
     for op in (batch.ops[0] for batch in pieces(block, batcher)):

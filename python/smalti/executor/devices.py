@@ -11,33 +11,31 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from smalti.executor.arrays import Array
-from smalti.executor.eager import EagerMachine
+from smalti.executor.eager import CoreSetup, EagerMachine
 from smalti.executor.errors import Note, place
+from smalti.executor.grid import GridRunner
 from smalti.executor.kernel import Runnable
-from smalti.executor.program import Op
+from smalti.executor.program import DecodedOp
 from smalti.executor.watch import Watch
-from smalti.executor.windows import Pipeline
 
-MakeMachine = Callable[[Runnable, Sequence[Array], "Cluster", int, int], EagerMachine]
+MakeMachine = Callable[[CoreSetup], EagerMachine]
 
 
 class Outcome(NamedTuple):
+    """The results of a run, and the faults that are raised only if a result is used."""
+
     results: list[list[Array]]
-    """Of each device."""
+    """The arrays of each device."""
     faults: dict[int, Exception]
-    """The first that spoils each result, by the result's index."""
-
-
-def _show(text: str) -> None:
-    print(text, flush=True)
+    """The first fault that affects each result, by the result's index."""
 
 
 class _Abandoned(Exception):
-    """Another core has failed."""
+    """Ends a core's thread once another core has failed."""
 
 
 class Cluster:
-    """One run. `operands` has those of each device that takes part, by its logical id, out of `devices` in all."""
+    """Runs a kernel once. `operands` has those of each device that takes part, by its id, out of `devices` in all."""
 
     def __init__(
         self,
@@ -45,20 +43,21 @@ class Cluster:
         operands: dict[int, Sequence[Array]],
         make: MakeMachine = EagerMachine,
         devices: int = 1,
-        show: Callable[[str], object] = _show,
+        prints: bool = True,
         watch: Watch | None = None,
     ) -> None:
-        self.devices, self.print, self._watch = devices, show, watch or Watch()
+        self.devices, self.prints = devices, prints
+        self._watch = watch or Watch()
         self.size = len(operands) * kernel.cores
         self.machines: dict[tuple[int, int], EagerMachine] = {}
         for device, given in operands.items():
             for core in range(kernel.cores):
-                machine = self.machines[device, core] = make(kernel, given, self, device, core)
+                machine = self.machines[device, core] = make(CoreSetup(kernel, given, self, device, core))
                 if core:
                     machine.share_arrays(self.machines[device, 0])
         self.faults: dict[int, Exception] = {}
         self._started: set[EagerMachine] = set()
-        self._waits: dict[EagerMachine, tuple[Op | None, Callable[[], bool]]] = {}
+        self._waits: dict[EagerMachine, tuple[DecodedOp | None, Callable[[], bool]]] = {}
         self._turns: dict[EagerMachine, threading.Semaphore] = {}
         self._failure: BaseException | None = None
 
@@ -72,6 +71,7 @@ class Cluster:
         self._failure = None
 
     def run(self) -> Outcome:
+        """Runs every core to its end. Raises the first failure of any."""
         machines = list(self.machines.values())
         self._turns = {machine: threading.Semaphore(0) for machine in machines}
         self._waits = dict.fromkeys(machines[1:], (None, lambda: True))
@@ -89,21 +89,21 @@ class Cluster:
             machine.finish()
         return Outcome([machine.results() for (_, core), machine in self.machines.items() if not core], self.faults)
 
-    def go_on(self) -> None:
-        """Called on each trip of each loop."""
+    def check_interrupt(self) -> None:
+        """Stops this core after a Ctrl-C or another core's failure. Each loop iteration calls it."""
         if self._watch.interrupted:
             raise KeyboardInterrupt
         if self._failure:
             raise _Abandoned
 
     def start(self, machine: EagerMachine) -> None:
-        """No core's first step begins until every core has its first blocks."""
+        """Holds a core's first step back until every core has its first blocks."""
         if machine not in self._started:
             self._started.add(machine)
             self.wait_until(machine, None, lambda: len(self._started) == self.size)
 
-    def wait_until(self, machine: EagerMachine, op: Op | None, ready: Callable[[], bool]) -> bool:
-        """Lets the others run. Returns False if that did not help."""
+    def wait_until(self, machine: EagerMachine, op: DecodedOp | None, ready: Callable[[], bool]) -> bool:
+        """Lets the other cores run until `ready()` holds. Returns False if none can make it hold."""
         if not ready():
             self._waits[machine] = op, ready
             self._pass_turn()
@@ -111,6 +111,7 @@ class Cluster:
         return ready()
 
     def other_waits(self, machine: EagerMachine) -> list[Note]:
+        """Returns a note for each other core that is waiting, for the report of a deadlock."""
         return [
             (op.location, f"another core waits here{place(tuple(map(int, other.point)), int(other.device))}")
             for other, (op, _) in self._waits.items()
@@ -122,7 +123,7 @@ class Cluster:
             if waiting:
                 self._take_turn(machine)
             with np.errstate(all="ignore"):
-                Pipeline(machine).run()
+                GridRunner(machine).run()
                 self.start(machine)
         except BaseException as error:
             self._failure = self._failure or error
@@ -131,10 +132,10 @@ class Cluster:
     def _take_turn(self, machine: EagerMachine) -> None:
         self._turns[machine].acquire()
         del self._waits[machine]
-        self.go_on()
+        self.check_interrupt()
 
     def _pass_turn(self) -> None:
-        """To the core that has waited longest among those that can go on, or else to one that will report why not."""
+        """Wakes the core that has waited longest among those that can go on, or else one to report the deadlock."""
         ready = (machine for machine, (_, can_go_on) in self._waits.items() if can_go_on())
         if chosen := next(ready, None) or next(iter(self._waits), None):
             self._turns[chosen].release()

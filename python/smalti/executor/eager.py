@@ -1,144 +1,172 @@
-"""The NumPy executor: one op at a time, which stops at the first fault."""
+"""Defines the NumPy executor, which runs one op at a time and stops at the first fault."""
 
 import collections
 import dataclasses
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
 import numpy as np
 from jaxlib.mlir import ir
 
+from smalti.executor.accesses import dma_increment
 from smalti.executor.arrays import NUMPY, Array, unsigned
-from smalti.executor.buffers import Buffer
+from smalti.executor.blocks import BlockedOperand, Index
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.errors import KernelError, Note
 from smalti.executor.kernel import Runnable
-from smalti.executor.machine import Machine, blend, endless_wait, not_zero
-from smalti.executor.meanings.matmuls import matmul_flops
-from smalti.executor.meanings.memory import credit
-from smalti.executor.program import Block, Op
-from smalti.executor.refs import Ref, Region
-from smalti.executor.windows import Index, Window
+from smalti.executor.machine import BaseMachine, blend, endless_wait, not_zero
+from smalti.executor.program import DecodedBlock, DecodedOp
+from smalti.executor.refs import MemoryRegion, RefView
+from smalti.executor.semantics.matmuls import MATMULS, matmul_flops
 
 if TYPE_CHECKING:
     from smalti.executor.devices import Cluster
 
 
 @dataclasses.dataclass(slots=True)
-class _Flight:
-    """What a DMA has added to a semaphore that no wait has taken, and the data that it has yet to deliver."""
+class _PendingDma:
+    """A DMA whose share of a semaphore no wait has taken yet, with the data that it has yet to deliver."""
 
     amount: int
-    target: Ref
+    target: RefView
     bits: Array
-    """None, if the data is there already."""
+    """The data, or None if it is there already."""
     clip: bool
     is_local: bool
-    """Cores take turns, so another core's DMA has not truly started before this one's stores, and overwrites them."""
+    """Whether the target's own core started it. Only then does a store that comes meanwhile outlast it."""
 
 
-class EagerMachine(Machine):
+SemaphoreKey = tuple[KernelBuffer | int, ...]
+"""Names one semaphore by its buffer, and then its index there."""
+
+
+class CoreSetup(NamedTuple):
+    """What one core needs to start a run."""
+
+    kernel: Runnable
+    operands: Sequence[Array]
+    cluster: "Cluster"
+    device: int
+    core: int
+
+
+class EagerMachine(BaseMachine):
+    """Runs one core on NumPy arrays, which it changes in place."""
+
     xp = NUMPY
 
-    def __init__(self, kernel: Runnable, operands: Sequence[Array], cluster: "Cluster", device: int, core: int) -> None:
+    def __init__(self, setup: CoreSetup) -> None:
+        kernel, operands, cluster, device, core = setup
         super().__init__(kernel, kernel.bounds(operands), np.int32(device), core)
         self.cluster = cluster
-        self.flights: dict[tuple[Any, ...], collections.deque[_Flight]] = collections.defaultdict(collections.deque)
-        """By a semaphore's buffer and its index there. A wait takes the oldest first."""
-        self.arriving = collections.Counter[Buffer]()
+        self.pending_dmas: dict[SemaphoreKey, collections.deque[_PendingDma]] = collections.defaultdict(
+            collections.deque
+        )
+        """The DMAs on each semaphore. A wait takes the oldest first."""
+        self.arriving = collections.Counter[KernelBuffer]()
         """How many of its own DMAs have yet to deliver their data to each buffer."""
-        self.overwritten: dict[Buffer, Array] = {}
+        self.overwritten: dict[KernelBuffer, Array] = {}
         """The bits that were stored meanwhile. As in a compiled kernel, such a store outlasts the DMA."""
-        self.senders: dict[tuple[Any, ...], Op] = {}
+        self.senders: dict[SemaphoreKey, DecodedOp] = {}
         """The last op that signalled each semaphore, by its buffer and its index there."""
         for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
             contents = self.contents(buffer, np.asarray(x))
             self.memory[buffer] = NUMPY.own(contents) if buffer.written else contents
 
-    def share_arrays(self, first: "EagerMachine") -> None:
-        """The cores of a device have one HBM."""
+    def share_arrays(self, first: Self) -> None:
+        """Makes this core use the arrays of its device's first core, since the cores have one HBM."""
         for buffer in (*self.kernel.operands, *self.kernel.results):
             self.memory[buffer] = first.memory[buffer]
 
     def fault(
-        self, kind: str, message: str, at: ir.Location, buffer: Buffer | None = None, notes: Iterable[Note] = ()
+        self,
+        kind: str,
+        message: str,
+        at: ir.Location,
+        buffer: KernelBuffer | str | None = None,
+        notes: Iterable[Note] = (),
     ) -> KernelError:
-        point, device = tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None
-        return KernelError(
-            kind, message, at, grid_point=point, buffer=buffer.name if buffer else None, device=device, notes=notes
-        )
+        """Returns the error for a fault at the present grid point. `buffer` is a buffer or its name."""
+        point = tuple(map(int, self.point))
+        device = int(self.device) if self.cluster.devices > 1 else None
+        name = buffer.name if isinstance(buffer, KernelBuffer) else buffer
+        return KernelError(kind, message, at, grid_point=point, buffer=name, device=device, notes=notes)
 
     def expect(
         self,
         holds: Array,
         kind: str,
         at: ir.Location,
-        buffer: Buffer | None,
+        buffer: str | None,
         describe: Callable[..., str],
-        *values: Any,
+        *values: Array,
     ) -> None:
         if not holds:
             raise self.fault(kind, describe(*values), at, buffer)
 
-    # The pipeline.
+    # The grid.
 
     def run_body(self) -> None:
         self.cluster.start(self)
         super().run_body()
 
     def finish(self) -> None:
-        """Called once every core has run its grid. Another kernel waits for DMAs whose semaphores leave this one."""
-        for (semaphore, *_), flights in self.flights.items():
-            for flight in flights if semaphore in (*self.kernel.operands, *self.kernel.results) else ():
-                self.land(flight)
+        """Ends the run, once every core has run its grid."""
+        external = {*self.kernel.operands, *self.kernel.results}
+        for (semaphore, *_), pending in self.pending_dmas.items():
+            if semaphore in external:  # Another kernel waits for these.
+                for dma in pending:
+                    self.deliver(dma)
         for buffer in self.kernel.own_semaphores:
             if buffer.remote:
                 self.must_be_zero(buffer, "the kernel ends")
 
-    def fetch_ahead(self, window: Window, index: Index, when: Array) -> None:
-        self.memory[window.ahead] = self.fetched(window, index, self.memory, NUMPY.poison_bits)
+    def prefetch_block(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        self.memory[blocked.ahead] = self.fetched(blocked, index, self.memory, NUMPY.poison_bits)
 
-    def enter(self, window: Window, index: Index, when: Array) -> None:
-        if window.is_early:
-            self.memory[window.buffer] = self.memory.pop(window.ahead)
-        elif window.is_fetched:
-            self.memory[window.buffer] = self.fetched(window, index, self.memory, NUMPY.poison_bits)
+    def enter(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        if blocked.is_early:
+            self.memory[blocked.buffer] = self.memory.pop(blocked.ahead)
+        elif blocked.is_fetched:
+            self.memory[blocked.buffer] = self.fetched(blocked, index, self.memory, NUMPY.poison_bits)
 
-    def leave(self, window: Window, index: Index, when: Array) -> None:
-        part, place = self.overlap(window, index)
-        block = window.buffer.fetch(NUMPY, self.memory[window.buffer])
-        part.write(NUMPY, self.memory[window.array], NUMPY.window(block, place, part.shape))
-        del self.memory[window.buffer]
+    def leave(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        part, place = self.block_in_array(blocked, index)
+        block = blocked.buffer.fetch(NUMPY, self.memory[blocked.buffer])
+        part.write(NUMPY, self.memory[blocked.array], NUMPY.slice_at(block, place, part.shape))
+        del self.memory[blocked.buffer]
 
-    def overlap(self, window: Window, index: Index) -> tuple[Ref, list[int]]:
-        """The part of the array that a block covers, and where in the block that is."""
-        starts = window.starts(list(map(int, index)))
+    def block_in_array(self, blocked: BlockedOperand, index: Index) -> tuple[RefView, list[int]]:
+        """Returns the part of the array that a block covers, and where that part starts in the block."""
+        starts = blocked.starts(list(map(int, index)))
         lows = [max(start, 0) for start in starts]
-        ends = map(min, map(int.__add__, starts, window.shape), window.array.type.shape)
+        ends = map(min, map(int.__add__, starts, blocked.shape), blocked.array.type.shape)
         sizes = [max(end - low, 0) for low, end in zip(lows, ends, strict=True)]
-        return window.array.ref.part(lows, sizes), [low - start for low, start in zip(lows, starts, strict=True)]
+        return blocked.array.ref.part(lows, sizes), [low - start for low, start in zip(lows, starts, strict=True)]
 
     def fetched(
-        self, window: Window, index: Index, memory: dict[Buffer, Array], filling: Callable[..., Array]
+        self, blocked: BlockedOperand, index: Index, memory: dict[KernelBuffer, Array], filling: Callable[..., Array]
     ) -> Array:
-        buffer, (part, place) = window.buffer, self.overlap(window, index)
-        block = part.read(NUMPY, memory[window.array])
-        if block.shape != window.shape:
-            block = NUMPY.pad_with(block, filling(window.shape, part.bits), place)
+        """Returns the contents of a block, read from `memory`. What lies outside the array comes from `filling`."""
+        buffer, (part, place) = blocked.buffer, self.block_in_array(blocked, index)
+        block = part.read(NUMPY, memory[blocked.array])
+        if block.shape != blocked.shape:
+            block = NUMPY.pad_with(block, filling(blocked.shape, part.bits), place)
         block = buffer.store(NUMPY, block, filling)
-        return NUMPY.own(block) if buffer.written or window.array.written else block
+        return NUMPY.own(block) if buffer.written or blocked.array.written else block
 
     # Memory.
 
-    def access(self, op: Op, region: Region, writes: bool, mask: Array = None) -> bool:
-        """A load or a store. Returns whether it has to be clipped."""
-        return self.admit(op, region, writes)
+    def access(self, op: DecodedOp, region: MemoryRegion, writes: bool, mask: Array = None) -> bool:
+        """Checks a load or a store. Returns whether it has to be clipped to its buffer."""
+        return self.check_access(op, region, writes)
 
-    def read(self, op: Op, region: Region) -> Array:
+    def read(self, op: DecodedOp, region: MemoryRegion) -> Array:
         clip = self.access(op, region, False)
         bits = region.read(NUMPY, self.memory[region.buffer], clip)
         return bits.copy() if region.buffer.written and bits.base is not None else bits
 
-    def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
+    def write(self, op: DecodedOp, region: MemoryRegion, bits: Array, mask: Array = None) -> None:
         clip = self.access(op, region, True, mask)
         buffer = region.buffer
         blend(NUMPY, region, self.memory[buffer], bits, mask, clip)
@@ -148,14 +176,16 @@ class EagerMachine(Machine):
             ones = np.full(region.shape, (1 << region.bits) - 1, unsigned(region.bits))
             blend(NUMPY, region, self.overwritten[buffer], ones, mask, clip)
 
-    def release(self, buffer: Buffer) -> None:
-        """Another core may be a scope ahead, and have signalled already."""
-        if not (buffer.remote and buffer.is_semaphore):
-            super().release(buffer)
-            for key in [key for key in self.flights if key[0] is buffer] if buffer.is_semaphore else ():
-                del self.flights[key]
+    def release(self, buffer: KernelBuffer) -> None:
+        if buffer.remote and buffer.is_semaphore:
+            return  # Another core may be a scope ahead, and have signalled already.
+        super().release(buffer)
+        if buffer.is_semaphore:
+            for index in np.ndindex(buffer.type.shape):
+                self.pending_dmas.pop((buffer, *index), None)
 
-    def peer(self, op: Op, device: Array, core: Array) -> "EagerMachine":
+    def peer(self, op: DecodedOp, device: Array, core: Array) -> Self:
+        """Returns the machine of the core that an op names. None stands for this device, or this core."""
         if not self.kernel.communicates:
             return self
         own_core = self.core if self.kernel.cores > 1 else 0
@@ -163,18 +193,33 @@ class EagerMachine(Machine):
         if place not in self.cluster.machines:
             message = f"'{op.name}' is for core {place[1]} of device {place[0]}, which does not run this kernel"
             raise self.fault("out-of-bounds", message, op.location)
-        return self.cluster.machines[place]
+        return cast(Self, self.cluster.machines[place])
 
-    def copy(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, *place: Array) -> None:
+    def copy(
+        self,
+        op: DecodedOp,
+        source: RefView,
+        target: RefView,
+        sent: RefView | None,
+        received: RefView | None,
+        *place: Array,
+    ) -> None:
         peer = self.peer(op, *place)
         self.check_sizes(op, source, target)
-        clip = self.admit(op, source, False) | self.admit(op, target, True)
+        clip = self.check_access(op, source, False) | self.check_access(op, target, True)
         self.transfer(op, source, target, sent, received, peer, clip)
 
     def transfer(
-        self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, peer: Any, clip: bool
+        self,
+        op: DecodedOp,
+        source: RefView,
+        target: RefView,
+        sent: RefView | None,
+        received: RefView | None,
+        peer: Self,
+        clip: bool,
     ) -> None:
-        """The source is read now. The target holds poison until a wait takes the DMA's share of its semaphore."""
+        """Reads a DMA's source now. Its target holds poison until a wait takes its share of the semaphore."""
         bits, data = source.read(NUMPY, self.memory[source.buffer], clip), peer.memory[target.buffer]
         pending = None if op.is_awaited or not bits.size else bits.copy()
         target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
@@ -183,38 +228,40 @@ class EagerMachine(Machine):
             if target.buffer in self.overwritten:
                 target.write(NUMPY, self.overwritten[target.buffer], np.zeros_like(pending), clip)
         for machine, semaphore, held in ((self, sent, None), (peer, received, pending)):
-            if semaphore is not None and (amount := credit(target, semaphore)):
+            if semaphore is not None and (amount := dma_increment(target, semaphore)):
                 machine.add(op, semaphore, amount)
-                flight = _Flight(amount, target, held, clip, peer is self)
-                machine.flights[semaphore.buffer, *semaphore.starts].append(flight)
+                dma = _PendingDma(amount, target, held, clip, peer is self)
+                machine.pending_dmas[semaphore.buffer, *semaphore.starts].append(dma)
 
-    def land(self, flight: _Flight) -> None:
-        if flight.bits is None:
+    def deliver(self, dma: _PendingDma) -> None:
+        """Writes a DMA's data to its target, except where the core has stored since it started."""
+        if dma.bits is None:
             return
-        target, buffer = flight.target, flight.target.buffer
-        stored = self.overwritten.get(buffer) if flight.is_local else None
-        mask = None if stored is None else ~target.read(NUMPY, stored, flight.clip)
-        blend(NUMPY, target, self.memory[buffer], flight.bits, mask, flight.clip)
-        self.arriving[buffer] -= flight.is_local
+        target, buffer = dma.target, dma.target.buffer
+        stored = self.overwritten.get(buffer) if dma.is_local else None
+        mask = None if stored is None else ~target.read(NUMPY, stored, dma.clip)
+        blend(NUMPY, target, self.memory[buffer], dma.bits, mask, dma.clip)
+        self.arriving[buffer] -= dma.is_local
         if not self.arriving[buffer]:
             del self.arriving[buffer]
             self.overwritten.pop(buffer, None)
 
-    def counter(self, op: Op, semaphore: Ref) -> np.ndarray:
-        """A view of its one word."""
-        self.check_bounds(op, semaphore, semaphore.doubts())
-        return NUMPY.window(self.memory[semaphore.buffer], semaphore.starts, semaphore.sizes).view(np.int32)
+    def counter(self, op: DecodedOp, semaphore: RefView) -> np.ndarray:
+        """Returns a writable view of a semaphore's count."""
+        self.check_bounds(op, semaphore, semaphore.unproven_ranges())
+        return NUMPY.slice_at(self.memory[semaphore.buffer], semaphore.starts, semaphore.sizes).view(np.int32)
 
-    def add(self, op: Op, semaphore: Ref, amount: Array) -> None:
+    def add(self, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
+        """Adds to a semaphore, and remembers which op did."""
         self.counter(op, semaphore)[...] += amount
         if not op.is_awaited:
             self.senders[semaphore.buffer, *semaphore.starts] = op
 
-    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+    def must_be_zero(self, buffer: KernelBuffer, event: str) -> None:
         if self.kernel.signature.checks_semaphores and (error := self.leftover(buffer, event)):
             raise error
 
-    def leftover(self, buffer: Buffer, event: str) -> KernelError | None:
+    def leftover(self, buffer: KernelBuffer, event: str) -> KernelError | None:
         """Returns the fault of the buffer's first semaphore that is not zero, if there is one."""
         if buffer not in self.memory or not self.memory[buffer].any():
             return None
@@ -224,66 +271,70 @@ class EagerMachine(Machine):
         message = not_zero(buffer, event, first, counts[first])
         return self.fault("semaphore-not-zero", message, (sender or buffer).location, buffer)
 
-    def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
+    def signal(self, op: DecodedOp, semaphore: RefView, amount: Array, *place: Array) -> None:
         self.peer(op, *place).add(op, semaphore, amount)
 
-    def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
+    def wait(self, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
         counter = self.counter(op, semaphore)
         if not self.cluster.wait_until(self, op, lambda: counter.item() >= amount):
             message = endless_wait(semaphore.buffer, amount, counter.item())
             raise self.fault("deadlock", message, op.location, semaphore.buffer, self.cluster.other_waits(self))
         counter -= amount
-        flights, left = self.flights.get((semaphore.buffer, *semaphore.starts)), int(amount)
-        while flights and left > 0:
-            left, flights[0].amount = left - flights[0].amount, flights[0].amount - left
+        pending_dmas, left = self.pending_dmas.get((semaphore.buffer, *semaphore.starts)), int(amount)
+        while pending_dmas and left > 0:
+            left, pending_dmas[0].amount = left - pending_dmas[0].amount, pending_dmas[0].amount - left
             if left >= 0:
-                self.land(flights.popleft())
+                self.deliver(pending_dmas.popleft())
 
     # Control flow.
 
     def repeat(
         self,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[KernelBuffer],
         trips: Array,
-        body: Callable[..., Sequence[Any]],
-        carried: Sequence[Any] = (),
-        block: Block | None = None,
-    ) -> Sequence[Any]:
+        body: Callable[..., Sequence[Array]],
+        carried: Sequence[Array] = (),
+        block: DecodedBlock | None = None,
+    ) -> Sequence[Array]:
         for trip in map(np.int32, range(trips)):
-            self.cluster.go_on()
+            self.cluster.check_interrupt()
             carried = body(trip, *carried)
         return carried
 
-    def switch(self, op: Op, chosen: Array, blocks: Sequence[Block | None]) -> Sequence[Any]:
+    def switch(self, op: DecodedOp, chosen: Array, blocks: Sequence[DecodedBlock | None]) -> Sequence[Array]:
         block = blocks[int(chosen)]
         return self.run(block) if block else ()
 
-    def count_loop(self, op: Op, start: Array, stop: Array, step: Array, carried: Sequence[Any]) -> Sequence[Any]:
+    def count_loop(
+        self, op: DecodedOp, start: Array, stop: Array, step: Array, carried: Sequence[Array]
+    ) -> Sequence[Array]:
         for index in map(start.dtype.type, range(int(start), int(stop), int(step))):
-            self.cluster.go_on()
+            self.cluster.check_interrupt()
             carried = self.run(op.blocks[0], [index, *carried])
         return carried
 
-    def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
+    def while_loop(self, op: DecodedOp, carried: Sequence[Array]) -> Sequence[Array]:
         while True:
-            self.cluster.go_on()
+            self.cluster.check_interrupt()
             condition, *carried = self.run(op.blocks[0], carried)
             if not self.decide(op, condition):
                 return carried
             carried = self.run(op.blocks[1], carried)
 
-    def decide(self, op: Op, condition: Array) -> bool:
+    def decide(self, op: DecodedOp, condition: Array) -> bool:
+        """Returns whether a `while` loop goes on."""
         return bool(condition)
 
     def print(self, text: Callable[..., str], values: Sequence[Array]) -> None:
-        self.cluster.print(text(*values))
+        if self.cluster.prints:
+            print(text(*values), flush=True)
 
 
 class CountingMachine(EagerMachine):
-    """Counts the flops of the matrix products that it carries out: two for each term of each sum."""
+    """Counts the flops of the matmuls that it runs: two for each term of each sum."""
 
     matmul_flops = 0
 
-    def execute(self, block: Block) -> None:
+    def execute(self, block: DecodedBlock) -> None:
         super().execute(block)
-        self.matmul_flops += sum(matmul_flops(op) for op in block.ops if op.name in ("tpu.matmul", "tpu.conv"))
+        self.matmul_flops += sum(matmul_flops(op) for op in block.ops if op.name in MATMULS)

@@ -1,4 +1,4 @@
-"""How a run fails."""
+"""Defines the executor's errors, and carries them through a JAX program as numbers."""
 
 import collections
 import itertools
@@ -15,8 +15,8 @@ _SENT: collections.deque[tuple[int, BaseException]] = collections.deque(maxlen=2
 _NUMBERS = itertools.count(1)
 
 
-def bare(error: BaseException, kind: type[BaseException] | None = None) -> BaseException:
-    """A copy without the traceback, whose frames hold the kernel's buffers."""
+def without_traceback(error: BaseException, kind: type[BaseException] | None = None) -> BaseException:
+    """Returns a copy of an error without its traceback, whose frames hold the kernel's buffers."""
     kind = kind or type(error)
     copy = kind.__new__(kind)
     copy.args, copy.__dict__ = error.args, dict(error.__dict__)
@@ -24,8 +24,10 @@ def bare(error: BaseException, kind: type[BaseException] | None = None) -> BaseE
 
 
 def send(error: BaseException) -> int:
-    """Gives an error a number, which can pass through a JAX program. A stranger's keeps the text of its traceback."""
-    copy = bare(error)
+    """Gives an error a number, which can pass through a JAX program. One from outside smalti keeps its traceback as
+    text.
+    """
+    copy = without_traceback(error)
     if not type(error).__module__.startswith("smalti"):
         copy.add_note("".join(traceback.format_tb(error.__traceback__)))
     _SENT.append((number := next(_NUMBERS), copy))
@@ -33,6 +35,7 @@ def send(error: BaseException) -> int:
 
 
 def sent(number: int) -> BaseException:
+    """Returns the error that `send` gave this number."""
     return dict(_SENT)[number]
 
 
@@ -72,7 +75,7 @@ class KernelError(Exception):
 
 
 def place(grid_point: tuple[int, ...] | None, device: int | None) -> str:
-    """A clause for the end of a message."""
+    """Returns the clause for the end of a message that names the grid point and the device."""
     return (f", at grid point {grid_point}" if grid_point else "") + ("" if device is None else f", on device {device}")
 
 

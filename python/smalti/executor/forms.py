@@ -1,20 +1,21 @@
-"""Forms of vreg-level ops that verify, but to which the tpu dialect's documentation gives no meaning."""
+"""Rejects the forms of ops that verify, but that the tpu dialect's documentation does not define."""
 
 from collections.abc import Callable, Iterator
 
+from smalti.executor.accesses import LOADS, STORES, VREG_ACCESSES, VREG_LOADS
 from smalti.executor.errors import Unsupported
 from smalti.executor.frames import LANES, SUBLANES
-from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS
-from smalti.executor.meanings.vregs import packing
-from smalti.executor.program import DYNAMIC, Op, Type, is_float
+from smalti.executor.program import DYNAMIC, ArrayType, DecodedOp, is_float
+from smalti.executor.semantics.vregs import packing
 
-Check = Callable[[Op], Iterator[tuple[bool, str]]]
+Check = Callable[[DecodedOp], Iterator[tuple[bool, str]]]
 """Yields each thing that must hold, and what the op needs if it does not."""
 
 _CHECKS: dict[str, Check] = {}
 
 
-def check_form(op: Op) -> None:
+def check_form(op: DecodedOp) -> None:
+    """Raises `Unsupported` if the op has such a form."""
     if check := _CHECKS.get(op.name):
         for holds, need in check(op):
             if not holds:
@@ -29,42 +30,43 @@ def _checks(*names: str) -> Callable[[Check], Check]:
     return register
 
 
-def is_vreg(type: Type) -> bool:
+def is_vreg(type: ArrayType) -> bool:
+    """Returns whether the type is that of exactly one vreg, of data or of a mask."""
     packings = (1, 2, 4, 8, 16) if type.bits == 1 else (32 // type.bits,)
     return any(type.shape == (SUBLANES, LANES, *[count] * (count > 1)) for count in packings)
 
 
-def _on_vregs(op: Op) -> tuple[bool, str]:
+def _on_vregs(op: DecodedOp) -> tuple[bool, str]:
     return all(is_vreg(type) for type in (*op.types, *op.operand_types) if type.shape and not type.space), "whole vregs"
 
 
 @_checks("tpu.create_mask", "tpu.create_subelement_mask", "tpu.mask_cast", "tpu.pack_vmsk")
-def _masks(op: Op) -> Iterator[tuple[bool, str]]:
+def _masks(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     yield _on_vregs(op)
     yield op.type.bits == 1, "a mask as its result"
 
 
 @_checks("tpu.bitcast_vreg", "tpu.broadcast_in_sublanes")
-def _data(op: Op) -> Iterator[tuple[bool, str]]:
+def _data(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     yield _on_vregs(op)
     yield all(type.bits > 1 for type in (*op.types, *op.operand_types)), "data, and a mask has no bits to move"
 
 
 @_checks("tpu.sublane_shuffle")
-def _shuffle(op: Op) -> Iterator[tuple[bool, str]]:
+def _shuffle(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     yield _on_vregs(op)
     yield all(0 <= source < 2 * SUBLANES for source in op["pattern"]), "sublanes of its two operands"
 
 
 @_checks("tpu.gather")
-def _gather(op: Op) -> Iterator[tuple[bool, str]]:
+def _gather(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     axis, indices, source = op["dimension"], op["indices"], op.operand_types[0].shape
     yield 0 <= axis < len(source) and all(0 <= index < source[axis] for index in indices), "indices inside its source"
     yield op.type.shape == (*source[:axis], len(indices), *source[axis + 1 :]), "an index for each row of its result"
 
 
 @_checks("tpu.pack_subelements", "tpu.unpack_subelements")
-def _packing(op: Op) -> Iterator[tuple[bool, str]]:
+def _packing(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     yield _on_vregs(op)
     packs = op.name == "tpu.pack_subelements"
     wide, narrow = (op.operand_types[0], op.type) if packs else (op.type, op.operand_types[0])
@@ -75,7 +77,7 @@ def _packing(op: Op) -> Iterator[tuple[bool, str]]:
 
 
 @_checks(*VREG_ACCESSES)
-def _access(op: Op) -> Iterator[tuple[bool, str]]:
+def _access(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     loads = op.name in VREG_LOADS
     vreg, memory, *rest = (op.type, *op.operand_types) if loads else op.operand_types
     yield is_vreg(vreg) and vreg.bits > 1, "a whole vreg of data"
@@ -90,14 +92,14 @@ def _access(op: Op) -> Iterator[tuple[bool, str]]:
     yield all(packing(mask.shape) <= packing(vreg.shape) for mask in masks), "a mask no finer than its data"
 
 
-@_checks("vector.load", "vector.store", "tpu.vector_load", "tpu.vector_store", "memref.load", "memref.store")
-def _addressable(op: Op) -> Iterator[tuple[bool, str]]:
+@_checks(*LOADS, *STORES)
+def _addressable(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     space = next(type.space for type in op.operand_types if type.space)
     yield space not in ("hbm", "host"), f"memory that the core can address; only a DMA reaches {space}"
 
 
 @_checks("tpu.roll_vectors", "tpu.unroll_vectors")
-def _rolling(op: Op) -> Iterator[tuple[bool, str]]:
+def _rolling(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     vregs, (whole, *others) = (
         (op.operand_types, op.types) if op.name == "tpu.roll_vectors" else (op.types, op.operand_types)
     )
@@ -106,7 +108,7 @@ def _rolling(op: Op) -> Iterator[tuple[bool, str]]:
 
 
 @_checks("tpu.reinterpret_cast")
-def _reinterpret(op: Op) -> Iterator[tuple[bool, str]]:
+def _reinterpret(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     source = op.operand_types[0]
     yield source.space == op.type.space, "one memory space"
     yield DYNAMIC not in op.type.shape or len(op.operands) > 1, "its dynamic sizes"

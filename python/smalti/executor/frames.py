@@ -1,43 +1,49 @@
-"""Frames, which say where in a buffer's data each element of an index space lies."""
+"""Defines frames, which map each element of an index space to its address in a buffer's contents."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from smalti.executor.program import Type
-from smalti.executor.tiling import Tiling
+from smalti.executor.arrays import Array, Integer
+from smalti.executor.program import ArrayType
+from smalti.executor.tiling import MemoryTiling
 
 if TYPE_CHECKING:
-    from smalti.executor.refs import Ref
+    from smalti.executor.refs import RefView
 
 SUBLANES, LANES = 8, 128
 
-Bounds = list[tuple[Any, int]]
+Bounds = list[tuple[Integer, int]]
 """Indices, each with the size of its axis."""
 
 
-class Place(NamedTuple):
-    offset: Any
-    """Of an element of the data, counted through all its axes."""
-    bit: Any
+class ElementAddress(NamedTuple):
+    """The address of an element, or of each in an array of them."""
+
+    offset: Array
+    """The flat index of a stored element."""
+    bit: Integer
+    """The position of its lowest bit in that stored element."""
     bounds: Bounds
-    """What must hold for it to lie in the buffer."""
+    """The indices that must be in range for it to lie in the buffer."""
 
 
 class Frame(Protocol):
+    """Maps indices to addresses. A view is a box in a frame."""
+
     @property
     def unit(self) -> int:
-        """How many bits of an element surely lie together."""
+        """How many bits of an element are sure to be stored next to each other."""
 
     def run(self, stored: Sequence[int]) -> int:
-        """So many neighbours on the last axis, from a multiple of that on, are neighbours in data of this shape."""
+        """Returns a length such that each aligned run of it along the last axis is contiguous in these contents."""
 
-    def locate(self, index: Sequence[Any], bit: Any, stored: Sequence[int]) -> Place:
-        """Where a bit of an element is. The indices may be arrays that broadcast together."""
+    def locate(self, index: Sequence[Integer], bit: Integer, stored: Sequence[int]) -> ElementAddress:
+        """Returns the address of a bit of an element. The indices may be arrays that broadcast together."""
 
 
-def _ravel(index: Sequence[Any], shape: Sequence[int]) -> Any:
+def _ravel(index: Sequence[Integer], shape: Sequence[int]) -> Integer:
     flat = 0
     for axis, (at, size) in enumerate(zip(index, shape, strict=True)):
         flat = flat * size + at if axis else at
@@ -45,53 +51,53 @@ def _ravel(index: Sequence[Any], shape: Sequence[int]) -> Any:
 
 
 @dataclasses.dataclass
-class Dense:
-    """The data has the space's own axes."""
+class DenseFrame:
+    """A frame whose contents have the same axes as its index space."""
 
     unit: int
 
     def run(self, stored: Sequence[int]) -> int:
         return stored[-1] if stored else 1
 
-    def locate(self, index: Sequence[Any], bit: Any, stored: Sequence[int]) -> Place:
-        return Place(_ravel(index, stored), bit, list(zip(index, stored, strict=True)))
+    def locate(self, index: Sequence[Integer], bit: Integer, stored: Sequence[int]) -> ElementAddress:
+        return ElementAddress(_ravel(index, stored), bit, list(zip(index, stored, strict=True)))
 
 
 @dataclasses.dataclass
-class Tiled:
-    """The data is words, in the order of a tiling."""
+class TiledFrame:
+    """A frame whose contents are words, in the order of a tiling."""
 
-    tiling: Tiling
+    tiling: MemoryTiling
     unit: int
     shape: Sequence[int]
-    offset: Any = 0
-    """In words."""
+    offset: Integer = 0
+    """The word at which it starts."""
     multiple: int = LANES
-    """Of the offset."""
+    """A number that divides the offset."""
 
     def run(self, stored: Sequence[int]) -> int:
         lanes = (len(self.shape) - 1, 1, 32 // self.unit)
         found = (radix or 1 for axis, unit, radix, stride in self.tiling.digits if (axis, unit, stride) == lanes)
         return math.gcd(next(found, 1), self.multiple)
 
-    def word(self, index: Sequence[Any]) -> tuple[Any, Any]:
-        """And the subelement in it."""
+    def word(self, index: Sequence[Integer]) -> tuple[Integer, Integer]:
+        """Returns the word that holds an element, and the element's position in that word."""
         address, packing = self.tiling.address(index), 32 // self.unit
         return (self.offset + address, 0) if packing == 1 else (self.offset + address // packing, address % packing)
 
-    def locate(self, index: Sequence[Any], bit: Any, stored: Sequence[int]) -> Place:
+    def locate(self, index: Sequence[Integer], bit: Integer, stored: Sequence[int]) -> ElementAddress:
         word, subelement = self.word(index)
-        return Place(
+        return ElementAddress(
             word, subelement * self.unit + bit, [*zip(index, self.shape, strict=True), (word, math.prod(stored))]
         )
 
 
 @dataclasses.dataclass
-class Recast:
-    """The elements of another ref, reshaped or bitcast. Neighbouring rows share the wider element."""
+class RecastFrame:
+    """A frame on the elements of another view, reshaped or bitcast. Neighbouring rows share the wider element."""
 
-    source: "Ref"
-    type: Type
+    source: "RefView"
+    type: ArrayType
 
     @property
     def unit(self) -> int:
@@ -102,7 +108,7 @@ class Recast:
         splits_lanes = len(shape) == 1 and self.type.bits != self.source.bits
         return 1 if splits_lanes or not shape else math.gcd(shape[-1], self.source.run(stored))
 
-    def locate(self, index: Sequence[Any], bit: Any, stored: Sequence[int]) -> Place:
+    def locate(self, index: Sequence[Integer], bit: Integer, stored: Sequence[int]) -> ElementAddress:
         source, inner = self.source, list(index)
         if source.bits != self.type.bits:
             rows = max(len(index) - 2, 0)

@@ -1,210 +1,277 @@
-"""A kernel, ready to run: its grid, its buffers and windows, and its body with a rule for each op."""
+"""Makes a decoded kernel ready to run: binds it to its call's arrays, and gives each op its rule."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 
+from smalti.executor import accesses
+from smalti.executor.analysis import analyse
 from smalti.executor.arrays import NUMPY, Array, Arrays, is_known
-from smalti.executor.buffers import Buffer
+from smalti.executor.blocks import BlockedOperand
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.errors import Unsupported
 from smalti.executor.forms import check_form
-from smalti.executor.guards import Guard
-from smalti.executor.meanings import EFFECTS, MEANINGS, memory, random
-from smalti.executor.program import DYNAMIC, NO_QUIRKS, Block, Numerics, Op, Program, Quirks, Type
-from smalti.executor.survey import Survey
-from smalti.executor.windows import Window
+from smalti.executor.guards import GUARD, PADDED, UNKNOWN_BUFFER, Guard, argument_name, scoped_name
+from smalti.executor.masks import Masks, is_removable
+from smalti.executor.program import (
+    DYNAMIC,
+    NO_QUIRKS,
+    ArrayType,
+    DecodedBlock,
+    DecodedKernel,
+    DecodedOp,
+    Numerics,
+    Quirks,
+)
+from smalti.executor.tables import EFFECTS, MEANINGS, Rule
 from smalti.layout import OVERRUNS
-from smalti.mosaic.ops import WAITS
+from smalti.mosaic import Trait, ops_with, ops_with_any
+from smalti.mosaic.ops import DMA, WAITS
 
-GUARD = "smalti.guard"
-
-QUIRKY = "tpu.reduce_index", "tpu.all_reduce", "tpu.matmul"
-"""The ops whose results depend on `Quirks`. They are not folded, so that the checked mode sees them."""
+CHIP_SPECIFIC = ops_with_any(Trait.REDUCTION, Trait.MATMUL)
+"""The ops whose results can depend on `Quirks`. They are not folded, so that the checked mode sees them."""
 
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
-_RECASTS = ("tpu.memref_reshape", "tpu.memref_bitcast", "tpu.reinterpret_cast")
+_RECASTS = ops_with(Trait.REINTERPRETS)
+_RANDOM = ops_with(Trait.RANDOM)
+_READ_ONLY = ops_with_any(Trait.LOAD, Trait.LOG)
 
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """What a `tpu_custom_call` adds to a kernel's module."""
+    """Holds what a `tpu_custom_call` adds to a kernel's module."""
 
-    operands: Sequence[Type]
-    """Dynamic grid bounds, scalar prefetch, inputs. One that has a memory space lives there already."""
-    results: Sequence[Type]
+    operands: Sequence[ArrayType]
+    """The dynamic grid bounds, scalar prefetch and inputs. One that has a memory space is there already."""
+    results: Sequence[ArrayType]
     aliases: Sequence[tuple[int, int]] = ()
     """Pairs of an operand's index and a result's."""
     cores: int = 1
-    """Of the device."""
+    """How many cores the device has."""
     checks_bounds: bool = True
     starts_together: bool = True
-    """No device enters the kernel before all have come to it, unless the kernel has a barrier of its own."""
-    padded: frozenset[str] = frozenset()
-    """The buffers whose slices had run-time sizes as the kernel was written, though passes may have folded them."""
+    """Whether all devices enter the kernel together, unless it has a barrier of its own."""
     checks_semaphores: bool = False
-    """A semaphore that is not zero when the kernel ends is a fault, as it is on a chip."""
+    """Whether a semaphore that is not zero when the kernel ends is a fault, as it is on a chip."""
     f32_sum_depth: int | None = None
-    """The size of the matrix unit, if the chip sums integer matmuls in f32."""
+    """The size of the matrix unit (MXU), if the chip sums integer matmuls in f32."""
 
 
 class Runnable:
-    """Nothing here changes while it runs, so one kernel can run many times at once.
+    """A decoded kernel that is bound to the arrays of its call, with a rule for each op.
+
+    Nothing here changes while it runs, so one kernel can run many times at once.
 
     Attributes:
-        operands, results: The array for each of the call's. Dynamic grid bounds have none.
+        operands, results: The buffer for each of the call's arrays. Dynamic grid bounds have none.
         arguments: The buffer of each memref argument.
         roots: The buffers that each memref may be a view of.
-        guards: What checks its loads and stores of vectors, by their markers' tags. None if each checks itself.
+        guards: What each guard checks, and in which buffer.
+        is_guarded: Whether guards check every access that the lowering made, so that vreg accesses need no check.
         constants: The value of each op that needs no input, by its number. Such ops are taken out of their blocks.
     """
 
     def __init__(
         self,
-        program: Program,
+        program: DecodedKernel,
         signature: Signature,
         numerics: Numerics = Numerics.EXACT,
-        guards: Mapping[str, Guard] | None = None,
-        runs: bool = True,
+        is_guarded: bool = False,
     ) -> None:
-        """Unless it `runs`, it is only surveyed, and may have ops that a pass has yet to rewrite."""
-        self.runs = runs
+        self.name, self.location = program.kernel.name, program.entry.location
+        self.body, self.grid, self.prefetched = program.body, program.grid, program.prefetched
+        self.signature, self.numerics, self.is_guarded = signature, numerics, is_guarded
         self.quirks = NO_QUIRKS if program.is_exact else Quirks(True, signature.f32_sum_depth)
-        self.numerics, self.guards, self.overruns = numerics, guards, OVERRUNS in program.entry.attributes
-        self.name, self.location, self.body = program.kernel.name, program.entry.location, program.body
-        self.grid, self.prefetched, self.signature = program.grid, program.prefetched, signature
+        self.overruns = any(OVERRUNS in graph.function.attributes for graph in program.decoder.graphs.values())
         self.semantics = program.kernel.semantics
         self.core_axis = self.semantics.index("core_parallel") if "core_parallel" in self.semantics else None
-        self.generator = Buffer("the random generator", Type(np.dtype(np.uint32), (2,), "smem"), self.location)
-        self.generator.written = True
-        self.barrier: Buffer | None = None
-        self.communicates = self.talks_to_devices = False
-        self.operands: list[Buffer] = []
-        self.results: list[Buffer] = []
-        self.arguments: list[Buffer] = []
-        self.windows: list[Window] = []
+        state = ArrayType(np.dtype(np.uint32), (2,), "smem")
+        self.generator = KernelBuffer("the random generator", state, self.location, written=True)
+        self.barrier: KernelBuffer | None = None
+        self.communicates = self.has_remote_ops = self.is_lowered = False
+        self.guards: dict[DecodedOp, tuple[Guard, str]] = {}
+        self.operands: list[KernelBuffer] = []
+        self.results: list[KernelBuffer] = []
+        self.arguments: list[KernelBuffer] = []
+        self.blocked_operands: list[BlockedOperand] = []
         self._bind(program)
+        self._buffers = list(dict.fromkeys(self.arguments))
+        self._names = {argument_name(k): buffer.name for k, buffer in enumerate(self.arguments, len(self.grid))}
+        marks = (graph.function.attributes.get(PADDED, ()) for graph in program.decoder.graphs.values())
+        self._padded = {self._names.get(name.value, name.value) for names in marks for name in names}
+        self._rules: dict[str, tuple[bool, Rule | None]] = {}
         self.types = program.decoder.types
-        self.constants: list[Any] = [None] * len(self.types)
-        self.roots: dict[int, tuple[Buffer, ...]] = dict(zip(program.refs, zip(self.arguments), strict=True))
-        self.blocks = [self.body, *(window.index_map for window in self.windows if window.index_map)]
-        for block in self.blocks[1:]:
-            self.roots |= {
-                ref: (own,) for ref, own in zip(block.arguments[len(self.grid) :], self.arguments, strict=False)
-            }
+        self.constants: list[Array] = [None] * len(self.types)
+        self.blocks = [self.body, *(blocked.index_map for blocked in self.blocked_operands if blocked.index_map)]
+        self.roots: dict[int, tuple[KernelBuffer, ...]] = {}
+        for block in self.blocks:
+            self.roots.update(zip(block.arguments[len(self.grid) :], zip(self.arguments), strict=False))
         with np.errstate(all="ignore"):
             for block in self.blocks:
                 _drop_dead_ops(block, set())
                 self._prepare(block)
-        self.is_lowered = any(op.name in memory.VREG_ACCESSES for op in self.body.walk())
-        self.survey = Survey(self)
+        self.analysis = analyse(self, program.decoder)
 
-    def _bind(self, program: Program) -> None:
-        bounds, signature = self.grid.count(DYNAMIC), self.signature
-        arrays, inputs = [*signature.operands[bounds:], *signature.results], len(signature.operands) - bounds
+    def mark_masked_loads(self, program: DecodedKernel) -> None:
+        """Sets the `mask` of each vector load that has one, if the mask is computed before the load runs."""
+        decoder = program.decoder
+        masks = Masks(decoder.graphs[self.body])
+        for op in self.body.walk():
+            if op.name in accesses.LOADS and op.type.shape and (mask := masks.of(decoder.ops[op])):
+                number = decoder.numbers[mask.value]
+                if number < op.results[0] or self.constants[number] is not None:
+                    op.mask = number
+
+    def _bind(self, program: DecodedKernel) -> None:
+        """Makes a buffer for each of the kernel's arguments, and one for each array that it sees through blocks."""
+        bounds = self.grid.count(DYNAMIC)
+        arrays = [*self.signature.operands[bounds:], *self.signature.results]
+        inputs = len(self.signature.operands) - bounds
         if len(arrays) != program.operand_count:
             message = f"the kernel has {program.operand_count} inputs and outputs, but its call has {len(arrays)}"
             raise Unsupported(self.location, message)
-        aliased = {inputs + result: operand - bounds for operand, result in signature.aliases}
-        groups = {"scalar prefetch": self.prefetched, "input": inputs - self.prefetched, "output": len(arrays) - inputs}
-        names = [f"{group} {k}" for group, count in groups.items() for k in range(count)]
-        names += [f"scratch {k}" for k in range(len(program.refs) - len(arrays))]
-        self.arguments = [Buffer(name, type, self.location) for name, type in zip(names, program.types, strict=True)]
-        homes, in_place = [], [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(program.types)]
-        for pair in aliased.items():
-            spaces = {type.space for k in pair for type in (arrays[pair[1]], program.types[k])}
-            if len(spaces) == 1 and all(arrays[k].shape == program.types[k].shape for k in pair):
-                in_place[pair[0]] = in_place[pair[1]] = True
-        for number, (array, buffer) in enumerate(zip(arrays, self.arguments, strict=False)):
-            windowed = not in_place[number] and program.kernel.block_specs[number - self.prefetched].is_blocked
-            fits = len(array.shape) == len(buffer.type.shape) if windowed else array.size == buffer.type.size
-            if not fits or (array.bits != buffer.type.bits and not buffer.is_semaphore):
-                raise Unsupported(self.location, f"{buffer.name} is {array}, which does not fit its ref, {buffer.type}")
-            whole = Type(buffer.type.dtype, array.shape if windowed else buffer.type.shape, "hbm")
-            homes.append(buffer if in_place[number] else Buffer(buffer.name, whole, self.location))
+        counts = {
+            "scalar prefetch": self.prefetched,
+            "input": inputs - self.prefetched,
+            "output": len(arrays) - inputs,
+            "scratch": len(program.refs) - len(arrays),
+        }
+        names = [f"{group} {k}" for group, count in counts.items() for k in range(count)]
+        self.arguments = [
+            KernelBuffer(name, type, self.location) for name, type in zip(names, program.types, strict=True)
+        ]
+        aliased = {inputs + result: operand - bounds for operand, result in self.signature.aliases}
+        in_place = [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(program.types)]
+        for output, operand in aliased.items():
+            spaces = {arrays[operand].space, program.types[output].space, program.types[operand].space}
+            if len(spaces) == 1 and all(arrays[k].shape == program.types[k].shape for k in (output, operand)):
+                in_place[output] = in_place[operand] = True
+        homes = [self._home(program, number, array, in_place[number]) for number, array in enumerate(arrays)]
         for output, operand in aliased.items():
             homes[output] = homes[operand] = homes[output if in_place[output] else operand]
         for number, home in enumerate(homes):
             home.written |= number >= inputs
             if in_place[number]:
                 self.arguments[number] = home
-                continue
-            given, buffer = program.kernel.block_specs[number - self.prefetched], self.arguments[number]
-            block = given.index_map and program.index_map(given.index_map, len(buffer.type.shape))
-            location, is_output = (given.index_map or program.entry).location, number >= inputs
-            is_aliased_whole = number in aliased and buffer.type.shape == home.type.shape
-            is_fetched = not is_output or is_aliased_whole or given.is_revisited
-            self.windows.append(
-                Window(buffer, home, is_output, block, location, given.padding, is_fetched, given.is_synchronous)
-            )
+            else:
+                self.blocked_operands.append(self._blocked(program, number, home, number >= inputs, number in aliased))
         self.operands, self.results = homes[:inputs], homes[inputs:]
         for buffer in self.arguments:
             self._check_static(buffer)
 
-    def _check_static(self, buffer: Buffer) -> None:
+    def _home(self, program: DecodedKernel, number: int, array: ArrayType, in_place: bool) -> KernelBuffer:
+        """Returns the buffer that holds the whole of one of the call's arrays."""
+        buffer = self.arguments[number]
+        is_blocked = not in_place and program.kernel.block_specs[number - self.prefetched].is_blocked
+        fits = len(array.shape) == len(buffer.type.shape) if is_blocked else array.size == buffer.type.size
+        if not fits or (array.bits != buffer.type.bits and not buffer.is_semaphore):
+            raise Unsupported(self.location, f"{buffer.name} is {array}, which does not fit its ref, {buffer.type}")
+        if in_place:
+            return buffer
+        shape = array.shape if is_blocked else buffer.type.shape
+        return KernelBuffer(buffer.name, ArrayType(buffer.type.dtype, shape, "hbm"), self.location)
+
+    def _blocked(
+        self, program: DecodedKernel, number: int, home: KernelBuffer, is_output: bool, is_aliased: bool
+    ) -> BlockedOperand:
+        spec, buffer = program.kernel.block_specs[number - self.prefetched], self.arguments[number]
+        index_map = spec.index_map and program.index_map(spec.index_map, len(buffer.type.shape))
+        location = (spec.index_map or program.entry).location
+        is_fetched = not is_output or spec.is_revisited or (is_aliased and buffer.type.shape == home.type.shape)
+        return BlockedOperand(
+            buffer, home, is_output, index_map, location, spec.padding, is_fetched, spec.is_synchronous
+        )
+
+    def _check_static(self, buffer: KernelBuffer) -> None:
         if DYNAMIC in buffer.type.shape:
             raise Unsupported(buffer.location, f"{buffer.name} has no static shape")
 
-    def _prepare(self, block: Block) -> None:
+    def _prepare(self, block: DecodedBlock) -> None:
+        """Gives each op its rule, follows the memrefs, and folds the ops that depend only on constants."""
         kept, constants = [], self.constants
         for op in block.ops:
-            op.pure, op.numerics, op.quirks = op.name in MEANINGS, self.numerics, self.quirks
-            op.rule = (MEANINGS if op.pure else EFFECTS).get(op.name)
-            if self.guards and op.name == "tpu.log" and op["tag"] in self.guards:
-                op.name, op.rule = GUARD, self.guards[op["tag"]]
-            if self.runs and op.rule is None:
-                raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
-            if self.runs:
-                check_form(op)
-            op.has_constant = any(constants[operand] is not None for operand in op.operands)
+            self._set_rule(op)
+            check_form(op)
+            known = [constants[operand] for operand in op.operands if constants[operand] is not None]
+            op.has_constant = bool(known)
             if not op.pure or any(type.space for type in op.types):
                 self._follow_memory(op, block)
-            elif len(op.results) == 1 and (op.name == "arith.constant" or op.type.size <= _FOLDED_SIZE):
-                operands = [constants[operand] for operand in op.operands]
-                if all(operand is not None for operand in operands) and op.name not in QUIRKY:
-                    constants[op.results[0]] = attempt(op, NUMPY, operands)
-                    continue
+            elif len(known) == len(op.operands) and _is_foldable(op):
+                constants[op.results[0]] = apply_rule(op, NUMPY, known)
+                continue
             kept.append(op)
         block.ops = kept
 
-    def _follow_memory(self, op: Op, block: Block) -> None:
-        """A ref that passes through a loop or a branch may be any of those that enter or leave it."""
+    def _set_rule(self, op: DecodedOp) -> None:
+        if op.name == "tpu.log" and len(op.operands) % 3 == 0 and (guard := Guard.parse(op["tag"])):
+            op.name = GUARD
+            op.rule = _run_guard
+            self.guards[op] = guard, self._names.get(guard.buffer, guard.buffer)
+            return
+        if op.name not in self._rules:
+            is_pure = op.name in MEANINGS
+            self._rules[op.name] = is_pure, (MEANINGS if is_pure else EFFECTS).get(op.name)
+        op.pure, rule = self._rules[op.name]
+        if rule is None:
+            raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
+        op.rule, op.numerics, op.quirks = rule, self.numerics, self.quirks
+
+    def _follow_memory(self, op: DecodedOp, block: DecodedBlock) -> None:
+        """Records which buffers the op's memrefs can be views of, and what the op does to them.
+
+        A ref that passes through a loop or a branch may be any of those that enter or leave it.
+        """
         reached = self.buffers(op.operands)
         for inner in op.blocks:
-            pairs = zip(inner.arguments, op.operands, strict=False)
-            exact = {argument: self.buffers([operand]) for argument, operand in pairs if op.name == "func.call"}
-            anything = tuple({buffer: None for roots in self.roots.values() for buffer in roots})
-            self.roots |= {value: exact.get(value, anything) for value in inner.arguments if self.types[value].space}
+            for position, argument in enumerate(inner.arguments):
+                if self.types[argument].space and op.name == "func.call":
+                    self.roots[argument] = self.buffers([op.operands[position]])
+                elif self.types[argument].space:
+                    self.roots[argument] = tuple(self._buffers)
             self._prepare(inner)
             reached += self.buffers(inner.yields)
-        if op.name in memory.ALLOCATIONS:
+        if op.name in accesses.ALLOCATIONS:
             self._allocate(op, block)
             return
-        self.roots |= {result: reached for result, type in zip(op.results, op.types, strict=True) if type.space}
-        is_recast = op.name in _RECASTS and op.type.tiling is not None
+        for result, type in zip(op.results, op.types, strict=True):
+            if type.space:
+                self.roots[result] = reached
+        self.is_lowered |= op.name in accesses.VREG_ACCESSES
         for buffer in reached:
-            if buffer.type.tiling and not buffer.is_semaphore and (is_recast or op.name in memory.VREG_ACCESSES):
-                self._make_physical(buffer, op)
-            buffer.recast |= op.name in _RECASTS
-            if op.name == "tpu.memref_slice" and (DYNAMIC in op.type.shape or buffer.name in self.signature.padded):
-                buffer.overrun = op.attributes["reaches_padding"] = True
-            buffer.overrun |= op.name == "tpu.memref_pad"
+            self._follow_use(op, buffer)
         for buffer in self.writes(op):
             buffer.written = True
-        if op.name in ("tpu.enqueue_dma", "tpu.sem_signal"):
-            device, core = memory.named(op, op.operands, "device", "core")
-            self.talks_to_devices |= device is not None
-            if core is not None and self.core_axis is None and self.semantics[:1] == ("parallel",):
-                self.core_axis = 0 if 0 < self.grid[0] <= self.signature.cores else None  # A mesh of cores.
-            self.communicates |= device is not None or core is not None
-            for buffer in self.writes(op):
-                buffer.remote |= device is not None or core is not None
+        if accesses.is_remote(op):
+            self._follow_remote(op)
 
-    def _make_physical(self, buffer: Buffer, op: Op) -> None:
+    def _follow_use(self, op: DecodedOp, buffer: KernelBuffer) -> None:
+        """Sets how the buffer has to be held for this op to use it."""
+        is_recast = op.name in _RECASTS
+        needs_addresses = op.name in accesses.VREG_ACCESSES or (is_recast and op.type.tiling is not None)
+        if needs_addresses and buffer.type.tiling and not buffer.is_semaphore:
+            self._make_physical(buffer, op)
+        buffer.recast |= is_recast
+        buffer.overrun |= op.name == "tpu.memref_pad"
+        if op.name == "tpu.memref_slice":
+            was_dynamic = buffer.name in self._padded or UNKNOWN_BUFFER in self._padded
+            if was_dynamic or DYNAMIC in op.type.shape:
+                buffer.overrun = op.attributes["reaches_padding"] = True
+
+    def _follow_remote(self, op: DecodedOp) -> None:
+        device, core = accesses.named(op, op.operands, "device", "core")
+        self.communicates = True
+        self.has_remote_ops |= device is not None
+        if core is not None and self.core_axis is None and self.semantics[:1] == ("parallel",):
+            self.core_axis = 0 if 0 < self.grid[0] <= self.signature.cores else None  # A mesh of cores.
+        for buffer in self.writes(op):
+            buffer.remote = True
+
+    def _make_physical(self, buffer: KernelBuffer, op: DecodedOp) -> None:
         assert buffer.type.tiling
         try:
             if not buffer.physical:
@@ -213,66 +280,65 @@ class Runnable:
             raise Unsupported(op.location, f"{buffer.name} cannot be laid out: {error}") from None
         buffer.physical = True
 
-    def _allocate(self, op: Op, block: Block) -> None:
+    def _allocate(self, op: DecodedOp, block: DecodedBlock) -> None:
         for result, type in zip(op.results, op.types, strict=True):
             if op.name == "tpu.sem_barrier":
-                buffer = self.barrier = self.barrier or Buffer("the barrier semaphore", type, op.location)
+                buffer = self.barrier = self.barrier or KernelBuffer("the barrier semaphore", type, op.location)
             else:
-                buffer = Buffer(f"a scoped {type}", type, op.location)
+                buffer = KernelBuffer(scoped_name(type), type, op.location)
                 block.allocations.append(buffer)
             self._check_static(buffer)
+            self._buffers.append(buffer)
             self.roots[result] = (buffer,)
 
-    def buffers(self, values: Sequence[int | None]) -> tuple[Buffer, ...]:
+    def buffers(self, values: Sequence[int | None]) -> tuple[KernelBuffer, ...]:
+        """Returns the buffers that these values may be views of."""
         return tuple(buffer for value in values if value is not None for buffer in self.roots.get(value, ()))
 
-    def writes(self, op: Op) -> tuple[Buffer, ...]:
-        """The buffers that the op itself may change."""
-        if op.name == "tpu.enqueue_dma":
-            return self.buffers(memory.named(op, op.operands, "target", "source_semaphore", "target_semaphore"))
-        if op.name in random.RANDOM:
+    def writes(self, op: DecodedOp) -> tuple[KernelBuffer, ...]:
+        """Returns the buffers that the op itself may change, with semaphores and the random generator's state."""
+        if op.name == DMA:
+            return self.buffers(accesses.named(op, op.operands, "target", "source_semaphore", "target_semaphore"))
+        if op.name in _RANDOM:
             return (self.generator,)
-        if op.pure or op.blocks or op.name in memory.READS:
+        if op.pure or op.blocks or op.name in _READ_ONLY or op.name == "tpu.sem_read":
             return ()
         return tuple(buffer for buffer in self.buffers(op.operands) if buffer.is_semaphore or op.name not in WAITS)
 
-    def reads(self, op: Op) -> tuple[Buffer, ...]:
-        """The buffers whose data the op itself may read."""
-        if op.name == "tpu.enqueue_dma":
-            return self.buffers(memory.named(op, op.operands, "source"))
-        return self.buffers(op.operands) if op.name in memory.READS or op.get("add") else ()
+    def may_overrun(self, op: DecodedOp, buffer: KernelBuffer) -> bool:
+        """Returns whether the op may leave the buffer without a fault of its own.
 
-    def may_overrun(self, op: Op, buffer: Buffer) -> bool:
-        """Whether it is no fault of the op's to stick out of the buffer. Kernels read past the end of their tables in
-        SMEM, and discard the value."""
+        Kernels read past the end of their tables in SMEM, and discard the value. Other accesses have guards.
+        """
         if buffer.type.space == "smem":
-            return op.name in memory.LOADS
-        return self.overruns and op.name in (*memory.LOADS, *memory.STORES, *memory.VREG_ACCESSES)
+            return op.name in accesses.LOADS
+        return self.overruns and (op.name in accesses.ALL_LOADS or op.name in accesses.ALL_STORES)
 
-    def bounds(self, operands: Sequence[Any]) -> list[Any]:
-        """The grid of a call with these operands."""
+    def bounds(self, operands: Sequence[Array]) -> list[Array]:
+        """Returns the sizes of the grid for a call with these operands."""
         given = iter(operands)
         sizes = [next(given).reshape(()).astype(np.int32) if size == DYNAMIC else np.int32(size) for size in self.grid]
         return [size * (size > 0) for size in sizes]
 
     @property
     def cores(self) -> int:
-        """How many run at once. Cores that do not communicate take turns."""
+        """How many cores run at once. Cores that do not communicate take turns instead."""
         return self.grid[self.core_axis] if self.communicates and self.core_axis is not None else 1
 
     @property
     def takes_turns(self) -> bool:
-        """A device's cores divide the first axis between them, if it is parallel."""
+        """Whether a device's cores divide a parallel axis between them, and run one after the other."""
         divides = self.signature.cores > 1 and self.semantics[:1] == ("parallel",)
         return not self.communicates if self.core_axis is not None else divides
 
     def turns(self, grid: Sequence[Array]) -> Array:
+        """Returns how many cores run one after the other."""
         if not self.takes_turns:
             return np.int32(1)
         return np.int32(self.signature.cores) if self.core_axis is None else grid[self.core_axis]
 
     def share_of(self, xp: Arrays, core: Array, grid: Sequence[Array]) -> tuple[list[Array], list[Array]]:
-        """The first point and the sizes of a core's part of the grid."""
+        """Returns the first point and the sizes of a core's part of the grid."""
         origin, sizes = [np.int32(0)] * len(grid), list(grid)
         if self.core_axis is not None:
             origin[self.core_axis], sizes[self.core_axis] = core, np.int32(1)
@@ -284,35 +350,50 @@ class Runnable:
         return origin, sizes
 
     @property
-    def private(self) -> list[Buffer]:
-        """What each core has of its own, but for windows and scalar prefetch."""
+    def private(self) -> list[KernelBuffer]:
+        """The buffers that each core has its own copy of, apart from blocks and scalar prefetch."""
         scratch = self.arguments[len(self.operands) + len(self.results) :]
         return [self.generator, *(buffer for buffer in scratch if not buffer.remote)]
 
     @functools.cached_property
-    def own_semaphores(self) -> list[Buffer]:
-        """The semaphores that end with the kernel. A scoped one does if another core may be late to signal it."""
+    def own_semaphores(self) -> list[KernelBuffer]:
+        """The semaphores that are checked when the kernel ends. A scoped one is, if another core can signal it."""
         scratch = self.arguments[len(self.operands) + len(self.results) :]
         scoped = [buffer for op in self.body.walk() for block in op.blocks for buffer in block.allocations]
         shared = [buffer for buffer in (*self.body.allocations, *scoped) if buffer.remote]
         return [buffer for buffer in (*scratch, *shared, self.barrier) if buffer and buffer.is_semaphore]
 
     @property
-    def own_prefetch(self) -> list[Buffer]:
-        """Scalar prefetch that the kernel changes. Each core has a copy."""
+    def own_prefetch(self) -> list[KernelBuffer]:
+        """The scalar prefetch that the kernel changes. Each core has a copy."""
         return [buffer for buffer in self.arguments[: self.prefetched] if buffer.written and buffer not in self.results]
 
     @property
     def steps(self) -> int | None:
+        """The number of grid steps, or None if the grid is dynamic."""
         return None if DYNAMIC in self.grid else math.prod(self.grid)
 
 
-def _drop_dead_ops(block: Block, used: set[int]) -> None:
-    """Pallas puts a load in front of each store, which nothing uses, and which is no access."""
+class _ChecksGuards(Protocol):
+    def check_guard(self, op: DecodedOp, operands: Sequence[Array]) -> None: ...
+
+
+def _run_guard(machine: _ChecksGuards, op: DecodedOp, *operands: Array) -> None:
+    machine.check_guard(op, operands)
+
+
+def _is_foldable(op: DecodedOp) -> bool:
+    if len(op.results) != 1 or op.name in CHIP_SPECIFIC:
+        return False
+    return op.name == "arith.constant" or op.type.size <= _FOLDED_SIZE
+
+
+def _drop_dead_ops(block: DecodedBlock, used: set[int]) -> None:
+    """Removes the ops whose results nothing uses, such as the load that Pallas puts before each store."""
     kept = []
     used.update(block.yields)
     for op in reversed(block.ops):
-        if used.isdisjoint(op.results) and op.results and (op.name in MEANINGS or op.name in memory.LOADS):
+        if used.isdisjoint(op.results) and op.results and is_removable(op.name):
             continue
         used.update(op.operands)
         for inner in op.blocks:
@@ -321,13 +402,14 @@ def _drop_dead_ops(block: Block, used: set[int]) -> None:
     block.ops = kept[::-1]
 
 
-def attempt(op: Op, context: Any, operands: Sequence[Any]) -> Any:
-    """Applies the op's rule. A rule refuses a form of its op by raising NotImplementedError."""
+def apply_rule(op: DecodedOp, context: object, operands: Sequence[Array]) -> Array:
+    """Applies the op's rule. A rule rejects a form of its op by raising NotImplementedError."""
     try:
         return op.rule(context, op, *operands)
     except NotImplementedError as error:
-        raise refusal(op, error) from None
+        raise unsupported_form(op, error) from None
 
 
-def refusal(op: Op, reason: object) -> Unsupported:
+def unsupported_form(op: DecodedOp, reason: object) -> Unsupported:
+    """Returns the error for an op that cannot be executed in the form that it has."""
     return Unsupported(op.location, f"'{op.name}' cannot be executed with {reason}")

@@ -1,53 +1,54 @@
-"""What every mode of the executor shares: values, memory, the running of a block, and what counts as a fault."""
+"""Defines what every mode of the executor shares: values, memory, running a block, and what counts as a fault."""
 
 import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
 
-from smalti.executor.arrays import Array, Arrays, unsigned
-from smalti.executor.buffers import Buffer
-from smalti.executor.kernel import Runnable, refusal
-from smalti.executor.program import Block, Op
-from smalti.executor.refs import Reach, Ref, Region
-from smalti.executor.windows import Index, Window
+from smalti.executor.accesses import STORES
+from smalti.executor.arrays import Array, Arrays, is_known, unsigned
+from smalti.executor.blocks import BlockedOperand, Index
+from smalti.executor.buffers import KernelBuffer
+from smalti.executor.kernel import Runnable, unsupported_form
+from smalti.executor.program import DecodedBlock, DecodedOp
+from smalti.executor.refs import AxisRange, MemoryRegion, RefView
 
 
-class Memory(dict[Buffer, Array]):
-    """Each buffer's contents. A buffer that is not here is new: `fresh` makes its contents on first use."""
+class BufferContents(dict[KernelBuffer, Array]):
+    """Maps each buffer to its contents. `fresh` makes those of a buffer that is used for the first time."""
 
-    def __init__(self, fresh: Callable[[Buffer], Array]) -> None:
+    def __init__(self, fresh: Callable[[KernelBuffer], Array]) -> None:
         self.fresh = fresh
 
-    def __missing__(self, buffer: Buffer) -> Array:
+    def __missing__(self, buffer: KernelBuffer) -> Array:
         contents = self[buffer] = self.fresh(buffer)
         return contents
 
 
-class Machine:
-    """One core, running one kernel. An op's effect is written against the methods that are declared here."""
+class BaseMachine:
+    """Runs one kernel on one core. The rules in `EFFECTS` are written against its methods."""
 
     xp: Arrays
 
     def __init__(self, kernel: Runnable, grid: Sequence[Array], device: Array, core: int = 0) -> None:
         self.kernel, self.grid, self.device, self.core = kernel, grid, device, np.int32(core)
         self.point: Index = ()
-        """The step of the grid."""
+        """The present point of the grid."""
         self.values = list(kernel.constants)
-        self.memory = Memory(self.fresh)
+        self.memory = BufferContents(self.fresh)
 
-    def fresh(self, buffer: Buffer) -> Array:
+    def fresh(self, buffer: KernelBuffer) -> Array:
+        """Returns the contents of a new buffer: zeros for a semaphore, and poison for data."""
         xp, shape = self.xp, buffer.stored_shape
         if buffer.is_semaphore or buffer is self.kernel.generator:
             return xp.zeros(shape, unsigned(32))
         return xp.own(xp.poison_bits(shape, buffer.bits))
 
-    def contents(self, buffer: Buffer, x: Array) -> Array:
-        """For the array of one of the call's operands.
+    def contents(self, buffer: KernelBuffer, x: Array) -> Array:
+        """Returns the contents of the buffer that holds one of the call's operands.
 
         What pads it to whole tiles is garbage, but finite. Kernels that pass on chips multiply that by zero.
         """
@@ -59,6 +60,7 @@ class Machine:
         return buffer.store(self.xp, bits.reshape(buffer.type.shape), garbage)
 
     def results(self) -> list[Array]:
+        """Returns the arrays that the call gives."""
         xp, kernel = self.xp, self.kernel
         return [
             xp.from_bits(buffer.fetch(xp, xp.view(self.memory[buffer], unsigned(buffer.bits))), type.dtype).reshape(
@@ -69,8 +71,8 @@ class Machine:
 
     # Blocks of ops.
 
-    def run(self, block: Block, arguments: Sequence[Any] = ()) -> list[Any]:
-        """Returns what the block yields."""
+    def run(self, block: DecodedBlock, arguments: Sequence[Array] = ()) -> list[Array]:
+        """Runs a block with these arguments, ends its allocations, and returns what it yields."""
         values = self.values
         for number, value in zip(block.arguments, arguments, strict=True):
             values[number] = value
@@ -81,10 +83,12 @@ class Machine:
             self.release(buffer)
         return [values[number] for number in block.yields]
 
-    def execute(self, block: Block) -> None:
+    def execute(self, block: DecodedBlock) -> None:
+        """Runs the ops of a block."""
         self.apply(block.ops)
 
-    def apply(self, ops: Sequence[Op]) -> None:
+    def apply(self, ops: Sequence[DecodedOp]) -> None:
+        """Runs ops one at a time, and records their results."""
         values, xp = self.values, self.xp
         try:
             for op in ops:
@@ -95,67 +99,81 @@ class Machine:
                     for number, value in zip(op.results, result, strict=True):
                         values[number] = value
         except NotImplementedError as error:
-            raise refusal(op, error) from None
+            raise unsupported_form(op, error) from None
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: KernelBuffer) -> None:
+        """Forgets a buffer's contents, so that its next use finds it new."""
         self.memory.pop(buffer, None)
 
     def repeat(
         self,
-        buffers: Sequence[Buffer],
+        buffers: Sequence[KernelBuffer],
         trips: Array,
-        body: Callable[..., Sequence[Any]],
-        carried: Sequence[Any] = (),
-        block: Block | None = None,
-    ) -> Sequence[Any]:
+        body: Callable[..., Sequence[Array]],
+        carried: Sequence[Array] = (),
+        block: DecodedBlock | None = None,
+    ) -> Sequence[Array]:
         """Runs `body(trip, *carried)` that many times. It changes `buffers`, and spends its time in `block`."""
         raise NotImplementedError
 
-    def switch(self, op: Op, chosen: Array, blocks: Sequence[Block | None]) -> Sequence[Any]:
+    def switch(self, op: DecodedOp, chosen: Array, blocks: Sequence[DecodedBlock | None]) -> Sequence[Array]:
+        """Runs the block with the index `chosen`, and returns what it yields."""
         raise NotImplementedError
 
-    def count_loop(self, op: Op, start: Array, stop: Array, step: Array, carried: Sequence[Any]) -> Sequence[Any]:
+    def count_loop(
+        self, op: DecodedOp, start: Array, stop: Array, step: Array, carried: Sequence[Array]
+    ) -> Sequence[Array]:
+        """Runs an `scf.for`, and returns its results."""
         raise NotImplementedError
 
-    def while_loop(self, op: Op, carried: Sequence[Any]) -> Sequence[Any]:
+    def while_loop(self, op: DecodedOp, carried: Sequence[Array]) -> Sequence[Array]:
+        """Runs an `scf.while`, and returns its results."""
         raise NotImplementedError
 
-    # The steps of the pipeline. `when` says whether the block really moves.
+    # The steps of the grid. `when` says whether the block really moves.
 
     def change_core(self, core: Array) -> None:
+        """Starts the turn of a core, which sees nothing of the last core's private buffers."""
         if self.kernel.takes_turns:
             self.core = core
             for buffer in self.kernel.private:
                 self.release(buffer)
 
     def leave_core(self) -> None:
-        """Called after a core's last step. A semaphore that others signal is checked once they have all ended."""
+        """Checks a core's semaphores after its last step. Those that other cores signal are checked later."""
         for buffer in self.kernel.own_semaphores:
             if not buffer.remote:
                 self.must_be_zero(buffer, "the kernel ends")
 
-    def kept_between_cores(self) -> Sequence[Buffer]:
+    def kept_between_cores(self) -> Sequence[KernelBuffer]:
+        """Returns the buffers that a traced loop over the cores must carry."""
         return ()
 
-    def kept_between_steps(self) -> Sequence[Buffer]:
+    def kept_between_steps(self) -> Sequence[KernelBuffer]:
+        """Returns the buffers that a traced loop over the grid must carry."""
         return ()
 
-    def block_index(self, window: Window, point: Index) -> Index:
-        if window.index_map is None:
-            return [np.int32(0)] * len(window.shape)
+    def block_index(self, blocked: BlockedOperand, point: Index) -> Index:
+        """Runs an operand's index map at a grid point."""
+        if blocked.index_map is None:
+            return [np.int32(0)] * len(blocked.shape)
         prefetched = (buffer.ref for buffer in self.kernel.arguments[: self.kernel.prefetched])
-        return self.run(window.index_map, [*point, *prefetched])
+        return self.run(blocked.index_map, [*point, *prefetched])
 
-    def fetch_ahead(self, window: Window, index: Index, when: Array) -> None:
+    def prefetch_block(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        """Fetches the block that the next step will use."""
         raise NotImplementedError
 
-    def enter(self, window: Window, index: Index, when: Array) -> None:
+    def enter(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        """Puts a new block in the operand's buffer."""
         raise NotImplementedError
 
     def run_body(self) -> None:
+        """Runs the kernel's function at the present grid point."""
         self.run(self.kernel.body, [*self.point, *(buffer.ref for buffer in self.kernel.arguments)])
 
-    def leave(self, window: Window, index: Index, when: Array) -> None:
+    def leave(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        """Writes an output's block back to its array."""
         raise NotImplementedError
 
     # Faults.
@@ -165,56 +183,81 @@ class Machine:
         holds: Array,
         kind: str,
         at: ir.Location,
-        buffer: Buffer | None,
+        buffer: str | None,
         describe: Callable[..., str],
-        *values: Any,
+        *values: Array,
     ) -> None:
-        """Unless it holds, the run fails with the message `describe(*values)`. The values are integers."""
+        """Fails the run with the message `describe(*values)`, unless `holds` is true. The values are integers."""
         raise NotImplementedError
 
-    def forgives(self, writes: bool) -> bool:
-        """Whether an access may be out of bounds."""
+    def allows_out_of_bounds(self, writes: bool) -> bool:
+        """Returns whether a read or a write may be out of bounds without a fault."""
         return not self.kernel.signature.checks_bounds
 
-    def admit(self, op: Op, region: Region, writes: bool) -> bool:
+    def check_access(self, op: DecodedOp, region: MemoryRegion, writes: bool) -> bool:
         """Checks an access. Returns whether it has to be clipped to its buffer."""
-        if op.in_bounds or not (doubts := region.doubts()):
+        if op.in_bounds or not (unproven_ranges := region.unproven_ranges()):
             return False
-        if self.forgives(writes) or self.kernel.may_overrun(op, region.buffer):
+        if self.allows_out_of_bounds(writes) or self.kernel.may_overrun(op, region.buffer):
             return True
-        self.check_bounds(op, region, doubts)
-        return any(reach.cannot_fit for reach in doubts)
+        self.check_bounds(op, region, unproven_ranges)
+        return any(span.cannot_fit for span in unproven_ranges)
 
-    def check_bounds(self, op: Op, region: Region, doubts: Sequence[Reach]) -> None:
-        if not doubts:
-            return
-        describe = functools.partial(_trespass, op, region.buffer)
-        empties = [size == 0 for size in region.shape if type(size) is not int]
-        for low, size, room, _ in doubts:
+    def check_bounds(self, op: DecodedOp, region: MemoryRegion, ranges: Sequence[AxisRange]) -> None:
+        """Fails unless each range fits, or the region turns out to be empty."""
+        if ranges:
+            empties = [size == 0 for size in region.shape if type(size) is not int]
+            self._expect_inside(op.name, op.location, region.buffer.name, ranges, empties)
+
+    def check_guard(self, op: DecodedOp, operands: Sequence[Array]) -> None:
+        """Runs a guard that `insert-guards` has put in the kernel."""
+        guard, buffer = self.kernel.guards[op]
+        if not self.allows_out_of_bounds(guard.op_name in STORES):
+            ranges = list(map(AxisRange, operands[::3], operands[1::3], operands[2::3]))
+            empties = [span.size <= 0 for span in ranges if not is_known(span.size) or span.size <= 0]
+            self._expect_inside(guard.op_name, op.location, buffer, ranges, empties)
+
+    def _expect_inside(
+        self, op_name: str, at: ir.Location, buffer: str, ranges: Sequence[AxisRange], empties: Sequence[Array]
+    ) -> None:
+        describe = functools.partial(_describe_overrun, op_name, buffer)
+        for low, size, room in ranges:
             holds = functools.reduce(operator.or_, empties, (low >= 0) & (low <= room - size))
-            self.expect(holds, "out-of-bounds", op.location, region.buffer, describe, low, size, room)
+            self.expect(holds, "out-of-bounds", at, buffer, describe, low, size, room)
 
-    def require(self, op: Op, condition: Array) -> None:
+    def require(self, op: DecodedOp, condition: Array) -> None:
+        """Fails the run unless the condition of a `cf.assert` holds."""
         self.expect(condition, "assertion", op.location, None, lambda: op["msg"])
 
-    def assume_multiple(self, op: Op, value: Array) -> None:
+    def assume_multiple(self, op: DecodedOp, value: Array) -> None:
+        """Checks the promise of a `pl.multiple_of`, in the modes that do so."""
         pass
 
     # Memory.
 
-    def read(self, op: Op, region: Region) -> Array:
-        """Raw bits."""
+    def read(self, op: DecodedOp, region: MemoryRegion) -> Array:
+        """Returns the raw bits of a region."""
         raise NotImplementedError
 
-    def write(self, op: Op, region: Region, bits: Array, mask: Array = None) -> None:
-        """Changes only the bits that are set in `mask`, if there is one."""
+    def write(self, op: DecodedOp, region: MemoryRegion, bits: Array, mask: Array = None) -> None:
+        """Writes raw bits to a region. With a `mask`, only the bits that are set in it change."""
         raise NotImplementedError
 
-    def copy(self, op: Op, source: Ref, target: Ref, sent: Ref | None, received: Ref | None, *place: Array) -> None:
+    def copy(
+        self,
+        op: DecodedOp,
+        source: RefView,
+        target: RefView,
+        sent: RefView | None,
+        received: RefView | None,
+        *place: Array,
+    ) -> None:
         """Starts a DMA. `place` is the target's device and core, each of which is None if it is this one."""
         raise NotImplementedError
 
-    def check_sizes(self, op: Op, source: Ref, target: Ref) -> None:
+    def check_sizes(self, op: DecodedOp, source: RefView, target: RefView) -> None:
+        """Fails unless a DMA's source and target have the same shape."""
+
         def describe(axis: int, given: int, taken: int) -> str:
             return f"the DMA copies {given} elements along axis {axis}, to a ref that has {taken}"
 
@@ -222,23 +265,26 @@ class Machine:
             raise NotImplementedError("refs of different ranks")
         for axis, (given, taken) in enumerate(zip(source.shape, target.shape, strict=True)):
             holds = given >= 0 if given is taken else (given >= 0) & (given == taken)
-            self.expect(holds, "out-of-bounds", op.location, target.buffer, describe, axis, given, taken)
-            if self.forgives(False):  # No setting excuses a size that can only be garbage.
+            self.expect(holds, "out-of-bounds", op.location, target.buffer.name, describe, axis, given, taken)
+            if self.allows_out_of_bounds(False):  # No setting excuses a size that can only be garbage.
                 most = min(max(math.prod(ref.buffer.extent) for ref in (source, target)), 2**31 - 1)
                 message = "the DMA copies {} elements along one axis, which is more than either buffer has in all"
-                self.expect(given <= most, "out-of-bounds", op.location, target.buffer, message.format, given)
+                self.expect(given <= most, "out-of-bounds", op.location, target.buffer.name, message.format, given)
 
-    def signal(self, op: Op, semaphore: Ref, amount: Array, *place: Array) -> None:
+    def signal(self, op: DecodedOp, semaphore: RefView, amount: Array, *place: Array) -> None:
+        """Adds to a semaphore. `place` is its device and core, as for `copy`."""
         raise NotImplementedError
 
-    def wait(self, op: Op, semaphore: Ref, amount: Array) -> None:
+    def wait(self, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
+        """Waits until a semaphore holds `amount`, and takes that from it."""
         raise NotImplementedError
 
-    def must_be_zero(self, buffer: Buffer, event: str) -> None:
+    def must_be_zero(self, buffer: KernelBuffer, event: str) -> None:
         """Fails if one of the buffer's semaphores has a count, unless the kernel has turned that check off."""
         raise NotImplementedError
 
-    def count(self, op: Op, semaphore: Ref) -> Array:
+    def count(self, op: DecodedOp, semaphore: RefView) -> Array:
+        """Returns a semaphore's count."""
         return self.xp.from_bits(self.read(op, semaphore), np.dtype(np.int32)).reshape(())
 
     def print(self, text: Callable[..., str], values: Sequence[Array]) -> None:
@@ -246,20 +292,23 @@ class Machine:
         raise NotImplementedError
 
 
-def blend(xp: Arrays, region: Region, data: Array, bits: Array, mask: Array, clip: bool) -> Array:
+def blend(xp: Arrays, region: MemoryRegion, data: Array, bits: Array, mask: Array, clip: bool) -> Array:
+    """Returns a buffer's contents after a write to a region, of the bits that `mask` enables or of all."""
     if mask is not None:
         bits = bits & mask | region.read(xp, data, clip) & ~mask
     return region.write(xp, data, bits, clip)
 
 
-def _trespass(op: Op, buffer: Buffer, *reach: int) -> str:
-    return f"'{op.name}' is out of bounds in {buffer.name}: {Reach(*map(int, reach))}"
+def _describe_overrun(op_name: str, buffer: str, low: int, size: int, room: int) -> str:
+    return f"'{op_name}' is out of bounds in {buffer}: {AxisRange(int(low), int(size), int(room))}"
 
 
-def not_zero(semaphores: Buffer, event: str, offset: int, count: int) -> str:
+def not_zero(semaphores: KernelBuffer, event: str, offset: int, count: int) -> str:
+    """Returns the message for a semaphore that is left with a count."""
     index = list(map(int, np.unravel_index(offset, semaphores.type.shape)))
     return f"{semaphores.name}{index or ''} is left at {count} when {event}: nothing waits for this signal"
 
 
-def endless_wait(semaphore: Buffer, amount: int, count: int) -> str:
+def endless_wait(semaphore: KernelBuffer, amount: int, count: int) -> str:
+    """Returns the message for a deadlock."""
     return f"this wait can never end: it needs {amount} from {semaphore.name}, which has {count}"

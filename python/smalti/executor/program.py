@@ -1,4 +1,4 @@
-"""A Mosaic module decoded into plain Python, so that running it never calls into MLIR."""
+"""Decodes a Mosaic module into plain Python objects, so that running it never calls into MLIR."""
 
 import ast
 import contextlib
@@ -7,22 +7,23 @@ import enum
 import functools
 import math
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import ml_dtypes
 import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.executor.errors import Unsupported
-from smalti.executor.tiling import Tiling
+from smalti.executor.tiling import MemoryTiling
 from smalti.framework import CompileError, PassError
-from smalti.mosaic import graph, types
+from smalti.mosaic import Trait, graph, ops_with, types
+from smalti.mosaic.definitions import source_indices
 from smalti.mosaic.exactness import is_exact
 from smalti.mosaic.kernel import Kernel, kernels_of
 from smalti.mosaic.types import DYNAMIC
 
-_DTYPES: dict[str, Any] = {
+_DTYPES: dict[str, type | str] = {
     "i1": np.bool_,
     "index": np.int32,
     "f16": np.float16,
@@ -34,39 +35,42 @@ _DTYPES: dict[str, Any] = {
 }
 _NOT_FOR_RUNNING = ("smalti.", "arg_attrs", "res_attrs", "fastmath", "overflowFlags", "in_layout", "out_layout")
 _LARGEST = 1 << 34
+_DEFINED_MOVEMENTS = ops_with(Trait.INDEX_MAP)
 
 
 class Numerics(enum.Enum):
+    """How closely floats follow a chip."""
+
     EXACT = enum.auto()
     CHIP = enum.auto()
-    """Products round their operands, and conversions treat NaNs and subnormals, as a chip does."""
+    """Matmuls round their operands, and conversions treat NaNs and subnormals, as a chip does."""
     CHIP_IN_ORDER = enum.auto()
-    """Products are also added up in one order, whatever their shape. That takes two or three times as long."""
+    """Matmuls also add their terms in one order, whatever their shape. That takes two or three times as long."""
 
 
 class Quirks(NamedTuple):
     """The ways in which a chip's integer results differ from JAX's."""
 
     breaks_ties: bool = False
-    """An argmax or an argmin follows Mosaic's order of comparisons, so the first of equals may lose."""
+    """Whether an argmax or an argmin follows Mosaic's order of comparisons, so the first of equals may lose."""
     f32_sum_depth: int | None = None
-    """If set, a matmul of narrow integers adds so many terms at a time to a total in f32."""
+    """If set, a matmul of narrow integers adds this many terms at a time to a total in f32."""
 
 
 NO_QUIRKS = Quirks()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Type:
-    """A scalar, vector or memref. Integers are held signed: the ops say how to read them."""
+class ArrayType:
+    """The type of a scalar, a vector or a memref. Integers are held signed, and each op says how to read them."""
 
     dtype: np.dtype
     shape: tuple[int, ...] = ()
     space: str | None = None
     """A memref's memory space."""
-    tiling: Tiling | None = None
+    tiling: MemoryTiling | None = None
     counts_bytes: bool = False
-    """A DMA semaphore. A DMA adds only one to any other."""
+    """Whether it is a DMA semaphore. A DMA adds only 1 to any other semaphore."""
 
     @functools.cached_property
     def bits(self) -> int:
@@ -80,44 +84,60 @@ class Type:
         return "semaphore" if self.space == "semaphore_mem" else f"{self.dtype}{list(self.shape)}"
 
 
+def _no_rule(context: object, op: "DecodedOp", *operands: object) -> NoReturn:
+    raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
+
+
 @dataclasses.dataclass(eq=False, slots=True)
-class Op:
-    """Operands and results are numbers: the places of their values in a list."""
+class DecodedOp:
+    """An op as the executor's rules get it. `op["name"]` reads an attribute, as a Python value.
+
+    Operands and results are numbers, by which a machine finds their values in a list.
+    """
 
     name: str
     operands: list[int]
     results: list[int]
-    types: list[Type]
-    """Of the results."""
-    operand_types: list[Type]
+    types: list[ArrayType]
+    """The types of its results."""
+    operand_types: list[ArrayType]
     attributes: dict[str, Any]
-    blocks: list["Block"]
+    blocks: list["DecodedBlock"]
     location: ir.Location
-    rule: Any = None
-    """Its meaning or its effect."""
+    rule: Callable[..., Any] = _no_rule
+    """Its entry in `MEANINGS` if it is `pure`, and otherwise in `EFFECTS`."""
     pure: bool = False
     numerics: Numerics = Numerics.EXACT
     quirks: Quirks = NO_QUIRKS
     has_constant: bool = False
-    """Among its operands."""
+    """Whether one of its operands is a constant."""
     in_bounds: bool = False
-    """Its accesses need no check. The survey finds this, and the rest."""
-    lane_multiple: int = 1
-    """Of its offset on a memref's last axis."""
+    """Whether its accesses are proven to need no check. This and the next three fields come from `analyse`."""
+    multiples: tuple[int, ...] = ()
+    """For an access or a slice, a number that divides its offset along each axis."""
     is_awaited: bool = False
-    """Nothing can see that this DMA takes time."""
+    """Whether it is a DMA that nothing can observe in flight, or the wait for one."""
     trips: int | None = None
-    """The most that this loop makes."""
+    """The most iterations that this loop can have."""
     mask: int | None = None
     """The value that says which of this load's elements are used. It is set only for the checked mode."""
+    sources: np.ndarray | None = None
+    """For a `MovementOp`, the flat index in its operand of each element of its result."""
 
     @property
-    def type(self) -> Type:
+    def type(self) -> ArrayType:
+        """The type of its first result."""
         return self.types[0]
 
     @property
     def exact(self) -> bool:
+        """Whether it is to give JAX's values, even where a chip's differ."""
         return self.numerics is Numerics.EXACT
+
+    @property
+    def lane_multiple(self) -> int:
+        """A number that divides its offset along the last axis of its memref."""
+        return self.multiples[-1] if self.multiples else 1
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]
@@ -125,25 +145,20 @@ class Op:
     def get(self, attribute: str, default: Any = None) -> Any:
         return self.attributes.get(attribute, default)
 
-    def segments(self, operands: Any) -> list[Any]:
-        """Splits the operands of an op that has several optional or variadic ones."""
-        groups, start = [], 0
-        for count in self["operandSegmentSizes"]:
-            groups.append(operands[start : start + count])
-            start += count
-        return groups
-
 
 @dataclasses.dataclass(eq=False, slots=True)
-class Block:
+class DecodedBlock:
+    """A block of decoded ops. `yields` are the operands of its terminator."""
+
     arguments: list[int]
-    ops: list[Op]
-    """Without the terminator."""
+    ops: list[DecodedOp]
+    """Its ops, without the terminator."""
     yields: list[int]
     allocations: list[Any] = dataclasses.field(default_factory=list)
     """The buffers that live until the block ends."""
 
-    def walk(self) -> Iterator[Op]:
+    def walk(self) -> Iterator[DecodedOp]:
+        """Yields its ops in order, each followed by those inside it."""
         for op in self.ops:
             yield op
             for block in op.blocks:
@@ -152,6 +167,7 @@ class Block:
 
 @functools.cache
 def bit_width(dtype: np.dtype) -> int:
+    """Returns the width of an element type, which is 1 for a mask and can be less than its size in NumPy."""
     if dtype == np.bool_:
         return 1
     return int((ml_dtypes.finfo if is_float(dtype) else ml_dtypes.iinfo)(dtype).bits)
@@ -163,50 +179,57 @@ def is_float(dtype: np.dtype) -> bool:
 
 
 class Decoder:
-    """Numbers the values of the graphs that it is given. A call gets a copy of its callee's body as a block."""
+    """Decodes functions, and numbers their values. A call gets a copy of its callee's body as its block."""
 
     def __init__(self, functions: Mapping[str, ir.Operation]) -> None:
-        self._functions, self._callers = functions, set[str]()
-        self.types: list[Type] = []
-        """Of each value."""
-        self.values: list[ir.Value] = []
-        self.operations: dict[Op, ir.Operation] = {}
-        """Those that take a memref. Like the values, they are valid until the module changes."""
-        self._numbers: dict[graph.Value, int] = {}
-        self._types: dict[str, Type] = {}
+        self.types: list[ArrayType] = []
+        """The type of each value, by its number."""
+        self.values: list[graph.Value] = []
+        self.numbers: dict[graph.Value, int] = {}
+        self.ops: dict[DecodedOp, graph.Op] = {}
+        self.graphs: dict[DecodedBlock, graph.Graph] = {}
+        """The graph of each function, by its body. Like `values` and `ops`, it is valid until the module changes."""
+        self._functions = functions
+        self._callers: set[str] = set()
+        self._types: dict[str, ArrayType] = {}
         self._attribute = functools.cache(_decode_attribute)
 
-    def function(self, function: ir.Operation) -> Block:
+    def function(self, function: ir.Operation) -> DecodedBlock:
+        """Decodes a function, and returns its body."""
         with _as_compile_error():
-            body = graph.Graph(function).body
-        try:
-            return self._block(body)
-        except ValueError as error:
-            raise Unsupported(function.location, f"the function cannot be executed: {error}") from None
+            read = graph.Graph(function)
+            try:
+                body = self._block(read.body)
+            except ValueError as error:
+                raise Unsupported(function.location, f"the function cannot be executed: {error}") from None
+        self.graphs[body] = read
+        return body
 
-    def alone(self, op: graph.Op) -> Op:
-        """An op whose operands the decoder has not met."""
+    def alone(self, op: graph.Op) -> DecodedOp:
+        """Decodes one op without its function."""
         self._define(op.operands)
         return self._op(op)
 
-    def _op(self, op: graph.Op) -> Op:
-        name, types, location = op.name, self.types, op.ir.location
+    def _op(self, op: graph.Op) -> DecodedOp:
+        name, types, numbers, location = op.name, self.types, self.numbers, op.ir.location
         try:
             given = op.ir.attributes
             attributes = {key: self._attribute(given[key]) for key in given if not key.startswith(_NOT_FOR_RUNNING)}
-            operands, results = [self._numbers[value] for value in op.operands], self._define(op.results)
+            operands = [numbers[value] for value in op.operands]
+            results = self._define(op.results)
             blocks = self._callee(attributes["callee"]) if name == "func.call" else list(map(self._block, op.regions))
         except ValueError as error:
             raise Unsupported(location, f"'{name}' cannot be executed: {error}") from None
         if name == "vector.maskedstore":  # The same store, with its value last.
             name, operands = "tpu.vector_store", [operands[-1], *operands[:-1]]
-        operand_types = [types[k] for k in operands]
-        decoded = Op(name, operands, results, [types[k] for k in results], operand_types, attributes, blocks, location)
-        if any(type.space for type in operand_types):
-            self.operations[decoded] = op.ir
+        result_types, operand_types = [types[k] for k in results], [types[k] for k in operands]
+        decoded = DecodedOp(name, operands, results, result_types, operand_types, attributes, blocks, location)
+        if name in _DEFINED_MOVEMENTS:
+            decoded.sources = np.ravel_multi_index(source_indices(op), operand_types[0].shape).astype(np.int32).ravel()
+        self.ops[decoded] = op
         return decoded
 
-    def _callee(self, name: str) -> list[Block]:
+    def _callee(self, name: str) -> list[DecodedBlock]:
         if name in self._callers or name not in self._functions:
             raise ValueError(f"@{name} is recursive or has no body")
         self._callers.add(name)
@@ -214,24 +237,26 @@ class Decoder:
         self._callers.remove(name)
         return [body]
 
-    def _block(self, scope: graph.Scope) -> Block:
+    def _block(self, scope: graph.Scope) -> DecodedBlock:
         arguments = self._define(scope.arguments)
         *ops, terminator = map(self._op, scope.ops)
-        return Block(arguments, ops, terminator.operands)
+        return DecodedBlock(arguments, ops, terminator.operands)
 
     def _define(self, values: list[graph.Value]) -> list[int]:
-        first = len(self.types)
+        numbers = []
         for value in values:
-            if value.type.text not in self._types:
-                self._types[value.type.text] = _held_as(value.type)
-            self._numbers[value] = len(self.types)
-            self.types.append(self._types[value.type.text])
-            self.values.append(value.ir)
-        return list(range(first, len(self.types)))
+            type = self._types.get(value.type.text)
+            if type is None:
+                type = self._types[value.type.text] = array_type(value.type)
+            number = self.numbers[value] = len(self.types)
+            numbers.append(number)
+            self.types.append(type)
+            self.values.append(value)
+        return numbers
 
 
-class Program:
-    """A kernel's function, decoded, before the arrays of its call are known. `refs` are its memref arguments."""
+class DecodedKernel:
+    """A kernel's function, decoded before the arrays of its call are known. `refs` are its memref arguments."""
 
     def __init__(self, module: ir.Operation, entry: ir.Operation | None = None) -> None:
         self.entry, self.is_exact = entry or _only_entry(module), is_exact(module)
@@ -247,7 +272,8 @@ class Program:
             raise Unsupported(self.entry.location, message)
         self.prefetched, self.operand_count = len(kernel.prefetched), len(kernel.prefetched) + len(kernel.block_specs)
 
-    def index_map(self, function: ir.Operation, rank: int) -> Block:
+    def index_map(self, function: ir.Operation, rank: int) -> DecodedBlock:
+        """Decodes an index map, and checks that it gives `rank` indices."""
         block = self.decoder.function(function)
         if len(block.arguments) != len(self.grid) + self.prefetched or len(block.yields) != rank:
             name = function.attributes["sym_name"].value
@@ -271,15 +297,16 @@ def _as_compile_error() -> Iterator[None]:
         raise CompileError([error.diagnostic]) from None
 
 
-def _held_as(type: types.Type) -> Type:
+def array_type(type: types.Type) -> ArrayType:
+    """Returns the executor's form of a type. Raises ValueError if it cannot hold such values."""
     if math.prod(type.shape) > _LARGEST or (type.is_vector and type.ir.scalable):
         raise ValueError(f"the executor cannot hold a {type}")
-    tiling = Tiling.parse(str(type.ir.layout)) if type.space else None
-    return Type(_dtype(type.element), type.shape, type.space, tiling, "dma_sem" in type.element)
+    tiling = MemoryTiling.parse(str(type.ir.layout)) if type.space else None
+    return ArrayType(_dtype(type.element), type.shape, type.space, tiling, "dma_sem" in type.element)
 
 
-def _decode_type(type: ir.Type) -> Type:
-    return _held_as(types.Type.of(type))
+def _decode_type(type: ir.Type) -> ArrayType:
+    return array_type(types.Type.of(type))
 
 
 def _dtype(name: str) -> np.dtype:
@@ -290,7 +317,7 @@ def _dtype(name: str) -> np.dtype:
     return np.dtype(found or _DTYPES[name])
 
 
-def _decode_attribute(attribute: ir.Attribute) -> Any:
+def _decode_attribute(attribute: ir.Attribute) -> object:
     match attribute:
         case ir.BoolAttr() | ir.IntegerAttr() | ir.FloatAttr() | ir.FlatSymbolRefAttr():
             return attribute.value
@@ -314,7 +341,7 @@ def _decode_attribute(attribute: ir.Attribute) -> Any:
 
 
 def _decode_elements(attribute: ir.DenseElementsAttr) -> np.ndarray:
-    """Through the text, because the buffer protocol has no narrow types."""
+    """Decodes a dense constant through its text, because the buffer protocol has no narrow types."""
     type = _decode_type(attribute.type)
     if attribute.is_splat:
         return np.broadcast_to(np.array(attribute.get_splat_value().value).astype(type.dtype), type.shape)

@@ -1,4 +1,4 @@
-"""Where a `#tpu.tiled` layout puts each element.
+"""Computes where a `#tpu.tiled` layout puts each element.
 
 Each level of tiles splits some indices into a quotient and a remainder, so an address is a sum of digits of the
 indices, each with a stride. For `(8,128)(2,1),[4,1]`, row r and column c are at
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Self
 
 
 class Digit(NamedTuple):
-    """`index[axis] // unit % radix`, which moves the address by `stride`. An index's top digit has no radix."""
+    """One term of an address: `index[axis] // unit % radix * stride`. An index's top digit has no radix."""
 
     axis: int
     unit: int
@@ -24,12 +24,15 @@ class Digit(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Tiling:
+class MemoryTiling:
+    """A `#tpu.tiled` layout. The executor has its own, so that it cannot share a mistake with the lowering."""
+
     tiles: tuple[tuple[int, ...], ...]
     tile_strides: tuple[int, ...]
 
     @classmethod
     def parse(cls, layout: str) -> Self | None:
+        """Returns the tiling that a memref's layout attribute spells, or None if it is not tiled."""
         match = re.fullmatch(r"#tpu\.tiled<(.*),\s*\[([\d, ]*)\]>", layout)
         if not match:
             return None
@@ -38,7 +41,7 @@ class Tiling:
 
     @functools.cached_property
     def digits(self) -> tuple[Digit, ...]:
-        """From the most significant in the address to the least."""
+        """The terms of an address, from the most significant to the least."""
         rank = len(self.tile_strides)
         first = self.tiles[0] if self.tiles else ()
         if len(first) > rank:
@@ -58,7 +61,7 @@ class Tiling:
         return tuple(digits)
 
     def address(self, index: Sequence[Any]) -> Any:
-        """In elements. The indices may be arrays that broadcast together."""
+        """Returns an element's address, in elements. The indices may be arrays that broadcast together."""
         parts = [0] * len(index)
         for axis, unit, count, stride in self.digits:
             digit = index[axis] if unit == 1 else index[axis] // unit
@@ -66,7 +69,7 @@ class Tiling:
         return sum(parts)
 
     def counts(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """The range of each digit in an allocation of this shape, padding included."""
+        """Returns how many values each digit takes in an allocation of this shape, padding included."""
         counts = []
         for position, (axis, unit, count, stride) in enumerate(self.digits):
             if count is None:

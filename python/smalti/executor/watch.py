@@ -8,92 +8,110 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import re
 import threading
 import time
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TypeVar, cast
 
-from smalti.executor.errors import bare, sent
+import numpy as np
+
+from smalti.executor.errors import sent, without_traceback
 
 _Result = TypeVar("_Result")
 _SHORT_SECONDS = 0.02
-_MEETINGS, _SEVERAL_DEVICES = threading.Lock(), threading.RLock()
+_SHARED_RUNS = threading.Lock()
+_SEVERAL_DEVICES = threading.RLock()
+_TICKETS = itertools.count()
 
 KERNELS_RUN = collections.Counter[str]()
-"""By mode, in the programs that have a watch. A program's kernels count once, however often it runs."""
+"""Counts the kernels that have run, by mode. A program's kernels count once, however often it runs."""
 
 
 @functools.cache
-def _also(kind: Any, other: Any) -> type[BaseException]:
+def _also(kind: type[BaseException], other: type[Exception]) -> type[BaseException]:
+    """Returns a subclass of both error types, which has the name and the text of the first."""
     fields = {"__module__": kind.__module__, "__str__": kind.__str__, "__repr__": kind.__repr__}
     return type(kind.__name__, (kind, other), fields)
 
 
 def _as_raised(fault: BaseException, runtime_error: type[Exception]) -> BaseException:
     is_ours = type(fault).__module__.startswith("smalti")
-    return bare(fault, _also(type(fault), runtime_error) if is_ours else None)  # type: ignore[arg-type]
+    return without_traceback(fault, _also(type(fault), runtime_error) if is_ours else None)  # type: ignore[arg-type]
 
 
 def arrived(error: Exception, runtime_error: type[Exception]) -> BaseException | None:
-    """What a host callback raised, to cause this error of XLA's."""
+    """Returns what a host callback raised to cause this error of XLA's, or None if it has another cause."""
     if found := re.search(r"smalti's executor stopped \(fault (\d+)\)", str(error)):
         return _as_raised(sent(int(found[1])), runtime_error)
     return KeyboardInterrupt() if re.search(r"(?s)callback.*KeyboardInterrupt", str(error)) else None
 
 
 @dataclasses.dataclass
-class _Meeting:
+class _SharedRun:
+    """One run of a kernel on all devices. `present` counts the devices that have asked for its result."""
+
     present: int = 0
-    results: list[Any] = dataclasses.field(default_factory=list)
+    results: list[object] = dataclasses.field(default_factory=list)
     lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
 
 
 @dataclasses.dataclass(eq=False)
 class Watch:
-    """Of one program."""
+    """Supervises the runs of one JAX program that holds interpreted kernels."""
 
     runtime_error: type[Exception] = RuntimeError
-    """What XLA raises. A kernel's fault is one of these too."""
+    """The type of error that XLA raises. A kernel's fault is one of these too."""
     on_several_devices: bool = False
     is_only_caller: bool = False
-    """No function of smalti's stands between the program and its user."""
+    """Whether no function of smalti's stands between the program and its user."""
     calls_host: bool = False
     seconds: float = 0
-    """Of the last run."""
+    """How long the last run took."""
     polls: bool = False
-    """Some kernel may run for long, and looks at `interrupted` while it does."""
+    """Whether some kernel may run for long, and looks at `interrupted` while it does."""
     modes: list[str] = dataclasses.field(default_factory=list)
-    """Of the kernels that have not been counted."""
+    """The modes of the kernels that are not yet in `KERNELS_RUN`."""
     interrupted: bool = False
     failures: list[int] = dataclasses.field(default_factory=list)
-    visits: collections.Counter[Hashable] = dataclasses.field(default_factory=collections.Counter)
-    meetings: dict[Hashable, _Meeting] = dataclasses.field(default_factory=dict)
+    deposits: dict[int, Sequence[np.ndarray]] = dataclasses.field(default_factory=dict)
+    """The operands that devices have left for a shared run, by their tickets."""
+    shared_runs: dict[int, _SharedRun] = dataclasses.field(default_factory=dict)
+    """By the ticket of the run's first device."""
 
     def deliver(self, number: int) -> None:
-        """In a host callback, fails unless the number is zero. One device of several must go on to the end, or the
-        others would wait for it for ever."""
+        """Raises the fault with this number from a host callback, unless the number is zero.
+
+        On several devices it only records the fault. Each device must go on to the end, or the others would wait for
+        ever.
+        """
         if number and self.on_several_devices:
             self.failures.append(number)
         elif number:
             error = sent(number)
             raise RuntimeError(f"smalti's executor stopped (fault {number})\n{type(error).__name__}: {error}") from None
 
-    def once_for_all(self, site: Hashable, device: int, devices: int, work: Callable[[], _Result]) -> _Result:
-        """In a host callback that each device makes in turn. The first to come does the work for all."""
-        with _MEETINGS:
-            self.visits[site, device] += 1
-            key = site, self.visits[site, device]
-            meeting = self.meetings.setdefault(key, _Meeting())
-            meeting.present += 1
-            if meeting.present == devices:
-                del self.meetings[key]
-        with meeting.lock:
-            meeting.results = meeting.results or [work()]
-        return meeting.results[0]
+    def deposit(self, operands: Sequence[np.ndarray]) -> int:
+        """Keeps a copy of one device's operands, and returns the ticket by which `once_for_all` finds them."""
+        ticket = next(_TICKETS) % 2**31
+        self.deposits[ticket] = [np.array(x) for x in operands]
+        return ticket
+
+    def once_for_all(self, tickets: Sequence[int], work: Callable[[list[Sequence[np.ndarray]]], _Result]) -> _Result:
+        """Returns `work(deposits)` to each device that calls this with the same tickets. The first to come runs it."""
+        with _SHARED_RUNS:
+            shared = self.shared_runs.setdefault(tickets[0], _SharedRun())
+            shared.present += 1
+            if shared.present == len(tickets):
+                del self.shared_runs[tickets[0]]
+        with shared.lock:
+            if not shared.results:
+                shared.results.append(work([self.deposits.pop(ticket) for ticket in tickets]))
+        return cast(_Result, shared.results[0])
 
     def run(self, execute: Callable[[], _Result]) -> _Result:
-        """`execute` runs the program to its end. On several devices runs take turns, so their callbacks never mix."""
+        """Calls `execute`, which runs the program, and raises any fault. Runs on several devices take turns."""
         with _SEVERAL_DEVICES if self.on_several_devices else contextlib.nullcontext():
             return self._run(execute)
 
@@ -113,18 +131,21 @@ class Watch:
                 return result
             fault = _as_raised(sent(self.failures[0]), self.runtime_error)
         finally:
-            for left in (self.failures, self.visits, self.meetings):
+            for left in (self.failures, self.deposits, self.shared_runs):
                 left.clear()
         raise fault
 
     @property
     def needs_python(self) -> bool:
-        """Whether each later run has to go through `run` too. That would slow a short program down several times, so
-        JAX may call one straight from C++, and its faults are then XLA's errors with the same text."""
+        """Whether each later run has to go through `run` too.
+
+        That would slow a short program down several times. So JAX may call one straight from C++, and its faults are
+        then XLA's errors with the same text.
+        """
         return self.calls_host and (self.on_several_devices or self.is_only_caller or self.seconds > _SHORT_SECONDS)
 
     def _interruptibly(self, execute: Callable[[], _Result]) -> _Result:
-        """In another thread, since Python takes no signal in one that waits for XLA."""
+        """Runs the program in another thread, since Python takes no signal in one that waits for XLA."""
         results, errors, done = list[_Result](), list[BaseException](), threading.Event()
 
         def work() -> None:

@@ -1,21 +1,24 @@
-"""Puts the executor in a kernel's place, as JAX lowers a program."""
+"""Runs each kernel in the executor, in place of the custom call that JAX would emit for it.
+
+A kernel goes through `check-mosaic`, `insert-guards`, the user's passes and `mosaic-pipeline`, and is then decoded
+once. The first two see it as it was written, since `canonicalize` and `cse` can merge or remove accesses. The checked
+mode also decodes it before each of the last two.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxlib.mlir import ir
 
-import smalti.compat.patches
 import smalti.pallas  # noqa: F401
-from smalti.compat import analyses, plain_matmuls
 from smalti.compat.callbacks import mesh_axes
+from smalti.compat.emulation import analyses, plain_matmuls
 from smalti.compat.executions import watch_of
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.compat.rejections import ChipRejection
@@ -27,33 +30,31 @@ from smalti.executor.compiled import JAX, run_compiled
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.eager import CountingMachine, EagerMachine
 from smalti.executor.errors import ExecutorWarning, Unsupported
-from smalti.executor.guards import Guard, insert_guards, mark_masked_loads
 from smalti.executor.kernel import Runnable, Signature
-from smalti.executor.meanings.matmuls import plain_matmul
-from smalti.executor.program import Numerics, Program, Type
+from smalti.executor.program import ArrayType, DecodedKernel, Numerics
+from smalti.executor.semantics.matmuls import plain_matmul
 from smalti.executor.watch import Watch
 from smalti.framework import Pipeline
+from smalti.framework.garbage import collecting_later
+from smalti.framework.options import format_value
+from smalti.framework.syntax import format_element
 from smalti.frontend.check import verdict_on_call
+from smalti.layout import OVERRUNS
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.exactness import mark_exact
-from smalti.mosaic.pipelines import has_legalizing
+from smalti.mosaic.kernel import kernels_of
+from smalti.mosaic.pipelines import LOWERING, has_legalizing
 from smalti.mosaic.verdicts import PortabilityWarning
 
 __all__ = ["NUMERICS", "Interpreter"]
 
 NUMERICS = ("chip", "exact")
-_QUOTED = 3
-
-
-class _Forms(NamedTuple):
-    written: Runnable
-    final: Runnable
-    """After the pipeline. The results come from this one."""
+_QUOTED_ERRORS = 3
 
 
 @dataclasses.dataclass(frozen=True)
 class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
-    """The first fields are the options of `interpret`."""
+    """Lowers each kernel to a run of the executor. The first fields are the options of `interpret`."""
 
     lowered: bool = True
     checks: bool = False
@@ -66,9 +67,9 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
     dump_to: Path | None = None
     count_flops: Callable[[int], object] | None = None
     whole_program: bool = False
-    """It stands in for the chip outside kernels too."""
+    """Whether it stands in for the chip outside kernels too."""
     runs_once: bool = False
-    """Kernels are not likely to be called again, as in tests."""
+    """Whether kernels are unlikely to be called again, as in tests."""
 
     everywhere = True
 
@@ -81,6 +82,10 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
     @property
     def adds_to_pallas(self) -> bool:
         return not self.strict or has_legalizing(self.pipeline)
+
+    @property
+    def _is_checked(self) -> bool:
+        return self.checks or self.nans
 
     @property
     def _numerics(self) -> Numerics:
@@ -100,96 +105,133 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         if analyses.wants_costs():
             return analyses.stand_in(call, call.config.cost_estimate or self._cost(call))
         analyses.mark(call, shows_kernels=self.whole_program)
-        self._tell_refusals(call)
-        forms = self._prepare(call)
-        with _own_settings(), mesh_axes(call.ctx) as axes:
-            results = None if self.checks or self.nans else self._compile(call, forms.final, axes)
-            mode = "checked" if self.checks or self.nans else "NumPy" if results is None else "compiled"
-            if results is None:
-                watch = self._watch(call)
-                run, is_checked = functools.partial(self._run, forms, watch), mode == "checked"
-                results = call.lower_with(lambda *given: run_on_host(forms.final, run, given, axes, is_checked, watch))
+        with collecting_later():
+            self._report_rejections(call)
+            stages = self._prepare(call)
+        with _default_settings(), mesh_axes(call.ctx) as axes:
+            mode, results = self._emit(call, stages, axes)
         if self.runs_once and not call.is_exported:
-            stage = "unlowered" if forms.final is forms.written and not self.lowered else "lowered"
+            stage = "lowered" if self.lowered or is_lowered(call.module) else "unlowered"
             self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
 
-    def _tell_refusals(self, call: KernelCall) -> None:
-        if refusals := verdict_on_call(call, self.target, risks=False).remaining_errors(has_legalizing(self.pipeline)):
-            rest = [f"and {len(refusals) - _QUOTED} more, which smalti.check lists"] * (len(refusals) > _QUOTED)
-            headline = f"a {self.target.name}'s compiler would refuse {call.name}"
-            message = "\n".join([headline, *map(str, refusals[:_QUOTED]), *rest])
-            if self.strict or (self.checks and self.lowered and any(one.kind == "dma" for one in refusals)):
-                raise ChipRejection(message).at(refusals[0])
-            warnings.warn(message, PortabilityWarning, stacklevel=1)
+    def _report_rejections(self, call: KernelCall) -> None:
+        """Warns of what the chip's compiler would reject in the kernel, or raises it if the options say so."""
+        errors = verdict_on_call(call, self.target, risks=False).remaining_errors(has_legalizing(self.pipeline))
+        if not errors:
+            return
+        lines = [f"a {self.target.name}'s compiler would reject {call.name}", *map(str, errors[:_QUOTED_ERRORS])]
+        if len(errors) > _QUOTED_ERRORS:
+            lines.append(f"and {len(errors) - _QUOTED_ERRORS} more, which smalti.check lists")
+        if self.strict or (self.checks and self.lowered and any(error.kind == "dma" for error in errors)):
+            raise ChipRejection("\n".join(lines)).at(errors[0])
+        warnings.warn("\n".join(lines), PortabilityWarning, stacklevel=1)
 
     def _watch(self, call: KernelCall) -> Watch:
         watch = watch_of(call.ctx, Watch)
         watch.is_only_caller |= self.whole_program
         return watch
 
-    def _cost(self, call: KernelCall) -> Any:
+    def _cost(self, call: KernelCall) -> Mapping[str, int]:
         from smalti.frontend.hook import kernel_cost  # It loads the passes and the cost model.
 
         return cost_estimate_fields(kernel_cost(call.module, self.target))
 
-    def _prepare(self, call: KernelCall) -> _Forms:
-        module, config = call.module.operation, call.config
-        signature = Signature(
-            [
-                Type(np.dtype(aval.dtype), tuple(aval.shape), space)
-                for aval, space in zip(call.in_avals, call.in_spaces, strict=True)
-            ],
-            [Type(np.dtype(aval.dtype), tuple(aval.shape)) for aval in call.out_avals],
+    def _prepare(self, call: KernelCall) -> list[Runnable]:
+        """Runs the passes on the kernel, and returns the stages of it that are to run. The last gives the results."""
+        from smalti.frontend.hook import run_pipeline  # It loads the passes and the cost model.
+
+        module, signature = call.module.operation, self._signature(call)
+        if self.numerics == "exact":
+            mark_exact(module)
+        if self.pipeline is not None and call.config.disable_bounds_checks:
+            for function in kernels_of(module):  # The lowering must accept any overrun that the user's passes add.
+                function.attributes[OVERRUNS] = ir.UnitAttr.get(module.context)
+        parts = [] if is_lowered(call.module) else self._passes()
+        self._guard_pass(call, is_last=not parts).run(module, verify_each=False)
+        stages: list[Runnable] = []
+        for part in parts:
+            if self._is_checked:
+                stages.append(self._decode(module, signature, is_as_written=not stages))
+            run_pipeline(call.module, self.target, part, dump_to=self.dump_to, name=call.name, any_dmas=True)
+        is_guarded = bool(parts) and self.pipeline is None
+        return [*stages, self._decode(module, signature, is_as_written=not parts, is_guarded=is_guarded)]
+
+    def _passes(self) -> list[Pipeline]:
+        """Returns the user's passes and then the lowering, if it is wanted and they lack it.
+
+        They come in two parts for the checked mode, which looks at what the user's passes leave, element by element.
+        """
+        parts = [] if self.pipeline is None else [self.pipeline]
+        if self.lowered and not any("apply-vector-layout" in part.names for part in parts):
+            parts.append(Pipeline.parse(LOWERING))
+        return parts if self._is_checked or not parts else [Pipeline.parse(*parts)]
+
+    def _guard_pass(self, call: KernelCall, is_last: bool) -> Pipeline:
+        checks_bounds = not call.config.disable_bounds_checks
+        options = {"only-if-masked": is_last, "bounds-checks": checks_bounds, "emit": checks_bounds or self._is_checked}
+        spelled = {name: format_value(value) for name, value in options.items()}
+        return Pipeline.parse(format_element("insert-guards", spelled))
+
+    def _decode(
+        self, module: ir.Operation, signature: Signature, is_as_written: bool, is_guarded: bool = False
+    ) -> Runnable:
+        decoded = DecodedKernel(module)
+        kernel = Runnable(decoded, signature, self._numerics, is_guarded)
+        if is_as_written and self._is_checked:
+            kernel.mark_masked_loads(decoded)
+        return kernel
+
+    def _signature(self, call: KernelCall) -> Signature:
+        operands = zip(call.in_avals, call.in_spaces, strict=True)
+        config = call.config
+        return Signature(
+            [ArrayType(np.dtype(aval.dtype), tuple(aval.shape), space) for aval, space in operands],
+            [ArrayType(np.dtype(aval.dtype), tuple(aval.shape)) for aval in call.out_avals],
             call.aliases,
             self.target.cores,
-            not config.disable_bounds_checks,
-            not config.skip_device_barrier,
+            checks_bounds=not config.disable_bounds_checks,
+            starts_together=not config.skip_device_barrier,
             checks_semaphores=not config.disable_semaphore_checks and "semaphore-not-zero" not in self.waive,
             f32_sum_depth=self.target.mxu_size if self.target.sums_integers_in_f32 else None,
         )
-        if self.numerics == "exact":
-            mark_exact(module)
-        checks = self.checks or self.nans
-        lowers = (self.lowered or self.pipeline is not None) and not is_lowered(call.module)
-        program = Program(module)
-        written = Runnable(program, signature, self._numerics, runs=checks or not lowers)
-        guards = insert_guards(program, written, lowers, checks)
-        if guards and (checks or not lowers):
-            program = Program(module)
-            written = Runnable(program, signature, self._numerics, guards)
-        if checks:
-            mark_masked_loads(program, written)
-        padded = frozenset(buffer.name for roots in written.roots.values() for buffer in roots if buffer.overrun)
-        signature = dataclasses.replace(signature, padded=padded)
-        return _Forms(written, self._lower(call, signature, guards) if lowers else written)
 
-    def _lower(self, call: KernelCall, signature: Signature, guards: dict[str, Guard]) -> Runnable:
-        from smalti.frontend.hook import run_pipeline
-
-        run_pipeline(call.module, self.target, self.pipeline, dump_to=self.dump_to, name=call.name, any_dmas=True)
-        return Runnable(Program(call.module.operation), signature, self._numerics, guards)
+    def _emit(
+        self, call: KernelCall, stages: Sequence[Runnable], axes: dict[str, int]
+    ) -> tuple[str, Sequence[ir.Value]]:
+        """Emits the run of a kernel into JAX's program. Returns the name of the mode, and the kernel's results."""
+        if not self._is_checked and (results := self._compile(call, stages[-1], axes)) is not None:
+            return "compiled", results
+        watch = self._watch(call)
+        run = functools.partial(self._run, stages, watch)
+        results = call.lower_with(lambda *given: run_on_host(stages[-1], run, given, axes, self._is_checked, watch))
+        return "checked" if self._is_checked else "NumPy", results
 
     def _compile(self, call: KernelCall, kernel: Runnable, axes: dict[str, int]) -> Sequence[ir.Value] | None:
+        """Returns the results of the compiled executor, or None if the kernel is to run on NumPy."""
         wanted = self.compiled
-        if not (call.is_exported or is_worth_compiling(kernel, self.runs_once) if wanted is None else wanted):
+        if wanted is None:
+            wanted = call.is_exported or is_worth_compiling(kernel, self.runs_once)
+        if not wanted:
             return None
         watch, devices = functools.partial(self._watch, call), int(np.prod(list(axes.values())))
         try:
             return call.lower_with(lambda *operands: run_compiled(kernel, operands, device_id(axes), watch, devices))
         except Unsupported as error:
-            if wanted:
+            if self.compiled:
                 found = error.diagnostics[0]
                 reason = found.message.replace("cannot be executed", "cannot be compiled")
                 message = f"{reason}, so {call.name} runs on the NumPy executor"
                 warnings.warn(str(dataclasses.replace(found, severity="warning", message=message)), ExecutorWarning, 1)
             return None
 
-    def _run(self, forms: _Forms, watch: Watch, operands: dict[int, Sequence[Array]], devices: int) -> Outcome:
-        if self.checks or self.nans:
-            return run_checked(forms.written, forms.final, operands, devices, self.nans, self.waive, watch)
+    def _run(
+        self, stages: Sequence[Runnable], watch: Watch, operands: dict[int, Sequence[Array]], devices: int
+    ) -> Outcome:
+        if self._is_checked:
+            return run_checked(stages, operands, devices, self.nans, self.waive, watch)
         make = CountingMachine if self.count_flops else EagerMachine
-        with Cluster(forms.final, operands, make, devices, watch=watch) as cluster:
+        with Cluster(stages[-1], operands, make, devices, watch=watch) as cluster:
             outcome = cluster.run()
             if self.count_flops:
                 self.count_flops(sum(getattr(machine, "matmul_flops", 0) for machine in cluster.machines.values()))
@@ -197,8 +239,8 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
 
 
 @contextlib.contextmanager
-def _own_settings() -> Iterator[None]:
-    """The executor is traced under JAX's defaults, however strict the user's settings are."""
+def _default_settings() -> Iterator[None]:
+    """Traces the executor under JAX's defaults, however strict the user's settings are."""
     with (
         intercept(None),
         jax.numpy_dtype_promotion("standard"),

@@ -1,15 +1,16 @@
-"""A checked run, and the search for the buffer that is to blame for a fault."""
+"""Runs the checked mode, and finds the source of the undefined bits behind a fault."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 from smalti.executor.arrays import Array
 from smalti.executor.checked.definedness import Undefined
+from smalti.executor.checked.options import CheckOptions
 from smalti.executor.checked.outputs import CheckedMachine
-from smalti.executor.checked.rewritten import RacingLoads, RacingLoadsMachine, RewrittenMachine
+from smalti.executor.checked.rewritten import RacingLoadsMachine, RewrittenMachine
 from smalti.executor.checked.shadows import Source
-from smalti.executor.devices import Cluster, MakeMachine, Outcome
+from smalti.executor.checked.synchronization import SynchronizedMachine
+from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Runnable
 from smalti.executor.watch import Watch
@@ -32,48 +33,57 @@ WAIVABLE = (
     "early-write",
     "differs-from-jax",
 )
-"""The kinds of fault that the checks can be told to pass. What fails without the checks fails all the same, but for a
-semaphore that is not zero."""
+"""The kinds of fault that the checks can be told to ignore.
+
+What fails without the checks still fails, except for a semaphore that is not zero.
+"""
 
 
 def run_checked(
-    written: Runnable,
-    final: Runnable,
+    stages: Sequence[Runnable],
     operands: dict[int, Sequence[Array]],
     devices: int,
     nans: bool,
     waived: Collection[str],
     watch: Watch,
 ) -> Outcome:
-    """Checks a kernel as it was written, and then as its pipeline left it. The results are those of the latter.
+    """Checks a kernel as it was written, and then each later stage of it. The results are those of the last.
 
-    Raises `KernelError` at the first fault, unless the fault only spoils a result.
+    Raises `KernelError` at the first fault, unless the fault only affects one result.
     """
 
-    def run(kernel: Runnable, make: MakeMachine, **options: Any) -> Outcome:
-        with Cluster(kernel, operands, make, devices, watch=watch, **options) as cluster:
+    def run(
+        kernel: Runnable, machine: type[SynchronizedMachine], options: CheckOptions, prints: bool = False
+    ) -> Outcome:
+        make = functools.partial(machine, options=options)
+        with Cluster(kernel, operands, make, devices, prints, watch) as cluster:
             return cluster.run()
 
-    quietly = functools.partial(run, show=lambda text: None)
-    checked = functools.partial(CheckedMachine, waived=waived)
-    first_run = functools.partial(run, written, functools.partial(checked, nans=nans))
-    outcome = _with_culprits(first_run, lambda only: quietly(written, functools.partial(checked, only=only)))
-    if final is written:
-        return outcome
-    racing: RacingLoads = {}
-    results = quietly(final, functools.partial(RewrittenMachine, racing=racing, waived=waived)).results
-    if not racing:
-        return Outcome(results, outcome.faults)
-    passed = {*waived, *(kind for kind in WAIVABLE if kind not in ("dma-in-flight", "race"))}
+    def check_rewritten(kernel: Runnable) -> Outcome:
+        first = CheckOptions(waived)
+        results = run(kernel, RewrittenMachine, first).results
+        if not first.racing:
+            return Outcome(results, {})
+        ignored = {*waived, *(kind for kind in WAIVABLE if kind not in ("dma-in-flight", "race"))}
 
-    def follow_loads(only: Source | None = None) -> Outcome:
-        return quietly(final, functools.partial(RacingLoadsMachine, racing=racing, waived=passed, only=only))
+        def follow_loads(only: Source | None) -> Outcome:
+            return run(kernel, RacingLoadsMachine, CheckOptions(ignored, only=only, racing=first.racing))
 
-    return Outcome(results, _with_culprits(follow_loads, follow_loads).faults | outcome.faults)
+        return Outcome(results, _with_sources(follow_loads).faults)
+
+    def check_written(only: Source | None) -> Outcome:
+        is_first = only is None
+        return run(stages[0], CheckedMachine, CheckOptions(waived, nans and is_first, only), prints=is_first)
+
+    outcome = _with_sources(check_written)
+    for kernel in stages[1:]:
+        results, faults = check_rewritten(kernel)
+        outcome = Outcome(results, faults | outcome.faults)
+    return outcome
 
 
-def _with_culprits(run: Callable[[], Outcome], run_following: Callable[[Source], Outcome]) -> Outcome:
-    """Calls `run`, and traces each undefined bit that has an effect back to its source.
+def _with_sources(run: Callable[[Source | None], Outcome]) -> Outcome:
+    """Calls `run(None)`, and traces each undefined bit that has an effect back to its source.
 
     A shadow does not say where each of its bits came from. So if there are several suspects, the kernel runs again for
     each in turn, with only that one's undefined bits followed.
@@ -84,7 +94,7 @@ def _with_culprits(run: Callable[[], Outcome], run_following: Callable[[Source],
             return error
         for suspect in error.suspects if len(error.suspects) > 1 else ():
             try:
-                again = run_following(suspect).faults.get(result)
+                again = run(suspect).faults.get(result)
             except (Undefined, KernelError) as stopped:
                 again = stopped
             if isinstance(again, Undefined):
@@ -92,7 +102,7 @@ def _with_culprits(run: Callable[[], Outcome], run_following: Callable[[Source],
         return error.error
 
     try:
-        results, faults = run()
+        results, faults = run(None)
     except Undefined as error:
         raise traced_back(error) from None
     return Outcome(results, {result: traced_back(error, result) for result, error in faults.items()})

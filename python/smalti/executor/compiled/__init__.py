@@ -1,4 +1,4 @@
-"""The compiled mode: a kernel as an ordinary JAX program. Importing this imports JAX."""
+"""Defines the compiled mode, which traces a kernel as an ordinary JAX program. Importing this imports JAX."""
 
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.compiled.running import run_compiled

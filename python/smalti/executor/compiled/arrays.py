@@ -1,28 +1,28 @@
-"""The array namespace in its JAX form."""
+"""Defines the array namespace in its JAX form."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from numpy.typing import DTypeLike
 
 from smalti.compat.versions import extremes_keep_nans
-from smalti.executor.arrays import DEPTH, Array, Arrays, is_known
+from smalti.executor.arrays import DEPTH, Array, Arrays, Integer, is_known
 
 _DENSE = 4
-"""Rows that are at least one in so many of their span are moved as a part of that span."""
+"""Rows are moved as a part of the slice that spans them, if that is at most this many times as large."""
 
 
 class JaxArrays(Arrays):
-    """A window that is out of bounds is moved inside. The machine has recorded a fault by then, or clips it."""
+    """The array namespace for traced values. It clamps a slice that is out of bounds, which the machine has checked."""
 
     module = jnp
 
-    def view(self, x: Array, dtype: Any) -> Array:
+    def view(self, x: Array, dtype: DTypeLike) -> Array:
         if x.dtype == dtype:
             return x
         if isinstance(x, np.ndarray | np.generic) and x.dtype != np.bool_:
@@ -32,7 +32,7 @@ class JaxArrays(Arrays):
     def own(self, x: Array) -> Array:
         return x
 
-    def window(self, x: Array, starts: Sequence[Any], sizes: Sequence[int]) -> Array:
+    def slice_at(self, x: Array, starts: Sequence[Integer], sizes: Sequence[int]) -> Array:
         if tuple(sizes) == x.shape:
             return x
         _check_fit(x, sizes)
@@ -41,13 +41,13 @@ class JaxArrays(Arrays):
             return lax.slice(x, lows, [low + size for low, size in zip(lows, sizes, strict=True)])
         return lax.dynamic_slice(x, _indices(starts), sizes, allow_negative_indices=False)
 
-    def put_window(self, x: Array, starts: Sequence[Any], value: Array) -> Array:
+    def update_slice(self, x: Array, starts: Sequence[Integer], value: Array) -> Array:
         if value.shape == x.shape:
             return value
         _check_fit(x, value.shape)
         return lax.dynamic_update_slice(x, value, _indices(starts), allow_negative_indices=False)
 
-    def put_at(self, x: Array, index: Any, value: Array) -> Array:
+    def put_at(self, x: Array, index: Array, value: Array) -> Array:
         return jnp.asarray(x).at[index].set(value, mode="clip")
 
     def runs(self, x: Array, offsets: Array, run: int) -> Array:
@@ -63,22 +63,22 @@ class JaxArrays(Arrays):
         table = scatter(x.reshape(-1, run), index.reshape(-1, 1), value.reshape(-1, run), numbers, mode="drop")
         return table.reshape(x.shape)
 
-    def clamp_start(self, start: Any, last: int) -> Any:
+    def clamp_start(self, start: Integer, last: int) -> Integer:
         return start
 
     def divide_whole(self, a: Array, b: Array) -> tuple[Array, Array]:
         return divmod(a, b) if is_known(a) and is_known(b) else (lax.div(a, b), lax.rem(a, b))
 
-    def settled(self, x: Array) -> Array:
-        """XLA would fuse a product into a sum, regroup constants, and drop a rounding that comes before a reduction."""
+    def unfused(self, x: Array) -> Array:
+        """Hides a value behind a select. XLA would make multiply-adds, regroup constants and drop roundings."""
         return lax.select(lax.ne(x, x), lax.full_like(x, np.nan), x)
 
     def flushed(self, x: Array) -> Array:
-        """XLA computes with no subnormals on a CPU."""
+        """Returns `x` as it is, since XLA already flushes subnormals on a CPU."""
         return x
 
     def rounded_to_bf16(self, x: Array) -> Array:
-        """XLA would drop a conversion there and back."""
+        """Rounds with `reduce_precision`, since XLA would drop a conversion there and back."""
         return lax.reduce_precision(x, 8, 7)
 
     def maximum(self, a: Array, b: Array) -> Array:
@@ -87,18 +87,20 @@ class JaxArrays(Arrays):
     def minimum(self, a: Array, b: Array) -> Array:
         return _with_nans(jnp.minimum(a, b), a, b)
 
-    def max(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+    def max(self, x: Array, axes: int | tuple[int, ...], keepdims: bool = False) -> Array:
         if not _may_lose_nans(x):
             return jnp.max(x, axes, keepdims=keepdims)
-        axes = (np.atleast_1d(axes) % x.ndim).tolist()
+        axes = tuple((np.atleast_1d(axes) % x.ndim).tolist())
         found = lax.reduce(x, np.array(-np.inf, x.dtype), self.maximum, axes)
         return jnp.expand_dims(found, axes) if keepdims else found
 
-    def min(self, x: Array, axes: Any, keepdims: bool = False) -> Array:
+    def min(self, x: Array, axes: int | tuple[int, ...], keepdims: bool = False) -> Array:
         return -self.max(-x, axes, keepdims) if _may_lose_nans(x) else jnp.min(x, axes, keepdims=keepdims)
 
     def take(self, x: Array, indices: Array, axis: int) -> Array:
-        """Known indices are often a slice, a broadcast or a transposition, which XLA does faster than a gather."""
+        """Gathers along an axis. Where known indices form a slice, a broadcast or a transpose, it emits that
+        instead.
+        """
         if not isinstance(indices, np.ndarray) or indices.ndim != 1 or not indices.size:
             return jnp.take(x, indices, axis, mode="clip")
         if len(indices) == x.shape[axis] and indices[0] == 0 and _run(indices) == 1:
@@ -110,30 +112,30 @@ class JaxArrays(Arrays):
         return jnp.take(x, indices, axis, mode="clip")
 
     def take_along_axis(self, x: Array, indices: Array, axis: int) -> Array:
-        """The barrier keeps XLA from folding a table of every element's coordinates, which takes seconds."""
+        """Gathers behind a barrier, which keeps XLA from spending seconds on folding a table of coordinates."""
         return jnp.take_along_axis(x, lax.optimization_barrier(indices), axis, mode="clip")
 
-    def rows(self, x: Array, first: Any, offsets: np.ndarray) -> Array:
+    def rows(self, x: Array, first: Integer, offsets: np.ndarray) -> Array:
         if not offsets.size:
             return jnp.zeros((0, x.shape[1]), x.dtype)
         low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
         if span <= _DENSE * offsets.size or isinstance(first, int):
-            return self.take(self.window(x, [first + low, 0], [span, x.shape[1]]), offsets - low, 0)
+            return self.take(self.slice_at(x, [first + low, 0], [span, x.shape[1]]), offsets - low, 0)
         return self.take(x, first + offsets, 0)
 
-    def put_rows(self, x: Array, first: Any, offsets: np.ndarray, value: Array) -> Array:
+    def put_rows(self, x: Array, first: Integer, offsets: np.ndarray, value: Array) -> Array:
         if not offsets.size:
             return x
         order = np.argsort(offsets).astype(np.int32)
         if _run(offsets[order]) == 1:
-            return self.put_window(x, [first + int(offsets.min()), 0], self.take(value, order, 0))
+            return self.update_slice(x, [first + int(offsets.min()), 0], self.take(value, order, 0))
         low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
         if span > _DENSE * offsets.size:
             return self.put_at(x, first + offsets, value)
         sources = np.full(span, -1, np.int32)
         sources[offsets - low] = np.arange(offsets.size)
-        new, old = self.take(value, np.maximum(sources, 0), 0), self.window(x, [first + low, 0], [span, x.shape[1]])
-        return self.put_window(x, [first + low, 0], jnp.where(sources[:, None] >= 0, new, old))
+        new, old = self.take(value, np.maximum(sources, 0), 0), self.slice_at(x, [first + low, 0], [span, x.shape[1]])
+        return self.update_slice(x, [first + low, 0], jnp.where(sources[:, None] >= 0, new, old))
 
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST)
@@ -141,7 +143,7 @@ class JaxArrays(Arrays):
     def contract_in_order(self, total: Array, a: Array, b: Array) -> Array:
         batch, count = tuple(range(a.ndim - 2)), a.shape[-1] // DEPTH
 
-        def add(total: Array, start: Any, size: int) -> Array:
+        def add(total: Array, start: Integer, size: int) -> Array:
             sides = lax.dynamic_slice_in_dim(a, start, size, -1), lax.dynamic_slice_in_dim(b, start, size, -2)
             with jax.enable_x64(True):
                 numbers = ((a.ndim - 1,), (a.ndim - 2,)), (batch, batch)
@@ -154,7 +156,7 @@ class JaxArrays(Arrays):
             total = add(total, start, min(DEPTH, a.shape[-1] - start))
         return total
 
-    def roll(self, x: Array, amount: Any, axis: int) -> Array:
+    def roll(self, x: Array, amount: Integer, axis: int) -> Array:
         return jnp.roll(x, int(amount) if isinstance(amount, np.generic) else amount, axis)
 
     def erf(self, x: Array) -> Array:
@@ -164,7 +166,7 @@ class JaxArrays(Arrays):
         return lax.rsqrt(x)
 
     def poison_bits(self, shape: tuple[int, ...], bits: int) -> Array:
-        """A large array has one value throughout, which XLA makes faster."""
+        """Returns poison. A large array has one value throughout, which XLA makes faster."""
         if math.prod(shape) <= 1024:
             return super().poison_bits(shape, bits)
         return lax.broadcast(super().poison_bits((1,), bits)[0], shape)
@@ -179,13 +181,16 @@ def _with_nans(extreme: Array, a: Array, b: Array) -> Array:
 
 
 def _run(indices: np.ndarray) -> int:
-    """The step, if the indices rise evenly, and otherwise zero."""
+    """Returns the step by which the indices rise, or zero if they do not rise evenly."""
     steps = np.diff(indices)
     return int(len(indices) == 1) if not steps.size else max(int(steps[0]), 0) * bool((steps == steps[0]).all())
 
 
 def _strides(indices: np.ndarray) -> list[tuple[int, int]] | None:
-    """A count and a stride for each of the nested loops that make the indices, if each steps over the smaller ones."""
+    """Returns the count and the stride of each nested loop that yields the indices, or None if no such loops do.
+
+    For [0, 4, 8, 1, 5, 9] that is [(2, 1), (3, 4)]. Each loop must step over all those that have smaller strides.
+    """
     loops: list[tuple[int, int]] = []
     while len(indices) > 1:
         steps = np.diff(indices)
@@ -200,6 +205,7 @@ def _strides(indices: np.ndarray) -> list[tuple[int, int]] | None:
 
 
 def _strided(x: Array, start: int, loops: list[tuple[int, int]]) -> Array:
+    """Returns the rows of `x` that those loops visit from `start` on, by slices, reshapes and a transpose."""
     order = sorted((k for k, loop in enumerate(loops) if loop[1]), key=lambda k: -loops[k][1])
     rest = x.shape[1:]
     for axis, k in enumerate(order):
@@ -218,11 +224,11 @@ def _strided(x: Array, start: int, loops: list[tuple[int, int]]) -> Array:
     return spread.reshape(-1, *rest)
 
 
-def _indices(starts: Sequence[Any]) -> list[Any]:
+def _indices(starts: Sequence[Integer]) -> list[Integer]:
     return [np.int32(start) if isinstance(start, int) else start.astype(np.int32) for start in starts]
 
 
-def _check_fit(x: Array, sizes: Sequence[Any]) -> None:
+def _check_fit(x: Array, sizes: Sequence[Integer]) -> None:
     if not all(isinstance(size, int) and 0 <= size <= room for size, room in zip(sizes, x.shape, strict=True)):
         raise NotImplementedError("an access whose size is not known, or is more than its buffer's")
 

@@ -1,30 +1,39 @@
 """Groups the ops of a vreg-level block, so that XLA compiles one array op where the block has a hundred.
 
-A block is cut into stretches, in which no load or store needs what a store has written. In a stretch the first op that
-has not run takes with it every like op that is ready, and the stores come last.
+A block is cut into straight-line regions, in which no load or store depends on a store. In a region, the first op that
+has not run takes with it every op of its kind that is ready, and the stores come last. So
+
+    load a0, exp a0, store a0, load a1, exp a1, store a1
+
+becomes three ops: a load of two vregs, one exp on both, and one store.
 """
 
 import collections
 import dataclasses
 import heapq
 from collections.abc import Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from smalti.executor.buffers import Buffer
+from smalti.executor.accesses import VREG_ACCESSES, VREG_LOADS
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.frames import LANES
-from smalti.executor.kernel import GUARD, Runnable
-from smalti.executor.meanings.memory import VREG_ACCESSES, VREG_LOADS, sublanes
-from smalti.executor.program import Block, Op
+from smalti.executor.guards import GUARD
+from smalti.executor.kernel import Runnable
+from smalti.executor.program import DecodedBlock, DecodedOp
+from smalti.executor.semantics.memory import sublanes
+from smalti.mosaic import Trait, ops_with
 
-_SHIFTING_VIEWS = "tpu.memref_slice", "tpu.memref_squeeze"
+_SHIFTING_VIEWS = ops_with(Trait.VIEW, without=(Trait.SAME_INDICES, Trait.REINTERPRETS))
 _BY_MEMBER = {"tpu.gather": "indices"}
-"""An attribute that may differ within a batch."""
+"""For each op, an attribute that may differ within a batch."""
 
 
-class Address(NamedTuple):
-    """A vreg-level access: some rows of words, counted from the ref's start, or from a run-time row of a narrow ref."""
+class VregAddress(NamedTuple):
+    """The rows of words that a vreg-level access touches, counted from its ref's start or from the run-time row
+    `base`.
+    """
 
     ref: int
     base: int | None
@@ -33,23 +42,26 @@ class Address(NamedTuple):
 
 
 @dataclasses.dataclass
-class Batch:
-    ops: list[Op]
-    addresses: list[Address]
-    """Of each op, if they are loads or stores."""
+class OpBatch:
+    """Ops of one kind that are traced as one."""
+
+    ops: list[DecodedOp]
+    addresses: list[VregAddress]
+    """The address of each op, if they are loads or stores."""
 
 
-def pieces(block: Block, batcher: "Batcher | None") -> Iterator[Batch]:
-    """What is traced at a time."""
-    return batcher.batches(block) if batcher else (Batch([op], []) for op in block.ops)
+def pieces(block: DecodedBlock, batcher: "Batcher | None") -> Iterator[OpBatch]:
+    """Yields the batches of a block, which are single ops if there is no batcher."""
+    return batcher.batches(block) if batcher else (OpBatch([op], []) for op in block.ops)
 
 
 class Batcher:
+    """Finds the batches in the blocks of one lowered kernel."""
+
     def __init__(self, kernel: Runnable) -> None:
         self.kernel = kernel
         scalars = [op for op in kernel.body.walk() if len(op.results) == 1 and not op.type.shape]
         self.sums = {op.results[0]: op for op in scalars if op.name == "arith.addi"}
-        self.products = {op.results[0]: op for op in scalars if op.name == "arith.muli"}
         self.views = {op.results[0]: op for op in kernel.body.walk() if op.name in _SHIFTING_VIEWS}
         self.addresses = {op: found for op in kernel.body.walk() if (found := self._address(op))}
         self.used = {number for op in kernel.body.walk() for number in self._needs(op)}
@@ -57,7 +69,8 @@ class Batcher:
         self.used.update(number for block in kernel.blocks[1:] for op in block.walk() for number in op.operands)
         self.used.update(number for block in kernel.blocks for number in block.yields)
 
-    def _address(self, op: Op) -> Address | None:
+    def _address(self, op: DecodedOp) -> VregAddress | None:
+        """Returns the address of a vreg-level access, or None if too little is known to batch it."""
         if op.name not in VREG_ACCESSES or op.get("add"):
             return None
         first, constants = int(op.name not in VREG_LOADS), self.kernel.constants
@@ -76,57 +89,56 @@ class Batcher:
             return None
         row, within = divmod(type.tiling.address(list(map(int, known))) * type.bits, 32 * LANES)
         enabled, offsets = sublanes(op, masks)
-        return None if within else Address(ref, base, enabled, offsets + row)
+        return None if within else VregAddress(ref, base, enabled, offsets + row)
 
     def _starts_a_tile(self, ref: int) -> bool:
-        """Only then do the addresses of a slice's start and of its indices add up."""
+        """Returns whether a ref starts at a tile's corner. Only then can an index's address be added to its own."""
         if (view := self.views.get(ref)) is None:
             return True
-        tiling, rank = view.operand_types[0].tiling, len(view.operand_types[0].shape)
+        tiling = view.operand_types[0].tiling
         if view.name != "tpu.memref_slice" or not tiling or not tiling.tiles:
             return False
-        starts = zip(view.operands[rank::-1], tiling.tiles[0][::-1], strict=False)
-        return all(self._is_multiple(*start) for start in starts) and self._starts_a_tile(view.operands[0])
+        pairs = zip(reversed(view.multiples), reversed(tiling.tiles[0]), strict=False)
+        return all(multiple % size == 0 for multiple, size in pairs) and self._starts_a_tile(view.operands[0])
 
-    def _is_multiple(self, number: int, factor: int) -> bool:
-        if (constant := self.kernel.constants[number]) is not None or factor == 1:
-            return int(constant or 0) % factor == 0
-        return number in self.products and any(self._is_multiple(one, factor) for one in self.products[number].operands)
-
-    def _needs(self, op: Op) -> list[int]:
+    def _needs(self, op: DecodedOp) -> list[int]:
+        """Returns the operands that must be computed for an op. A known address needs none of its indices."""
         if not (address := self.addresses.get(op)):
             return op.operands
         vectors = [number for number in op.operands if self.kernel.types[number].shape]
         return vectors if address.base is None else [*vectors, address.base]
 
-    def batches(self, block: Block) -> Iterator[Batch]:
-        stretch: list[Op] = []
-        stored: dict[Buffer, tuple[Hashable, set[int]]] = {}
+    def batches(self, block: DecodedBlock) -> Iterator[OpBatch]:
+        """Yields a block's batches, in an order in which they can run."""
+        region: list[DecodedOp] = []
+        stored: dict[KernelBuffer, tuple[Hashable, set[int]]] = {}
         for op in block.ops:
             if op.pure:
                 if not self.used.isdisjoint(op.results):
-                    stretch.append(op)
+                    region.append(op)
                 continue
             if op.name == GUARD:
-                stretch.append(op)
+                region.append(op)
                 continue
             address = self.addresses.get(op)
             buffers = self.kernel.buffers([address.ref]) if address else ()
             family, rows = (address[:2], address.rows.tolist()) if address else (None, [])
             earlier = (stored[buffer] for buffer in buffers if buffer in stored)
             if not address or any(other != family or not written.isdisjoint(rows) for other, written in earlier):
-                yield from self._schedule(stretch)
-                stretch, stored = [], {}
+                yield from self._schedule(region)
+                region, stored = [], {}
             if not address:
-                yield Batch([op], [])
+                yield OpBatch([op], [])
                 continue
-            stretch.append(op)
+            region.append(op)
             for buffer in buffers if not op.results else ():
                 stored.setdefault(buffer, (family, set()))[1].update(rows)
-        yield from self._schedule(stretch)
+        yield from self._schedule(region)
 
-    def _kind(self, op: Op) -> Hashable:
-        """Ops of one kind can run together. Those of one source line hold one vector, which stays in one piece."""
+    def _kind(self, op: DecodedOp) -> Hashable:
+        """Returns a key that is equal for ops that can run together. It has their source line, to keep a vector
+        whole.
+        """
         if address := self.addresses.get(op):
             return address[:2], bool(op.results) and op.location.attr, *op.types
         if len(op.results) != 1 or not op.type.shape or op.type.space or op.name == "tpu.roll_vectors":
@@ -134,17 +146,18 @@ class Batcher:
         attributes = [(name, str(value)) for name, value in op.attributes.items() if name != _BY_MEMBER.get(op.name)]
         return op.name, op.location.attr, op.type, *op.operand_types, *attributes
 
-    def _schedule(self, stretch: Sequence[Op]) -> Iterator[Batch]:
-        ops = [op for op in stretch if op.results]
-        makers = {number: position for position, op in enumerate(ops) for number in op.results}
+    def _schedule(self, region: Sequence[DecodedOp]) -> Iterator[OpBatch]:
+        """Yields the batches of one straight-line region."""
+        ops = [op for op in region if op.results]
+        producers = {number: position for position, op in enumerate(ops) for number in op.results}
         waiting, users = [], collections.defaultdict(list)
         ready: dict[Hashable, list[int]] = collections.defaultdict(list)
         kinds, first = list(map(self._kind, ops)), list[int]()
         for position, op in enumerate(ops):
-            needed = {makers[number] for number in self._needs(op) if number in makers}
+            needed = {producers[number] for number in self._needs(op) if number in producers}
             waiting.append(len(needed))
-            for maker in needed:
-                users[maker].append(position)
+            for producer in needed:
+                users[producer].append(position)
             if not needed:
                 ready[kinds[position]].append(position)
                 first.append(position)
@@ -161,11 +174,11 @@ class Batcher:
                     if not waiting[user]:
                         ready[kinds[user]].append(user)
                         heapq.heappush(first, user)
-        stores: dict[Any, list[Op]] = collections.defaultdict(list)
-        for op in stretch:
+        stores: dict[Hashable, list[DecodedOp]] = collections.defaultdict(list)
+        for op in region:
             if not op.results:
                 stores[self._kind(op)].append(op)
         yield from map(self._batch, stores.values())
 
-    def _batch(self, ops: list[Op]) -> Batch:
-        return Batch(ops, [self.addresses[op] for op in ops] if ops[0] in self.addresses else [])
+    def _batch(self, ops: list[DecodedOp]) -> OpBatch:
+        return OpBatch(ops, [self.addresses[op] for op in ops] if ops[0] in self.addresses else [])

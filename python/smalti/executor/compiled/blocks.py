@@ -1,15 +1,15 @@
-"""Moves blocks between arrays and windows. A move costs what its block costs, whatever the size of the array."""
+"""Moves blocks between arrays and buffers. A move costs what its block costs, whatever the size of the array."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jax import lax
 
 from smalti.executor.arrays import NUMPY, Array, is_known, unsigned
-from smalti.executor.buffers import Buffer
+from smalti.executor.blocks import BlockedOperand, Index
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.errors import Unsupported
-from smalti.executor.windows import Index, Window
 
 if TYPE_CHECKING:
     from smalti.executor.compiled.machine import TracingMachine
@@ -19,33 +19,35 @@ def _choose(when: Array, new: Array, old: Array) -> Array:
     return (new if when else old) if is_known(when) else lax.select(when, new, old)
 
 
-class Blocks:
+class BlockMover:
+    """Traces the fetches and write-backs of a compiled kernel's blocks."""
+
     def __init__(self, machine: "TracingMachine") -> None:
         self.machine, self.kernel = machine, machine.kernel
-        self.margins: dict[Buffer, Sequence[int]] = {}
-        self.shapes: dict[Buffer, tuple[int, ...]] = {}
-        """Of the padded arrays."""
+        self.margins: dict[KernelBuffer, Sequence[int]] = {}
+        self.shapes: dict[KernelBuffer, tuple[int, ...]] = {}
+        """The shape of each padded array."""
         self.kept = [
-            window
-            for window in self.kernel.windows
-            if not window.is_fixed and (window.is_output or window.buffer.written or window.array.written)
+            blocked
+            for blocked in self.kernel.blocked_operands
+            if not blocked.is_fixed and (blocked.is_output or blocked.buffer.written or blocked.array.written)
         ]
-        """Those whose contents last while their index does. The others are as well fetched again."""
+        """The operands whose blocks must be carried between steps. The others are simply fetched again."""
 
     def pad_arrays(self) -> None:
-        """Once, so that every block that starts inside its array lies inside the array's contents."""
-        for array in dict.fromkeys(window.array for window in self.kernel.windows):
-            self._pad(array, [window for window in self.kernel.windows if window.array is array])
+        """Pads each array once, so that every block that starts inside it also ends inside it."""
+        for array in dict.fromkeys(blocked.array for blocked in self.kernel.blocked_operands):
+            self._pad(array, [blocked for blocked in self.kernel.blocked_operands if blocked.array is array])
 
-    def _pad(self, array: Buffer, windows: Sequence[Window]) -> None:
+    def _pad(self, array: KernelBuffer, blocked_operands: Sequence[BlockedOperand]) -> None:
         lows, sizes, memory = [0] * len(array.extent), list(array.extent), self.machine.memory
-        for window in windows:
-            for axis, (size, block) in enumerate(zip(array.type.shape, window.shape, strict=True)):
-                low, high = (side[axis] for side in window.padding) if window.padding else (0, 0)
-                high = high + block - 1 if window.padding else -size % block
+        for blocked in blocked_operands:
+            for axis, (size, block) in enumerate(zip(array.type.shape, blocked.shape, strict=True)):
+                low, high = (side[axis] for side in blocked.padding) if blocked.padding else (0, 0)
+                high = high + block - 1 if blocked.padding else -size % block
                 lows[axis], sizes[axis] = max(lows[axis], low), max(sizes[axis], size + high, block)
         if array.physical or (any(lows) and array in self.kernel.arguments):
-            raise Unsupported(self.kernel.location, f"{array.name} is used both in place and through a window")
+            raise Unsupported(self.kernel.location, f"{array.name} is used both in place and in blocks")
         shape = self.shapes[array] = tuple(map(int.__add__, lows, sizes))
         self.margins[array] = lows
         if array not in memory:
@@ -56,38 +58,41 @@ class Blocks:
             memory[array] = lax.pad(memory[array], filling, widths)
 
     def trim_arrays(self) -> None:
+        """Removes that padding from the arrays that the kernel writes."""
         memory = self.machine.memory
         for array, margins in self.margins.items():
             if array.written:
-                memory[array] = JAX.window(memory[array], margins, array.type.shape)
+                memory[array] = JAX.slice_at(memory[array], margins, array.type.shape)
 
-    def _starts(self, window: Window, index: Index) -> list[Any]:
-        starts = window.starts([int(at) if is_known(at) else at for at in index])
-        return [start + low if low else start for start, low in zip(starts, self.margins[window.array], strict=True)]
+    def _starts(self, blocked: BlockedOperand, index: Index) -> list[Array]:
+        starts = blocked.starts([int(at) if is_known(at) else at for at in index])
+        return [start + low if low else start for start, low in zip(starts, self.margins[blocked.array], strict=True)]
 
-    def _fetched(self, window: Window, index: Index) -> Array:
-        block = JAX.window(self.machine.memory[window.array], self._starts(window, index), window.shape)
-        return self.machine.held(window.buffer, window.buffer.store(JAX, JAX.view(block, unsigned(window.array.bits))))
+    def _fetched(self, blocked: BlockedOperand, index: Index) -> Array:
+        block = JAX.slice_at(self.machine.memory[blocked.array], self._starts(blocked, index), blocked.shape)
+        return self.machine.held(
+            blocked.buffer, blocked.buffer.store(JAX, JAX.view(block, unsigned(blocked.array.bits)))
+        )
 
-    def fetch_ahead(self, window: Window, index: Index) -> None:
-        """Whether or not the index changes: the block is used only if it does."""
-        self.machine.memory[window.ahead] = self._fetched(window, index)
+    def prefetch_block(self, blocked: BlockedOperand, index: Index) -> None:
+        """Fetches the next block even if the index stays the same. It is used only if the index changes."""
+        self.machine.memory[blocked.ahead] = self._fetched(blocked, index)
 
-    def enter(self, window: Window, index: Index, when: Array) -> None:
+    def enter(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
         memory = self.machine.memory
-        if window.is_early:
-            block = memory[window.ahead]
+        if blocked.is_early:
+            block = memory[blocked.ahead]
         else:
-            block = self._fetched(window, index) if window.is_fetched else self.machine.fresh(window.buffer)
-        memory[window.buffer] = _choose(when, block, memory[window.buffer]) if window in self.kept else block
+            block = self._fetched(blocked, index) if blocked.is_fetched else self.machine.fresh(blocked.buffer)
+        memory[blocked.buffer] = _choose(when, block, memory[blocked.buffer]) if blocked in self.kept else block
 
-    def leave(self, window: Window, index: Index, when: Array) -> None:
-        """Where nothing else can see the array, the block is as well written back after every step."""
-        machine, starts = self.machine, self._starts(window, index)
+    def leave(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
+        """Writes a block back. If nothing else can see the array, it does so after every step, which saves a select."""
+        machine, starts = self.machine, self._starts(blocked, index)
         memory, block = (
             machine.memory,
-            machine.held(window.array, window.buffer.fetch(JAX, machine.settled(window.buffer))),
+            machine.held(blocked.array, blocked.buffer.fetch(JAX, machine.visible_contents(blocked.buffer))),
         )
-        if (window.is_fixed or window.array in self.kernel.operands) and not is_known(when):
-            block = lax.select(when, block, JAX.window(memory[window.array], starts, window.shape))
-        memory[window.array] = JAX.put_window(memory[window.array], starts, block)
+        if (blocked.is_fixed or blocked.array in self.kernel.operands) and not is_known(when):
+            block = lax.select(when, block, JAX.slice_at(memory[blocked.array], starts, blocked.shape))
+        memory[blocked.array] = JAX.update_slice(memory[blocked.array], starts, block)

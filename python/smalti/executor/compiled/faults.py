@@ -1,11 +1,11 @@
-"""How a compiled kernel stops: at its first fault, or when it is interrupted.
+"""Stops a compiled kernel at its first fault, or when it is interrupted.
 
 A small record goes through every loop and branch. It says which check failed first, with what values and at which
 point of the grid. The host hears of it once, as the kernel ends, and only if it is not empty.
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,63 +15,66 @@ from jaxlib.mlir import ir
 
 from smalti.compat.callbacks import call_host
 from smalti.executor.arrays import Array, is_known
-from smalti.executor.buffers import Buffer
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.errors import KernelError, send
-from smalti.executor.program import Type
+from smalti.executor.machine import BaseMachine
+from smalti.executor.program import ArrayType
 from smalti.executor.watch import Watch
-
-if TYPE_CHECKING:
-    from smalti.executor.compiled.machine import TracingMachine
 
 _POLL_SECONDS = 0.05
 _INTERRUPTED = -1
 _WORD = jax.ShapeDtypeStruct((), np.int32)
 
 
-class _Site(NamedTuple):
+class _CheckSite(NamedTuple):
+    """Describes one check in the traced program."""
+
     kind: str
     location: ir.Location
     buffer: str | None
     describe: Callable[..., str]
     values: list[int | None]
-    """None for each that is in the record."""
+    """The numbers for its message, with None for each that is only known from the record."""
 
 
-class Faults:
-    def __init__(self, machine: "TracingMachine", watch: Callable[[], Watch], devices: int) -> None:
+class FaultRecord:
+    """Traces the checks of a kernel, and the record of the first that fails."""
+
+    def __init__(self, machine: BaseMachine, watch: Callable[[], Watch], devices: int) -> None:
         kernel, self.machine, self.watch, self.devices = machine.kernel, machine, watch, devices
-        self.width = max([3, *(len(window.shape) for window in kernel.windows)])
-        self.record = Buffer("the faults", Type(np.dtype(np.int32)), kernel.location)
-        """The number of the site, from one; its values; the grid point."""
-        self.clock = Buffer("the clock", Type(np.dtype(np.float32)), kernel.location)
+        self.width = max([3, *(len(blocked.shape) for blocked in kernel.blocked_operands)])
+        self.record = KernelBuffer("the faults", ArrayType(np.dtype(np.int32)), kernel.location)
+        """Holds the number of the failed check, counted from one, then its values, and then the grid point."""
+        self.clock = KernelBuffer("the clock", ArrayType(np.dtype(np.float32)), kernel.location)
         """About how many seconds have passed since the last poll."""
         machine.memory[self.record] = np.zeros(1 + self.width + len(kernel.grid), np.int32)
         machine.memory[self.clock] = np.float32(0)
-        self._sites: list[_Site] = []
-        self._pending: list[tuple[Array, list[Any]]] = []
+        self._sites: list[_CheckSite] = []
+        self._pending: list[tuple[Array, list[Array]]] = []
 
     def expect(
         self,
         holds: Array,
         kind: str,
         at: ir.Location,
-        buffer: Buffer | None,
+        buffer: str | None,
         describe: Callable[..., str],
-        *values: Any,
+        *values: Array,
     ) -> None:
+        """Queues a check, as `BaseMachine.expect` describes it, unless it is known to hold."""
         if is_known(holds) and holds:
             return
         known = [int(value) if is_known(value) else None for value in values]
-        self._sites.append(_Site(kind, at, buffer.name if buffer else None, describe, known))
+        self._sites.append(_CheckSite(kind, at, buffer, describe, known))
         traced = [value for value in values if not is_known(value)]
         unused = [None] * (self.width - len(traced))
         self._pending.append((holds, [np.int32(len(self._sites)), *traced, *unused, *self.machine.point]))
 
     def flush(self) -> None:
-        """Enters the checks that have been made since the last time. To be called before memory is carried."""
+        """Enters the queued checks in the record. It must be called before a loop or a branch carries memory."""
         if not self._pending:
             return
-        fields: list[Any] = [np.int32(0), *[None] * (len(self._pending[0][1]) - 1)]
+        fields: list[Array] = [np.int32(0), *[None] * (len(self._pending[0][1]) - 1)]
         for holds, found in reversed(self._pending):
             for k, new in enumerate(found):
                 if new is not None and new is not fields[k]:
@@ -83,10 +86,11 @@ class Faults:
         memory[self.record] = lax.select(is_first, jnp.stack(fields), memory[self.record])
 
     def are_none(self) -> Array:
+        """Returns whether no check has failed so far."""
         return self.machine.memory[self.record][0] == 0
 
     def poll(self, seconds: float) -> None:
-        """Called on each trip of a loop that may run for long, with about how long a trip takes."""
+        """Asks the host now and then whether to stop. A long loop calls it with the `seconds` of each iteration."""
         memory, watch = self.machine.memory, self.watch()
         watch.polls = watch.calls_host = True
 
@@ -99,6 +103,7 @@ class Faults:
         memory[self.record], memory[self.clock] = found
 
     def report(self) -> None:
+        """Traces the call that raises the recorded fault on the host, if there is one."""
         self.flush()
         if not self._sites:
             return
@@ -109,8 +114,15 @@ class Faults:
             number, *fields = record.tolist()
             site, found = sites[number - 1], iter(fields)
             message = site.describe(*(next(found) if value is None else value for value in site.values))
-            place: dict[str, Any] = {"grid_point": tuple(fields[width:]), "device": int(device) if several else None}
-            watch.deliver(send(KernelError(site.kind, message, site.location, buffer=site.buffer, **place)))
+            error = KernelError(
+                site.kind,
+                message,
+                site.location,
+                buffer=site.buffer,
+                grid_point=tuple(fields[width:]),
+                device=int(device) if several else None,
+            )
+            watch.deliver(send(error))
             return [device]
 
         def call(record: Array, device: Array) -> Array:

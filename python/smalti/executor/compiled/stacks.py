@@ -1,8 +1,7 @@
-"""Values that are held as rows of a larger array, and the running of a batch of ops on them."""
+"""Runs a batch of ops as one op, on values that are held as rows of a larger array: a stack."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +10,19 @@ from jax import lax
 
 from smalti.executor.arrays import NUMPY, Array, is_known
 from smalti.executor.compiled.arrays import JAX
-from smalti.executor.compiled.batching import Batch
+from smalti.executor.compiled.batching import OpBatch
 from smalti.executor.frames import LANES, SUBLANES
-from smalti.executor.kernel import attempt, refusal
-from smalti.executor.machine import Machine
-from smalti.executor.meanings.memory import first_row
-from smalti.executor.meanings.vregs import from_words, roll_stack, to_words
-from smalti.executor.program import Op
-from smalti.executor.refs import Rows
+from smalti.executor.kernel import apply_rule, unsupported_form
+from smalti.executor.machine import BaseMachine
+from smalti.executor.program import DecodedOp
+from smalti.executor.refs import VregRows
+from smalti.executor.semantics.memory import first_row
+from smalti.executor.semantics.vregs import from_words, roll_stack, to_words
 
 
 @dataclasses.dataclass(slots=True, eq=False)
-class Member:
-    """`stack[index]`, not yet taken out."""
+class StackMember:
+    """Stands for `stack[index]`, without tracing that slice until it is needed."""
 
     stack: Array
     index: int
@@ -37,33 +36,34 @@ class Member:
         return self.stack.dtype
 
 
-def members(stack: Array) -> list[Member]:
-    return [Member(stack, index) for index in range(len(stack))]
+def members(stack: Array) -> list[StackMember]:
+    """Returns the rows of a stack."""
+    return [StackMember(stack, index) for index in range(len(stack))]
 
 
-def alone(value: Any) -> Any:
-    """A splat is made anew at each use, so that no loop has to carry one."""
-    if type(value) is Member:
+def alone(value: Array) -> Array:
+    """Returns a value as an array of its own. A splat is made anew at each use, so that no loop has to carry it."""
+    if type(value) is StackMember:
         return lax.index_in_dim(value.stack, value.index, keepdims=False)
     if type(value) is np.ndarray and value.size > SUBLANES and not any(value.strides):
         return lax.broadcast(value[(0,) * value.ndim], value.shape)
     return value
 
 
-def stacked(values: Sequence[Any]) -> Array:
-    """Takes from each of the stacks that hold the values only what is needed, and puts that in order."""
-    pieces: dict[int, tuple[Any, dict[Any, Any]]] = {}
+def stacked(values: Sequence[Array]) -> Array:
+    """Returns the values as one stack, taking only the rows that it needs from the stacks that hold them."""
+    pieces: dict[int, tuple[Array, dict[int, Array]]] = {}
     places = []
     for value in values:
-        source = value.stack if type(value) is Member else None if is_known(value) else value
+        source = value.stack if type(value) is StackMember else None if is_known(value) else value
         taken = pieces.setdefault(id(source), (value, {}))[1]
-        key = value.index if type(value) is Member else id(value)
+        key = value.index if type(value) is StackMember else id(value)
         taken[key] = value
         places.append((id(source), key))
-    parts, positions = [], dict[Any, int]()
+    parts, positions = [], dict[tuple[int, int], int]()
     for source, (first, taken) in pieces.items():
         keys: Sequence[int] = list(taken)
-        if type(first) is Member:
+        if type(first) is StackMember:
             keys = range(min(keys), max(keys) + 1) if len(pieces) == 1 else sorted(keys)
             parts.append(JAX.take(first.stack, np.array(keys, np.int32), 0))
         else:
@@ -73,7 +73,8 @@ def stacked(values: Sequence[Any]) -> Array:
     return JAX.take(pool, np.array([positions[place] for place in places], np.int32), 0)
 
 
-def run_batch(machine: Machine, batch: Batch) -> None:
+def run_batch(machine: BaseMachine, batch: OpBatch) -> None:
+    """Traces a batch, and records its results in the machine."""
     op, values = batch.ops[0], machine.values
     try:
         if not batch.addresses:
@@ -81,24 +82,24 @@ def run_batch(machine: Machine, batch: Batch) -> None:
         else:
             results = _load(machine, batch) if op.results else _store(machine, batch)
     except NotImplementedError as error:
-        raise refusal(op, error) from None
+        raise unsupported_form(op, error) from None
     for number, result in zip((number for op in batch.ops for number in op.results), results, strict=True):
         values[number] = result
 
 
-def _run_one(machine: Machine, op: Op) -> Sequence[Any]:
+def _run_one(machine: BaseMachine, op: DecodedOp) -> Sequence[Array]:
     operands = [machine.values[number] for number in op.operands]
     if op.name == "tpu.roll_vectors":
         return [roll_stack(JAX, op, stacked(operands))]
     if op.pure and len(op.results) == 1 and not op.type.shape and all(map(is_known, operands)):
-        return [attempt(op, NUMPY, operands)]
-    result = attempt(op, JAX if op.pure else machine, operands if op.blocks else list(map(alone, operands)))
+        return [apply_rule(op, NUMPY, operands)]
+    result = apply_rule(op, JAX if op.pure else machine, operands if op.blocks else list(map(alone, operands)))
     if len(op.results) < 2:
         return [result][: len(op.results)]
     return members(result) if op.name == "tpu.unroll_vectors" else result
 
 
-def _run_many(values: list[Any], ops: Sequence[Op]) -> Sequence[Any]:
+def _run_many(values: list[Array], ops: Sequence[DecodedOp]) -> Sequence[Array]:
     first, columns = ops[0], list(zip(*(op.operands for op in ops), strict=True))
     if first.name == "tpu.gather" and any(op["indices"] != first["indices"] for op in ops):
         axis, stack = first["dimension"] + 1, stacked([values[number] for number in columns[0]])
@@ -117,14 +118,14 @@ def _run_many(values: list[Any], ops: Sequence[Op]) -> Sequence[Any]:
     return members(jax.vmap(lambda *each: first.rule(JAX, first, *each), tuple(axes))(*operands))
 
 
-def _rows(machine: Machine, batch: Batch, offsets: np.ndarray) -> Rows:
+def _rows(machine: BaseMachine, batch: OpBatch, offsets: np.ndarray) -> VregRows:
     ref, base = batch.addresses[0][:2]
     memref = machine.values[ref]
     indices = [0] * len(memref.axes) if base is None else [*[0] * (len(memref.axes) - 2), machine.values[base], 0]
-    return Rows(memref.buffer, first_row(memref, indices), offsets)
+    return VregRows(memref.buffer, first_row(memref, indices), offsets)
 
 
-def _load(machine: Machine, batch: Batch) -> Sequence[Any]:
+def _load(machine: BaseMachine, batch: OpBatch) -> Sequence[Array]:
     enabled = np.zeros((len(batch.ops), SUBLANES, 1), bool)
     table = np.full(enabled.shape[:2], min(address.rows.min(initial=1 << 30) for address in batch.addresses), np.int32)
     for index, address in enumerate(batch.addresses):
@@ -136,13 +137,13 @@ def _load(machine: Machine, batch: Batch) -> Sequence[Any]:
     return members(from_words(JAX, words, op.type))
 
 
-def _store(machine: Machine, batch: Batch) -> Sequence[Any]:
+def _store(machine: BaseMachine, batch: OpBatch) -> Sequence[Array]:
     values, op = machine.values, batch.ops[0]
     chosen = np.concatenate([index * SUBLANES + address.enabled for index, address in enumerate(batch.addresses)])
     rows = np.concatenate([address.rows for address in batch.addresses])
     order = np.argsort(rows)
 
-    def in_order(vregs: Sequence[Any]) -> Array:
+    def in_order(vregs: Sequence[Array]) -> Array:
         stack = stacked(vregs)
         return JAX.take(stack.reshape(-1, *stack.shape[2:]), chosen[order], 0)
 

@@ -1,7 +1,6 @@
-"""The differential check: a module's kernels must give the same results after each pass as before the first."""
+"""Checks that a module's kernels give the same results after each pass as before the first."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from jaxlib.mlir import ir
@@ -9,7 +8,7 @@ from jaxlib.mlir import ir
 from smalti.executor.checked.definedness import Undefined
 from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Runnable
-from smalti.executor.program import Program
+from smalti.executor.program import DecodedKernel
 from smalti.executor.verifying.trials import FAILURES, Baseline
 from smalti.framework import CompileError, Diagnostic, Instrumentation, PassError, Step, warning
 from smalti.mosaic.custom_call import kernel_calls, kernel_in
@@ -19,10 +18,20 @@ from smalti.mosaic.kernel import kernels_of
 class VerifyExecution(Instrumentation):
     """Fails the run at the first pass that changes what a kernel computes from seeded inputs.
 
-    The inputs are small, then large, then from the whole range of their types with its edge values. Integers must be
-    equal. Floats may differ by what reordering causes in the kernel's narrowest type, and elements that were undefined
-    may become anything. A kernel that cannot be executed gets a warning, and is checked from the first pass after which
-    it can be.
+    Array shapes are taken from the grid and the index maps. There are three rounds of inputs:
+
+        Small: integers from -8 to 7, and floats between -2 and 2 whose sums are exact.
+        Large: integers of every length, and floats from 2**-16 to 2**16 in size.
+        Whole range: any bits but subnormals. A quarter are edge values, such as 0, -1, limits, infinities and NaNs.
+
+    Integers that the kernel uses as indices or bounds stay small.
+
+    Integers must be equal. Floats may differ by 1e-4, or by two units in the last place of a 16-bit float if the kernel
+    has one, relative to the element plus the result's median. The later rounds allow four times that. Elements that
+    were undefined may change. So may those that rounding decides, which are found by running the kernel with each
+    inexact op a little off.
+
+    A kernel that cannot be executed gets a warning, and is checked from the first pass after which it can be.
     """
 
     preserves = "all"
@@ -67,7 +76,7 @@ class VerifyExecution(Instrumentation):
 
 
 def _kernels(module: ir.Operation) -> Iterator[tuple[ir.Operation, ir.Operation]]:
-    """Each kernel's module and function: those of StableHLO's custom calls, or else the module's own."""
+    """Yields each kernel's module and function: those of StableHLO's custom calls, or else the module's own."""
     if calls := kernel_calls(module):
         for call in calls:
             inner = kernel_in(call).module
@@ -79,15 +88,16 @@ def _kernels(module: ir.Operation) -> Iterator[tuple[ir.Operation, ir.Operation]
             yield from _kernels(op.operation)
 
 
-def _diagnostic(error: Any) -> Diagnostic:
+def _diagnostic(error: CompileError | KernelError | Undefined) -> Diagnostic:
     error = error.error if isinstance(error, Undefined) else error
     return error.diagnostic if isinstance(error, KernelError) else error.diagnostics[0]
 
 
 def _compare(step: Step, baseline: Baseline, module: ir.Operation, entry: ir.Operation) -> None:
+    """Raises PassError if the kernel now gives other results than its baseline."""
     name = entry.attributes["sym_name"].value
     try:
-        kernel = Runnable(Program(module, entry), baseline.signature)
+        kernel = Runnable(DecodedKernel(module, entry), baseline.signature)
         for trial in baseline.trials:
             for number, (after, wrong) in enumerate(trial.differences(kernel)):
                 if wrong.any():

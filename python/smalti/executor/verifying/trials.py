@@ -1,10 +1,9 @@
-"""A kernel's results on seeded inputs, and which of them a pass has to keep."""
+"""Records a kernel's results on seeded inputs, and which of them a pass has to keep."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -12,11 +11,13 @@ from jaxlib.mlir import ir
 
 from smalti.executor.arrays import NUMPY, Array
 from smalti.executor.checked.definedness import Undefined
+from smalti.executor.checked.options import CheckOptions
 from smalti.executor.checked.outputs import CheckedMachine
-from smalti.executor.devices import Cluster
+from smalti.executor.devices import Cluster, MakeMachine
+from smalti.executor.eager import EagerMachine
 from smalti.executor.errors import KernelError, Unsupported
 from smalti.executor.kernel import Runnable, Signature
-from smalti.executor.program import Program, Type, is_float
+from smalti.executor.program import ArrayType, DecodedKernel, is_float
 from smalti.executor.signatures import guess_signature
 from smalti.executor.verifying import inputs, rounding
 from smalti.framework import CompileError
@@ -26,26 +27,31 @@ FAILURES = CompileError, KernelError, Undefined
 _MOST_ELEMENTS = 1 << 28
 _F32_TOLERANCE = 1e-4
 _LOOSER = 4
-"""Times the tolerance, on inputs that are not small."""
+"""The factor by which the tolerance grows on inputs that are not small."""
 
 
-class _Limited(Cluster):
-    """A large number may be a loop's bound. `turns` counts grid steps and loop trips."""
+class _LimitedCluster(Cluster):
+    """Gives up after `limit` grid steps and loop iterations, since a large input may be a loop's bound."""
 
-    def __init__(self, kernel: Runnable, operands: Sequence[Array], limit: float, **options: Any) -> None:
-        super().__init__(kernel, {0: operands}, show=lambda text: None, **options)
+    def __init__(
+        self, kernel: Runnable, operands: Sequence[Array], limit: float, make: MakeMachine = EagerMachine
+    ) -> None:
+        super().__init__(kernel, {0: operands}, make, prints=False)
         self.turns, self._limit, self._location = 0, limit, kernel.location
 
-    def go_on(self) -> None:
-        super().go_on()
+    def check_interrupt(self) -> None:
+        super().check_interrupt()
         self.turns += 1
         if self.turns > self._limit:
             raise Unsupported(self._location, f"it does not end within {self._limit:,} steps and trips")
 
 
 @dataclasses.dataclass
-class Trial:
-    """`kept` says which elements of each result count. Floats may be off by `tolerance` of their size plus `scales`."""
+class SeededRun:
+    """One run of a kernel, against which a changed kernel is compared.
+
+    `kept` says which elements of each result count. Floats may be off by `tolerance` times their size plus `scales`.
+    """
 
     operands: list[Array]
     results: list[Array]
@@ -55,8 +61,8 @@ class Trial:
     scales: list[float]
 
     def differences(self, kernel: Runnable) -> list[tuple[Array, Array]]:
-        """For each result of this kernel on the same inputs, its values and which of them are wrong."""
-        (results,) = _Limited(kernel, self.operands, 100 * self.turns + 100_000).run().results
+        """Runs a kernel on the same inputs. Returns each result, with flags for its elements that are wrong."""
+        (results,) = _LimitedCluster(kernel, self.operands, 100 * self.turns + 100_000).run().results
         rows = zip(self.results, results, self.kept, self.scales, strict=True)
         return [(after, self._differs(before, after, scale) & kept) for before, after, kept, scale in rows]
 
@@ -70,11 +76,11 @@ class Trial:
 
 
 class Baseline:
-    """Trials of one kernel. Raises one of `FAILURES` if it cannot run even on small numbers."""
+    """Holds the seeded runs of one kernel. Raises one of `FAILURES` if it cannot run even on small numbers."""
 
     def __init__(self, module: ir.Operation, entry: ir.Operation, seed: int) -> None:
         self._random = np.random.default_rng(seed)
-        self._read = functools.partial(Program, module, entry)
+        self._read = functools.partial(DecodedKernel, module, entry)
         try:
             first = self._on_small_numbers(module, entry, 3)
         except (KernelError, CompileError):
@@ -82,10 +88,10 @@ class Baseline:
         wider = [self._on_any_numbers(first, draw) for draw in (inputs.large, inputs.extreme)]
         self.trials, self.is_whole = [first, *filter(None, wider)], all(wider)
 
-    def _on_small_numbers(self, module: ir.Operation, entry: ir.Operation, scalar_limit: int) -> Trial:
-        """Integers in SMEM are often indices, so they are drawn from 0 up to the limit."""
+    def _on_small_numbers(self, module: ir.Operation, entry: ir.Operation, scalar_limit: int) -> SeededRun:
+        """Runs on small inputs. Integers in SMEM are often indices, so they are drawn from 0 up to the limit."""
 
-        def scalars(type: Type) -> Array:
+        def scalars(type: ArrayType) -> Array:
             if is_float(type.dtype):
                 return inputs.small(self._random, type)
             return self._random.integers(0, scalar_limit, type.shape).astype(type.dtype)
@@ -103,8 +109,10 @@ class Baseline:
         trial.scales = list(map(_median_size, trial.results, trial.kept))
         return trial
 
-    def _on_any_numbers(self, first: Trial, draw: Callable[[np.random.Generator, Type], Array]) -> Trial | None:
-        """Integers may be indices or bounds. If the kernel fails, those in SMEM stay small, and then all."""
+    def _on_any_numbers(
+        self, first: SeededRun, draw: Callable[[np.random.Generator, ArrayType], Array]
+    ) -> SeededRun | None:
+        """Runs on inputs from `draw`. If the kernel fails, the integers in SMEM stay small, and then all integers."""
         bounds = len(first.operands) - len(self._kernel.operands)
         drawn = [draw(self._random, type) for type in self.signature.operands[bounds:]]
         spaces = [ref.type.space for ref in self._kernel.arguments[: len(drawn)]]
@@ -121,18 +129,21 @@ class Baseline:
                 return trial
         return None
 
-    def _trial(self, operands: list[Array], limit: float, tolerance: float, scales: list[float]) -> Trial:
-        cluster = _Limited(
-            self._kernel, operands, limit, make=functools.partial(CheckedMachine, waived=["differs-from-jax"])
+    def _trial(self, operands: list[Array], limit: float, tolerance: float, scales: list[float]) -> SeededRun:
+        cluster = _LimitedCluster(
+            self._kernel,
+            operands,
+            limit,
+            make=functools.partial(CheckedMachine, options=CheckOptions(waived=["differs-from-jax"])),
         )
         (results,), machine = cluster.run().results, cluster.machines[0, 0]
         assert isinstance(machine, CheckedMachine)
         defined = [buffer.fetch(NUMPY, machine.shadows[buffer]) == 0 for buffer in self._kernel.results]
-        return Trial(operands, results, defined, cluster.turns, tolerance, scales)
+        return SeededRun(operands, results, defined, cluster.turns, tolerance, scales)
 
-    def _drop_what_rounding_decides(self, trial: Trial) -> None:
-        for leaning in rounding.LEANINGS if rounding.inexact_ops(self._kernel) else ():
-            rounding.disturb(kernel := Runnable(self._read(), self.signature), leaning, self._random)
+    def _drop_what_rounding_decides(self, trial: SeededRun) -> None:
+        for direction in rounding.ERROR_DIRECTIONS if rounding.inexact_ops(self._kernel) else ():
+            rounding.disturb(kernel := Runnable(self._read(), self.signature), direction, self._random)
             trial.kept = [kept & ~moved for kept, (_, moved) in zip(trial.kept, trial.differences(kernel), strict=True)]
 
 

@@ -1,4 +1,4 @@
-"""Ops on vector registers.
+"""Defines the ops on vector registers (vregs).
 
 A vreg is `[sublanes, lanes]`, or `[sublanes, lanes, packing]` with subelement 0 in a word's low bits. Its rows are its
 sublanes with the subelements unpacked: row `sublane * packing + subelement`.
@@ -9,20 +9,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.meanings.arithmetic import convert, narrow, widen, widen_unsigned
-from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Op, Type, bit_width
+from smalti.executor.program import ArrayType, DecodedOp, bit_width
+from smalti.executor.semantics.arithmetic import convert, narrow, widen, widen_unsigned
+from smalti.executor.tables import MEANINGS
 
 
 def packing(shape: Sequence[int]) -> int:
+    """Returns how many elements share a word in a vreg of this shape."""
     return shape[2] if len(shape) > 2 else 1
 
 
 def to_words(xp: Arrays, x: Array) -> Array:
+    """Returns a vreg as one 32-bit word for each sublane and lane."""
     return xp.to_bits(x) if x.ndim == 2 else xp.join(xp.to_bits(x), bit_width(x.dtype))
 
 
-def from_words(xp: Arrays, words: Array, type: Type) -> Array:
+def from_words(xp: Arrays, words: Array, type: ArrayType) -> Array:
+    """Returns the vreg of this type that these words hold."""
     return xp.from_bits(words if len(type.shape) == 2 else xp.split(words, type.bits, type.shape[2]), type.dtype)
 
 
@@ -35,13 +38,15 @@ def _from_rows(rows: Array, shape: Sequence[int]) -> Array:
 
 
 @MEANINGS.register("tpu.bitcast_vreg")
-def bitcast_vreg(xp: Arrays, op: Op, x: Array) -> Array:
+def bitcast_vreg(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return from_words(xp, to_words(xp, x), op.type)
 
 
 @MEANINGS.register("tpu.pack_subelements", "tpu.pack_vmsk")
-def pack(xp: Arrays, op: Op, *sources: Array) -> Array:
-    """Compressed, the sources' rows follow each other. Interleaved, they alternate. A missing source is poison."""
+def pack(xp: Arrays, op: DecodedOp, *sources: Array) -> Array:
+    """Packs vregs into one. Compressed, their rows follow each other, and interleaved they alternate. Gaps are
+    poison.
+    """
     shape, dtype = sources[0].shape, op.type.dtype
     given = {position: convert(xp, op, x, dtype) for position, x in zip(op["positions"], sources, strict=True)}
     count = packing(op.type.shape) // packing(shape)
@@ -51,8 +56,8 @@ def pack(xp: Arrays, op: Op, *sources: Array) -> Array:
 
 
 @MEANINGS.register("tpu.unpack_subelements")
-def unpack(xp: Arrays, op: Op, x: Array) -> Array:
-    """The inverse of `pack`. Without `integer_extended`, the high bits of each result are poison."""
+def unpack(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Takes one part out of a packed vreg. Without `integer_extended`, the high bits of each result are poison."""
     shape, index, rows = op.type.shape, op["index"], _to_rows(x)
     count, lanes = packing(x.shape) // packing(shape), shape[1]
     if op["pack_format"] == "compressed":
@@ -68,8 +73,8 @@ def unpack(xp: Arrays, op: Op, x: Array) -> Array:
 
 
 @MEANINGS.register("tpu.create_mask")
-def create_mask(xp: Arrays, op: Op, *bounds: Array) -> Array:
-    """True from the low corner up to the high one, which are counted in sublanes and lanes for any packing."""
+def create_mask(xp: Arrays, op: DecodedOp, *bounds: Array) -> Array:
+    """Makes a mask from the low corner up to the high one. Both count sublanes and lanes, whatever the packing."""
     shape, rank, mask = op.type.shape, len(bounds) // 2, True
     for axis in range(rank):
         index = xp.iota(shape, axis)
@@ -78,7 +83,7 @@ def create_mask(xp: Arrays, op: Op, *bounds: Array) -> Array:
 
 
 @MEANINGS.register("tpu.create_subelement_mask")
-def create_subelement_mask(xp: Arrays, op: Op) -> Array:
+def create_subelement_mask(xp: Arrays, op: DecodedOp) -> Array:
     shape, start, stop = op.type.shape, op["from"], op["to"]
     row = np.arange(shape[0] * packing(shape))[:, None]
     chosen = (row >= start) & (row < stop) if start <= stop else (row >= start) | (row < stop)
@@ -86,8 +91,8 @@ def create_subelement_mask(xp: Arrays, op: Op) -> Array:
 
 
 @MEANINGS.register("tpu.mask_cast")
-def mask_cast(xp: Arrays, op: Op, mask: Array) -> Array:
-    """Subelements that are merged must agree. Where they do not, the result is poison."""
+def mask_cast(xp: Arrays, op: DecodedOp, mask: Array) -> Array:
+    """Changes a mask's packing. Where subelements that are merged disagree, the result is poison."""
     shape = op.type.shape
     old, new = packing(mask.shape), packing(shape)
     if new >= old:
@@ -97,7 +102,7 @@ def mask_cast(xp: Arrays, op: Op, mask: Array) -> Array:
 
 
 @MEANINGS.register("tpu.broadcast_in_sublanes")
-def broadcast_in_sublanes(xp: Arrays, op: Op, x: Array) -> Array:
+def broadcast_in_sublanes(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     rows = _to_rows(xp.to_bits(x))
     row = np.arange(len(rows))
     lane, lanes = op["lane"] + row, rows.shape[1]
@@ -106,12 +111,12 @@ def broadcast_in_sublanes(xp: Arrays, op: Op, x: Array) -> Array:
 
 
 @MEANINGS.register("tpu.sublane_shuffle")
-def sublane_shuffle(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
+def sublane_shuffle(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> Array:
     return xp.take(xp.concatenate([a, b]), np.array(op["pattern"], np.int32), 0)
 
 
 def _tile_grid(shape: Sequence[int], vreg: Sequence[int], count: int) -> tuple[int, int, int, int, int]:
-    """The vector as `[leading, tile row, row, tile column, lane]`, if `count` vregs hold it in the native layout."""
+    """Returns the sizes `(leading, tiles down, rows, tiles across, lanes)` of a vector in `count` native vregs."""
     rows, lanes = vreg[0] * packing(vreg), vreg[1]
     if len(shape) >= 2:
         leading, down, across = int(np.prod(shape[:-2])), -(-shape[-2] // rows), -(-shape[-1] // lanes)
@@ -120,7 +125,8 @@ def _tile_grid(shape: Sequence[int], vreg: Sequence[int], count: int) -> tuple[i
     raise NotImplementedError(f"{count} vregs for a vector of shape {list(shape)}, which is not the native layout")
 
 
-def roll_stack(xp: Arrays, op: Op, stack: Array) -> Array:
+def roll_stack(xp: Arrays, op: DecodedOp, stack: Array) -> Array:
+    """Assembles a vector from a stack of its vregs."""
     shape = op.type.shape
     leading, down, rows, across, lanes = _tile_grid(shape, stack.shape[1:], len(stack))
     tiles = stack.reshape(leading, down, across, stack.shape[1], lanes, -1).transpose(0, 1, 3, 5, 2, 4)
@@ -128,13 +134,13 @@ def roll_stack(xp: Arrays, op: Op, stack: Array) -> Array:
 
 
 @MEANINGS.register("tpu.roll_vectors")
-def roll_vectors(xp: Arrays, op: Op, *vregs: Array) -> Array:
+def roll_vectors(xp: Arrays, op: DecodedOp, *vregs: Array) -> Array:
     return roll_stack(xp, op, xp.stack(vregs))
 
 
 @MEANINGS.register("tpu.unroll_vectors")
-def unroll_vectors(xp: Arrays, op: Op, x: Array) -> Array:
-    """Several results come as one stack."""
+def unroll_vectors(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Cuts a vector into vregs. Several results are returned as one stack."""
     vreg, count = op.type.shape, len(op.types)
     leading, down, rows, across, lanes = _tile_grid(x.shape, vreg, count)
     padded = (*x.shape[:-2], down * rows, across * lanes)

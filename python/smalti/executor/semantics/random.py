@@ -1,22 +1,15 @@
-"""Random numbers. The sequence is the executor's own, and not a chip's."""
-
-from typing import TYPE_CHECKING
+"""Defines the random number generator. The sequence is the executor's own, and not a chip's."""
 
 import numpy as np
 
 from smalti.executor.arrays import Array
-from smalti.executor.meanings.table import EFFECTS
-from smalti.executor.program import Op
-
-if TYPE_CHECKING:
-    from smalti.executor.machine import Machine
-
-
-RANDOM = ("tpu.prng_set_seed_32", "tpu.prng_random_bits")
+from smalti.executor.machine import BaseMachine
+from smalti.executor.program import DecodedOp
+from smalti.executor.tables import EFFECTS
 
 
 def _mix(x: Array) -> Array:
-    """MurmurHash3's finaliser: a bijection on 32 bits, in which each input bit changes half of the output's."""
+    """Applies MurmurHash3's finaliser: a bijection on 32 bits, in which each input bit changes half of the output's."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
     return x ^ x >> 16
@@ -26,8 +19,8 @@ _GOLDEN = np.uint32(0x9E3779B9)
 
 
 @EFFECTS.register("tpu.prng_set_seed_32")
-def seed(machine: "Machine", op: Op, *seeds: Array) -> None:
-    """The generator's state is a key, and the number of words drawn since."""
+def seed(machine: BaseMachine, op: DecodedOp, *seeds: Array) -> None:
+    """Sets the generator's state, which is a key and the number of words drawn since."""
     xp, key = machine.xp, np.uint32(len(seeds))
     for value in seeds:
         key = _mix(key * _GOLDEN + xp.to_bits(value).astype(np.uint32))
@@ -35,7 +28,7 @@ def seed(machine: "Machine", op: Op, *seeds: Array) -> None:
 
 
 @EFFECTS.register("tpu.prng_random_bits")
-def random_bits(machine: "Machine", op: Op) -> Array:
+def random_bits(machine: BaseMachine, op: DecodedOp) -> Array:
     xp, state, size = machine.xp, machine.kernel.generator.ref, op.type.size
     key, drawn = machine.read(op, state)
     machine.write(op, state, xp.stack([key, drawn + np.uint32(size)]))

@@ -1,33 +1,36 @@
-"""Matrix products and convolutions."""
+"""Defines matmuls and convolutions."""
 
 import functools
 import itertools
 import math
 import string
 from collections.abc import Sequence
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from smalti.executor.arrays import DEPTH, Array, Arrays
-from smalti.executor.meanings.arithmetic import narrow, widen
-from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Numerics, Op, bit_width, is_float
+from smalti.executor.program import DecodedOp, Numerics, bit_width, is_float
+from smalti.executor.semantics.arithmetic import narrow, widen
+from smalti.executor.tables import MEANINGS
+from smalti.mosaic import Trait, ops_with
 
+MATMULS = ops_with(Trait.MATMUL)
 _EXACT_IN_F32 = 1 << 24
 
 
-def _product(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
-    """Of stacks of matrices, in full precision. Small integers use the float routines, where those are exact."""
+def _matmul(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
+    """Multiplies stacks of matrices in full precision. Small integers use the float routines, where those are exact."""
     if is_float(dtype):
         return xp.contract(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
     exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= _EXACT_IN_F32
     return xp.contract(a, b, np.dtype(np.float32) if exact else dtype).astype(dtype)
 
 
-def _passes(xp: Arrays, op: Op, a: Array, b: Array) -> list[tuple[Array, Array]]:
-    """The pairs of operands whose products a chip adds up. Its matrix unit multiplies bf16 and narrower types."""
+def _passes(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> list[tuple[Array, Array]]:
+    """Returns the pairs of operands whose matmuls a chip adds up. Its matrix unit (MXU) takes bf16 and narrower
+    types.
+    """
     precision = op.get("precision", "bf16")
     if op.exact or precision in ("fp32", "bf16x9") or not any(is_float(x.dtype) for x in (a, b, op.type)):
         return [(a, b)]
@@ -42,8 +45,8 @@ def _to_bf16(xp: Arrays, x: Array) -> Array:
     return x if bit_width(x.dtype) <= 8 or x.dtype == ml_dtypes.bfloat16 else xp.rounded_to_bf16(xp.cast(x, np.float32))
 
 
-def sums_in_f32(op: Op) -> bool:
-    """Whether it is a matmul of integers that the chip does in floats, and is long enough for a sum to be rounded."""
+def sums_in_f32(op: DecodedOp) -> bool:
+    """Returns whether the chip does this integer matmul in floats, and it is deep enough for a sum to be rounded."""
     left, right, total = op.operand_types
     if op.quirks.f32_sum_depth is None or any(is_float(type.dtype) for type in (left, right, total)):
         return False
@@ -51,17 +54,17 @@ def sums_in_f32(op: Op) -> bool:
     return max(left.bits, right.bits) <= 8 and depth << left.bits + right.bits - 2 > _EXACT_IN_F32
 
 
-def _summed_in_f32(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
-    """The sum of each tile of the matrix unit is exact. The total is rounded as each is added to it."""
+def _summed_in_f32(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> Array:
+    """Multiplies integers as such a chip does. Each tile's sum is exact, and the total is rounded after each."""
     step, total = DEPTH if op.numerics is Numerics.CHIP_IN_ORDER else op.quirks.f32_sum_depth or DEPTH, np.float32(0)
     for start in range(0, a.shape[-1], step):
         tile = xp.contract(a[..., start : start + step], b[..., start : start + step, :], np.dtype(np.float32))
-        total = xp.settled(total + tile)
+        total = xp.unfused(total + tile)
     return xp.where(total >= 2.0**31, np.int32(2**31 - 1), xp.maximum(total, np.float32(-(2**31))).astype(np.int32))
 
 
-def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
-    """As `#tpu.dot_dimension_numbers` lists them: contracted, free, the result's order, and batch."""
+def matmul_dimensions(op: DecodedOp) -> tuple[list[int], ...]:
+    """Returns the axes as `#tpu.dot_dimension_numbers` lists them: contracted, free, the result's order, and batch."""
     if "dimension_numbers" in op.attributes:
         return op["dimension_numbers"]
     left, right = int(not op.get("transpose_lhs")), int(bool(op.get("transpose_rhs")))
@@ -69,12 +72,13 @@ def matmul_dimensions(op: Op) -> tuple[list[int], ...]:
 
 
 def _matrices(x: Array, batch: Sequence[int], rows: Sequence[int], columns: Sequence[int]) -> Array:
+    """Transposes and reshapes an operand to a matrix, or to a stack of them."""
     sizes = [math.prod(x.shape[axis] for axis in group) for group in (batch, rows, columns)]
     return x.transpose([*batch, *rows, *columns]).reshape(sizes if batch else sizes[1:])
 
 
 @MEANINGS.register("tpu.matmul")
-def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
+def matmul(xp: Arrays, op: DecodedOp, a: Array, b: Array, accumulator: Array) -> Array:
     a_summed, b_summed, a_free, b_free, order, a_batch, b_batch = matmul_dimensions(op)
     left, right = _matrices(a, a_batch, a_free, a_summed), _matrices(b, b_batch, b_summed, b_free)
     by_a_row = right.shape[-1] == 1 and (a_summed, b_summed) == ([a.ndim - 1], [b.ndim - 1])
@@ -91,12 +95,12 @@ def matmul(xp: Arrays, op: Op, a: Array, b: Array, accumulator: Array) -> Array:
         elif sums_in_f32(op):
             total = total + _summed_in_f32(xp, op, *pair)
         else:
-            total = total + _product(xp, *pair, op.type.dtype)
+            total = total + _matmul(xp, *pair, op.type.dtype)
     return narrow(xp, total.reshape(start.shape).transpose(wanted), op.type.dtype)
 
 
-def plain_matmul(xp: Arrays, a: Array, b: Array, dimension_numbers: Any) -> Array:
-    """A `dot_general` of floats, added up as `tpu.matmul` is."""
+def plain_matmul(xp: Arrays, a: Array, b: Array, dimension_numbers: Sequence[Sequence[Sequence[int]]]) -> Array:
+    """Computes a `dot_general` of floats, with its terms added in the same order as those of `tpu.matmul`."""
     (a_summed, b_summed), (a_batch, b_batch) = dimension_numbers
     a_free = [axis for axis in range(a.ndim) if axis not in (*a_summed, *a_batch)]
     b_free = [axis for axis in range(b.ndim) if axis not in (*b_summed, *b_batch)]
@@ -106,12 +110,12 @@ def plain_matmul(xp: Arrays, a: Array, b: Array, dimension_numbers: Any) -> Arra
 
 
 @MEANINGS.register("tpu.conv")
-def convolution(xp: Arrays, op: Op, x: Array, kernel: Array, accumulator: Array) -> Array:
+def convolution(xp: Arrays, op: DecodedOp, x: Array, kernel: Array, accumulator: Array) -> Array:
     sums = (_convolve(xp, op, *pair) for pair in _passes(xp, op, x, kernel))
     return narrow(xp, functools.reduce(xp.add, sums, widen(xp, accumulator)), op.type.dtype)
 
 
-def _convolve(xp: Arrays, op: Op, x: Array, kernel: Array) -> Array:
+def _convolve(xp: Arrays, op: DecodedOp, x: Array, kernel: Array) -> Array:
     batch, feature, spatial, k_in, k_out, k_spatial, out_batch, out_feature, out_spatial = op["dimension_numbers"]
     x, kernel = widen(xp, x).transpose(batch, feature, *spatial), widen(xp, kernel).transpose(k_in, k_out, *k_spatial)
     ones, groups = (1,) * len(spatial), op.get("feature_group_count", 1) * op.get("batch_group_count", 1)
@@ -136,8 +140,8 @@ def _convolve(xp: Arrays, op: Op, x: Array, kernel: Array) -> Array:
     return xp.reshape(total, (x.shape[1], -1, *sizes)).transpose(np.argsort([out_batch, out_feature, *out_spatial]))
 
 
-def matmul_flops(op: Op) -> int:
-    """Two for each term of each sum in a `tpu.matmul` or a `tpu.conv`."""
+def matmul_flops(op: DecodedOp) -> int:
+    """Returns the flops of a `tpu.matmul` or a `tpu.conv`: two for each term of each sum."""
     left, right, _ = op.operand_types
     if op.name == "tpu.conv":
         return 2 * op.type.size * right.size // right.shape[op["dimension_numbers"][4]]

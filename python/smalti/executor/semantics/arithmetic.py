@@ -1,23 +1,24 @@
-"""Elementwise ops. Narrow types are computed in 32 bits and rounded once."""
+"""Defines the elementwise ops. Narrow types are computed in 32 bits and rounded once."""
 
+import enum
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays, unsigned
-from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Op, bit_width, is_float
+from smalti.executor.program import DecodedOp, bit_width, is_float
+from smalti.executor.tables import MEANINGS
 from smalti.framework.values import FLOAT_TESTS, INTEGER_TESTS
+from smalti.mosaic import Trait, ops_with
 
 Formula = Callable[..., Array]
 _F32, _I32, _U32 = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.uint32)
 
 
 def widen(xp: Arrays, x: Array) -> Array:
-    """To at least 32 bits, reading integers as signed."""
+    """Extends elements to at least 32 bits, reading integers as signed."""
     if x.dtype.itemsize >= 4:
         return x
     if x.dtype == np.bool_:
@@ -26,6 +27,7 @@ def widen(xp: Arrays, x: Array) -> Array:
 
 
 def widen_unsigned(xp: Arrays, x: Array) -> Array:
+    """Extends the raw bits of elements to at least 32, with zeros."""
     bits = xp.to_bits(x)
     return bits if bits.dtype.itemsize >= 4 else bits.astype(_U32)
 
@@ -38,7 +40,7 @@ def narrow(xp: Arrays, x: Array, dtype: np.dtype) -> Array:
 
 
 def _divide(xp: Arrays, a: Array, b: Array) -> Array:
-    """Rounds towards zero. Dividing by zero gives all ones, as in XLA."""
+    """Divides integers, rounding towards zero. Dividing by zero gives all ones, as in XLA."""
     safe = xp.where(b == 0, 1, b)
     return xp.where(b == 0, ~xp.zeros_like(a), (a - xp.fmod(a, safe)) // safe)
 
@@ -53,12 +55,12 @@ def _round_away(xp: Arrays, x: Array) -> Array:
 
 
 def _quotient(xp: Arrays, a: Array, b: Array) -> Array:
-    """XLA would multiply by the reciprocal of a divisor that is a constant or a broadcast, which rounds twice."""
+    """Divides floats. The select keeps XLA from multiplying by a reciprocal, which would round twice."""
     return xp.divide(a, xp.where(a != a, a, b))
 
 
-def convert(xp: Arrays, op: Op, x: Array, dtype: np.dtype) -> Array:
-    """As `narrow`, but a chip makes a zero of an f32 that is subnormal."""
+def convert(xp: Arrays, op: DecodedOp, x: Array, dtype: np.dtype) -> Array:
+    """Narrows as `narrow` does, except that a chip turns a subnormal f32 into zero."""
     if not op.exact and x.dtype == _F32 != dtype:
         bits = xp.view(x, _U32)
         x = xp.view(xp.where(bits & np.uint32(0x7F800000) == 0, bits & np.uint32(1 << 31), bits), _F32)
@@ -69,34 +71,55 @@ def _named(name: str) -> Formula:
     return lambda xp, *operands: getattr(xp, name)(*operands)
 
 
-_UNDERFLOWING = {"arith.mulf", "arith.divf", "math.exp", "math.exp2", "math.powf", "tpu.reciprocal", "tpu.logistic"}
-_MERGEABLE = {*_UNDERFLOWING, "math.log", "math.sqrt", "math.rsqrt"}
-_MAGNIFYING = {
-    "arith.divf",
-    "arith.remf",
-    "tpu.reciprocal",
-    "math.powf",
-    "math.log",
-    "math.sqrt",
-    "math.rsqrt",
-    "math.ceil",
-    "math.floor",
+class _Care(enum.Flag):
+    """What an op's formula needs in order to round as a chip does."""
+
+    NONE = 0
+    UNFUSED = enum.auto()
+    """XLA would merge it with the ops that use it."""
+    FLUSH_OPERANDS = enum.auto()
+    """With a subnormal, it would give something far from what it gives with the zero that a chip reads."""
+    FLUSH_RESULT = enum.auto()
+    """Its result can underflow."""
+
+
+_CARE = {
+    "arith.mulf": _Care.UNFUSED | _Care.FLUSH_RESULT,
+    "arith.divf": _Care.UNFUSED | _Care.FLUSH_OPERANDS | _Care.FLUSH_RESULT,
+    "arith.remf": _Care.FLUSH_OPERANDS,
+    "math.ceil": _Care.FLUSH_OPERANDS,
+    "math.floor": _Care.FLUSH_OPERANDS,
+    "math.exp": _Care.UNFUSED | _Care.FLUSH_RESULT,
+    "math.exp2": _Care.UNFUSED | _Care.FLUSH_RESULT,
+    "math.log": _Care.UNFUSED | _Care.FLUSH_OPERANDS,
+    "math.powf": _Care.UNFUSED | _Care.FLUSH_OPERANDS | _Care.FLUSH_RESULT,
+    "math.rsqrt": _Care.UNFUSED | _Care.FLUSH_OPERANDS,
+    "math.sqrt": _Care.UNFUSED | _Care.FLUSH_OPERANDS,
+    "tpu.logistic": _Care.UNFUSED | _Care.FLUSH_RESULT,
+    "tpu.reciprocal": _Care.UNFUSED | _Care.FLUSH_OPERANDS | _Care.FLUSH_RESULT,
 }
-"""With a subnormal, these would give something far from what they give with the zero that a chip reads."""
-_SUMS = ("arith.addf", "arith.subf")
+_SUMS = ops_with(Trait.FLOAT_SUM)
 
 
 def _define(read: Callable[[Arrays, Array], Array], formulas: dict[str, Formula | str]) -> None:
+    """Registers an op for each name. `read` widens its operands, and a string names a function of the namespace."""
+
     def define(name: str, formula: Formula) -> None:
-        underflows, merges, is_sum = name in _UNDERFLOWING, name in _MERGEABLE, name in _SUMS
-        magnifies = name in _MAGNIFYING
+        care = _CARE.get(name, _Care.NONE)
+        flushes_operands, flushes_result = _Care.FLUSH_OPERANDS in care, _Care.FLUSH_RESULT in care
+        is_unfused, is_sum = _Care.UNFUSED in care, name in _SUMS
 
         @MEANINGS.register(name)
-        def elementwise(xp: Arrays, op: Op, *operands: Array) -> Array:
+        def elementwise(xp: Arrays, op: DecodedOp, *operands: Array) -> Array:
             values = [read(xp, x) for x in operands]
-            x = formula(xp, *(map(xp.flushed, values) if magnifies and not op.exact else values))
-            x = xp.flushed(x) if underflows and not op.exact else x
-            return narrow(xp, xp.settled(x) if merges or (is_sum and op.has_constant) else x, op.types[0].dtype)
+            if flushes_operands and not op.exact:
+                values = [xp.flushed(x) for x in values]
+            x = formula(xp, *values)
+            if flushes_result and not op.exact:
+                x = xp.flushed(x)
+            if is_unfused or (is_sum and op.has_constant):
+                x = xp.unfused(x)
+            return narrow(xp, x, op.types[0].dtype)
 
     for names, formula in formulas.items():
         for name in names.split():
@@ -159,18 +182,18 @@ _define(
 
 
 @MEANINGS.register("arith.truncf", "tpu.truncf")
-def truncate_float(xp: Arrays, op: Op, x: Array) -> Array:
+def truncate_float(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return convert(xp, op, widen(xp, x), op.type.dtype)
 
 
 @MEANINGS.register("arith.constant")
-def constant(xp: Arrays, op: Op) -> Array:
+def constant(xp: Arrays, op: DecodedOp) -> Array:
     value = op["value"]
     return value if isinstance(value, np.ndarray) else np.array(value).astype(op.type.dtype)[()]
 
 
 @MEANINGS.register("arith.select")
-def select(xp: Arrays, op: Op, condition: Array, a: Array, b: Array) -> Array:
+def select(xp: Arrays, op: DecodedOp, condition: Array, a: Array, b: Array) -> Array:
     if op.type.space:
         if not isinstance(condition, np.ndarray | np.generic):
             raise NotImplementedError("a ref as a result")
@@ -180,19 +203,19 @@ def select(xp: Arrays, op: Op, condition: Array, a: Array, b: Array) -> Array:
     return xp.where(condition, a, b)
 
 
-_RELATIONS: dict[str, Any] = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_RELATIONS: dict[str, Formula] = {name: getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 
 @MEANINGS.register("arith.cmpi")
-def compare_integers(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
+def compare_integers(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> Array:
     predicate = INTEGER_TESTS[op["predicate"]]
     read = widen_unsigned if predicate[0] == "u" else widen
     return _RELATIONS[predicate[-2:]](read(xp, a), read(xp, b))
 
 
 @MEANINGS.register("arith.cmpf")
-def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
-    """A chip compares `one` unordered, like `une`. Pallas relies on that for `!=` and `isnan`."""
+def compare_floats(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> Array:
+    """Compares floats. A chip treats `one` as unordered, like `une`, and Pallas relies on that for `!=` and `isnan`."""
     predicate, a, b = FLOAT_TESTS[op["predicate"]], widen(xp, a), widen(xp, b)
     a, b = (a, b) if op.exact else map(xp.flushed, (a, b))
     if predicate in ("oeq", "ogt", "oge", "olt", "ole", "one", "une"):
@@ -207,8 +230,10 @@ def compare_floats(xp: Arrays, op: Op, a: Array, b: Array) -> Array:
 
 
 @MEANINGS.register("arith.fptosi", "arith.fptoui", "tpu.fptosi", "tpu.fptoui")
-def float_to_integer(xp: Arrays, op: Op, x: Array) -> Array:
-    """Saturates. A NaN becomes zero, but a chip makes the largest integer of it if that has 32 bits."""
+def float_to_integer(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Converts with saturation. A NaN becomes zero, but on a chip it becomes the largest integer if that has 32
+    bits.
+    """
     bits, signed = op.type.bits, op.name.endswith("si")
     low, high = (-(1 << bits - 1), (1 << bits - 1) - 1) if signed else (0, (1 << bits) - 1)
     dtype = np.dtype(f"{'int' if signed else 'uint'}{max(bits, 32)}")
@@ -221,7 +246,7 @@ def float_to_integer(xp: Arrays, op: Op, x: Array) -> Array:
 
 
 @MEANINGS.register("math.ctlz")
-def leading_zeros(xp: Arrays, op: Op, x: Array) -> Array:
+def leading_zeros(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     x = widen_unsigned(xp, x)
     for step in range((op.type.bits - 1).bit_length()):
         x = x | x >> (1 << step)
@@ -229,13 +254,14 @@ def leading_zeros(xp: Arrays, op: Op, x: Array) -> Array:
 
 
 @MEANINGS.register("math.cttz")
-def trailing_zeros(xp: Arrays, op: Op, x: Array) -> Array:
+def trailing_zeros(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     x = widen_unsigned(xp, x)
     return narrow(xp, xp.minimum(xp.bitwise_count(~x & x - 1).astype(_I32), _I32.type(op.type.bits)), op.type.dtype)
 
 
 @MEANINGS.register("arith.mulsi_extended", "arith.mului_extended")
-def multiply_extended(xp: Arrays, op: Op, a: Array, b: Array) -> tuple[Array, Array]:
+def multiply_extended(xp: Arrays, op: DecodedOp, a: Array, b: Array) -> tuple[Array, Array]:
+    """Returns the low half and the high half of a full multiplication."""
     signed, bits = op.name == "arith.mulsi_extended", op.type.bits
     x, y = (xp.view((widen if signed else widen_unsigned)(xp, v), unsigned(max(bits, 32))) for v in (a, b))
     if bits < 32:
@@ -256,7 +282,7 @@ def _drop_mantissa(xp: Arrays, x: Array, kept: int, bias: Array) -> Array:
 
 
 @MEANINGS.register("tpu.reduce_precision")
-def reduce_precision(xp: Arrays, op: Op, x: Array) -> Array:
+def reduce_precision(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     x, kept = widen(xp, x), op["mantissa_bits"]
     if kept < 23:
         x = _drop_mantissa(xp, x, kept, (xp.view(x, _U32) >> 23 - kept & 1) + ((1 << 22 - kept) - 1))
@@ -284,25 +310,25 @@ def round_stochastically(xp: Arrays, x: Array, random: Array, dtype: np.dtype) -
 
 
 @MEANINGS.register("tpu.stochastic_convert")
-def stochastic_convert(xp: Arrays, op: Op, x: Array, random: Array) -> Array:
+def stochastic_convert(xp: Arrays, op: DecodedOp, x: Array, random: Array) -> Array:
     return round_stochastically(xp, x, random, op.type.dtype)
 
 
 @MEANINGS.register("tpu.stochastic_convert_elementwise")
-def stochastic_convert_elementwise(xp: Arrays, op: Op, x: Array, random: Array) -> Array:
-    """The narrow result is in the low bits of each word."""
+def stochastic_convert_elementwise(xp: Arrays, op: DecodedOp, x: Array, random: Array) -> Array:
+    """Rounds stochastically, and leaves the narrow result in the low bits of each word."""
     return xp.from_bits(xp.to_bits(round_stochastically(xp, x, random, op["dst_type"].dtype)), op.type.dtype)
 
 
 @MEANINGS.register("tpu.pack_elementwise")
-def pack_elementwise(xp: Arrays, op: Op, *sources: Array) -> Array:
+def pack_elementwise(xp: Arrays, op: DecodedOp, *sources: Array) -> Array:
     target = op["target_type"]
     parts = xp.stack([xp.to_bits(convert(xp, op, widen(xp, x), target.dtype)) for x in sources], -1)
     return xp.from_bits(xp.join(parts, target.bits), op.type.dtype)
 
 
 @MEANINGS.register("tpu.unpack_elementwise")
-def unpack_elementwise(xp: Arrays, op: Op, x: Array) -> Array:
+def unpack_elementwise(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     source = op["source_type"]
     part = xp.from_bits(xp.to_bits(x) >> op["index"] * source.bits, source.dtype)
     return narrow(xp, widen(xp, part), op.type.dtype)

@@ -1,52 +1,42 @@
-"""Views, loads, stores, DMAs and semaphores."""
+"""Defines views, loads, stores, DMAs and semaphores."""
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from smalti.executor.accesses import ALLOCATIONS, LOADS, STORES, VREG_LOADS, VREG_STORES, accessed, dma_increment, named
 from smalti.executor.arrays import Array, Arrays, is_known
-from smalti.executor.frames import LANES, SUBLANES, Recast, Tiled
-from smalti.executor.meanings.arithmetic import narrow, widen
-from smalti.executor.meanings.table import EFFECTS, MEANINGS
-from smalti.executor.meanings.vregs import from_words, packing, to_words
-from smalti.executor.program import DYNAMIC, Op, Type
-from smalti.executor.refs import Ref, Rows
-from smalti.mosaic import OPS, Trait, ops_with
+from smalti.executor.frames import LANES, SUBLANES, RecastFrame, TiledFrame
+from smalti.executor.machine import BaseMachine
+from smalti.executor.program import DYNAMIC, ArrayType, DecodedOp
+from smalti.executor.refs import RefView, VregRows
+from smalti.executor.semantics.arithmetic import narrow, widen
+from smalti.executor.semantics.vregs import from_words, packing, to_words
+from smalti.executor.tables import EFFECTS, MEANINGS
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.ops import WAITS
-
-if TYPE_CHECKING:
-    from smalti.executor.machine import Machine
-
-ALLOCATIONS = ops_with(Trait.ALLOCATION)
-VREG_LOADS, VREG_STORES = (ops_with(trait, Trait.BY_SUBLANES) for trait in (Trait.LOAD, Trait.STORE))
-VREG_ACCESSES = ops_with(Trait.BY_SUBLANES)
-LOADS, STORES = (ops_with(trait, without=(Trait.BY_SUBLANES,)) for trait in (Trait.LOAD, Trait.STORE))
-READS = (*LOADS, *VREG_LOADS, "tpu.log_buffer", "tpu.sem_read")
-SYNCHRONIZATIONS = (*WAITS, "tpu.enqueue_dma", "tpu.sem_signal", "tpu.sem_wait", "tpu.sem_read")
 
 
 @EFFECTS.register(*ALLOCATIONS)
-def allocate(machine: "Machine", op: Op) -> Any:
+def allocate(machine: BaseMachine, op: DecodedOp) -> RefView | list[RefView]:
     refs = [machine.kernel.roots[result][0].ref for result in op.results]
     return refs if len(refs) > 1 else refs[0]
 
 
-@MEANINGS.register("tpu.erase_memref_layout", "memref.cast", "memref.memory_space_cast", "tpu.annotate")
-def same_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
+@MEANINGS.register(*ops_with(Trait.SAME_INDICES) - {"tpu.memref_pad"})
+def same_ref(xp: Arrays, op: DecodedOp, ref: RefView) -> RefView:
     return ref
 
 
-def _sizes(op: Op, dynamic: Sequence[Array]) -> list[Any]:
+def _sizes(op: DecodedOp, dynamic: Sequence[Array]) -> list[Array]:
     rest = iter(dynamic)
     return [next(rest) if size == DYNAMIC else size for size in op.type.shape]
 
 
 @MEANINGS.register("tpu.memref_slice")
-def slice_ref(xp: Arrays, op: Op, ref: Ref, *operands: Array) -> Ref:
+def slice_ref(xp: Arrays, op: DecodedOp, ref: RefView, *operands: Array) -> RefView:
     offsets, dynamic = operands[: len(ref.axes)], operands[len(ref.axes) :]
     part = ref.part(offsets, _sizes(op, dynamic), multiple=op.lane_multiple)
     part.sized_at_run_time |= op.get("reaches_padding", False)
@@ -54,8 +44,8 @@ def slice_ref(xp: Arrays, op: Op, ref: Ref, *operands: Array) -> Ref:
 
 
 @MEANINGS.register("tpu.memref_squeeze")
-def squeeze_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
-    """Where that is ambiguous, the leading axes go."""
+def squeeze_ref(xp: Arrays, op: DecodedOp, ref: RefView) -> RefView:
+    """Drops axes of size 1. If it is ambiguous which, it drops the leading ones."""
     wanted, kept = list(op.type.shape), []
     for axis, size in zip(reversed(ref.axes), reversed(op.operand_types[0].shape), strict=True):
         if wanted and wanted[-1] == size:
@@ -64,56 +54,50 @@ def squeeze_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
     return dataclasses.replace(ref, axes=kept[::-1])
 
 
-def _may_move(start: Any) -> bool:
+def _may_move(start: Array) -> bool:
     return type(start) is not int or start != 0
 
 
-@MEANINGS.register("tpu.memref_reshape", "tpu.memref_bitcast", "tpu.reinterpret_cast")
-def recast_ref(xp: Arrays, op: Op, ref: Ref, *dynamic: Array) -> Ref:
-    """With a tiling, these are the same words under another layout. Without one, they mean what they do for values."""
+@MEANINGS.register(*ops_with(Trait.REINTERPRETS))
+def recast_ref(xp: Arrays, op: DecodedOp, ref: RefView, *dynamic: Array) -> RefView:
+    """Views the same words under another tiling or, if there is no tiling, reshapes or bitcasts as for values."""
     if dynamic:
         raise NotImplementedError("a run-time offset, size or stride")
-    if op.type.tiling and isinstance(ref.frame, Tiled):
+    if op.type.tiling and isinstance(ref.frame, TiledFrame):
         multiple = LANES if ref.run(ref.buffer.stored_shape) == LANES or not any(map(_may_move, ref.starts)) else 1
         is_whole = ref.frame is ref.buffer.ref.frame and op.type.shape == ref.buffer.type.shape
-        frame = Tiled(
+        frame = TiledFrame(
             op.type.tiling,
             op.type.bits,
             ref.buffer.extent if is_whole else op.type.shape,
             ref.frame.word(ref.starts)[0],
             multiple,
         )
-        return Ref.of(ref.buffer, frame, op.type)
+        return RefView.of(ref.buffer, frame, op.type)
     if op.type.shape == op.operand_types[0].shape and op.type.bits == ref.bits:
         return ref
-    return Ref.of(ref.buffer, Recast(ref, op.type), op.type)
+    return RefView.of(ref.buffer, RecastFrame(ref, op.type), op.type)
 
 
 @MEANINGS.register("tpu.memref_pad")
-def pad_ref(xp: Arrays, op: Op, ref: Ref) -> Ref:
+def pad_ref(xp: Arrays, op: DecodedOp, ref: RefView) -> RefView:
     padded = ref.part([0] * len(ref.axes), op.type.shape)
     padded.sized_at_run_time = True
     return padded
 
 
 @MEANINGS.register("memref.dim")
-def ref_size(xp: Arrays, op: Op, ref: Ref, axis: Array) -> Array:
+def ref_size(xp: Arrays, op: DecodedOp, ref: RefView, axis: Array) -> Array:
     return xp.asarray(ref.shape[int(axis)], np.int32)
 
 
 @MEANINGS.register("tpu.memref_memory_space_is")
-def memory_space_is(xp: Arrays, op: Op, ref: Ref) -> Array:
+def memory_space_is(xp: Arrays, op: DecodedOp, ref: RefView) -> Array:
     return np.bool_(ref.buffer.type.space.replace("any", "hbm") == op["memory_space"].partition(",")[0])  # type: ignore[union-attr]
 
 
-def accessed(op: Op, ref: Ref, operands: Sequence[Any]) -> Ref:
-    """What a load or a store names. `operands` are those that follow the ref."""
-    shape = (op.types or op.operand_types)[0].shape
-    return ref.part(operands[: len(ref.axes)], shape, op.get("strides", ()), op.lane_multiple)
-
-
 @EFFECTS.register(*LOADS)
-def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
+def load(machine: BaseMachine, op: DecodedOp, ref: RefView, *operands: Array) -> Array:
     xp, type, rank = machine.xp, op.type, len(ref.axes)
     bits = machine.read(op, accessed(op, ref, operands)).reshape(type.shape)
     for mask in operands[rank:]:
@@ -122,7 +106,7 @@ def load(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
 
 
 @EFFECTS.register(*STORES)
-def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
+def store(machine: BaseMachine, op: DecodedOp, x: Array, ref: RefView, *operands: Array) -> None:
     xp, rank = machine.xp, len(ref.axes)
     part = accessed(op, ref, operands)
     if op.get("add"):
@@ -132,8 +116,8 @@ def store(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> N
     machine.write(op, part, xp.to_bits(x).reshape(part.shape), *(mask.reshape(part.shape) for mask in masks))
 
 
-def sublanes(op: Op, operands: Sequence[Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The sublanes that a vreg-level access enables, and the row of each from the first.
+def sublanes(op: DecodedOp, operands: Sequence[Array]) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the sublanes that a vreg-level access enables, and the row of each, counted from the first.
 
     The mask is an attribute in JAX 0.10, and later the operand that follows the indices.
     """
@@ -152,8 +136,9 @@ def _sublanes(mask: Sequence[int], offsets: Sequence[int] | None, stride: int) -
     return enabled, np.array(offsets, np.int32)[enabled] if offsets else enabled * stride
 
 
-def first_row(ref: Ref, indices: Sequence[Array]) -> Array:
-    if not isinstance(ref.frame, Tiled):
+def first_row(ref: RefView, indices: Sequence[Array]) -> Array:
+    """Returns the row of words at which a vreg-level access starts."""
+    if not isinstance(ref.frame, TiledFrame):
         raise NotImplementedError("a memref that has no tiling")
     word, subelement = ref.frame.word(ref.moved([int(at) if is_known(at) else at for at in indices]))
     if isinstance(word, int) and isinstance(subelement, int) and (word % LANES or subelement):
@@ -161,8 +146,8 @@ def first_row(ref: Ref, indices: Sequence[Array]) -> Array:
     return word // LANES
 
 
-def spread(xp: Arrays, type: Type, enabled: np.ndarray, words: Array) -> Array:
-    """The vreg that has these words in its enabled sublanes, and poison in the others."""
+def _to_vreg(xp: Arrays, type: ArrayType, enabled: np.ndarray, words: Array) -> Array:
+    """Returns the vreg that has these words in its enabled sublanes, and poison in the others."""
     shape = type.shape[:2]
     if len(enabled) < shape[0]:
         words = xp.put_at(xp.own(xp.poison_bits(shape, 32)), enabled, words)
@@ -170,70 +155,55 @@ def spread(xp: Arrays, type: Type, enabled: np.ndarray, words: Array) -> Array:
 
 
 def mask_words(xp: Arrays, mask: Array) -> Array:
-    """All ones in the bits of each subelement that the mask enables."""
+    """Returns words with ones in the bits of each subelement that the mask enables."""
     bits = 32 // packing(mask.shape)
     ones = xp.where(mask, np.uint32((1 << bits) - 1), np.uint32(0))
     return ones if mask.ndim == 2 else xp.join(ones.astype(f"uint{max(bits, 8)}"), bits)
 
 
 @EFFECTS.register(*VREG_LOADS)
-def load_vreg(machine: "Machine", op: Op, ref: Ref, *operands: Array) -> Array:
+def load_vreg(machine: BaseMachine, op: DecodedOp, ref: RefView, *operands: Array) -> Array:
     rank = len(ref.axes)
     enabled, offsets = sublanes(op, operands[rank:])
-    return spread(
-        machine.xp, op.type, enabled, machine.read(op, Rows(ref.buffer, first_row(ref, operands[:rank]), offsets))
+    return _to_vreg(
+        machine.xp, op.type, enabled, machine.read(op, VregRows(ref.buffer, first_row(ref, operands[:rank]), offsets))
     )
 
 
 @EFFECTS.register(*VREG_STORES)
-def store_vreg(machine: "Machine", op: Op, x: Array, ref: Ref, *operands: Array) -> None:
+def store_vreg(machine: BaseMachine, op: DecodedOp, x: Array, ref: RefView, *operands: Array) -> None:
     xp, rank = machine.xp, len(ref.axes)
     enabled, offsets = sublanes(op, operands[rank:])
-    rows = Rows(ref.buffer, first_row(ref, operands[:rank]), offsets)
+    rows = VregRows(ref.buffer, first_row(ref, operands[:rank]), offsets)
     if op.get("add"):
-        old = spread(xp, op.operand_types[0], enabled, machine.read(op, rows))
+        old = _to_vreg(xp, op.operand_types[0], enabled, machine.read(op, rows))
         x = narrow(xp, widen(xp, old) + widen(xp, x), x.dtype)
     parts = [to_words(xp, x), *(mask_words(xp, mask) for mask in operands[rank:] if mask.ndim > 1)]
     machine.write(op, rows, *(parts if len(enabled) == SUBLANES else [part[enabled] for part in parts]))
 
 
-def credit(ref: Ref, semaphore: Ref) -> Any:
-    """What a DMA of the ref adds to a semaphore."""
-    if not semaphore.buffer.type.counts_bytes:
-        return 1
-    bits = math.prod(size for size in ref.shape if type(size) is int) * ref.bits
-    dynamic = [size for size in ref.shape if type(size) is not int]
-    return math.prod(dynamic, start=bits) // 8 if bits % 8 else math.prod(dynamic, start=bits // 8)
-
-
-def named(op: Op, operands: Sequence[Any], *names: str) -> list[Any]:
-    """The op's operands, with None for those that are absent."""
-    given = dict(zip(OPS[op.name].groups, op.segments(operands), strict=False))
-    return [given[name][0] if given.get(name) else None for name in names]
-
-
 @EFFECTS.register("tpu.enqueue_dma")
-def start_dma(machine: "Machine", op: Op, *operands: Any) -> None:
+def start_dma(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
     machine.copy(op, *named(op, operands, "source", "target", "source_semaphore", "target_semaphore", "device", "core"))
 
 
 @EFFECTS.register(*WAITS)
-def wait_for_dma(machine: "Machine", op: Op, *operands: Any) -> None:
+def wait_for_dma(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
     side = "target" if op.get("wait_target", True) else "source"
     ref, semaphore = named(op, operands, side, f"{side}_semaphore")
-    machine.wait(op, semaphore, credit(ref, semaphore))
+    machine.wait(op, semaphore, dma_increment(ref, semaphore))
 
 
 @EFFECTS.register("tpu.sem_signal")
-def signal(machine: "Machine", op: Op, *operands: Any) -> None:
+def signal(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
     machine.signal(op, *named(op, operands, "target_semaphore", "amount", "device", "core"))
 
 
 @EFFECTS.register("tpu.sem_wait")
-def wait(machine: "Machine", op: Op, semaphore: Ref, amount: Array) -> None:
+def wait(machine: BaseMachine, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
     machine.wait(op, semaphore, amount)
 
 
 @EFFECTS.register("tpu.sem_read")
-def read_semaphore(machine: "Machine", op: Op, semaphore: Ref) -> Array:
+def read_semaphore(machine: BaseMachine, op: DecodedOp, semaphore: RefView) -> Array:
     return machine.count(op, semaphore)

@@ -1,84 +1,84 @@
-"""Ops that move or reduce vectors of any shape."""
+"""Defines the ops that move or reduce vectors of any shape."""
 
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.meanings.arithmetic import narrow, widen, widen_unsigned
-from smalti.executor.meanings.indices import KINDS, index_in_vreg
-from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Op, bit_width
+from smalti.executor.program import DecodedOp, bit_width
+from smalti.executor.semantics.arithmetic import narrow, widen, widen_unsigned
+from smalti.executor.semantics.indices import KINDS, index_in_vreg
+from smalti.executor.tables import MEANINGS
 
 
 @MEANINGS.register("tpu.assume_layout", "tpu.relayout")
-def identity(xp: Arrays, op: Op, x: Array) -> Array:
+def identity(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return x
 
 
 @MEANINGS.register("vector.broadcast", "vector.splat")
-def broadcast(xp: Arrays, op: Op, x: Array) -> Array:
+def broadcast(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return xp.broadcast_to(x, op.type.shape)
 
 
 @MEANINGS.register("vector.shape_cast", "tpu.reshape")
-def reshape(xp: Arrays, op: Op, x: Array) -> Array:
+def reshape(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return x.reshape(op.type.shape)
 
 
 @MEANINGS.register("vector.transpose", "tpu.transpose")
-def transpose(xp: Arrays, op: Op, x: Array) -> Array:
+def transpose(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return x.transpose(op["permutation"])
 
 
 @MEANINGS.register("tpu.concatenate")
-def concatenate(xp: Arrays, op: Op, *parts: Array) -> Array:
+def concatenate(xp: Arrays, op: DecodedOp, *parts: Array) -> Array:
     return xp.concatenate(parts, op["dimension"])
 
 
 @MEANINGS.register("tpu.repeat")
-def repeat(xp: Arrays, op: Op, x: Array) -> Array:
+def repeat(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return xp.concatenate([x] * op["times"], op["dimension"])
 
 
 @MEANINGS.register("vector.extract_strided_slice")
-def extract_slice(xp: Arrays, op: Op, x: Array) -> Array:
+def extract_slice(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     ranges = zip(op["offsets"], op["sizes"], op["strides"], strict=True)
     return x[tuple(slice(start, start + (size - 1) * step + 1, step) for start, size, step in ranges)]
 
 
 @MEANINGS.register("vector.insert_strided_slice")
-def insert_slice(xp: Arrays, op: Op, part: Array, x: Array) -> Array:
+def insert_slice(xp: Arrays, op: DecodedOp, part: Array, x: Array) -> Array:
     return xp.pad_with(part[(None,) * (x.ndim - part.ndim)], x, op["offsets"])
 
 
-def _position(op: Op, dynamic: tuple[Array, ...]) -> tuple[Array, ...]:
+def _position(op: DecodedOp, dynamic: tuple[Array, ...]) -> tuple[Array, ...]:
     rest = iter(dynamic)
     return tuple(index if index >= 0 else next(rest) for index in op["static_position"])
 
 
 @MEANINGS.register("vector.extract")
-def extract(xp: Arrays, op: Op, x: Array, *dynamic: Array) -> Array:
+def extract(xp: Arrays, op: DecodedOp, x: Array, *dynamic: Array) -> Array:
     return xp.asarray(x)[_position(op, dynamic)].reshape(op.type.shape)
 
 
 @MEANINGS.register("vector.insert")
-def insert(xp: Arrays, op: Op, part: Array, x: Array, *dynamic: Array) -> Array:
+def insert(xp: Arrays, op: DecodedOp, part: Array, x: Array, *dynamic: Array) -> Array:
     return xp.put_at(xp.own(x), _position(op, dynamic), part)
 
 
 @MEANINGS.register("vector.from_elements")
-def from_elements(xp: Arrays, op: Op, *elements: Array) -> Array:
+def from_elements(xp: Arrays, op: DecodedOp, *elements: Array) -> Array:
     return xp.stack(elements).reshape(op.type.shape)
 
 
 @MEANINGS.register("tpu.bitcast", "vector.bitcast", "arith.bitcast")
-def bitcast(xp: Arrays, op: Op, x: Array) -> Array:
-    """Mosaic packs neighbouring rows into a word, and MLIR neighbouring columns."""
+def bitcast(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Reinterprets bits. Where the width changes, Mosaic packs neighbouring rows, and MLIR neighbouring columns."""
     axis = -2 if op.name == "tpu.bitcast" and x.ndim > 1 else -1
     return xp.from_bits(xp.repack(xp.to_bits(x), bit_width(x.dtype), op.type.bits, axis), op.type.dtype)
 
 
 @MEANINGS.register("tpu.iota")
-def iota(xp: Arrays, op: Op) -> Array:
+def iota(xp: Arrays, op: DecodedOp) -> Array:
     shape, count = op.type.shape, np.int32(0)
     for axis in op["dimensions"]:
         count = count * shape[axis] + xp.iota(shape, axis)
@@ -86,8 +86,8 @@ def iota(xp: Arrays, op: Op) -> Array:
 
 
 @MEANINGS.register("tpu.dynamic_rotate", "tpu.rotate")
-def rotate(xp: Arrays, op: Op, x: Array, amount: Array = None) -> Array:
-    """Towards higher indices, as `numpy.roll`."""
+def rotate(xp: Arrays, op: DecodedOp, x: Array, amount: Array = None) -> Array:
+    """Rotates towards higher indices, as `numpy.roll` does."""
     axis, amount = op["dimension"], op["amount"] if amount is None else amount
     if not op.get("stride"):
         return xp.roll(x, amount, axis)
@@ -96,13 +96,13 @@ def rotate(xp: Arrays, op: Op, x: Array, amount: Array = None) -> Array:
 
 
 @MEANINGS.register("tpu.gather")
-def gather(xp: Arrays, op: Op, x: Array) -> Array:
+def gather(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return xp.take(x, np.array(op["indices"], np.int32), op["dimension"])
 
 
 @MEANINGS.register("tpu.dynamic_gather")
-def dynamic_gather(xp: Arrays, op: Op, x: Array, indices: Array) -> Array:
-    """An index that is out of range wraps around."""
+def dynamic_gather(xp: Arrays, op: DecodedOp, x: Array, indices: Array) -> Array:
+    """Gathers by indices that are computed at run time. One that is out of range wraps around."""
     axes, last = op["dimensions"], tuple(range(-len(op["dimensions"]), 0))
     source, index = xp.moveaxis(xp.to_bits(x), axes, last), xp.moveaxis(widen(xp, indices), axes, last)
     flat = source.reshape(*source.shape[: last[0]], -1)
@@ -118,8 +118,8 @@ _REDUCTIONS = {
 }
 
 
-def _reduce(xp: Arrays, op: Op, x: Array, axes: int | tuple[int, ...]) -> Array:
-    """In 32 bits, keeping the axes."""
+def _reduce(xp: Arrays, op: DecodedOp, x: Array, axes: int | tuple[int, ...]) -> Array:
+    """Reduces in 32 bits, and keeps the axes."""
     kind = op["kind"]
     if x.dtype.itemsize < 4 or kind.endswith("ui"):
         x = (widen_unsigned if kind.endswith("ui") else widen)(xp, x)
@@ -129,13 +129,13 @@ def _reduce(xp: Arrays, op: Op, x: Array, axes: int | tuple[int, ...]) -> Array:
         return x
     if kind not in _REDUCTIONS:
         raise NotImplementedError(f"a reduction of kind {kind}")
-    x = xp.settled(x) if x.dtype == np.float32 else x
+    x = xp.unfused(x) if x.dtype == np.float32 else x
     result = getattr(xp, _REDUCTIONS[kind])(x, axes, keepdims=True)
     return xp.cast(result, x.dtype)
 
 
 @MEANINGS.register("vector.multi_reduction")
-def multi_reduction(xp: Arrays, op: Op, x: Array, initial: Array) -> Array:
+def multi_reduction(xp: Arrays, op: DecodedOp, x: Array, initial: Array) -> Array:
     reduced = _reduce(xp, op, x, op["reduction_dims"]).reshape(op.type.shape)
     initial = (widen_unsigned if op["kind"].endswith("ui") else widen)(xp, initial)
     if op["kind"] in ("add", "maximumf", "maxsi", "minimumf", "minsi"):  # The usual ones, without stacking.
@@ -145,13 +145,13 @@ def multi_reduction(xp: Arrays, op: Op, x: Array, initial: Array) -> Array:
 
 
 @MEANINGS.register("tpu.reduce")
-def reduce(xp: Arrays, op: Op, x: Array) -> Array:
+def reduce(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     return narrow(xp, _reduce(xp, op, x, op["dimensions"]), op.type.dtype).reshape(op.type.shape)
 
 
 @MEANINGS.register("tpu.all_reduce")
-def all_reduce(xp: Arrays, op: Op, x: Array) -> Array:
-    """A sum is made by halves, since NumPy's order follows the strides, and XLA's what it fuses."""
+def all_reduce(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Reduces and broadcasts along an axis. It sums by halves, so that NumPy and XLA add in the same order."""
     if op["kind"] in KINDS:
         return index_in_vreg(xp, op, x)
     while x.dtype == np.float32 and _REDUCTIONS.get(op["kind"]) == "sum" and x.shape[op["dim"]] % 2 == 0:

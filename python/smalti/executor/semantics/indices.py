@@ -1,4 +1,4 @@
-"""The index of a maximum or a minimum.
+"""Defines argmax and argmin.
 
 JAX gives the first of equals, and lets a NaN win. A chip gives what comes of Mosaic's order of comparisons: it merges
 the vregs along the axis element by element, and then reduces the one that is left.
@@ -8,16 +8,18 @@ import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
 from smalti.executor.frames import LANES, SUBLANES
-from smalti.executor.meanings.arithmetic import narrow, widen
-from smalti.executor.meanings.table import MEANINGS
-from smalti.executor.program import Op
+from smalti.executor.program import DecodedOp
+from smalti.executor.semantics.arithmetic import narrow, widen
+from smalti.executor.tables import MEANINGS
 
 KINDS = "arg_max", "arg_min"
 
 
 @MEANINGS.register("tpu.reduce_index")
-def reduce_index(xp: Arrays, op: Op, x: Array) -> Array:
-    """Mosaic's open sources have no order for bf16, so that gets JAX's."""
+def reduce_index(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Finds the index of the extreme along an axis. Mosaic's open sources give no order for bf16, so that gets
+    JAX's.
+    """
     axis, lines = op["axis"], _lines(xp, op, x, op["axis"])
     if op.quirks.breaks_ties and x.dtype == np.float32:
         in_vregs = {x.ndim - 1: _along_lanes, x.ndim - 2: _along_sublanes}
@@ -27,32 +29,32 @@ def reduce_index(xp: Arrays, op: Op, x: Array) -> Array:
     return narrow(xp, index.astype(np.int32), op.type.dtype).reshape(op.type.shape)
 
 
-def index_in_vreg(xp: Arrays, op: Op, x: Array) -> Array:
-    """The meaning of a `tpu.all_reduce` of one of `KINDS`."""
+def index_in_vreg(xp: Arrays, op: DecodedOp, x: Array) -> Array:
+    """Runs a `tpu.all_reduce` of one of `KINDS`."""
     lines = _lines(xp, op, x, op["dim"])
     index = _last_maximum(xp, lines) if op.quirks.breaks_ties else xp.argmax(lines, -1)
     index = narrow(xp, index.astype(np.int32), op.type.dtype)
     return xp.broadcast_to(xp.expand_dims(index, op["dim"]), op.type.shape)
 
 
-def _lines(xp: Arrays, op: Op, x: Array, axis: int) -> Array:
+def _lines(xp: Arrays, op: DecodedOp, x: Array, axis: int) -> Array:
     """Moves the axis to the end, and turns a search for the minimum into one for the maximum."""
     if op["kind"] not in KINDS:
         raise NotImplementedError(f"a reduction of kind {op['kind']}")
     x = xp.moveaxis(widen(xp, x), axis, -1)
     if x.dtype.kind != "f":
         return x if op["kind"] == "arg_max" else ~x
-    x = xp.settled(x if op.exact else xp.flushed(x))
+    x = xp.unfused(x if op.exact else xp.flushed(x))
     return x if op["kind"] == "arg_max" else -x
 
 
 def _last_where(xp: Arrays, flags: Array) -> Array:
-    """The last index along the last axis at which a flag is set, or -1."""
+    """Returns the last index along the last axis at which a flag is set, or -1."""
     return xp.max(xp.where(flags, np.arange(flags.shape[-1], dtype=np.int32), np.int32(-1)), -1, keepdims=True)
 
 
 def _merged(xp: Arrays, lines: Array) -> tuple[Array, Array]:
-    """The value and the index that are left when each line is scanned with `best if best >= next else next`.
+    """Returns the value and the index that are left when each line is scanned with `best if best >= next else next`.
 
     The first of equals wins. A NaN displaces everything before it, and is displaced by whatever follows it.
     """
@@ -64,7 +66,7 @@ def _merged(xp: Arrays, lines: Array) -> tuple[Array, Array]:
 
 
 def _merged_vregs(xp: Arrays, lines: Array, extent: int) -> tuple[Array, Array]:
-    """The value and the index that win in each of `extent` sublanes or lanes. Padding takes part, as minus infinity."""
+    """Returns the value and the index that win in each of `extent` sublanes or lanes. Padding counts as -inf."""
     *outer, size = lines.shape
     if size % extent:
         lines = xp.concatenate([lines, xp.full((*outer, -size % extent), -np.inf, np.float32)], -1)
@@ -73,7 +75,9 @@ def _merged_vregs(xp: Arrays, lines: Array, extent: int) -> tuple[Array, Array]:
 
 
 def _last_maximum(xp: Arrays, lines: Array) -> Array:
-    """As the cross-lane unit finds it. What that does with a NaN is not published, so the first wins, as in JAX."""
+    """Returns the last maximum's index, as the cross-lane unit (XLU) does. For NaNs, which are not published, the
+    first.
+    """
     last = lines.shape[-1] - 1 - xp.argmax(lines[..., ::-1], -1)
     return xp.where((lines != lines).any(-1), xp.argmax(lines, -1), last)
 
@@ -84,7 +88,7 @@ def _along_lanes(xp: Arrays, lines: Array) -> Array:
 
 
 def _along_sublanes(xp: Arrays, lines: Array) -> Array:
-    """Each sublane is compared with the one 4, 2 and then 1 before it, and the first sublane has the result."""
+    """Compares each sublane with the one 4, 2 and then 1 before it, and returns the first sublane's index."""
     best, index = _merged_vregs(xp, lines, SUBLANES)
     for distance in (4, 2, 1):
         other, other_index = xp.roll(best, distance, -1), xp.roll(index, distance, -1)

@@ -1,3 +1,0 @@
-"""Has moved to `emulation.plain_matmuls`."""
-
-from smalti.compat.emulation.plain_matmuls import *  # noqa: F403
