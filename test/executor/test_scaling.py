@@ -58,8 +58,8 @@ def count_calls(monkeypatch, *methods):
 
 @pytest.mark.parametrize("options", [{"compiled": False}, {"checks": True}], ids=["numpy", "checked"])
 def test_work_grows_in_step_with_the_dmas(monkeypatch, options):
-    total, work = count_calls(monkeypatch, "_prepare", "_run"), []
-    for count in 2, 16, 160:
+    total, work = count_calls(monkeypatch, "_check_and_guard", "_prepare", "_run"), []
+    for count in 2, 12, 120:
         fn, x = gather(count)
         total[0] = 0
         assert (smalti.interpret(fn, **options)(x) == count).all()

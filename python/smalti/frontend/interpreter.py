@@ -38,13 +38,14 @@ from smalti.framework import Pipeline
 from smalti.framework.garbage import collecting_later
 from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
-from smalti.frontend.check import verdict_on_call
+from smalti.frontend.check import options_for
 from smalti.layout import OVERRUNS
 from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.exactness import mark_exact
 from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.pipelines import LOWERING, has_legalizing
-from smalti.mosaic.verdicts import PortabilityWarning
+from smalti.mosaic.verdicts import PortabilityWarning, Verdict, take_verdict
+from smalti.targets.flags import environment_flags, with_flags
 
 __all__ = ["NUMERICS", "Interpreter"]
 
@@ -106,7 +107,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             return analyses.stand_in(call, call.config.cost_estimate or self._cost(call))
         analyses.mark(call, shows_kernels=self.whole_program)
         with collecting_later():
-            self._report_rejections(call)
+            self._check_and_guard(call)
             stages = self._prepare(call)
         with _default_settings(), mesh_axes(call.ctx) as axes:
             mode, results = self._emit(call, stages, axes)
@@ -115,12 +116,26 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
 
-    def _report_rejections(self, call: KernelCall) -> None:
+    def _check_and_guard(self, call: KernelCall) -> None:
+        """Runs the passes that must see the kernel as it was written. As one pipeline, they share its graph."""
+        checks_bounds = not call.config.disable_bounds_checks
+        check = _spelled("check-mosaic", annotate=True, risks=False, try_fixes=False, **options_for(call))
+        guards = _spelled(
+            "insert-guards",
+            only_if_masked=not self.lowered and self.pipeline is None,
+            bounds_checks=checks_bounds,
+            emit=checks_bounds or self._is_checked,
+        )
+        chip = with_flags(self.target, environment_flags() | call.flags)
+        Pipeline.parse(check, guards).for_target(chip).run(call.module, verify_each=False)
+        self._report_rejections(call, take_verdict(call.module))
+
+    def _report_rejections(self, call: KernelCall, verdict: Verdict) -> None:
         """Warns of what the chip's compiler would reject in the kernel, or raises it if the options say so."""
-        errors = verdict_on_call(call, self.target, risks=False).remaining_errors(has_legalizing(self.pipeline))
+        errors = verdict.remaining_errors(has_legalizing(self.pipeline))
         if not errors:
             return
-        lines = [f"a {self.target.name}'s compiler would reject {call.name}", *map(str, errors[:_QUOTED_ERRORS])]
+        lines = [f"a {self.target.name}'s compiler would refuse {call.name}", *map(str, errors[:_QUOTED_ERRORS])]
         if len(errors) > _QUOTED_ERRORS:
             lines.append(f"and {len(errors) - _QUOTED_ERRORS} more, which smalti.check lists")
         if self.strict or (self.checks and self.lowered and any(error.kind == "dma" for error in errors)):
@@ -138,7 +153,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         return cost_estimate_fields(kernel_cost(call.module, self.target))
 
     def _prepare(self, call: KernelCall) -> list[Runnable]:
-        """Runs the passes on the kernel, and returns the stages of it that are to run. The last gives the results."""
+        """Runs the remaining passes, and returns the stages of the kernel to run. The last gives the results."""
         from smalti.frontend.hook import run_pipeline  # It loads the passes and the cost model.
 
         module, signature = call.module.operation, self._signature(call)
@@ -148,7 +163,6 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             for function in kernels_of(module):  # The lowering must accept any overrun that the user's passes add.
                 function.attributes[OVERRUNS] = ir.UnitAttr.get(module.context)
         parts = [] if is_lowered(call.module) else self._passes()
-        self._guard_pass(call, is_last=not parts).run(module, verify_each=False)
         stages: list[Runnable] = []
         for part in parts:
             if self._is_checked:
@@ -166,12 +180,6 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         if self.lowered and not any("apply-vector-layout" in part.names for part in parts):
             parts.append(Pipeline.parse(LOWERING))
         return parts if self._is_checked or not parts else [Pipeline.parse(*parts)]
-
-    def _guard_pass(self, call: KernelCall, is_last: bool) -> Pipeline:
-        checks_bounds = not call.config.disable_bounds_checks
-        options = {"only-if-masked": is_last, "bounds-checks": checks_bounds, "emit": checks_bounds or self._is_checked}
-        spelled = {name: format_value(value) for name, value in options.items()}
-        return Pipeline.parse(format_element("insert-guards", spelled))
 
     def _decode(
         self, module: ir.Operation, signature: Signature, is_as_written: bool, is_guarded: bool = False
@@ -236,6 +244,11 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             if self.count_flops:
                 self.count_flops(sum(getattr(machine, "matmul_flops", 0) for machine in cluster.machines.values()))
         return outcome
+
+
+def _spelled(name: str, **options: object) -> str:
+    """Returns a pass with its options, as a pipeline's text has it."""
+    return format_element(name, {key.replace("_", "-"): format_value(value) for key, value in options.items()})
 
 
 @contextlib.contextmanager
