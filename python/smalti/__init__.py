@@ -8,7 +8,7 @@ from typing import Any
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "1")
 
 # Importing JAX takes far longer than a run of `smalti-opt`, so each name loads its subpackage on first use.
-_HOMES = {
+_MODULE_OF = {
     "lower": "frontend.lower",
     "check": "frontend.check",
     "hook": "frontend.hook",
@@ -22,14 +22,14 @@ _HOMES = {
 }
 _PACKAGES = "cost", "executor", "framework", "gpu", "layout", "mosaic", "report", "targets", "testing", "tuning"
 
-__all__ = sorted([*_HOMES, "gpu"])
+__all__ = sorted([*_MODULE_OF, "gpu"])
 
 
 def __getattr__(name: str) -> Any:
     if name in _PACKAGES:
         return importlib.import_module(f"smalti.{name}")
-    if name in _HOMES:
-        return getattr(importlib.import_module(f"smalti.{_HOMES[name]}"), name)
+    if name in _MODULE_OF:
+        return getattr(importlib.import_module(f"smalti.{_MODULE_OF[name]}"), name)
     raise AttributeError(f"module 'smalti' has no attribute {name!r}")
 
 

@@ -119,6 +119,10 @@ class KernelCall:
         results = tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
         return retype_call(results.owner.operation) if results and is_retyped(self.module) else results
 
+    def emit_as_captured(self) -> Sequence[ir.Value]:
+        """Emits the custom call as JAX would have, without serialising the module again. Edits to it are left out."""
+        return tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=self.config, **self.params)
+
     def _stored_as_jax_does(self, version: int | None) -> CustomCallBackendConfig:
         splits_locations = _can_split_locations(self.config) and jax.config.jax_mosaic_unzip_debug_locations
         if splits_locations and not self.ctx.is_forward_compat():

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 
 from smalti.compat.arguments import module_arguments
@@ -21,29 +22,34 @@ from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, w
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
 from smalti.framework import Pass, Pipeline, walk
+from smalti.framework.garbage import collecting_later
 from smalti.framework.registry import lookup
 from smalti.frontend.lower import Lowered, lowering_for
-from smalti.frontend.programs import module_of, traceable
+from smalti.frontend.programs import jitted_call, lower_for, module_of
 from smalti.mosaic.custom_call import copy_module
+from smalti.mosaic.pipelines import has_legalizing, with_legalizing
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
 from smalti.targets.flags import environment_flags, system_with_flags
 from smalti.targets.gpus import Device
 
-# Larger arguments are only shapes. Tables that steer kernels are integers.
-MAX_INTEGERS, MAX_FLOATS = 1 << 20, 1 << 12
+# The most elements of an argument whose values the cost model gets. Tables that control kernels are integers.
+MAX_INTEGERS = 1 << 20
+MAX_FLOATS = 1 << 12
+
+_Hardware = str | Target | Device | System
 
 
 def estimate(
-    fn: Callable[..., Any] | Lowered | ir.Module | str | os.PathLike[str],
+    fn: Callable[..., object] | Lowered | ir.Module | str | os.PathLike[str],
     /,
-    *args: Any,
+    *args: object,
     target: str | Target | Device | System | None = None,
     trips: Mapping[str, int] | int | None = None,
-    costs: Mapping[str, Any] | None = None,
+    costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Estimate:
-    """The counts, predicted time and memory of `fn(*args, **kwargs)`, from shapes and small arrays alone.
+    """Estimates the counts, time and memory of `fn(*args, **kwargs)`, from shapes and small arrays alone.
 
     Args:
         fn: A function, or a StableHLO or Mosaic module: parsed, as text, as a path, or from `smalti.lower`.
@@ -51,8 +57,8 @@ def estimate(
         trips: The trip counts that the result lists as unknown, by their keys, or one count for all of them.
         costs: By the name of an op, a custom call or a kernel: a `Cost`, a `pl.CostEstimate`, or a function from an
             `OpInfo` to either.
-        pipeline: What lowers each kernel in place of `mosaic-pipeline`, or only the passes to run before that. By
-            default, that of an enclosing `smalti.hook` for the same chip.
+        pipeline: The passes to run on each kernel first; smalti adds the rest of the lowering. By default, those of
+            an enclosing `smalti.hook` for the same chip.
     """
     if target is None:
         target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
@@ -69,13 +75,11 @@ def estimate(
     return run(annotate, module, costs)
 
 
-def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """A `pl.CostEstimate` of `fun(*args, **kwargs)`, as `pl.estimate_cost` takes them, for a `pallas_call` to declare.
+def estimate_cost(fun: Callable[..., object], /, *args: object, **kwargs: object) -> pl.CostEstimate:
+    """Estimates `fun(*args, **kwargs)` for a `pallas_call` to declare, as `pl.estimate_cost` does.
 
     Its bytes are those of the arguments and the results, since a kernel keeps everything between them in VMEM.
     """
-    from jax.experimental import pallas as pl
-
     annotate = dataclasses.replace(cost_pass(DEFAULT_TARGET), layouts=False)
     module, lowered = lower_with_values(lambda *args: fun(*args, **kwargs), args, {}, annotate.chip)
     cost = run(annotate, module)
@@ -84,17 +88,28 @@ def estimate_cost(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return pl.CostEstimate(flops=cost.flops, transcendentals=cost.transcendentals, bytes_accessed=size)
 
 
-def pipeline_for(target: Any, given: str | Pass | Pipeline | None) -> Pipeline | None:
-    if given is not None:
-        return Pipeline.parse(given)
-    active = current()
-    is_for_target = active is not None and active.chip.name == get_system(target).chip.name
-    return getattr(active, "pipeline", None) if is_for_target else None
+def pipeline_for(target: _Hardware, given: str | Pass | Pipeline | None) -> Pipeline | None:
+    """Returns the passes to run on each kernel before it is costed.
+
+    An enclosing hook for the same chip supplies the default. If that hook legalizes kernels, it would do so after the
+    `given` passes too. So `estimate(pipeline="mine")` under `hook()` equals `estimate()` under `hook(pipeline="mine")`.
+    """
+    active, enclosing = current(), None
+    if active is not None and active.chip.name == get_system(target).chip.name:
+        enclosing = getattr(active, "pipeline", None)
+    if given is None:
+        return enclosing
+    passes = Pipeline.parse(given)
+    return with_legalizing(passes) if has_legalizing(enclosing) else passes
 
 
 def cost_pass(
-    target: Any, trips: Mapping[str, int] | int | None = None, only: str | None = None, pipeline: Pipeline | None = None
+    target: _Hardware,
+    trips: Mapping[str, int] | int | None = None,
+    only: str | None = None,
+    pipeline: Pipeline | None = None,
 ) -> Any:
+    """Returns the pass `cost-annotate` with these options. It raises for malformed ones."""
     if isinstance(trips, Mapping):
         entries = tuple(f"{key}={count}" for key, count in trips.items())
     else:
@@ -105,21 +120,29 @@ def cost_pass(
     return registered.factory(target=target, trips=entries, only=only, annotate_ops=False, pipeline=pipeline)
 
 
+@collecting_later()
 def lower_with_values(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], chip: Target | Device, whole: bool = False
-) -> tuple[ir.Module, Any]:
-    """The module, with the values of small arguments on it, and JAX's `Lowered`.
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    chip: Target | Device,
+    whole: bool = False,
+) -> tuple[ir.Module, jax.stages.Lowered]:
+    """Lowers a call. Returns its module, which has the values of small arguments on it, and JAX's `Lowered`.
 
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
-    jitted, shapes, named_shapes = traceable(fn, args, kwargs)
-    with lowering_for(chip) if isinstance(chip, Target) else _lowering_for_gpu(chip):
-        traced, platform = jitted.trace(*shapes, **named_shapes), "tpu" if isinstance(chip, Target) else "cuda"
-        lowered = lower_with_stand_ins(
-            lambda: lower_whole(traced, platform) if whole else traced.lower(lowering_platforms=(platform,))
-        )
+    call = jitted_call(fn, args, kwargs)
+    if isinstance(chip, Target):
+        platform, context = "tpu", lowering_for(chip)
+    else:
+        platform, context = "cuda", _lowering_for_gpu(chip)
+    with context:
+        traced = call.trace()
+        lowered = lower_with_stand_ins(lambda: lower_whole(traced, platform)) if whole else lower_for(traced, platform)
     module = copy_module(lowered.compiler_ir())
-    _attach_values(ir.SymbolTable(module.operation)["main"], module_arguments(jitted, lowered, shapes, named_shapes))
+    leaves = module_arguments(call.function, lowered, call.args, call.kwargs)
+    _attach_values(ir.SymbolTable(module.operation)["main"], leaves)
     return module, lowered
 
 
@@ -129,7 +152,8 @@ def _lowering_for_gpu(device: Device) -> Iterator[None]:
         yield
 
 
-def run(annotate: Any, module: ir.Module, costs: Mapping[str, Any] | None = None) -> Estimate:
+def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = None) -> Estimate:
+    """Runs the pass from `cost_pass` on a module, and returns the estimate that it writes there."""
     if costs:
         _attach_costs(module, costs)
     for diagnostic in Pipeline.parse(annotate).run(module, verify_each=False):
@@ -138,7 +162,8 @@ def run(annotate: Any, module: ir.Module, costs: Mapping[str, Any] | None = None
     return read_estimate(module)
 
 
-def _attach_values(function: Any, leaves: list[Any]) -> None:
+def _attach_values(function: ir.OpView, leaves: list[object]) -> None:
+    """Stores the values of small `leaves` on the function's last arguments."""
     arguments = list(function.regions[0].blocks[0].arguments)
     with function.context, ir.Location.unknown():
         entries = argument_attributes(function)
@@ -148,7 +173,8 @@ def _attach_values(function: Any, leaves: list[Any]) -> None:
         function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in entries])
 
 
-def _small_value(leaf: Any, kind: ir.Type) -> ir.Attribute | None:
+def _small_value(leaf: object, kind: ir.Type) -> ir.Attribute | None:
+    """Returns an argument's values as an attribute of type `kind`, or None if it is large or has no values."""
     if isinstance(leaf, jax.Array):
         if leaf.is_deleted() or not leaf.is_fully_addressable or not isinstance(leaf.dtype, np.dtype):
             return None
@@ -163,7 +189,8 @@ def _small_value(leaf: Any, kind: ir.Type) -> ir.Attribute | None:
     return value if value.type == kind else None
 
 
-def _attach_costs(module: ir.Module, costs: Mapping[str, Any]) -> None:
+def _attach_costs(module: ir.Module, costs: Mapping[str, object]) -> None:
+    """Writes the user's `costs` on the ops that they name."""
     unused = set(costs)
     for op in walk(module):
         names = (getattr(op.attributes.get("kernel_name"), "value", None), rule_name(op))

@@ -1,7 +1,8 @@
-"""`smalti.hook`: JAX's TPU lowering, with a pipeline of ours run on each kernel."""
+"""`smalti.hook`: runs a pipeline on each kernel, as JAX lowers it for a TPU."""
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import re
@@ -9,7 +10,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from types import TracebackType
 
 from jaxlib.mlir import ir
 
@@ -36,16 +37,16 @@ _EMPTY_SLICE = "Non-positive constant for dynamic size"
 
 @dataclasses.dataclass(frozen=True)
 class CompiledKernel:
-    """What a hook's callback is told."""
+    """One kernel that has gone through a hook, as the hook's callback gets it."""
 
     name: str
     target: Target
     original: ir.Module
-    """As Pallas made it."""
+    """The kernel as Pallas made it."""
     module: ir.Module
-    """As XLA gets it."""
+    """The kernel as XLA gets it."""
     cost: KernelCost | None
-    """As the pipeline leaves it. None if the cost model cannot read the kernel."""
+    """Its cost after the pipeline, or None if the cost model cannot read the kernel."""
     diagnostics: Sequence[Diagnostic]
     """The pipeline's warnings and remarks."""
 
@@ -58,13 +59,13 @@ class Hook(Interceptor):
     """Runs a pipeline on each kernel that JAX lowers for a TPU. It asks for JAX's device only then."""
 
     pipeline: Pipeline = dataclasses.field(default_factory=lambda: Pipeline.parse(LEGALIZING))
-    """`legalize-mosaic` and then Google's layout passes follow it, unless it has `apply-vector-layout`."""
+    """The passes to run first. `legalize-mosaic` is added, unless they have it or `apply-vector-layout`."""
     callbacks: tuple[Callback, ...] = ()
     dump_to: Path | None = None
-    occasion: object = None
+    cache_key: object = None
     """Unique to a hook that watches kernels, which it would not see if JAX served them from another hook's cache."""
     follows_device: bool = False
-    """No target was named, so `target` holds only where JAX has no TPU."""
+    """Whether no target was named, so that `target` holds only where JAX has no TPU."""
     warned_of: set[str] = dataclasses.field(default_factory=set, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -83,7 +84,8 @@ class Hook(Interceptor):
         return not _unknown_tpu()
 
     def skips_kernels(self) -> bool:
-        if (kind := _unknown_tpu()) and kind not in self.warned_of:
+        kind = _unknown_tpu()
+        if kind and kind not in self.warned_of:
             self.warned_of.add(kind)
             known = f"it knows {', '.join(TARGETS)}, and smalti.targets.register_target adds others"
             warnings.warn(f"smalti does not know the {kind}, so its hook changes no kernel: {known}", stacklevel=1)
@@ -96,15 +98,18 @@ class Hook(Interceptor):
         if (ambient := ambient_target()) and ambient.device_kind != chip.device_kind:
             message = f"{call.name} is lowered for the hook's {chip.name}, but JAX's device is a {ambient.name}"
             warnings.warn(message, stacklevel=1)
-        original = copy_module(call.module)
-        for function in kernels_of(call.module.operation) if call.config.disable_bounds_checks else ():
-            function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
         estimate, cost = call.config.cost_estimate, None
-        if self.callbacks or (estimate is None and not call.has_symbolic_shapes):
+        needs_estimate = estimate is None and not call.has_symbolic_shapes
+        needs_cost = needs_estimate or bool(self.callbacks)
+        original = copy_module(call.module) if needs_cost else None
+        if call.config.disable_bounds_checks:
+            for function in kernels_of(call.module.operation):
+                function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
+        diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
+        if needs_cost:
             has_warned = any(diagnostic.severity == "warning" for diagnostic in diagnostics)
             cost = self._cost(call, changed or original, chip, warns=not has_warned)
-        if estimate is None and cost and not (call.has_symbolic_shapes or cost.unknowns or cost.depends_on_data):
+        if needs_estimate and cost and not (cost.unknowns or cost.depends_on_data):
             estimate = cost_estimate_fields(cost)
         for callback in self.callbacks:
             callback(CompiledKernel(call.name, chip, original, call.module, cost, diagnostics))
@@ -120,7 +125,7 @@ class Hook(Interceptor):
         return call.emit()
 
     def _cost(self, call: KernelCall, module: ir.Module, chip: Target, warns: bool) -> KernelCost | None:
-        """Returns None for a kernel that the cost model cannot read, which may compile all the same."""
+        """Returns the kernel's cost, or None if the cost model cannot read it. It may compile all the same."""
         try:
             # XLA wants only counts, which do not depend on layouts.
             cost = kernel_cost(module, chip, layouts=bool(self.callbacks))
@@ -146,8 +151,11 @@ def hook(
     *,
     callback: Callback | None = None,
     dump_to: str | os.PathLike[str] | None = None,
-) -> "_Reusable":
-    """While it is open, this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
+) -> "_ReusableHook":
+    """Returns a context in which this thread's JAX runs `pipeline` on each kernel that it lowers for a TPU.
+
+    `pipeline` names the passes to run first, and smalti adds the rest: `legalize-mosaic` and then Google's layout
+    passes, unless the pipeline lowers the kernel itself, as `mosaic-pipeline` does.
 
     The target is by default the enclosing hook's, or else JAX's TPU, or with no TPU at all the v5e. `callback`
     gets a `CompiledKernel` for each kernel, and `dump_to` a folder for each, with the IR after every pass. An inner
@@ -155,42 +163,50 @@ def hook(
     """
     if callback is not None and not callable(callback):
         raise TypeError(f"the hook's callback must be a function, not {type(callback).__name__}")
-    return _Reusable(
+    open_hook = functools.partial(
+        _open_hook,
         None if target is None else get_target(target),
         Pipeline.parse(LEGALIZING if pipeline is None else pipeline),
         () if callback is None else (callback,),
         None if dump_to is None else Path(dump_to).absolute(),
     )
+    return _ReusableHook(open_hook)
 
 
-class _Reusable(contextlib.ContextDecorator):
+class _ReusableHook(contextlib.ContextDecorator):
     """Opens a new hook each time that it is entered, by any thread."""
 
-    def __init__(self, *settings: Any) -> None:
-        self._settings, self._threads = settings, threading.local()
+    def __init__(self, open_hook: Callable[[], contextlib.AbstractContextManager[Hook]]) -> None:
+        self._open_hook = open_hook
+        self._threads = threading.local()
 
     def __enter__(self) -> Hook:
-        opened = _entered(*self._settings)
+        opened = self._open_hook()
         active = opened.__enter__()
         vars(self._threads).setdefault("opened", []).append(opened)
         return active
 
-    def __exit__(self, *exception: Any) -> None:
-        self._threads.opened.pop().__exit__(*exception)
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._threads.opened.pop().__exit__(kind, error, traceback)
 
 
 @contextlib.contextmanager
-def _entered(
+def _open_hook(
     target: Target | None, pipeline: Pipeline, callbacks: tuple[Callback, ...], dump_to: Path | None
 ) -> Iterator[Hook]:
+    """Activates a hook, which inherits from the enclosing one."""
     outer = current()
     follows_device = target is None and (outer is None or (isinstance(outer, Hook) and outer.follows_device))
     target = target or (outer.target if outer else get_target())
     if isinstance(outer, Hook):
-        callbacks, dump_to = outer.callbacks + callbacks, dump_to or outer.dump_to
+        callbacks = outer.callbacks + callbacks
+        dump_to = dump_to or outer.dump_to
     if dump_to:
         dump_to.mkdir(parents=True, exist_ok=True)
-    active = Hook(target, pipeline, callbacks, dump_to, object() if callbacks or dump_to else None, follows_device)
+    cache_key = object() if callbacks or dump_to else None
+    active = Hook(target, pipeline, callbacks, dump_to, cache_key, follows_device)
     with intercept(active), tag_if_tracing(active):
         yield active
 
@@ -204,14 +220,16 @@ def run_pipeline(
     name: str = "kernel",
     any_dmas: bool = False,
 ) -> tuple[list[Diagnostic], ir.Module | None]:
-    """Lowers a kernel in place, unless it is lowered already. The pipeline's warnings become Python's too.
+    """Runs exactly `pipeline`, by default `mosaic-pipeline`, on a kernel in place, unless it is lowered already.
 
-    If the pipeline has more than the usual lowering, this also returns the kernel as it is to be costed.
+    Returns the diagnostics, whose warnings become Python's too. If the pipeline has more than the usual lowering, this
+    also returns the kernel as it is to be costed.
     """
     if is_lowered(module):
         return [], None
     own, usual = split_off_lowering(pipeline, target)
-    own, usual = map(with_any_dmas, (own, usual)) if any_dmas else (own, usual)
+    if any_dmas:
+        own, usual = with_any_dmas(own), with_any_dmas(usual)
     dumps = [] if dump_to is None else [_dump(dump_to, name, module)]
     diagnostics = own.run(module, dumps)
     changed = copy_module(module) if own.steps else None
@@ -224,13 +242,14 @@ def run_pipeline(
 
 def kernel_cost(module: ir.Module, target: Target, layouts: bool = True) -> KernelCost:
     """Returns the cost of a lone kernel, which is left as it is. Without `layouts`, relayouts are left out."""
-    annotated, annotate = copy_module(module), f"cost-annotate{{annotate-ops=false layouts={format_value(layouts)}}}"
+    annotated = copy_module(module)
+    annotate = f"cost-annotate{{annotate-ops=false layouts={format_value(layouts)}}}"
     Pipeline.parse(annotate).for_target(target).run(annotated, verify_each=False)
     return read_estimate(annotated).kernels[0]
 
 
 def _dump(root: Path, name: str, module: ir.Module) -> PrintIR:
-    """Each kernel gets a new folder, so that no earlier dump is lost."""
+    """Writes the kernel to a new folder under `root`, and returns what writes the IR there after each pass."""
     stem = re.sub(r"[^\w-]", "_", name)[:100]
     for number in itertools.count():
         folder = root / f"{stem}.{number}"

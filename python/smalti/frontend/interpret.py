@@ -1,8 +1,8 @@
-"""`smalti.interpret`: a JAX function whose TPU kernels run here, from their Mosaic IR."""
+"""`smalti.interpret`: runs a JAX function's TPU kernels without a TPU, from their Mosaic IR."""
 
 import functools
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import TypeVar
 
 import jax
 
@@ -17,9 +17,11 @@ from smalti.targets import DEFAULT_TARGET, Target, get_target
 
 __all__ = ["count_matmul_flops", "interpret"]
 
+_Result = TypeVar("_Result")
+
 
 def interpret(
-    fn: Callable[..., Any],
+    fn: Callable[..., _Result],
     target: str | Target = DEFAULT_TARGET,
     lowered: bool = True,
     checks: bool = False,
@@ -30,8 +32,8 @@ def interpret(
     numerics: str = "chip",
     waive: str | Collection[str] = (),
     strict: bool = False,
-) -> Callable[..., Any]:
-    """`fn`, with each Pallas TPU kernel in it run on JAX's default device.
+) -> Callable[..., _Result]:
+    """Returns `fn`, with each Pallas TPU kernel in it run on JAX's default device.
 
     It is jitted, unless it needs the values of its arrays, and is traced again whenever what it reads has changed.
     An access that is out of bounds, and a wait that cannot end, raise `smalti.executor.KernelError`.
@@ -42,25 +44,31 @@ def interpret(
         checks: Run on the NumPy executor, and look for every other kind of fault too.
         nans: Count the first NaN as a fault. Implies `checks`.
         compiled: Whether XLA compiles the kernels, or NumPy runs them. By default, whichever will finish sooner.
-        pipeline: What to run on each kernel in place of `mosaic-pipeline`.
-        numerics: "chip" rounds products and converts special values as a chip does. "exact" does not.
-        waive: Kinds of fault that the checks are to pass, such as "unwritten".
-        strict: Raise an error for a kernel that the chip's compiler is certain to refuse, and do not only warn.
+        pipeline: The passes to run on each kernel first; smalti adds the rest of the lowering.
+        numerics: "chip" rounds matmuls and converts special values as a chip does. "exact" does not.
+        waive: Kinds of fault that the checks ignore, such as "unwritten".
+        strict: Raise an error for a kernel that the chip's compiler is certain to reject, and do not only warn.
     """
     if not callable(fn):
         raise TypeError(f"smalti.interpret needs a function, not {type(fn).__name__}")
-    passes, waived = (
-        None if pipeline is None else Pipeline.parse(pipeline),
-        [waive] if isinstance(waive, str) else waive,
+    interpreter = Interpreter(
+        get_target(target),
+        lowered=lowered,
+        checks=checks,
+        nans=nans,
+        compiled=compiled,
+        pipeline=None if pipeline is None else Pipeline.parse(pipeline),
+        numerics=numerics,
+        waive=frozenset([waive] if isinstance(waive, str) else waive),
+        strict=strict,
     )
-    options = lowered, checks, nans, compiled, passes, numerics, frozenset(waived), strict
-    return _wrap(fn, Interpreter(get_target(target), *options))
+    return _wrap(fn, interpreter)
 
 
 def count_matmul_flops(
-    fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_TARGET, lowered: bool = False
+    fn: Callable[..., object], /, *args: object, target: str | Target = DEFAULT_TARGET, lowered: bool = False
 ) -> int:
-    """Runs `fn(*args)`, and counts the flops of the matrix products that its kernels carry out, on all devices.
+    """Runs `fn(*args)`, and counts the flops of the matmuls that its kernels carry out, on all devices.
 
     The count comes from the shapes of the operands. With `lowered`, those may include padding.
     """
@@ -69,16 +77,17 @@ def count_matmul_flops(
     return sum(counts)
 
 
-def _wrap(fn: Callable[..., Any], interpreter: Interpreter) -> Callable[..., Any]:
+def _wrap(fn: Callable[..., _Result], interpreter: Interpreter) -> Callable[..., _Result]:
     """Returns a function that calls `fn` under `interpreter`, waits for it, and raises its kernels' faults."""
     jitted = Jitted(fn)
 
     @functools.wraps(fn, updated=())
-    def interpreted(*args: Any, **kwargs: Any) -> Any:
-        warn_of_overflow(jax.tree.leaves((args, kwargs)), stacklevel=2)
+    def interpreted(*args: object, **kwargs: object) -> _Result:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        warn_of_overflow(leaves, stacklevel=2)
         try:
             with intercept(interpreter), tags.tag(interpreter):
-                results = jitted(args, kwargs)
+                results = jitted(args, kwargs, leaves, structure)
             for leaf in jax.tree.leaves(results):
                 if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
                     leaf.block_until_ready()

@@ -5,17 +5,20 @@ import enum
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.tree_util import PyTreeDef
 
 from smalti.frontend.snapshots import Snapshot, new_traces
 from smalti.frontend.stored_tracers import StoredTracers, find_stored_tracers
 
 __all__ = ["Jitted"]
 
+_Result = TypeVar("_Result")
 _VALUES = (int, float, complex, str, bytes, enum.Enum, np.generic, np.dtype, type(None), type(jax.numpy.float32))
+_ARRAYS = (np.ndarray, jax.Array)
 _PLACEMENTS = (jax.sharding.Mesh, jax.sharding.AbstractMesh, jax.sharding.Sharding, jax.sharding.PartitionSpec)
 
 _Statics = tuple[tuple[object, str] | None, ...]
@@ -41,48 +44,61 @@ def _needs_a_plain_call() -> tuple[type[Exception], ...]:
     return (*_CANNOT_BE_JITTED, flax_error) if flax_error else _CANNOT_BE_JITTED
 
 
-class Jitted:
+class Jitted(Generic[_Result]):
     """Calls `fn` with arrays traced and other arguments static, and traces it again when what it reads has changed.
 
     `fn` is called as it is if it needs the values of its arrays, assigns to an argument, or gets a mutable one.
     """
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., _Result]) -> None:
         self._fn = fn
         self._calls: dict[Hashable, _Call] = {}
 
-    def __call__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        if all(_is_array(leaf) or _is_value(leaf) for leaf in leaves):
-            statics = tuple(None if _is_array(leaf) else (leaf, repr(leaf)) for leaf in leaves)
-            call = self._calls.get((structure, statics))
-            if call is None or call.has_changed():
-                call = self._calls[structure, statics] = _Call(self._fn, structure, statics)
-            if call.can_be_jitted:
-                try:
-                    return call.run(list(filter(_is_array, leaves)))
-                except _needs_a_plain_call():
-                    call.can_be_jitted = False
+    def __call__(
+        self, args: Sequence[object], kwargs: Mapping[str, object], leaves: Sequence[object], structure: PyTreeDef
+    ) -> _Result:
+        """Calls the function. `leaves` and `structure` come from flattening `(args, kwargs)`."""
+        arrays: list[object] = []
+        statics: list[tuple[object, str] | None] = []
+        for leaf in leaves:
+            if isinstance(leaf, _ARRAYS):
+                arrays.append(leaf)
+                statics.append(None)
+            elif _is_value(leaf):
+                statics.append((leaf, repr(leaf)))
+            else:
+                return self._fn(*args, **kwargs)
+        key = structure, tuple(statics)
+        call = self._calls.get(key)
+        if call is None or call.has_changed():
+            call = self._calls[key] = _Call(self._fn, *key)
+        if call.can_be_jitted:
+            try:
+                return call.run(arrays)
+            except _needs_a_plain_call():
+                call.can_be_jitted = False
         return self._fn(*args, **kwargs)
 
 
 class _Call:
     """The jitted function for one set of static arguments, and for one state of the callable."""
 
-    def __init__(self, fn: Callable[..., Any], structure: Any, statics: _Statics) -> None:
-        self._fn, self._structure, self._statics = fn, structure, statics
+    def __init__(self, fn: Callable[..., object], structure: PyTreeDef, statics: _Statics) -> None:
+        self._fn = fn
+        self._structure = structure
+        self._statics = statics
         self._reads = fn, *_static_fields(structure)
         self._snapshot: Snapshot | None = Snapshot(*self._reads)
         self._stored: list[StoredTracers] = []
         self.can_be_jitted = True
 
-        def over_arrays(*arrays: Any) -> Any:
+        def over_arrays(*arrays: jax.Array) -> object:
             return self._trace(arrays)
 
         over_arrays.__name__ = getattr(fn, "__name__", "interpreted")
         self._jitted = jax.jit(over_arrays)
 
-    def _trace(self, arrays: Sequence[Any]) -> tuple[Any, list[list[Any]]]:
+    def _trace(self, arrays: Sequence[jax.Array]) -> tuple[object, list[list[jax.core.Tracer]]]:
         """Returns the callable's results, and the tracers that it has stored outside itself."""
         given = iter(arrays)
         args, kwargs = self._structure.unflatten(next(given) if each is None else each[0] for each in self._statics)
@@ -98,7 +114,8 @@ class _Call:
             self._snapshot = None  # The callable changes its own state, which running the trace would not do.
         return results, [place.tracers for place in self._stored]
 
-    def run(self, arrays: Sequence[Any]) -> Any:
+    def run(self, arrays: Sequence[object]) -> Any:
+        """Calls the jitted function, and puts values in the place of the tracers that its trace has stored."""
         results, stored_values = self._jitted(*arrays)
         for place, values in zip(self._stored, stored_values, strict=True):
             place.replace(values)
@@ -106,11 +123,20 @@ class _Call:
         return results
 
     def has_changed(self) -> bool:
-        # A function that is not jitted has no trace that could be stale.
-        return self.can_be_jitted and Snapshot(*self._reads) != self._snapshot
+        """Returns whether the trace is stale."""
+        if not self.can_be_jitted:
+            return False
+        if self._snapshot is None:
+            return True
+        if self._snapshot.is_untouched():
+            return False
+        before, self._snapshot = self._snapshot, Snapshot(*self._reads)
+        if self._snapshot != before:  # Otherwise objects have only been replaced by equal ones.
+            self._snapshot = None
+        return self._snapshot is None
 
 
-def _static_fields(structure: Any) -> Iterator[object]:
+def _static_fields(structure: PyTreeDef) -> Iterator[object]:
     """Yields what the nodes of a pytree hold besides their leaves, such as the function of a `Partial`."""
     if (node := structure.node_data()) and node[0] not in (dict, list, tuple):
         yield from node
@@ -118,15 +144,11 @@ def _static_fields(structure: Any) -> Iterator[object]:
         yield from _static_fields(child)
 
 
-def _is_array(x: object) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
-
-
 def _is_value(x: object) -> bool:
-    """Whether `x` cannot change, so that a trace can be kept for it."""
+    """Returns whether `x` cannot change, so that a trace can be kept for it."""
     if isinstance(x, tuple | frozenset):
         return all(map(_is_value, x))
     if dataclasses.is_dataclass(x) and not isinstance(x, type):
-        settings, fields = type(x).__dataclass_params__, dataclasses.fields(x)  # type: ignore[attr-defined]
-        return settings.frozen and all(_is_value(getattr(x, field.name)) for field in fields)
+        is_frozen = type(x).__dataclass_params__.frozen  # type: ignore[attr-defined]
+        return is_frozen and all(_is_value(getattr(x, field.name)) for field in dataclasses.fields(x))
     return isinstance(x, _VALUES + _PLACEMENTS) or (isinstance(x, type) and issubclass(x, np.generic))

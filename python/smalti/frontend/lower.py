@@ -1,15 +1,15 @@
-"""`smalti.lower`: a JAX function as StableHLO for a TPU, with its kernels as Pallas made them."""
+"""`smalti.lower`: lowers a JAX function to StableHLO for a TPU, with its kernels as Pallas made them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from jaxlib.mlir import ir
 
 import smalti.pallas  # noqa: F401
-from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.compat.interception import Interceptor, KernelCall, intercept
-from smalti.frontend.programs import traceable
+from smalti.framework.garbage import collecting_later
+from smalti.frontend.programs import jitted_call, lower_for
 from smalti.mosaic.custom_call import StoredKernel, copy_module, read_kernels
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
@@ -18,10 +18,10 @@ __all__ = ["Lowered", "StoredKernel", "lower", "lowering_for"]
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    """The modules are the caller's own, to change at will."""
+    """A lowered program and its kernels. The modules are copies, which the caller may change."""
 
     module: ir.Module
-    """StableHLO."""
+    """The program, in StableHLO."""
     kernels: list[StoredKernel]
     """One for each `tpu_custom_call` in `module`, in order."""
     target: Target
@@ -29,6 +29,8 @@ class Lowered:
 
 @dataclasses.dataclass(frozen=True)
 class _Reader(Interceptor):
+    """Stores each kernel unchanged, with its source lines."""
+
     everywhere = True
     changes_kernels = False
 
@@ -36,19 +38,20 @@ class _Reader(Interceptor):
         return call.emit(for_reading=True)
 
 
-def lowering_for(target: str | Target) -> Any:
-    """The context manager under which `lower` works: JAX sees the target chip, and no pass runs on kernels."""
+def lowering_for(target: str | Target) -> contextlib.AbstractContextManager[None]:
+    """Returns the context in which `lower` works: JAX sees the target chip, and no pass runs on kernels."""
     return intercept(_Reader(get_target(target)))
 
 
-def lower(fn: Callable[..., Any], /, *args: Any, target: str | Target = DEFAULT_TARGET, **kwargs: Any) -> Lowered:
+def lower(
+    fn: Callable[..., object], /, *args: object, target: str | Target = DEFAULT_TARGET, **kwargs: object
+) -> Lowered:
     """Lowers `fn(*args, **kwargs)` for a TPU, without one. Arguments are arrays or `jax.ShapeDtypeStruct`s.
 
     A function that is already jitted keeps its static arguments, shardings and donations.
     """
-    jitted, shapes, named_shapes = traceable(fn, args, kwargs)
-    with lowering_for(target):
-        traced = jitted.trace(*shapes, **named_shapes)
-        cached = lower_with_stand_ins(lambda: traced.lower(lowering_platforms=("tpu",))).compiler_ir()
+    call = jitted_call(fn, args, kwargs)
+    with collecting_later(), lowering_for(target):
+        cached = lower_for(call.trace(), "tpu").compiler_ir()
     module = copy_module(cached)
     return Lowered(module, read_kernels(module), get_target(target))

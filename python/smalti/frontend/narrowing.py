@@ -36,4 +36,4 @@ def warn_of_overflow(leaves: Iterable[object], stacklevel: int) -> None:
     """Warns of each NumPy array among a call's arguments that has such a value. `stacklevel` is the caller's."""
     for leaf in leaves:
         if isinstance(leaf, np.ndarray) and (problem := describe_overflow(leaf)):
-            warnings.warn(f"an argument of shape {leaf.shape} is cut: {problem}", stacklevel=stacklevel + 1)
+            warnings.warn(f"an argument of shape {leaf.shape} loses values: {problem}", stacklevel=stacklevel + 1)

@@ -1,4 +1,4 @@
-"""`smalti.as_tpu_kernel`: a Mosaic module as a JAX function."""
+"""`smalti.as_tpu_kernel`: turns a Mosaic module into a JAX function."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -17,9 +17,9 @@ __all__ = ["as_tpu_kernel"]
 
 def as_tpu_kernel(
     module: ir.Module | str | bytes,
-    out_type: Any,
+    out_type: object,
     *,
-    cost_estimate: Any = None,
+    cost_estimate: object = None,
     vmem_limit_bytes: int | None = None,
     internal_scratch_in_bytes: int | None = None,
     flags: Mapping[str, bool | int | float] | None = None,
@@ -46,13 +46,16 @@ def as_tpu_kernel(
     leaves, structure = jax.tree.flatten(out_type)
     aliases = tuple(dict(input_output_aliases).items())
     found = kernel_of(module.operation)
-    if found is None or (function := found.opview).type.results:
+    if found is None or found.opview.type.results:
         raise ValueError("the module has no kernel, which is a func.func without results")
+    function = found.opview
     if "tpu.core_type" not in function.attributes:  # The back end finds the kernel by it.
         function.attributes["tpu.core_type"] = ir.Attribute.parse("#tpu.core_type<tc>", module.context)
-    (inputs, outputs), has_windows = _buffers(function, len(leaves)), "window_params" in function.attributes
-    name, operand_count = function.name.value, len(inputs)
-    _check("result", leaves, outputs, has_windows)
+    inputs, outputs = _buffers(function, len(leaves))
+    has_blocks = "window_params" in function.attributes
+    name = function.name.value
+    operand_count = len(inputs)
+    _check_types("result", leaves, outputs, has_blocks)
     for operand, result in aliases:
         if operand not in range(operand_count) or result not in range(len(leaves)):
             raise ValueError(f"cannot alias operand {operand} of {operand_count} to result {result} of {len(leaves)}")
@@ -75,17 +78,17 @@ def as_tpu_kernel(
         metadata=metadata,
     )
 
-    def kernel(*operands: jax.Array) -> Any:
+    def kernel(*operands: jax.Array) -> object:
         if len(operands) != operand_count:
             raise TypeError(f"the kernel {name} takes {operand_count} operands, but got {len(operands)}")
-        _check("operand", operands, inputs, has_windows)
+        _check_types("operand", operands, inputs, has_blocks)
         return structure.unflatten(call(*operands))
 
     return jax.jit(kernel)
 
 
 def _buffers(function: ir.OpView, result_count: int) -> tuple[list[ir.MemRefType | None], list[ir.MemRefType]]:
-    """The ref of each operand and of each result. A grid bound, which is a scalar, has none."""
+    """Returns the ref of each operand and of each result. A grid bound, which is a scalar, has none."""
     try:
         counts = arguments_of(function.operation)
     except PassError as error:
@@ -95,18 +98,22 @@ def _buffers(function: ir.OpView, result_count: int) -> tuple[list[ir.MemRefType
     if buffers < result_count:
         name = function.name.value
         raise ValueError(f"out_type has {result_count} arrays, but {name} has only {buffers} inputs and outputs")
-    return [*[None] * counts.grid.count(None), *refs[: buffers - result_count]], refs[buffers - result_count : buffers]
+    grid_bounds = [None] * counts.grid.count(None)
+    first_output = buffers - result_count
+    return [*grid_bounds, *refs[:first_output]], refs[first_output:buffers]
 
 
-def _check(role: str, arrays: Sequence[Any], refs: Sequence[ir.MemRefType | None], has_windows: bool) -> None:
-    """A ref with a window holds only a block of its array. Only the width of the elements matters."""
+def _check_types(
+    role: str, arrays: Sequence[jax.Array], refs: Sequence[ir.MemRefType | None], has_blocks: bool
+) -> None:
+    """Raises unless each array fits its ref: in the width of its elements and, without blocks, in its shape."""
     for index, (array, ref) in enumerate(zip(arrays, refs, strict=True)):
         if ref is None or not isinstance(ref.element_type, ir.IntegerType | ir.FloatType):
             continue
-        fits = has_windows or list(array.shape) == ref.shape
+        fits = has_blocks or list(array.shape) == ref.shape
         if not fits or jax.dtypes.itemsize_bits(array.dtype) != ref.element_type.width:
             wanted = f"{ref.element_type}[{','.join(map(str, ref.shape))}]"
             given = jax.core.ShapedArray(array.shape, array.dtype).str_short(short_dtypes=True)
-            raise ValueError(
-                f"{role} {index} of the kernel must be {'in blocks of ' * has_windows}{wanted}, not {given}"
-            )
+            if has_blocks:
+                wanted = f"in blocks of {wanted}"
+            raise ValueError(f"{role} {index} of the kernel must be {wanted}, not {given}")

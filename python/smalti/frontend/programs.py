@@ -1,54 +1,61 @@
-"""The forms in which users give a program: a function with its arguments, or a module."""
+"""Accepts a program in any of the forms that users give: a function with its arguments, or a module."""
 
 import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
 import jax
 from jaxlib.mlir import ir
 
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.framework import parse_module
 from smalti.frontend.narrowing import warn_of_overflow
 from smalti.frontend.snapshots import new_traces
 from smalti.mosaic.custom_call import copy_module
 
-
-def traceable(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Any, Sequence[Any], Mapping[str, Any]]:
-    """Returns the same call as one of a jitted function, with shapes in place of tracers.
-
-    A function that was not jitted is traced anew, since what it reads may have changed.
-    """
-    warn_of_overflow(jax.tree.leaves((args, kwargs)), stacklevel=2)
-    jitted: Any = fn
-    if not hasattr(fn, "trace"):
-        fn, args, kwargs = _over_arrays(fn, args, kwargs)
-        jitted = _Retraced(jax.jit(fn, keep_unused=True))
-    return jitted, jax.tree.map(_untraced, tuple(args)), jax.tree.map(_untraced, dict(kwargs))
+__all__ = ["JittedCall", "jitted_call", "lower_for", "module_of"]
 
 
-class _Retraced:
-    """A jitted function whose `trace` uses none of JAX's earlier traces."""
+class JittedCall(NamedTuple):
+    """A jitted function with its arguments, none of which is a tracer."""
 
-    def __init__(self, jitted: Any) -> None:
-        self._jitted = jitted
+    function: jax.stages.Wrapped
+    args: Sequence[object]
+    kwargs: Mapping[str, object]
+    is_jitted_by_user: bool
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._jitted, name)
-
-    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+    def trace(self) -> jax.stages.Traced:
+        """Traces the call. A function that smalti has jitted is traced anew, since what it reads may have changed."""
+        if self.is_jitted_by_user:
+            return self.function.trace(*self.args, **self.kwargs)
         with new_traces():
-            return self._jitted.trace(*args, **kwargs)
+            return self.function.trace(*self.args, **self.kwargs)
 
 
-def module_of(source: Any) -> ir.Module:
+def jitted_call(fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> JittedCall:
+    """Returns `fn(*args, **kwargs)` as a call of a jitted function, with shapes in place of tracers."""
+    warn_of_overflow(jax.tree.leaves((args, kwargs)), stacklevel=2)
+    is_jitted = hasattr(fn, "trace")
+    if not is_jitted:
+        fn, args, kwargs = _over_arrays(fn, args, kwargs)
+        fn = jax.jit(fn, keep_unused=True)
+    args, kwargs = jax.tree.map(_untraced, (tuple(args), dict(kwargs)))
+    return JittedCall(cast(jax.stages.Wrapped, fn), args, kwargs, is_jitted)
+
+
+def lower_for(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
+    """Lowers a program for a platform that need not be here."""
+    return lower_with_stand_ins(lambda: traced.lower(lowering_platforms=(platform,)))
+
+
+def module_of(source: object) -> ir.Module:
+    """Returns the caller's own copy of a module, given parsed, as text, as a path, or as a lowered program."""
     if isinstance(source, ir.Module):
         return copy_module(source)
-    if isinstance(getattr(source, "module", None), ir.Module):
-        return copy_module(source.module)
+    if isinstance(module := getattr(source, "module", None), ir.Module):
+        return copy_module(module)
     if isinstance(source, jax.export.Exported):
         return parse_module(source.mlir_module())
     if hasattr(source, "compiler_ir"):
@@ -61,24 +68,25 @@ def module_of(source: Any) -> ir.Module:
 
 
 def _over_arrays(
-    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]:
-    """The same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
+    fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
+    """Returns the same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
-    traced = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
-    if all(traced):
+    are_arrays = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
+    if all(are_arrays):
         return fn, args, kwargs
 
-    def fixed(*arrays: Any) -> Any:
+    def fixed(*arrays: jax.Array) -> list[jax.Array]:
         given = iter(arrays)
-        args, kwargs = tree.unflatten(next(given) if each else leaf for leaf, each in zip(leaves, traced, strict=True))
+        pairs = zip(leaves, are_arrays, strict=True)
+        args, kwargs = tree.unflatten(next(given) if is_array else leaf for leaf, is_array in pairs)
         return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
 
     fixed.__name__ = getattr(fn, "__name__", "function")
-    return fixed, list(itertools.compress(leaves, traced)), {}
+    return fixed, list(itertools.compress(leaves, are_arrays)), {}
 
 
-def _untraced(leaf: Any) -> Any:
+def _untraced(leaf: object) -> object:
     if not isinstance(leaf, jax.core.Tracer):
         return leaf
     return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, weak_type=leaf.weak_type)

@@ -1,27 +1,28 @@
-"""`smalti.roofline` and `smalti.roofline_and_grad`, with the arguments and the fields of JAX's."""
+"""`smalti.roofline` and `smalti.roofline_and_grad`: estimates with the arguments and the fields of JAX's roofline."""
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from smalti.cost.records import Estimate, RooflineResult
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
 from smalti.frontend.lower import lowering_for
 from smalti.targets import DEFAULT_TARGET, Target
 
+_Tree = TypeVar("_Tree")
 _BACKWARD = "smalti_backward"
 
 
 def roofline(
-    f: Callable[..., Any],
-    mesh: Any = None,
-    in_specs: Any = None,
-    out_specs: Any = None,
+    f: Callable[..., object],
+    mesh: Mesh | AbstractMesh | None = None,
+    in_specs: object = None,
+    out_specs: object = None,
     *,
     pin_lhs_in_vmem: bool = False,
     pin_rhs_in_vmem: bool = False,
@@ -29,7 +30,7 @@ def roofline(
     print_jaxpr: bool = False,
     target: str | Target = DEFAULT_TARGET,
     trips: Mapping[str, int] | int | None = None,
-    costs: Mapping[str, Any] | None = None,
+    costs: Mapping[str, object] | None = None,
 ) -> Callable[..., tuple[Any, RooflineResult]]:
     """Returns a function from the arguments of `f` to the shapes of its results and their `RooflineResult`.
 
@@ -39,20 +40,25 @@ def roofline(
     """
     is_mapped = mesh is not None and in_specs is not None and out_specs is not None
     annotate = cost_pass(target, trips, only=_BACKWARD if vjp and is_mapped else None)
-    pinned = ("lhs", "result") * pin_lhs_in_vmem + ("rhs",) * pin_rhs_in_vmem
+    pinned = []
+    if pin_lhs_in_vmem:
+        pinned += ["lhs", "result"]
+    if pin_rhs_in_vmem:
+        pinned.append("rhs")
 
     @functools.wraps(f)
-    def wrapped(*args: Any) -> tuple[Any, RooflineResult]:
+    def wrapped(*args: object) -> tuple[object, RooflineResult]:
         fn = jax.shard_map(f, mesh=mesh, in_specs=in_specs, out_specs=out_specs) if is_mapped else f
         fn = _gradient(fn) if vjp else fn
-        if is_mapped and mesh.explicit_axes:
+        if is_mapped and mesh is not None and mesh.explicit_axes:
             args = _placed(args, mesh, in_specs)
         module, lowered = lower_with_values(fn, args, {}, annotate.system.chip, whole=True)
         if print_jaxpr:
             with lowering_for(annotate.tpu or DEFAULT_TARGET):
                 print(jax.make_jaxpr(fn)(*args))
         shapes = jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
-        if mesh is not None and (specs := in_specs if vjp else out_specs) is not None:
+        specs = in_specs if vjp else out_specs
+        if mesh is not None and specs is not None:
             shapes = _placed(shapes, mesh, specs)
         return shapes, _result(run(annotate, module, costs), pinned)
 
@@ -60,7 +66,11 @@ def roofline(
 
 
 def roofline_and_grad(
-    f: Callable[..., Any], mesh: Any = None, in_specs: Any = None, out_specs: Any = None, **options: Any
+    f: Callable[..., object],
+    mesh: Mesh | AbstractMesh | None = None,
+    in_specs: object = None,
+    out_specs: object = None,
+    **options: Any,
 ) -> Callable[..., tuple[Any, RooflineResult, RooflineResult]]:
     """Returns a function from the arguments of `f` to its results' shapes, and the rooflines of `f` and its gradient.
 
@@ -70,35 +80,38 @@ def roofline_and_grad(
     backward = roofline(f, mesh, in_specs, out_specs, vjp=True, **options)
 
     @functools.wraps(f)
-    def wrapped(*args: Any) -> tuple[Any, RooflineResult, RooflineResult]:
+    def wrapped(*args: object) -> tuple[object, RooflineResult, RooflineResult]:
         return *forward(*args), backward(*args)[1]
 
     return wrapped
 
 
-def _gradient(fn: Callable[..., Any]) -> Callable[..., Any]:
-    """The results serve as their own cotangents. The backward pass is a function of the module, to be found by name."""
+def _gradient(fn: Callable[..., object]) -> Callable[..., object]:
+    """Returns the gradient of `fn`, with its results as their own cotangents.
 
-    def backward(pullback: Any, results: Any) -> Any:
+    The backward pass becomes a function of the module, so that it can be found by name and costed alone.
+    """
+
+    def backward(pullback: Callable[..., object], results: object) -> object:
         return pullback(jax.tree.map(_cotangent, results))
 
     backward.__name__ = backward.__qualname__ = _BACKWARD
 
-    def gradient(*args: Any) -> Any:
+    def gradient(*args: object) -> object:
         results, pullback = jax.vjp(fn, *args)
         return jax.jit(backward)(pullback, results)
 
     return gradient
 
 
-def _cotangent(result: Any) -> Any:
+def _cotangent(result: jax.Array) -> jax.Array | np.ndarray:
     return result if jnp.issubdtype(result.dtype, jnp.inexact) else np.zeros(result.shape, jax.dtypes.float0)
 
 
-def _placed(tree: Any, mesh: Any, specs: Any) -> Any:
+def _placed(tree: _Tree, mesh: Mesh | AbstractMesh, specs: object) -> _Tree:
     """Gives a sharding to each bare shape in the tree. `specs` is a prefix of it."""
 
-    def place(spec: PartitionSpec | None, leaf: Any) -> Any:
+    def place(spec: PartitionSpec | None, leaf: object) -> object:
         if not isinstance(leaf, jax.ShapeDtypeStruct) or leaf.sharding is not None:
             return leaf
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec or PartitionSpec()))
@@ -111,7 +124,8 @@ def _placed(tree: Any, mesh: Any, specs: Any) -> Any:
     )
 
 
-def _result(estimate: Estimate, pinned: tuple[str, ...]) -> RooflineResult:
+def _result(estimate: Estimate, pinned: list[str]) -> RooflineResult:
+    """Converts an estimate. `pinned` names the parts of each matmul that stay in VMEM, and so move no HBM bytes."""
     saved = sum(estimate.product_bytes.get(part, 0) for part in pinned)
     return RooflineResult(
         flops=estimate.matmul_flops,

@@ -24,7 +24,7 @@ class StoredTracers(NamedTuple):
 
     assign: _Assign
     held: object
-    tracers: list[Any]
+    tracers: list[jax.core.Tracer]
 
     def replace(self, values: Iterable[object]) -> None:
         """Stores `values` in the place of `tracers`."""
@@ -47,7 +47,8 @@ def _is_not_a_tuple(value: object) -> bool:
     return not issubclass(type(value), tuple)
 
 
-def _holders(value: Any) -> list[object]:
+def _holders(value: object) -> list[object]:
+    """Returns the objects that hold the variables of a function, or else `value` itself."""
     return [value.__globals__, *(value.__closure__ or ())] if type(value) is types.FunctionType else [value]
 
 

@@ -1,7 +1,7 @@
 """Turns the hook or the interpreter on for a whole program, which need not know of smalti.
 
 JAX calls `initialize` as it starts its backends. That happens in programs that have no use for smalti, so nothing else
-is imported until a switch is found to be on.
+is imported until one of the environment variables is found to be set.
 """
 
 import contextlib
@@ -13,16 +13,17 @@ from typing import Any
 
 from smalti.targets import get_target
 
-__all__ = ["initialize", "running_tests", "switch_on"]
+__all__ = ["activate_from_environment", "initialize", "running_tests"]
 
 _SPARE_DEVICES = 8
-_pytest_is_running = _is_on = False
+_pytest_is_running = False
+_is_active = False
 
 
 def initialize() -> None:
-    """Reads the SMALTI_* variables."""
+    """Does what the SMALTI_* environment variables ask for, or else ends the program with status 2."""
     try:
-        switch_on()
+        activate_from_environment()
         _make_devices()
     except Exception as error:
         # JAX logs whatever a plugin raises, even SystemExit, and the program would go on without what was asked for.
@@ -36,14 +37,15 @@ def initialize() -> None:
 def running_tests(variables: Mapping[str, str]) -> Iterator[None]:
     """Sets `variables` for one run of pytest. Afterwards the process is as it would be without that run."""
     global _pytest_is_running
-    was_running, before = _pytest_is_running, {name: os.environ.get(name) for name in variables}
+    was_running = _pytest_is_running
+    before = {name: os.environ.get(name) for name in variables}
     changes_settings = not was_running or before != variables
-    was_on = _switch_off() if changes_settings else False
+    was_active = _deactivate() if changes_settings else False
     _pytest_is_running = True
     os.environ.update(variables)
     if "jax" in sys.modules:  # It may have started already, and then it does not call `initialize`.
         with contextlib.suppress(Exception):  # The plugin tries again before it collects tests, and reports the error.
-            switch_on()
+            activate_from_environment()
     try:
         yield
     finally:
@@ -53,29 +55,32 @@ def running_tests(variables: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-        if changes_settings and (_switch_off() or was_on):
-            switch_on()
+        if changes_settings and (_deactivate() or was_active):
+            activate_from_environment()
 
 
-def _switch_off() -> bool:
-    """Undoes `switch_on`. Returns whether there was anything to undo."""
-    global _is_on
-    if not _is_on:
+def _deactivate() -> bool:
+    """Undoes `activate_from_environment`. Returns whether there was anything to undo."""
+    global _is_active
+    if not _is_active:
         return False
     from smalti.compat.emulation.device_counts import show_devices
     from smalti.compat.interception import intercept_everything
 
     intercept_everything(None)
     show_devices(None)
-    _is_on = False
+    _is_active = False
     return True
 
 
-def switch_on() -> None:
-    """Activates the hook or the interpreter in every thread, if a variable asks for one."""
-    global _is_on
+def activate_from_environment() -> None:
+    """Activates the hook or the interpreter in every thread, if an environment variable asks for one.
+
+    `SMALTI_PIPELINE` names the passes to run first. The hook or the interpreter adds the rest that it needs.
+    """
+    global _is_active
     hooked, interpreted = os.environ.get("SMALTI_HOOK"), os.environ.get("SMALTI_INTERPRET")
-    if _is_on or not (hooked or interpreted):
+    if _is_active or not (hooked or interpreted):
         return
     from smalti.compat.emulation.device_counts import show_devices
     from smalti.compat.interception import intercept_everything
@@ -89,9 +94,11 @@ def switch_on() -> None:
     for plugin in filter(None, os.environ.get("SMALTI_PLUGINS", "").split(os.pathsep)):
         load_plugin(plugin)
     target = get_target(hooked or interpreted or "")
-    text, folder = os.environ.get("SMALTI_PIPELINE"), os.environ.get("SMALTI_DUMP_TO")
-    pipeline, dump_to = Pipeline.parse(text) if text else None, Path(folder).absolute() if folder else None
-    if dump_to:
+    pipeline, dump_to = None, None
+    if passes := os.environ.get("SMALTI_PIPELINE"):
+        pipeline = Pipeline.parse(passes)
+    if folder := os.environ.get("SMALTI_DUMP_TO"):
+        dump_to = Path(folder).absolute()
         dump_to.mkdir(parents=True, exist_ok=True)
     if hooked:
         intercept_everything(Hook(target, pipeline or Pipeline.parse(LEGALIZING), dump_to=dump_to))
@@ -101,13 +108,15 @@ def switch_on() -> None:
         interpreter = Interpreter(target, pipeline=pipeline, dump_to=dump_to, **options)
         show_devices(_device_count())
         intercept_everything(interpreter)
-    _is_on = True
+    _is_active = True
 
 
 def _interpreter_options(variables: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the options of `interpret` that the environment variables set."""
     options: dict[str, Any] = {"waive": frozenset(variables.get("SMALTI_WAIVE", "").replace(",", " ").split())}
     for name in ("checks", "strict", "lowered", "compiled"):
-        if text := variables.get(variable := f"SMALTI_{name.upper()}"):
+        variable = f"SMALTI_{name.upper()}"
+        if text := variables.get(variable):
             if text not in ("0", "1"):
                 raise ValueError(f"{variable} must be 0 or 1, not {text!r}")
             options[name] = text == "1"
@@ -129,7 +138,7 @@ def _device_count() -> int | None:
 
 
 def _make_devices() -> None:
-    """Under pytest there are spare ones, hidden until a test's marker asks for them."""
+    """Has JAX make enough devices. Under pytest it makes spare ones, hidden until a test's marker asks for them."""
     if not os.environ.get("SMALTI_INTERPRET"):
         return
     from smalti.compat.emulation.device_counts import devices_asked_for, make_devices, show_devices

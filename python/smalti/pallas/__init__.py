@@ -1,6 +1,7 @@
-"""Extensions to Pallas: what it rejects or gets wrong, in terms of what it accepts. Importing this registers them.
+"""Extends Pallas: lowers what it rejects or gets wrong, in terms of what it accepts.
 
-They lean on the lowering being total: any slice, reshape, transpose and concatenation will do, at any shape and type.
+Importing this registers the extensions with smalti, and changes nothing in JAX. They rely on smalti's passes to lower
+any slice, reshape, transpose and concatenation, at any shape and type.
 """
 
 from smalti.pallas import (

@@ -1,4 +1,4 @@
-"""Callbacks, which a kernel cannot make: it has no way to reach the host."""
+"""Reports callbacks in kernels, which have no way to reach the host."""
 
 from smalti.compat.extensions.registry import rejects, warns_of
 

@@ -1,11 +1,11 @@
-"""Casts, bitcasts and iotas of any type."""
+"""Lowers casts, bitcasts and iotas of any type."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import bits, is_float, widened
@@ -17,13 +17,13 @@ def _between_floats_of_one_width(use: Use) -> bool:
 
 
 @extends("convert_element_type", when=_between_floats_of_one_width)
-def _convert(x: Array, *, new_dtype: Any) -> Array:
+def _convert(x: Array, *, new_dtype: DTypeLike) -> Array:
     return widened(x).astype(new_dtype)
 
 
 @extends("bitcast_convert_type", when=lambda use: bits(use.dtype) != bits(use.output.dtype))
-def _bitcast(x: Array, *, new_dtype: Any) -> Array:
-    """The narrow type has one more axis, which runs from the low bits to the high ones."""
+def _bitcast(x: Array, *, new_dtype: DTypeLike) -> Array:
+    """Bitcasts to another width. The narrow array has one more axis, which runs from the low bits to the high ones."""
     old, new = bits(x.dtype), bits(new_dtype)
     words = lax.bitcast_convert_type(x, jnp.dtype(f"uint{old}")).astype(jnp.uint32)
     if old > new:
@@ -34,5 +34,5 @@ def _bitcast(x: Array, *, new_dtype: Any) -> Array:
 
 
 @extends("iota", when=lambda use: use.output.dtype not in (jnp.int32, jnp.uint32))
-def _iota(*, dtype: Any, shape: Sequence[int], dimension: int) -> Array:
+def _iota(*, dtype: DTypeLike, shape: Sequence[int], dimension: int) -> Array:
     return lax.broadcasted_iota(jnp.int32, shape, dimension).astype(dtype)

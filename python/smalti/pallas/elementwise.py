@@ -1,4 +1,4 @@
-"""Elementwise primitives that Pallas lacks, or has only for some types and ranks."""
+"""Lowers the elementwise primitives that Pallas lacks, or has only for some types and ranks."""
 
 import functools
 from collections.abc import Callable
@@ -24,6 +24,7 @@ def _is_mask(use: Use) -> bool:
 
 
 def _as_vector(op: Callable[[Array], Array], x: Array) -> Array:
+    """Applies an op that Pallas has only for vectors to a scalar."""
     return op(x.reshape(1, 1)).reshape(())
 
 
@@ -51,19 +52,23 @@ def _expm1(x: Array) -> Array:
 
 @extends("reduce_precision", when=lambda use: _is_scalar(use) or use.dtype not in (jnp.float32, jnp.bfloat16))
 def _reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
-    """Rounds to even. What then needs more exponent bits becomes infinite, or zero."""
+    """Rounds to fewer mantissa bits, with ties to even. What needs more exponent bits becomes infinite, or zero."""
     if exponent_bits >= jnp.finfo(x.dtype).nexp and mantissa_bits >= jnp.finfo(x.dtype).nmant:
         return x
     # The subnormals of f16 are rounded at a fixed place, so they must not be made normal by widening.
     info = jnp.finfo(jnp.float16 if x.dtype in (jnp.float16, jnp.float8_e5m2) else jnp.float32)
-    integer, top, bias = jnp.dtype(f"int{info.bits}"), 1 << info.bits - 1, info.maxexp - 1
+    integer = jnp.dtype(f"int{info.bits}")
+    sign_bit = 1 << (info.bits - 1)
+    bias = info.maxexp - 1
     word = widened(lax.bitcast_convert_type(widened(x).astype(info.dtype).reshape(x.shape or (1, 1)), integer))
-    sign, magnitude = word & -top, word & top - 1
+    sign, magnitude = word & -sign_bit, word & (sign_bit - 1)
     if (dropped := info.nmant - mantissa_bits) > 0:
-        magnitude = magnitude + (1 << dropped - 1) - 1 + (magnitude >> dropped & 1) & -(1 << dropped)
+        half = 1 << (dropped - 1)
+        magnitude = (magnitude + half - 1 + ((magnitude >> dropped) & 1)) & -(1 << dropped)
     if exponent_bits < info.nexp:
-        exponent, largest = (magnitude >> info.nmant) - bias, (1 << exponent_bits - 1) - 1
-        infinity = 2 * bias + 1 << info.nmant
+        exponent = (magnitude >> info.nmant) - bias
+        largest = (1 << (exponent_bits - 1)) - 1
+        infinity = (2 * bias + 1) << info.nmant
         magnitude = jnp.where(exponent > largest, infinity, jnp.where(exponent <= -largest, 0, magnitude))
     rounded = lax.bitcast_convert_type((sign | magnitude).astype(integer), info.dtype).reshape(x.shape).astype(x.dtype)
     return jnp.where(x == x, rounded, x)

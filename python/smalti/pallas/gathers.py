@@ -1,14 +1,17 @@
-"""Any gather, as one `take_along_axis` on a minor axis; and any scatter, one window at a time."""
+"""Lowers any gather as one `take_along_axis` on a minor axis, and any scatter as a loop over its indices.
+
+A window is what XLA calls the slice that one index reads or writes.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr
 
 from smalti.compat.extensions.registry import Use, corrects, evaluate, extends
 from smalti.pallas.types import as_index, bits, widened
@@ -19,12 +22,15 @@ _PROMISES = "unique_indices", "indices_are_sorted"
 
 
 def _along(axis: int, rank: int) -> lax.GatherDimensionNumbers:
+    """Returns the dimension numbers of a `take_along_axis`."""
     others = tuple(other for other in range(rank) if other != axis)
     return lax.GatherDimensionNumbers((), (axis,), (axis,), others, others)
 
 
 def _is_native(use: Use) -> bool:
-    (x, indices), rank = use.inputs, use.inputs[0].ndim
+    """Returns whether a gather is a `take_along_axis` over rows or lanes, which Pallas is sure to accept."""
+    x, indices = use.inputs
+    rank = x.ndim
     return (
         rank >= 2
         and indices.ndim == rank + 1
@@ -43,7 +49,7 @@ def _take_along(x: Array, indices: Array, axis: int) -> Array:
 def _misreads_indices(use: Use) -> str | None:
     x, indices = use.inputs
     size = max((x.shape[axis] for axis in use.params["dimension_numbers"].start_index_map), default=0)
-    is_misread = jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and size > 1 << bits(indices.dtype) - 1
+    is_misread = jnp.issubdtype(indices.dtype, jnp.unsignedinteger) and size > 1 << (bits(indices.dtype) - 1)
     return "it reads unsigned indices as signed" if is_misread else None
 
 
@@ -54,8 +60,10 @@ def _misreads_indices(use: Use) -> str | None:
     " mode='promise_in_bounds'",
     hints=(*_PROMISES, "mode", "slice_sizes"),
 )
-def _fill(taken: Array, x: Array, indices: Array, *, dimension_numbers: Any, fill_value: Any) -> Array:
-    """Pallas accepts only gathers of single elements along one axis."""
+def _fill(
+    taken: Array, x: Array, indices: Array, *, dimension_numbers: lax.GatherDimensionNumbers, fill_value: float
+) -> Array:
+    """Replaces the elements whose index is out of range. Pallas gathers only single elements, along one axis."""
     (axis,) = dimension_numbers.start_index_map
     inside = widened(indices.reshape(taken.shape)).astype(jnp.uint32) < jnp.uint32(x.shape[axis])
     return lax.select(inside, taken, lax.full_like(taken, fill_value))
@@ -66,11 +74,15 @@ def _gather(
     x: Array,
     indices: Array,
     *,
-    dimension_numbers: Any,
+    dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Sequence[int],
-    mode: Any,
-    fill_value: Any,
+    mode: lax.GatherScatterMode,
+    fill_value: float,
 ) -> Array:
+    """Flattens the indexed axes of `x` into one, takes along that axis, and restores the result's axes.
+
+    For example, `x[i, j]` of a 4x8 array takes `8 * i + j` from its 32 elements.
+    """
     numbers = dimension_numbers
     batched, indexed = list(numbers.operand_batching_dims), list(numbers.start_index_map)
     whole = [axis for axis in range(x.ndim) if axis not in (*batched, *indexed)]
@@ -83,7 +95,8 @@ def _gather(
     index_shape = [indices.shape[axis] for axis in index_axes]
     shape = (*index_shape, *(slice_sizes[axis] for axis in indexed))
     batch = math.prod(index_shape[: len(batched)])
-    position, inside = jnp.zeros((batch, math.prod(shape) // batch), jnp.int32), jnp.ones((), bool)
+    position = jnp.zeros((batch, math.prod(shape) // batch), jnp.int32)
+    inside = jnp.ones((), bool)
     for component, axis in enumerate(indexed):
         start = as_index(indices[..., component]).transpose(index_axes)
         start = lax.broadcast_in_dim(start, shape, range(len(index_shape))).reshape(position.shape)
@@ -94,15 +107,16 @@ def _gather(
         position = position * x.shape[axis] + clamped
 
     # Gather whole rows if the minor axis is not indexed, and lanes if it is.
-    rows, width = x.ndim - 1 in whole, math.prod(x.shape[axis] for axis in whole)
-    if rows:
+    takes_rows = x.ndim - 1 in whole
+    width = math.prod(x.shape[axis] for axis in whole)
+    if takes_rows:
         table, across = x.transpose(*batched, *indexed, *whole).reshape(batch, -1, width), 2
     else:
         table, across = x.transpose(*batched, *whole, *indexed).reshape(batch, width, -1), 1
     taken = _take_along(table, jnp.repeat(jnp.expand_dims(position, across), width, across), 3 - across)
     if mode == _FILL:
         taken = jnp.where(jnp.expand_dims(inside, across), taken, lax.full((), fill_value, x.dtype))
-    taken = (taken if rows else taken.swapaxes(1, 2)).reshape(*shape, *(x.shape[axis] for axis in whole))
+    taken = (taken if takes_rows else taken.swapaxes(1, 2)).reshape(*shape, *(x.shape[axis] for axis in whole))
 
     window = {axis: len(index_axes) + place for place, axis in enumerate([*indexed, *whole])}
     offsets = iter(window[axis] for axis in sorted(window) if axis not in numbers.collapsed_slice_dims)
@@ -119,11 +133,11 @@ def _scatter(
     indices: Array,
     update: Array,
     *,
-    dimension_numbers: Any,
-    mode: Any,
-    update_jaxpr: Any,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    update_jaxpr: Jaxpr | None,
 ) -> Array:
-    """`update_jaxpr` combines an old element with a new one. Without it, the new one replaces the old."""
+    """Writes one window for each index. `update_jaxpr`, if given, combines an old element with a new one."""
     if not update.size:
         return x
     combine = None if update_jaxpr is None else functools.partial(_elementwise, update_jaxpr)
@@ -133,8 +147,9 @@ def _scatter(
     columns = [as_index(indices[..., component]) for component in range(indices.shape[-1])]
     columns += [lax.broadcasted_iota(jnp.int32, shape, axis) for axis in numbers.scatter_indices_batching_dims]
     axes = *numbers.scatter_dims_to_operand_dims, *numbers.operand_batching_dims
-    units, lengths = (*numbers.inserted_window_dims, *numbers.operand_batching_dims), iter(numbers.update_window_dims)
-    window = [1 if axis in units else update.shape[next(lengths)] for axis in range(x.ndim)]
+    unit_axes = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+    update_axes = iter(numbers.update_window_dims)
+    window = [1 if axis in unit_axes else update.shape[next(update_axes)] for axis in range(x.ndim)]
     if not shape:
         return _write_window(combine, x, dict(zip(axes, columns, strict=True)), update.reshape(window), mode)
     columns = [column.reshape(count) for column in columns]
@@ -147,7 +162,7 @@ def _scatter(
     return lax.fori_loop(0, count, write, x)
 
 
-def _elementwise(jaxpr: Any, old: Array, new: Array) -> Array:
+def _elementwise(jaxpr: Jaxpr, old: Array, new: Array) -> Array:
     """Applies a function of two scalars to arrays."""
     if old.shape:
         return jax.vmap(functools.partial(_elementwise, jaxpr))(old, new)
@@ -155,9 +170,15 @@ def _elementwise(jaxpr: Any, old: Array, new: Array) -> Array:
 
 
 def _write_window(
-    combine: Callable[[Array, Array], Array] | None, x: Array, given: dict[int, Array], update: Array, mode: Any
+    combine: Callable[[Array, Array], Array] | None,
+    x: Array,
+    given: dict[int, Array],
+    update: Array,
+    mode: lax.GatherScatterMode,
 ) -> Array:
-    starts, inside = [jnp.int32(0)] * x.ndim, jnp.ones((), bool)
+    """Writes `update` into `x` at the starts that are `given` by axis. Out of range, it is clipped or dropped."""
+    starts = [jnp.int32(0)] * x.ndim
+    inside = jnp.ones((), bool)
     for axis, start in given.items():
         starts[axis] = jnp.clip(start, 0, x.shape[axis] - update.shape[axis])
         inside &= starts[axis] == start

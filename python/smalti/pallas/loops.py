@@ -1,9 +1,8 @@
-"""Scans that go backwards, or that take or make a slice on each trip. Pallas lowers only those of `fori_loop`."""
-
-from typing import Any
+"""Lowers scans that go backwards, or take or make a slice in each iteration. Pallas has only those of `fori_loop`."""
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr
 
 from smalti.compat.extensions.registry import Use, evaluate, extends
 
@@ -14,16 +13,21 @@ def _is_more_than_a_loop(use: Use) -> bool:
 
 
 @extends("scan", when=_is_more_than_a_loop, hints=["unroll"])
-def _scan(*operands: Any, jaxpr: Any, length: int, reverse: bool, num_consts: int, num_carry: int) -> list[Array]:
-    carried, sliced = list(operands[num_consts : num_consts + num_carry]), operands[num_consts + num_carry :]
+def _scan(
+    *operands: Array, jaxpr: ClosedJaxpr, length: int, reverse: bool, num_consts: int, num_carry: int
+) -> list[Array]:
+    """Runs a scan as a `fori_loop` that also carries its stacked results."""
+    constants = operands[:num_consts]
+    carried = list(operands[num_consts : num_consts + num_carry])
+    sliced = operands[num_consts + num_carry :]
     stacks = [jnp.zeros((length, *aval.shape), aval.dtype) for aval in jaxpr.out_avals[num_carry:]]
     if not length:
         return [*carried, *stacks]
 
-    def step(trip: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
-        at = length - 1 - trip if reverse else trip
+    def step(iteration: Array, state: tuple[list[Array], list[Array]]) -> tuple[list[Array], list[Array]]:
+        at = length - 1 - iteration if reverse else iteration
         slices = [lax.dynamic_index_in_dim(x, at, keepdims=False) for x in sliced]
-        results = evaluate(jaxpr, *operands[:num_consts], *state[0], *slices)
+        results = evaluate(jaxpr, *constants, *state[0], *slices)
         pairs = zip(state[1], results[num_carry:], strict=True)
         return results[:num_carry], [lax.dynamic_update_index_in_dim(stack, y, at, 0) for stack, y in pairs]
 

@@ -1,10 +1,9 @@
-"""Matmuls of any type and rank."""
+"""Lowers matmuls of any type and rank."""
 
 import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,10 +12,12 @@ from jax.typing import DTypeLike
 from smalti.compat.extensions.registry import Use, drops_precision, extends
 from smalti.pallas.types import bits, is_float, widened, word_type
 
+Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithmPreset | None
+
 _DEFAULT, _HIGHEST = lax.Precision.DEFAULT, lax.Precision.HIGHEST
 _PRESETS = [getattr(lax.DotAlgorithmPreset, f"BF16_BF16_F32_X{passes}") for passes in (3, 6, 9)]
 PRECISIONS = [None, *lax.Precision, *itertools.product(lax.Precision, repeat=2), *_PRESETS]
-"""Those that `matmul` implements."""
+"""The precisions that `matmul` implements."""
 _EXACT_SUM_BITS = 24
 """Some chips sum integers in f32, which is exact up to 2 to this power."""
 
@@ -30,11 +31,11 @@ def _is_unsigned(dtype: DTypeLike) -> bool:
 
 
 def _is_rounded(dtype: DTypeLike) -> bool:
-    """Whether it has values that bf16, which the matrix unit (MXU) multiplies, lacks."""
+    """Returns whether the matrix unit (MXU), which multiplies bf16, would have to round values of this type."""
     return bits(dtype) > 8 and dtype != jnp.bfloat16
 
 
-def _precision(given: Any, lhs: DTypeLike, rhs: DTypeLike) -> Any:
+def _precision(given: Precision, lhs: DTypeLike, rhs: DTypeLike) -> Precision:
     """Returns one precision for a matmul into floats, which is at least that of each side. Integers are not rounded."""
     if not is_float(lhs) and not is_float(rhs):
         return _HIGHEST if _is_rounded(lhs) or _is_rounded(rhs) else _DEFAULT
@@ -44,6 +45,7 @@ def _precision(given: Any, lhs: DTypeLike, rhs: DTypeLike) -> Any:
 
 
 def _fault(use: Use) -> str | None:
+    """Returns why Pallas's own matmul would give a wrong value, or None."""
     lhs, rhs = (side.dtype for side in use.inputs)
     if jnp.bool_ in (lhs, rhs):
         return "it reads a true boolean as -1"
@@ -55,8 +57,13 @@ def _fault(use: Use) -> str | None:
 
 
 def _is_unusual(use: Use) -> bool:
-    """Usual is a signed matrix, or a leading stack of them, on each side, with a 32-bit result and one precision."""
-    (lhs, rhs), (contracted, batch) = use.inputs, use.params["dimension_numbers"]
+    """Returns whether Pallas may reject a matmul.
+
+    It is sure to accept a signed matrix, or a leading stack of them, on each side, with a 32-bit result and one
+    precision.
+    """
+    lhs, rhs = use.inputs
+    contracted, batch = use.params["dimension_numbers"]
     matrices = len(contracted[0]) == 1 and lhs.ndim == rhs.ndim == 2 + len(batch[0])
     # Pallas has a path of its own for one narrow row on the right, which takes only some types.
     by_row = lhs.ndim == rhs.ndim == 2 and rhs.shape[0] == 1 and tuple(contracted[1]) == (1,)
@@ -74,13 +81,20 @@ def _is_unusual(use: Use) -> bool:
 
 @extends("dot_general", when=_is_unusual, wrong=_fault, only={"precision": PRECISIONS})
 def _dot_general(
-    lhs: Array, rhs: Array, *, dimension_numbers: Any, precision: Any, preferred_element_type: DTypeLike | None
+    lhs: Array,
+    rhs: Array,
+    *,
+    dimension_numbers: lax.DotDimensionNumbers,
+    precision: Precision,
+    preferred_element_type: DTypeLike | None,
 ) -> Array:
     dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
     return matmul(lhs, rhs, dimension_numbers, precision, dtype).astype(dtype)
 
 
-def matmul(lhs: Array, rhs: Array, dimension_numbers: Any, precision: Any, dtype: DTypeLike) -> Array:
+def matmul(
+    lhs: Array, rhs: Array, dimension_numbers: lax.DotDimensionNumbers, precision: Precision, dtype: DTypeLike
+) -> Array:
     """Returns a `dot_general` into `dtype`, but still in 32 bits. Integer sums are exact on every chip."""
     if not is_float(dtype) and (is_float(lhs.dtype) or is_float(rhs.dtype)):
         raise NotImplementedError(f"a matmul of floats into {jnp.dtype(dtype)} is not supported")
@@ -105,12 +119,13 @@ def matmul(lhs: Array, rhs: Array, dimension_numbers: Any, precision: Any, dtype
     return (_into_floats(lhs, rhs, precision) if is_float(dtype) else _into_integers(lhs, rhs)).reshape(shape)
 
 
-def _usual(lhs: Array, rhs: Array, precision: Any, dtype: DTypeLike) -> Array:
+def _usual(lhs: Array, rhs: Array, precision: Precision, dtype: DTypeLike) -> Array:
+    """Multiplies two matrices, or two stacks of them."""
     stack = tuple(range(lhs.ndim - 2))
     return lax.dot_general(lhs, rhs, (((lhs.ndim - 1,), (rhs.ndim - 2,)), (stack, stack)), precision, dtype)
 
 
-def _into_floats(lhs: Array, rhs: Array, precision: Any) -> Array:
+def _into_floats(lhs: Array, rhs: Array, precision: Precision) -> Array:
     precision = _precision(precision, lhs.dtype, rhs.dtype)
     if precision in _PRESETS or any(_is_unsigned(side.dtype) or _is_rounded(side.dtype) for side in (lhs, rhs)):
         lhs, rhs = (side if side.dtype == jnp.bfloat16 else side.astype(jnp.float32) for side in (lhs, rhs))
@@ -118,9 +133,10 @@ def _into_floats(lhs: Array, rhs: Array, precision: Any) -> Array:
 
 
 def _into_integers(lhs: Array, rhs: Array) -> Array:
+    """Multiplies integers in parts, each so short that its sum is exact in f32."""
     if any(_is_unsigned(side.dtype) or bits(side.dtype) > 8 for side in (lhs, rhs)):
         return _usual(widened(lhs), widened(rhs), _DEFAULT, jnp.int32)  # The passes split these into exact bytes.
-    step = 1 << _EXACT_SUM_BITS - (bits(lhs.dtype) - 1) - (bits(rhs.dtype) - 1)
+    step = 1 << (_EXACT_SUM_BITS - (bits(lhs.dtype) - 1) - (bits(rhs.dtype) - 1))
     parts = (slice(start, start + step) for start in range(0, lhs.shape[-1], step))
     sums = (_usual(lhs[..., at], rhs[..., at, :], _DEFAULT, jnp.int32) for at in parts)
     # The maximum changes no value. It keeps a later addition from becoming the matmul's accumulator, which is f32 too.

@@ -1,4 +1,4 @@
-"""Strided and dynamic slices, reversal, padding, empty pieces, and the corners of reshape and roll."""
+"""Lowers strided and dynamic slices, reversals, padding, empty pieces, and the unusual reshapes and rolls."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _REVERSED_AT_ONCE = 16
 
 
 def _padded(x: Array, axis: int, low: int, high: int, value: Array | None = None) -> Array:
-    """Negative amounts cut. Without a value, what is added is there only to be sliced off again."""
+    """Pads one axis, or with a negative amount cuts it. Leave out `value` if the padding will be sliced off again."""
     size = x.shape[axis]
 
     def filler(count: int) -> Array:
@@ -30,10 +30,12 @@ def _padded(x: Array, axis: int, low: int, high: int, value: Array | None = None
 
 
 def _split(x: Array, axis: int, inner: int) -> Array:
+    """Splits an axis in two, of which the second has the size `inner`."""
     return x.reshape(*x.shape[:axis], -1, inner, *x.shape[axis + 1 :])
 
 
 def _merged(x: Array, axis: int) -> Array:
+    """Merges an axis with the next."""
     return x.reshape(*x.shape[:axis], -1, *x.shape[axis + 2 :])
 
 
@@ -41,16 +43,17 @@ def _merged(x: Array, axis: int) -> Array:
 def _strided_slice(
     x: Array, *, start_indices: Sequence[int], limit_indices: Sequence[int], strides: Sequence[int]
 ) -> Array:
+    """Slices with strides by reshaping. For example, `x[1::3]` of 12 elements is column 1 of `x.reshape(4, 3)`."""
     for axis, (start, limit, stride) in enumerate(zip(start_indices, limit_indices, strides, strict=True)):
         count = len(range(start, limit, stride))
         if stride == 1 or count == 1:
             x = lax.slice_in_dim(x, start, start + count, axis=axis)
             continue
-        # Take one phase of a window of whole strides, which starts as early as it can so as to need no padding.
+        # The part that is reshaped starts as early as it can, so as to need no padding at its end.
         phase = min(start, stride - 1)
         first = start - phase
-        window = _padded(x, axis, -first, first + count * stride - x.shape[axis])
-        x = _merged(lax.slice_in_dim(_split(window, axis, stride), phase, phase + 1, axis=axis + 1), axis)
+        part = _padded(x, axis, -first, first + count * stride - x.shape[axis])
+        x = _merged(lax.slice_in_dim(_split(part, axis, stride), phase, phase + 1, axis=axis + 1), axis)
     return x
 
 
@@ -127,7 +130,7 @@ def _dynamic_update_slice(x: Array, update: Array, *starts: Array) -> Array:
 
 @extends("squeeze", when=lambda use: not use.output.shape and bits(use.dtype) < 32, hints=["dimensions"])
 def _narrow_scalar(x: Array) -> Array:
-    """Scalar registers have 32 bits."""
+    """Extracts a narrow scalar by way of 32 bits, which is the width of the scalar registers."""
     return widened(x).reshape(()).astype(x.dtype)
 
 

@@ -1,12 +1,12 @@
-"""Reductions, argmax and argmin of any type, and cumulative sums and their kin."""
+"""Lowers reductions, argmax and argmin of any type, and cumulative sums, products, maxima and minima."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from smalti.compat.extensions.registry import Use, extends
 from smalti.pallas.types import FIRST, LAST, bits, in_signed_order, is_float, order_key, widened
@@ -15,6 +15,7 @@ Combine = Callable[[Array, Array], Array]
 
 
 def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[int]) -> Array:
+    """Reduces in 32 bits, and as signed integers."""
     if not axes:
         return x
     if x.dtype != jnp.uint32 or reduce is lax.reduce_sum:
@@ -23,27 +24,31 @@ def _reduce_widened(reduce: Callable[..., Array], x: Array, *, axes: Sequence[in
 
 
 def _reduce_by_halves(combine: Combine, x: Array, *, axes: Sequence[int]) -> Array:
-    """For the operations that the chip has no reduction for."""
+    """Reduces by combining the two halves of an axis repeatedly, for an op that the chip has no reduction for."""
     wide = widened(x)
     for axis in axes:
         odd_ones = []
         while (size := wide.shape[axis]) > 1:
             part = functools.partial(lax.slice_in_dim, wide, axis=axis)
-            odd_ones += [part(size - 1, size)] if size % 2 else []
+            if size % 2:
+                odd_ones.append(part(size - 1, size))
             wide = combine(part(0, size // 2), part(size // 2, size // 2 * 2))
         wide = functools.reduce(combine, odd_ones, wide)
     return lax.squeeze(wide, axes).astype(x.dtype)
 
 
-def _index_of(extreme: Callable[..., Array], nan: int, x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
+def _index_of(
+    extreme: Callable[..., Array], nan: int, x: Array, *, axes: Sequence[int], index_dtype: DTypeLike
+) -> Array:
     """Returns the index of the first NaN, or else of the first extreme. The chip's own op breaks ties otherwise."""
     (axis,) = axes
-    key, position = order_key(x, nan), lax.broadcasted_iota(jnp.int32, x.shape, axis)
+    key = order_key(x, nan)
+    position = lax.broadcasted_iota(jnp.int32, x.shape, axis)
     return jnp.where(key == extreme(key, axis, keepdims=True), position, LAST).min(axis).astype(index_dtype)
 
 
 def _scan(combine: Combine, x: Array, *, axis: int, reverse: bool) -> Array:
-    """Each step doubles the number of elements that have been combined into each one."""
+    """Computes a cumulative op. Each step doubles the number of elements that have been combined into each one."""
     dtype, size = x.dtype, x.shape[axis]
     x = widened(x) if bits(dtype) < 32 else x
     for distance in (1 << step for step in range((size - 1).bit_length())):
@@ -57,8 +62,8 @@ def _unusual_type(use: Use) -> bool:
     return not use.params["axes"] or not (is_float(use.dtype) or use.dtype == jnp.int32)
 
 
-def _lacks(start: float, use: Use) -> str | None:
-    """Most 8-bit floats have no infinity, and one has no zero."""
+def _lacks_start_value(start: float, use: Use) -> str | None:
+    """Returns why Pallas's reduction is wrong, if the type lacks its start. Most 8-bit floats have no infinity."""
     if is_float(use.dtype) and float(np.float32(start).astype(use.dtype)) != start:
         return f"it starts from {start}, which {use.dtype} lacks"
     return None
@@ -69,7 +74,7 @@ def _not_native_index(use: Use) -> bool:
 
 
 for _reduce, _start in (lax.reduce_sum, 0.0), (lax.reduce_max, -np.inf), (lax.reduce_min, np.inf):
-    _fault = functools.partial(_lacks, _start)
+    _fault = functools.partial(_lacks_start_value, _start)
     extends(_reduce.__name__, when=_unusual_type, wrong=_fault)(functools.partial(_reduce_widened, _reduce))
 
 for _name, _combine in {"prod": lax.mul, "xor": lax.bitwise_xor, "and": lax.bitwise_and, "or": lax.bitwise_or}.items():

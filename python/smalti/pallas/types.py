@@ -1,32 +1,34 @@
-"""Questions about element types that several extensions ask."""
-
-from typing import Any
+"""Converts and orders elements of any type, for several extensions."""
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 FIRST, LAST = jnp.iinfo(jnp.int32).min, jnp.iinfo(jnp.int32).max
+"""The keys that sort before and after all others."""
 
 
-def bits(dtype: Any) -> int:
+def bits(dtype: DTypeLike) -> int:
+    """Returns an element's width. A boolean has one bit."""
     return 1 if dtype == jnp.bool_ else jax.dtypes.itemsize_bits(dtype)
 
 
-def is_float(dtype: Any) -> bool:
+def is_float(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating)
 
 
-def word_type(dtype: Any) -> Any:
-    """The 32-bit type that holds the same values. Those of uint32 keep their bits."""
+def word_type(dtype: DTypeLike) -> DTypeLike:
+    """Returns the 32-bit type that holds the same values. Those of uint32 keep their bits."""
     return jnp.float32 if is_float(dtype) else jnp.int32
 
 
 def widened(x: jax.Array) -> jax.Array:
+    """Converts to f32 or int32."""
     return x.astype(word_type(x.dtype))
 
 
 def in_signed_order(x: jax.Array) -> jax.Array:
-    """As int32s that compare as the integers `x` do. For uint32, applied twice it gives the same bits back."""
+    """Returns int32s that compare as the integers `x` do. For uint32, applied twice it gives the same bits back."""
     return widened(x ^ jnp.uint32(1 << 31) if x.dtype == jnp.uint32 else x)
 
 

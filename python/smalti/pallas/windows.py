@@ -1,28 +1,28 @@
-"""Convolutions and windowed reductions, as one strided slice for each position in the window."""
+"""Lowers convolutions and windowed reductions, as one strided slice for each position in the window."""
 
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from smalti.compat.extensions.registry import extends
-from smalti.pallas.matmuls import PRECISIONS, matmul
+from smalti.pallas.matmuls import PRECISIONS, Precision, matmul
 from smalti.pallas.types import bits, is_float, widened
 
 
 def _taps(
     x: Array,
-    fill: Any,
+    fill: float,
     window: Sequence[int],
     strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
     base_dilation: Sequence[int],
     window_dilation: Sequence[int],
 ) -> Iterator[Array]:
-    """What each position of the window sees as the window slides over `x`, in row-major order."""
+    """Yields what each position of the window sees as the window slides over `x`, in row-major order."""
     config = [(low, high, spread - 1) for (low, high), spread in zip(padding, base_dilation, strict=True)]
     x = lax.pad(x, jnp.asarray(fill, x.dtype), config) if any(map(any, config)) else x
     spans = [whole - (size - 1) * step for whole, size, step in zip(x.shape, window, window_dilation, strict=True)]
@@ -36,20 +36,21 @@ def _convolve(
     lhs: Array,
     rhs: Array,
     *accumulator: Array,
-    dimension_numbers: Any,
+    dimension_numbers: lax.ConvDimensionNumbers,
     window_strides: Sequence[int],
     padding: Sequence[tuple[int, int]],
     lhs_dilation: Sequence[int],
     rhs_dilation: Sequence[int],
     feature_group_count: int,
     batch_group_count: int,
-    precision: Any,
-    preferred_element_type: Any,
+    precision: Precision,
+    preferred_element_type: DTypeLike | None,
     window_reversal: Sequence[bool] | None = None,
 ) -> Array:
-    """Returns a sum of matmuls."""
+    """Convolves as a sum of matmuls, one for each position in the window."""
     numbers = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
-    (batch, features, *space), (outputs, inputs, *window) = numbers.lhs_spec, numbers.rhs_spec
+    batch, features, *space = numbers.lhs_spec
+    outputs, inputs, *window = numbers.rhs_spec
     lhs, rhs = lhs.transpose(batch, *space, features), rhs.transpose(*window, inputs, outputs)
     dtype = jnp.result_type(lhs, rhs) if preferred_element_type is None else preferred_element_type
     dtype = accumulator[0].dtype if accumulator else dtype
@@ -84,8 +85,10 @@ def _reduce_window(
 ) -> Array:
     if is_float(x.dtype):
         low, high = -jnp.inf, jnp.inf
+    elif x.dtype == jnp.bool_:
+        low, high = 0, 1
     else:
-        low, high = (0, 1) if x.dtype == jnp.bool_ else (jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max)
+        low, high = jnp.iinfo(x.dtype).min, jnp.iinfo(x.dtype).max
     identity = {lax.add: 0, lax.max: low, lax.min: high}[combine]
     wide = widened(x) if bits(x.dtype) < 32 else x  # Some narrow floats have no infinity.
     taps = _taps(wide, identity, window_dimensions, window_strides, padding, base_dilation, window_dilation)

@@ -1,4 +1,4 @@
-"""The list that `--smalti-xfail` reads: a test on each line, and its reason after a `#`."""
+"""Reads the list that `--smalti-xfail` names: a test on each line, and its reason after a `#`."""
 
 import dataclasses
 import os
@@ -16,12 +16,13 @@ class ExpectedFailure:
 
     line: int
     name: str
-    """As it was written."""
+    """The test's name, as it was written."""
     reason: str
     pattern: re.Pattern[str]
     has_folder: bool
 
     def matches(self, item: pytest.Item) -> bool:
+        """Returns whether the line names this test, or a class, file or folder that holds it."""
         if self.pattern.search(item.nodeid):
             return True
         # A node id starts at pytest's root folder, and a path in the list may start above that.
@@ -30,6 +31,7 @@ class ExpectedFailure:
 
 
 def read_list(path: Path) -> list[ExpectedFailure]:
+    """Returns an entry for each line that names a test."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:

@@ -1,15 +1,19 @@
-"""The configuration of a suite of lit tests."""
+"""Configures a suite of lit tests."""
 
 import os
 import sys
 import sysconfig
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lit.TestingConfig import TestingConfig
 
 
-def configure_lit(config: Any) -> None:
-    """The whole of a `lit.cfg.py`: the `.mlir` and `.test` files beside it and below it are tests, but for `Inputs`.
+def configure_lit(config: "TestingConfig") -> None:
+    """Configures lit from a `lit.cfg.py`, which needs nothing else.
 
+    The `.mlir` and `.test` files beside it and below it are tests, except those in folders named `Inputs`.
     Their `RUN:` lines find `smalti-opt`, `smalti`, `FileCheck` and `%python`, all of the Python that runs lit. Settings
     that were made before the call stay.
     """

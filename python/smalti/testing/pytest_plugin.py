@@ -1,20 +1,24 @@
-"""`pytest --smalti-interpret=CHIP`: a suite that was written for a TPU, run with none.
+"""`pytest --smalti-interpret=CHIP`: runs a suite that was written for a TPU, without one.
 
-pytest loads this in every project, so nothing else is imported until the switch is found to be on.
+pytest loads this in every project, so nothing else is imported until the option or its variable is found to be set.
 """
 
+import argparse
 import collections
 import contextlib
 import dataclasses
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from smalti.frontend.switches import running_tests, switch_on
+from smalti.frontend.switches import activate_from_environment, running_tests
 from smalti.testing.expected_failures import ExpectedFailure, read_list
+
+if TYPE_CHECKING:
+    from xdist.workermanage import WorkerController
 
 _MARKER_OPTIONS = ("checks", "strict", "nans", "numerics", "waive", "lowered", "compiled", "devices")
 _VARIABLES = ("interpret", "checks", "strict", "numerics", "devices", "waive", "lowered", "compiled")
@@ -34,21 +38,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
     add("interpret", "run every Pallas TPU kernel in smalti's executor, as on this chip", metavar="TARGET")
     add("checks", "look for every kind of fault in kernels", action="store_const", const="1")
-    add("strict", "raise an error for a kernel that the chip's compiler refuses", action="store_const", const="1")
-    add("waive", "kinds of fault that the checks are to pass, with commas between", metavar="KINDS")
+    add("strict", "raise an error for a kernel that the chip's compiler rejects", action="store_const", const="1")
+    add("waive", "kinds of fault that the checks ignore, with commas between", metavar="KINDS")
     add("numerics", "round as a chip does (the default), or not", choices=["chip", "exact"])
     add("devices", "how many devices the tests see", metavar="N")
     add("no-lowering", "run kernels as Pallas made them", action="store_const", const="0", dest="smalti_lowered")
-    add("compiled", "1 to compile kernels with XLA, 0 to run them on NumPy; by default the sooner", choices=["0", "1"])
+    add("compiled", "1 to compile kernels with XLA, 0 to run them on NumPy; by default the faster", choices=["0", "1"])
     add("xfail", "a list of the tests that are expected to fail, each with its reason after a '#'", metavar="FILE")
 
 
-def _export(config: pytest.Config, options: Any) -> dict[str, str]:
+def _export(config: pytest.Config, options: argparse.Namespace) -> dict[str, str]:
     """Sets the variables until the run ends. JAX reads them as it starts, here and in processes that tests start."""
     values = {f"SMALTI_{name.upper()}": getattr(options, f"smalti_{name}", None) for name in _VARIABLES}
     given = {variable: value for variable, value in values.items() if value}
     if config.stash.get(_GIVEN, None) != given:
-        config.stash[_GIVEN], stack = given, contextlib.ExitStack()
+        config.stash[_GIVEN] = given
+        stack = contextlib.ExitStack()
         stack.enter_context(running_tests(given))
         config.add_cleanup(stack.close)
     return given
@@ -56,7 +61,7 @@ def _export(config: pytest.Config, options: Any) -> dict[str, str]:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
-    """A conftest.py may ask for the devices as it is imported."""
+    """Sets the variables before any conftest.py is imported, since one may ask for the devices."""
     _export(early_config, early_config.known_args_namespace)
 
 
@@ -64,16 +69,18 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers", f"smalti({', '.join(f'{name}=' for name in _MARKER_OPTIONS)}): options under --smalti-interpret"
     )
-    given, path = _export(config, config.option), config.getoption("smalti_xfail")
+    given = _export(config, config.option)
+    path = config.getoption("smalti_xfail")
     if (given or path) and not os.environ.get("SMALTI_INTERPRET"):
         raise pytest.UsageError("smalti: its options need --smalti-interpret=TARGET")
-    config.stash[_EXPECTED], config.stash[_KERNELS] = read_list(Path(path)) if path else [], collections.Counter()
+    config.stash[_EXPECTED] = read_list(Path(path)) if path else []
+    config.stash[_KERNELS] = collections.Counter()
 
 
 def pytest_collection(session: pytest.Session) -> None:
-    """After the first conftest.py files, which may have settings for JAX, and before any test module is imported."""
+    """Activates the interpreter: after the first conftest.py files, which may set up JAX, and before any test module."""
     try:
-        switch_on()
+        activate_from_environment()
     except Exception as error:
         raise pytest.UsageError(f"smalti: {error}") from None
 
@@ -90,7 +97,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 @pytest.fixture(autouse=True)
 def _smalti_marker(request: pytest.FixtureRequest) -> Iterator[None]:
-    """The closest marker has the last word on each option."""
+    """Applies a test's `smalti` markers while it runs. For each option, the closest marker wins."""
     markers = list(request.node.iter_markers("smalti"))
     if not markers or not os.environ.get("SMALTI_INTERPRET"):
         yield
@@ -105,7 +112,8 @@ def _smalti_marker(request: pytest.FixtureRequest) -> Iterator[None]:
         pytest.fail(f"the smalti marker takes these keywords: {', '.join(_MARKER_OPTIONS)}", pytrace=False)
     if "waive" in options:
         options["waive"] = frozenset([options["waive"]] if isinstance(options["waive"], str) else options["waive"])
-    wanted, outer = options.pop("devices", None) or jax.device_count(), current()
+    wanted = options.pop("devices", None) or jax.device_count()
+    outer = current()
     assert outer is not None
     jax.devices()  # The backends choose what is shown as they start.
     intercept_everything(dataclasses.replace(outer, **options))
@@ -120,6 +128,7 @@ def _smalti_marker(request: pytest.FixtureRequest) -> Iterator[None]:
 
 
 def pytest_sessionfinish(session: pytest.Session) -> None:
+    """Counts the kernels that ran. A worker of pytest-xdist hands its counts to the controller."""
     if os.environ.get("SMALTI_INTERPRET"):
         from smalti.executor.watch import KERNELS_RUN
 
@@ -131,7 +140,7 @@ def pytest_sessionfinish(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(optionalhook=True)
-def pytest_testnodedown(node: Any) -> None:
+def pytest_testnodedown(node: "WorkerController") -> None:
     """Takes over the counts of a worker of pytest-xdist that has ended."""
     output = getattr(node, "workeroutput", {})
     if "smalti_kernels" in output:
@@ -139,17 +148,19 @@ def pytest_testnodedown(node: Any) -> None:
         node.config.stash.setdefault(_MATCHED, set()).update(output["smalti_matched"])
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+def pytest_terminal_summary(terminalreporter: "pytest.TerminalReporter", config: pytest.Config) -> None:
     if target := os.environ.get("SMALTI_INTERPRET"):
         for message in _unmatched_lines(config):
             terminalreporter.write_line(f"smalti: warning: {message}", yellow=True)
         kernels = config.stash[_KERNELS]
         modes = "; ".join(f"{count} {mode}" for mode, count in kernels.most_common())
-        count = f"{kernels.total()} kernel{'s' * (kernels.total() != 1)}"
-        terminalreporter.write_line(f"smalti: {count} ran in the executor, as on a {target}{modes and f' ({modes})'}")
+        count = "1 kernel" if kernels.total() == 1 else f"{kernels.total()} kernels"
+        summary = f"smalti: {count} ran in the executor, as on a {target}"
+        terminalreporter.write_line(f"{summary} ({modes})" if modes else summary)
 
 
 def _unmatched_lines(config: pytest.Config) -> list[str]:
+    """Returns a message for each line of the expected failures that matches no test."""
     if _MATCHED not in config.stash:
         return []
     path = config.getoption("smalti_xfail")
