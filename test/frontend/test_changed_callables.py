@@ -1,5 +1,7 @@
 """smalti jits callables for the user, and must still give what a plain call would."""
 
+import collections
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -16,6 +18,7 @@ from flax import linen
 from jax.experimental import pallas as pl
 
 import smalti
+from smalti.frontend.snapshots import Snapshot
 
 X = np.ones((8, 128), np.float32)
 SCALE = 2
@@ -274,3 +277,51 @@ def test_an_argument_that_jax_cuts_gets_a_warning(call):
     with warnings.catch_warnings(action="error"):
         call(np.int64([0, 2**31 - 1]))
         call(np.float64([0.1, np.inf]))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda state: state.second.insert(0, state.first.pop()),
+        lambda state: state.table.update(b=state.table.pop("a")),
+        lambda state: state.ordered.update(b=state.ordered.pop("a")),
+        lambda state: state.members.add(2),
+        lambda state: state.queue.rotate(),
+        lambda state: setattr(state.function, "__defaults__", (3,)),
+        lambda state: setattr(state.function, "__code__", (lambda x=2: -x).__code__),
+        lambda state: setattr(state.subclass, "__bases__", (Slotted,)),
+        lambda state: setattr(state.module, "added", 1),
+        lambda state: state.variable.set(1),
+        lambda state: state.objects.fill(1),
+    ],
+)
+def test_the_quick_comparison_misses_no_change(change):
+    state = types.SimpleNamespace(
+        first=[1, 2],
+        second=[3],
+        table={"a": 1},
+        ordered=collections.defaultdict(int, a=1),
+        members={1},
+        queue=collections.deque([1, 2]),
+        function=lambda x=2: x,
+        subclass=type("Subclass", (type("Base", (Slotted,), {"__slots__": ()}),), {}),
+        module=types.ModuleType("state"),
+        variable=contextvars.ContextVar("variable"),
+        objects=np.array([None]),
+    )
+    before = Snapshot(state)
+    assert before.is_untouched()
+    change(state)
+    assert not before.is_untouched() and Snapshot(state) != before
+
+
+def test_a_value_that_is_replaced_by_an_equal_one_is_no_change(compilations):
+    scaler = Scaler()
+    scaler.scale = float("2")
+    interpreted = smalti.interpret(scaler)
+    interpreted(X)
+    compilations.clear()
+    scaler.scale = float("2")
+    assert interpreted(X)[0, 0] == 2 and not compilations
+    scaler.scale = 3.0
+    assert interpreted(X)[0, 0] == 3

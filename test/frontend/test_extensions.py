@@ -76,7 +76,7 @@ def test_the_hook_costs_a_kernel_after_its_pipeline():
         assert kernel.cost.transcendentals == estimate.transcendentals == exps
 
 
-def test_a_pipeline_for_another_chip_is_refused():
+def test_a_pipeline_for_another_chip_is_rejected():
     with pytest.raises(ValueError, match=r"the target is v5e, but the pipeline's .* is for v4"):
         smalti.estimate(call(heavy), X, pipeline="mosaic-pipeline{target=v4}")
 
@@ -132,6 +132,6 @@ def test_a_registered_chip_goes_by_its_name_and_answers_the_kernel(monkeypatch):
     ("changes", "message"),
     [({"cores": 2}, "is a built-in target"), ({"name": "a b"}, "cannot name"), ({"clock_hz": 0}, "must be positive")],
 )
-def test_a_bad_chip_is_refused(changes, message):
+def test_a_bad_chip_is_rejected(changes, message):
     with pytest.raises(ValueError, match=message):
         register_target(dataclasses.replace(V6E, **changes))

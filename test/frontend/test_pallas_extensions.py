@@ -63,7 +63,7 @@ def assert_the_hook_changes_nothing(case):
     ("name", "pipeline"), [pytest.param(*each, marks=[] if each in QUICK else [pytest.mark.slow]) for each in WHOLE]
 )
 def test_sweep(name, pipeline):
-    executor.check(CASES[name](), pipeline=pipeline)
+    executor.check(CASES[name](), pipeline=pipeline, lowered=pipeline is None)
 
 
 def primitives_in(jaxpr):
@@ -95,7 +95,7 @@ EXACT = {
 @pytest.mark.parametrize("name", EXACT)
 @pytest.mark.parametrize("pipeline", PIPELINES)
 def test_parameters_and_signs_count(name, pipeline):
-    executor.check(on_values(*EXACT[name]), pipeline=pipeline)
+    executor.check(on_values(*EXACT[name]), pipeline=pipeline, lowered=pipeline is None)
 
 
 def test_addupdate_counts_each_repeat():
@@ -105,19 +105,19 @@ def test_addupdate_counts_each_repeat():
 
     at = np.array([0, 0, 0, 0, 1, 1, 2, 3], np.int32)
     case = Case(pl.pallas_call(kernel, X), (X, at), lambda x, at: jnp.zeros_like(x).at[at].add(x))
-    executor.check(case, pipeline="legalize-mosaic")
+    executor.check(case, pipeline="legalize-mosaic", lowered=False)
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float16"])
 def test_argmax_does_not_leave_ties_to_the_chip(dtype):
     case = on_values(lambda x: jnp.argmax(x, 1, keepdims=True), np.zeros((32, 256), dtype))
     assert "tpu.reduce_index" not in str(hooked(case.fn, *case.args))
-    executor.check(case, "v6e", pipeline="legalize-mosaic")
+    executor.check(case, "v6e", pipeline="legalize-mosaic", lowered=False)
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if "long_int8_sums" in name])
 def test_integer_sums_are_exact_on_a_7x(name):
-    executor.check(CASES[name](), pipeline="legalize-mosaic")
+    executor.check(CASES[name](), pipeline="legalize-mosaic", lowered=False)
 
 
 def test_no_addition_becomes_the_accumulator_of_an_integer_matmul():
@@ -140,7 +140,7 @@ def test_a_dma_takes_slices_of_squeezed_blocks(pipeline):
 
     x, block = np.arange(4096, dtype=np.float32).reshape(2, 16, 128), pl.BlockSpec((None, 16, 128), lambda i: (i, 0, 0))
     fn = pl.pallas_call(kernel, x, grid=(2,), in_specs=[block], out_specs=block)
-    executor.check(Case(fn, (x,), lambda x: np.roll(x, 8, 1)), pipeline=pipeline)
+    executor.check(Case(fn, (x,), lambda x: np.roll(x, 8, 1)), pipeline=pipeline, lowered=pipeline is None)
 
 
 # What Pallas accepts and gets wrong.
@@ -165,7 +165,7 @@ def test_a_wrong_value_is_a_risk_that_the_hook_fixes(name):
     case = on_values(*WRONG[name])
     (risk,) = (risk for risk in smalti.check(case.fn, *case.args, target="v6e").risks if risk.kind == "wrong-value")
     assert risk.is_mended and risk.file == __file__
-    executor.check(case, "v6e", pipeline="legalize-mosaic")
+    executor.check(case, "v6e", pipeline="legalize-mosaic", lowered=False)
 
 
 LANE = lambda: lax.broadcasted_iota(jnp.int32, X.shape, 1)  # noqa: E731
@@ -343,11 +343,13 @@ def beside_a_dma(access, dtype, first_index=31, **options):
     ],
 )
 def test_an_access_does_not_race_with_a_dma_to_other_rows(name, dtype, pipeline):
-    np.testing.assert_array_equal(beside_a_dma(ACCESSES[name], dtype, pipeline=pipeline, checks=True), 5)
+    np.testing.assert_array_equal(
+        beside_a_dma(ACCESSES[name], dtype, pipeline=pipeline, lowered=pipeline is None, checks=True), 5
+    )
 
 
 def test_a_narrow_masked_store_does_not_overwrite_a_dma():
-    got = beside_a_dma(ACCESSES["masked store"], jnp.bfloat16, pipeline="legalize-mosaic", compiled=True)
+    got = beside_a_dma(ACCESSES["masked store"], jnp.bfloat16, pipeline="legalize-mosaic", lowered=False, compiled=True)
     np.testing.assert_array_equal(got, 5)
 
 

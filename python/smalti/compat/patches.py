@@ -24,7 +24,7 @@ from smalti.compat.private import PrivateModule, UnsupportedJaxError, read, warn
 __all__ = [
     "Attribute",
     "ImportedFunction",
-    "Lowering",
+    "LoweringRules",
     "NewAttribute",
     "Patch",
     "TableEntry",
@@ -116,7 +116,7 @@ class TableEntry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Lowering:
+class LoweringRules:
     """The `Rules` that lower the primitive at `path` to StableHLO."""
 
     path: str

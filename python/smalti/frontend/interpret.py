@@ -44,7 +44,7 @@ def interpret(
         checks: Run on the NumPy executor, and look for every other kind of fault too.
         nans: Count the first NaN as a fault. Implies `checks`.
         compiled: Whether XLA compiles the kernels, or NumPy runs them. By default, whichever will finish sooner.
-        pipeline: The passes to run on each kernel first; smalti adds the rest of the lowering.
+        pipeline: The passes to run on each kernel first. With `lowered`, smalti adds the rest of the lowering.
         numerics: "chip" rounds matmuls and converts special values as a chip does. "exact" does not.
         waive: Kinds of fault that the checks ignore, such as "unwritten".
         strict: Raise an error for a kernel that the chip's compiler is certain to reject, and do not only warn.

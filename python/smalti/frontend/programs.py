@@ -70,7 +70,7 @@ def module_of(source: object) -> ir.Module:
 def _over_arrays(
     fn: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
 ) -> tuple[Callable[..., object], Sequence[object], Mapping[str, object]]:
-    """Returns the same call, with the leaves that JAX cannot trace, such as strings and functions, fixed in the function."""
+    """Returns the same call, with the leaves that JAX cannot trace, such as strings, fixed in the function."""
     leaves, tree = jax.tree.flatten((tuple(args), dict(kwargs)))
     are_arrays = [isinstance(leaf, int | float | complex) or hasattr(leaf, "shape") for leaf in leaves]
     if all(are_arrays):

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -12,7 +13,7 @@ from jax.typing import DTypeLike
 from smalti.compat.extensions.registry import Use, drops_precision, extends
 from smalti.pallas.types import bits, is_float, widened, word_type
 
-Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithmPreset | None
+Precision: TypeAlias = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithmPreset | None
 
 _DEFAULT, _HIGHEST = lax.Precision.DEFAULT, lax.Precision.HIGHEST
 _PRESETS = [getattr(lax.DotAlgorithmPreset, f"BF16_BF16_F32_X{passes}") for passes in (3, 6, 9)]

@@ -78,7 +78,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_collection(session: pytest.Session) -> None:
-    """Activates the interpreter: after the first conftest.py files, which may set up JAX, and before any test module."""
+    """Activates the interpreter after the first conftest.py files, which may set up JAX, and before any test."""
     try:
         activate_from_environment()
     except Exception as error:

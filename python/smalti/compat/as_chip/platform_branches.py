@@ -12,7 +12,7 @@ from jax.interpreters.mlir import LoweringRuleContext
 from jaxlib.mlir import ir
 
 from smalti.compat.interceptors import current
-from smalti.compat.patches import Lowering, Patch, wrapped_rules
+from smalti.compat.patches import LoweringRules, Patch, wrapped_rules
 from smalti.compat.private import PrivateModule
 
 __all__ = ["PATCHES"]
@@ -64,7 +64,7 @@ def _lower_branches(
 
 PATCHES = tuple(
     Patch(
-        Lowering(f"jax._src.lax.control_flow.conditionals:{primitive}"),
+        LoweringRules(f"jax._src.lax.control_flow.conditionals:{primitive}"),
         "take the TPU's branch of lax.platform_dependent",
         wrapped_rules(functools.partial(_lower_branches, parameter)),
     )

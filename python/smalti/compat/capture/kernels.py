@@ -21,7 +21,7 @@ from jaxlib.mlir import ir
 from smalti.compat.capture.function_lines import kernel_jaxpr, locate_functions, remembering_lines
 from smalti.compat.interceptors import Interceptor, activate, current, while_intercepting
 from smalti.compat.kernel_calls import KernelCall, platforms_of
-from smalti.compat.patches import Attribute, Lowering, Patch, wrapped_rules
+from smalti.compat.patches import Attribute, LoweringRules, Patch, wrapped_rules
 from smalti.compat.private import PrivateModule, UnsupportedJaxError, read
 from smalti.framework import CompileError, Pipeline, new_context
 from smalti.mosaic.additions import settle
@@ -164,7 +164,7 @@ _PALLAS_CALL_RULE = "jax._src.pallas.mosaic.pallas_call_registration:pallas_call
 _MPMD_MAP_RULE = "jax._src.pallas.mpmd:_mpmd_map_tpu_lowering"
 
 PACKAGED_KERNELS = Patch(
-    Lowering("jax._src.tpu_custom_call:tpu_custom_call_p"),
+    LoweringRules("jax._src.tpu_custom_call:tpu_custom_call_p"),
     "capture packaged Mosaic modules",
     lambda rules: rules | {None: _lower_packaged_kernel, "tpu": _lower_packaged_kernel},
 )
@@ -175,12 +175,12 @@ PATCHES = (
         while_intercepting(_take_pallas_kernel),
     ),
     Patch(
-        Lowering("jax._src.pallas.pallas_call:pallas_call_p"),
+        LoweringRules("jax._src.pallas.pallas_call:pallas_call_p"),
         "lower each pallas_call as for a TPU",
         wrapped_rules(functools.partial(_lower_pallas_primitive, "pallas_call", _PALLAS_CALL_RULE)),
     ),
     Patch(
-        Lowering("jax._src.pallas.mpmd:mpmd_map_p"),
+        LoweringRules("jax._src.pallas.mpmd:mpmd_map_p"),
         "lower each pl.kernel as for a TPU",
         wrapped_rules(functools.partial(_lower_pallas_primitive, "mpmd_map", _MPMD_MAP_RULE)),
     ),

@@ -38,7 +38,7 @@ def package(
     if has_communication is not None:
         fields["has_communication"] = has_communication
     return tpu_custom_call._as_jax_callable(
-        with_body(_marked_subclass(type(config))(**fields), serialize(module)),
+        with_body(_config_class()(**fields), serialize(module)),
         side_effect_type(bool(has_side_effects)),
         out_type,
         kernel_name=kernel_name,
@@ -48,9 +48,9 @@ def package(
 
 
 @functools.cache
-def _marked_subclass(config_class: type) -> type:
+def _config_class() -> type:
     """Returns a class of configs that tells smalti's packaged kernels from those of JAX's own `as_tpu_kernel`."""
-    return type("SmaltiBackendConfig", (config_class,), {"is_from_smalti": True})
+    return type("SmaltiBackendConfig", (tpu_custom_call.CustomCallBackendConfig,), {"is_from_smalti": True})
 
 
 def _hashable(mapping: Mapping[str, object] | None) -> Mapping[str, object] | None:

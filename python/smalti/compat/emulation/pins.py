@@ -12,7 +12,7 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from smalti.compat.interceptors import current
-from smalti.compat.patches import Attribute, Lowering, Patch, TableEntry, wrapped, wrapped_rules
+from smalti.compat.patches import Attribute, LoweringRules, Patch, TableEntry, wrapped, wrapped_rules
 
 __all__ = ["PATCHES"]
 
@@ -54,6 +54,6 @@ PATCHES = (
         wrapped(_pinned_type),
         optional=True,
     ),
-    Patch(Lowering("jax._src.state.primitives:pin_p"), _PURPOSE, wrapped_rules(_lower_pin), optional=True),
-    Patch(Lowering("jax._src.state.primitives:unpin_p"), _PURPOSE, wrapped_rules(_lower_pin), optional=True),
+    Patch(LoweringRules("jax._src.state.primitives:pin_p"), _PURPOSE, wrapped_rules(_lower_pin), optional=True),
+    Patch(LoweringRules("jax._src.state.primitives:unpin_p"), _PURPOSE, wrapped_rules(_lower_pin), optional=True),
 )

@@ -18,7 +18,7 @@ from jax.interpreters.mlir import LoweringRuleContext, lower_fun
 from jaxlib.mlir import ir
 
 from smalti.compat.interceptors import current
-from smalti.compat.patches import Lowering, Patch, wrapped_rules
+from smalti.compat.patches import LoweringRules, Patch, wrapped_rules
 from smalti.compat.private import PrivateModule
 
 __all__ = ["PATCHES", "PlainMatmuls"]
@@ -173,9 +173,9 @@ def _dot_by_groups(
 
 
 _PURPOSE = "round the matmuls outside kernels as a chip does"
-_RAGGED_DOT = Patch(Lowering("jax._src.lax.lax:ragged_dot_general_p"), _PURPOSE, wrapped_rules(_ragged_dot))
+_RAGGED_DOT = Patch(LoweringRules("jax._src.lax.lax:ragged_dot_general_p"), _PURPOSE, wrapped_rules(_ragged_dot))
 PATCHES = (
-    Patch(Lowering("jax.lax:dot_general_p"), _PURPOSE, wrapped_rules(_dot)),
-    Patch(Lowering("jax.lax:conv_general_dilated_p"), _PURPOSE, wrapped_rules(_round_only)),
+    Patch(LoweringRules("jax.lax:dot_general_p"), _PURPOSE, wrapped_rules(_dot)),
+    Patch(LoweringRules("jax.lax:conv_general_dilated_p"), _PURPOSE, wrapped_rules(_round_only)),
     _RAGGED_DOT,
 )

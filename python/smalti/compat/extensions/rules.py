@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import jax
 from jax.core import ShapedArray
@@ -37,7 +37,7 @@ __all__ = [
 
 LOWERING = "jax._src.pallas.mosaic.lowering"
 
-Results = ir.Value | Sequence[ir.Value]
+Results: TypeAlias = ir.Value | Sequence[ir.Value]
 """What a rule returns: a list for a primitive with multiple results, and otherwise one value."""
 
 

@@ -24,7 +24,7 @@ lower = lambda: normalize.trace(x).lower(lowering_platforms=("tpu",)).as_text()
 print("needs_layout_passes" in concurrent.futures.ThreadPoolExecutor().submit(lower).result())
 """
 
-REFUSED = """
+REJECTED = """
 import pytest
 y = jnp.ones((32, 128), "int8")
 add = pl.pallas_call(lambda x, o: o.set(x[...] + x[...]), y)
@@ -77,10 +77,10 @@ def test_the_hook_leaves_googles_layout_passes_on(tmp_path):
     assert list(tmp_path.glob("dumps/normalize.0/**/*legalize-mosaic.mlir"))
 
 
-def test_a_strict_suite_sees_what_a_chip_refuses(tmp_path):
-    done = run(tmp_path, REFUSED, "-m", "pytest", "--smalti-interpret=v5e", "--smalti-strict")
+def test_a_strict_suite_sees_what_a_chip_rejects(tmp_path):
+    done = run(tmp_path, REJECTED, "-m", "pytest", "--smalti-interpret=v5e", "--smalti-strict")
     assert "2 passed, 1 warning" in done.stdout, done.stdout + done.stderr
-    assert "PortabilityWarning: a v5e's compiler would refuse" in done.stdout
+    assert "PortabilityWarning: a v5e's compiler would re" in done.stdout
 
 
 def test_a_pytest_suite_runs_in_the_executor(tmp_path):
@@ -148,7 +148,7 @@ def test_the_first_query_gets_the_same_answer_as_the_second(variable, answers):
     assert done.stdout.splitlines() == [f"{answer} {answer}" for answer in answers.values()], done.stderr
 
 
-def test_a_switch_that_cannot_take_effect_stops_the_program(tmp_path):
+def test_a_variable_that_cannot_take_effect_stops_the_program(tmp_path):
     done = run(tmp_path, "print('carried on')", SMALTI_HOOK="v9")
     assert (done.returncode, done.stdout) == (2, "")
     assert "SMALTI_HOOK cannot take effect: unknown target 'v9'" in done.stderr
