@@ -32,6 +32,7 @@ ONLY_READ = [
     "jax._src.pallas.mosaic.lowering:_slice_memref",
     "jax._src.state.discharge:_addupdate_discharge",
     "jax._src.frozen_dict:FrozenDict",
+    "jax._src.tpu_custom_call:_tpu_custom_call_lowering",
     "jax._src.pallas.mpmd:_mpmd_map_tpu_lowering",
 ]
 REQUIRED = "jax._src.pallas.mpmd:mpmd_map_p"

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import jax
 
 from smalti.compat.jit_options import jit_info
+from smalti.compat.private import UnsupportedJaxError
 
 __all__ = ["module_arguments"]
 
@@ -20,7 +21,10 @@ def module_arguments(
     positional = [arg for number, arg in enumerate(args) if number not in static]
     named = {name: arg for name, arg in kwargs.items() if name not in info.static_argnames}
     leaves = jax.tree.leaves((positional, named))
+    try:
+        numbering = lowered._lowering.compile_args
+        count, kept = len(numbering["all_args_info"].in_avals), numbering["kept_var_idx"]
+    except (AttributeError, KeyError) as error:
+        raise UnsupportedJaxError.of("list of a lowered program's arguments", "read their values") from error
     # Constants that JAX passes as arguments are numbered first.
-    numbering = lowered._lowering.compile_args
-    first = len(numbering["all_args_info"].in_avals) - len(leaves)
-    return [leaf for number, leaf in enumerate(leaves, first) if number in numbering["kept_var_idx"]]
+    return [leaf for number, leaf in enumerate(leaves, count - len(leaves)) if number in kept]

@@ -43,6 +43,8 @@ class KernelCall:
     """The compiler parameters, and the kernel as JAX has serialised it."""
     params: dict[str, Any]
     """The other parameters of JAX's `tpu_custom_call` primitive."""
+    jax_rule: Callable[..., Sequence[ir.Value]]
+    """JAX's own rule for that primitive."""
 
     @property
     def name(self) -> str:
@@ -116,12 +118,12 @@ class KernelCall:
             config = self._stored_as_jax_does(version or libtpu_serde_version())
         # JAX downgrades a body whose version is not the one that it wants.
         config = dataclasses.replace(config, lowered_module_asm_version=version, **changes)
-        results = tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=config, **self.params)
-        return retype_call(results.owner.operation) if results and is_retyped(self.module) else results
+        results = self.jax_rule(self.ctx, *self.operands, config=config, **self.params)
+        return retype_call(results[0].owner.operation) if results and is_retyped(self.module) else results
 
     def emit_as_captured(self) -> Sequence[ir.Value]:
         """Emits the custom call as JAX would have, without serialising the module again. Edits to it are left out."""
-        return tpu_custom_call._tpu_custom_call_lowering(self.ctx, *self.operands, config=self.config, **self.params)
+        return self.jax_rule(self.ctx, *self.operands, config=self.config, **self.params)
 
     def _stored_as_jax_does(self, version: int | None) -> CustomCallBackendConfig:
         splits_locations = _can_split_locations(self.config) and jax.config.jax_mosaic_unzip_debug_locations

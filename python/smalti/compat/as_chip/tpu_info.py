@@ -40,12 +40,16 @@ def ambient_device_kind() -> str:
 def ambient_target() -> Target | None:
     """Returns the chip that JAX would lower for by itself: the abstract mesh's, or else the default device."""
     kind = ambient_device_kind()
-    version_of = queries.chip_version_from_device_kind
-    version = version_of(kind)
+    version = _chip_version(kind) if kind.startswith("TPU") else None
     for target in TARGETS.values():
-        if target.device_kind == kind or (version and version_of(target.device_kind) == version):
+        if target.device_kind == kind or (version and _chip_version(target.device_kind) == version):
             return target
     return None
+
+
+def _chip_version(kind: str) -> pltpu.ChipVersion | None:
+    """Returns the chip that JAX knows by this device kind. Some have several spellings."""
+    return queries.chip_version_from_device_kind(kind)
 
 
 def is_chip_query(frame: FrameType) -> bool:
@@ -82,7 +86,7 @@ def _sees_the_chip(caller: FrameType, active: Interceptor) -> bool:
 
 def _nearest_known_kind(chip: Target) -> str:
     """Returns the chip's device kind. Pallas rejects a kind that it does not know, so such a chip gets the nearest."""
-    if queries.chip_version_from_device_kind(chip.device_kind):
+    if any(known.device_kind == chip.device_kind for known in BUILT_IN.values()) or _chip_version(chip.device_kind):
         return chip.device_kind
     return min(BUILT_IN.values(), key=lambda known: abs(known.generation - chip.generation)).device_kind
 
@@ -103,7 +107,7 @@ def _tpu_info(original: Callable[..., pltpu.TpuInfo], active: Interceptor, versi
     info, chip = original(version, cores), active.target
     if not active.answers_as_chip or BUILT_IN.get(chip.name) == chip:
         return info
-    if version != queries.chip_version_from_device_kind(_nearest_known_kind(chip)):
+    if version != _chip_version(_nearest_known_kind(chip)):
         return info
     of_all_cores = {
         "bf16_ops_per_second": chip.bf16_flops_per_second,

@@ -46,6 +46,11 @@ def side_effect_type(has_side_effects: object) -> object:
     return effects.SIDE_EFFECTING if has_side_effects else effects.PURE
 
 
+def _jax_rule() -> _Rule:
+    """Returns JAX's own rule that emits a `tpu_custom_call`."""
+    return PACKAGED_KERNELS.original["tpu"]
+
+
 def _take_pallas_kernel(
     _original: _Rule,
     active: Interceptor,
@@ -75,7 +80,7 @@ def _take_pallas_kernel(
     locate_functions(module)
     if active.changes_kernels:
         module = copy_module(module, new_context())
-    return active.lower_kernel(KernelCall(ctx, operands, module, config, params))
+    return active.lower_kernel(KernelCall(ctx, operands, module, config, params, _jax_rule()))
 
 
 def _report_rejected_uses(module: ir.Module, active: Interceptor) -> None:
@@ -99,12 +104,12 @@ def _lower_packaged_kernel(
     if "tpu" not in platforms_of(ctx) and not (active and active.everywhere):
         raise NotImplementedError("a Mosaic kernel needs a TPU; smalti.interpret runs it without one")
     if active is None and not getattr(config, "is_from_smalti", False):
-        return PACKAGED_KERNELS.original["tpu"](ctx, *operands, config=config, **params)
+        return _jax_rule()(ctx, *operands, config=config, **params)
     module, _ = deserialize(config.lowered_module_asm, new_context(), getattr(config, "debug_locations", None))
     if config.needs_hlo_passes:
         Pipeline.parse("hlo-to-mosaic").run(module)
         config = dataclasses.replace(config, needs_hlo_passes=False)
-    call = KernelCall(ctx, operands, module, config, params)
+    call = KernelCall(ctx, operands, module, config, params, _jax_rule())
     return call.emit() if active is None else active.lower_kernel(call)
 
 
