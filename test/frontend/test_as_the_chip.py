@@ -169,7 +169,7 @@ from smalti.executor import KernelError
 AT_IMPORT = test_util.device_under_test(), test_util.is_device_tpu(6, "e"), jax.device_count()
 X = np.random.default_rng(0).standard_normal((512, 512), np.float32)
 
-def product(a, b, o):
+def matmul(a, b, o):
     o[...] = a[...] @ b[...]
 
 def first_rows(x, o):
@@ -186,13 +186,13 @@ BOTH = [pytest.param(c, marks=pytest.mark.smalti(compiled=c, checks=False)) for 
 
 @pytest.mark.parametrize("compiled", BOTH)
 def test_a_reference_is_rounded_and_added_up_as_its_kernel_is(compiled):
-    got = pl.pallas_call(product, X[:8])(X[:8], X)
+    got = pl.pallas_call(matmul, X[:8])(X[:8], X)
     np.testing.assert_array_equal(got, jnp.dot(X, X)[:8])
     assert np.abs(got - X[:8] @ X).max() > 0.01
 
 @pytest.mark.smalti(numerics="exact")
 def test_exact():
-    for got in pl.pallas_call(product, X[:8])(X[:8], X), jnp.dot(X[:8], X):
+    for got in pl.pallas_call(matmul, X[:8])(X[:8], X), jnp.dot(X[:8], X):
         np.testing.assert_allclose(got, X[:8] @ X, atol=1e-3)
 
 def test_the_checks_are_on():

@@ -185,12 +185,12 @@ def test_dumps_have_a_folder_for_each_kernel_and_a_file_for_each_pass(tmp_path):
 
 
 def test_a_failure_names_the_users_line():
-    class Refuse(Pass):
+    class Reject(Pass):
         def run(self, op):
             raise PassError(next(inner for inner in walk(op) if inner.name == "math.exp"), "not today")
 
-    Refuse.name = "refuse"
-    with pytest.raises(CompileError, match=r"test_hook\.py:\d+:\d+: error: .*not today"), smalti.hook("v5e", Refuse()):
+    Reject.name = "reject"
+    with pytest.raises(CompileError, match=r"test_hook\.py:\d+:\d+: error: .*not today"), smalti.hook("v5e", Reject()):
         sent_to_xla(exponential())
 
 

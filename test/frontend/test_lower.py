@@ -26,8 +26,8 @@ def test_kernels_come_in_order_with_their_source_lines():
     lowered = smalti.lower(lambda x: scale(jnp.sin(scale(x)), 3), X, target="v6e")
     assert [kernel.name for kernel in lowered.kernels] == ["times_2", "times_3"]
     assert "stablehlo.sine" in str(lowered.module)
-    (product,) = (op for op in walk(lowered.kernels[0].module) if op.name == "arith.mulf")
-    assert source_line(product.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
+    (multiply,) = (op for op in walk(lowered.kernels[0].module) if op.name == "arith.mulf")
+    assert source_line(multiply.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
 
 
 def test_the_ops_of_jaxs_own_functions_have_the_line_of_each_call():
@@ -45,8 +45,8 @@ def test_the_ops_of_jaxs_own_functions_have_the_line_of_each_call():
 def test_source_lines_are_read_back_from_jaxs_own_lowering():
     module = jax.jit(scale).trace(X).lower(lowering_platforms=("tpu",)).compiler_ir()
     (kernel,) = read_kernels(module)
-    (product,) = (op for op in walk(kernel.module) if op.name == "arith.mulf")
-    assert source_line(product.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
+    (multiply,) = (op for op in walk(kernel.module) if op.name == "arith.mulf")
+    assert source_line(multiply.location)[:2] == (__file__, scale.__code__.co_firstlineno + 2)
 
 
 def test_the_modules_are_the_callers_own():
