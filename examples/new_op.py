@@ -1,20 +1,29 @@
-"""A plugin with an op of its own, `my.softplus`, and a pass that makes it out of `log1p(exp(x))`.
+"""A plugin with two ops of its own, `my.softplus` and `my.flip`, and a pass that makes one from `log1p(exp(x))`.
 
-No chip has this op: the plugin shows what one would be worth. An elementwise op takes a record, a meaning and a price.
+No chip has `my.softplus`: the plugin shows what it would be worth. `my.flip` is lowered to ops that every chip has.
 """
 
-from smalti.executor import MEANINGS
 from smalti.framework import PatternPass, pattern, producer
-from smalti.mosaic import Trait, declare_op
-from smalti_passes.prices import PRICES
-
-declare_op("my.softplus", Trait.ELEMENTWISE, Trait.TRANSCENDENTAL, operands=1)
-PRICES.register("my.softplus")({"transcendental": 1})
+from smalti.mosaic import ElementwiseOp, MovementOp
 
 
-@MEANINGS.register("my.softplus")
-def softplus(xp, op, x):
-    return xp.log1p(xp.exp(x))
+class Softplus(ElementwiseOp):
+    """Computes log(1 + exp(x)) in one instruction."""
+
+    name = "my.softplus"
+    cost = {"transcendental": 1}  # noqa: RUF012
+
+    def semantics(self, xp, op, x):
+        return xp.log1p(xp.exp(x))
+
+
+class Flip(MovementOp):
+    """Reverses the rows of a vector."""
+
+    name = "my.flip"
+
+    def index_map(self, op, row, column):
+        return op.result.shape[-2] - 1 - row, column
 
 
 class FuseSoftplus(PatternPass):

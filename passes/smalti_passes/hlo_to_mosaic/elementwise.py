@@ -4,7 +4,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Builder, PassError
 from smalti.framework.values import case_of, element_of, shape_of
-from smalti_passes.hlo_to_mosaic.sources import RULES, Kind, HloOp, broadcast, kind, mosaic_type
+from smalti_passes.hlo_to_mosaic.sources import RULES, HloOp, Kind, broadcast, kind, mosaic_type
 
 
 def _by_kind(

@@ -18,7 +18,7 @@ from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.refs import exposes_padding, surviving_axes
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
-from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized
+from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized, taken
 from smalti_passes.legalize_mosaic.stores import (
     MemoryPosition,
     aligned,
@@ -99,7 +99,7 @@ class AlignedWindow:
         for axis, (own, span) in enumerate(zip(self.axes, self.spans, strict=True), -len(self.axes)):
             if span.amount is not None:
                 words = _rolled(b, words, axis, b("subi", 0, span.amount), own.reach)
-            words = _taken(
+            words = taken(
                 b,
                 b.slice(words, axis, span.skip, span.skip + own.reach),
                 axis,
@@ -213,7 +213,7 @@ class AlignedWindow:
         words = b.reshape(as_words(b, value), [*[1] * (2 - len(sizes)), *sizes])
         for axis, (own, span) in enumerate(zip(self.axes, self.spans, strict=True), -len(self.axes)):
             places = [max(at - span.skip, 0) // max(own.step, 1) for at in range(span.skip + own.reach)]
-            words = _taken(b, words, axis, places)
+            words = taken(b, words, axis, places)
             if span.amount is not None:
                 words = _rolled(b, words, axis, span.amount, span.length)
             words = b.slice(padded(b, words, axis, span.length), axis, 0, span.length)
@@ -297,17 +297,6 @@ def _seen_as(b: Builder, value: ir.Value, memref: ir.Type) -> ir.Value:
     if width_of(value) != width_of(memref):
         return b.op("tpu.bitcast", kind, value)
     return b.reshape(b.cast("bitcast", value, element_of(memref)), shape_of(memref))
-
-
-def _taken(b: Builder, words: ir.Value, axis: int, indices: list[int]) -> ir.Value:
-    """Returns the entries at these indices along an axis."""
-    sizes = shape_of(words)
-    if indices == list(range(sizes[axis])):
-        return words
-    kind = like(words, element_of(words), resized(sizes, axis, len(indices)))
-    return b.op(
-        "tpu.gather", kind, words, indices=ir.DenseI32ArrayAttr.get(indices), dimension=f"{axis % len(sizes)} : i32"
-    )
 
 
 def _rolled(b: Builder, words: ir.Value, axis: int, amount: ir.Value, least: int) -> ir.Value:

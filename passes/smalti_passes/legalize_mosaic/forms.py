@@ -64,6 +64,17 @@ def padded(b: Builder, value: ir.Value, axis: int, size: int) -> ir.Value:
     return joined(b, [value, zeros(b, value, axis, missing)], axis) if missing > 0 else value
 
 
+def taken(b: Builder, words: ir.Value, axis: int, indices: list[int]) -> ir.Value:
+    """Returns the entries at these indices along an axis."""
+    sizes = shape_of(words)
+    if indices == list(range(sizes[axis])):
+        return words
+    kind = like(words, element_of(words), resized(sizes, axis, len(indices)))
+    return b.op(
+        "tpu.gather", kind, words, indices=ir.DenseI32ArrayAttr.get(indices), dimension=f"{axis % len(sizes)} : i32"
+    )
+
+
 def as_matrix(b: Builder, value: ir.Value) -> ir.Value:
     """Adds leading axes until the vector has at least two."""
     return b.reshape(value, [*[1] * (2 - len(shape_of(value))), *shape_of(value)])

@@ -19,11 +19,12 @@ from smalti.framework.values import (
     width_of,
 )
 from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.definitions import axis_map
 from smalti.mosaic.graph import Op, carried
 from smalti.mosaic.matmuls import MatmulDims, spelled
 from smalti_passes.canonicalize_mosaic.legalizing import REWRITES, Legalizer
 from smalti_passes.legalize_mosaic.accesses import AlignedWindow
-from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, joined, made_plain, resized
+from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, joined, made_plain, resized, taken
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS
 from smalti_passes.vector_layout.rules.reductions import COMBINERS
@@ -88,17 +89,30 @@ def _movement_from_plain_layout(b: Legalizer, op: Op, analysis: SubsetAnalysis) 
     return with_plain_operands(b, op, analysis) if made is None else made
 
 
+def _index_map(b: Legalizer, op: Op, analysis: SubsetAnalysis) -> Replacement:
+    """Takes the transpose out of a plugin's movement, since Mosaic has an op for that. The rest is built from tiles."""
+    if (made := _movement(b, op, analysis)) is not None:
+        return made
+    by_axis = axis_map(op)
+    if by_axis is None or list(by_axis.order) == sorted(by_axis.order):
+        return None
+    value = b.transpose(op.ir.operands[0], by_axis.order)
+    for axis, indices in enumerate(by_axis.takes):
+        value = taken(b, value, axis, indices)
+    return value
+
+
 STEPS.register("arith.constant", "tpu.dynamic_gather")(emulated)
 
 
 def step_for(name: str) -> Step:
     """Returns the step for the op with this name."""
-    return STEPS.get(name, _movement if name in _INDEX_MAPS else emulated)
+    return STEPS.get(name, _index_map if name in _INDEX_MAPS else emulated)
 
 
 def is_movement(name: str) -> bool:
     """Returns whether the op only moves elements, in a way that `tiles.py` can build."""
-    return step_for(name) in (_movement, _movement_from_plain_layout)
+    return step_for(name) in (_movement, _movement_from_plain_layout, _index_map)
 
 
 @STEPS.register(*ops_with(Trait.BITWISE))

@@ -19,7 +19,7 @@ from smalti_passes.portable.placing import LANES, SUBLANES
 from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.bounds import Bounds
 from smalti_passes.vector_layout.lowering import DEFAULT_BUDGET, Lowering
-from smalti_passes.vector_layout.mover import Tensor, Unmappable, View, materialize
+from smalti_passes.vector_layout.mover import Unmappable, View, VregArray, materialize
 from smalti_passes.vector_layout.program import Node
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, rule_for, vectors
 from smalti_passes.vector_layout.vregs import Vregs, element_of
@@ -84,7 +84,7 @@ class _Tiles(Vregs):
             tiles.append(tile)
         return tiles
 
-    def assembled(self, tensor: Tensor) -> Node:
+    def assembled(self, tensor: VregArray) -> Node:
         """Concatenates a tensor's tiles into one vector."""
         grid, sizes = tensor.grid, tensor.shape[-2:]
         batches = grid.reshape(-1, *grid.shape[-2:]).tolist()
@@ -131,7 +131,7 @@ class _Tiling(Lowering):
             shape = (1, size) if size % _TILE else (size // LANES, LANES)
         self.vregs.reserve(4 * math.prod(VectorLayout.native(32).vreg_grid(shape)))
         tiles = self.vregs.split(self.vregs.reshaped(self.vregs.given(value), shape))
-        return Tensor(shape, value.element, VectorLayout.native(32), tiles).view.reshape(value.shape)
+        return VregArray(shape, value.element, VectorLayout.native(32), tiles).view.reshape(value.shape)
 
     def assemble(self, value: Value) -> Node:
         """Builds a whole vector from its view. A long one of rank 1 is built in full tiles, as it lies in memory."""

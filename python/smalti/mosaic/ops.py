@@ -42,6 +42,8 @@ class Trait(enum.StrEnum):
     """Gives the quotient or the remainder of two integers."""
     FLOAT_SUM = enum.auto()
     """Adds or subtracts two floats."""
+    FLOAT_PRODUCT = enum.auto()
+    """Multiplies or divides two floats."""
     INDEX_CAST = enum.auto()
     """Converts between an integer and an index."""
     REDUCTION = enum.auto()
@@ -137,7 +139,8 @@ class Trait(enum.StrEnum):
 # The broader trait that each of these brings with it.
 _IMPLIED = {
     **dict.fromkeys([Trait.TRANSCENDENTAL, Trait.CONVERSION, Trait.TEST], Trait.ELEMENTWISE),
-    **dict.fromkeys([Trait.BITWISE, Trait.SHIFT, Trait.INTEGER_DIVISION, Trait.FLOAT_SUM], Trait.ELEMENTWISE),
+    **dict.fromkeys([Trait.BITWISE, Trait.SHIFT, Trait.INTEGER_DIVISION], Trait.ELEMENTWISE),
+    **dict.fromkeys([Trait.FLOAT_SUM, Trait.FLOAT_PRODUCT], Trait.ELEMENTWISE),
     **dict.fromkeys([Trait.INDEX_MAP, Trait.RESHAPE, Trait.TRANSPOSE], Trait.MOVEMENT),
     **dict.fromkeys([Trait.EXTRACT, Trait.ROTATION, Trait.GATHER], Trait.MOVEMENT),
     **dict.fromkeys([Trait.DMA_START, Trait.DMA_WAIT, Trait.SIGNAL], Trait.SEMAPHORE),
@@ -265,10 +268,11 @@ def _records(*traits: Trait, ref: int = 0, groups: str = "", data: int | None = 
 # Arithmetic.
 _records(
     Trait.ELEMENTWISE,
-    arith="mulf divf remf negf maximumf minimumf addi subi muli maxsi minsi select",
+    arith="remf negf maximumf minimumf addi subi muli maxsi minsi select",
     math="absf absi ceil ctlz ctpop floor round roundeven trunc",
 )
 _records(Trait.FLOAT_SUM, arith="addf subf")
+_records(Trait.FLOAT_PRODUCT, arith="mulf divf")
 _records(Trait.BITWISE, arith="andi ori xori")
 _records(Trait.SHIFT, arith="shli shrsi shrui")
 _records(Trait.INTEGER_DIVISION, arith="divsi divui remsi remui")

@@ -22,13 +22,10 @@ from smalti_passes.vector_layout.mover.natural import natural_layouts
 from smalti_passes.vector_layout.mover.replay import VregArray, materialize
 from smalti_passes.vector_layout.mover.schedule import can_hold, cost_of_view, schedule
 
-Tensor = VregArray
-
 __all__ = [
     "BufferLayout",
     "Memory",
     "Placed",
-    "Tensor",
     "Unmappable",
     "View",
     "VregArray",
