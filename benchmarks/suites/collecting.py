@@ -18,7 +18,6 @@ import pytest
 from jax._src import compiler
 from outside import SETTINGS
 
-import smalti.compat.patches
 import smalti.pallas  # noqa: F401
 from smalti.compat.interception import Interceptor, current, intercept
 from smalti.frontend.check import options_for
@@ -48,7 +47,7 @@ class Collector(Interceptor):
         self.store(kernel=call.name, body=body, options=options_for(call))
         return call.emit(for_reading=True)
 
-    def refuse(self, error, kind, sources):
+    def handle_rejection(self, error, kind, sources):
         self.store(kernel=sources[-1].func_name, refusal=f"{kind}: {error}"[:300])
 
     def store(self, **fields):

@@ -13,9 +13,9 @@ from smalti.mosaic.custom_call import copy_module, read_kernels
 from smalti.mosaic.graph import Graph
 from smalti.mosaic.kernel import functions_of
 from smalti.targets import get_target
+from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.findings import TIDY
-from smalti_passes.portable.survey import Survey
 from workloads.judge import Ruling, vreg_ops
 
 
@@ -65,8 +65,12 @@ def ruling_on(judge, case, chip, hook=None):
 def facts_in(module, chip):
     """The newer evidence that a kernel rests on. The kernel is tidied."""
     Pipeline.parse(TIDY).run(module)
-    surveys = [Survey(Graph(function), get_target(chip)) for function in functions_of(module.operation).values()]
-    return [fact for survey in surveys for departure in survey.departures if (fact := fact_for(departure, survey))]
+    analyses = [
+        SubsetAnalysis(Graph(function), get_target(chip)) for function in functions_of(module.operation).values()
+    ]
+    return [
+        fact for analysis in analyses for violation in analysis.violations if (fact := fact_for(violation, analysis))
+    ]
 
 
 def own_ops(case, chip):
@@ -89,7 +93,9 @@ def outcome_of(judge, case, chip):
         if not after or before == after:
             return outcome
         try:
-            case.check(smalti.interpret(case.fn, chip, pipeline="legalize-mosaic", compiled=False)(*case.args))
+            case.check(
+                smalti.interpret(case.fn, chip, lowered=False, pipeline="legalize-mosaic", compiled=False)(*case.args)
+            )
         except Exception as error:
             outcome = outcome._replace(wrong=f"{type(error).__name__}: {str(error).strip()[:300]}")
         return outcome._replace(own_ops=max(own_ops(case, chip).total(), 1))

@@ -63,7 +63,7 @@ class Interceptor:
         """Emits the ops that take the kernel's place in the program, and returns their results."""
         raise NotImplementedError
 
-    def refuse(self, error: Exception, kind: str, sources: Sequence[DebugInfo]) -> None:
+    def handle_rejection(self, error: Exception, kind: str, sources: Sequence[DebugInfo]) -> None:
         """Handles Pallas's rejection of a "block", or of a whole "call". If this returns, lowering goes on.
 
         `sources` describe the functions that may be at fault, the likeliest first. The last is the kernel.

@@ -125,7 +125,7 @@ class _Checker(Interceptor):
         self.seen.findings += [dataclasses.replace(one, kernel=call.name) for one in (*verdict.errors, *verdict.risks)]
         return call.emit_as_captured()
 
-    def refuse(self, error: Exception, kind: str, sources: Sequence[DebugInfo]) -> None:
+    def handle_rejection(self, error: Exception, kind: str, sources: Sequence[DebugInfo]) -> None:
         if isinstance(error, CompileError):
             raise error
         own = next((each for each in sources if is_users_function(each)), None)

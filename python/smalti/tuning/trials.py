@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from jaxlib.mlir import ir
 
 from smalti.compat.jit_options import compiler_options
+from smalti.compat.private import UnsupportedJaxError
 from smalti.cost import CostWarning, Estimate, KernelCost
 from smalti.cost.wording import size
 from smalti.framework import CompileError, Pipeline
@@ -58,6 +59,8 @@ class CostJob:
             fn, *args = self.made()
             module, _ = lower_with_values(fn, args, {}, self.problem.system.chip)
             system = system_with_flags(self.problem.system, compiler_options(fn))
+        except UnsupportedJaxError:
+            raise
         except Exception as error:
             return error
         try:

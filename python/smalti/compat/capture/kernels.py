@@ -147,7 +147,7 @@ def _lower_or_report(
     except UnsupportedJaxError:
         raise
     except Exception as error:
-        active.refuse(error, "call", [kernel_jaxpr(params).debug_info])
+        active.handle_rejection(error, "call", [kernel_jaxpr(params).debug_info])
         return [mlir.full_like_aval(ctx, 0, aval) for aval in ctx.avals_out]
 
 

@@ -221,7 +221,7 @@ def _check_each_block(
         try:
             original((mapping,), *context)
         except Exception as error:
-            active.refuse(error, "block", [mapping.index_map_jaxpr.jaxpr.debug_info, kernel_source])
+            active.handle_rejection(error, "block", [mapping.index_map_jaxpr.jaxpr.debug_info, kernel_source])
 
 
 PATCHES = (
