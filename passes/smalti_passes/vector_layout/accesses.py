@@ -60,9 +60,12 @@ class Access:
         An offset of whole tiles becomes a `tpu.memref_slice`. Any other is added to each address.
         """
         kind = self.ref.root.type
+        zero = vregs.scalar(0)
+        if not self.dynamic and not self.ref.earlier:
+            return Memory(self.ref.buffer, accessed_vector(op).element, kind, vregs.given(self.ref.root), None, op)
         assert kind.tiling is not None
         tile = (1,) * (len(kind.shape) - len(kind.tiling.tile)) + kind.tiling.tile
-        corner = [vregs.scalar(0)] * len(tile)
+        corner = [zero] * len(tile)
         sizes = list(kind.shape)
         remaining = iter(starts)
         base, is_sliced = None, False

@@ -24,6 +24,8 @@ class LaidOut:
         self.graph = analysis(Graph, function)
         self.chip = chip
         self.accesses = Accesses(chip)
+        self.is_solved = False
+        """Whether the layouts come straight from the solver, and so need no checking."""
         _check_vectors(self.graph)
 
     def read(self) -> None:
@@ -35,6 +37,7 @@ class LaidOut:
 
     def clear(self) -> None:
         """Takes all layouts out of the graph."""
+        self.is_solved = False
         if not self.graph.laid_out_for:
             return
         for op in self.graph.vector_ops():

@@ -11,7 +11,7 @@ from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.bounds import Bounds
 from smalti_passes.vector_layout.mover import Unmappable, View, VregArray, can_hold, materialize
 from smalti_passes.vector_layout.program import Node
-from smalti_passes.vector_layout.rule import Option, RuleContext, rule_for, vectors, vreg_count
+from smalti_passes.vector_layout.rule import Option, Rule, RuleContext, rule_for, vectors, vreg_count
 from smalti_passes.vector_layout.slow_paths import SlowPath, is_slow
 from smalti_passes.vector_layout.vregs import Vregs
 
@@ -29,6 +29,7 @@ class Lowering(RuleContext):
         super().__init__(function)
         self.vregs = Vregs(self.graph.body, self.chip, budget)
         self.bounds = Bounds(self.vregs)
+        self._is_solved = function.is_solved
         self.views: dict[Value, View] = {}
         self.slow_paths: list[SlowPath] = []
         self._materialized: dict[tuple[View, VectorLayout], tuple[Scope, VregArray]] = {}
@@ -43,19 +44,23 @@ class Lowering(RuleContext):
                 continue
             rule = rule_for(op)
             self.enter(op)
-            results = vectors(op.results)
-            chosen = Option(tuple(filter(None, op.in_layouts)), tuple([value.layout for value in results]))
             try:
-                for value in results:
-                    self.vregs.reserve(vreg_count(value.shape, value.layout))
-                if not rule.accepts(op, self, chosen):
-                    before, after = (", ".join(map(str, layouts)) or "nothing" for layouts in chosen[:2])
-                    raise PassError(op.ir, f"the op cannot go from the layouts {before} to {after}")
+                for value in op.results:
+                    if value.shape is not None:
+                        self.vregs.reserve(vreg_count(value.shape, value.layout))
+                if not self._is_solved:
+                    self._check_layouts(op, rule)
                 self.vregs.drop(op)
                 rule.lower(op, self)
                 self.vregs.reserve(0)
             except Unmappable as error:
                 raise PassError(op.ir, str(error)) from None
+
+    def _check_layouts(self, op: Op, rule: Rule) -> None:
+        chosen = Option(tuple(filter(None, op.in_layouts)), tuple(value.layout for value in vectors(op.results)))
+        if not rule.accepts(op, self, chosen):
+            before, after = (", ".join(map(str, layouts)) or "nothing" for layouts in chosen[:2])
+            raise PassError(op.ir, f"the op cannot go from the layouts {before} to {after}")
 
     def enter(self, op: Op) -> None:
         """Makes new nodes go before this op, and charges them to it."""

@@ -56,6 +56,7 @@ class InferVectorLayout(_BudgetedPass):
             Solver(function, self.op_budget, self.greedy).run()
             write_layouts(function.graph)
         function.graph.laid_out_for = self.chip
+        function.is_solved = True
 
 
 class InsertRelayouts(TargetPass):

@@ -4,7 +4,7 @@ A large kernel has a hundred thousand nodes, so the loops over them are tuned fo
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
 
 from jaxlib.mlir import ir
@@ -41,18 +41,31 @@ class Node:
 
     __slots__ = ("attributes", "cause", "kind", "live", "name", "number", "operands", "scope", "site", "type", "value")
 
+    name: str
+    type: str
+    operands: Operands
+    attributes: Attributes
     number: int
+    kind: str
+    site: Op
+    cause: Op
+    scope: Scope
+    live: bool
     value: ir.Value
 
-    def __init__(self, name: str, type_: str, operands: Operands, attributes: Attributes, site: Op, cause: Op) -> None:
-        self.name = self.kind = name
-        self.type = type_
-        self.operands = operands
-        self.attributes = attributes
-        self.site = site
-        self.cause = cause
-        self.scope = site.scope
-        self.live = False
+
+def _node(name: str, type_: str, operands: Operands, attributes: Attributes, site: Op, cause: Op) -> Node:
+    """Creates a node. A function does that in two thirds of the time that an `__init__` takes."""
+    node = Node()
+    node.name = node.kind = name
+    node.type = type_
+    node.operands = operands
+    node.attributes = attributes
+    node.site = site
+    node.cause = cause
+    node.scope = site.scope
+    node.live = False
+    return node
 
 
 class Program:
@@ -79,7 +92,7 @@ class Program:
         """Returns the node for a scalar or a memref of the input program."""
         node = self._given.get(value)
         if node is None:
-            node = self._given[value] = Node("given", value.type.text, (), (), self._entry, self._entry)
+            node = self._given[value] = _node("given", value.type.text, (), (), self._entry, self._entry)
             node.scope = value.scope
             node.value = value.ir
         return node
@@ -89,7 +102,7 @@ class Program:
         node = self._constants.get((type_, literal))
         if node is None:
             attributes = (("value", f"{literal} : {type_}"),)
-            node = Node("arith.constant", type_, (), attributes, self._entry, self.cause)
+            node = _node("arith.constant", type_, (), attributes, self._entry, self.cause)
             self._constants[type_, literal] = node
             self.nodes.append(node)
         return node
@@ -98,7 +111,7 @@ class Program:
         """Returns an integer constant, which goes at the start of the function."""
         node = self._constants.get((type_, number))
         if node is None:
-            node = self._constants[type_, number] = Node("number", type_, (), (), self._entry, self.cause)
+            node = self._constants[type_, number] = _node("number", type_, (), (), self._entry, self.cause)
             node.number = number
             self.nodes.append(node)
         return node
@@ -114,7 +127,7 @@ class Program:
             return node
         while site.scope.is_loop and site.scope not in [operand.scope for operand in operands]:
             site = _owner(site.scope)
-        node = shared[operands] = Node(name, type_, operands, attributes, site, self.cause)
+        node = shared[operands] = _node(name, type_, operands, attributes, site, self.cause)
         self.nodes.append(node)
         if kind:
             node.kind = kind
@@ -123,14 +136,14 @@ class Program:
     def pure_maker(self, name: str, type_: str, attributes: Attributes = (), kind: str = "") -> Maker:
         """Returns a quicker form of `pure`, for making the same op on many vregs before the site changes."""
         shared = self._shared[name, type_, attributes]
-        site, cause, append = self.site, self.cause, self.nodes.append
+        site, cause, nodes = self.site, self.cause, self.nodes
         scope, kind = site.scope, kind or name
         may_hoist = scope.is_loop
 
         def make(operands: Operands) -> Node:
-            if operands in shared or (may_hoist and operands[0].scope is not scope):
+            node = Node()  # `_node` is inlined.
+            if (may_hoist and operands[0].scope is not scope) or shared.setdefault(operands, node) is not node:
                 return self.pure(name, type_, operands, attributes, kind)
-            node = shared[operands] = _new(Node)  # `__init__` is inlined, since the call would take a third more.
             node.name = name
             node.kind = kind
             node.type = type_
@@ -140,7 +153,7 @@ class Program:
             node.cause = cause
             node.scope = scope
             node.live = False
-            append(node)
+            nodes.append(node)
             return node
 
         return make
@@ -152,23 +165,31 @@ class Program:
     def read_maker(self, name: str, type_: str, attributes: Attributes, site: Op, cause: Op) -> Maker:
         """Returns a quicker form of `read`, for making many ops at one site, which may be an earlier one."""
         shared = self._shared[name, type_, attributes, site]
-        append = self.nodes.append
+        nodes = self.nodes
 
         def make(operands: Operands) -> Node:
             node = shared.get(operands)
             if node is None:
-                node = shared[operands] = Node(name, type_, operands, attributes, site, cause)
-                append(node)
+                node = shared[operands] = _node(name, type_, operands, attributes, site, cause)
+                nodes.append(node)
             return node
 
         return make
 
     def effect(self, name: str, type_: str, operands: Sequence[Node], attributes: Attributes = ()) -> Node:
         """Adds an op that always runs, at the site, after the effects added before it."""
-        node = Node(name, type_, tuple(operands), attributes, self.site, self.cause)
+        node = _node(name, type_, tuple(operands), attributes, self.site, self.cause)
         node.live = True
         self.nodes.append(node)
         return node
+
+    def effects(self, name: str, groups: Iterable[Operands], attributes: Attributes) -> None:
+        """Adds an `effect` with no result for each group of operands."""
+        site, cause, nodes = self.site, self.cause, self.nodes
+        for operands in groups:
+            node = _node(name, "", operands, attributes, site, cause)
+            node.live = True
+            nodes.append(node)
 
     def rebuild(self, types: Sequence[str], operands: Sequence[Node]) -> list[Node]:
         """Adds the op being lowered again, with its attributes and regions, and returns its new results."""
@@ -178,7 +199,7 @@ class Program:
         """Gives an op results of these types, and returns a node for each."""
         self._result_types[node] = types
         operands, site, cause = (node,), node.site, self.cause
-        results = [Node("result", type_, operands, (), site, cause) for type_ in types]
+        results = [_node("result", type_, operands, (), site, cause) for type_ in types]
         for position, result in enumerate(results):
             result.number = position
         self.nodes += results
@@ -186,7 +207,7 @@ class Program:
 
     def argument(self, scope: Scope, type_: str) -> Node:
         """Adds a last argument to a block. The block's old vector arguments will be erased."""
-        node = Node("given", type_, (), (), self._entry, self._entry)
+        node = _node("given", type_, (), (), self._entry, self._entry)
         node.scope = scope
         self._arguments.append(node)
         return node
@@ -264,9 +285,6 @@ def over_budget(op: Op, budget: int) -> PassError:
     """Returns the error for a kernel that is too large to lower."""
     advice = "use smaller blocks, put the work in a loop, or raise the option op-budget"
     return PassError(op.ir, f"the kernel would take more than {budget:,} vreg-level ops; {advice}")
-
-
-_new = object.__new__
 
 
 def _owner(scope: Scope) -> Op:

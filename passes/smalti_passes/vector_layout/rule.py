@@ -9,6 +9,7 @@ from smalti.framework import Rules
 from smalti.layout import RELAYOUT, VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import register_bits
+from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.mover import View
 
@@ -36,11 +37,14 @@ class RuleContext:
         self.graph = function.graph
         self.chip = function.chip
         self.accesses = function.accesses
+        self.price_of = functools.cache(price_of)
         self._chains: dict[Value, int] = {}
 
     def ends_long_chain(self, op: Op) -> bool:
         """Returns whether this movement op's result must be put in vregs, to keep chains of views short."""
-        length = max([self._chains.get(value, 0) for value in op.operands])
+        length = 0
+        for value in op.operands:
+            length = max(length, self._chains.get(value, 0))
         if op.name != RELAYOUT:
             length += 1
         self._chains[op.result] = length % _LONGEST_CHAIN

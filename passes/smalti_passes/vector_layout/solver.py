@@ -19,7 +19,6 @@ A greedy choice would make the iota at offset 0, since it knows nothing of the s
 import dataclasses
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from smalti.framework import PassError
@@ -96,7 +95,7 @@ class Solver(RuleContext):
         self.rules = {op: rule_for(op) for op in self.graph.vector_ops()}
         self.operands = {op: vectors(op.operands) for op in self.rules}
         self.views: dict[Value, View] = {}
-        self.wanted: dict[Value, list[VectorLayout]] = defaultdict(list)
+        self.wanted: dict[Value, tuple[VectorLayout, ...]] = {}
         self.choices: dict[Op, _Choice] = {}
         self.carries: dict[tuple[Op, int], tuple[Carry, _Choice]] = {}
         for op in self.rules:
@@ -111,7 +110,8 @@ class Solver(RuleContext):
             sweeps = [(self.weigh, forwards)]
         else:
             sweeps = [(self.prefer, backwards), (self.weigh, forwards), (self.pick, backwards)]
-        for step, ops in [(self.check_size, forwards), *sweeps, (self.settle, forwards)]:
+        self.check_sizes()
+        for step, ops in [*sweeps, (self.settle, forwards)]:
             for op in ops:
                 try:
                     step(op)
@@ -123,14 +123,17 @@ class Solver(RuleContext):
         for op in forwards:
             op.in_layouts = op.in_layouts or [value.layout for value in op.operands]
 
-    def check_size(self, op: Op) -> None:
+    def check_sizes(self) -> None:
         """Rejects a vector that alone is over the budget, before time is spent on planning it."""
-        for value in op.results:
-            if value.shape is not None and vreg_count(value.shape, self.native(value)) > self.budget:
+        too_large = {kind for kind in self.graph.types.values() if kind.vregs(self.chip) > self.budget}
+        for op in self.rules if too_large else ():
+            if any(value.type in too_large for value in op.results):
                 raise over_budget(op, self.budget)
 
     def prefer(self, op: Op) -> None:
         """Tells the op's operands which layouts would suit it, given those that its users prefer."""
+        if len(op.results) == 1 and op.results[0] not in self.wanted:
+            return
         rule = self.rules[op]
         wanted = self.wanted_of(op.results)
         if isinstance(rule, Yield) or (op.results and not wanted):
@@ -145,9 +148,9 @@ class Solver(RuleContext):
             preferences = [option.operands for option in options[: _MOST_OFFERS if op.results else 1]]
         for preference in preferences:
             for value, layout in zip(operands, preference, strict=True):
-                own = self.wanted[value]
+                own = self.wanted.get(value, ())
                 if layout != self.native(value) and layout not in own and len(own) < _MOST_OFFERS:
-                    own.append(layout)
+                    self.wanted[value] = (*own, layout)
 
     def wanted_of(self, values: Iterable[Value]) -> list[VectorLayout]:
         """Returns the layouts that the users of these values prefer."""
@@ -175,10 +178,13 @@ class Solver(RuleContext):
         operands = self.operands[op]
         offered = [layout for value in operands for layout in self.offers(value)] if rule.uses_offers else []
         options = list(rule.options(op, self, list(dict.fromkeys(offered)), wanted))
+        if len(options) == 1:
+            choice.options, choice.costs = options, [0]
+            return
         weight = choice.weight
         costs = [option.price * weight for option in options]
         hopeless = math.inf
-        for at, option in enumerate(options if len(options) > 1 else ()):
+        for at, option in enumerate(options):
             if costs[at] > hopeless:
                 costs[at] = math.inf
                 continue
@@ -238,9 +244,11 @@ class Solver(RuleContext):
         """Fixes the op's choice, and tells the sources of its operands which layouts it needs."""
         if op in self.choices:
             layouts = self.picked(self.choices[op]).operands
-        else:
+        elif isinstance(self.rules[op], Yield):
             carries = (self.carries.get((op, position)) for position in range(len(op.operands)))
             layouts = tuple(self.picked(carry[1]).results[0] for carry in carries if carry)
+        else:
+            return
         for value, layout in zip(self.operands[op], layouts, strict=False):
             view = self.views[value]
             for source in view.sources:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from smalti.mosaic.forms import sublane_mask_is_attribute
 from smalti.mosaic.graph import Op
@@ -95,17 +95,17 @@ class Memory:
         vregs.effect("tpu.store", "", operands, _attributes(stride, sublanes, (len(self.kind.shape), len(masks))))
 
     def store_all(
-        self, vregs: Vregs, values: Iterable[Node], rows: Iterable[int], stride: int, sublanes: tuple[bool, ...]
+        self, vregs: Vregs, values: Iterable[Node], rows: Sequence[int], stride: int, sublanes: tuple[bool, ...]
     ) -> None:
         """Stores each vreg at its row, with no mask. This is the usual case of `store`, made quick."""
         type_ = self.vreg_type(vregs)
         attributes = _attributes(stride, sublanes, (len(self.kind.shape), 0))
         known = self._known_operands(vregs, sublanes)
-        for vreg, row in zip(values, rows, strict=True):
-            stored = vreg if vreg.type == type_ else vregs.cast(vreg, type_)
+        for row in rows:
             if row not in known:
                 known[row] = self._operands(vregs, row, sublanes)
-            vregs.effect("tpu.store", "", (stored, *known[row]), attributes)
+        stored = (vreg if vreg.type == type_ else vregs.cast(vreg, type_) for vreg in values)
+        vregs.effects("tpu.store", ((vreg, *known[row]) for vreg, row in zip(stored, rows, strict=True)), attributes)
 
     def _operands(self, vregs: Vregs, row: int, sublanes: tuple[bool, ...]) -> Operands:
         enabled = _sublane_mask(vregs, sublanes)

@@ -8,7 +8,6 @@ import numpy as np
 from smalti.framework import MissingPass
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
-from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import can_hold, materialize, schedule
 from smalti_passes.vector_layout.mover.moves import Shape, move
@@ -31,12 +30,15 @@ class Elementwise(Rule):
     propagates_preferences = True
 
     def options(self, op: Op, context: RuleContext, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
-        values = *op.operands, op.result
-        sized = [value for value in values if value.element != "i1"]
-        if any(value.shape is None for value in values) or len({value.bits for value in sized}) > 1:
-            raise MissingPass(op.ir, "canonicalize-mosaic")
-        layouts = *offered, *wanted, context.native(sized[0] if sized else op.result)
-        return _alike(layouts, sized[0].bits if sized else None, len(op.operands), op.result.shape, price_of(op.name))
+        result = op.result
+        bits, sized = None, result  # Masks take their width from any value that is not one.
+        for value in (*op.operands, result):
+            if value.shape is None or (value.element != "i1" and bits not in (None, value.bits)):
+                raise MissingPass(op.ir, "canonicalize-mosaic")
+            if value.element != "i1" and bits is None:
+                bits, sized = value.bits, value
+        layouts = *offered, *wanted, context.native(sized)
+        return _alike(layouts, bits, len(op.operands), result.shape, context.price_of(op.name))
 
     def accepts(self, op: Op, context: RuleContext, chosen: Option) -> bool:
         if len({*chosen.operands, *chosen.results}) == 1 and len(chosen.operands) == len(op.operands):

@@ -10,7 +10,6 @@ from smalti.framework import MissingPass
 from smalti.framework.values import case_of
 from smalti.layout import VectorLayout
 from smalti.mosaic.graph import Op
-from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import VregArray
 from smalti_passes.vector_layout.mover.replay import as_grid
@@ -66,7 +65,7 @@ class Reduction(Rule):
 
     def options(self, op: Op, context: RuleContext, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         layouts = tuple(dict.fromkeys([context.native(op.operands[0]), *offered[:4]]))
-        costs = price_of("reduce-sublanes"), price_of("reduce-lanes")
+        costs = context.price_of("reduce-sublanes"), context.price_of("reduce-lanes")
         return _options(self.shapes(op), layouts, self.depends_on_order(op), len(op.operands), costs)
 
     def depends_on_order(self, op: Op) -> bool:
