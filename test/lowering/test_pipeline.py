@@ -155,3 +155,26 @@ def test_known_masks_combine():
 
     x = np.random.default_rng(0).normal(size=(20, 300)).astype(np.float32)
     np.testing.assert_array_equal(smalti.interpret(call(op, x), compiled=False)(x), op(x))
+
+
+KNOWN_MASKS = {
+    "scaled": lambda row, column: row * 16 - (column << 1) >= 40,
+    "divided": lambda row, column: row // 8 == column // 128,
+    "negative_remainder": lambda row, column: (row - 8) % 16 < 8,
+    "clamped": lambda row, column: jnp.minimum(row, 7) > jnp.maximum(column - 120, 3),
+    "wraps_around": lambda row, column: row * (1 << 27) + column > 0,
+    "unsigned": lambda row, column: (row - 8).astype(jnp.uint32) < 12,
+    "logical_shift": lambda row, column: jax.lax.shift_right_logical(row - 8, 28) > 0,
+    "negated": lambda row, column: ~(row < 8) ^ (column >= 128),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN_MASKS)
+def test_masks_that_intervals_decide(name):
+    def op(x):
+        row, column = (jax.lax.broadcasted_iota(jnp.int32, x.shape, axis) for axis in (0, 1))
+        return jnp.where(KNOWN_MASKS[name](row, column), x, 9)
+
+    x = np.random.default_rng(0).normal(size=(28, 300)).astype(np.float32)
+    lowered = smalti.interpret(call(op, x), pipeline="mosaic-pipeline", compiled=False)
+    np.testing.assert_array_equal(lowered(x), op(x))
