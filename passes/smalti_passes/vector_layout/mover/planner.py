@@ -26,7 +26,7 @@ class SourceKind(NamedTuple):
     any_lane: bool = False
 
 
-class Problem(NamedTuple):
+class PlanContext(NamedTuple):
     """Everything but the addresses that a plan depends on: the sources, the result's width, and the chip's abilities.
 
     `converts` means that elements change their type on the way, as they must if they change their width.
@@ -89,25 +89,25 @@ class Plan:
         return self.cost + RECIPE_SHARE * sum(map(patterns.size, self.recipes))
 
 
-def plan(where: np.ndarray, problem: Problem) -> Plan:
+def plan(where: np.ndarray, context: PlanContext) -> Plan:
     """Plans one vreg. `where` has an address for each of its rows and lanes; if negative, any value will do."""
-    planner = _Planner(problem)
+    planner = _Planner(context)
     if found := planner.by_rows(where):
         return found
-    if problem.converts:
+    if context.converts:
         return planner.best(where, planner.by_parts)
-    if problem.bitwidth == 32:
+    if context.bitwidth == 32:
         return planner.best(where, planner.by_subelements)
     first = planner.best(where, planner.by_subelements)
-    if first.cost <= 2 or any(kind.in_memory for kind in problem.sources):
+    if first.cost <= 2 or any(kind.in_memory for kind in context.sources):
         return first
     return min(first, planner.best(where, planner.by_parts), key=lambda found: found.rank)
 
 
 @functools.lru_cache(1 << 8)
-def _tables(problem: Problem) -> tuple[np.ndarray, ...]:
-    replicated = np.array([(kind.any_row, kind.any_lane) for kind in problem.sources]).T
-    return np.arange(problem.sublanes)[:, None], np.arange(problem.lanes), *replicated
+def _tables(context: PlanContext) -> tuple[np.ndarray, ...]:
+    replicated = np.array([(kind.any_row, kind.any_lane) for kind in context.sources]).T
+    return np.arange(context.sublanes)[:, None], np.arange(context.lanes), *replicated
 
 
 class _Planner:
@@ -116,10 +116,10 @@ class _Planner:
     A word's place is its lane and its row of words, which is counted through the source's vregs or buffer.
     """
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-        self.sublanes, self.lanes = problem.sublanes, problem.lanes
-        self.sublane, self.lane, self.any_row, self.any_lane = _tables(problem)
+    def __init__(self, context: PlanContext) -> None:
+        self.context = context
+        self.sublanes, self.lanes = context.sublanes, context.lanes
+        self.sublane, self.lane, self.any_row, self.any_lane = _tables(context)
         self.plan = Plan()
         self.lanes_first = self.unpacks = self.many_layers = False
 
@@ -141,9 +141,9 @@ class _Planner:
 
     def by_rows(self, where: np.ndarray) -> Plan | None:
         """Plans the usual case, in which whole rows of words stay in their lanes. Returns None for any other."""
-        sources = self.problem.sources
-        self.unpacks = self.problem.converts
-        length = self.lanes * (1 if self.unpacks else 32 // self.problem.bitwidth)
+        sources = self.context.sources
+        self.unpacks = self.context.converts
+        length = self.lanes * (1 if self.unpacks else 32 // self.context.bitwidth)
         starts = where.reshape(-1, length)[:, :1]
         firsts = starts.ravel().tolist()
         if any(first % length or sources[first >> SOURCE_SHIFT].any_row for first in firsts if first >= 0):
@@ -177,7 +177,7 @@ class _Planner:
 
     def by_subelements(self, where: np.ndarray) -> int:
         """Moves whole words, shifts them, and takes from each the subelements that are then in place."""
-        bits = self.problem.bitwidth
+        bits = self.context.bitwidth
         packing = 32 // bits
         source, row, lane = self.split(where)
         if packing == 1:
@@ -214,7 +214,7 @@ class _Planner:
         everywhere = int(np.bitwise_or.reduce(new_bits, None))
         varies = (old_bits & everywhere).any()
         recipe = patterns.table_recipe(new_bits, (new_bits | old_bits) != 0) if varies else everywhere
-        return self.plan.add("blend", (new, old), recipe, 1 if self.problem.masks_subelements else 3)
+        return self.plan.add("blend", (new, old), recipe, 1 if self.context.masks_subelements else 3)
 
     def select(self, new: int, new_area: np.ndarray, old: int, old_area: np.ndarray) -> int:
         """Joins two steps, given the words that each gets right."""
@@ -273,7 +273,7 @@ class _Planner:
             if (sublane == first[:, None])[area].all():
                 yield self.move_sublanes(step, np.where(area.any(1), first, -1).tolist()), area
             else:
-                cost = 2 if self.problem.gathers_sublanes else 2 * self.sublanes
+                cost = 2 if self.context.gathers_sublanes else 2 * self.sublanes
                 recipe = patterns.table_recipe(sublane, area, self.sublanes)
                 yield self.plan.add("gather-sublanes", (step,), recipe, cost), area
             remaining = remaining & ~area
@@ -311,7 +311,7 @@ class _Planner:
         layers = []
         while max(rows) >= 0:
             first = next(row for row in rows if row >= 0)
-            in_memory = self.problem.sources[first >> SOURCE_SHIFT].in_memory
+            in_memory = self.context.sources[first >> SOURCE_SHIFT].in_memory
             if in_memory:
                 start = min(row for row in rows if abs(row - first) < self.sublanes)
             else:
@@ -332,7 +332,7 @@ class _Planner:
     def fetch(self, row: int, needed: list[bool]) -> int:
         """Takes or loads the vreg that starts at this row."""
         source = row >> SOURCE_SHIFT
-        kind = self.problem.sources[source]
+        kind = self.context.sources[source]
         if kind.in_memory:
             return self.load(source, row, 1, needed)
         packing = 32 // kind.bitwidth
@@ -343,7 +343,7 @@ class _Planner:
         return step
 
     def load(self, source: int, row: int, stride: int, sublanes: list[bool]) -> int:
-        anchor = (source << SOURCE_SHIFT) + BIAS * self.problem.sources[source].bitwidth // (32 * self.lanes)
+        anchor = (source << SOURCE_SHIFT) + BIAS * self.context.sources[source].bitwidth // (32 * self.lanes)
         return self.plan.add("load", (), (source, row - anchor, stride, tuple(sublanes)))
 
 

@@ -23,7 +23,7 @@ from smalti_passes.vector_layout.mover.moves import (
     addresses,
     total,
 )
-from smalti_passes.vector_layout.mover.planner import BIAS, Plan, Problem, SourceKind
+from smalti_passes.vector_layout.mover.planner import BIAS, Plan, PlanContext, SourceKind
 from smalti_passes.vector_layout.vregs import masks_subelements
 
 _MOST_PLANS = 1 << 12
@@ -38,11 +38,11 @@ class Schedule:
         anchors: For each vreg, the address that its plan's sources count from.
     """
 
-    def __init__(self, rows: "Rows", problem: Problem) -> None:
-        self.problem = problem
-        rows_in = [32 // kind.bitwidth * (1 if kind.in_memory else problem.sublanes) for kind in problem.sources]
+    def __init__(self, rows: "Rows", context: PlanContext) -> None:
+        self.context = context
+        rows_in = [32 // kind.bitwidth * (1 if kind.in_memory else context.sublanes) for kind in context.sources]
         least = rows.least
-        granule = problem.lanes * max(rows_in)
+        granule = context.lanes * max(rows_in)
         anchors = (least & OFFSET_BITS) // granule * granule
         self.rows = rows.relative(anchors - BIAS)
         self.anchors: list[int] = anchors.tolist()
@@ -60,7 +60,7 @@ class Schedule:
     def plan(self, pattern: int) -> Plan | None:
         """Returns the plan for a pattern, or None if its vregs hold nothing."""
         if pattern not in self._plans:
-            self._plans[pattern] = _plan(np.maximum(self.rows.spelled(pattern), -1).tobytes(), self.problem)
+            self._plans[pattern] = _plan(np.maximum(self.rows.spelled(pattern), -1).tobytes(), self.context)
         return self._plans[pattern]
 
     def estimate(self, measure: Callable[[Plan], float]) -> float:
@@ -187,13 +187,13 @@ def schedule(
     kinds = tuple(map(_kind, placements))
     converts = converts or any(kind.bitwidth != layout.bitwidth for kind in kinds)
     abilities = chip.gathers_sublanes, masks_subelements(chip, layout.bitwidth)
-    problem = Problem(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, *abilities)
-    return Schedule(lay_out(addresses(chain, placements), chain.shape, layout), problem)
+    context = PlanContext(kinds, layout.bitwidth, converts, layout.sublanes, layout.lanes, *abilities)
+    return Schedule(lay_out(addresses(chain, placements), chain.shape, layout), context)
 
 
 @functools.lru_cache(_MOST_PLANS)
-def _plan(where: bytes, problem: Problem) -> Plan:
-    return planner.plan(np.frombuffer(where, np.int64).reshape(-1, problem.lanes), problem)
+def _plan(where: bytes, context: PlanContext) -> Plan:
+    return planner.plan(np.frombuffer(where, np.int64).reshape(-1, context.lanes), context)
 
 
 def _kind(placement: Placement) -> SourceKind:
