@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from smalti.executor.accesses import ALLOCATIONS, LOADS, SEMAPHORE_OPS, STORES, accessed, named
 from smalti.executor.arrays import NUMPY
 from smalti.executor.buffers import KernelBuffer
-from smalti.executor.program import DecodedBlock, DecodedOp, Decoder
+from smalti.executor.program import ArrayType, DecodedBlock, DecodedOp, Decoder
 from smalti.executor.refs import RefView
 from smalti.mosaic import Graph
 from smalti.mosaic.analysis import Dmas, Interval, Loops, Ranges
@@ -92,7 +92,7 @@ class _FunctionWalk:
                 self._visit_synchronization(op)
             elif op.name in ALLOCATIONS:
                 self._refs.update((result, self.kernel.roots[result][0].ref) for result in op.results)
-            elif op.pure and op.types and op.type.space:
+            elif op.pure and op.types and op.type.space and self._follows(op.type):
                 self._visit_view(op)
 
     def _visit_regions(self, op: DecodedOp) -> None:
@@ -105,6 +105,13 @@ class _FunctionWalk:
                 self._ranges, self._graph = Ranges.of(callee), callee
             self._visit(block)
             self._ranges, self._graph = outer
+
+    def _follows(self, view: ArrayType) -> bool:
+        """Returns whether proofs about a view can pay for themselves.
+
+        A kernel that communicates runs on NumPy, where checking a view costs less than proving it.
+        """
+        return view.space != "semaphore_mem" and not self.kernel.communicates
 
     def _visit_view(self, op: DecodedOp) -> None:
         if not op.operands or any(type.space for type in op.operand_types[1:]):
