@@ -1,4 +1,4 @@
-# The LLVM-style entry to a project that is all Python: `check-smalti` runs lit, and `install` runs pip.
+# Provides LLVM-style targets for a project that is all Python: `check-smalti` runs lit, and `install` runs pip.
 cmake_minimum_required(VERSION 3.20)
 project(smalti LANGUAGES NONE)
 

@@ -1,4 +1,4 @@
-"""Sweeps the portable subset, `smalti.check` and `legalize-mosaic` against Mosaic 0.8.1's passes.
+"""Compares the portable subset, `smalti.check` and `legalize-mosaic` with Mosaic 0.8.1's passes.
 
     python benchmarks/portability.py probes reports kernels --chip v5e v6e
     python benchmarks/portability.py 100000:102000 --list     # random kernels of those seeds
@@ -32,11 +32,11 @@ from workloads.generator import case_of, generate
 from workloads.judge import Judge, Ruling
 from workloads.portability import Outcome, outcome_of
 
-_judge = functools.cache(Judge)
+_open_mosaic = functools.cache(Judge)  # One for each worker process.
 
 
 def names_in(source):
-    """A range of seeds, a suite, or one case of it as SUITE/CASE."""
+    """Returns the names of the cases in `source`: a range of seeds, a suite, or one case as SUITE/CASE."""
     if seeds := re.fullmatch(r"(\d+)(?::(\d+))?", source):
         return list(map(str, range(int(seeds[1]), int(seeds[2] or int(seeds[1]) + 1))))
     return [source] if "/" in source else [f"{source}/{name}" for name in _cases(source)]
@@ -51,45 +51,50 @@ def case_named(name, steps):
     return _cases(suite)[case]() if case else case_of(generate(int(name), steps=steps).source)
 
 
-def judged(name, chip, steps):
+def compare(name, chip, steps):
+    """Returns the `Outcome` of the named case, or None if it needs several devices."""
     case = case_named(name, steps)
     try:
-        return outcome_of(_judge(), case, chip) if case.devices == 1 else None
+        return outcome_of(_open_mosaic(), case, chip) if case.devices == 1 else None
     except Exception as error:
         return Outcome(Ruling("unreadable"), (), Ruling("refused", f"crash: {error!r}"[:300]))
     finally:
         jax.clear_caches()
 
 
-def summarise(chip, outcomes, lists):
-    def among(test):
+def summarise(chip, outcomes, list_cases):
+    """Prints how often smalti and Mosaic 0.8.1's passes disagree, and how many vreg ops the rewrite costs."""
+
+    def print_share(label, cases, counts, detail):
+        found = {name: outcome for name, outcome in cases.items() if counts(outcome)}
+        print(f"{chip}: {label}: {len(found)} of {len(cases)} ({len(found) / max(len(cases), 1):.1%})")
+        if list_cases:
+            for name, outcome in found.items():
+                print(f"    {name}: {' '.join(str(detail(outcome)).split())}")
+
+    def where(test):
         return {name: outcome for name, outcome in outcomes.items() if test(outcome) and not outcome.is_newer}
 
-    def share(label, whole, test, detail):
-        found = {name: outcome for name, outcome in whole.items() if test(outcome)}
-        print(f"{chip}: {label}: {len(found)} of {len(whole)} ({len(found) / max(len(whole), 1):.1%})")
-        for name, outcome in found.items() if lists else ():
-            print(f"    {name}: {' '.join(str(detail(outcome)).split())}")
-
-    share("left aside, since newer evidence covers them", outcomes, lambda each: each.is_newer, lambda each: "")
-    refused, taken = (among(lambda each, status=status: each.stock.status == status) for status in ("refused", "taken"))
-    readable, rewritten = among(lambda each: each.legalized.status != "unreadable"), among(lambda each: each.own_ops)
-    share("refused, and missed by check", refused, lambda each: not each.kinds, lambda each: each.stock.reason)
-    share("taken, but flagged by check", taken, lambda each: each.kinds, lambda each: each.kinds)
-    share(
-        "refused after legalize-mosaic",
+    rejected = where(lambda each: each.stock.status == "refused")
+    accepted = where(lambda each: each.stock.status == "taken")
+    readable = where(lambda each: each.legalized.status != "unreadable")
+    rewritten = where(lambda each: each.own_ops)
+    print_share("left out, since a newer compiler accepts them", outcomes, lambda each: each.is_newer, lambda each: "")
+    print_share("rejected, but missed by check", rejected, lambda each: not each.kinds, lambda each: each.stock.reason)
+    print_share("accepted, but flagged by check", accepted, lambda each: each.kinds, lambda each: each.kinds)
+    print_share(
+        "rejected after legalize-mosaic",
         readable,
         lambda each: each.legalized.status != "taken",
         lambda each: each.legalized.reason,
     )
-    share("rewritten, and wrong", rewritten, lambda each: each.wrong, lambda each: each.wrong)
+    print_share("rewritten, and wrong", rewritten, lambda each: each.wrong, lambda each: each.wrong)
     ratios = {
         name: each.legalized.vreg_ops / each.own_ops for name, each in rewritten.items() if each.legalized.vreg_ops
     }
     if ratios:
-        worst = ", ".join(
-            f"{name} {ratios[name]:.1f}" for name in sorted(ratios, key=ratios.get)[::-1][: 20 if lists else 1]
-        )
+        worst_first = sorted(ratios, key=ratios.get, reverse=True)
+        worst = ", ".join(f"{name} {ratios[name]:.1f}" for name in worst_first[: 20 if list_cases else 1])
         mean = statistics.geometric_mean(ratios.values())
         print(
             f"{chip}: vreg ops of rewritten kernels, over smalti's own: {mean:.2f} in geometric mean; at worst {worst}"
@@ -97,7 +102,10 @@ def summarise(chip, outcomes, lists):
 
 
 def time_check(names, chip, steps):
-    """JAX's own lowering is that of `smalti.lower`, since Pallas by itself refuses some kernels."""
+    """Prints how much longer `smalti.check` takes than JAX's own lowering.
+
+    That lowering is timed through `smalti.lower`, since Pallas by itself rejects some kernels.
+    """
 
     def seconds(function, case):
         jax.clear_caches()
@@ -105,10 +113,11 @@ def time_check(names, chip, steps):
         function(case.fn, *case.args, target=case.chip or chip)
         return time.perf_counter() - start
 
-    cases = {name: case for name in names if (case := case_named(name, steps)).devices == 1}
+    cases = {name: case_named(name, steps) for name in names}
     times = {
         name: [min(seconds(each, case) for _ in range(2)) for each in (smalti.lower, smalti.check)]
         for name, case in cases.items()
+        if case.devices == 1
     }
     name = max(times, key=lambda name: times[name][1] - times[name][0])
     ratio = statistics.geometric_mean(checked / lowered for lowered, checked in times.values())
@@ -122,17 +131,18 @@ def main():
     parser.add_argument("--chip", nargs="+", choices=TARGETS, default=["v5e"])
     parser.add_argument("--steps", type=int, help="the number of ops in a random kernel (default: 2 to 6)")
     parser.add_argument("--list", action="store_true", help="name each case that counts against smalti")
-    parser.add_argument("--time", action="store_true", help="time check, and judge nothing")
+    parser.add_argument("--time", action="store_true", help="only time check")
     options = parser.parse_args()
     names = [name for source in options.sources for name in names_in(source)]
-    for chip in options.chip if options.time else ():
-        time_check(names, chip, options.steps)
-    if not options.time:
-        Judge()  # Installs it, once.
-        with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-            for chip in options.chip:
-                outcomes = pool.map(judged, names, itertools.repeat(chip), itertools.repeat(options.steps), chunksize=4)
-                summarise(chip, {name: each for name, each in zip(names, outcomes, strict=True) if each}, options.list)
+    if options.time:
+        for chip in options.chip:
+            time_check(names, chip, options.steps)
+        return
+    Judge()  # Installs jaxlib 0.8.1 if need be, before the workers all try to.
+    with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        for chip in options.chip:
+            outcomes = pool.map(compare, names, itertools.repeat(chip), itertools.repeat(options.steps), chunksize=4)
+            summarise(chip, {name: each for name, each in zip(names, outcomes, strict=True) if each}, options.list)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
-"""Published timings of operations, plain programs and training steps on TPUs, each with a function that is like it."""
+"""Reads published TPU timings of ops, programs and training steps, and builds a similar function for each."""
 
 import csv
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,31 +20,35 @@ _TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "i32": j
 
 
 class Record(NamedTuple):
-    """Cross-validation holds out all the records of a `family` together."""
+    """One published timing: `fn(*args)` took `seconds`. Cross-validation holds out a whole `family` at a time."""
 
     table: str
     family: str
     name: str
     target: System
-    fn: Any
-    args: tuple[Any, ...]
+    fn: Callable[..., object]
+    args: tuple[object, ...]
     seconds: float
     peak_bytes: int = 0
 
 
 def records(folder: Path) -> Iterator[Record]:
+    """Yields a record for each row of the three tables in `folder`."""
     for row in _rows(folder / "tpu_operations.csv"):
-        text, seconds = row["operation"], float(row["microseconds"]) / 1e6
-        target, family = System(row["chip"], 1 + ("two slices" in text)), re.sub(r" .*", "", text)
-        yield Record("operations", family, text, target, *_operation(text), seconds)
+        text = row["operation"]
+        target = System(row["chip"], 2 if "two slices" in text else 1)
+        fn, args = _operation(text)
+        yield Record("operations", text.partition(" ")[0], text, target, fn, args, float(row["microseconds"]) / 1e6)
     for row in _rows(folder / "tpu_programs.csv"):
-        name, figures = row["program"], (float(row["ms"]) / 1e3, row["peak_bytes"])
-        call = _PROGRAMS[name], _arrays(row["arguments"])
-        family = next(family for family in ("gated", "attention", "entropy") if family in name)
-        yield Record("programs", family, f"{name} {row['arguments']}", System(row["chip"]), *call, *figures)
+        name = f"{row['program']} {row['arguments']}"
+        family = next(family for family in ("gated", "attention", "entropy") if family in row["program"])
+        fn, args = _PROGRAMS[row["program"]], _arrays(row["arguments"])
+        yield Record("programs", family, name, System(row["chip"]), fn, args, float(row["ms"]) / 1e3, row["peak_bytes"])
     for row in _rows(folder / "tpu_training_steps.csv"):
-        name, target = f"{row['model']} on {row['devices']}", System(row["chip"], row["slices"])
-        yield Record("training steps", row["model"], name, target, *training_step.step_for(row), float(row["seconds"]))
+        name = f"{row['model']} on {row['devices']}"
+        target = System(row["chip"], row["slices"])
+        fn, args = training_step.step_for(row)
+        yield Record("training steps", row["model"], name, target, fn, args, float(row["seconds"]))
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
@@ -54,6 +58,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _arrays(text: str) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Returns the shapes that a text such as "bf16[8,128] f32[128]" names."""
     found = re.findall(r"(\w+)\[([\d,]+)\]", text)
     return tuple(jax.ShapeDtypeStruct(tuple(map(int, sizes.split(","))), _TYPES[kind]) for kind, sizes in found)
 
@@ -86,13 +91,14 @@ _PROGRAMS = {
 }
 
 
-def _operation(text: str) -> tuple[Any, tuple[Any, ...]]:
+def _operation(text: str) -> tuple[Callable[..., object], tuple[object, ...]]:
+    """Returns a function and its arguments, for a description in tpu_operations.csv."""
     if found := re.fullmatch(r"matmul bf16 (\d+)\^3", text):
         return jnp.matmul, _arrays(f"bf16[{found[1]},{found[1]}]") * 2
     if found := re.fullmatch(r"copy (\d+) B", text):
         return jnp.negative, _arrays(f"f32[{int(found[1]) // 4096},1024]")
     if "matmul" in text:
-        return _product_over_eight(text.startswith("collective"))
+        return _matmul_on_eight_chips(text.startswith("collective"))
     if text.startswith("psum"):
         mesh = _mesh(x=2, y=256) if "two slices" in text else _mesh(x=256)
         return jax.shard_map(
@@ -107,8 +113,8 @@ def _mesh(**sizes: int) -> AbstractMesh:
     return AbstractMesh(tuple(sizes.values()), tuple(sizes), (AxisType.Auto,) * len(sizes))
 
 
-def _product_over_eight(overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
-    """The example of the scaling book, whose arrays are int32."""
+def _matmul_on_eight_chips(overlaps: bool) -> tuple[Callable[..., object], tuple[object, ...]]:
+    """Returns the scaling book's sharded int32 matmul. With `overlaps`, it is the collective matmul, on a ring."""
     mesh, specs = _mesh(x=2, y=4), (P("x", "y"), P(None, "y"))
 
     def ring(x, w):
@@ -119,6 +125,6 @@ def _product_over_eight(overlaps: bool) -> tuple[Any, tuple[Any, ...]]:
         return total
 
     fn = jax.shard_map(ring, mesh=mesh, in_specs=specs, out_specs=specs[0]) if overlaps else jnp.matmul
-    given, made = tuple(NamedSharding(mesh, spec) for spec in specs), NamedSharding(mesh, specs[0])
-    shapes = zip(_arrays("i32[1024,2048] i32[2048,8192]"), given, strict=True)
-    return jax.jit(fn, out_shardings=made), tuple(shape.update(sharding=own) for shape, own in shapes)
+    shardings = [NamedSharding(mesh, spec) for spec in specs]
+    shapes = zip(_arrays("i32[1024,2048] i32[2048,8192]"), shardings, strict=True)
+    return jax.jit(fn, out_shardings=shardings[0]), tuple(shape.update(sharding=own) for shape, own in shapes)

@@ -1,4 +1,4 @@
-"""How long `smalti-opt` takes on a small file, over the time to import the jaxlib modules that it loads.
+"""Times `smalti-opt` on a small file, against the time to import the jaxlib modules that it loads.
 
     python benchmarks/startup.py
 
@@ -52,7 +52,8 @@ def main() -> None:
         samples = [[cpu_seconds(command) for command in commands] for _ in range(repeats)]
         ours, theirs = map(statistics.median, zip(*samples, strict=True))
         ratio = statistics.median(first / second for first, second in samples)
-        label, loads = f"`{' '.join(flags)}`" if flags else "none", "yes" if "jax" in modules else "no"
+        label = f"`{' '.join(flags)}`" if flags else "none"
+        loads = "yes" if "jax" in modules else "no"
         print(f"| {label} | {ours * 1e3:.0f} ms | {theirs * 1e3:.0f} ms | {ratio:.2f} | {loads} |", flush=True)
 
 

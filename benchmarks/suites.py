@@ -1,4 +1,4 @@
-"""Runs someone else's TPU tests in the executor, unedited, and counts how they end.
+"""Runs another project's TPU tests in the executor, unedited, and counts how they end.
 
     python benchmarks/suites.py path/to/jax             # tests/pallas, at the tag of the JAX that is installed
     python benchmarks/suites.py path/to/tpu-inference   # tests/kernels
@@ -31,24 +31,30 @@ INFERENCE_FILES = """
     ragged_paged_attention_kernel_v3_hd64 gmm mla_v2 gdn_attention_v3 gdn_decode_kernel fused_gdn_kernel recurrent_scan
     causal_conv1d fused_moe_v1
 """
-# The folder that tells a checkout, its files of TensorCore tests, and the list of those that are counted apart.
+# By a project's folder of tests: its files of TensorCore tests, and the list of tests that are excluded from the count.
 SUITES = {"tests/pallas": (JAX_FILES, "jax.txt"), "tests/kernels": (INFERENCE_FILES, "tpu-inference.txt")}
-OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "apart", "SparseCore", "skipped")
-# What a failure's message says. Hypothesis takes a timeout for a flaky failure.
-SIGNS = {"crashed": "crashed while running", "too slow": "Timeout|FlakyFailure", "wrong value": "ot equal|Mismatched"}
+OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "excluded", "SparseCore", "skipped")
+# Patterns that classify a failure by its message. Hypothesis reports a timeout as a flaky failure.
+PATTERNS = {
+    "crashed": "crashed while running",
+    "too slow": "Timeout|FlakyFailure",
+    "wrong value": "ot equal|Mismatched",
+}
 
 
 def outcome_of(report):
-    if report["apart"] is not None and report["outcome"] != "passed":
-        return "apart"
+    """Returns which of `OUTCOMES` a test had."""
+    if report["xfail_reason"] is not None and report["outcome"] != "passed":
+        return "excluded"
     if report["outcome"] != "failed":
         return report["outcome"]
     if "is a SparseCore kernel" in report["message"]:
         return "SparseCore"
-    return next((outcome for outcome, sign in SIGNS.items() if re.search(sign, report["message"])), "failed")
+    return next((outcome for outcome, pattern in PATTERNS.items() if re.search(pattern, report["message"])), "failed")
 
 
 def summarize(reports):
+    """Prints a table of outcomes by file, and each failure. Returns whether a test failed, or none ran."""
     files = collections.defaultdict(collections.Counter)
     for report in reports:
         for name in (Path(report["test"].partition("::")[0]).stem, "all"):
@@ -57,11 +63,11 @@ def summarize(reports):
     print(f"{'':48}", *(f"{outcome:>11}" for outcome in OUTCOMES))
     for name, counts in files.items():
         print(f"{name:48}", *(f"{counts[outcome]:11}" for outcome in OUTCOMES))
-    ran = total.total() - total["apart"] - total["SparseCore"] - total["skipped"]
+    ran = total.total() - total["excluded"] - total["SparseCore"] - total["skipped"]
     print(f"\n{total['passed']} of the {ran} tests that can run pass: {total['passed'] / max(ran, 1):.1%}")
-    apart = collections.Counter(report["apart"] for report in reports if outcome_of(report) == "apart")
-    for reason, count in apart.most_common():
-        print(f"{count:5} apart: {reason}")
+    excluded = collections.Counter(report["xfail_reason"] for report in reports if outcome_of(report) == "excluded")
+    for reason, count in excluded.most_common():
+        print(f"{count:5} excluded: {reason}")
     for report in reports:
         if (outcome := outcome_of(report)) in OUTCOMES[1:5]:
             print(f"{outcome}: {report['test']}: {' '.join(report['message'].split())[:200]}")
@@ -72,14 +78,16 @@ def add_suite_options(parser):
     parser.add_argument("--chip", default="v6e")
     parser.add_argument("--devices", type=int, default=4, help="for the tests that need several")
     parser.add_argument("--files", nargs="+", metavar="NAME", help="without _test.py")
-    parser.add_argument("--each", type=int, metavar="N", help="of a test's sets of parameters, run only so many")
-    parser.add_argument("--first", action="store_true", help="take the first N, which are the smaller, and no spread")
+    parser.add_argument("--each", type=int, metavar="N", help="run at most N of each test's sets of parameters")
+    parser.add_argument(
+        "--first", action="store_true", help="run the first N, which are the smallest, not an even sample"
+    )
     parser.add_argument("--jobs", default=str(os.cpu_count()))
     parser.add_argument("--timeout", default="600", help="for each test, in seconds")
 
 
 def tests_folder(checkout):
-    """Returns the folder of a checkout's kernel tests, which also tells whose checkout it is."""
+    """Returns the folder of a checkout's kernel tests, which also identifies the project."""
     folder = next((folder for folder in SUITES if (checkout / folder).is_dir()), None)
     return folder or sys.exit(f"{checkout} has neither {' nor '.join(SUITES)}")
 
@@ -107,8 +115,8 @@ def main():
     options, others = parser.parse_known_args()
     checkout = options.checkout.resolve()
     folder = tests_folder(checkout)
-    names, apart = SUITES[folder]
-    arguments = [f"--smalti-xfail={HERE / 'suites' / apart}"]
+    names, exclusions = SUITES[folder]
+    arguments = [f"--smalti-xfail={HERE / 'suites' / exclusions}"]
     if folder == "tests/pallas":
         arguments.append("--smalti-strict")
     arguments += [f"{folder}/{name}_test.py" for name in options.files or names.split()]

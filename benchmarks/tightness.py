@@ -1,10 +1,11 @@
-"""Counts the vreg ops of smalti's lowering, over those of Mosaic's last open passes, on the kernels that those take.
+"""Compares the number of vreg ops that smalti emits with that of Mosaic 0.8.1's passes, on the kernels they accept.
 
 python benchmarks/tightness.py kernels layers probes --chip v5e v6e --list 10
 """
 
 import argparse
 import importlib
+import itertools
 import os
 import statistics
 import sys
@@ -20,12 +21,15 @@ from workloads.judge import Judge
 from workloads.portability import own_ops, ruling_on
 
 
-def counts_in(suite, chip, judge):
-    """For each case, our ops and theirs."""
+def counts_in(suite, chip, mosaic):
+    """Yields the name of each case that Mosaic 0.8.1 accepts, smalti's counts of vreg ops, and Mosaic's."""
     for name, build in importlib.import_module(f"workloads.{suite}").CASES.items():
         case = build()
-        if case.devices == 1 and (ruling := ruling_on(judge, case, chip)[0]).vreg_ops and ruling.status == "taken":
-            yield name, own_ops(case, chip), Counter(ruling.ops)
+        if case.devices > 1:
+            continue
+        result, _ = ruling_on(mosaic, case, chip)
+        if result.status == "taken" and result.vreg_ops:
+            yield name, own_ops(case, chip), Counter(result.ops)
 
 
 def main():
@@ -35,9 +39,9 @@ def main():
     parser.add_argument("--list", type=int, default=0, metavar="N", help="show the ops of the N worst cases")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    with Judge() as judge:
-        for chip, suite in ((chip, suite) for chip in options.chip for suite in options.suites):
-            found = counts_in(suite, get_target(chip), judge)
+    with Judge() as mosaic:
+        for chip, suite in itertools.product(options.chip, options.suites):
+            found = counts_in(suite, get_target(chip), mosaic)
             rows = sorted(
                 ((ours.total() / theirs.total(), name, ours, theirs) for name, ours, theirs in found), reverse=True
             )

@@ -1,4 +1,4 @@
-"""The kernels that the time model, the VMEM model and the tuner are measured on, and the published timings."""
+"""Builds the kernels that the time model, the VMEM model and the tuner are measured on, and reads their timings."""
 
 import csv
 import dataclasses
@@ -15,15 +15,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import flash_attention, megablox, splash_attention
 
-Function = Callable[..., Any]
+Function = Callable[..., object]
 
 
-def array(*shape: int, dtype: Any = jnp.bfloat16) -> jax.ShapeDtypeStruct:
+def array(*shape: int, dtype: jax.typing.DTypeLike = jnp.bfloat16) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
 def matmul(block_m: int, block_k: int, block_n: int, variant: str = "plain") -> Function:
-    """A blocked matrix product with a 32-bit accumulator. The variants are plain, transposed_rhs and relu."""
+    """Returns a blocked matmul with a 32-bit accumulator. The variants are plain, transposed_rhs and relu."""
     transposed = variant == "transposed_rhs"
 
     def kernel(x, y, out, total):
@@ -38,7 +38,7 @@ def matmul(block_m: int, block_k: int, block_n: int, variant: str = "plain") -> 
         def _():
             out[...] = (jnp.maximum(total[...], 0) if variant == "relu" else total[...]).astype(out.dtype)
 
-    def product(x, y):
+    def multiply(x, y):
         (m, k), n = x.shape, y.shape[0 if transposed else 1]
         if m % block_m or k % block_k or n % block_n:
             raise ValueError("the blocks must divide the matrices")
@@ -58,16 +58,16 @@ def matmul(block_m: int, block_k: int, block_n: int, variant: str = "plain") -> 
             compiler_params=pltpu.CompilerParams(dimension_semantics=("parallel", "parallel", "arbitrary")),
         )(x, y)
 
-    return product
+    return multiply
 
 
 def whole_k_matmul(block_m: int, block_n: int) -> Function:
-    """A matrix product with no accumulator: each step contracts all of k."""
+    """Returns a matmul with no accumulator: each step contracts all of k."""
 
     def kernel(x, y, out):
         out[...] = jnp.dot(x[...], y[...], preferred_element_type=jnp.float32).astype(out.dtype)
 
-    def product(x, y):
+    def multiply(x, y):
         (m, k), n = x.shape, y.shape[1]
         return pl.pallas_call(
             kernel,
@@ -77,11 +77,11 @@ def whole_k_matmul(block_m: int, block_n: int) -> Function:
             out_specs=pl.BlockSpec((block_m, block_n), lambda i, j: (i, j)),
         )(x, y)
 
-    return product
+    return multiply
 
 
 def in_place_matmul(block_m: int, block_k: int, block_n: int) -> Function:
-    """A matrix product that accumulates in its f32 output."""
+    """Returns a matmul that accumulates in its f32 output."""
 
     def kernel(x, y, out):
         @pl.when(pl.program_id(2) == 0)
@@ -90,7 +90,7 @@ def in_place_matmul(block_m: int, block_k: int, block_n: int) -> Function:
 
         out[...] += jnp.dot(x[...], y[...], preferred_element_type=jnp.float32)
 
-    def product(x, y):
+    def multiply(x, y):
         (m, k), n = x.shape, y.shape[1]
         return pl.pallas_call(
             kernel,
@@ -103,11 +103,11 @@ def in_place_matmul(block_m: int, block_k: int, block_n: int) -> Function:
             out_specs=pl.BlockSpec((block_m, block_n), lambda i, j, s: (i, j)),
         )(x, y)
 
-    return product
+    return multiply
 
 
 def rowwise(block_rows: int, op: str) -> Function:
-    """`jax.nn`'s function of that name, over blocks of whole rows."""
+    """Returns a kernel that applies the function `op` of `jax.nn` to blocks of whole rows."""
 
     def kernel(x, out):
         out[...] = getattr(jax.nn, op)(x[...].astype(jnp.float32)).astype(out.dtype)
@@ -150,8 +150,8 @@ def splash(block_q: int, block_kv: int, block_kv_compute: int, causal: bool = Tr
     return attend
 
 
-def splash_by_position(**options: Any) -> Function:
-    """As it was timed: on [batch, length, heads, size], which is scaled and transposed around the kernel."""
+def splash_by_position(**options: int) -> Function:
+    """Returns splash attention as it was timed: on [batch, length, heads, size], scaled and transposed outside it."""
     attend = splash(**options)
     return lambda q, k, v: attend(*(each.swapaxes(1, 2) for each in (q * 0.125, k, v))).swapaxes(1, 2)
 
@@ -166,7 +166,7 @@ class Record:
     """The problem's sizes. Cross-validation holds out all the records that share them."""
     make_fn: Function
     config: dict[str, int]
-    args: tuple[Any, ...]
+    args: tuple[object, ...]
     seconds: float
 
 
@@ -177,7 +177,10 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def grouped_matmul_records(folder: Path, equal: bool = False) -> Iterator[Record]:
-    """Group sizes that were not recorded are drawn from those that were, or with `equal` are taken as equal."""
+    """Yields the published timings of the grouped matmul.
+
+    Group sizes that were not recorded are drawn from those that were. With `equal`, they are all the same.
+    """
     rows = list(_rows(folder / "tpu_grouped_matmul.csv"))
     listed = [np.array(row["group_sizes"].split(), int) for row in rows if row["group_sizes"][0].isdigit()]
     uneven = np.concatenate([sizes for sizes in listed if np.count_nonzero(sizes) > 1])
@@ -215,7 +218,7 @@ def attention_records(folder: Path) -> Iterator[Record]:
 
 
 def matmul_records(folder: Path) -> Iterator[Record]:
-    """These are wall-clock times, which include dispatch."""
+    """Yields the published timings of plain matmuls. They are wall-clock times, which include dispatch."""
     for row in _rows(folder / "v5e_matmul.csv"):
         x = array(row["size"], row["size"])
         make_fn = functools.partial(matmul, variant=row["variant"])

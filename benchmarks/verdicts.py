@@ -1,4 +1,4 @@
-"""Collects the kernels of someone else's TPU tests, and counts the findings of `check` on them.
+"""Collects the kernels of another project's TPU tests, and counts the findings of `check` on them.
 
     python benchmarks/verdicts.py collect path/to/jax kernels.jsonl --files tpu_ops tpu_pallas ops --chip v6e
     python benchmarks/verdicts.py collect path/to/tpu-inference kernels.jsonl --chip 7x --each 2
@@ -27,6 +27,7 @@ from smalti.targets import get_target
 
 
 def collect(options, others):
+    """Runs the checkout's tests until each has lowered its kernels, and appends those to the file of kernels."""
     checkout = options.checkout.resolve()
     folder = suites.tests_folder(checkout)
     if options.files or folder == "tests/pallas":
@@ -41,10 +42,10 @@ def collect(options, others):
             print(f"failed before a kernel: {report['test']}: {' '.join(report['message'].split())[:200]}")
 
 
-def judge(entry):
-    """Returns the findings on a stored kernel, and whether the hook's pipeline changes it. None for a SparseCore's."""
-    if "refusal" in entry:
-        return [Finding(severity="error", kind="call", reason=entry["refusal"], evidence="", advice="")], False
+def check_entry(entry):
+    """Returns the findings on a stored kernel and whether `legalize-mosaic` changes it, or None for a SparseCore's."""
+    if "rejection" in entry:
+        return [Finding(severity="error", kind="call", reason=entry["rejection"], evidence="", advice="")], False
     module, _ = deserialize(base64.b64decode(entry["body"]), new_context())
     if is_sparse_core(module):
         return None
@@ -58,27 +59,40 @@ def judge(entry):
         return [], str(module) != before
 
 
+def list_findings(forms, limit):
+    """Prints each form of finding, with at most `limit` of the tests that have it."""
+    for form, found in sorted(forms.items()):
+        print(*form, f"({len(found)})")
+        by_test = {test.rpartition("::")[2].rstrip("0123456789"): (test, one) for test, one in found}
+        for test, one in list(by_test.values())[:limit]:
+            print(f"    {test.rpartition('::')[2]}: {Path(one.file).name}:{one.line}: {one.reason}")
+
+
 def count(options):
+    """Prints the counts of findings. Returns whether a kernel has an error, or is changed though it has no finding."""
     totals, forms = collections.defaultdict(collections.Counter), collections.defaultdict(list)
     lines = (line for path in options.kernels for line in path.read_text(encoding="utf-8").splitlines())
     for entry in map(json.loads, lines):
-        if options.k not in entry["test"] or entry["expects_error"] or (judged := judge(entry)) is None:
+        if options.k not in entry["test"] or entry["expects_error"]:
             continue
-        findings, is_changed = judged
+        checked = check_entry(entry)
+        if checked is None:
+            continue
+        findings, is_changed = checked
         total = totals[entry["chip"], Path(entry["test"].partition("::")[0]).parts[1]]
-        worst = "errors" if any(one.severity == "error" for one in findings) else "risks" if findings else "ok"
-        total.update({"kernels": 1, worst: 1, "changed": is_changed})
+        total.update(kernels=1, changed=is_changed)
+        if any(one.severity == "error" for one in findings):
+            total["errors"] += 1
+        elif findings:
+            total["risks"] += 1
         for one in findings:
             forms[one.severity, one.kind, one.op, entry["chip"]].append((entry["test"], one))
     for (chip, suite), total in totals.items():
         share = total["risks"] / total["kernels"]
         counts = f"{total['errors']} with an error, {total['risks']} with a risk ({share:.1%})"
         print(f"{chip} {suite}: {total['kernels']} kernels, {counts}; the hook changes {total['changed']} others")
-    for form, found in sorted(forms.items()) if options.list else ():
-        print(*form, f"({len(found)})")
-        by_test = {test.rpartition("::")[2].rstrip("0123456789"): (test, one) for test, one in found}
-        for test, one in list(by_test.values())[: options.list]:
-            print(f"    {test.rpartition('::')[2]}: {Path(one.file).name}:{one.line}: {one.reason}")
+    if options.list:
+        list_findings(forms, options.list)
     return any(total["errors"] or total["changed"] for total in totals.values())
 
 

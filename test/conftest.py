@@ -1,4 +1,4 @@
-"""What every test shares: no accelerator, no network, and repeatable property tests."""
+"""Sets up every test: no accelerator, no network, and repeatable property tests."""
 
 import os
 

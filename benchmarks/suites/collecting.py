@@ -29,6 +29,8 @@ REFERENCE = re.compile(r"(^|_)ref(erence)?(_|$)")
 
 @dataclasses.dataclass(eq=False)
 class Test:
+    """The state of the running test."""
+
     name: str
     has_kernel: bool = False
     expects_error: bool = False
@@ -36,6 +38,8 @@ class Test:
 
 @dataclasses.dataclass(frozen=True)
 class Collector(Interceptor):
+    """Appends each kernel, or Pallas's reason to reject it, to the file of kernels."""
+
     test: Test
 
     everywhere = True
@@ -48,7 +52,7 @@ class Collector(Interceptor):
         return call.emit(for_reading=True)
 
     def handle_rejection(self, error, kind, sources):
-        self.store(kernel=sources[-1].func_name, refusal=f"{kind}: {error}"[:300])
+        self.store(kernel=sources[-1].func_name, rejection=f"{kind}: {error}"[:300])
 
     def store(self, **fields):
         entry = {"test": self.test.name, "chip": self.target.name, "expects_error": self.test.expects_error} | fields
@@ -73,7 +77,7 @@ def end_before_compiling(monkeypatch, test):
 
 
 def skip_random_floats(monkeypatch):
-    """No kernel runs, so its inputs can be zeros, which need no compiling."""
+    """Replaces random inputs by zeros, which need no compiling. No kernel runs, so their values do not matter."""
 
     def zeros_in_place_of(draw):
         def zeros(key, shape=(), dtype=None, *args, **kwargs):
@@ -101,13 +105,13 @@ class NotComputed(mock.MagicMock):
 
 
 def skipped(reference, *args, **kwargs):
-    """Under `jit` a reference has to give arrays, and is only traced."""
+    """Stands in for a reference function. Under `jit` it calls the real one, which is then only traced."""
     is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs)))
     return reference(*args, **kwargs) if is_traced else NotComputed()
 
 
 def skip_references(monkeypatch):
-    """tpu-inference's tests run a reference before the kernel, and some take minutes."""
+    """Replaces tpu-inference's reference functions, which run before the kernel and can take minutes."""
     for name, module in list(sys.modules.items()):
         if name.startswith(("tpu_inference.kernels.", "tests.")):
             for attribute, value in list(vars(module).items()):
@@ -117,7 +121,7 @@ def skip_references(monkeypatch):
 
 
 def note_expected_errors(monkeypatch, test):
-    """A kernel that is lowered within `assertRaises` is one that the compiler is expected to reject."""
+    """Marks the kernels that are lowered within `assertRaises`, since the compiler is expected to reject them."""
     original = unittest.case._AssertRaisesContext
 
     class Context(original):

@@ -17,8 +17,8 @@ SETTINGS = json.loads(os.environ["OUTSIDE_SUITE"])
 CHECKOUT = Path(SETTINGS["checkout"])
 
 
-class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """For what tpu-inference's helpers import, and its kernels never use."""
+class MockModules(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Provides mocks of the packages that tpu-inference's helpers import, and its kernels never use."""
 
     def find_spec(self, name, path, target=None):
         is_unused = name.partition(".")[0] in ("vllm", "torch", "torchax", "tokamax")
@@ -30,11 +30,11 @@ class StandIns(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def pytest_configure(config):
     if (CHECKOUT / "tpu_inference").is_dir():
-        # The first one's __init__.py asks a cloud's metadata server, so empty packages take their place.
+        # tpu_inference/__init__.py asks a cloud's metadata server, so empty packages take their place.
         for name in ("tpu_inference", "tests"):
             sys.modules[name] = types.ModuleType(name)
             sys.modules[name].__path__ = [str(CHECKOUT / name)]
-        sys.meta_path.append(StandIns())
+        sys.meta_path.append(MockModules())
     else:
         import jax._src.pallas
 
@@ -46,7 +46,10 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(items):
-    """Classes that set INTERPRET test JAX's interpreter, and no chip."""
+    """Samples each test's sets of parameters, and gives several devices to the tests that need them.
+
+    Classes that set INTERPRET are dropped: they test JAX's interpreter, not a chip.
+    """
     families = collections.defaultdict(list)
     for item in items:
         if not getattr(item.cls, "INTERPRET", False):
@@ -75,10 +78,11 @@ def pytest_runtest_logreport(report):
 
 
 def log(report):
+    """Appends a test's result to the log, as a line of JSON. Only the main process writes."""
     if "PYTEST_XDIST_WORKER" in os.environ:
         return
     crash = getattr(report.longrepr, "reprcrash", None)
-    entry = {"test": report.nodeid, "outcome": report.outcome, "apart": getattr(report, "wasxfail", None)}
+    entry = {"test": report.nodeid, "outcome": report.outcome, "xfail_reason": getattr(report, "wasxfail", None)}
     entry |= {
         "message": crash.message if crash else str(report.longrepr or ""),
         "seconds": getattr(report, "duration", 0),

@@ -1,4 +1,4 @@
-"""Every workload, through the executor and the hook. A slice runs by default, and the rest with `-m slow`."""
+"""Runs every workload through the executor and the hook. A sample runs by default, and the rest with `-m slow`."""
 
 import importlib
 
@@ -15,7 +15,7 @@ from workloads.features import SPLIT_TILES
 CASES = {suite: importlib.import_module(f"workloads.{suite}").CASES for suite in SUITES}
 CHIPS = ["v5e", "v6e"]
 
-# One case in so many is quick. The probes have nine for each op.
+# For each suite, every Nth case runs by default. The probes have nine cases for each op.
 INTERPRETED = {
     "kernels": 2,
     "layers": 1,
@@ -30,7 +30,7 @@ EXPORTED = {"kernels": 7, "probes": 59, "reports": 4, "features": 17, "gaps": 23
 
 
 def cases(chips, strides):
-    """The quick ones take the chips in turn."""
+    """Yields the parameters of every case. Those that run by default alternate between the chips."""
     for turn, chip in enumerate(chips):
         for suite, stride in strides.items():
             for number, name in enumerate(CASES[suite]):
@@ -45,7 +45,7 @@ def test_values(suite, name, chip):
 
 @pytest.mark.parametrize("name", SPLIT_TILES)
 @pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
-def test_the_hook_refuses_a_dma_that_only_the_executor_takes(name, pipeline):
+def test_the_hook_rejects_a_dma_that_only_the_executor_accepts(name, pipeline):
     case = CASES["features"][name]()
     with smalti.hook("v5e", pipeline), pytest.raises(CompileError, match="a DMA moves whole tiles"):
         jax.export.export(jax.jit(case.fn), platforms=["tpu"])(*case.args)
@@ -64,9 +64,11 @@ def test_exported_under_the_hook(suite, name, chip, pipeline):
     assert kernels
     for kernel in kernels:
         assert kernel.cost_estimate is not None
-        is_left = kernel.config["custom_call_config"].get("needs_layout_passes", False)
-        assert is_left == (pipeline == "legalize-mosaic")
-        Pipeline.parse("check-mosaic" if is_left else "check-lowered").for_target(case.chip or chip).run(kernel.module)
+        needs_layouts = kernel.config["custom_call_config"].get("needs_layout_passes", False)
+        assert needs_layouts == (pipeline == "legalize-mosaic")
+        Pipeline.parse("check-mosaic" if needs_layouts else "check-lowered").for_target(case.chip or chip).run(
+            kernel.module
+        )
 
 
 @pytest.mark.parametrize("name", ["strided_slice-int8", "narrow_max-int8", "array_constant-float32"])

@@ -1,3 +1,5 @@
+"""Tests the lowering on random kernels, and the generator that makes them."""
+
 import subprocess
 import sys
 

@@ -1,4 +1,4 @@
-"""JAX functions whose matrix-product FLOPs have a closed form: name -> (fn, args, FLOPs)."""
+"""JAX functions whose matmul FLOPs have a closed form. Each of `CASES` builds (fn, args, FLOPs)."""
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +33,7 @@ def pallas_matmul():
 
 
 def causal_flash():
-    """2 heads; 10 of each head's 16 blocks of 128 x 128 are on or under the diagonal; 2 products a block."""
+    """Returns causal attention: 2 heads, each with 10 of its 16 blocks on or under the diagonal, 2 matmuls a block."""
     case = kernels.flash_attention(False)
     return case.fn, case.args, 2 * 10 * 2 * (2 * 128**3)
 
@@ -48,7 +48,7 @@ CASES = {
     "convolution": lambda: (convolution, (shape(2, 18, 18, 32), shape(3, 3, 32, 64)), 2 * 2 * 16 * 16 * 9 * 32 * 64),
     "scan": lambda: (stack, (X, shape(24, 256, 256)), 24 * LAYER),
     "fori_loop": lambda: (lambda x, w: lax.fori_loop(0, 10, lambda _, x: layer(x, w), x), (X, W), 10 * LAYER),
-    "cond_takes_the_dearer_branch": lambda: (
+    "cond_takes_the_slower_branch": lambda: (
         lambda x, w: lax.cond(x[0, 0] > 0, layer, lambda x, w: x, x, w),
         (X, W),
         LAYER,

@@ -20,12 +20,13 @@ from workloads import SUITES
 
 
 def mesh_of(case):
+    """Returns a context that sets the mesh that the case needs, if it needs one."""
     mesh = jax.sharding.Mesh(jax.devices()[: case.devices], ("chip",))
     return jax.set_mesh(mesh) if case.devices > 1 else contextlib.nullcontext()
 
 
 def check(case, chip="v5e", compiled=False, **options):
-    """Raises AssertionError on a wrong value. The options are those of `smalti.interpret`."""
+    """Runs a case with these options of `smalti.interpret`, and raises AssertionError on a wrong value."""
     with mesh_of(case):
         got = smalti.interpret(case.fn, target=case.chip or chip, compiled=compiled, **options)(*case.args)
     case.check(got)

@@ -1,4 +1,4 @@
-"""One-line kernels on values that Pallas's own lowering refuses, or turns into IR that no layout pass takes."""
+"""One-line kernels on values that Pallas's own lowering rejects, or turns into IR that no layout pass accepts."""
 
 import functools
 
@@ -15,7 +15,7 @@ i8, u8 = jnp.int8, jnp.uint8
 
 
 def index(x, bound):
-    """Integers below `bound` that are known only at run time."""
+    """Returns integers below `bound` that are known only at run time."""
     return (x.astype(i32) * 37 + lax.broadcasted_iota(i32, x.shape, x.ndim - 1)) % bound
 
 
@@ -74,7 +74,7 @@ OPS = {
     "matrix_times_vector": ([bf16], lambda x: jnp.dot(x, x[0], preferred_element_type=f32)),
     "two_contractions": ([f32], lambda x: jnp.einsum("abc,dbc->ad", *[x.reshape(10, 4, 9)] * 2)),
     "inner_batch": ([f32], lambda x: jnp.einsum("qhd,khd->hqk", *[x.reshape(10, 4, 9)] * 2)),
-    "unsigned_product": ([u8], lambda x: jnp.dot(x, x.T, preferred_element_type=i32)),
+    "unsigned_matmul": ([u8], lambda x: jnp.dot(x, x.T, preferred_element_type=i32)),
     "sort": ([f32, u32], lambda x: jnp.sort(x, 0)),
     "argsort": ([bf16, i8], lambda x: jnp.argsort(x, descending=True)),
     "sort_by_two_keys": ([f32], lambda x: lax.sort([x > 0, x / x[::-1], x], num_keys=2)[2]),

@@ -1,6 +1,7 @@
-"""Mosaic's last open passes, those of jaxlib 0.8.1, as a judge: do they take a kernel, and in how many vreg ops?
+"""Runs Mosaic 0.8.1's passes, to learn whether they accept a kernel and how many vreg ops they emit.
 
-They run in a second process, which is this file. That jaxlib is installed under build/, or where OPEN_MOSAIC says.
+They run in a second process, which executes this file. jaxlib 0.8.1 is installed on first use under build/, or in
+the folder that the environment variable OPEN_MOSAIC names.
 """
 
 import base64
@@ -18,7 +19,13 @@ _FREE = "arith.constant", "tpu.roll_vectors", "tpu.unroll_vectors", "tpu.bitcast
 
 
 class Ruling(NamedTuple):
-    """The status is "taken", "refused", or "unreadable" if the kernel has an op that is newer than the judge."""
+    """The result of Mosaic 0.8.1's passes on a kernel.
+
+    Attributes:
+        status: "taken" if they accept it, "refused" if they reject it, or "unreadable" if it has a newer op.
+        reason: The first error message, if there is one.
+        ops: The counts of the vreg ops that they emit, by name.
+    """
 
     status: str
     reason: str = ""
@@ -30,7 +37,7 @@ class Ruling(NamedTuple):
 
 
 def vreg_ops(module):
-    """By name, those that make or take a vector, but for constants, regrouping and control flow."""
+    """Counts by name the ops that have a vector operand or result, except constants, regrouping and control flow."""
     from jaxlib.mlir import ir
 
     counts = Counter()
@@ -44,8 +51,8 @@ def vreg_ops(module):
     return +counts
 
 
-def as_stored_then(module):
-    """The kernel's text in the judge's serialisation, or None if it has none."""
+def _serialised(module):
+    """Returns the kernel's text in Mosaic 0.8.1's serialisation, or None if that cannot express it."""
     from smalti.framework import CompileError, Pipeline
     from smalti.mosaic.custom_call import copy_module
 
@@ -59,6 +66,8 @@ def as_stored_then(module):
 
 
 class Judge:
+    """Runs kernels through Mosaic 0.8.1's passes. Its process starts on first use, and again after a crash."""
+
     def __init__(self):
         default = Path(__file__).parents[2] / "build" / f"jax-0.8.1-py{sys.version_info.minor}"
         folder = Path(os.environ.get("OPEN_MOSAIC", default))
@@ -77,28 +86,29 @@ class Judge:
         self._process = None
 
     def __call__(self, module, chip):
-        """`module` is a kernel before any layout pass, and `chip` a `Target`."""
-        if (text := as_stored_then(module)) is None:
+        """Returns the result for `module`, a kernel before any layout pass, on the `Target` `chip`."""
+        if (text := _serialised(module)) is None:
             return Ruling("unreadable")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", __file__], env=self._environment, text=True, **pipes
         )
-        question = chip.generation, chip.mxu_size, base64.b64encode(text.encode()).decode()
-        print(json.dumps(question), file=self._process.stdin, flush=True)
+        request = chip.generation, chip.mxu_size, base64.b64encode(text.encode()).decode()
+        print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             return Ruling(*json.loads(answer))
         self.__exit__()
-        return Ruling("refused", "an assertion ended the passes")
+        return Ruling("refused", "an assertion failed in Mosaic 0.8.1's passes")
 
 
 def _serve():
+    """Answers each request on standard input with a line of JSON. This runs under jaxlib 0.8.1."""
     from jax._src.interpreters import mlir
     from jax.experimental.mosaic.dialects import tpu
     from jaxlib.mlir import ir
     from jaxlib.mlir.passmanager import PassManager
 
-    def rule(generation, mxu, text):
+    def run_passes(generation, mxu, text):
         chip, tidy = f"hardware-generation={generation}", "canonicalize,cse"
         sizes = f"mxu-contracting-size={mxu} mxu-noncontracting-size={mxu} max-sublanes-in-scratch=72"
         early = f"pre-canonicalization-optimization{{{chip}}},tpu-canonicalize-mosaic{{{chip}}}"
@@ -119,7 +129,7 @@ def _serve():
         with mlir.make_ir_context() as context, ir.Location.unknown():
             tpu.register_dialect(context)
             context.allow_unregistered_dialects = True
-            print(json.dumps(rule(*json.loads(line))), flush=True)
+            print(json.dumps(run_passes(*json.loads(line))), flush=True)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ f32, bf16, i32, i8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int8
 
 
 def rowwise(op, rows, *args, tolerance):
-    """`op` over blocks of `rows` rows; an argument with one row is shared by all blocks."""
+    """Returns the case of `op` over blocks of `rows` rows. An argument with one row is shared by all blocks."""
     out = jax.eval_shape(op, *args)
 
     def spec(a):

@@ -12,7 +12,7 @@ CASES = {}
 
 
 def layer(*arrays, tolerance=2e-2):
-    """Each array is a type and its sizes."""
+    """Registers a function as a case. Each of `arrays` is an argument's type and sizes."""
 
     def register(op):
         def build():

@@ -1,4 +1,4 @@
-"""Shapes on meshes."""
+"""Builds meshes, sharded shapes and `shard_map`s in a few words."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,4 @@
-"""Mosaic's last open passes, which jaxlib 0.5.3 has, as a peer. Run as a script, this needs that JAX.
+"""Lowers workloads with Mosaic 0.5.3's passes, for comparison with smalti's. As a script, it needs JAX 0.5.3.
 
 python -m workloads.open_mosaic SUITE GENERATION FOLDER   # writes CASE.N.mlir, serialised, for each kernel it lowers
 """
@@ -23,7 +23,7 @@ _BY_AXES = r"""%sublane\1 = tpu.iota {dimension = 0 : i32} : \2
 
 
 def python():
-    """One with JAX 0.5.3. It is installed under build/ on first use."""
+    """Returns the path of a Python that has JAX 0.5.3. It is installed under build/ on first use."""
     folder = Path(__file__).resolve().parents[2] / "build" / "jax-0.5.3"
     if not list(folder.glob("lib/*/site-packages/jax-0.5.3.dist-info")):
         venv.create(folder, with_pip=True)
@@ -32,7 +32,7 @@ def python():
 
 
 def with_dynamic_rotates(text):
-    """jaxlib has since dropped `tpu.rotate`."""
+    """Replaces each `tpu.rotate`, which jaxlib has since dropped, by a `tpu.dynamic_rotate`."""
 
     def rewrite(match):
         result, name, value, amount, dimension, stride, along, type = match.groups()
@@ -45,7 +45,7 @@ def with_dynamic_rotates(text):
 
 
 def each_case(suite, visit):
-    """The name of each case that so old a JAX can lower, and what `visit` makes of each of its Mosaic modules."""
+    """Yields the name of each case that JAX 0.5.3 can lower, and the result of `visit` on each of its kernels."""
     import jax
     from jax._src import tpu_custom_call
     from jaxlib.mlir import ir
@@ -70,7 +70,7 @@ def each_case(suite, visit):
 
 
 def _modernise(module, logical):
-    """Respells what has changed since, with the same meaning. `logical` is the module before it was lowered."""
+    """Rewrites `module` into today's dialect, with the same semantics. `logical` is the module before lowering."""
     from jaxlib.mlir import ir
 
     def visit(op):

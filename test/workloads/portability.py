@@ -1,4 +1,4 @@
-"""Holds `smalti.check` and `legalize-mosaic` against the judge, one case at a time."""
+"""Compares `smalti.check` and `legalize-mosaic` with Mosaic 0.8.1's passes, one case at a time."""
 
 import contextlib
 import warnings
@@ -20,15 +20,15 @@ from workloads.judge import Ruling, vreg_ops
 
 
 class Outcome(NamedTuple):
-    """What became of a case on a chip.
+    """What `smalti.check`, `legalize-mosaic` and Mosaic 0.8.1's passes make of a case on a chip.
 
     Attributes:
-        stock: The judge's ruling on the kernels as Pallas by itself makes them. What Pallas refuses is "refused".
-        kinds: Those of the findings of `smalti.check`.
-        legalized: The ruling under the hook. What the hook refuses is "refused".
+        stock: Mosaic 0.8.1's result on the kernels that Pallas emits by itself. An error from Pallas is a rejection.
+        kinds: The kinds of the findings of `smalti.check`.
+        legalized: Mosaic 0.8.1's result on the kernels that the hook emits. An error from the hook is a rejection.
         own_ops: The vreg ops of smalti's own lowering, if the hook has rewritten a kernel.
         wrong: What is wrong with the values of the rewritten kernels, if anything.
-        is_newer: There is no finding, since today's compiler is known to accept what the judge rejects here.
+        is_newer: There is no finding, since today's compiler is known to accept what Mosaic 0.8.1 rejects here.
     """
 
     stock: Ruling
@@ -40,7 +40,7 @@ class Outcome(NamedTuple):
 
 
 def kernels_for_xla(case, chip, hook=None):
-    """The modules that XLA gets from JAX, on a chip that is only described."""
+    """Returns the kernels that JAX gives XLA for an abstract device of that chip, with or without a hook."""
     fields = {"device_kind": chip.device_kind, "num_cores": 1, "platform": "tpu"}
     device = jax.sharding.AbstractDevice(**{name: fields[name] for name in jax.sharding.AbstractDevice.__annotations__})
     mesh = jax.sharding.AbstractMesh((), (), abstract_device=device)
@@ -49,44 +49,48 @@ def kernels_for_xla(case, chip, hook=None):
     return [kernel.module for kernel in read_kernels(copy_module(lowered.compiler_ir()))]
 
 
-def ruling_on(judge, case, chip, hook=None):
-    """The ruling, and the kernels' text."""
+def ruling_on(mosaic, case, chip, hook=None):
+    """Returns Mosaic 0.8.1's result on all the kernels of a case, and their texts. `mosaic` is a `Judge`."""
     try:
         modules = kernels_for_xla(case, chip, hook)
     except Exception as error:
         if hook and not isinstance(error, CompileError):
             raise
-        return Ruling("refused", f"before the judge: {str(error).strip()[:300]}"), []
-    rulings = [judge(module, chip) for module in modules]
-    taken = Ruling("taken", "", sum((Counter(ruling.ops) for ruling in rulings), Counter()))
-    return next((ruling for ruling in rulings if ruling.status != "taken"), taken), list(map(str, modules))
+        return Ruling("refused", f"before Mosaic 0.8.1's passes: {str(error).strip()[:300]}"), []
+    results = [mosaic(module, chip) for module in modules]
+    texts = [str(module) for module in modules]
+    for result in results:
+        if result.status != "taken":
+            return result, texts
+    return Ruling("taken", "", sum((Counter(result.ops) for result in results), Counter())), texts
 
 
 def facts_in(module, chip):
-    """The newer evidence that a kernel rests on. The kernel is tidied."""
+    """Returns the facts about newer compilers that a kernel relies on. It simplifies the kernel in place."""
     Pipeline.parse(TIDY).run(module)
-    analyses = [
-        SubsetAnalysis(Graph(function), get_target(chip)) for function in functions_of(module.operation).values()
-    ]
-    return [
-        fact for analysis in analyses for violation in analysis.violations if (fact := fact_for(violation, analysis))
-    ]
+    facts = []
+    for function in functions_of(module.operation).values():
+        analysis = SubsetAnalysis(Graph(function), get_target(chip))
+        facts += [fact_for(violation, analysis) for violation in analysis.violations]
+    return [fact for fact in facts if fact]
 
 
 def own_ops(case, chip):
-    """The vreg ops of smalti's own lowering."""
+    """Counts by name the vreg ops that smalti's own lowering emits for a case."""
     modules = [kernel.module for kernel in smalti.lower(case.fn, *case.args, target=chip).kernels]
     for module in modules:
         Pipeline.parse("mosaic-pipeline,canonicalize,cse").for_target(chip).run(module, verify_each=False)
     return sum(map(vreg_ops, modules), Counter())
 
 
-def outcome_of(judge, case, chip):
+def outcome_of(mosaic, case, chip):
+    """Returns the `Outcome` of a case. If the hook rewrites a kernel, the rewritten IR is executed and checked too."""
     chip = get_target(case.chip or chip)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         verdict = smalti.check(case.fn, *case.args, target=chip)
-        (stock, before), (legalized, after) = (ruling_on(judge, case, chip, hook) for hook in (None, smalti.hook(chip)))
+        stock, before = ruling_on(mosaic, case, chip)
+        legalized, after = ruling_on(mosaic, case, chip, smalti.hook(chip))
         outcome = Outcome(stock, tuple(finding.kind for finding in (*verdict.errors, *verdict.risks)), legalized)
         if verdict.ok and before and stock.status != "taken":
             return outcome._replace(is_newer=any(facts_in(each, chip) for each in kernels_for_xla(case, chip)))

@@ -1,6 +1,6 @@
-"""Each elementwise primitive and cast that Pallas lowers, at each type, on awkward values.
+"""Each elementwise primitive and cast that Pallas lowers, at each type, on edge values.
 
-A case applies its primitive to vectors, whose rank goes round from 1 to 5, or to scalars.
+A case applies its primitive to vectors, whose rank cycles from 1 to 5, or to scalars.
 """
 
 import functools
@@ -28,12 +28,12 @@ def constant(x, value):
 
 
 def nonzero(y):
-    """What a division by zero gives is up to the hardware."""
+    """Returns divisors with no zero, since the hardware decides what a division by zero gives."""
     return lax.select(y == constant(y, 0), lax.full_like(y, 3), y)
 
 
 def distance(y):
-    """So is a shift by the type's width or more."""
+    """Returns shift amounts below the type's width, since the hardware decides what larger ones give."""
     return y & constant(y, jnp.iinfo(y.dtype).bits - 1)
 
 
@@ -47,7 +47,7 @@ def unary(op):
 
 
 def from_lax(names, types, adapt=lambda op: op):
-    """Those that this version of JAX has."""
+    """Returns entries of the table below, for those of the named functions that this version of `lax` has."""
     return {name: (types, adapt(getattr(lax, name))) for name in names.split() if hasattr(lax, name)}
 
 
@@ -92,7 +92,7 @@ CLOSE = {
 
 
 def values(dtype, count, seed, extreme):
-    """Extreme values have the type's limits among them. None is subnormal, since XLA flushes those to zero."""
+    """Returns seeded values, with the type's limits if `extreme`. None is subnormal, since XLA flushes those."""
     rng = np.random.default_rng(seed)
     if dtype == "bool":
         return rng.random(count) < 0.5
@@ -107,7 +107,7 @@ def values(dtype, count, seed, extreme):
 
 
 def case(op, dtype, shape, exact=True):
-    """Without a shape, `op` gets single elements, in a loop."""
+    """Returns the case of `op` on arrays of `shape`. Without a shape, `op` gets single elements, in a loop."""
 
     def on_vectors(x, y, o):
         o[...] = op(x[...], y[...])
@@ -126,7 +126,7 @@ def case(op, dtype, shape, exact=True):
 
 
 def casts(source, shape):
-    """To every type at once. A float that an integer type cannot hold is first made one that it can."""
+    """Returns a case that casts to every type. A float is first brought into the range of an integer type."""
     targets = NUMBERS + MASKS
 
     def cast(x, target):
@@ -144,7 +144,7 @@ def casts(source, shape):
                 o[row] = jnp.broadcast_to(result, o.shape[1:])
 
     def expected(x):
-        """Left to itself, XLA takes the largest float4 for an infinity."""
+        """Casts as the kernel should. By itself, XLA treats the largest float4 as an infinity."""
         return reference(x if source in INTEGERS + MASKS else lax.optimization_barrier(x.astype(jnp.float32)))
 
     whole = (1, *shape) if shape else (4, 1, 1)

@@ -52,6 +52,7 @@ REF_OPS = {
 
 
 def probe(read, reference, shape, dtype):
+    """Returns the case of a kernel that stores `read(ref, i)`, which must equal `reference(array, i)`."""
     args = data(shape, dtype), jnp.array([3], jnp.int32)
 
     def kernel(x_ref, i_ref, o_ref):

@@ -1,4 +1,4 @@
-"""Kernels that run in the executor, and that a TPU's compiler refuses or may. Each is a function and its arguments."""
+"""Kernels that run in the executor, but that a TPU's compiler rejects or may reject, each with its argument."""
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,8 @@ RAMP = np.linspace(0, 1, 128, dtype=np.float32)
 
 
 def apply(function, x, **options):
+    """Returns a kernel that applies `function` to a whole array, and its argument `x`."""
+
     def kernel(x_ref, out_ref):
         out_ref[...] = function(x_ref[...])
 
@@ -40,6 +42,8 @@ def fill_from_scratch(x, out, words):
 
 
 def copy_of(part, x):
+    """Returns a kernel that copies `x[part]` from HBM to HBM, and its argument `x`."""
+
     def kernel(x_ref, out_ref):
         pltpu.sync_copy(x_ref.at[part], out_ref)
 
@@ -54,7 +58,7 @@ BYTE = ones(1, dtype=np.int8)
 SMALL_LIMIT = pltpu.CompilerParams(vmem_limit_bytes=1024)
 FULL_SMEM = [pltpu.SMEM((1 << 18,), jnp.float32)]
 
-# By name: the kind of the error, whether legalize-mosaic mends it, and what makes the kernel.
+# By name: the kind of the error, whether legalize-mosaic fixes it, and a function that builds the kernel.
 ERRORS = {
     "64 MiB of blocks": ("vmem", False, lambda: apply(bump, ones(4096, 2048))),
     "over its own VMEM limit": ("vmem", False, lambda: apply(bump, ones(256, 256), compiler_params=SMALL_LIMIT)),
@@ -85,4 +89,5 @@ ERRORS = {
 
 
 def regrouping():
+    """Returns a kernel with an unaligned reshape, and its argument."""
     return apply(lambda x: x.reshape(36, 10), np.arange(360, dtype=np.float32).reshape(10, 36))

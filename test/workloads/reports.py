@@ -12,6 +12,8 @@ f32, bf16, i32, i8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int8
 
 
 def whole(op, *args, tolerance=0.0):
+    """Returns the case of a kernel that applies `op` to its whole arguments."""
+
     def kernel(*refs):
         refs[-1][...] = op(*(r[...] for r in refs[:-1]))
 
@@ -19,7 +21,7 @@ def whole(op, *args, tolerance=0.0):
 
 
 def indexed(kernel, reference, x):
-    """`kernel` gets an index that is known only at run time. It is 5."""
+    """Returns the case of a kernel that gets `x` and an index that is known only at run time. The index is 5."""
     specs = [pl.BlockSpec(memory_space=pltpu.VMEM), pl.BlockSpec(memory_space=pltpu.SMEM)]
     fn = pl.pallas_call(kernel, jax.eval_shape(reference, x), in_specs=specs)
     return Case(fn, (x, jnp.array([5], i32)), lambda x, _: reference(x))

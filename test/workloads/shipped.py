@@ -26,7 +26,7 @@ def attend(q, k, v, mask, bias=0.0, cap=None):
 
 
 def differentiated(case, count):
-    """The gradients with respect to the first `count` arguments."""
+    """Returns the case of the gradients with respect to its first `count` arguments."""
 
     def grad(fn):
         return jax.grad(lambda *args: jnp.square(fn(*args).astype(f32)).sum(), tuple(range(count)))

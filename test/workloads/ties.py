@@ -1,4 +1,4 @@
-"""The index that a chip gives for an argmax or an argmin of f32, found by making Mosaic's comparisons one by one."""
+"""Finds the index that a chip gives for an argmax or argmin of f32, by making Mosaic's comparisons one by one."""
 
 import functools
 
@@ -11,7 +11,7 @@ def _better(first, second):
 
 
 def index_on_a_chip(name, x, axis, keepdims=False):
-    """`name` is "argmax" or "argmin"."""
+    """Returns the indices that a chip gives, also among ties and NaNs. `name` is "argmax" or "argmin"."""
     axis %= x.ndim
     extent = {x.ndim - 1: 128, x.ndim - 2: 8}.get(axis, 1)
     lines = np.moveaxis(x if name == "argmax" else -x, axis, 0)

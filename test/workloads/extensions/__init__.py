@@ -1,4 +1,4 @@
-"""Each extension to Pallas, over its parameters, types and awkward values, against plain JAX.
+"""Compares each extension to Pallas with plain JAX, over its parameters, types and edge values.
 
 PYTHONPATH=test python -m workloads.extensions --pipeline legalize-mosaic
 """

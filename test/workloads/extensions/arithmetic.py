@@ -152,7 +152,7 @@ if "is_stable" in inspect.signature(lax.top_k).parameters:
 
     @sweep("top_k", dtype=["float32", "bfloat16"])
     def of_few_finite(dtype):
-        """Any order of equal elements is right, so only the elements at the indices count."""
+        """Checks only the elements at the indices, since any order of equal elements is right."""
 
         def op(x):
             largest, at = lax.top_k(x, 4, is_stable=False)
@@ -199,7 +199,7 @@ def of_types(types, form):
     form={name: MATMULS[name] for name in ("matrices", "by_a_row", "scattered")},
 )
 def precise(dtype, precision, form):
-    """The values need more bits than bf16 has."""
+    """Multiplies values that need more bits than bf16 has."""
     x, y = (np.random.default_rng(0).integers(-999, 999, shape).astype(dtype) for shape in form[:2])
     return on_values(lambda x, y: lax.dot_general(x, y, form[2], precision, jnp.float32), x, y, tolerance=1e-6)
 
@@ -214,7 +214,7 @@ def long_convolution(x, y):
 
 @sweep(op={"dot_general": long_matmul, "conv_general_dilated": long_convolution})
 def long_int8_sums(op):
-    """Their totals pass 2^24, where a 7x's own sums of integers round."""
+    """Makes sums that pass 2^24, where a 7x's own sums of integers round."""
     x, y = (
         np.random.default_rng(0).integers(120, 128, shape).astype(np.int8) for shape in ((1, 1280, 4), (4, 1280, 1))
     )

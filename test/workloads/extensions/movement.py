@@ -62,7 +62,7 @@ def with_a_stride():
 
 
 def starts(at):
-    """Pairs that are inside, and outside at either end."""
+    """Returns pairs of start indices: in range, and out of range at either end."""
     return [(at[0, i], at[0, j]) for i, j in ((8, 9), (2, 3), (5, 2), (6, 4))]
 
 

@@ -5,5 +5,5 @@ from workloads.features.declaring import CASES
 
 __all__ = ["CASES", "SPLIT_TILES"]
 
-# Their DMAs split tiles, which only the executor takes, and only unlowered if it checks.
+# The cases whose DMAs split tiles. Only the executor accepts those, and with `checks=True` only unlowered.
 SPLIT_TILES = "an_unaligned_dma", "a_dma_within_hbm"

@@ -1,4 +1,4 @@
-"""What the kernels here are declared with."""
+"""Provides the decorator and the short names that declare the kernels of this package."""
 
 import jax
 import jax.numpy as jnp
@@ -36,5 +36,5 @@ def feature(reference, *inputs, tolerance=0.0, available=True, **options):
 
 
 def small(x):
-    """Integers, so that sums of them are exact in any order."""
+    """Scales and rounds `x` to whole numbers, so that their sums are exact in any order."""
     return jnp.round(x * 4)

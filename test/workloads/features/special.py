@@ -15,7 +15,7 @@ _LAYOUT = "NWC", "WIO", "NWC"
 
 
 def same(name, op, *inputs, **options):
-    """A kernel whose reference is its own body."""
+    """Registers a kernel whose reference is its own body."""
 
     def kernel(*refs):
         for o, result in zip(
@@ -71,7 +71,7 @@ def split_and_join_bits(x, o):
 
 
 def _round_at_random(dtype):
-    """A value that the narrow type holds stays, whatever the bits. Any other goes to one of its two neighbours."""
+    """Tests stochastic rounding: a value that the narrow type holds stays, and any other goes to a neighbour."""
 
     def kernel(x, o):
         pltpu.prng_seed(1)

@@ -1,4 +1,4 @@
-"""Random kernels: chains of ops over random shapes, types, memory accesses and loops, each fixed by a seed.
+"""Generates random kernels: chains of ops over random shapes, types, memory accesses and loops, each fixed by a seed.
 
     PYTHONPATH=test python -m workloads.generator 0:1000 --chip v6e
 

@@ -1,4 +1,4 @@
-"""Runs random kernels, and prints a minimal reproducer for each that is refused, crashes or gives a wrong value."""
+"""Runs random kernels, and prints a minimal reproducer for each that is rejected, crashes or gives a wrong value."""
 
 import argparse
 import collections
@@ -17,7 +17,7 @@ from workloads.generator.reference import Undefined
 
 
 def executor_failure(source, chip, **options):
-    """What is wrong with the kernel in the executor, or None."""
+    """Returns what is wrong with the kernel in the executor, or None."""
     import smalti
 
     case = case_of(source)
@@ -33,7 +33,7 @@ def executor_failure(source, chip, **options):
 
 
 def _symptom(failure):
-    """The failure, less the names, places and sizes that change as a kernel shrinks."""
+    """Returns the failure's first line, without the names, places and sizes that change as a kernel shrinks."""
     headline = re.search(r"error: (.*)|^\w.*", failure[failure.find("error: ") :] if "error: " in failure else failure)
     return re.sub(r"<.*>|\(.*\)|\[.*\]|\S*\d\S*", "_", headline[0])[:100]
 
@@ -74,7 +74,7 @@ def main():
     warnings.simplefilter("ignore", PortabilityWarning)
     kinds = [name for name in options.kinds or KINDS if name not in options.without]
     seen = collections.defaultdict(list)
-    judge = functools.partial(executor_failure, lowered=options.through == "executor")
+    failure_of = functools.partial(executor_failure, lowered=options.through == "executor")
     for kernel in kernels:
         if isinstance(kernel, Path):
             program, source, chip = None, kernel.read_text(), options.chip[0]
@@ -84,7 +84,7 @@ def main():
         if options.through == "print":
             print(f"# {kernel}\n{source}")
             continue
-        if (failure := judge(source, chip)) is None:
+        if (failure := failure_of(source, chip)) is None:
             continue
         symptom = _symptom(failure)
         seen[symptom].append(kernel)
@@ -95,7 +95,7 @@ def main():
 
         def still_fails(candidate, chip=chip, symptom=symptom, failures=failures):
             with contextlib.suppress(Undefined):
-                failures[candidate] = judge(candidate, chip)
+                failures[candidate] = failure_of(candidate, chip)
             return failures.get(candidate) is not None and _symptom(failures[candidate]) == symptom
 
         source = shrink(program, still_fails).source if program else source

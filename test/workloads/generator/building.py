@@ -42,6 +42,8 @@ def vregs(shape):
 
 
 class Builder(random.Random):
+    """Builds one random kernel. It is also the source of randomness, and the steps call it `g`."""
+
     def __init__(self, seed, kinds, dtypes, max_vregs):
         super().__init__(seed)
         self.kinds, self.dtypes, self.max_vregs = kinds, dtypes, max_vregs
@@ -61,7 +63,7 @@ class Builder(random.Random):
         return f"{letter}{next(self.numbers)}"
 
     def dtype(self, accepts=lambda dtype: True):
-        """The common types come up more often."""
+        """Returns a random type that passes `accepts`. The common types come up more often."""
         choices = [dtype for dtype in self.dtypes if accepts(dtype)]
         need(choices)
         return self.choices(choices, [{"f32": 4, "bf16": 3, "i32": 2, "i8": 2}.get(dtype, 1) for dtype in choices])[0]
@@ -77,7 +79,7 @@ class Builder(random.Random):
                 return shape
 
     def factors(self, size, rank):
-        """A random shape of that size."""
+        """Returns a random shape with `size` elements."""
         shape = []
         for _ in range(rank - 1):
             divisors = [d for d in range(1, min(size, 512) + 1) if size % d == 0]
@@ -87,7 +89,7 @@ class Builder(random.Random):
         return (size, *shape)
 
     def scalar(self, value, slack=0):
-        """The source of `value`, known only at run time. In a loop it may grow by up to `slack`."""
+        """Returns an expression for `value` that is known only at run time. In a loop it may grow by up to `slack`."""
         need(value < _COUNTING)
         if self.counters and slack >= 2 and self.chance(0.7):
             return f"{self.choice(self.counters)} * {self.randint(1, slack // 2)} + {value}"
@@ -97,7 +99,7 @@ class Builder(random.Random):
         return f"n[{value}]"
 
     def range_for(self, dtype):
-        """Wide ranges tell elements apart. Narrow ones keep sums and casts exact."""
+        """Returns a range for inputs. Wide ranges tell elements apart, and narrow ones keep sums and casts exact."""
         low, high = limits(dtype)
         if is_float(dtype):
             high = min(high, 2 ** (ml_dtypes.finfo(DTYPES[dtype]).nmant + 1) if self.chance(0.2) else 100)
@@ -124,14 +126,17 @@ class Builder(random.Random):
         return self.add("input", expression)
 
     def operand(self, dtype, shape):
-        """A variable of that type: an earlier one, or a new one that arrives in one of several layouts."""
+        """Returns a variable of that type: an earlier one, or a new one that arrives in one of several layouts."""
         shape = tuple(shape)
         need(vregs(shape) <= self.max_vregs)
         earlier = [variable for variable in self.visible if (variable.dtype, variable.shape) == (dtype, shape)]
-        way = self.choice(["load", "load", "window", "broadcast"] + ["earlier"] * 2 * bool(earlier))
+        ways = ["load", "load", "slice", "broadcast"]
+        if earlier:
+            ways += ["earlier", "earlier"]
+        way = self.choice(ways)
         if way == "earlier":
             return self.choice(earlier)
-        if way == "window" and shape:
+        if way == "slice" and shape:
             starts = [self.choice([0, 1, 3]) if axis >= len(shape) - 2 else 0 for axis in range(len(shape))]
             ref = self.input(dtype, [start + size for start, size in zip(starts, shape, strict=True)])
             return self.add("load", f"{ref}[{', '.join(f'{start}:' for start in starts)}]")
@@ -180,7 +185,7 @@ class Builder(random.Random):
 
 
 def generate(seed, *, kinds=None, dtypes=None, max_vregs=32, steps=None):
-    """The Program of that seed. `kinds` and `dtypes` narrow what it is made of, and `steps` fixes its length."""
+    """Returns the `Program` of a seed. `kinds` and `dtypes` limit what it uses, and `steps` fixes its length."""
     for attempt in itertools.count():
         builder = Builder(f"{seed}/{attempt}", list(kinds or KINDS), list(dtypes or DTYPES), max_vregs)
         grid = builder.randint(2, 3) if builder.chance(0.15) else None

@@ -1,4 +1,4 @@
-"""From a kernel's source to a Case: the same text is run against Pallas and against NumPy."""
+"""Turns a kernel's source into a `Case`, by running the same text against Pallas and against NumPy."""
 
 import linecache
 import zlib
@@ -22,7 +22,7 @@ def _define(source, names):
 
 
 def run_reference(source):
-    """The kernel's buffers by name, its grid, whether that is dynamic, its inputs and its outputs."""
+    """Runs the kernel in NumPy. Returns its buffers by name, its grid, whether that is dynamic, inputs and outputs."""
     machine = Machine()
     scope = _define(source, machine.names)
     buffers, grid = scope["kernel"].__annotations__, scope["grid"]
@@ -41,7 +41,7 @@ def run_reference(source):
 
 
 def case_of(source):
-    """Raises `Undefined` unless the kernel has exactly one right answer."""
+    """Returns the `Case` of a kernel's source. Raises `Undefined` unless the kernel has exactly one right answer."""
     import jax
     import jax.numpy as jnp
     from jax.experimental import pallas as pl

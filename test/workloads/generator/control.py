@@ -8,7 +8,7 @@ from workloads.generator.programs import Scratch
 
 
 def _fitted(g, y, like):
-    """`y`, made to have the type of `like`."""
+    """Converts `y` to the type of `like`."""
     size, text = math.prod(like.shape), str(y) if y.dtype == like.dtype else f"{y}.astype({like.dtype})"
     if y.rank <= like.rank and all(a in (1, b) for a, b in zip(y.shape[::-1], like.shape[::-1], strict=False)):
         text = text if y.shape == like.shape else f"jnp.broadcast_to({text}, {like.shape})"
@@ -29,7 +29,7 @@ def _chain(g, x):
 
 
 def _carried(g, initial):
-    """A variable that stands for `initial` in a loop's body."""
+    """Returns a variable that stands for `initial` in a loop's body."""
     carry = dataclasses.replace(initial, name=g.name("c"))
     g.scope[carry.name] = g.scope[initial.name]
     g.visible.append(carry)

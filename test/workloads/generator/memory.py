@@ -1,4 +1,4 @@
-"""Steps on refs: loads and stores through windows and views, SMEM, scoped allocations and DMA."""
+"""Steps on refs: loads and stores through slices and views, SMEM, scoped allocations and DMA."""
 
 import math
 
@@ -6,12 +6,12 @@ from workloads.generator.building import kind, need, vregs
 from workloads.generator.programs import Output, Scratch
 from workloads.generator.reference import bits
 
-# What a window may leave before and after it: in lanes, in rows, and along other axes.
+# The margins that a slice may leave before and after it: in lanes, in rows, and along other axes.
 _MARGINS = ([0, 0, 0, 1, 5, 64, 128, 130], [0, 0, 3, 128]), ([0, 0, 1, 2, 3, 8, 13], [0, 0, 1, 8]), ([0, 0, 1], [0, 1])
 
 
-def _window(g, shape, *, strides=False, dynamic=False):
-    """The shape of a ref, and an index that picks a window of `shape` from it."""
+def _random_slice(g, shape, *, strides=False, dynamic=False):
+    """Returns the shape of a ref, and an index that picks a slice of `shape` from it."""
     sizes = list(shape)
     if not shape or (len(shape) < 5 and g.chance(0.3)):
         for _ in range(1 if shape else g.randint(1, 2)):
@@ -33,12 +33,12 @@ def _window(g, shape, *, strides=False, dynamic=False):
 
 
 def _combined(g, x, expression):
-    """Ties a load into the chain."""
+    """Makes a load part of the chain of steps."""
     return f"{x} {'^' if x.dtype[0] in 'ium' else '-'} {expression}" if g.chance(0.6) else expression
 
 
 def _in_memory(g, dtype, shape, lines, space="vmem"):
-    """`lines` work on `ref`, which is scratch, an output or a scoped allocation."""
+    """Wraps `lines`, which use `ref`, so that it is scratch, an output or a scoped allocation."""
     way = g.choice(["scratch", "scratch", "scoped", "output" if not g.depth else "scratch"])
     if way == "scoped":
         body, ref = g.name("b"), g.name("s")
@@ -50,12 +50,12 @@ def _in_memory(g, dtype, shape, lines, space="vmem"):
 
 
 def _load(g, x, **options):
-    whole, index = _window(g, x.shape, **options)
+    whole, index = _random_slice(g, x.shape, **options)
     return _combined(g, x, f"{g.input(x.dtype, whole)}[{index}]")
 
 
 def _store(g, x, **options):
-    whole, index = _window(g, x.shape, **options)
+    whole, index = _random_slice(g, x.shape, **options)
     lines = [f"ref[...] = {g.operand(x.dtype, whole)}", f"ref[{index}] = {x}", "result = ref[...]"]
     return _in_memory(g, x.dtype, whole, lines)
 
@@ -93,21 +93,21 @@ def dynamic_store(g, x):
 @kind(1)
 def masked_load(g, x):
     need(x.rank)
-    (whole, index), mask = _window(g, x.shape, dynamic=g.chance(0.3)), g.operand("mask", x.shape)
+    (whole, index), mask = _random_slice(g, x.shape, dynamic=g.chance(0.3)), g.operand("mask", x.shape)
     return f"jnp.where({mask}, pltpu.load({g.input(x.dtype, whole)}.at[{index}], mask={mask}), {x})"
 
 
 @kind(2)
 def masked_store(g, x):
     need(x.rank)
-    whole, index = _window(g, x.shape, dynamic=g.chance(0.3), strides=g.chance(0.15))
+    whole, index = _random_slice(g, x.shape, dynamic=g.chance(0.3), strides=g.chance(0.15))
     store = f"pltpu.store(ref.at[{index}], {x}, mask={g.operand('mask', x.shape)})"
     return _in_memory(g, x.dtype, whole, [f"ref[...] = {g.operand(x.dtype, whole)}", store, "result = ref[...]"])
 
 
 @kind(2)
 def round_trip(g, x):
-    """Stores, and loads another window of the same memory."""
+    """Stores a slice, and loads another slice of the same memory."""
     need(x.rank)
     sizes = [g.choice([size, g.randint(1, size)]) for size in x.shape]
     starts = [(g.randint(0, whole - size), whole - size) for whole, size in zip(x.shape, sizes, strict=True)]
@@ -128,15 +128,15 @@ def _through(g, x, dtype, whole, view, index="..."):
 @kind(3)
 def sliced_ref(g, x):
     need(x.rank)
-    middle, inner = _window(g, x.shape, dynamic=g.chance(0.3))
-    whole, outer = _window(g, middle, dynamic=g.chance(0.5))
+    middle, inner = _random_slice(g, x.shape, dynamic=g.chance(0.3))
+    whole, outer = _random_slice(g, middle, dynamic=g.chance(0.5))
     return _through(g, x, x.dtype, whole, f".at[{outer}]", inner)
 
 
 @kind(1.5)
 def reshaped_ref(g, x):
     need(x.rank >= 2)
-    seen, index = _window(g, x.shape, dynamic=g.chance(0.3)) if g.chance(0.5) else (x.shape, "...")
+    seen, index = _random_slice(g, x.shape, dynamic=g.chance(0.3)) if g.chance(0.5) else (x.shape, "...")
     kept = 1 if g.chance(0.7) else 0
     whole = (*g.factors(math.prod(seen[: len(seen) - kept]), g.randint(2 - kept, 3)), *seen[len(seen) - kept :])
     need(whole != seen)
@@ -147,7 +147,7 @@ def reshaped_ref(g, x):
 def bitcast_ref(g, x):
     need(x.rank >= 2 and x.dtype != "mask")
     dtype = g.dtype(lambda dtype: dtype not in ("mask", x.dtype))
-    seen, index = _window(g, x.shape, dynamic=g.chance(0.3)) if g.chance(0.5) else (x.shape, "...")
+    seen, index = _random_slice(g, x.shape, dynamic=g.chance(0.3)) if g.chance(0.5) else (x.shape, "...")
     rows, left_over = divmod(seen[-2] * bits(x.dtype), bits(dtype))
     need(not left_over)
     return _through(g, x, dtype, (*seen[:-2], rows, seen[-1]), f".bitcast({x.dtype})", index)
@@ -167,7 +167,7 @@ def smem(g, x):
 
 @kind(2)
 def dma(g, x):
-    """A DMA moves whole tiles, so `x` travels in the corner of an aligned buffer."""
+    """Copies `x` by DMA. A DMA moves whole tiles, so `x` is put in the corner of an aligned buffer."""
     need(x.rank >= 2 and x.dtype != "mask")
     rows = 8 * 32 // bits(x.dtype)
     shape = (*x.shape[:-2], -(-x.shape[-2] // rows) * rows, -(-x.shape[-1] // 128) * 128)

@@ -1,4 +1,4 @@
-"""A kernel as steps of source text, and how to cut one down to the steps that make it fail."""
+"""Represents a kernel as steps of source text, and shrinks one to the steps that make it fail."""
 
 import dataclasses
 import re
@@ -90,7 +90,7 @@ def _all_steps(steps):
 
 
 def _rewritten(steps, rewrite):
-    """The steps at every depth, each replaced by what `rewrite` returns for it, or dropped for None."""
+    """Replaces each step, at every depth, by what `rewrite` returns for it, or drops it for None."""
 
     def inside(line):
         return Indented(_rewritten(line.steps, rewrite)) if isinstance(line, Indented) else line
@@ -104,7 +104,7 @@ def names_in(text):
 
 
 def loaded(variable, name):
-    """An input that holds something like the variable, and the expression that reads it."""
+    """Returns an input that holds something like the variable, and the expression that reads it."""
     between = tuple(int(np.clip(bound, -(2**31), 2**32 - 1)) for bound in variable.between)
     if variable.rank:
         return Input(variable.dtype, variable.shape, between=between), f"{name}[...]"
@@ -141,7 +141,7 @@ class Program:
         return f"{grid}def kernel(\n{arguments}):\n{textwrap.indent(body, '    ')}\n"
 
     def pruned(self):
-        """Without the steps that no result needs."""
+        """Returns the program without the steps that no result needs."""
         text = "\n".join(map(str, [*self.steps, *self.results]))
         unused = {
             step.result
@@ -167,7 +167,7 @@ class Program:
 
 
 def shrink(program, still_fails):
-    """A program that fails, but from which no result can be dropped and no step replaced by an input."""
+    """Returns a smallest program that still fails: no result can be dropped, and no step replaced by an input."""
     tried = {program.source}
     while True:
         for candidate in map(Program.pruned, program._smaller()):

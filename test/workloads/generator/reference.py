@@ -1,4 +1,4 @@
-"""As much of jax.numpy, lax and Pallas as random kernels use, in NumPy.
+"""Implements in NumPy the parts of jax.numpy, lax and Pallas that random kernels use.
 
 Whatever has more than one right answer raises `Undefined`: a sum that depends on its order, a float out of an
 integer's range, a NaN. So results can be compared exactly.
@@ -93,7 +93,7 @@ class Value:
 
 
 def _lifted(function, dtype=None):
-    """A NumPy function on Values. The result has `dtype`, or else that of the last operand."""
+    """Makes a NumPy function work on Values. The result has `dtype`, or else the type of the last operand."""
 
     def apply(*args, **kwargs):
         found = []
@@ -121,7 +121,7 @@ def _nibbles(dtype):
 
 
 def _to_nibbles(x):
-    """One more axis, from the low bits to the high ones."""
+    """Splits each element into nibbles along a new axis, from the low bits to the high ones."""
     words = x.as_numpy().view(f"uint{bits(x.dtype)}") if is_float(x.dtype) else x.data
     return words.astype(np.int64)[..., None] >> 4 * np.arange(_nibbles(x.dtype)) & 15
 
@@ -133,7 +133,7 @@ def _from_nibbles(nibbles, dtype):
 
 
 def _regroup_rows(nibbles, dtype):
-    """A TPU's bitcast: adjacent rows share a word."""
+    """Bitcasts as a TPU does, where adjacent rows share a word."""
     if nibbles.shape[-1] == _nibbles(dtype):
         return nibbles
     columns = nibbles.swapaxes(-2, -3)
@@ -206,7 +206,7 @@ def _pad(x, value, config):
 
 
 def _index_of(name, x, axis, keepdims=False):
-    """A chip has its own order for ties of f32. Other types are rewritten, and keep JAX's."""
+    """Returns an argmax or argmin. Ties of f32 break as on a chip, and those of other types as in JAX."""
     function = functools.partial(index_on_a_chip, name) if x.dtype == "f32" else getattr(np, name)
     return _lifted(function, "i32")(x, axis, keepdims=keepdims)
 
@@ -338,15 +338,15 @@ class Machine:
             letters[1][right] = left
         free = [axis for side in (0, 1) for axis in letters[side] if axis not in letters[1 - side]]
 
-        def product(left, right):
+        def multiply(left, right):
             return np.einsum(left, letters[0], right, letters[1], [*batch[0], *free])
 
         if is_float(dtype):
             for side in (lhs, rhs) if precision is None else ():
                 _require(side.astype("bf16").data == side.data, "an operand that the matrix unit may round")
-            _exactly_summable(product(abs(lhs.data), abs(rhs.data)), [lhs.data, rhs.data], "f32")
+            _exactly_summable(multiply(abs(lhs.data), abs(rhs.data)), [lhs.data, rhs.data], "f32")
             _require(not ((lhs.data % 1).any() and (rhs.data % 1).any()), "products finer than the unit of the sum")
-        result = Value(product(lhs.data, rhs.data), dtype)
+        result = Value(multiply(lhs.data, rhs.data), dtype)
         self.signs_of_zeros_known &= not is_float(dtype) or bool(result.data.all())
         return result
 

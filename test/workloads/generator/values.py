@@ -1,4 +1,4 @@
-"""Steps on values: arithmetic, data movement, reductions and matrix products."""
+"""Steps on values: arithmetic, data movement, reductions and matmuls."""
 
 import math
 
@@ -11,13 +11,13 @@ def _replaced(shape, axis, size):
 
 
 def _axis(g, x):
-    """Mostly one of the two that lie inside vregs."""
+    """Returns a random axis, most often one of the two that lie inside vregs."""
     need(x.rank)
     return g.randrange(max(x.rank - 2, 0) if g.chance(0.6) else 0, x.rank)
 
 
 def _partner(g, x, dtype=None):
-    """A second operand, which may have to be broadcast."""
+    """Returns a second operand, which may have to be broadcast."""
     shape = x.shape if g.chance(0.7) else () if g.chance(0.3) else [g.choice([1, size]) for size in x.shape]
     return g.operand(dtype or x.dtype, shape)
 
@@ -27,7 +27,7 @@ def _number(g, dtype):
 
 
 def _shifted_right(x, distance):
-    """jnp's `>>` takes a uint4 for signed."""
+    """Returns the source of a right shift. It works around jnp's `>>`, which treats a uint4 as signed."""
     if x.dtype != "u4":
         return f"{x} >> {distance}"
     return f"({x}.astype(u8) >> {distance if isinstance(distance, int) else f'{distance}.astype(u8)'}).astype(u4)"
@@ -50,7 +50,8 @@ def unary(g, x):
     if x.dtype == "mask":
         return f"~{x}"
     forms = [f"-{x}", f"jnp.sign({x})", f"{x} + 1", f"{x} * 3"]
-    forms += [f"jnp.abs({x})"] * (x.dtype != "i4")  # JAX itself refuses that.
+    if x.dtype != "i4":  # JAX itself rejects the abs of an int4.
+        forms.append(f"jnp.abs({x})")
     if is_float(x.dtype):
         return g.choice([*forms, f"{x} / 4", f"jnp.floor({x} / 4)", f"jnp.ceil({x} / 4)", f"jnp.round({x} / 4)"])
     return g.choice(
@@ -136,7 +137,9 @@ def broadcast(g, x):
 def concatenate(g, x):
     axis = _axis(g, x)
     others = [g.operand(x.dtype, _replaced(x.shape, axis, g.size(axis, x.rank))) for _ in range(g.choice([1, 1, 2]))]
-    parts = [x, *others, *[x] * g.chance(0.2)]
+    parts = [x, *others]
+    if g.chance(0.2):
+        parts.append(x)
     return f"jnp.concatenate([{', '.join(map(str, g.sample(parts, len(parts))))}], {axis})"
 
 
@@ -266,7 +269,7 @@ def matmul(g, x):
     (lhs, left), (rhs, right) = sides if g.chance(0.6) else sides[::-1]
     precision = "highest" if x.dtype == dtype and dtype in ("f32", "f16") and g.chance(0.4) else None
     result = "i32" if not floats else "bf16" if x.dtype == dtype == "bf16" and g.chance(0.2) else "f32"
-    product = f"lax.dot_general({lhs}, {rhs}, {((left,), (right,)), (batch, batch)}, {precision!r}, {result})"
+    dot = f"lax.dot_general({lhs}, {rhs}, {((left,), (right,)), (batch, batch)}, {precision!r}, {result})"
     if x.rank == 2 and g.chance(0.3):
-        return f"{g.operand(result, (lhs.shape[1 - left], rhs.shape[1 - right]))} + {product}"
-    return product
+        return f"{g.operand(result, (lhs.shape[1 - left], rhs.shape[1 - right]))} + {dot}"
+    return dot
