@@ -22,7 +22,8 @@ from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.refs import buffer_of, slice_sizes, views_of
 from smalti.mosaic.types import DYNAMIC
 
-_SLICE, _PAD = "tpu.memref_slice", "tpu.memref_pad"
+_SLICE = "tpu.memref_slice"
+_PAD = "tpu.memref_pad"
 _REINTERPRETS, _RETILES = ops_with(Trait.REINTERPRETS), ops_with(Trait.RETILES)
 
 

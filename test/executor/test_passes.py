@@ -63,3 +63,29 @@ def test_guards_see_a_load_that_folding_would_remove():
 
     with pytest.raises(KernelError, match="out of bounds in input 1"):
         from_row(body, 9)
+
+
+VIEWS = {
+    "slice": (lambda x, at: x.at[1, 8:24][pl.ds(at, 8)], 8),
+    "slice of a slice": (lambda x, at: x.at[0].at[pl.ds(at, 16)][:8], 24),
+    "leading axis": (lambda x, at: x.at[at][:8], 1),
+    "stride": (lambda x, at: x[0, pl.ds(at, 8, stride=3)], 10),
+    "bitcast": (lambda x, at: x.at[at].bitcast(jnp.int32)[:8].astype(jnp.float32), 1),
+    "reshape": (lambda x, at: x.reshape(64, 128)[pl.ds(at, 8)], 56),
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", VIEWS)
+def test_a_guard_passes_the_last_index_that_fits_and_no_other(name, compiled):
+    load, last = VIEWS[name]
+
+    def kernel(at, x, out):
+        out[...] = load(x, at[0])
+
+    call = pl.pallas_call(kernel, X[:8], in_specs=[pl.BlockSpec(memory_space=pltpu.SMEM), pl.BlockSpec()])
+    run, x = smalti.interpret(call, compiled=compiled), np.zeros((2, 32, 128), np.float32)
+    assert not run(np.array([last], np.int32), x).any()
+    for at in -1, last + 1:
+        with pytest.raises(Exception, match="out of bounds in input 1"):
+            run(np.array([at], np.int32), x)

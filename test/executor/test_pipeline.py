@@ -1,4 +1,4 @@
-"""When blocks move, and what a window holds."""
+"""When blocks move, and what their buffers hold."""
 
 import jax
 import jax.numpy as jnp

@@ -2,8 +2,8 @@
 
 import types
 import weakref
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 from jax.interpreters.mlir import LoweringRuleContext
@@ -13,11 +13,23 @@ from smalti.compat.patches import Attribute, Patch, apply, wrapped
 __all__ = ["PATCHES", "watch_of"]
 
 
-Watch = TypeVar("Watch")
+Watch = TypeVar("Watch", bound="_Supervisor")
+_Result = TypeVar("_Result")
+
+
+class _Supervisor(Protocol):
+    """What this module needs of a watch."""
+
+    calls_host: bool
+
+    @property
+    def needs_python(self) -> bool: ...
+
+    def run(self, execute: Callable[[], _Result]) -> _Result: ...
 
 
 class _Kept(NamedTuple):
-    watch: Any
+    watch: _Supervisor
 
 
 def watch_of(ctx: LoweringRuleContext, make: Callable[[type[Exception], bool], Watch]) -> Watch:
@@ -32,26 +44,26 @@ def watch_of(ctx: LoweringRuleContext, make: Callable[[type[Exception], bool], W
         axes = program.axis_context
         devices = axes.mesh.size if hasattr(axes, "mesh") else axes.num_devices
         program.add_keepalive(_Kept(found := make(jax.errors.JaxRuntimeError, devices > 1)))
-    return found  # type: ignore[no-any-return]
+    return cast(Watch, found)
 
 
-def _find(keepalives: Any) -> Any:
+def _find(keepalives: Iterable[object] | None) -> _Supervisor | None:
     return next((kept.watch for kept in keepalives or () if isinstance(kept, _Kept)), None)
 
 
 class _Watched:
     """Stands in for an executable, and runs it under the watch."""
 
-    def __init__(self, caller: Any, watch: Any) -> None:
+    def __init__(self, caller: Any, watch: _Supervisor) -> None:
         self._caller: Any = weakref.proxy(caller)
         self._executable, self._watch = caller.xla_executable, watch
         self._has_effects = caller.has_unordered_effects
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._executable, name)
 
-    def execute_sharded(self, arguments: Any, with_tokens: bool = False) -> Any:
-        def execute() -> Any:
+    def execute_sharded(self, arguments: object, with_tokens: bool = False) -> object:
+        def execute() -> object:
             results = self._executable.execute_sharded(arguments, with_tokens=with_tokens)
             if not self._watch.calls_host:
                 return results

@@ -17,6 +17,7 @@ from smalti.executor.program import ArrayType, DecodedBlock, DecodedOp, Decoder
 from smalti.executor.refs import RefView
 from smalti.mosaic import Graph
 from smalti.mosaic.analysis import Dmas, Interval, Loops, Ranges
+from smalti.mosaic.graph import Op
 from smalti.mosaic.ops import DMA
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ class _FunctionWalk:
         self._refs = dict(zip(body.arguments[len(kernel.grid) :], refs, strict=False))
         self._external = {*kernel.operands, *kernel.results}
         self._aliased = {buffer for buffer, count in collections.Counter(kernel.arguments).items() if count > 1}
-        self._awaited = set[object]()
+        self._awaited = set[Op]()
         self._visit(body)
 
     def _integer(self, value: int) -> int | Interval:
@@ -142,8 +143,8 @@ class _FunctionWalk:
 
     def _visit_dma(self, op: DecodedOp) -> None:
         source, target, semaphore = named(op, op.operands, "source", "target", "target_semaphore")
-        assert source is not None and target is not None
-        op.in_bounds = all((ref := self._refs.get(end)) and not ref.unproven_ranges() for end in (source, target))
+        ends = self._refs.get(source), self._refs.get(target)
+        op.in_bounds = all(end and not end.unproven_ranges() for end in ends)
         semaphores, buffers = self.kernel.buffers([semaphore]), self.kernel.buffers([target])
         if self._external.issuperset(semaphores):
             op.is_awaited = True  # Perhaps by another kernel.

@@ -61,5 +61,8 @@ class BlockedOperand:
 
     def describe_miss(self, axis: int, count: int, *index: int) -> str:
         """Returns the message for an index that is out of bounds on an axis."""
-        extent = f"{self.array.type.shape[axis]} elements" if self.padding else f"{count} block{'s' * (count > 1)}"
+        if self.padding:
+            extent = f"{self.array.type.shape[axis]} elements"
+        else:
+            extent = f"{count} blocks" if count > 1 else f"{count} block"
         return f"the index map of {self.buffer.name} gives {list(map(int, index))}, but axis {axis} has {extent}"

@@ -220,7 +220,8 @@ class EagerMachine(BaseMachine):
         clip: bool,
     ) -> None:
         """Reads a DMA's source now. Its target holds poison until a wait takes its share of the semaphore."""
-        bits, data = source.read(NUMPY, self.memory[source.buffer], clip), peer.memory[target.buffer]
+        bits = source.read(NUMPY, self.memory[source.buffer], clip)
+        data = peer.memory[target.buffer]
         pending = None if op.is_awaited or not bits.size else bits.copy()
         target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
         if pending is not None and peer is self:
@@ -282,8 +283,10 @@ class EagerMachine(BaseMachine):
         counter -= amount
         pending_dmas, left = self.pending_dmas.get((semaphore.buffer, *semaphore.starts)), int(amount)
         while pending_dmas and left > 0:
-            left, pending_dmas[0].amount = left - pending_dmas[0].amount, pending_dmas[0].amount - left
-            if left >= 0:
+            taken = min(left, pending_dmas[0].amount)
+            left -= taken
+            pending_dmas[0].amount -= taken
+            if not pending_dmas[0].amount:
                 self.deliver(pending_dmas.popleft())
 
     # Control flow.

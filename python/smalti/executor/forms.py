@@ -19,7 +19,7 @@ def check_form(op: DecodedOp) -> None:
     if check := _CHECKS.get(op.name):
         for holds, need in check(op):
             if not holds:
-                raise Unsupported(op.location, f"'{op.name}' has no defined meaning in this form: it needs {need}")
+                raise Unsupported(op.location, f"'{op.name}' is not defined in this form: it needs {need}")
 
 
 def _checks(*names: str) -> Callable[[Check], Check]:
@@ -33,7 +33,7 @@ def _checks(*names: str) -> Callable[[Check], Check]:
 def is_vreg(type: ArrayType) -> bool:
     """Returns whether the type is that of exactly one vreg, of data or of a mask."""
     packings = (1, 2, 4, 8, 16) if type.bits == 1 else (32 // type.bits,)
-    return any(type.shape == (SUBLANES, LANES, *[count] * (count > 1)) for count in packings)
+    return type.shape in [(SUBLANES, LANES, count) if count > 1 else (SUBLANES, LANES) for count in packings]
 
 
 def _on_vregs(op: DecodedOp) -> tuple[bool, str]:
@@ -100,9 +100,9 @@ def _addressable(op: DecodedOp) -> Iterator[tuple[bool, str]]:
 
 @_checks("tpu.roll_vectors", "tpu.unroll_vectors")
 def _rolling(op: DecodedOp) -> Iterator[tuple[bool, str]]:
-    vregs, (whole, *others) = (
-        (op.operand_types, op.types) if op.name == "tpu.roll_vectors" else (op.types, op.operand_types)
-    )
+    rolls = op.name == "tpu.roll_vectors"
+    vregs = op.operand_types if rolls else op.types
+    whole, *others = op.types if rolls else op.operand_types
     yield bool(vregs) and not others and all(type is vregs[0] for type in vregs) and is_vreg(vregs[0]), "like vregs"
     yield vregs[0].dtype == whole.dtype, "vregs of the vector's element type"
 

@@ -318,7 +318,7 @@ class Runnable:
         """Returns the sizes of the grid for a call with these operands."""
         given = iter(operands)
         sizes = [next(given).reshape(()).astype(np.int32) if size == DYNAMIC else np.int32(size) for size in self.grid]
-        return [size * (size > 0) for size in sizes]
+        return [size * (size > 0) for size in sizes]  # A maximum with zero, for NumPy and JAX alike.
 
     @property
     def cores(self) -> int:

@@ -217,7 +217,9 @@ class Decoder:
             attributes = {key: self._attribute(given[key]) for key in given if not key.startswith(_NOT_FOR_RUNNING)}
             operands = [numbers[value] for value in op.operands]
             results = self._define(op.results)
-            blocks = self._callee(attributes["callee"]) if name == "func.call" else list(map(self._block, op.regions))
+            blocks = (
+                self._callee(str(attributes["callee"])) if name == "func.call" else list(map(self._block, op.regions))
+            )
         except ValueError as error:
             raise Unsupported(location, f"'{name}' cannot be executed: {error}") from None
         if name == "vector.maskedstore":  # The same store, with its value last.

@@ -96,7 +96,9 @@ def _number(x: Integer) -> Integer:
 
 def _sum(a: Integer, b: Integer) -> Integer:
     """Adds two indices, without tracing an addition of zero."""
-    return b if type(a) is int and not a else a if type(b) is int and not b else a + b
+    if type(a) is int and not a:
+        return b
+    return a if type(b) is int and not b else a + b
 
 
 def inside(xp: Arrays, place: ElementAddress) -> Array:

@@ -135,7 +135,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         errors = verdict.remaining_errors(has_legalizing(self.pipeline))
         if not errors:
             return
-        lines = [f"a {self.target.name}'s compiler would refuse {call.name}", *map(str, errors[:_QUOTED_ERRORS])]
+        lines = [f"a {self.target.name}'s compiler would reject {call.name}", *map(str, errors[:_QUOTED_ERRORS])]
         if len(errors) > _QUOTED_ERRORS:
             lines.append(f"and {len(errors) - _QUOTED_ERRORS} more, which smalti.check lists")
         if self.strict or (self.checks and self.lowered and any(error.kind == "dma" for error in errors)):

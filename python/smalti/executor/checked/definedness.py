@@ -178,10 +178,8 @@ class ShadowingMachine(SynchronizedMachine):
         is_matmul = op.name == "tpu.matmul"
         if "differs-from-jax" in self.waived or not (sums_in_f32(op) if is_matmul else op.get("kind") in KINDS):
             return result
-        ours, jaxs = (
-            plain(result),
-            apply_rule(dataclasses.replace(op, quirks=NO_QUIRKS), NUMPY, list(map(plain, operands))),
-        )
+        ours = plain(result)
+        jaxs = apply_rule(dataclasses.replace(op, quirks=NO_QUIRKS), NUMPY, list(map(plain, operands)))
         wrong = (ours != jaxs) & (shadow_of(result) == 0)
         what = (
             "this matmul, which is summed in f32,"
@@ -293,8 +291,10 @@ class ShadowingMachine(SynchronizedMachine):
         apply_rule(op, self, given)
         shadow, type, buffer = shadow_of(x), op.operand_types[0], ref.buffer
         if isinstance(mask := operands[-1], Tainted):
-            doubt = (mask.shadow != 0).reshape(*mask.shadow.shape, *[1] * (shadow.ndim - mask.shadow.ndim))
-            shadow, given[-1] = shadow | whole_elements(doubt, type), np.logical_or(mask.value, mask.shadow)
+            # An element whose mask is undefined may or may not be stored, so it becomes undefined.
+            unsure = (mask.shadow != 0).reshape(*mask.shadow.shape, *[1] * (shadow.ndim - mask.shadow.ndim))
+            shadow = shadow | whole_elements(unsure, type)
+            given[-1] = np.logical_or(mask.value, mask.shadow)
         origins = origins_of(operands)
         if op.get("add"):
             origins = self.origins_in(buffer, op) | origins if self.shadows[buffer].any() else origins

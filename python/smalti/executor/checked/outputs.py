@@ -25,7 +25,7 @@ class CheckedMachine(CarryingMachine):
         super().__init__(setup, options)
         kernel = self.kernel
         self.blocks: dict[BlockedOperand, Point] = {}
-        """The block that each output's window holds."""
+        """The block that each output's buffer holds."""
         self.outputs = {blocked.buffer: blocked for blocked in kernel.blocked_operands if blocked.is_output}
         self.visits: dict[tuple[BlockedOperand, Point], Point] = {}
         """The step at which each output block was last left."""

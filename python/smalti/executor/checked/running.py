@@ -92,7 +92,9 @@ def _with_sources(run: Callable[[Source | None], Outcome]) -> Outcome:
     def traced_back(error: Exception, result: int = -1) -> Exception:
         if not isinstance(error, Undefined):
             return error
-        for suspect in error.suspects if len(error.suspects) > 1 else ():
+        if len(error.suspects) <= 1:
+            return error.error
+        for suspect in error.suspects:
             try:
                 again = run(suspect).faults.get(result)
             except (Undefined, KernelError) as stopped:

@@ -59,7 +59,7 @@ class SynchronizedMachine(EagerMachine):
         return super().allows_out_of_bounds(writes) and (not writes or "out-of-bounds" in self.waived)
 
     def enter(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
-        self.must_be_idle(blocked.buffer, "its window gets another block")
+        self.must_be_idle(blocked.buffer, "its buffer gets another block")
         super().enter(blocked, index, when)
 
     def is_shared(self, buffer: KernelBuffer) -> bool:

@@ -103,11 +103,11 @@ class JaxArrays(Arrays):
         """
         if not isinstance(indices, np.ndarray) or indices.ndim != 1 or not indices.size:
             return jnp.take(x, indices, axis, mode="clip")
-        if len(indices) == x.shape[axis] and indices[0] == 0 and _run(indices) == 1:
+        if len(indices) == x.shape[axis] and indices[0] == 0 and _even_step(indices) == 1:
             return x
-        if axis == 0 and not _run(indices) and (strides := _strides(indices)) is not None:
+        if axis == 0 and not _even_step(indices) and (strides := _strides(indices)) is not None:
             return _strided(x, int(indices[0]), strides)
-        if run := _run(indices):
+        if run := _even_step(indices):
             return lax.slice_in_dim(x, int(indices[0]), int(indices[-1]) + 1, run, axis)
         return jnp.take(x, indices, axis, mode="clip")
 
@@ -127,7 +127,7 @@ class JaxArrays(Arrays):
         if not offsets.size:
             return x
         order = np.argsort(offsets).astype(np.int32)
-        if _run(offsets[order]) == 1:
+        if _even_step(offsets[order]) == 1:
             return self.update_slice(x, [first + int(offsets.min()), 0], self.take(value, order, 0))
         low, span = int(offsets.min()), int(np.ptp(offsets)) + 1
         if span > _DENSE * offsets.size:
@@ -180,10 +180,12 @@ def _with_nans(extreme: Array, a: Array, b: Array) -> Array:
     return jnp.where((a != a) | (b != b), np.nan, extreme) if _may_lose_nans(extreme) else extreme
 
 
-def _run(indices: np.ndarray) -> int:
+def _even_step(indices: np.ndarray) -> int:
     """Returns the step by which the indices rise, or zero if they do not rise evenly."""
     steps = np.diff(indices)
-    return int(len(indices) == 1) if not steps.size else max(int(steps[0]), 0) * bool((steps == steps[0]).all())
+    if not steps.size:
+        return 1 if len(indices) == 1 else 0
+    return max(int(steps[0]), 0) if (steps == steps[0]).all() else 0
 
 
 def _strides(indices: np.ndarray) -> list[tuple[int, int]] | None:
@@ -213,7 +215,7 @@ def _strided(x: Array, start: int, loops: list[tuple[int, int]]) -> Array:
         inner = sum((loops[j][0] - 1) * loops[j][1] for j in order[axis + 1 :])
         skipped = max(min(start, x.shape[axis] - count * stride), start + inner + 1 - stride, 0)
         if (missing := count * stride - x.shape[axis] + skipped) > 0:
-            x = lax.pad(x, np.zeros((), x.dtype), [(0, missing * (other == axis), 0) for other in range(x.ndim)])
+            x = lax.pad(x, np.zeros((), x.dtype), [(0, missing if other == axis else 0, 0) for other in range(x.ndim)])
         x = lax.slice_in_dim(x, skipped, skipped + count * stride, axis=axis)
         x, start = x.reshape(*x.shape[:axis], count, stride, *rest), start - skipped
     x = lax.index_in_dim(x, start, len(order), keepdims=False)

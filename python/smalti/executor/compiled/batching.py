@@ -63,7 +63,10 @@ class Batcher:
         scalars = [op for op in kernel.body.walk() if len(op.results) == 1 and not op.type.shape]
         self.sums = {op.results[0]: op for op in scalars if op.name == "arith.addi"}
         self.views = {op.results[0]: op for op in kernel.body.walk() if op.name in _SHIFTING_VIEWS}
-        self.addresses = {op: found for op in kernel.body.walk() if (found := self._address(op))}
+        self.addresses: dict[DecodedOp, VregAddress] = {}
+        for op in kernel.body.walk():
+            if address := self._address(op):
+                self.addresses[op] = address
         self.used = {number for op in kernel.body.walk() for number in self._needs(op)}
         self.used.update(number for op in kernel.body.walk() for block in op.blocks for number in block.yields)
         self.used.update(number for block in kernel.blocks[1:] for op in block.walk() for number in op.operands)
@@ -73,9 +76,12 @@ class Batcher:
         """Returns the address of a vreg-level access, or None if too little is known to batch it."""
         if op.name not in VREG_ACCESSES or op.get("add"):
             return None
-        first, constants = int(op.name not in VREG_LOADS), self.kernel.constants
-        type, (ref, *rest) = op.operand_types[first], op.operands[first:]
-        indices, others = rest[: len(type.shape)], [self.kernel.types[number] for number in rest[len(type.shape) :]]
+        first = 0 if op.name in VREG_LOADS else 1
+        constants = self.kernel.constants
+        type = op.operand_types[first]
+        ref, *rest = op.operands[first:]
+        indices = rest[: len(type.shape)]
+        others = [self.kernel.types[number] for number in rest[len(type.shape) :]]
         masks = [constants[number] for number in rest if len(self.kernel.types[number].shape) == 1]
         if not type.tiling or any(mask is None for mask in masks) or any(other.shape[2:] for other in others):
             return None
@@ -131,8 +137,9 @@ class Batcher:
                 yield OpBatch([op], [])
                 continue
             region.append(op)
-            for buffer in buffers if not op.results else ():
-                stored.setdefault(buffer, (family, set()))[1].update(rows)
+            if not op.results:
+                for buffer in buffers:
+                    stored.setdefault(buffer, (family, set()))[1].update(rows)
         yield from self._schedule(region)
 
     def _kind(self, op: DecodedOp) -> Hashable:
@@ -152,7 +159,8 @@ class Batcher:
         producers = {number: position for position, op in enumerate(ops) for number in op.results}
         waiting, users = [], collections.defaultdict(list)
         ready: dict[Hashable, list[int]] = collections.defaultdict(list)
-        kinds, first = list(map(self._kind, ops)), list[int]()
+        kinds = list(map(self._kind, ops))
+        first: list[int] = []  # A heap of the positions of the ready ops.
         for position, op in enumerate(ops):
             needed = {producers[number] for number in self._needs(op) if number in producers}
             waiting.append(len(needed))

@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 
 def _choose(when: Array, new: Array, old: Array) -> Array:
-    return (new if when else old) if is_known(when) else lax.select(when, new, old)
+    if not is_known(when):
+        return lax.select(when, new, old)
+    return new if when else old
 
 
 class BlockMover:
@@ -89,10 +91,8 @@ class BlockMover:
     def leave(self, blocked: BlockedOperand, index: Index, when: Array) -> None:
         """Writes a block back. If nothing else can see the array, it does so after every step, which saves a select."""
         machine, starts = self.machine, self._starts(blocked, index)
-        memory, block = (
-            machine.memory,
-            machine.held(blocked.array, blocked.buffer.fetch(JAX, machine.visible_contents(blocked.buffer))),
-        )
+        memory = machine.memory
+        block = machine.held(blocked.array, blocked.buffer.fetch(JAX, machine.visible_contents(blocked.buffer)))
         if (blocked.is_fixed or blocked.array in self.kernel.operands) and not is_known(when):
             block = lax.select(when, block, JAX.slice_at(memory[blocked.array], starts, blocked.shape))
         memory[blocked.array] = JAX.update_slice(memory[blocked.array], starts, block)

@@ -55,7 +55,12 @@ def stacked(values: Sequence[Array]) -> Array:
     pieces: dict[int, tuple[Array, dict[int, Array]]] = {}
     places = []
     for value in values:
-        source = value.stack if type(value) is StackMember else None if is_known(value) else value
+        if type(value) is StackMember:
+            source = value.stack
+        elif is_known(value):
+            source = None  # All constants go into one NumPy stack.
+        else:
+            source = value
         taken = pieces.setdefault(id(source), (value, {}))[1]
         key = value.index if type(value) is StackMember else id(value)
         taken[key] = value
@@ -95,7 +100,7 @@ def _run_one(machine: BaseMachine, op: DecodedOp) -> Sequence[Array]:
         return [apply_rule(op, NUMPY, operands)]
     result = apply_rule(op, JAX if op.pure else machine, operands if op.blocks else list(map(alone, operands)))
     if len(op.results) < 2:
-        return [result][: len(op.results)]
+        return [result] if op.results else []
     return members(result) if op.name == "tpu.unroll_vectors" else result
 
 

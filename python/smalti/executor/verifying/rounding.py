@@ -20,6 +20,7 @@ ERROR_DIRECTIONS = 1, -1, 0
 
 _TRANSCENDENTAL, _MATMULS, _REDUCTIONS = map(ops_with, (Trait.TRANSCENDENTAL, Trait.MATMUL, Trait.REDUCTION))
 _FLOAT_SUMS = ops_with(Trait.FLOAT_SUM)
+_FLOAT_PRODUCTS = ops_with(Trait.FLOAT_PRODUCT)
 _F32_ERROR = 16 * float(np.finfo(np.float32).eps)
 
 
@@ -42,7 +43,7 @@ def _is_sum(op: DecodedOp) -> bool:
 
 
 def _rounds(op: DecodedOp) -> bool:
-    return op.name in ("arith.mulf", "arith.divf") or op.name in _TRANSCENDENTAL or op.get("kind") == "mul"
+    return op.name in _FLOAT_PRODUCTS or op.name in _TRANSCENDENTAL or op.get("kind") == "mul"
 
 
 def _with_error(

@@ -142,8 +142,11 @@ class Baseline:
         return SeededRun(operands, results, defined, cluster.turns, tolerance, scales)
 
     def _drop_what_rounding_decides(self, trial: SeededRun) -> None:
-        for direction in rounding.ERROR_DIRECTIONS if rounding.inexact_ops(self._kernel) else ():
-            rounding.disturb(kernel := Runnable(self._read(), self.signature), direction, self._random)
+        if not rounding.inexact_ops(self._kernel):
+            return
+        for direction in rounding.ERROR_DIRECTIONS:
+            kernel = Runnable(self._read(), self.signature)
+            rounding.disturb(kernel, direction, self._random)
             trial.kept = [kept & ~moved for kept, (_, moved) in zip(trial.kept, trial.differences(kernel), strict=True)]
 
 
