@@ -1,14 +1,15 @@
 """Compares the output that a page shows with what its example printed.
 
 Each shown line must be part of a printed line. `...` stands for anything. Spaces and a bar's length do not count.
-Whole numbers must be equal. A figure with a unit or a fraction may be off by 2% or by one in its last digit, since
-JAX's versions lower a program in slightly different ways.
+Whole numbers must be equal. A figure with a unit or a fraction may be off by one in its last digit, or by `TOLERANCE`.
 """
 
 import difflib
+import importlib.metadata
 import re
 
-TOLERANCE = 0.02
+# The pages show the output of JAX 0.12. Older versions have other kernels, and lower a program to other ops.
+TOLERANCE = 0.08 if importlib.metadata.version("jax").startswith(("0.10.", "0.11.")) else 0.01
 UNITS = {
     **{unit: ("time", 1000.0**-power) for power, unit in enumerate(["s", "ms", "µs", "ns"])},
     **{unit: ("size", 1024.0**power) for power, unit in enumerate(["B", "KiB", "MiB", "GiB"])},

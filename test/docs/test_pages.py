@@ -30,8 +30,8 @@ def test_links_lead_somewhere(page):
 @pytest.mark.parametrize(
     ("shown", "printed"),
     [
-        ("time  3.00 µs ━━ (5%) ... end", "the time 3.05 µs ━━━━ (6%) and the end"),
-        ("999 µs", "1.01 ms"),
+        ("time  3.00 µs ━━ (5%) ... end", "the time 3.02 µs ━━━━ (6%) and the end"),
+        ("999 µs", "1.00 ms"),
         ("... 2.0 ms", "1.0 ms and 2.0 ms"),
         ("e = 2.718...", "e = 2.71828"),
         ("f32[32,256] ...x.py:7: 4,096 steps", "f32[32,256] /tmp/x.py:7: 4,096 steps"),

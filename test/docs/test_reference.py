@@ -8,6 +8,8 @@ import pytest
 
 import smalti
 import smalti.framework
+from smalti import mosaic
+from smalti.mosaic import analysis
 from smalti_passes.cost_annotate.kernel import timing
 from smalti_passes.cost_annotate.program import machines
 from smalti_tools import cli, opt
@@ -19,7 +21,7 @@ def test_every_public_name_and_pass_is_listed():
     listed = set(re.findall(r"`([\w-]+)", (DOCS / "reference.md").read_text(encoding="utf-8")))
     entries = smalti.framework.registered().items()
     passes = [name for name, entry in entries if entry.factory.__module__.startswith("smalti_passes")]
-    assert {*smalti.__all__, *smalti.framework.__all__, *passes} - listed == set()
+    assert {*smalti.__all__, *smalti.framework.__all__, *mosaic.__all__, *analysis.__all__, *passes} - listed == set()
 
 
 @pytest.mark.parametrize("command", ["smalti-opt", "report", "run", "tune", "targets", "explain-layout"])
