@@ -55,7 +55,8 @@ def search(shown, printed, accepts):
         longest_first = "|".join(sorted(choices, key=len, reverse=True))
         pattern += literal(shown[end : figure.start()]) + rf"(?<![\w.])({longest_first})(?!\.?\d)"
         end = figure.end()
-    return re.search(pattern + literal(shown[end:]), printed)
+    ends_a_word = r"(?![\w/])" if shown[-1].isalnum() else ""
+    return re.search(pattern + literal(shown[end:]) + ends_a_word, printed)
 
 
 def corrected(shown, printed):

@@ -49,6 +49,7 @@ def test_output_that_is_close_is_accepted(shown, printed):
         ("400 vregs", "401 vregs", "401 vregs"),
         ("5 vregs", "15 vregs", "15 vregs"),
         ("Longest lines", "Slowest lines", "Slowest lines"),
+        ("9% model", "9% model/mlp", "9% model/mlp"),
         ("4 vregs", "nothing like it", None),
     ],
 )
