@@ -144,7 +144,7 @@ TOKENS += [*"(){},= \"'1é\0", "top-down", "max-iterations", "{label=", "{sizes=
 
 @settings(max_examples=400)
 @given(st.lists(st.sampled_from(TOKENS), max_size=10).map("".join) | st.text(max_size=20))
-def test_any_text_parses_and_round_trips_or_is_refused(text):
+def test_any_text_parses_and_round_trips_or_is_rejected(text):
     try:
         pipeline = Pipeline.parse(text)
     except PipelineError as error:

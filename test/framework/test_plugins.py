@@ -39,7 +39,7 @@ def test_a_file_is_loaded_once(tmp_path):
         (PLUGIN.format(name="test-twin") + "class Twin(Pass):\n    name = 'test-twin'", "both .*Mine and .*Twin claim"),
     ],
 )
-def test_a_broken_file_is_refused(tmp_path, text, message):
+def test_a_broken_file_is_rejected(tmp_path, text, message):
     if text is not None:
         (tmp_path / "mine.py").write_text(text)
     with pytest.raises(PluginError, match=message):
@@ -89,11 +89,11 @@ def test_a_broken_installed_plugin_stops_the_run(tmp_path):
 
 
 def test_rules_are_overridden_only_on_purpose():
-    rules = Rules("price")
+    rules = Rules("cost")
     rules.register("arith.addf", "arith.subf")(min)
     with pytest.raises(PluginError, match="replace=True"):
         rules.register("arith.addf")(max)
     rules.register("arith.addf", replace=True)(max)
     assert dict(rules) == {"arith.addf": max, "arith.subf": min}
-    with pytest.raises(PassError, match=r"'builtin\.module' is not supported: it has no price rule"):
+    with pytest.raises(PassError, match=r"'builtin\.module' is not supported: it has no cost rule"):
         rules.for_op(parse_module("module {}").operation)

@@ -107,7 +107,7 @@ def test_bad_input_gets_a_diagnostic(make_source, message):
         parse_module(make_source(), name="k.mlir")
 
 
-def test_oversized_input_is_refused(monkeypatch):
+def test_oversized_input_is_rejected(monkeypatch):
     monkeypatch.setattr(reading, "MAX_INPUT_BYTES", 1 << 20)
     with pytest.raises(CompileError, match="larger than the limit of 1 MiB"):
         parse_module(CLEAN + " " * (1 << 20))

@@ -92,21 +92,21 @@ def test_warnings_and_remarks_come_back_in_order():
 
 
 def test_an_error_names_the_op_and_the_users_line_and_stops_the_run():
-    def refuse(op):
+    def reject(op):
         raise PassError(adds(op)[0], "too wide")
 
     log = Log()
-    error = failure(refuse, [log])
+    error = failure(reject, [log])
     assert str(error) == "mine.py:3:4: error: 'arith.addi': too wide"
     assert error.__cause__ is None
     assert log.events == ["before test-call", "failed test-call"]
 
 
 def test_an_error_survives_mlirs_own_walk():
-    def refuse(op):
+    def reject(op):
         raise MissingPass(op, "infer-memref-layout")
 
-    error = failure(lambda func: func.walk(refuse))
+    error = failure(lambda func: func.walk(reject))
     assert "run infer-memref-layout first" in error.diagnostics[0].message
     assert error.__cause__ is None
 

@@ -3,6 +3,7 @@
 A large kernel has a hundred thousand nodes, so the loops over them are tuned for speed.
 """
 
+import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeAlias, TypeVar
@@ -24,48 +25,75 @@ Key = TypeVar("Key", bound=Hashable)
 Made = TypeVar("Made")
 
 
-class Node:
-    """An op that may be written to the IR, or one result of such an op.
+@dataclasses.dataclass(eq=False, slots=True)
+class Form:
+    """Everything about an op but its operands. The nodes for a whole grid of vregs share one.
 
     Attributes:
         name: The op's name, or one of these: "given" for a value that the IR already has; "number" for an integer
             constant; "result" for one result of its operand; "rebuilt" for a copy of `site` with other operands.
         type: The result's type as text, or "" unless there is exactly one result.
-        number: Of a "number", its value. Of a "result", its position.
         kind: The op's entry in the table of costs.
         site: The op of the input program that it goes before.
         cause: The op of the input program that it is charged to, and whose location it takes.
-        live: Whether it has an effect, or is known to be used by a node that has.
-        value: Its result in the IR once it is written, or a list of them.
+        scope: The block that defines it.
+        prepared: Its arguments for MLIR, once a node of this form has been written.
     """
-
-    __slots__ = ("attributes", "cause", "kind", "live", "name", "number", "operands", "scope", "site", "type", "value")
 
     name: str
     type: str
-    operands: Operands
     attributes: Attributes
-    number: int
     kind: str
     site: Op
     cause: Op
     scope: Scope
+    prepared: "_Prepared | None" = None
+
+
+class Node:
+    """An op that may be written to the IR, or one result of such an op.
+
+    Attributes:
+        type: As in its form.
+        number: Of a "number", its value. Of a "result", its position.
+        live: Whether it has an effect, or is known to be used by a node that has.
+        value: Its result in the IR once it is written, or a list of them.
+    """
+
+    __slots__ = ("form", "live", "number", "operands", "type", "value")
+
+    form: Form
+    type: str
+    operands: Operands
+    number: int
     live: bool
     value: ir.Value
 
+    @property
+    def name(self) -> str:
+        return self.form.name
 
-def _node(name: str, type_: str, operands: Operands, attributes: Attributes, site: Op, cause: Op) -> Node:
+    @property
+    def kind(self) -> str:
+        return self.form.kind
+
+    @property
+    def attributes(self) -> Attributes:
+        return self.form.attributes
+
+
+def _node(form: Form, operands: Operands = ()) -> Node:
     """Creates a node. A function does that in two thirds of the time that an `__init__` takes."""
     node = Node()
-    node.name = node.kind = name
-    node.type = type_
+    node.form = form
+    node.type = form.type
     node.operands = operands
-    node.attributes = attributes
-    node.site = site
-    node.cause = cause
-    node.scope = site.scope
     node.live = False
     return node
+
+
+def _form(name: str, type_: str, attributes: Attributes, site: Op, cause: Op, kind: str = "") -> Form:
+    return Form(name, type_, attributes, kind or name, site, cause, site.scope)
 
 
 class Program:
@@ -92,17 +120,19 @@ class Program:
         """Returns the node for a scalar or a memref of the input program."""
         node = self._given.get(value)
         if node is None:
-            node = self._given[value] = _node("given", value.type.text, (), (), self._entry, self._entry)
-            node.scope = value.scope
+            node = self._given[value] = self._defined_in(value.scope, value.type.text)
             node.value = value.ir
         return node
+
+    def _defined_in(self, scope: Scope, type_: str) -> Node:
+        return _node(Form("given", type_, (), "given", self._entry, self._entry, scope))
 
     def constant(self, type_: str, literal: str) -> Node:
         """Returns a constant, which goes at the start of the function."""
         node = self._constants.get((type_, literal))
         if node is None:
             attributes = (("value", f"{literal} : {type_}"),)
-            node = _node("arith.constant", type_, (), attributes, self._entry, self.cause)
+            node = _node(_form("arith.constant", type_, attributes, self._entry, self.cause))
             self._constants[type_, literal] = node
             self.nodes.append(node)
         return node
@@ -111,7 +141,7 @@ class Program:
         """Returns an integer constant, which goes at the start of the function."""
         node = self._constants.get((type_, number))
         if node is None:
-            node = self._constants[type_, number] = _node("number", type_, (), (), self._entry, self.cause)
+            node = self._constants[type_, number] = _node(_form("number", type_, (), self._entry, self.cause))
             node.number = number
             self.nodes.append(node)
         return node
@@ -121,37 +151,30 @@ class Program:
         shared = self._shared[name, type_, attributes]
         site = self.site
         node = shared.get(operands)
-        if node is not None and node.scope in site.scope.visible:
-            if node.site.order > site.order:
+        if node is not None and node.form.scope in site.scope.visible:
+            if node.form.site.order > site.order:
                 self._advance(node, site)
             return node
-        while site.scope.is_loop and site.scope not in [operand.scope for operand in operands]:
+        while site.scope.is_loop and site.scope not in [operand.form.scope for operand in operands]:
             site = _owner(site.scope)
-        node = shared[operands] = _node(name, type_, operands, attributes, site, self.cause)
+        node = shared[operands] = _node(_form(name, type_, attributes, site, self.cause, kind), operands)
         self.nodes.append(node)
-        if kind:
-            node.kind = kind
         return node
 
     def pure_maker(self, name: str, type_: str, attributes: Attributes = (), kind: str = "") -> Maker:
         """Returns a quicker form of `pure`, for making the same op on many vregs before the site changes."""
         shared = self._shared[name, type_, attributes]
-        site, cause, nodes = self.site, self.cause, self.nodes
-        scope, kind = site.scope, kind or name
+        form = _form(name, type_, attributes, self.site, self.cause, kind)
+        nodes, scope = self.nodes, form.scope
         may_hoist = scope.is_loop
 
         def make(operands: Operands) -> Node:
             node = Node()  # `_node` is inlined.
-            if (may_hoist and operands[0].scope is not scope) or shared.setdefault(operands, node) is not node:
+            if (may_hoist and operands[0].form.scope is not scope) or shared.setdefault(operands, node) is not node:
                 return self.pure(name, type_, operands, attributes, kind)
-            node.name = name
-            node.kind = kind
+            node.form = form
             node.type = type_
             node.operands = operands
-            node.attributes = attributes
-            node.site = site
-            node.cause = cause
-            node.scope = scope
             node.live = False
             nodes.append(node)
             return node
@@ -165,12 +188,13 @@ class Program:
     def read_maker(self, name: str, type_: str, attributes: Attributes, site: Op, cause: Op) -> Maker:
         """Returns a quicker form of `read`, for making many ops at one site, which may be an earlier one."""
         shared = self._shared[name, type_, attributes, site]
+        form = _form(name, type_, attributes, site, cause)
         nodes = self.nodes
 
         def make(operands: Operands) -> Node:
             node = shared.get(operands)
             if node is None:
-                node = shared[operands] = _node(name, type_, operands, attributes, site, cause)
+                node = shared[operands] = _node(form, operands)
                 nodes.append(node)
             return node
 
@@ -178,18 +202,18 @@ class Program:
 
     def effect(self, name: str, type_: str, operands: Sequence[Node], attributes: Attributes = ()) -> Node:
         """Adds an op that always runs, at the site, after the effects added before it."""
-        node = _node(name, type_, tuple(operands), attributes, self.site, self.cause)
+        node = _node(_form(name, type_, attributes, self.site, self.cause), tuple(operands))
         node.live = True
         self.nodes.append(node)
         return node
 
     def effects(self, name: str, groups: Iterable[Operands], attributes: Attributes) -> None:
         """Adds an `effect` with no result for each group of operands."""
-        site, cause, nodes = self.site, self.cause, self.nodes
+        form = _form(name, "", attributes, self.site, self.cause)
         for operands in groups:
-            node = _node(name, "", operands, attributes, site, cause)
+            node = _node(form, operands)
             node.live = True
-            nodes.append(node)
+            self.nodes.append(node)
 
     def rebuild(self, types: Sequence[str], operands: Sequence[Node]) -> list[Node]:
         """Adds the op being lowered again, with its attributes and regions, and returns its new results."""
@@ -198,8 +222,9 @@ class Program:
     def results(self, node: Node, types: Sequence[str]) -> list[Node]:
         """Gives an op results of these types, and returns a node for each."""
         self._result_types[node] = types
-        operands, site, cause = (node,), node.site, self.cause
-        results = [_node("result", type_, operands, (), site, cause) for type_ in types]
+        forms = {type_: _form("result", type_, (), node.form.site, self.cause) for type_ in set(types)}
+        operands = (node,)
+        results = [_node(forms[type_], operands) for type_ in types]
         for position, result in enumerate(results):
             result.number = position
         self.nodes += results
@@ -207,8 +232,7 @@ class Program:
 
     def argument(self, scope: Scope, type_: str) -> Node:
         """Adds a last argument to a block. The block's old vector arguments will be erased."""
-        node = _node("given", type_, (), (), self._entry, self._entry)
-        node.scope = scope
+        node = self._defined_in(scope, type_)
         self._arguments.append(node)
         return node
 
@@ -229,10 +253,10 @@ class Program:
 
     def _advance(self, node: Node, site: Op) -> None:
         """Moves a node up, so that it is defined before `site`. That is needed when a load is made late."""
-        if node.site.order > site.order:
-            while site.scope is not node.scope:
+        if node.form.site.order > site.order:
+            while site.scope is not node.form.scope:
                 site = _owner(site.scope)
-            node.site = site
+            node.form = dataclasses.replace(node.form, site=site)
             for operand in node.operands:
                 self._advance(operand, site)
 
@@ -249,13 +273,14 @@ class Program:
 
     def work_by_op(self) -> dict[Op, Counter[str]]:
         """Counts the instructions on vregs, by unit, for one run of each op of the input program."""
-        # What was hoisted runs as often as the loop's op, not as the op that asked for it.
-        kinds = Counter(
-            (node.cause if node.cause.scope is node.scope else node.site, node.kind)
-            for node in self.live_nodes()
-            if node.name not in ("result", "rebuilt")
-            and (node.type.startswith("vector") or any(one.type.startswith("vector") for one in node.operands))
-        )
+        live = self.live_nodes()
+        example = {node.form: node for node in live}
+        kinds: Counter[tuple[Op, str]] = Counter()
+        for form, count in Counter([node.form for node in live]).items():
+            types = form.type, *(operand.type for operand in example[form].operands)
+            if form.name not in ("result", "rebuilt") and any(type_.startswith("vector") for type_ in types):
+                # What was hoisted runs as often as the loop's op, not as the op that asked for it.
+                kinds[form.cause if form.cause.scope is form.scope else form.site, form.kind] += count
         work: dict[Op, Counter[str]] = defaultdict(Counter)
         for (op, kind), count in kinds.items():
             work[op].update({unit: count * each for unit, each in work_of(kind).items()})
@@ -266,7 +291,8 @@ class Program:
         if not self._replaced:
             return
         for node in self._arguments:
-            node.value = node.scope.block.add_argument(ir.Type.parse(node.type), _owner(node.scope).ir.location)
+            scope = node.form.scope
+            node.value = scope.block.add_argument(ir.Type.parse(node.type), _owner(scope).ir.location)
         # Each node is then freed with its last user, while it is still in the processor's cache.
         self.nodes.clear()
         self._shared.clear()
@@ -303,6 +329,10 @@ class _Memo(dict[Key, Made]):
         return made
 
 
+_Prepared: TypeAlias = tuple[bool, str, list[ir.Type], object, ir.Location, ir.InsertionPoint]
+"""Whether it is an ordinary op with one result, and then its name, result types, attributes, location and place."""
+
+
 def _create_ops(order: list[Node], result_types: dict[Node, Sequence[str]]) -> None:
     """Creates an op for each node, and empties the list."""
     types = _Memo[str, list[ir.Type]](lambda text: [ir.Type.parse(text)] if text else [])
@@ -310,40 +340,39 @@ def _create_ops(order: list[Node], result_types: dict[Node, Sequence[str]]) -> N
     attributes = _Memo[Attributes, object](lambda pairs: {name: parsed[own] for name, own in pairs} or None)
     points = _Memo[Op, ir.InsertionPoint](lambda op: ir.InsertionPoint(op.ir))
     locations = _Memo[Op, ir.Location](lambda op: op.ir.location)
-    create, integer = ir.Operation.create, ir.IntegerAttr.get
-    # Most nodes have these in common with the one before.
-    site = cause = point = location = pairs = named = type_ = single = None
+
+    def prepare(form: Form) -> _Prepared:
+        is_plain = form.type != "" and form.name not in ("result", "number")
+        named = attributes[form.attributes]
+        form.prepared = is_plain, form.name, types[form.type], named, locations[form.cause], points[form.site]
+        return form.prepared
+
+    create = ir.Operation.create
+    form = None
     order.reverse()
     while order:
         node = order.pop()
-        name, inputs = node.name, node.operands
+        inputs = node.operands
         node.operands = ()
-        if name == "result":
+        if node.form is not form:
+            form = node.form
+            is_plain, name, single, named, location, point = form.prepared or prepare(form)
+        if is_plain:
+            node.value = create(name, single, [one.value for one in inputs], named, None, 0, location, point).result
+        elif name == "result":
             node.value = inputs[0].value[node.number]
-            continue
-        if node.site is not site or node.cause is not cause:
-            site, cause = node.site, node.cause
-            point, location = points[site], locations[cause]
-        if node.type is not type_:
-            type_ = node.type
-            single = types[type_]
-        if node.attributes is not pairs:
-            pairs = node.attributes
-            named = attributes[pairs]
-        operands = [operand.value for operand in inputs]
-        if name == "number":
-            value = {"value": integer(types[node.type][0], node.number)}
+        elif name == "number":
+            value = {"value": ir.IntegerAttr.get(single[0], node.number)}
             node.value = create("arith.constant", single, None, value, None, 0, location, point).result
-        elif type_:
-            node.value = create(name, single, operands, named, None, 0, location, point).result
-        elif node in result_types:
+        elif node not in result_types:
+            create(name, None, [one.value for one in inputs], named, None, 0, location, point)
+        else:
+            operands = [one.value for one in inputs]
             several = [types[text][0] for text in result_types.pop(node)]
             if name == "rebuilt":
-                node.value = list(_rebuilt(node.site.ir, several, operands, point).results)
+                node.value = list(_rebuilt(node.form.site.ir, several, operands, point).results)
             else:
                 node.value = list(create(name, several, operands, named, None, 0, location, point).results)
-        else:
-            create(name, None, operands, named, None, 0, location, point)
 
 
 def _rebuilt(

@@ -156,11 +156,11 @@ func.func @sum(%x_ref: memref<8x384xf32>, %out: memref<8x1xf32>) {
 // -----
 
 // `tpu.all_reduce` cannot multiply, so eight sublanes take three rotations.
-// CHECK-LABEL: func.func @product(
+// CHECK-LABEL: func.func @multiply_rows(
 // CHECK-COUNT-3: tpu.dynamic_rotate {{.*}} dim 0
 // CHECK-NEXT:  arith.mulf
 // CHECK-NOT:   arith.mulf
-func.func @product(%x_ref: memref<8x128xf32>, %out: memref<1x128xf32>) {
+func.func @multiply_rows(%x_ref: memref<8x128xf32>, %out: memref<1x128xf32>) {
   %c0 = arith.constant 0 : index
   %x = vector.load %x_ref[%c0, %c0] : memref<8x128xf32>, vector<8x128xf32>
   %one = arith.constant dense<1.0> : vector<128xf32>

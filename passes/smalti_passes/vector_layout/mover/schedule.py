@@ -27,6 +27,7 @@ from smalti_passes.vector_layout.mover.planner import BIAS, Plan, PlanContext, S
 from smalti_passes.vector_layout.vregs import masks_subelements
 
 _MOST_PLANS = 1 << 12
+_MANY_VREGS = 512
 _SAMPLE = 2
 
 
@@ -107,7 +108,13 @@ class Rows(NamedTuple):
     def patterns(self) -> list[int]:
         """Returns, for each vreg, the first vreg that has the same addresses."""
         first: dict[bytes, int] = {}
-        return list(map(first.setdefault, _as_bytes(np.concatenate(self[:2], 1)), itertools.count()))
+        table = np.concatenate((self.bases, self.numbers), 1)
+        if len(table) < _MANY_VREGS:
+            return list(map(first.setdefault, _as_bytes(table), itertools.count()))
+        # Neighbours are mostly alike, so only the first vreg of each run is looked up.
+        starts = np.flatnonzero(np.r_[True, (table[1:] != table[:-1]).any(1)])
+        firsts = list(map(first.setdefault, _as_bytes(table[starts]), starts.tolist()))
+        return np.repeat(firsts, np.diff(starts, append=len(table))).tolist()  # type: ignore[no-any-return]
 
     def spelled(self, vreg: int) -> np.ndarray:
         """Returns the address of each row and lane of one vreg."""
