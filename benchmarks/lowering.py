@@ -6,7 +6,8 @@ scaling   time and memory for ten times the vregs or the ops, and how soon a ker
 layouts   instructions with layouts chosen over the whole kernel, over those with layouts chosen greedily. The count
           is smalti's own, so it shows what the solver gains, and nothing about Google's passes.
 
-With `--against FOLDER`, the first two also time the passes of another checkout of smalti, in the same run.
+The compilers take turns, and each kernel gets its best time. The C++ passes stay warm in one process, and each of
+smalti's runs starts in a new one, with no plan cached. With `--against FOLDER`, another checkout of smalti takes part too.
 """
 
 import argparse
