@@ -7,7 +7,7 @@ layouts   instructions with layouts chosen over the whole kernel, over those wit
           is smalti's own, so it shows what the solver gains, and nothing about Google's passes.
 
 The compilers take turns, and each kernel gets its best time. The C++ passes stay warm in one process, and each of
-smalti's runs starts in a new one, with no plan cached. With `--against FOLDER`, another checkout of smalti takes part too.
+smalti's runs starts in a new one, with no plan cached. With `--against FOLDER`, another checkout takes part too.
 """
 
 import argparse
