@@ -1,6 +1,7 @@
 """Times smalti's executor against JAX's two interpreters, on the kernels of test/workloads.
 
     PYTHONPATH=test python benchmarks/interpreters.py            # every kernel
+    PYTHONPATH=test python benchmarks/interpreters.py --lowered  # vreg-level IR, against Pallas's own
     PYTHONPATH=test python benchmarks/interpreters.py --scaling  # time against the size of the grid
     PYTHONPATH=test python benchmarks/interpreters.py --work     # time against the work, where that might not follow
 

@@ -10,6 +10,7 @@ import smalti
 from smalti.executor import KernelError
 from workloads.ties import index_on_a_chip
 
+LEGALIZED = {"pipeline": "legalize-mosaic", "lowered": False}
 CASES = [((5, 300), 1), ((21, 130), 0), ((9, 5, 7), 0)]
 MORE = [pytest.param(*case, marks=pytest.mark.slow) for case in (((5, 100), 1), ((2, 6, 7), 1), ((200,), 0))]
 WAIVED = {"waive": "differs-from-jax"}
@@ -50,7 +51,7 @@ def test_ties_go_as_on_a_chip(mode, shape, axis):
     np.testing.assert_array_equal(apply(indices(axis), x, **mode, **WAIVED), indices_on_a_chip(x, axis))
 
 
-@pytest.mark.parametrize("options", [{"target": "v4"}, {"pipeline": "legalize-mosaic"}], ids=str)
+@pytest.mark.parametrize("options", [{"target": "v4"}, LEGALIZED], ids=str)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_ties_do_not_depend_on_the_layout(options, axis):
     x = with_ties((4, 20, 200))
@@ -60,7 +61,7 @@ def test_ties_do_not_depend_on_the_layout(options, axis):
 
 @pytest.mark.parametrize(("dtype", "numerics"), [(jnp.float32, "exact"), (jnp.bfloat16, "chip")])
 @pytest.mark.parametrize(("shape", "axis"), CASES[:1] + MORE)
-@pytest.mark.parametrize("options", [{"lowered": False}, {}, {"pipeline": "legalize-mosaic"}], ids=str)
+@pytest.mark.parametrize("options", [{"lowered": False}, {}, LEGALIZED], ids=str)
 def test_exact_numerics_and_rewrites_give_the_first_of_equals(dtype, numerics, shape, axis, options):
     x = with_ties(shape).astype(dtype)
     got = apply(indices(axis), x, numerics=numerics, checks=True, **options)
@@ -107,4 +108,6 @@ def test_the_checks_report_a_sum_that_is_rounded(pipeline):
 @pytest.mark.parametrize("dtype", [np.int16, np.uint8])
 def test_a_rewritten_integer_matmul_stays_exact_on_a_7x(pipeline, dtype):
     a, b, exact = large_sums(dtype)
-    np.testing.assert_array_equal(apply(integer_matmul, a, b, target="7x", pipeline=pipeline, checks=True), exact)
+    np.testing.assert_array_equal(
+        apply(integer_matmul, a, b, target="7x", pipeline=pipeline, lowered=not pipeline, checks=True), exact
+    )

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 
-from smalti.executor.arrays import NUMPY, Array, Arrays, Integer, unsigned
+from smalti.executor.arrays import NUMPY, Array, Arrays, Integer, is_known, unsigned
 from smalti.executor.frames import LANES, DenseFrame, ElementAddress, Frame, RecastFrame, TiledFrame
 from smalti.executor.program import ArrayType
 from smalti.mosaic.analysis import Interval
@@ -217,7 +217,7 @@ class RefView:
             for axis, (start, count, step) in enumerate(zip(self.starts, counts, steps, strict=True))
         ]
         found = (self.frame.locate(index, bit, stored) for bit in range(0, self.bits, unit))
-        return [place._replace(offset=xp.broadcast_to(place.offset, counts)) for place in found]
+        return [place._replace(offset=_broadcast(xp, place.offset, counts)) for place in found]
 
     def _is_box(self, data: Array, clip: bool) -> bool:
         """Returns whether it is a plain slice of the contents, and one that cannot be only partly out of bounds."""
@@ -285,6 +285,11 @@ class RefView:
     def spans(self) -> list[tuple[int, int]]:
         """Returns its half-open range along each of the frame's axes. Its steps must be ones."""
         return [(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)]
+
+
+def _broadcast(xp: Arrays, offsets: Array, shape: Sequence[int]) -> Array:
+    """Broadcasts addresses. Known ones stay in NumPy, so that XLA has nothing to fold."""
+    return np.broadcast_to(offsets, shape) if is_known(offsets) else xp.broadcast_to(offsets, shape)
 
 
 def _shift(xp: Arrays, bit: Integer, runs: Array) -> Array:

@@ -51,13 +51,13 @@ class JaxArrays(Arrays):
         return jnp.asarray(x).at[index].set(value, mode="clip")
 
     def runs(self, x: Array, offsets: Array, run: int) -> Array:
-        index = lax.div(jnp.asarray(offsets, np.int32), np.int32(run))
+        index = _run_numbers(offsets, run)
         numbers = lax.GatherDimensionNumbers((index.ndim,), (0,), (0,))
         return lax.gather(x.reshape(-1, run), index[..., None], numbers, (1, run), mode="clip")
 
     def put_runs(self, x: Array, offsets: Array, value: Array, fits: Array = None, add: bool = False) -> Array:
         run = value.shape[-1]
-        index = lax.div(jnp.asarray(offsets, np.int32), np.int32(run))
+        index = _run_numbers(offsets, run)
         index = index if fits is None else jnp.where(fits, index, -1)
         scatter, numbers = lax.scatter_add if add else lax.scatter, lax.ScatterDimensionNumbers((1,), (0,), (0,))
         table = scatter(x.reshape(-1, run), index.reshape(-1, 1), value.reshape(-1, run), numbers, mode="drop")
@@ -178,6 +178,16 @@ def _may_lose_nans(x: Array) -> bool:
 
 def _with_nans(extreme: Array, a: Array, b: Array) -> Array:
     return jnp.where((a != a) | (b != b), np.nan, extreme) if _may_lose_nans(extreme) else extreme
+
+
+def _run_numbers(offsets: Array, run: int) -> Array:
+    """Returns the number of the run at each offset.
+
+    Known runs are still gathered, and not sliced: XLA compiles equal gathers once, but each static slice by itself.
+    """
+    if is_known(offsets):
+        return np.asarray(offsets // run, np.int32)
+    return lax.div(jnp.asarray(offsets, np.int32), np.int32(run))
 
 
 def _even_step(indices: np.ndarray) -> int:

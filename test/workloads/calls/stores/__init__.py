@@ -17,7 +17,7 @@ from workloads.calls.stores.reference import results_of
 
 __all__ = ["MODES", "check_accepted", "function_of", "generate"]
 
-_LEGALIZED = {"pipeline": "legalize-mosaic{lenient=false}"}
+_LEGALIZED = {"pipeline": "legalize-mosaic{lenient=false}", "lowered": False}
 MODES = {
     "legalized-numpy": _LEGALIZED | {"compiled": False},
     "legalized-compiled": _LEGALIZED | {"compiled": True},
