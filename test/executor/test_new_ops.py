@@ -66,10 +66,9 @@ def test_only_undefined_rows_are_flagged(name, row, expected):
         run(half_written(name, 8 - row), lowered=False, checks=True)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize(("name", "row", "expected"), CASES[::2])
-def test_a_definition_runs_in_both_executors(name, row, expected, compiled):
-    np.testing.assert_array_equal(run(half_written(name, row), lowered=False, compiled=compiled), expected)
+def test_a_definition_runs_in_every_mode(name, row, expected, mode):
+    np.testing.assert_array_equal(run(half_written(name, row), **mode), expected)
 
 
 def test_an_effect_moves_undefined_bits():
