@@ -69,11 +69,11 @@ def compare(names, engines, clock):
     for name in names:
         case, row = CASES[name](), {}
         expected = case.reference(*case.args)
-        judge = Case(None, (), lambda expected=expected: expected, case.tolerance)
+        reference = Case(None, (), lambda expected=expected: expected, case.tolerance)
         for engine in engines:
             try:
                 times, result = measure(engine, CASES[name], clock)
-                judge.check(result)
+                reference.check(result)
                 row[engine] = times
             except Exception:
                 if engine not in PEERS:

@@ -41,7 +41,7 @@ from smalti.mosaic.custom_call import copy_module  # noqa: E402
 from smalti.targets import TARGETS, get_target  # noqa: E402
 from smalti_passes.prices import WEIGHTS  # noqa: E402
 from smalti_passes.vector_layout import work_by_op  # noqa: E402
-from workloads import SUITES, large, open_mosaic  # noqa: E402
+from workloads import SUITES, large, mosaic_053  # noqa: E402
 
 TIMERS = str(Path(__file__).with_name("lowering_timers.py"))
 
@@ -243,7 +243,7 @@ def main() -> None:
     chosen = options.only or parts
     print(f"JAX {jax.__version__}")
     if "time" in chosen or "large" in chosen:
-        how = options.old_python or open_mosaic.python(), options.against and options.against.resolve(), options.rounds
+        how = options.old_python or mosaic_053.python(), options.against and options.against.resolve(), options.rounds
         if "time" in chosen:
             compare_time("kernels", *how, each=not options.brief, together=True)
         if "large" in chosen:

@@ -47,7 +47,7 @@ def serve_cpp(suite: str) -> None:
     from jax._src import tpu_custom_call
     from jaxlib.mlir import ir
 
-    from workloads.open_mosaic import each_case
+    from workloads.mosaic_053 import each_case
 
     def run(context: ir.Context, bytecode: bytes) -> float:
         with context, ir.Location.unknown():

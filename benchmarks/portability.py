@@ -29,10 +29,10 @@ import jax
 import smalti
 from smalti.targets import TARGETS
 from workloads.generator import case_of, generate
-from workloads.judge import Judge, Ruling
+from workloads.mosaic_081 import Mosaic081, PassResult
 from workloads.portability import Outcome, outcome_of
 
-_open_mosaic = functools.cache(Judge)  # One for each worker process.
+_open_mosaic = functools.cache(Mosaic081)  # One for each worker process.
 
 
 def names_in(source):
@@ -57,7 +57,7 @@ def compare(name, chip, steps):
     try:
         return outcome_of(_open_mosaic(), case, chip) if case.devices == 1 else None
     except Exception as error:
-        return Outcome(Ruling("unreadable"), (), Ruling("refused", f"crash: {error!r}"[:300]))
+        return Outcome(PassResult("unreadable"), (), PassResult("rejected", f"crash: {error!r}"[:300]))
     finally:
         jax.clear_caches()
 
@@ -75,8 +75,8 @@ def summarise(chip, outcomes, list_cases):
     def where(test):
         return {name: outcome for name, outcome in outcomes.items() if test(outcome) and not outcome.is_newer}
 
-    rejected = where(lambda each: each.stock.status == "refused")
-    accepted = where(lambda each: each.stock.status == "taken")
+    rejected = where(lambda each: each.stock.status == "rejected")
+    accepted = where(lambda each: each.stock.status == "accepted")
     readable = where(lambda each: each.legalized.status != "unreadable")
     rewritten = where(lambda each: each.own_ops)
     print_share("left out, since a newer compiler accepts them", outcomes, lambda each: each.is_newer, lambda each: "")
@@ -85,7 +85,7 @@ def summarise(chip, outcomes, list_cases):
     print_share(
         "rejected after legalize-mosaic",
         readable,
-        lambda each: each.legalized.status != "taken",
+        lambda each: each.legalized.status != "accepted",
         lambda each: each.legalized.reason,
     )
     print_share("rewritten, and wrong", rewritten, lambda each: each.wrong, lambda each: each.wrong)
@@ -138,7 +138,7 @@ def main():
         for chip in options.chip:
             time_check(names, chip, options.steps)
         return
-    Judge()  # Installs jaxlib 0.8.1 if need be, before the workers all try to.
+    Mosaic081()  # Installs jaxlib 0.8.1 if need be, before the workers all try to.
     with concurrent.futures.ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
         for chip in options.chip:
             outcomes = pool.map(compare, names, itertools.repeat(chip), itertools.repeat(options.steps), chunksize=4)

@@ -17,8 +17,8 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 sys.path.insert(0, str(Path(__file__).parents[1] / "test"))
 
 from smalti.targets import TARGETS, get_target
-from workloads.judge import Judge
-from workloads.portability import own_ops, ruling_on
+from workloads.mosaic_081 import Mosaic081
+from workloads.portability import mosaic_result, own_ops
 
 
 def counts_in(suite, chip, mosaic):
@@ -27,8 +27,8 @@ def counts_in(suite, chip, mosaic):
         case = build()
         if case.devices > 1:
             continue
-        result, _ = ruling_on(mosaic, case, chip)
-        if result.status == "taken" and result.vreg_ops:
+        result, _ = mosaic_result(mosaic, case, chip)
+        if result.status == "accepted" and result.vreg_ops:
             yield name, own_ops(case, chip), Counter(result.ops)
 
 
@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--list", type=int, default=0, metavar="N", help="show the ops of the N worst cases")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    with Judge() as mosaic:
+    with Mosaic081() as mosaic:
         for chip, suite in itertools.product(options.chip, options.suites):
             found = counts_in(suite, get_target(chip), mosaic)
             rows = sorted(

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from workloads.calls import COMPILED, MODES, check, generate, stores, traced_once
-from workloads.judge import Judge
+from workloads.mosaic_081 import Mosaic081
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -49,21 +49,21 @@ def test_one_wrong_element_is_caught():
 
 
 @pytest.fixture(scope="module")
-def judge():
-    with Judge() as opened:
+def mosaic():
+    with Mosaic081() as opened:
         yield opened
 
 
 @pytest.mark.filterwarnings("ignore::smalti.mosaic.verdicts.PortabilityWarning")
 @pytest.mark.parametrize("seed", range(12))
-def test_a_store_beside_dmas_is_right(seed, judge):
+def test_a_store_beside_dmas_is_right(seed, mosaic):
     """Compiling takes most of the time, so only one seed does."""
     plan, expected = stores.generate(seed)
     call = traced_once(plan, stores.function_of)
     for options in stores.MODES.values():
         if not options.get("compiled") or seed == 6:
             check(plan, expected, call, **options)
-    stores.check_accepted(judge, plan)
+    stores.check_accepted(mosaic, plan)
 
 
 def test_seeds_reach_every_kind_of_store():

@@ -13,8 +13,8 @@ from jaxlib.mlir import ir
 import smalti
 from smalti.framework import Pass, Pipeline, new_context, parse_module
 from smalti.mosaic.forms import reduction_kind
-from workloads import kernels, open_mosaic
-from workloads.open_mosaic import with_dynamic_rotates
+from workloads import kernels, mosaic_053
+from workloads.mosaic_053 import with_dynamic_rotates
 
 
 def shapes(module):
@@ -78,8 +78,8 @@ OTHER_SIGNATURE = {"paged_decode", *(["splash_fwd", "splash_bwd"] if jax.__versi
 @pytest.mark.slow
 @pytest.mark.parametrize("generation", [4, 5, 6])
 @pytest.mark.parametrize("suite", ["kernels", "probes"])
-def test_the_last_open_lowering_gives_the_right_values(suite, generation, tmp_path):
-    command = [open_mosaic.python(), "-m", "workloads.open_mosaic", suite, str(generation), tmp_path]
+def test_mosaic_053s_lowering_gives_the_right_values(suite, generation, tmp_path):
+    command = [mosaic_053.python(), "-m", "workloads.mosaic_053", suite, str(generation), tmp_path]
     subprocess.check_call(command, env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])})
     built, wrong = importlib.import_module(f"workloads.{suite}").CASES, {}
     names = sorted({path.name.rsplit(".", 2)[0] for path in tmp_path.iterdir()} - OTHER_SIGNATURE)

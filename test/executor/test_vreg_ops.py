@@ -168,7 +168,7 @@ def test_a_load_must_stay_in_its_allocation():
     ],
     ids=["untiled", "width", "half", "gather"],
 )
-def test_a_form_without_a_meaning_is_refused(body, memref, need):
+def test_a_form_without_a_meaning_is_rejected(body, memref, need):
     with pytest.raises(Unsupported, match=f"not defined in this form: it needs .*{need}"):
         run(body, x=WORDS.astype(np.int16) if "i16" in memref else WORDS, memref=memref)
 

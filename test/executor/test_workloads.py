@@ -34,6 +34,6 @@ def cases():
 @pytest.mark.filterwarnings("ignore::smalti.executor.ExecutorWarning")
 @pytest.mark.parametrize(("suite", "name", "mode"), list(cases()))
 def test_values(suite, name, mode):
-    is_refused = name in SPLIT_TILES and mode == "checked-lowered"
-    with pytest.raises(PortabilityError, match="a DMA moves whole tiles") if is_refused else contextlib.nullcontext():
+    is_rejected = name in SPLIT_TILES and mode == "checked-lowered"
+    with pytest.raises(PortabilityError, match="a DMA moves whole tiles") if is_rejected else contextlib.nullcontext():
         executor.check(CASES[suite][name](), "v5p", **MODES[mode])

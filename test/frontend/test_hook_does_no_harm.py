@@ -18,7 +18,7 @@ from smalti.mosaic.custom_call import read_kernels
 from smalti.targets import get_target
 from smalti_passes.legalize_mosaic import rounds, tiles
 from smalti_passes.vector_layout.mover import moves
-from workloads.refused import S, apply, regrouping
+from workloads.rejected import S, apply, regrouping
 
 X = S((16, 128), jnp.float32)
 needs_jax_0_12 = pytest.mark.skipif(jax.__version_info__ < (0, 12, 2), reason="Pallas has this from JAX 0.12.2 on")
@@ -91,15 +91,15 @@ def test_a_risk_that_cannot_be_rewritten_is_left_as_it_is(monkeypatch):
     assert [risk.is_mended for risk in smalti.check(fn, x).risks] == [False]
     with on_a("TPU v5 lite"):
         plain = sent_to_xla(fn, x)
-        with pytest.warns(UserWarning, match=r"refused\.py:\d+.*left to Google's compiler"), smalti.hook():
+        with pytest.warns(UserWarning, match=r"rejected\.py:\d+.*left to Google's compiler"), smalti.hook():
             assert texts(sent_to_xla(fn, x)) == texts(plain)
-    with pytest.raises(CompileError, match=r"refused\.py:\d+"):
+    with pytest.raises(CompileError, match=r"rejected\.py:\d+"):
         Pipeline.parse("legalize-mosaic{lenient=false}").run(smalti.lower(fn, x).kernels[0].module)
 
 
 def test_a_crash_in_a_rewrite_does_not_stop_the_program(monkeypatch):
     monkeypatch.setattr(rounds, "make_in_tiles", lambda *_: 1 / 0)
-    with pytest.warns(UserWarning, match=r"refused\.py:\d+.*ZeroDivisionError"), smalti.hook("v5e"):
+    with pytest.warns(UserWarning, match=r"rejected\.py:\d+.*ZeroDivisionError"), smalti.hook("v5e"):
         assert sent_to_xla(*regrouping())
 
 

@@ -189,7 +189,7 @@ def test_what_pallas_gets_right_stays_as_it_is(name):
     assert_the_hook_changes_nothing(on_values(RIGHT[name], X, AT))
 
 
-def test_each_use_of_one_function_is_judged_on_its_own():
+def test_each_use_of_one_function_is_checked_on_its_own():
     def op(x, at):
         inside = jnp.take_along_axis(x, at & 127, 1)
         return inside + jnp.take_along_axis(x, at, 1)

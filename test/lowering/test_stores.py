@@ -59,7 +59,9 @@ def legalized(fn, arguments):
 def test_a_dma_in_flight_survives(chip, columns, row, store, pipeline):
     fn, arguments, expected = beside_a_dma(store, (64, columns), row)
     options = {"compiled": True} if chip == "v6e" else {"checks": True}
-    np.testing.assert_array_equal(smalti.interpret(fn, chip, pipeline=pipeline, **options)(*arguments), expected)
+    np.testing.assert_array_equal(
+        smalti.interpret(fn, chip, pipeline=pipeline, lowered=False, **options)(*arguments), expected
+    )
 
 
 @pytest.mark.parametrize("pipeline", PIPELINES)
@@ -84,7 +86,7 @@ def test_a_remote_dma_survives(columns, pipeline):
         "compiler_params": pltpu.CompilerParams(collective_id=0),
     }
     fn = meshes.mapped(pl.pallas_call(kernel, expected, **options), meshes.on_cpus(x=2), ["x"], ["x"])
-    got = smalti.interpret(fn, "v4", pipeline=pipeline, checks=True)(x)
+    got = smalti.interpret(fn, "v4", pipeline=pipeline, lowered=False, checks=True)(x)
     np.testing.assert_array_equal(got, np.tile(expected, (2, 1)))
 
 
@@ -131,5 +133,5 @@ def test_a_store_leaves_padding_that_the_kernel_uses(pipeline):
     expected = np.pad(x, ((0, 5), (0, 28)))
     expected[3:5] = 1
     fn = pl.pallas_call(kernel, expected, in_specs=[SMEM, pl.BlockSpec()], scratch_shapes=[pltpu.VMEM(x.shape, bf16)])
-    got = smalti.interpret(fn, "v6e", pipeline=pipeline, compiled=False)(np.array([3], np.int32), x)
+    got = smalti.interpret(fn, "v6e", pipeline=pipeline, lowered=False, compiled=False)(np.array([3], np.int32), x)
     np.testing.assert_array_equal(got, expected)

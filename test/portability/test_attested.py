@@ -17,7 +17,7 @@ from smalti.targets import get_target
 from workloads import features
 from workloads.case import Case, data
 from workloads.portability import kernels_for_xla
-from workloads.refused import S, apply, bump, copy_of, ones
+from workloads.rejected import S, apply, bump, copy_of, ones
 
 BY_ONE_ROW = """
 !a = memref<16x256xf32>
@@ -88,7 +88,7 @@ def test_tiles_of_16_bit_operands_follow_the_chip_and_the_flag(chip, flags, rows
 )
 def test_a_dma_within_tiles_is_rejected_also_under_checks(part, x):
     fn, x = copy_of(part, x)
-    with pytest.raises(CompileError, match=r"refused\.py:\d+.*a DMA moves whole tiles"):
+    with pytest.raises(CompileError, match=r"rejected\.py:\d+.*a DMA moves whole tiles"):
         lowered(fn, x)
     with pytest.raises(PortabilityError, match="a DMA moves whole tiles"):
         smalti.interpret(fn, checks=True)(x)

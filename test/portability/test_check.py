@@ -14,7 +14,7 @@ from smalti.mosaic.verdicts import PortabilityError, PortabilityWarning
 from smalti.report import report
 from smalti_tools.cli import main
 from workloads import kernels
-from workloads.refused import ERRORS, HBM, S, apply, bump, copy_of, ones, regrouping
+from workloads.rejected import ERRORS, HBM, S, apply, bump, copy_of, ones, regrouping
 
 PROGRAM = """
 import jax, jax.numpy as jnp
@@ -44,7 +44,7 @@ def test_certain_rejections(name, chip):
     assert not verdict.ok
     assert {(error.kind, error.is_mended) for error in verdict.errors} >= {(kind, is_mended)}
     for error in verdict.errors:
-        assert error.file.endswith("refused.py") and error.line and error.evidence and error.advice
+        assert error.file.endswith("rejected.py") and error.line and error.evidence and error.advice
 
 
 @pytest.mark.parametrize("name", ERRORS)

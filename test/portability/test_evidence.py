@@ -14,7 +14,7 @@ import smalti
 from smalti.framework import Pipeline
 from smalti_passes.portable.evidence import FACTS
 from workloads.portability import facts_in
-from workloads.refused import HBM, SMEM, S
+from workloads.rejected import HBM, SMEM, S
 
 f32, bf16, i32, i16, i8 = jnp.float32, jnp.bfloat16, jnp.int32, jnp.int16, jnp.int8
 IS_NEWEST = jax.__version_info__ >= (0, 12, 2)

@@ -11,7 +11,7 @@ from smalti.cost import CostWarning
 from smalti.framework import CompileError
 from smalti.targets import get_target
 from smalti.targets.flags import environment_flags, with_flags
-from workloads.refused import S, apply, bump, copy_of, ones
+from workloads.rejected import S, apply, bump, copy_of, ones
 
 LIMIT, TALL = "xla_tpu_scoped_vmem_limit_kib", "xla_tpu_enable_large_2nd_minor_layout_for_x16"
 X = S((2560, 2048), jnp.float32)  # With its result, 40 MiB.

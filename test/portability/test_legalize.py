@@ -1,4 +1,4 @@
-"""Against Mosaic's last open passes. benchmarks/portability.py does the same on thousands of kernels."""
+"""Against Mosaic 0.8.1's passes. benchmarks/portability.py does the same on thousands of kernels."""
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +13,9 @@ from smalti.targets import get_target
 from workloads import features, gaps, kernels, layers, primitives, probes, reports
 from workloads.case import Case
 from workloads.generator import case_of, generate
-from workloads.judge import Judge
+from workloads.mosaic_081 import Mosaic081
 from workloads.portability import kernels_for_xla, outcome_of
-from workloads.refused import ERRORS, regrouping
+from workloads.rejected import ERRORS, regrouping
 
 CHIPS = "v5e", "v6e", "v4", "7x", "v5p"
 CASES = {
@@ -30,25 +30,25 @@ CASES = {
 
 
 @pytest.fixture(scope="module")
-def judge():
-    with Judge() as opened:
+def mosaic():
+    with Mosaic081() as opened:
         yield opened
 
 
 @pytest.mark.parametrize(("name", "chip"), [(name, CHIPS[at % len(CHIPS)]) for at, name in enumerate(CASES)])
-def test_check_agrees_with_mosaic_which_accepts_the_rewrite(name, chip, judge):
-    outcome = outcome_of(judge, CASES[name](), chip)
-    assert (bool(outcome.kinds) or outcome.is_newer) == (outcome.stock.status != "taken"), outcome.stock.reason
-    assert outcome.is_newer or outcome.legalized.status == "taken", outcome.legalized.reason
+def test_check_agrees_with_mosaic_which_accepts_the_rewrite(name, chip, mosaic):
+    outcome = outcome_of(mosaic, CASES[name](), chip)
+    assert (bool(outcome.kinds) or outcome.is_newer) == (outcome.stock.status != "accepted"), outcome.stock.reason
+    assert outcome.is_newer or outcome.legalized.status == "accepted", outcome.legalized.reason
     assert not outcome.wrong
 
 
 @pytest.mark.parametrize("name", [name for name, (_, is_mended, _) in ERRORS.items() if is_mended])
-def test_what_is_said_to_be_fixed_is(name, judge):
+def test_what_is_said_to_be_fixed_is(name, mosaic):
     fn, x = ERRORS[name][2]()
     x = (np.arange(x.size).reshape(x.shape) % 7).astype(x.dtype)
-    outcome = outcome_of(judge, Case(fn, (x,), smalti.interpret(fn, lowered=False, compiled=False)), "v6e")
-    assert (outcome.stock.status, outcome.legalized.status, outcome.wrong) == ("refused", "taken", "")
+    outcome = outcome_of(mosaic, Case(fn, (x,), smalti.interpret(fn, lowered=False, compiled=False)), "v6e")
+    assert (outcome.stock.status, outcome.legalized.status, outcome.wrong) == ("rejected", "accepted", "")
 
 
 @pytest.mark.parametrize("name", ["softmax", "flash_fwd", "rope"])
@@ -117,5 +117,5 @@ def test_a_second_run_changes_nothing():
 
 def test_what_cannot_be_rewritten_has_its_line():
     fn, x = ERRORS["a DMA of lanes 3 to 53"][2]()
-    with pytest.raises(CompileError, match=r"refused\.py:\d+.*whole tiles.*cannot be rewritten"):
+    with pytest.raises(CompileError, match=r"rejected\.py:\d+.*whole tiles.*cannot be rewritten"):
         kernels_for_xla(Case(fn, (x,), None), get_target("v5e"), smalti.hook("v5e"))

@@ -57,6 +57,6 @@ def test_each_element_is_drawn_where_the_layout_locates_it(bits, height, width, 
 
 
 @pytest.mark.parametrize("shape", [(), (5,), (0, 8)])
-def test_a_shape_that_the_layout_cannot_have_is_refused(shape):
+def test_a_shape_that_the_layout_cannot_have_is_rejected(shape):
     with pytest.raises(ValueError, match="dimension"):
         picture("32,{0,0},(8,128)", shape)

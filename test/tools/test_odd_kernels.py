@@ -94,7 +94,7 @@ def test_each_pass_alone(pipeline):
 
 @pytest.mark.parametrize("attribute", ["smalti.in_layout", "smalti.out_layout"])
 @pytest.mark.parametrize("wrong", WRONG_LAYOUTS)
-def test_a_wrong_layout_on_any_op_is_refused(attribute, wrong):
+def test_a_wrong_layout_on_any_op_is_rejected(attribute, wrong):
     laid_out = parse_module(KERNEL, name="odd.mlir")
     Pipeline.parse("mosaic-layout-pipeline").run(laid_out)
     text = laid_out.operation.get_asm(enable_debug_info=True)

@@ -1,4 +1,4 @@
-"""Fuzzes the parsers of shapes, values and layouts: any text is read or refused, and what is read prints back."""
+"""Fuzzes the parsers of shapes, values and layouts: any text is read or rejected, and what is read prints back."""
 
 import math
 
@@ -49,7 +49,7 @@ ARRAYS = st.sampled_from(
     texts("f32", "i8", "bf16", "[", "]", ",", "=", "x", "8", "0", "-1", "1e99", "9" * 19, "vector<", ">", " ", "٣")
     | damaged(ARRAYS, "[],=x0189-.ej() \0")
 )
-def test_any_shape_is_read_or_refused(text):
+def test_any_shape_is_read_or_rejected(text):
     try:
         (array,) = parse_arrays([text])
     except UsageError as error:
@@ -70,7 +70,7 @@ LAYOUTS = st.sampled_from(["32,{0,0},(8,128)", "16,{*,3},(16,128),-1", "8,{1,*},
 
 @settings(max_examples=400)
 @given(damaged(LAYOUTS, "01248*,{}()- ٣") | st.text(max_size=20), st.lists(st.integers(0, 3000), max_size=4))
-def test_any_layout_is_drawn_or_refused(text, shape):
+def test_any_layout_is_drawn_or_rejected(text, shape):
     try:
         drawn = picture(text, shape)
     except ValueError as error:

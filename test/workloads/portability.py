@@ -16,7 +16,7 @@ from smalti.targets import get_target
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.evidence import fact_for
 from smalti_passes.portable.findings import TIDY
-from workloads.judge import Ruling, vreg_ops
+from workloads.mosaic_081 import PassResult, vreg_ops
 
 
 class Outcome(NamedTuple):
@@ -31,9 +31,9 @@ class Outcome(NamedTuple):
         is_newer: There is no finding, since today's compiler is known to accept what Mosaic 0.8.1 rejects here.
     """
 
-    stock: Ruling
+    stock: PassResult
     kinds: tuple[str, ...]
-    legalized: Ruling
+    legalized: PassResult
     own_ops: int = 0
     wrong: str = ""
     is_newer: bool = False
@@ -49,20 +49,20 @@ def kernels_for_xla(case, chip, hook=None):
     return [kernel.module for kernel in read_kernels(copy_module(lowered.compiler_ir()))]
 
 
-def ruling_on(mosaic, case, chip, hook=None):
-    """Returns Mosaic 0.8.1's result on all the kernels of a case, and their texts. `mosaic` is a `Judge`."""
+def mosaic_result(mosaic, case, chip, hook=None):
+    """Returns Mosaic 0.8.1's result on all the kernels of a case, and their texts. `mosaic` is a `Mosaic081`."""
     try:
         modules = kernels_for_xla(case, chip, hook)
     except Exception as error:
         if hook and not isinstance(error, CompileError):
             raise
-        return Ruling("refused", f"before Mosaic 0.8.1's passes: {str(error).strip()[:300]}"), []
+        return PassResult("rejected", f"before Mosaic 0.8.1's passes: {str(error).strip()[:300]}"), []
     results = [mosaic(module, chip) for module in modules]
     texts = [str(module) for module in modules]
     for result in results:
-        if result.status != "taken":
+        if result.status != "accepted":
             return result, texts
-    return Ruling("taken", "", sum((Counter(result.ops) for result in results), Counter())), texts
+    return PassResult("accepted", "", sum((Counter(result.ops) for result in results), Counter())), texts
 
 
 def facts_in(module, chip):
@@ -89,10 +89,10 @@ def outcome_of(mosaic, case, chip):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         verdict = smalti.check(case.fn, *case.args, target=chip)
-        stock, before = ruling_on(mosaic, case, chip)
-        legalized, after = ruling_on(mosaic, case, chip, smalti.hook(chip))
+        stock, before = mosaic_result(mosaic, case, chip)
+        legalized, after = mosaic_result(mosaic, case, chip, smalti.hook(chip))
         outcome = Outcome(stock, tuple(finding.kind for finding in (*verdict.errors, *verdict.risks)), legalized)
-        if verdict.ok and before and stock.status != "taken":
+        if verdict.ok and before and stock.status != "accepted":
             return outcome._replace(is_newer=any(facts_in(each, chip) for each in kernels_for_xla(case, chip)))
         if not after or before == after:
             return outcome

@@ -31,13 +31,14 @@ class Violation(NamedTuple):
 
 
 class SubsetAnalysis:
-    """Finds the layout that Google's passes give each vector, as `analysis[value]`, and the ops that they reject.
+    """Predicts what Mosaic 0.8.1's layout passes do with a function.
 
-    The result of a rejected op counts as having the plain layout, which is how its rewrite would leave it.
+    `analysis[value]` is the layout that they give a vector, and `violations` lists the ops that they reject. To go on
+    after a rejected op, its result is given the default layout, which is how `legalize-mosaic` would leave it.
 
     Attributes:
-        buffers: The tiles of each memref, as loads and stores see them.
-        dma_buffers: The same, as DMAs see them.
+        buffers: The tiling that those passes give each memref. Loads and stores are checked against it.
+        dma_buffers: The tiling that today's XLA gives each memref, which can be taller. DMAs are checked against it.
     """
 
     def __init__(self, graph: Graph, chip: Target) -> None:

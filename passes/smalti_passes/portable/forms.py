@@ -76,7 +76,7 @@ def swaps_small_minor_sizes(op: Op, _: SubsetAnalysis) -> bool:
 
 
 def _roll_axes(roll: Op) -> tuple[int, int | None]:
-    """Returns the axis that is rolled, and the one along which the amount grows, if any. Both count from the end."""
+    """Returns the axis that is rolled, and the one along which the amount grows, if any. The last axis is -1."""
     rank, has_stride = len(roll.result.shape), roll.has("stride") and roll.integer("stride")
     return roll.integer("dimension") - rank, roll.integer("stride_dimension") - rank if has_stride else None
 

@@ -153,7 +153,10 @@ class Vregs(Program):
         return self.pure("tpu.bitcast_vreg", type_, (vreg,))
 
     def _packs_masks(self, vreg: Node) -> bool:
-        """Returns whether the vreg is the packed bits of two masks of words, which the chip can pack directly."""
+        """Returns whether the vreg was made by turning two 32-bit masks into integers and packing those to 16 bits.
+
+        One `tpu.pack_vmsk` then gives the same 16-bit mask, with no detour through integers.
+        """
         is_pair = vreg.name == "tpu.pack_subelements" and vreg.attributes == _packing((0, 1), "compressed")
         return is_pair and self.packing(vreg.type) == 2 and all(part.kind == "mask-to-bits" for part in vreg.operands)
 

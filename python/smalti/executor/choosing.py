@@ -72,7 +72,10 @@ def _numpy_seconds(kernel: Runnable) -> float:
 
 
 def _compile_seconds(block: DecodedBlock, batcher: Batcher | None) -> float:
-    """Returns the time that XLA needs for a block's ops. It makes a small function of each few, which dominates."""
+    """Estimates how long XLA takes to compile a block. `batcher` groups the ops that compile as one.
+
+    XLA emits a machine function for every few ops, so the time is nearly proportional to their number.
+    """
     seconds = 0.0
     for batch in pieces(block, batcher):
         op = batch.ops[0]

@@ -35,7 +35,12 @@ class _Abandoned(Exception):
 
 
 class Cluster:
-    """Runs a kernel once. `operands` has those of each device that takes part, by its id, out of `devices` in all."""
+    """The devices and cores that run one call of a kernel together.
+
+    Args:
+        operands: The kernel's operands on each device that takes part, by the device's id.
+        devices: How many devices the mesh has, including any that do not take part.
+    """
 
     def __init__(
         self,

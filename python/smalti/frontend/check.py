@@ -29,7 +29,7 @@ from smalti.mosaic.verdicts import Finding, Verdict, take_verdict
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.targets.flags import environment_flags, with_flags
 
-__all__ = ["check", "verdict_on", "verdict_on_call"]
+__all__ = ["check", "verdict_on"]
 
 _ADVICE = {"block": "change the BlockSpec", "call": "do as its message says"}
 
@@ -75,12 +75,6 @@ def verdict_on(module: ir.Module, chip: Target, **options: object) -> Verdict:
     spelled = {name.replace("_", "-"): format_value(value) for name, value in {"annotate": True, **options}.items()}
     Pipeline.parse(format_element("check-mosaic", spelled)).for_target(chip).run(module, verify_each=False)
     return take_verdict(module)
-
-
-def verdict_on_call(call: KernelCall, chip: Target, risks: bool = True) -> Verdict:
-    """Returns the verdict on one kernel. Without `risks` it is the quick one, which does not try the rewrite."""
-    flagged = with_flags(chip, environment_flags() | call.flags)
-    return verdict_on(call.module, flagged, risks=risks, try_fixes=risks, **options_for(call))
 
 
 def options_for(call: KernelCall) -> dict[str, object]:

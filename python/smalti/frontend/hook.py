@@ -196,7 +196,7 @@ class _ReusableHook(contextlib.ContextDecorator):
 def _open_hook(
     target: Target | None, pipeline: Pipeline, callbacks: tuple[Callback, ...], dump_to: Path | None
 ) -> Iterator[Hook]:
-    """Activates a hook, which inherits from the enclosing one."""
+    """Activates a hook. An enclosing hook adds its callbacks, and gives the target and the folder if those are None."""
     outer = current()
     follows_device = target is None and (outer is None or (isinstance(outer, Hook) and outer.follows_device))
     target = target or (outer.target if outer else get_target())

@@ -10,7 +10,7 @@ import jax
 from smalti.mosaic.verdicts import PortabilityWarning
 from workloads import calls
 from workloads.calls import COMPILED, MODES, check, stores, traced_once
-from workloads.judge import Judge
+from workloads.mosaic_081 import Mosaic081
 
 
 def main():
@@ -18,7 +18,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m workloads.calls", description=__doc__)
     parser.add_argument("seeds", metavar="FIRST:END", type=lambda text: range(*map(int, text.split(":"))))
     parser.add_argument(
-        "--modes", nargs="+", choices=[*modes, "judged"], help="with --stores, judged asks Mosaic 0.8.1"
+        "--modes", nargs="+", choices=[*modes, "mosaic-0.8.1"], help="with --stores, mosaic-0.8.1 asks Mosaic 0.8.1"
     )
     parser.add_argument("--stores", action="store_true", help="draw calls with DMAs in flight beside a store")
     options, wrong = parser.parse_args(), set()
@@ -26,15 +26,15 @@ def main():
     options.modes = options.modes or list(family.MODES)
     jax.config.update("jax_disable_most_optimizations", True)  # Each program runs once.
     warnings.simplefilter("ignore", PortabilityWarning)
-    judge = Judge() if "judged" in options.modes else None
+    mosaic = Mosaic081() if "mosaic-0.8.1" in options.modes else None
     gc.set_threshold(100_000)
     for seed in options.seeds:
         plan, expected = family.generate(seed)
         call = traced_once(plan, family.function_of)
         for mode in options.modes:
             try:
-                if mode == "judged":
-                    stores.check_accepted(judge, plan)
+                if mode == "mosaic-0.8.1":
+                    stores.check_accepted(mosaic, plan)
                 else:
                     check(plan, expected, call, **modes[mode])
             except Exception as error:

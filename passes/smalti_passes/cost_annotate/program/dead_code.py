@@ -60,7 +60,7 @@ def _always_needed(node: HloNode) -> list[HloValue]:
 
 
 def _needed_for(node: HloNode, index: int) -> list[HloValue]:
-    """Returns the further values that one result of a loop, a branch or a barrier needs."""
+    """Returns the values that are live if result `index` of a loop, a branch or an optimization barrier is live."""
     if node.name == WHILE:
         return [node.operands[index], node.results[index], node.regions[1].results[index]]
     if node.name == BARRIER:

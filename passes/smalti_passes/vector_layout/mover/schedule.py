@@ -61,7 +61,7 @@ class Schedule:
     def plan(self, pattern: int) -> Plan | None:
         """Returns the plan for a pattern, or None if its vregs hold nothing."""
         if pattern not in self._plans:
-            self._plans[pattern] = _plan(np.maximum(self.rows.spelled(pattern), -1).tobytes(), self.context)
+            self._plans[pattern] = _plan(np.maximum(self.rows.addresses_in(pattern), -1).tobytes(), self.context)
         return self._plans[pattern]
 
     def estimate(self, measure: Callable[[Plan], float]) -> float:
@@ -116,8 +116,8 @@ class Rows(NamedTuple):
         firsts = list(map(first.setdefault, _as_bytes(table[starts]), starts.tolist()))
         return np.repeat(firsts, np.diff(starts, append=len(table))).tolist()  # type: ignore[no-any-return]
 
-    def spelled(self, vreg: int) -> np.ndarray:
-        """Returns the address of each row and lane of one vreg."""
+    def addresses_in(self, vreg: int) -> np.ndarray:
+        """Returns an array, by row and lane, of the source address that each element of one result vreg comes from."""
         lines = b"".join([self.lines[number] for number in self.numbers[vreg].tolist()])
         return np.frombuffer(lines, np.int64).reshape(self.bases.shape[1], -1) + self.bases[vreg][:, None]
 

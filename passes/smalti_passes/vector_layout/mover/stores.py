@@ -179,7 +179,7 @@ def _planned(rows: Rows, layout: VectorLayout) -> StorePlan | None:
     alike, starts = relative.patterns(), anchors.tolist()
 
     def stores_of(vreg: int, lowest_row: int | None) -> tuple[VregStore, ...] | None:
-        return _stores_of(np.maximum(relative.spelled(vreg), -1).tobytes(), layout, lowest_row)
+        return _stores_of(np.maximum(relative.addresses_in(vreg), -1).tobytes(), layout, lowest_row)
 
     found = {}
     for pattern in dict.fromkeys(alike):

@@ -93,7 +93,7 @@ def _tabulate(lowering: Lowering, terms: Terms, shape: Sequence[int], layout: Ve
     alike = relative.patterns()
     tables = {}
     for pattern in dict.fromkeys(alike):
-        numbers = relative.spelled(pattern)
+        numbers = relative.addresses_in(pattern)
         recipe = patterns.table_recipe(numbers, numbers >= 0)
         tables[pattern] = patterns.build(vregs, recipe), lowering.bounds.of_recipe(recipe)
         vregs.reserve(0)

@@ -34,13 +34,13 @@ def generate(seed):
     return plan, results_of(plan)
 
 
-def check_accepted(judge, plan):
-    """Asserts that Mosaic 0.8.1's passes accept the legalized kernel, and returns their ruling."""
+def check_accepted(mosaic, plan):
+    """Asserts that Mosaic 0.8.1's passes accept the legalized kernel, and returns their result."""
     (fn, arguments), chip = function_of(plan), get_target(plan.chip)
     module = smalti.lower(fn, *arguments, target=chip).kernels[0].module
     Pipeline.parse(_LEGALIZED["pipeline"]).for_target(chip).run(module)
     for op in [op for op in walk(module.operation) if op.name in (DMA, *WAITS)]:
         op.erase()  # Those passes cannot read the waits of JAX 0.12, and reject a DMA of an operand that they pad.
-    ruling = judge(module, chip)
-    assert ruling.status == "taken", ruling.reason
-    return ruling
+    result = mosaic(module, chip)
+    assert result.status == "accepted", result.reason
+    return result

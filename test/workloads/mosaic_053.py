@@ -1,6 +1,6 @@
 """Lowers workloads with Mosaic 0.5.3's passes, for comparison with smalti's. As a script, it needs JAX 0.5.3.
 
-python -m workloads.open_mosaic SUITE GENERATION FOLDER   # writes CASE.N.mlir, serialised, for each kernel it lowers
+python -m workloads.mosaic_053 SUITE GENERATION FOLDER   # writes CASE.N.mlir, serialised, for each kernel it lowers
 """
 
 import importlib

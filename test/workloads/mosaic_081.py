@@ -18,11 +18,11 @@ SERIALISATION = 9
 _FREE = "arith.constant", "tpu.roll_vectors", "tpu.unroll_vectors", "tpu.bitcast_vreg", "scf."
 
 
-class Ruling(NamedTuple):
+class PassResult(NamedTuple):
     """The result of Mosaic 0.8.1's passes on a kernel.
 
     Attributes:
-        status: "taken" if they accept it, "refused" if they reject it, or "unreadable" if it has a newer op.
+        status: "accepted" if they accept it, "rejected" if they reject it, or "unreadable" if it has a newer op.
         reason: The first error message, if there is one.
         ops: The counts of the vreg ops that they emit, by name.
     """
@@ -65,7 +65,7 @@ def _serialised(module):
     return copy.operation.get_asm(print_generic_op_form=True)
 
 
-class Judge:
+class Mosaic081:
     """Runs kernels through Mosaic 0.8.1's passes. Its process starts on first use, and again after a crash."""
 
     def __init__(self):
@@ -88,7 +88,7 @@ class Judge:
     def __call__(self, module, chip):
         """Returns the result for `module`, a kernel before any layout pass, on the `Target` `chip`."""
         if (text := _serialised(module)) is None:
-            return Ruling("unreadable")
+            return PassResult("unreadable")
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
         self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", __file__], env=self._environment, text=True, **pipes
@@ -96,9 +96,9 @@ class Judge:
         request = chip.generation, chip.mxu_size, base64.b64encode(text.encode()).decode()
         print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
-            return Ruling(*json.loads(answer))
+            return PassResult(*json.loads(answer))
         self.__exit__()
-        return Ruling("refused", "an assertion failed in Mosaic 0.8.1's passes")
+        return PassResult("rejected", "an assertion failed in Mosaic 0.8.1's passes")
 
 
 def _serve():
@@ -118,12 +118,12 @@ def _serve():
         try:
             module = ir.Module.parse(base64.b64decode(text))
             PassManager.parse("builtin.module(mosaic-serde{serialize=false})").run(module.operation)
-            status = "refused"
+            status = "rejected"
             for passes in (f"tpu-infer-memref-layout{{{chip}}}", early, late):
                 PassManager.parse(f"builtin.module(func.func({passes}),{tidy})").run(module.operation)
         except ir.MLIRError as error:
-            return Ruling(status, str(next((one.message for one in error.error_diagnostics), error))[:300], {})
-        return Ruling("taken", "", vreg_ops(module))
+            return PassResult(status, str(next((one.message for one in error.error_diagnostics), error))[:300], {})
+        return PassResult("accepted", "", vreg_ops(module))
 
     for line in sys.stdin:
         with mlir.make_ir_context() as context, ir.Location.unknown():
