@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
+from smalti.framework.kernels import arguments_of
 from smalti.framework.values import INTEGER_TESTS, constant_of
 from smalti.mosaic.analysis import intervals
 from smalti.mosaic.analysis.divisibility import Prover, is_proven_multiple, loop_counted_by
@@ -38,7 +39,7 @@ class Ranges:
         Pass the kernel's grid for an index map. A size that is None or negative is not known.
         """
         if grid is None:
-            grid = list(graph.function.attributes.get("iteration_bounds", ()))
+            grid = arguments_of(graph.function).grid
         self._grid = [None if size is None or size < 0 else size for size in grid]
         self._known: dict[Value, Interval] = {}
         for index, size in zip(graph.body.arguments, self._grid, strict=False):
