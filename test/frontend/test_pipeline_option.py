@@ -6,7 +6,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import smalti
-from smalti.frontend import switches
+from smalti.frontend import environment
 from smalti.mosaic.custom_call import read_kernels
 
 X = jax.ShapeDtypeStruct((32, 128), jnp.int8)
@@ -52,13 +52,13 @@ def test_tuning_under_a_hook_keeps_what_the_hook_fixes():
 
 
 def test_the_environment_variable_keeps_the_rewrite():
-    with switches.running_tests({"SMALTI_HOOK": "v5e", "SMALTI_PIPELINE": OWN}):
+    with environment.running_tests({"SMALTI_HOOK": "v5e", "SMALTI_PIPELINE": OWN}):
         (kernel,) = read_kernels(jax.jit(double).trace(X).lower(lowering_platforms=("tpu",)).compiler_ir())
     assert smalti.check(double, X).errors and not smalti.check(kernel.module).errors
 
 
 def test_the_interpreter_lowers_after_the_environment_variables_passes(tmp_path):
     variables = {"SMALTI_INTERPRET": "v5e", "SMALTI_PIPELINE": OWN, "SMALTI_DUMP_TO": str(tmp_path)}
-    with switches.running_tests(variables):
+    with environment.running_tests(variables):
         assert (jax.jit(double)(jnp.ones(X.shape, X.dtype)) == 2).all()
     assert list(tmp_path.rglob(f"*{OWN}.mlir")) and list(tmp_path.rglob("*apply-vector-layout.mlir"))

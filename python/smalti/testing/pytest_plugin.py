@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from smalti.frontend.switches import activate_from_environment, running_tests
+from smalti.frontend.environment import activate_from_environment, running_tests
 from smalti.testing.expected_failures import ExpectedFailure, read_list
 
 if TYPE_CHECKING:
