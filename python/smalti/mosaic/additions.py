@@ -24,7 +24,7 @@ from smalti.mosaic.analysis import Ranges
 from smalti.mosaic.graph import Graph
 from smalti.mosaic.kernel import functions_of
 
-BY_PALLAS = "Pallas's own lowering, run here"
+BY_PALLAS = "Pallas's own lowering of this kernel"
 """The evidence of a finding that Pallas rejects something."""
 
 CORRECTION = "correction"
