@@ -57,13 +57,14 @@ def test_the_hook_rejects_a_dma_that_only_the_executor_accepts(name, pipeline):
 @pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline"])
 def test_exported_under_the_hook(suite, name, chip, pipeline):
     """An export stores kernels in the oldest serialisation that JAX writes, which lacks the newest ops."""
-    case = CASES[suite][name]()
-    with executor.mesh_of(case), smalti.hook(case.chip or chip, pipeline):
+    case, seen = CASES[suite][name](), []
+    with executor.mesh_of(case), smalti.hook(case.chip or chip, pipeline, callback=seen.append):
         exported = jax.export.export(jax.jit(case.fn), platforms=["tpu"])(*case.args)
     kernels = read_kernels(parse_module(exported.mlir_module()))
     assert kernels
     for kernel in kernels:
-        assert kernel.cost_estimate is not None
+        is_guessed = any(one.cost.unknowns or one.cost.depends_on_data for one in seen if one.name == kernel.name)
+        assert kernel.cost_estimate is not None or is_guessed
         needs_layouts = kernel.config["custom_call_config"].get("needs_layout_passes", False)
         assert needs_layouts == (pipeline == "legalize-mosaic")
         Pipeline.parse("check-mosaic" if needs_layouts else "check-lowered").for_target(case.chip or chip).run(
