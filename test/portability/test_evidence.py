@@ -135,6 +135,7 @@ ACCEPTED = {
     "unfold": ("v5e", "v4", lambda: reshape((128, 1024), (128, 32, 32))),
     "a column": ("v6e", "v5e", lambda: reshape((200,), (200, 1), bf16)),
     "columns": ("v6e", "v5e", lambda: reshape((4,), (4, 1, 1, 1))),
+    "columns of bf16": ("v6e", "v5e", lambda: reshape((2, 4, 128), (8, 128, 1), bf16)),
     "swapped sizes": ("v5e", "v4", lambda: reshape((9, 63), (63, 9))),
     "narrow roll": ("v4", None, lambda: roll((20, 200), i8, 0)),
     "roll by planes": ("v4", None, lambda: roll((2, 128, 128), bf16, 2, stride=1, stride_axis=0)),

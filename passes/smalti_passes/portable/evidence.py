@@ -69,8 +69,8 @@ FACTS = (
     Fact("JAX: test_reshape_unfold_*", _RESHAPES, _SHAPE_LIMITS, _since(5), forms.unfolds_last_axis),
     Fact("JAX: test_reshape_unfold_minor_dim_to_R2", _RESHAPES, _SHAPE_LIMITS, _since(6) | {32: 4},
          forms.makes_columns),
-    Fact("tpu-inference: gdn_attention_v3_test.py, gdn_decode_kernel_test.py", _RESHAPES, _SHAPE_LIMITS, {32: 6},
-         forms.moves_lanes_to_major_axes),
+    Fact("tpu-inference: gdn_attention_v3_test.py, gdn_decode_kernel_test.py", _RESHAPES, _SHAPE_LIMITS,
+         _since(6, 16), forms.moves_lanes_to_major_axes),
     Fact("JAX: test_reshape_small_last_two_dims", _RESHAPES, _SHAPE_LIMITS, _since(5), forms.swaps_small_minor_sizes),
 
     # Other movements
