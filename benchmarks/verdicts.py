@@ -80,7 +80,7 @@ def count(options):
             continue
         findings, is_changed = checked
         total = totals[entry["chip"], Path(entry["test"].partition("::")[0]).parts[1]]
-        total.update(kernels=1, changed=is_changed)
+        total.update(kernels=1, changed=int(is_changed))
         if any(one.severity == "error" for one in findings):
             total["errors"] += 1
         elif findings:

@@ -322,6 +322,7 @@ def test_a_value_that_is_replaced_by_an_equal_one_is_no_change(compilations):
     interpreted(X)
     compilations.clear()
     scaler.scale = float("2")
-    assert interpreted(X)[0, 0] == 2 and not compilations
+    np.testing.assert_array_equal(interpreted(X), 2 * X)
+    assert not compilations
     scaler.scale = 3.0
     assert interpreted(X)[0, 0] == 3
