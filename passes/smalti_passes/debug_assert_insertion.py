@@ -19,7 +19,7 @@ from smalti.framework import (
 from smalti.layout import LOWERED
 from smalti.mosaic import Trait, ops_with_any
 from smalti.mosaic.graph import Op, Value
-from smalti.mosaic.refs import slice_sizes
+from smalti.mosaic.refs import access_strides, accessed_shape, slice_sizes
 from smalti.mosaic.types import DYNAMIC
 
 Scalar: TypeAlias = int | ir.Value
@@ -88,10 +88,7 @@ def _extents(op: Op) -> Sequence[int | Value]:
     """Returns how far the access reaches along each axis."""
     if op.name == _SLICE:
         return slice_sizes(op)
-    rank = len(op.indices)
-    shape = (op.result if op.results else op.stored).shape or ()
-    strides = (op.has("strides") and op.integers("strides")) or [1] * rank
-    return [(size - 1) * stride + 1 for size, stride in zip((1,) * (rank - len(shape)) + shape, strides, strict=True)]
+    return [(size - 1) * stride + 1 for size, stride in zip(accessed_shape(op), access_strides(op), strict=True)]
 
 
 def _sizes(ref: Value) -> Sequence[int | Value | None]:

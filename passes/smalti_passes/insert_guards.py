@@ -14,12 +14,12 @@ from smalti.executor.program import array_type
 from smalti.executor.refs import AxisRange
 from smalti.framework import Builder, Pass, PassError, count
 from smalti.framework.values import like
-from smalti.layout import LOWERED, OVERRUNS, kept_axes
+from smalti.layout import LOWERED, OVERRUNS
 from smalti.mosaic import Graph, Trait, ops_with
 from smalti.mosaic.analysis import Interval, Ranges
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.kernel import kernels_of
-from smalti.mosaic.refs import buffer_of, slice_sizes, views_of
+from smalti.mosaic.refs import access_strides, accessed_shape, buffer_of, slice_sizes, surviving_axes, views_of
 from smalti.mosaic.types import DYNAMIC
 
 _SLICE = "tpu.memref_slice"
@@ -128,22 +128,15 @@ def _reaches_padding(op: Op) -> bool:
     return op.name == _PAD or (op.name == _SLICE and DYNAMIC in op.result.type.shape)
 
 
-def _accessed_shape(access: Op) -> tuple[int, ...]:
-    """Returns the shape of what is loaded or stored, with as many axes as the ref has."""
-    shape = (access.result if access.results else access.stored).type.shape
-    rank = len(access.indices)
-    return ((1,) * rank + shape)[len(shape) :]
-
-
 def _bounds(access: Op) -> Iterator[_Bound]:
     """Yields what must hold for the access to lie inside its ref, and inside each memref that the ref is a slice of.
 
     For `x.at[i:i+16][j:j+8]` with 64 rows, those are `j + 8 <= 16` and `i + j + 8 <= 64`.
     """
-    shape = _accessed_shape(access)
+    shape = accessed_shape(access)
     if 0 in shape:
         return
-    steps = (access.has("strides") and access.integers("strides")) or [1] * len(shape)
+    steps = access_strides(access)
     extents = [_Extent((index,), shape[axis], steps[axis], axis) for axis, index in enumerate(access.indices)]
     buffer, views = buffer_of(access.ref), views_of(access.ref)
     may_use_padding = False
@@ -156,7 +149,7 @@ def _bounds(access: Op) -> Iterator[_Bound]:
             pairs = zip(extents, view.indices, strict=True)
             extents = [dataclasses.replace(extent, starts=(*extent.starts, start)) for extent, start in pairs]
         elif view.name == "tpu.memref_squeeze":
-            kept = dict(zip(kept_axes(view.ref.type.shape, view.result.type.shape), extents, strict=True))
+            kept = dict(zip(surviving_axes(view), extents, strict=True))
             extents = [kept.get(axis, _Extent((), 1)) for axis in range(len(view.ref.type.shape))]
         elif view.name in _REINTERPRETS and not _changes_nothing(view):
             # Its elements can come from anywhere in its source, so all of the source must be in bounds.
@@ -210,7 +203,7 @@ def _insert(guard: Guard, access: Op, bounds: Sequence[_Bound], mask: Mask | Non
 
 def _mask_axes(access: Op, mask: Value) -> dict[int, int]:
     """Returns the mask's axis for each axis of the ref along which the access has several elements, or for the last."""
-    own = [axis for axis, size in enumerate(_accessed_shape(access)) if size != 1]
+    own = [axis for axis, size in enumerate(accessed_shape(access)) if size != 1]
     theirs = [axis for axis, size in enumerate(mask.shape) if size != 1]
     return dict(zip(own, theirs, strict=True)) or {len(access.indices) - 1: 0}
 

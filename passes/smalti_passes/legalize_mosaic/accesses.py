@@ -15,7 +15,7 @@ from smalti.layout import OVERRUNS
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.analysis import Dmas
 from smalti.mosaic.graph import Op, Value
-from smalti.mosaic.refs import exposes_padding, surviving_axes
+from smalti.mosaic.refs import access_strides, exposes_padding, surviving_axes
 from smalti.mosaic.types import DYNAMIC
 from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 from smalti_passes.legalize_mosaic.forms import as_matrix, as_words, from_words, packed, padded, resized, taken
@@ -265,7 +265,7 @@ def _axes_of(op: Op, vector: Value) -> list[_Axis]:
     """Returns the access along each axis of the op's own memref."""
     first, rank = OPS[op.name].ref + 1, len(op.indices)
     sizes = (1,) * (rank - len(vector.shape)) + vector.shape
-    steps = (op.integers("strides") if op.has("strides") else []) or [1] * rank
+    steps = access_strides(op)
     return [_Axis(size=sizes[at], step=steps[at]).moved(op, first + at) for at in range(rank)]
 
 

@@ -97,6 +97,17 @@ def extents(memref: Value, shape: tuple[int, ...] | None = None) -> tuple[int, .
     return shape
 
 
+def accessed_shape(access: Op) -> tuple[int, ...]:
+    """Returns the shape of what is loaded or stored, with as many axes as the ref has."""
+    shape = (access.result if access.results else access.stored).type.shape
+    return ((1,) * len(access.indices) + shape)[len(shape) :]
+
+
+def access_strides(access: Op) -> Sequence[int]:
+    """Returns the stride of a load or store along each axis of its ref."""
+    return (access.has("strides") and access.integers("strides")) or [1] * len(access.indices)
+
+
 def slice_sizes(view: Op) -> list[int | Value]:
     """Returns the size of a `tpu.memref_slice` along each axis, as a number or as the value that gives it."""
     dynamic = iter(view.operands[1 + len(view.indices) :])

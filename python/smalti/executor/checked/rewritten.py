@@ -24,12 +24,13 @@ from smalti.executor.errors import KernelError, Note
 from smalti.executor.guards import UNKNOWN_BUFFER
 from smalti.executor.program import DecodedOp
 from smalti.executor.refs import MemoryRegion
+from smalti.mosaic.ops import DMA
 
 _ADDED = "the kernel as written is free of this fault, which the pipeline added"
 
 
 def _is_load(access: MemoryAccess) -> bool:
-    return not access.writes and access.op.name != "tpu.enqueue_dma"
+    return not access.writes and access.op.name != DMA
 
 
 class RewrittenMachine(SynchronizedMachine):
@@ -54,7 +55,7 @@ class RewrittenMachine(SynchronizedMachine):
 
     def check_access(self, op: DecodedOp, region: MemoryRegion, writes: bool) -> bool:
         """Leaves a store to `access`, which knows its mask, if the kernel has no bounds checks."""
-        if op.name != "tpu.enqueue_dma" and not self.kernel.signature.checks_bounds:
+        if op.name != DMA and not self.kernel.signature.checks_bounds:
             return not op.in_bounds and bool(region.unproven_ranges())
         return super().check_access(op, region, writes)
 

@@ -29,6 +29,7 @@ from smalti.executor.program import ArrayType, DecodedBlock, DecodedOp
 from smalti.executor.refs import MemoryRegion, RefView, VregRows
 from smalti.executor.watch import Watch
 from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.ops import DMA
 
 _CONSOLE_OPS = ops_with(Trait.LOG)
 _SEMAPHORE_WAITS = ops_with(Trait.SEMAPHORE, without=(Trait.SIGNAL,))
@@ -159,7 +160,7 @@ class TracingMachine(BaseMachine):
                 written = (self.console,) if op.name in _CONSOLE_OPS else self.kernel.writes(op)
                 changed |= dict.fromkeys([*written, *self.semaphore_check.changed_by(op)])
                 local.update(buffer for inner in op.blocks for buffer in inner.allocations)
-                if op.name == "tpu.enqueue_dma" and not op.is_awaited:
+                if op.name == DMA and not op.is_awaited:
                     changed |= {
                         pending_dmas.tags_of(buffer): None for buffer in written if buffer in pending_dmas.granularities
                     }

@@ -6,10 +6,10 @@ from smalti.mosaic.analysis.intervals import Interval
 from smalti.mosaic.analysis.ranges import Ranges
 from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.ops import WAITS, Trait, ops_with, ops_with_any
-from smalti.mosaic.refs import address, buffer_of, copied_refs, extents
+from smalti.mosaic.refs import accessed_shape, address, buffer_of, copied_refs, extents
 from smalti.mosaic.types import DYNAMIC
 
-_ALLOCATIONS, _LOADS, _STORES = ops_with(Trait.ALLOCATION), ops_with(Trait.LOAD), ops_with(Trait.STORE)
+_ALLOCATIONS, _STORES = ops_with(Trait.ALLOCATION), ops_with(Trait.STORE)
 _READ_ONLY = ops_with_any(Trait.LOAD, Trait.LOG)
 _COPIES = ops_with_any(Trait.DMA_START, Trait.DMA_WAIT)
 _CONTIGUOUS = ops_with_any(Trait.LOAD, Trait.STORE, without=(Trait.STRIDED, Trait.BY_SUBLANES))
@@ -94,8 +94,7 @@ def _touched(access: Op, ranges: Ranges) -> list[Interval] | None:
     terms = address(access.ref, access.indices) if _is_contiguous(access) else None
     if terms is None:
         return None
-    data = access.result if access.name in _LOADS else access.stored
-    shape = (1,) * (len(access.indices) - len(data.type.shape)) + data.type.shape
+    shape = accessed_shape(access)
     box = []
     for starts, size, limit in zip(terms, extents(access.ref, shape), buffer_of(access.ref).type.shape, strict=True):
         span = sum((ranges[start] for start in starts), Interval(0, size - 1))

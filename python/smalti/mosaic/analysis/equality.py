@@ -1,6 +1,6 @@
 """Finds values that are sure to be equal, by value numbering."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.ops import Trait, ops_with_any
@@ -37,10 +37,6 @@ class EqualValues:
                 recipe = op.name, last.type.text, op.attributes(), *(first[operand] for operand in op.operands)
                 first[pending.pop()] = self._by_recipe.setdefault(recipe, last)
         return first[value]
-
-    def all_equal(self, first: Sequence[Value], second: Sequence[Value]) -> bool:
-        """Returns whether two lists of values are sure to be equal, entry by entry."""
-        return [self[value] for value in first] == [self[value] for value in second]
 
 
 def _is_repeatable(op: Op) -> bool:
