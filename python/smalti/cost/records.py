@@ -4,6 +4,7 @@ Every field has a default, so that an annotation written by an earlier release s
 """
 
 import dataclasses
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -34,6 +35,8 @@ steps, and "launch" is the time that XLA takes to start each op or fusion.
 """
 NATIVE_LAYOUTS = "the kernel is costed in native layouts"
 """Part of the note on a kernel whose cost leaves out relayouts."""
+NO_RANGE = (0.0, math.inf)
+"""The `seconds_range` of a record that was stored without one."""
 _REMEDIES = {
     "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
     "size": "a concrete array for the argument that it comes from, or trips={{{key!r}: N}}",
@@ -220,6 +223,7 @@ class KernelCost(Cost):
     """The cost of one call of a Mosaic kernel, over its whole grid.
 
     Attributes:
+        seconds_range: The lowest and the highest time to expect: 8 in 10 real times fall between them.
         calls: How often the program calls it. The other figures are for one call.
         position: Its index among the module's `tpu_custom_call`s, and so among `smalti.lower`'s kernels.
         vmem: The buffers that add up to `vmem_bytes`.
@@ -237,6 +241,7 @@ class KernelCost(Cost):
     name: str = ""
     target: str = ""
     peaks: Peaks = Peaks()
+    seconds_range: tuple[float, float] = NO_RANGE
     file: str = ""
     line: int = 0
     calls: int = 1
@@ -278,6 +283,7 @@ class Estimate(Cost):
     """The cost of one run of a whole program.
 
     Attributes:
+        seconds_range: The lowest and the highest time to expect: 8 in 10 real times fall between them.
         unfused_bytes: The HBM traffic if every op read its operands and wrote its results.
         peak_hbm_bytes: The most HBM that is in use at one time.
         unfused_peak_bytes: The most HBM that is in use between two ops if every result goes to HBM.
@@ -297,6 +303,7 @@ class Estimate(Cost):
     name: str = ""
     target: str = ""
     peaks: Peaks = Peaks()
+    seconds_range: tuple[float, float] = NO_RANGE
     unfused_bytes: int = 0
     peak_hbm_bytes: int = 0
     unfused_peak_bytes: int = 0
@@ -311,6 +318,13 @@ class Estimate(Cost):
     advice: tuple[Advice, ...] = ()
     unknowns: tuple[Unknown, ...] = ()
     notes: tuple[str, ...] = ()
+
+    @classmethod
+    def of_kernel(cls, kernel: KernelCost) -> Self:
+        """Returns the estimate of a program that is only one call of `kernel`."""
+        shared = "name", "target", "peaks", "seconds_range", "lines", "unknowns", "notes"
+        details = {name: getattr(kernel, name) for name in shared}
+        return cls.of(kernel, kernels=(kernel,), unfused_bytes=kernel.bytes_accessed, **details)
 
     @property
     def vmem_bytes(self) -> int:

@@ -42,15 +42,7 @@ def render(template: str, **values: object) -> str:
 def render_cost(cost: Estimate | KernelCost) -> str:
     """Returns the HTML that a notebook shows for an estimate or a kernel's cost."""
     if isinstance(cost, KernelCost):
-        cost = Estimate.of(
-            cost,
-            kernels=(cost,),
-            name=cost.name,
-            target=cost.target,
-            peaks=cost.peaks,
-            unknowns=cost.unknowns,
-            notes=cost.notes,
-        )
+        cost = Estimate.of_kernel(cost)
     return render("fragment.html", report=Contents(highlights.title(cost), (cost,)))
 
 
