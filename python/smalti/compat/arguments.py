@@ -1,4 +1,4 @@
-"""Finds which of a jitted function's arguments become arguments of its module."""
+"""Finds the values of a module's arguments: a jitted function's own, and the constants that it has captured."""
 
 from collections.abc import Mapping, Sequence
 
@@ -7,7 +7,15 @@ import jax
 from smalti.compat.jit_options import jit_info
 from smalti.compat.private import UnsupportedJaxError
 
-__all__ = ["module_arguments"]
+__all__ = ["captured_constants", "module_arguments"]
+
+
+def captured_constants(lowered: jax.stages.Lowered) -> list[object]:
+    """Returns the constants that JAX passes as arguments, in the order of the arguments that are marked `jax.const`."""
+    try:
+        return list(lowered._lowering.const_args)
+    except AttributeError as error:
+        raise UnsupportedJaxError.of("list of a lowered program's constants", "read their values") from error
 
 
 def module_arguments(

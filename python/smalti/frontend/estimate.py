@@ -18,23 +18,19 @@ from smalti.compat.capture.host_callbacks import lower_with_stand_ins, without_r
 from smalti.compat.interception import current, intercept
 from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
-from smalti.cost.annotations import VALUE, argument_attributes, read_estimate, write_given_cost
+from smalti.cost.annotations import read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
 from smalti.framework import Pass, Pipeline, walk
 from smalti.framework.garbage import collecting_later
 from smalti.framework.registry import lookup
+from smalti.frontend.argument_values import module_with_values
 from smalti.frontend.lower import Lowered, lowering_for
 from smalti.frontend.programs import jitted_call, lower_for, module_of
-from smalti.mosaic.custom_call import copy_module
 from smalti.mosaic.pipelines import has_legalizing, with_legalizing
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
 from smalti.targets.flags import environment_flags, system_with_flags
 from smalti.targets.gpus import Device
-
-# The most elements of an argument whose values the cost model gets. Tables that control kernels are integers.
-MAX_INTEGERS = 1 << 20
-MAX_FLOATS = 1 << 12
 
 _Hardware = str | Target | Device | System
 
@@ -140,10 +136,7 @@ def lower_with_values(
     with context:
         traced = call.trace()
         lowered = lower_with_stand_ins(lambda: lower_whole(traced, platform)) if whole else lower_for(traced, platform)
-    module = copy_module(lowered.compiler_ir())
-    leaves = module_arguments(call.function, lowered, call.args, call.kwargs)
-    _attach_values(ir.SymbolTable(module.operation)["main"], leaves)
-    return module, lowered
+    return module_with_values(lowered, module_arguments(call.function, lowered, call.args, call.kwargs)), lowered
 
 
 @contextlib.contextmanager
@@ -160,33 +153,6 @@ def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = 
         if diagnostic.severity == "warning":
             warnings.warn(str(diagnostic), CostWarning, stacklevel=3)
     return read_estimate(module)
-
-
-def _attach_values(function: ir.OpView, leaves: list[object]) -> None:
-    """Stores the values of small `leaves` on the function's last arguments."""
-    arguments = list(function.regions[0].blocks[0].arguments)
-    with function.context, ir.Location.unknown():
-        entries = argument_attributes(function)
-        for leaf, argument, entry in zip(leaves[::-1], arguments[::-1], entries[::-1], strict=False):
-            if (value := _small_value(leaf, argument.type)) is not None:
-                entry[VALUE] = value
-        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in entries])
-
-
-def _small_value(leaf: object, kind: ir.Type) -> ir.Attribute | None:
-    """Returns an argument's values as an attribute of type `kind`, or None if it is large or has no values."""
-    if isinstance(leaf, jax.Array):
-        if leaf.is_deleted() or not leaf.is_fully_addressable or not isinstance(leaf.dtype, np.dtype):
-            return None
-    elif not isinstance(leaf, np.ndarray | np.generic | int | float):
-        return None
-    dtype = jax.dtypes.result_type(leaf)
-    if dtype.kind not in "iubf" or np.size(leaf) > (MAX_FLOATS if dtype.kind == "f" else MAX_INTEGERS):
-        return None
-    if not isinstance(kind, ir.RankedTensorType) or tuple(kind.shape) != np.shape(leaf) or not np.size(leaf):
-        return None
-    value = ir.DenseElementsAttr.get(np.array(leaf, dtype, order="C"), signless=dtype.kind != "u")
-    return value if value.type == kind else None
 
 
 def _attach_costs(module: ir.Module, costs: Mapping[str, object]) -> None:
