@@ -3,12 +3,14 @@
 from smalti.targets.chips import BUILT_IN as BUILT_IN
 from smalti.targets.chips import DEFAULT_TARGET, TARGETS, Slots, Target, register_target
 from smalti.targets.chips import LOADERS as LOADERS
+from smalti.targets.constants import Constants
 from smalti.targets.subsets import Subset
 from smalti.targets.systems import System, get_system, get_target
 
 __all__ = [
     "DEFAULT_TARGET",
     "TARGETS",
+    "Constants",
     "Slots",
     "Subset",
     "System",

@@ -4,6 +4,7 @@ import dataclasses
 import re
 from collections.abc import Callable
 
+from smalti.targets.constants import Constants
 from smalti.targets.subsets import Subset, subset_of_generation
 
 MIB = 1 << 20
@@ -62,6 +63,9 @@ class Target:
         flagged_vmem_bytes: The limit that XLA's flag sets in place of `scoped_vmem_bytes`, if it is given.
         stochastic_types: The types to which it rounds stochastically.
         subset: What Google's compiler accepts for it. By default, what it accepts for the nearest generation.
+        constants: The constants of the cost model.
+        is_timed, is_checked: Whether the cost model was fitted to timings from this chip, and whether the verdicts of
+            `check` rest on what Google's compiler was seen to do for it.
     """
 
     name: str
@@ -104,9 +108,12 @@ class Target:
     sums_integers_in_f32: bool = False
     flagged_vmem_bytes: int | None = None
     subset: Subset | None = None
+    constants: Constants = dataclasses.field(default=Constants(), repr=False)
+    is_timed: bool = False
+    is_checked: bool = False
 
     def __post_init__(self) -> None:
-        for name, figure in (vars(self) | vars(self.slots)).items():
+        for name, figure in (vars(self) | vars(self.slots) | vars(self.constants)).items():
             if type(figure) in (int, float) and not (figure > 0 or (figure == 0 and name in _MAY_BE_ZERO)):
                 raise ValueError(f"the {name} of the target {self.name!r} must be positive, not {figure}")
 
@@ -143,7 +150,7 @@ class Target:
 
 # fmt: off
 BUILT_IN = {
-    target.name: target
+    target.name: dataclasses.replace(target, is_timed=True, is_checked=True)
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1), torus_axes=3, pod_chips=4096,

@@ -14,42 +14,6 @@ from smalti_passes.cost_annotate.kernel.tracing import Event
 from smalti_passes.cost_annotate.kernel.units import MATRIX_UNITS, UNITS, by_bound
 from smalti_passes.cost_annotate.kernel.waits import TO_HBM, TO_OTHERS, DmaEngines, Replay, replay
 
-
-@dataclasses.dataclass(frozen=True)
-class KernelParameters:
-    """The parameters that are fitted to timings of kernels. All chips share them.
-
-    Attributes:
-        overlap: The p of the p-norm that combines the units' cycles in a region, since they contend for registers.
-        stall_factor: The ratio of the back end's stalls to those of the list scheduler.
-        step_cycles: The fixed overhead of one grid step.
-        dma_seconds: The time from the start of a copy to its first byte.
-        piece_bytes: The cost of each separate range of HBM, as the bytes that could have moved in that time.
-        core_bytes_per_second: The highest rate of one core's copies, however fast HBM is.
-        shared_efficiency: The share of their peak that the MXUs sustain when two devices share a package's power.
-    """
-
-    overlap: float
-    stall_factor: float
-    step_cycles: float
-    dma_seconds: float
-    piece_bytes: float
-    core_bytes_per_second: float
-    shared_efficiency: float
-
-
-FITTED = KernelParameters(
-    overlap=3.56,
-    stall_factor=0.612,
-    step_cycles=188,
-    dma_seconds=2.11e-7,
-    piece_bytes=1260,
-    core_bytes_per_second=1.88e12,
-    shared_efficiency=0.834,
-)
-"""The result of `benchmarks/calibrate_tpu.py`."""
-HBM_EFFICIENCY = 0.875
-"""The share of HBM's peak rate that copies reach. It is fitted to programs, as kernels do not determine it."""
 _FULL_OVERLAP = 10
 
 
@@ -129,9 +93,9 @@ class KernelTiming:
     replayed: Replay
 
 
-def sustained(cycles: np.ndarray, chip: Target, parameters: KernelParameters = FITTED) -> np.ndarray:
+def sustained(cycles: np.ndarray, chip: Target) -> np.ndarray:
     """Converts cycles at the peak rates of `UNITS` to cycles at the rates that they sustain."""
-    efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else 1
+    efficiency = chip.constants.kernel_shared_efficiency if chip.devices_per_chip > 1 else 1
     return cycles / [efficiency if unit in MATRIX_UNITS else 1 for unit in UNITS]
 
 
@@ -159,21 +123,23 @@ def _norm(parts: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
     return norm, (parts / np.maximum(norm, 1e-9)[:, None]) ** (power - 1)
 
 
-def _engines(schedule: CallSchedule, parameters: KernelParameters) -> DmaEngines:
-    chip, most = schedule.chip, parameters.core_bytes_per_second
-    hbm_rate = min(chip.hbm_bytes_per_second * chip.hbm_rating / schedule.cores * HBM_EFFICIENCY, most)
+def _engines(schedule: CallSchedule) -> DmaEngines:
+    chip, parameters = schedule.chip, schedule.chip.constants
+    most = parameters.core_bytes_per_second
+    hbm_rate = min(chip.hbm_bytes_per_second * chip.hbm_rating / schedule.cores * parameters.hbm_efficiency, most)
     link_rate = chip.ici_bytes_per_second / chip.devices_per_chip / schedule.cores
     return DmaEngines(hbm_rate, parameters.piece_bytes, most, link_rate, parameters.dma_seconds, chip.ici_hop_seconds)
 
 
-def predict(schedule: CallSchedule, parameters: KernelParameters = FITTED) -> KernelTiming:
+def predict(schedule: CallSchedule) -> KernelTiming:
     """Returns the time of a call.
 
     A step takes the longer of its own work and the block copies that overlap it, plus the copies that it waits for. Its
     own work is its straight-line regions, its waits for DMAs and a fixed overhead.
     """
     cycle = 1 / schedule.chip.clock_hz
-    engines = _engines(schedule, parameters)
+    parameters = schedule.chip.constants
+    engines = _engines(schedule)
     latency = parameters.dma_seconds
     step_seconds = parameters.step_cycles * cycle
     runs = schedule.weights @ schedule.runs
@@ -185,8 +151,8 @@ def predict(schedule: CallSchedule, parameters: KernelParameters = FITTED) -> Ke
         return (moves.bytes + moves.pieces * engines.piece_bytes) / engines.hbm_rate
 
     # One run of each region, and of each scope with its waits.
-    by_unit = sustained(schedule.cycles, schedule.chip, parameters)
-    cycles, shares = _together(by_unit, parameters.overlap)
+    by_unit = sustained(schedule.cycles, schedule.chip)
+    cycles, shares = _together(by_unit, parameters.unit_overlap)
     stalls = schedule.stalls * parameters.stall_factor * cycle
     regions = cycles * cycle + stalls
     replayed = replay(schedule.trace, regions, step_seconds, engines)
