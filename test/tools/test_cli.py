@@ -69,6 +69,10 @@ def summed(x):
     mesh, whole = jax.sharding.AbstractMesh((8,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P()
     return jax.shard_map(lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(x)
 
+def total(x):
+    mesh = jax.make_mesh((jax.device_count(),), ("x",), (jax.sharding.AxisType.Auto,))
+    return jax.shard_map(lambda x: jax.lax.psum(x, "x"), mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())(x)
+
 def broken(x):
     raise ValueError("no good")
 
@@ -277,6 +281,33 @@ def test_a_system_on_the_command_line(smalti):
         assert result.status and message in result.err and "Traceback" not in result.err
 
 
+def test_a_command_starts_jax_with_the_devices_that_it_is_asked_for(programs):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_NUM_CPU_DEVICES"}
+    words = "run", f"{programs}:total", "f32[32,128]=1", "--devices", "4"
+    script = "import sys; from smalti_tools.cli import main; sys.exit(main())"
+    result = subprocess.run([sys.executable, "-c", script, *words], env=environment, capture_output=True, text=True)
+    assert result.stdout.split()[-6:] == ["0", "f32[8,128]", "4", "4", "4", "0"], result.stderr
+
+
+def test_the_flag_for_devices_overrides_the_variable(smalti, monkeypatch):
+    monkeypatch.setenv("SMALTI_DEVICES", "2")
+    before = jax.device_count(), dict(os.environ)
+    for flags, count in ([], 2), (["--devices=4"], 4):
+        (target,) = json.loads(smalti("report", "@total", f"f32[{8 * count},128]", *flags, "--json").out)["targets"]
+        assert target["devices"] == count
+    assert (jax.device_count(), dict(os.environ)) == before
+
+
+def test_check_takes_several_targets(smalti):
+    words = "check", SOFTMAX, "f32[4096,1024]", "--set", "rows=1280", "-t", "v5e,v6e"
+    result = smalti(*words, "--json", "verdicts.json")
+    assert result.status == 1 and result.lines[-4] == "on: v5e"
+    assert result.lines[-3].startswith("v5e: 1 error") and result.lines[-2] == "v6e: inside the portable subset"
+    written = json.loads(Path("verdicts.json").read_text())
+    assert not written["ok"]
+    assert [(each["target"], each["ok"]) for each in written["targets"]] == [("v5e", False), ("v6e", True)]
+
+
 def test_tune_takes_a_function_that_makes_its_arguments_too(smalti):
     assert smalti("tune", "@batched", "--space", "batch=8,4096", "--per", "batch").lines[1].endswith("batch=4096")
 
@@ -329,6 +360,8 @@ def test_every_layout_in_an_error_is_drawn_for_its_vector(smalti):
         (["run", SCALE, "f32[8,8]", "f32[8,8]"], "takes 1 array (f32[64,256]), not 2"),
         (["run", SCALE, "bf16[64,256]"], "in blocks of f32[16,256]"),
         (["run", ROOT / "test/lit/embedded-kernels/Inputs/exported.mlir"], "--extract-kernels"),
+        (["run", SCALE, "--devices", "0"], "--devices must be from 1 to 256"),
+        (["run", SCALE, "-t", "v5e,v6e"], "run takes one target"),
         (["tune", SOFTMAX, "f32[64,128]"], "say what to try"),
         (["tune", SOFTMAX, "f32[64,128]", "--space", "rows=7"], "no configuration is left"),
         (["tune", SCALE, "--space", "rows=8"], "needs a Python function"),

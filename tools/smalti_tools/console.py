@@ -145,6 +145,13 @@ def write_json(path: str, content: object) -> None:
     write_output(path, (json.dumps(content, indent=2, default=str) + "\n").encode())
 
 
+def write_page(path: str, html: str) -> None:
+    """Writes an HTML page, and prints a link to it."""
+    write_output(path, html.encode())
+    if path != "-":
+        print(f"Wrote {Path(path).resolve().as_uri()}", file=sys.stderr)
+
+
 def _replace(file: Path, content: bytes) -> None:
     """Writes a temporary file, and renames it over `file`."""
     draft = file.with_name(f".smalti-{os.getpid()}.tmp")

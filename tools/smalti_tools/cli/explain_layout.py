@@ -19,6 +19,12 @@ _LAYOUT = re.compile(r"\b\d+ ?, ?\{[^{}]{1,20}\} ?, ?\([^()]{1,20}\)(?: ?, ?-\d)
 _VECTOR = re.compile(r"vector<(?:\d+x)*[a-wyz]\w*>")
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("layout", metavar="LAYOUT", help="such as '32,{0,0},(8,128)', or a whole error message that contains layouts")
+    add("shape", nargs="*", metavar="SHAPE", help="such as 'f32[16,200]', 16x200 or 'vector<16x200xf32>'")
+
+
 def main(arguments: argparse.Namespace) -> None:
     spellings = list(dict.fromkeys(_LAYOUT.findall(arguments.layout))) or [arguments.layout]
     given = " ".join(arguments.shape) or next(iter(_VECTOR.findall(arguments.layout)), "")

@@ -1,7 +1,6 @@
 """`smalti report`: predicts a program's cost, and writes it as text, HTML, JSON or a trace."""
 
 import argparse
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,9 +11,21 @@ from smalti.mosaic.custom_call import copy_module, is_sparse_core, kernel_calls,
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report import Report, report
 from smalti.targets import get_target
+from smalti_tools.cli import flags
 from smalti_tools.cli.programs import users_code, with_shapes
 from smalti_tools.cli.shapes import parse_trips
-from smalti_tools.console import write_json, write_output
+from smalti_tools.console import write_json, write_page
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_program(parser)
+    flags.add_target(parser, several=True, systems=True)
+    flags.add_trips(parser)
+    flags.add_lines(parser)
+    flags.add_json(parser, "figures")
+    flags.add_output(parser, "--html", "write an HTML report", "report.html")
+    flags.add_output(parser, "--trace", "write the predicted timelines as a trace for Perfetto", None)
+    parser.add_argument("--dump-to", type=Path, metavar="FOLDER", help="write each kernel's IR after each pass")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -23,29 +34,29 @@ def main(arguments: argparse.Namespace) -> None:
         program, arrays = with_shapes(arguments)
         result = report(program, *arrays, target=arguments.target, trips=trips, pipeline=arguments.pipeline)
         if arguments.dump_to:
-            _dump(arguments.dump_to, result, program, arrays, arguments.pipeline)
-    if "-" not in (arguments.json, arguments.html, arguments.trace):
+            _dump(arguments, result, program, arrays)
+    if "-" not in flags.outputs(arguments).values():
         result.show(arguments.lines)
     if arguments.json:
         write_json(arguments.json, result.to_json())
     if arguments.trace:
         write_json(arguments.trace, result.to_trace())
     if arguments.html:
-        write_output(arguments.html, result.to_html().encode())
-        if arguments.html != "-":
-            print(f"Wrote {Path(arguments.html).resolve().as_uri()}", file=sys.stderr)
+        write_page(arguments.html, result.to_html())
 
 
 def _dump(
-    folder: Path, result: Report, program: Callable[..., object] | ir.Module, arrays: list[object], pipeline: str | None
+    arguments: argparse.Namespace, result: Report, program: Callable[..., object] | ir.Module, arrays: list[object]
 ) -> None:
     """Writes the IR of each kernel after each pass, in a folder for each target."""
     from smalti.frontend.hook import run_pipeline
 
-    for target in result.lowerings:
-        module = smalti.lower(program, *arrays, target=target).module if callable(program) else program
+    for system, estimate in zip(dict.fromkeys(arguments.target), result.estimates, strict=True):
+        if not estimate.kernels:
+            continue
+        chip, folder = get_target(system), arguments.dump_to / estimate.target
+        module = smalti.lower(program, *arrays, target=chip).module if callable(program) else program
         kernels = [(kernel.name, kernel.module) for kernel in map(read_kernel, kernel_calls(module))]
         for name, kernel in kernels or [(result.name, copy_module(module))]:
             if not is_sparse_core(kernel):
-                chip = get_target(target)
-                run_pipeline(kernel, chip, whole_lowering(pipeline, chip), dump_to=folder / target, name=name)
+                run_pipeline(kernel, chip, whole_lowering(arguments.pipeline, chip), dump_to=folder, name=name)

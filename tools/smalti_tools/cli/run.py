@@ -18,7 +18,8 @@ from smalti.framework import walk
 from smalti.frontend.interpreter import Interpreter
 from smalti.mosaic.ops import Trait, ops_with
 from smalti.report.terminal import figure, show, table, text
-from smalti.targets import get_target
+from smalti.targets import Target
+from smalti_tools.cli import flags
 from smalti_tools.cli.programs import arrays_for, load_function, load_program, read_arrays, users_code
 from smalti_tools.cli.shapes import Shape, is_integer
 from smalti_tools.console import UsageError, write_output
@@ -27,6 +28,35 @@ _MAX_BYTES = 4 << 30
 _INTEGERS = 8
 _BF16_TOLERANCE = 2.0**-6
 """The tolerance if a matmul rounds its operands to bf16, since the reference may round other intermediate values."""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
+    flags.add_target(parser)
+    add = parser.add_argument
+    add(
+        "--checks",
+        action="store_true",
+        help="also check for uninitialised memory, races and more; out-of-bounds accesses are always checked",
+    )
+    add("--strict", action="store_true", help="fail on a kernel that the chip's compiler is certain to reject")
+    add("--waive", action="append", default=[], metavar="KIND", help="ignore this kind of fault; can be repeated")
+    add(
+        "--numerics",
+        choices=["chip", "exact"],
+        default="chip",
+        help="round as a TPU does (chip, the default), or do not (exact)",
+    )
+    add("--no-lowering", action="store_true", help="run kernels without lowering them to vregs, which starts sooner")
+    flags.add_seed(parser)
+    add("--reference", metavar="FUNCTION", help="fail unless the results are close to this function's")
+    add(
+        "--tolerance",
+        type=float,
+        metavar="T",
+        help="the error to allow, relative to the largest reference value (default: depends on the element type)",
+    )
+    add("-o", dest="output", metavar="FILE", help="write the results to a .npz file")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -41,7 +71,7 @@ def main(arguments: argparse.Namespace) -> None:
         options = {"lowered": not arguments.no_lowering, "checks": arguments.checks, "pipeline": arguments.pipeline}
         options |= {"numerics": arguments.numerics, "waive": arguments.waive, "strict": arguments.strict}
         results = _leaves(smalti.interpret(function, target=arguments.target, **options)(*map(jnp.array, arrays)))
-        with intercept(Interpreter(get_target(arguments.target), numerics=arguments.numerics, whole_program=True)):
+        with intercept(Interpreter(arguments.target, numerics=arguments.numerics, whole_program=True)):
             # The reference's matmuls are rounded as the kernel's are.
             expected = _leaves(reference(*map(jnp.array, arrays))) if reference else None
     if expected is not None and (shapes := _shapes(expected)) != _shapes(results):
@@ -127,7 +157,7 @@ def _tolerance(dtype: np.dtype) -> float:
     return max(4 * step, 1e-4) if dtype.itemsize > 1 else min(step, 0.5)
 
 
-def _rounds_matmuls(function: Callable[..., object], arrays: Sequence[np.ndarray], target: str) -> bool:
+def _rounds_matmuls(function: Callable[..., object], arrays: Sequence[np.ndarray], target: Target) -> bool:
     """Returns whether a kernel has a matmul at the default precision, which rounds its operands to bf16."""
     ops = (op for kernel in smalti.lower(function, *arrays, target=target).kernels for op in walk(kernel.module))
     return any(op.name in ops_with(Trait.MATMUL) and "precision" not in op.attributes for op in ops)

@@ -6,7 +6,13 @@ import dataclasses
 from smalti.gpu import DEVICES
 from smalti.report.terminal import figure, show, table
 from smalti.targets import DEFAULT_TARGET, TARGETS
+from smalti_tools.cli import flags
 from smalti_tools.console import write_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print every property of each chip, as JSON")
+    flags.add_plugins(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ from smalti.cost.wording import duration, plural, size
 from smalti.report.terminal import figure, show, table, text
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
+from smalti_tools.cli import flags
 from smalti_tools.cli.programs import (
     abstract,
     arrays_for,
@@ -25,6 +26,17 @@ from smalti_tools.cli.programs import (
 )
 from smalti_tools.cli.shapes import parse_assignments, parse_candidates, parse_trips
 from smalti_tools.console import UsageError, write_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_program(parser, "file.py:function or package.module:function")
+    flags.add_target(parser, systems=True)
+    add = parser.add_argument
+    add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and the values to try")
+    flags.add_trips(parser)
+    add("--per", metavar="NAME", help="rank by the time per unit of this argument, such as a batch size")
+    add("--top", type=flags.count, default=10, metavar="N", help="how many to list (default: %(default)s)")
+    flags.add_json(parser, "ranking")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -59,7 +71,7 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.json != "-":
         _show(ranking, arguments.top)
     if arguments.json:
-        write_json(arguments.json, _as_json(ranking, arguments.target))
+        write_json(arguments.json, _as_json(ranking, arguments.target.name))
 
 
 def _is_factory(function: Callable[..., object], names: list[str]) -> bool:
