@@ -106,14 +106,7 @@ class CostAnnotate(TargetPass):
         cost = annotate_kernel(static, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops)
         warn_about_memory(static.kernel.function, cost)
         assumptions.add(static.kernel.function.location, cost)
-        details = {
-            "name": cost.name,
-            "target": cost.target,
-            "peaks": cost.peaks,
-            "kernels": (cost,),
-            "lines": cost.lines,
-        }
-        return Estimate.of(cost, unfused_bytes=cost.bytes_accessed, **details)
+        return Estimate.of_kernel(cost)
 
 
 def _is_mosaic(module: ir.Operation) -> bool:
