@@ -2,18 +2,23 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxlib.mlir import ir
 
 import smalti.pallas  # noqa: F401
+from smalti.compat.as_chip.cudnn import answering_as
+from smalti.compat.capture.call_stacks import whole_call_stacks
+from smalti.compat.capture.host_callbacks import without_runtime
 from smalti.compat.interception import Interceptor, KernelCall, intercept
 from smalti.framework.garbage import collecting_later
+from smalti.frontend.argument_values import module_with_values
 from smalti.frontend.programs import jitted_call, lower_for
-from smalti.mosaic.custom_call import StoredKernel, copy_module, read_kernels
-from smalti.targets import DEFAULT_TARGET, Target, get_target
+from smalti.mosaic.custom_call import StoredKernel, read_kernels
+from smalti.targets import DEFAULT_TARGET, System, Target, get_system, get_target
+from smalti.targets.gpus import Device
 
-__all__ = ["Lowered", "StoredKernel", "lower", "lowering_for"]
+__all__ = ["Lowered", "StoredKernel", "as_chip", "lower", "lowering_for"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +43,23 @@ class _Reader(Interceptor):
         return call.emit(for_reading=True)
 
 
-def lowering_for(target: str | Target) -> contextlib.AbstractContextManager[None]:
-    """Returns the context in which `lower` works: JAX sees the target chip, and no pass runs on kernels."""
-    return intercept(_Reader(get_target(target)))
+@contextlib.contextmanager
+def as_chip(target: str | Target | Device | System = DEFAULT_TARGET) -> Iterator[None]:
+    """Makes JAX and Pallas answer as the target chip, as they do inside `lower` and `estimate`.
+
+    Use it to build a model that asks about its chip, or to find the shapes of one with `jax.eval_shape`. Kernels can
+    be traced and lowered in it, but not run: that takes `smalti.interpret`.
+    """
+    chip = get_system(target).chip
+    if isinstance(chip, Target):
+        with whole_call_stacks(), intercept(_Reader(chip)):
+            yield
+    else:
+        with whole_call_stacks(), intercept(None), without_runtime(), answering_as(chip.capability):
+            yield
+
+
+lowering_for = as_chip
 
 
 def lower(
@@ -51,7 +70,8 @@ def lower(
     A function that is already jitted keeps its static arguments, shardings and donations.
     """
     call = jitted_call(fn, args, kwargs)
-    with collecting_later(), lowering_for(target):
-        cached = lower_for(call.trace(), "tpu").compiler_ir()
-    module = copy_module(cached)
-    return Lowered(module, read_kernels(module), get_target(target))
+    chip = get_target(target)
+    with collecting_later(), as_chip(chip):
+        lowered = lower_for(call.trace(), "tpu")
+    module = module_with_values(lowered)
+    return Lowered(module, read_kernels(module), chip)
