@@ -1,5 +1,6 @@
 """The chips that smalti compiles for, and the systems that are made of them."""
 
+from smalti.targets.calibrated import CalibratedTarget
 from smalti.targets.chips import BUILT_IN as BUILT_IN
 from smalti.targets.chips import DEFAULT_TARGET, TARGETS, Slots, Target, register_target
 from smalti.targets.chips import LOADERS as LOADERS
@@ -10,6 +11,7 @@ from smalti.targets.systems import System, get_system, get_target
 __all__ = [
     "DEFAULT_TARGET",
     "TARGETS",
+    "CalibratedTarget",
     "Constants",
     "Slots",
     "Subset",
