@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 from smalti.cost.rules import Tensor
 from smalti.framework import SourceLine, source_line
 from smalti.framework.values import case_of
+from smalti_passes.cost_annotate.program.array_layout import ArrayLayout
 from smalti_passes.cost_annotate.program.sharding import Axes, Mesh
 
 WHILE = "stablehlo.while"
@@ -19,6 +20,7 @@ BARRIER = "stablehlo.optimization_barrier"
 # The two sides of a shard_map, whose body is inlined between them.
 TO_LOCAL, TO_GLOBAL = "smalti.to_local", "smalti.to_global"
 EXCHANGE = "sdy.collective_permute"
+COPY = "mhlo.copy"
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -34,10 +36,15 @@ class HloValue:
     index: int = 0
     sharding: ir.Attribute | None = None
     bytes: int = dataclasses.field(init=False)
-    """Its size in the HBM of one device, which is 0 if it is kept on the host."""
+    """Its size in the HBM of one device, with the padding of its `layout`. It is 0 if it is kept on the host."""
+    layout: ArrayLayout | None = None
 
     def __post_init__(self) -> None:
         self.bytes = -(-self.type.bytes // shard_count(self.axes))
+
+    @property
+    def unpadded_bytes(self) -> int:
+        return -(-self.type.bytes // shard_count(self.axes)) if self.bytes else 0
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -72,6 +79,8 @@ class HloNode:
     regions: Sequence[HloBlock] = ()
     counts: Any = None
     """Its `OpCounts`, which are filled in once the graph is complete."""
+    moves: bool | None = None
+    """For an op that only rearranges an array, whether its layouts make it a copy or a bitcast, if they decide that."""
 
     @property
     def is_control_flow(self) -> bool:
