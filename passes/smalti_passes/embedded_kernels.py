@@ -4,6 +4,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Pass, PassError, Pipeline, TargetPass, warning
 from smalti.framework.diagnostics import pass_on
+from smalti.mosaic.call_site import CallSite, for_call
 from smalti.mosaic.custom_call import StoredKernel, is_lowered, is_sparse_core, kernel_calls, kernel_in, write_kernel
 from smalti.targets.flags import with_flags
 
@@ -22,9 +23,8 @@ class LowerKernels(TargetPass):
 
     def run(self, op: ir.Operation) -> None:
         for kernel in _kernels(op):
-            pipeline = Pipeline.parse(self.pipeline or "mosaic-pipeline").for_target(
-                with_flags(self.chip, kernel.flags)
-            )
+            pipeline = for_call(Pipeline.parse(self.pipeline or "mosaic-pipeline"), CallSite.of(kernel))
+            pipeline = pipeline.for_target(with_flags(self.chip, kernel.flags))
             if is_sparse_core(kernel.module):
                 warning(kernel.call, f"{kernel.name} is a SparseCore kernel, which is left to Google's passes")
             elif not is_lowered(kernel.module):

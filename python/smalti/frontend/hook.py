@@ -22,6 +22,7 @@ from smalti.cost import KernelCost, read_estimate
 from smalti.framework import CompileError, Diagnostic, Pass, Pipeline, PrintIR
 from smalti.framework.options import format_value
 from smalti.layout import OVERRUNS
+from smalti.mosaic.call_site import CallSite, for_call
 from smalti.mosaic.cores import has_tensor_core_part
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.kernel import kernels_of
@@ -29,7 +30,7 @@ from smalti.mosaic.pipelines import LEGALIZING, split_off_lowering, with_any_dma
 from smalti.targets import TARGETS, Target, get_target
 from smalti.targets.flags import environment_flags, with_flags
 
-__all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline"]
+__all__ = ["CompiledKernel", "Hook", "hook", "kernel_cost", "run_pipeline", "site_of"]
 
 _EMPTY_SLICE = "Non-positive constant for dynamic size"
 """What the dialect says of a DMA of no rows, which is allowed, when it cannot fold the size into the type."""
@@ -105,7 +106,8 @@ class Hook(Interceptor):
         if call.config.disable_bounds_checks:
             for function in kernels_of(call.module.operation):
                 function.attributes[OVERRUNS] = ir.UnitAttr.get(function.context)
-        diagnostics, changed = run_pipeline(call.module, chip, self.pipeline, dump_to=self.dump_to, name=call.name)
+        pipeline = for_call(self.pipeline, site_of(call))
+        diagnostics, changed = run_pipeline(call.module, chip, pipeline, dump_to=self.dump_to, name=call.name)
         if needs_cost:
             has_warned = any(diagnostic.severity == "warning" for diagnostic in diagnostics)
             cost = self._cost(call, changed or original, chip, warns=not has_warned)
@@ -209,6 +211,15 @@ def _open_hook(
     active = Hook(target, pipeline, callbacks, dump_to, cache_key, follows_device)
     with intercept(active), tag_if_tracing(active):
         yield active
+
+
+def site_of(call: KernelCall) -> CallSite:
+    """Returns what the passes may need to know of a call that JAX is lowering."""
+    operands, results = (
+        tuple(tuple(size if isinstance(size, int) else None for size in aval.shape) for aval in avals)
+        for avals in (call.in_avals, call.out_avals)
+    )
+    return CallSite(operands, results, call.aliases, call.config.vmem_limit_bytes)
 
 
 def run_pipeline(
