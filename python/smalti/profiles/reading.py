@@ -69,7 +69,8 @@ def _contents(file: Path) -> bytes:
         raise ProfileError(f"{too_large}; record fewer steps")
     with open(file, "rb") as stored:
         try:
-            data = (gzip.open(stored) if stored.peek().startswith(_GZIP_MAGIC) else stored).read(MAX_PROFILE_BYTES + 1)
+            source = gzip.GzipFile(fileobj=stored) if stored.peek().startswith(_GZIP_MAGIC) else stored
+            data = source.read(MAX_PROFILE_BYTES + 1)
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ProfileError(f"it is cut short or damaged ({error})") from None
     if len(data) > MAX_PROFILE_BYTES:
