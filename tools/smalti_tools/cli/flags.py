@@ -1,6 +1,7 @@
 """The flags that several commands share. A command's `add_arguments` calls those that it needs."""
 
 import argparse
+import contextlib
 import functools
 import itertools
 import re
@@ -78,6 +79,11 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seed", type=count, default=0, help=description)
 
 
+def add_tolerance(parser: argparse.ArgumentParser) -> None:
+    description = "the error to allow, relative to the largest expected value (default: depends on the element type)"
+    parser.add_argument("--tolerance", type=_tolerance, metavar="T", help=description)
+
+
 def add_lines(parser: argparse.ArgumentParser) -> None:
     description = "how many rows to show in each table (default: %(default)s)"
     parser.add_argument("--lines", type=count, default=8, metavar="N", help=description)
@@ -115,6 +121,13 @@ def count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
     return int(text)
+
+
+def _tolerance(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
 
 
 def _read_target(arguments: argparse.Namespace, *, several: bool, systems: bool, default: str | None) -> object:
