@@ -1,8 +1,9 @@
 """Collects what an estimate had to assume, and holds the trip counts that the user supplied."""
 
 import dataclasses
+import enum
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
@@ -10,6 +11,8 @@ from smalti.cost import KernelCost, Unknown
 from smalti.framework import SourceLine, source_line, warning
 
 EVERY_LOOP = "*"
+RUN_TIME_KINDS = "trip count", "size"
+"""The kinds of `Unknown` that a run would tell."""
 
 
 class SuppliedTrips(Mapping[str, int]):
@@ -38,17 +41,28 @@ class SuppliedTrips(Mapping[str, int]):
         return len(self._counts)
 
 
+class Extreme(enum.Enum):
+    """Which bound to take for each trip count, size, branch and block index that is unknown."""
+
+    LEAST = enum.auto()
+    MOST = enum.auto()
+
+
 @dataclasses.dataclass
 class Assumptions:
     """The notes and unknowns of a program, or of one call of a kernel.
 
     Attributes:
         trips: The counts that the user supplied, by `Unknown.key`.
+        extreme: If set, each guess is a bound. Costing again with both shows how much the guesses matter.
+        is_unbounded: Whether `Extreme.MOST` met a trip count that nothing limits.
         notes: An ordered set of assumptions that the user cannot replace.
         depends_on_data: Whether a value that only a run would tell had to be guessed.
     """
 
     trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    extreme: Extreme | None = None
+    is_unbounded: bool = False
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
     depends_on_data: bool = False
     _unknowns: dict[tuple[str, str], tuple[Unknown, ir.Location]] = dataclasses.field(default_factory=dict)
@@ -57,6 +71,21 @@ class Assumptions:
     @property
     def unknowns(self) -> tuple[Unknown, ...]:
         return tuple(unknown for unknown, _ in self._unknowns.values())
+
+    @property
+    def has_guesses(self) -> bool:
+        """Whether a trip count, a size, a branch or a block index had to be guessed."""
+        return self.depends_on_data or any(kind in RUN_TIME_KINDS for kind, _ in self._unknowns)
+
+    def bounded(self, guess: int, most: Callable[[], int | None]) -> int:
+        """Returns the guess at an unknown count, or else the bound that `extreme` asks for."""
+        if self.extreme is None:
+            return guess
+        if self.extreme is Extreme.LEAST:
+            return 0
+        limit = most()
+        self.is_unbounded |= limit is None
+        return guess if limit is None else limit
 
     def note(self, text: str, about: ir.Operation | None = None) -> None:
         """Records an assumption, with the source line of the op that it is about."""
@@ -83,13 +112,14 @@ class Assumptions:
             self._keys[op] = line_key(line_of(op), op.name)
         return self._keys[op]
 
-    def assume_trips(self, loop: ir.Operation) -> int:
+    def assume_trips(self, loop: ir.Operation, most: Callable[[], int | None]) -> int:
         """Returns the user's trip count for a kernel's loop. Without one it counts once, and is listed as unknown."""
         key = self._key(loop)
-        if key not in self.trips:
-            message = "a loop in the kernel has an unknown trip count, and counts once"
-            self.unknown_in_kernel(loop, "trip count", key, message)
-        return self.trips.get(key, 1)
+        if key in self.trips:
+            return self.trips[key]
+        message = "a loop in the kernel has an unknown trip count, and counts once"
+        self.unknown_in_kernel(loop, "trip count", key, message)
+        return self.bounded(1, most)
 
     def assume_size(self, dma: ir.Operation, most: int) -> int:
         """Returns the user's size for a DMA. Without one it counts as `most`, and is listed as unknown."""
@@ -97,7 +127,7 @@ class Assumptions:
         if key not in list(self.trips):  # A count for every loop is no size.
             message = f"the size of a DMA is unknown, and counts as the {most:,} that its buffer holds"
             self.unknown_in_kernel(dma, "size", key, message)
-            return most
+            return self.bounded(most, lambda: most)
         return self.trips[key]
 
     def add(self, where: ir.Location, found: "KernelCost | Assumptions") -> None:

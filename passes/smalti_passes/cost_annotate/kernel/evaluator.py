@@ -19,28 +19,34 @@ If a loop's index controls something, its iterations become one more array axis.
 state is stepped through, one iteration at a time. That uses up fuel, and when none is left the counts so far are
 extrapolated.
 
+With a recording of a real run, every scope that reads a recorded scalar is stepped through, and nothing is unknown.
+
 In the methods, `active` is the mask of the grid steps that reach the op.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 import numpy as np
 
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, extents
-from smalti_passes.cost_annotate.assumptions import Assumptions
+from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
+from smalti_passes.cost_annotate.kernel.bounds import most_trips
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice, share_of_trips
 from smalti_passes.cost_annotate.kernel.dma import near_end
+from smalti_passes.cost_annotate.kernel.recording import RecordedStep, is_recorded
 from smalti_passes.cost_annotate.kernel.sampling import MAX_POINTS, sample
 from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
 from smalti_passes.cost_annotate.kernel.scalars import Scalar, anywhere, semantics_of, where
 
 FUEL = 600_000  # In scalar ops: about half a second.
 _ELEMENTS_PER_FUEL = 100
+_UNKNOWN = 1
+"""The slot that stays unknown. Slot 0 takes every value that controls nothing."""
 
 Tally = dict[Hashable, Scalar]
 """How often each scope runs, by its number. A DMA with dynamic sizes has the sum, over its runs, of their product."""
@@ -83,8 +89,8 @@ class Evaluator:
         self.assumptions = assumptions
         self.scope_cost: Callable[[Hashable], float] = lambda key: 1.0
         self.fuel: float = FUEL
-        self._rank = len(grid)
-        # Slot 0 takes every value that controls nothing, and slot 1 stays unknown.
+        self._rank = 0
+        self._recorded: dict[Op, Iterator[Scalar]] | None = None
         self._slots = {value: slot for slot, value in enumerate(self.control.values, 2)}
         self._env: list[Scalar] = [None] * (len(self._slots) + 2)
         for value, slot in self._slots.items():
@@ -93,11 +99,39 @@ class Evaluator:
         self._code = self._compile(graph.body)
 
     def __call__(self, arguments: Sequence[Scalar], tally: Tally) -> list[Scalar]:
+        self._rank = len(self.grid) if arguments and _is_array(arguments[0]) else 0
         return self._run(self._code, arguments, tally, True)
+
+    def replay(self, step: RecordedStep) -> None:
+        """Makes the next call take the results of the recorded ops from one step of a run."""
+        is_first = self._recorded is None
+        self._recorded = {op: iter(results) for op, results in step.items()}
+        if is_first:
+            self._code = self._compile(self.graph.body)
+
+    def known_inputs(self, unknown: Sequence[Value]) -> list[Scalar]:
+        """Returns the known scalars that some unknown ones were computed from in the last call.
+
+        For `table[i // 8]` with an unknown table, that is `i // 8`.
+        """
+        found: list[Scalar] = []
+        pending, seen = list(unknown), set[Value]()
+        while pending:
+            if (value := pending.pop()) in seen:
+                continue
+            seen.add(value)
+            op, (known,) = value.producer, self._get(self._from([value]))
+            if known is not None and not value.type.space:
+                found.append(known)
+            elif op and op.regions:
+                pending += self.graph.body.arguments
+            elif op:
+                pending += op.operands
+        return found
 
     def _from(self, values: Sequence[Value]) -> list[int]:
         """Returns the slots to read these values from."""
-        return [self._slots.get(value, 1) for value in values]
+        return [self._slots.get(value, _UNKNOWN) for value in values]
 
     def _to(self, values: Sequence[Value]) -> list[int]:
         """Returns the slots to write these values to."""
@@ -135,6 +169,10 @@ class Evaluator:
         code = CompiledScope(scope.number, self._to(scope.arguments), self._from(scope.ops[-1].operands))
         code.reads.update(code.results)
         for op in scope.ops:
+            if self._recorded is not None and is_recorded(op) and op.result in self._slots:
+                code.steps.append(_assignment(self._env, self._to(op.results), self._replayed(op), []))
+                code.writes.add(_UNKNOWN)  # Reading the recording changes state, as a store does.
+                continue
             if (op.has_vectors and not op.regions) or op.name == "arith.constant":
                 continue
             inner = list(map(self._compile, op.regions))
@@ -143,6 +181,13 @@ class Evaluator:
                 code.reads.update(self._from(op.operands), *(child.reads for child in inner))
                 code.writes.update(*(child.writes for child in inner))
         return code
+
+    def _replayed(self, op: Op) -> Callable[[], Scalar]:
+        """Returns a function that gives the op's next recorded result."""
+        return lambda: next((self._recorded or {}).get(op, iter(())), None)
+
+    def _assume_trips(self, loop: Op) -> int:
+        return self.assumptions.assume_trips(loop.ir, lambda: most_trips(loop, self.graph))
 
     def _simple(self, op: Op, code: CompiledScope) -> CompiledOp | None:
         """Compiles an op without regions. Returns None if it controls nothing."""
@@ -192,7 +237,7 @@ class Evaluator:
         ends = dma_ends(op)
         amount = self._amount(op, sizes, code)
         source, target = self._from([buffer_of(end) for end in ends])
-        is_followed = target > 1 and op in self.control.fetches.get(buffer_of(ends[1]), ())
+        is_followed = target > _UNKNOWN and op in self.control.fetches.get(buffer_of(ends[1]), ())
         starts = [self._address(end, (), code) for end in ends] if is_followed else []
         if is_followed:
             code.writes.add(target)
@@ -247,9 +292,9 @@ class Evaluator:
             self.assumptions.guess(
                 "a branch depends on values that are not known, and counts as its slower side", op.ir
             )
-            self._add(
-                tally, max(parts, key=lambda part: sum(np.mean(n) * self.scope_cost(k) for k, n in part.items())), 1
-            )
+            choose = min if self.assumptions.extreme is Extreme.LEAST else max
+            taken = choose(parts, key=lambda part: sum(np.mean(n) * self.scope_cost(k) for k, n in part.items()))
+            self._add(tally, taken, 1)
         elif not parts[0] or not parts[1]:
             self._add(tally, parts[0] or parts[1], masks[0 if parts[0] else 1])
             return results[0 if parts[0] else 1]
@@ -266,7 +311,7 @@ class Evaluator:
         if is_known:
             trips = -((start - stop) // (stride + (stride == 0)))
         else:
-            trips = share_of_trips(op, self.assumptions.assume_trips(op.ir))
+            trips = share_of_trips(op, self._assume_trips(op))
         trips = trips * (trips > 0)
         if isinstance(trips, np.ndarray):
             trips = trips * active
@@ -362,7 +407,7 @@ class Evaluator:
         else:
             self._add(tally, seen, 1)
             self._run(after, passed if going is not None else [None] * len(passed), part := Tally(), active)
-            self._add(tally, part, alive * max(self.assumptions.assume_trips(op.ir) - trips, 0))
+            self._add(tally, part, alive * max(self._assume_trips(op) - trips, 0))
         self._forget(before.writes | after.writes)
         return [None] * len(passed)
 

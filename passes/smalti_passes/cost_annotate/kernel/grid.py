@@ -8,16 +8,19 @@ import numpy as np
 
 from smalti.framework import analysis
 from smalti.framework.values import INTEGER_TESTS
+from smalti.mosaic.analysis import Ranges
 from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.kernel import Kernel
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
-from smalti_passes.cost_annotate.assumptions import Assumptions
+from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
+from smalti_passes.cost_annotate.kernel.bounds import limits_of
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
 from smalti_passes.cost_annotate.kernel.dma import pieces_of
 from smalti_passes.cost_annotate.kernel.evaluator import Evaluator, Tally
+from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid
 from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
 from smalti_passes.cost_annotate.kernel.scalars import Scalar
@@ -75,6 +78,7 @@ class Grid:
         chip: Target,
         name: str,
         assumptions: Assumptions,
+        recording: Recording | None = None,
     ) -> None:
         self.kernel = kernel
         self.graph = graph
@@ -83,6 +87,8 @@ class Grid:
         self.chip = chip
         self.assumptions = assumptions
         self.control = ControlSlice(graph)
+        self._recording = recording
+        self._is_in_order = self.control.has_state or recording is not None
         self._index_maps = {
             own: analysis(Graph, own.block_spec.index_map) for own in operands if own.block_spec.index_map
         }
@@ -110,7 +116,7 @@ class Grid:
         tally: Tally = {}
         if not self.weights.size:
             return tally
-        if body.control.has_state:
+        if self._is_in_order:
             return self._tally_in_order(body)
         body(self._arguments(body), tally)
         return tally
@@ -150,7 +156,10 @@ class Grid:
             for memory, origin in memories:
                 memory.origin = [at(start, point) for start in origin]
             body.fuel -= 10 * len(arguments)
-            yield [at(argument, point) for argument in arguments]
+            step = [at(argument, point) for argument in arguments]
+            if self._recording is not None:
+                body.replay(self._recording.get(tuple(step[: len(self.sizes)]), {}))
+            yield step
 
     def _arguments(self, body: Evaluator) -> list[Scalar]:
         """Returns the function's arguments for all steps at once."""
@@ -167,7 +176,7 @@ class Grid:
         """
         control, size = self.control, self.sizes[axis]
         is_indexed = any(own.argument in control.values and own in self._index_maps for own in self.operands)
-        if control.has_state or is_indexed or any(op.name == DMA for op in self.graph.ops):
+        if self._is_in_order or is_indexed or any(op.name == DMA for op in self.graph.ops):
             return False
         uses = (user for graph in self._index_maps.values() for user, _ in graph.body.arguments[axis].uses)
         asking = (user for user, _ in self.graph.body.arguments[axis].uses if _affects_control(user, control))
@@ -182,21 +191,13 @@ class Grid:
         key = f"{name}.grid[{axis}]"
         if key in self.assumptions.trips:
             return self.assumptions.trips[key]
-        size = min(self._tables_indexed_by(axis), default=1)
+        graphs = self.graph, *self._index_maps.values()
+        most = min((limit for graph in graphs for limit in limits_of(graph.body.arguments[axis])), default=None)
+        size = most or 1
         assumed = f"{size}, the length of a table that it indexes" if size > 1 else "1"
         message = f"axis {axis} of the grid of {name} has an unknown size, and counts as {assumed}"
         self.assumptions.unknown_in_kernel(self.kernel.function, "trip count", key, message)
-        return size
-
-    def _tables_indexed_by(self, axis: int) -> list[int]:
-        """Returns the lengths of the SMEM tables that an axis indexes, each of which limits its size."""
-        lengths = []
-        for graph in (self.graph, *self._index_maps.values()):
-            for load in (op for op in graph.ops if op.name == "memref.load"):
-                for index, size in zip(load.indices, load.ref.type.shape, strict=True):
-                    if index.producer and index.producer.operands == [graph.body.arguments[axis]]:
-                        lengths.append(size)
-        return lengths
+        return self.assumptions.bounded(size, lambda: most)
 
     def _table(self, position: int, argument: Value, origin: Sequence[Scalar] = ()) -> ScalarBuffer:
         """Returns the buffer for the call's operand at `position`, with its contents if they are known."""
@@ -227,12 +228,19 @@ class Grid:
         parameters = index_map.graph.body.arguments
         tables = [self._memory(parameter, index_map) for parameter in parameters[len(self.sizes) :]]
         indices = index_map([*self._indices, *tables], {})
+        results = index_map.graph.body.ops[-1].operands
+        if any(index is None for index in indices):
+            ranges = Ranges(index_map.graph, self.sizes)
+            pairs = zip(indices, results, strict=True)
+            indices = [ranges[result].constant if index is None else index for index, result in pairs]
+        if len(indices) == len(block) == len(operand.array_shape or ()):
+            indices = list(map(_in_bounds, indices, _last_indices(operand)))
         depends_on = [index for index in indices if index is not None]
-        if len(depends_on) < len(indices):
-            text = "a block's index is unknown, and counts as changing whenever a grid index that it depends on does"
+        if unknown := [result for index, result in zip(indices, results, strict=True) if index is None]:
+            text = "a block's index is unknown, and counts as changing whenever what it depends on does"
             self.assumptions.guess(text, self.kernel.function)
-            used = index_map.control.values
-            depends_on += [index for index, value in zip(self._indices, parameters, strict=False) if value in used]
+            if self.assumptions.extreme is not Extreme.LEAST:
+                depends_on += index_map.known_inputs(unknown)
         if operand.block_spec.padding is not None or len(indices) != len(block):
             return [None] * len(block), depends_on
         return [None if i is None else i * size for i, size in zip(indices, block, strict=True)], depends_on
@@ -240,6 +248,8 @@ class Grid:
     def _tally_in_order(self, body: Evaluator) -> Tally:
         """Evaluates one step at a time, for a kernel in which each step leaves state for the next."""
         steps: list[Tally] = []
+        if self._recording is not None:
+            body.fuel = math.inf  # The executor has already taken far longer.
         for arguments in self.steps(body):
             if body.fuel < 0 and len(steps) > 1:
                 self.assumptions.note("a long grid was extrapolated from its first steps", self.kernel.function)
@@ -257,6 +267,23 @@ class Grid:
             return np.concatenate([counts, np.resize(counts[sweep:], self.weights.size - seen)]).reshape(self.shape)
 
         return {key: spread(key) for key in {key for step in steps for key in step}}
+
+
+def _last_indices(operand: Operand) -> list[int]:
+    """Returns the highest index that the operand's block can have along each axis of its array."""
+    axes = list(zip(operand.argument.type.shape, operand.array_shape or (), strict=True))
+    if operand.block_spec.padding is None:
+        return [max(limit - 1, 0) // max(size, 1) for size, limit in axes]
+    lows, highs = operand.block_spec.padding
+    rooms = ((size, low + limit + high) for (size, limit), low, high in zip(axes, lows, highs, strict=True))
+    return [0 if room <= size else room - 1 for size, room in rooms]
+
+
+def _in_bounds(index: Scalar, last: int) -> Scalar:
+    """Returns an index clamped to the array. Where there is only one block, even an unknown index is 0."""
+    if last == 0:
+        return 0
+    return None if index is None else np.clip(index, 0, last)
 
 
 def _affects_control(op: Op, control: ControlSlice) -> bool:

@@ -13,6 +13,7 @@ from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.evaluator import Evaluator
 from smalti_passes.cost_annotate.kernel.grid import BlockTraffic, Contents, Grid
+from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.static_costs import StaticCosts
 from smalti_passes.cost_annotate.kernel.steps import cores_of, kinds_of
 from smalti_passes.cost_annotate.kernel.timing import CallSchedule
@@ -48,11 +49,12 @@ def profile_kernel(
     chip: Target,
     name: str,
     assumptions: Assumptions,
+    recording: Recording | None = None,
 ) -> CallProfile:
-    """Evaluates the kernel over its grid, with the operand values that `contents` returns."""
+    """Evaluates the kernel over its grid, with the operand values that `contents` returns and any recorded run."""
     graph, regions = static.graph, static.regions
     assumptions.add(graph.function.location, static.assumptions)
-    grid = Grid(static.kernel, graph, operands, contents, chip, name, assumptions)
+    grid = Grid(static.kernel, graph, operands, contents, chip, name, assumptions, recording)
     body = Evaluator(graph, grid.sizes, assumptions, grid.control)
     scope_costs = collections.defaultdict[Hashable, float](float)
     for region in regions:
