@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from smalti.framework import Pipeline
 from smalti.framework.analyses import Analyses
 from smalti.framework.diagnostics import pass_on
+from smalti.mosaic.call_site import CallSite, for_call
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel import read_kernel
 from smalti_passes.cost_annotate.kernel.profile import StaticCosts
@@ -24,10 +25,10 @@ class KernelOptions(NamedTuple):
     layouts: bool
     passes: Pipeline
 
-    def read(self, module: ir.Operation) -> StaticCosts:
+    def read(self, module: ir.Operation, site: CallSite | None = None) -> StaticCosts:
         """Runs the passes on the kernel in `module`, and returns the costs that do not depend on its operands."""
         if not self.passes.steps:
             return read_kernel(module, self.chip, self.layouts)
-        pass_on(self.passes.run(module))
+        pass_on((self.passes if site is None else for_call(self.passes, site)).run(module))
         with Analyses(module).serving():  # The passes have made the cached analyses stale.
             return read_kernel(module, self.chip, self.layouts)

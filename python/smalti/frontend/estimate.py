@@ -1,10 +1,9 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
-import contextlib
 import dataclasses
 import os
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,9 +12,8 @@ from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
 
 from smalti.compat.arguments import module_arguments
-from smalti.compat.as_chip.cudnn import answering_as
-from smalti.compat.capture.host_callbacks import lower_with_stand_ins, without_runtime
-from smalti.compat.interception import current, intercept
+from smalti.compat.capture.host_callbacks import lower_with_stand_ins
+from smalti.compat.interception import current
 from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import read_estimate, write_given_cost
@@ -25,7 +23,7 @@ from smalti.framework import Pass, Pipeline, walk
 from smalti.framework.garbage import collecting_later
 from smalti.framework.registry import lookup
 from smalti.frontend.argument_values import module_with_values
-from smalti.frontend.lower import Lowered, lowering_for
+from smalti.frontend.lower import Lowered, as_chip
 from smalti.frontend.programs import jitted_call, lower_for, module_of
 from smalti.mosaic.pipelines import has_legalizing, with_legalizing
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
@@ -129,20 +127,11 @@ def lower_with_values(
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
     call = jitted_call(fn, args, kwargs)
-    if isinstance(chip, Target):
-        platform, context = "tpu", lowering_for(chip)
-    else:
-        platform, context = "cuda", _lowering_for_gpu(chip)
-    with context:
+    platform = "tpu" if isinstance(chip, Target) else "cuda"
+    with as_chip(chip):
         traced = call.trace()
         lowered = lower_with_stand_ins(lambda: lower_whole(traced, platform)) if whole else lower_for(traced, platform)
     return module_with_values(lowered, module_arguments(call.function, lowered, call.args, call.kwargs)), lowered
-
-
-@contextlib.contextmanager
-def _lowering_for_gpu(device: Device) -> Iterator[None]:
-    with intercept(None), without_runtime(), answering_as(device.capability):
-        yield
 
 
 def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = None) -> Estimate:

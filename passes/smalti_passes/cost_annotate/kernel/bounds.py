@@ -30,14 +30,15 @@ def limits_of(counter: Value, stride: int = 1) -> Iterator[int]:
         if user.name in _INDEXING:
             sizes = (size for index, size in zip(user.indices, user.ref.type.shape, strict=True) if index is counter)
             yield from (-(-size // stride) for size in sizes if size > 0)
-        elif user.name in _SAME_STRIDE:
-            yield from limits_of(user.result, stride)
-        elif user.name == "arith.addi" and _is_outside(user.operands[1 - position], user):
+        elif user.name in _SAME_STRIDE or _adds_an_offset(user, position):
             yield from limits_of(user.result, stride)
         elif user.name == "arith.muli" and (factor := user.operands[1 - position].constant):
             yield from limits_of(user.result, stride * abs(factor))
 
 
-def _is_outside(value: Value, user: Op) -> bool:
-    """Returns whether a value is the same in every run of the op's scope."""
-    return value.constant is not None or value.scope is not user.scope
+def _adds_an_offset(op: Op, position: int) -> bool:
+    """Returns whether the op adds to one of its operands a value that is the same in every run of its scope."""
+    if op.name != "arith.addi":
+        return False
+    offset = op.operands[1 - position]
+    return offset.constant is not None or offset.scope is not op.scope

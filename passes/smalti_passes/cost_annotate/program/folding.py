@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
-from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
 
 Array: TypeAlias = np.ndarray
 FoldingRule: TypeAlias = Callable[..., Array | list[Array]]
@@ -143,6 +143,7 @@ COMPARISONS = {
 }
 IDENTITIES = (
     BARRIER,
+    COPY,
     "sdy.sharding_constraint",
     *(f"sdy.{op}" for op in ("reshard", "all_gather", "all_slice", "all_to_all", "collective_permute")),
     # Before these, the one array stands for the sum of the devices' parts.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable
 import numpy as np
 
 from smalti.cost import KernelCost
+from smalti.mosaic.call_site import CallSite
 from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
 from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.assumptions import Assumptions
@@ -45,7 +46,7 @@ class Kernels:
             if (key := tuple(_digest(operand(index)) for index in indices)) in costs:
                 return costs[key]
         asked: dict[int, np.ndarray | None] = {}
-        body.static = body.static or self._options.read(body.kernel.module.operation)
+        body.static = body.static or self._options.read(body.kernel.module.operation, CallSite.of(body.kernel))
         cost = annotate_kernel(
             body.static,
             self._options.chip,
@@ -63,7 +64,7 @@ class Kernels:
 
     def _body(self, node: HloNode) -> _Body:
         types = (value.type for value in (*node.operands, *node.results))
-        key = node.attribute("backend_config"), node.attribute("kernel_name"), *types
+        key = *map(node.attribute, ("backend_config", "kernel_name", "output_operand_aliases")), *types
         if key not in self._bodies:
             self._bodies[key] = _Body(kernel_in(node.op))
         return self._bodies[key]
