@@ -18,9 +18,17 @@ _MODULE_OF = {
     "estimate_cost": "frontend.estimate",
     "roofline": "frontend.roofline",
     "roofline_and_grad": "frontend.roofline",
+    "as_chip": "frontend.lower",
+    "Probe": "frontend.probing",
     "tune": "tuning",
+    "diff": "diffs.building",
+    "read_profile": "profiles",
+    "compare": "profiles",
 }
-_PACKAGES = "cost", "executor", "framework", "gpu", "layout", "mosaic", "report", "targets", "testing", "tuning"
+_PACKAGES = (
+    *("cost", "diffs", "executor", "framework", "gpu", "layout", "mosaic"),
+    *("profiles", "report", "targets", "testing", "tuning"),
+)
 
 __all__ = sorted([*_MODULE_OF, "gpu"])
 

@@ -18,6 +18,7 @@ _PACKED_SINCE_V6 = (
     *(f"arith.{name}:i16" for name in ("addi", "subi", "muli")),
     *(f"tpu.sitofp:{source}" for source in ("i8", "i4")),  # To bf16.
 )
+_WITH_EVIDENCE = "v4", "v5e", "v5p", "v6e", "7x"
 _MAY_BE_ZERO = "int8_flops_per_second", "fp8_flops_per_second", "int4_flops_per_second", "ici_hop_seconds"
 
 
@@ -64,8 +65,6 @@ class Target:
         stochastic_types: The types to which it rounds stochastically.
         subset: What Google's compiler accepts for it. By default, what it accepts for the nearest generation.
         constants: The constants of the cost model.
-        is_timed, is_checked: Whether the cost model was fitted to timings from this chip, and whether the verdicts of
-            `check` rest on what Google's compiler was seen to do for it.
     """
 
     name: str
@@ -109,8 +108,6 @@ class Target:
     flagged_vmem_bytes: int | None = None
     subset: Subset | None = None
     constants: Constants = dataclasses.field(default=Constants(), repr=False)
-    is_timed: bool = False
-    is_checked: bool = False
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots) | vars(self.constants)).items():
@@ -124,6 +121,16 @@ class Target:
     def vmem_limit(self, own_limit: int | None) -> int:
         """Returns the bytes of VMEM that a kernel may use, given its own `vmem_limit_bytes`."""
         return min(own_limit or self.flagged_vmem_bytes or self.scoped_vmem_bytes, self.vmem_bytes)
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether timings from this chip are behind the cost model."""
+        return self.name in _WITH_EVIDENCE
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether the verdicts of `check` rest on what Google's compiler was seen to do for this chip."""
+        return self.name in _WITH_EVIDENCE
 
     @property
     def portable_subset(self) -> Subset:
@@ -150,7 +157,7 @@ class Target:
 
 # fmt: off
 BUILT_IN = {
-    target.name: dataclasses.replace(target, is_timed=True, is_checked=True)
+    target.name: dataclasses.replace(target, constants=Constants.of_chip(target.name))
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1), torus_axes=3, pod_chips=4096,

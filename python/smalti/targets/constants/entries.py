@@ -1,6 +1,7 @@
 """Declares one constant of the cost model, with its value, origin and meaning."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 Origin = Literal["data sheet", "measured", "fitted", "tuned by hand", "assumed"]
@@ -16,6 +17,6 @@ class ConstantEntry(NamedTuple):
     meaning: str
 
 
-def constant(value: float, origin: Origin, meaning: str) -> float:
-    """Returns a dataclass field that has `value` as its default, and that the table lists."""
-    return dataclasses.field(default=value, metadata={"origin": origin, "meaning": meaning})
+def constant(value: float, origin: Origin, meaning: str, by_chip: Mapping[str, float] | None = None) -> float:
+    """Returns a dataclass field that the table lists. `by_chip` has the built-in chips whose value is another."""
+    return dataclasses.field(default=value, metadata={"origin": origin, "meaning": meaning, "by_chip": by_chip or {}})
