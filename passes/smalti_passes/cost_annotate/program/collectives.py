@@ -9,7 +9,7 @@ With b bytes on each device, and one axis of n devices:
     all-to-all        b * n / 4, or b if n is 2      n / 2
     permute           b for each message on it       those of the longest route
 
-A ragged all-to-all counts as a full one. The function for each kind takes b and the rings, and returns these two
+`run_counts.py` sizes a ragged all-to-all. The function for each kind takes b and the rings, and returns these two
 figures.
 """
 
@@ -44,7 +44,7 @@ def _coordinates(node: HloNode, devices: np.ndarray) -> tuple[Mesh, np.ndarray]:
     return mesh, np.array(np.unravel_index(devices, tuple(mesh.values())))
 
 
-def _devices(node: HloNode, name: str) -> ir.Attribute | list[list[int]]:
+def listed_devices(node: HloNode, name: str) -> ir.Attribute | list[list[int]]:
     """Returns an op's groups or pairs of devices. A custom call keeps them in its configuration."""
     for key in ("mhlo.backend_config", "backend_config"):
         if isinstance(config := node.attribute(key), ir.DictAttr) and name in config:
@@ -60,7 +60,7 @@ def _rings(node: HloNode) -> dict[str, int]:
     """Returns the mesh axes that one group of devices spans, with its extent along each."""
     if node.name in _SHARDY_AXES:
         return named_axes(node.attribute(_SHARDY_AXES[node.name]), node.site.mesh or {})
-    groups, mesh = _devices(node, "replica_groups"), node.site.mesh or {}
+    groups, mesh = listed_devices(node, "replica_groups"), node.site.mesh or {}
     if not isinstance(groups, ir.DenseElementsAttr | list):
         names = [stablehlo.AxisRefAttr(axis).name for axis in stablehlo.ReplicaGroupMeshAxesAttr(groups).axes]
         return {name: mesh[name] for name in names if mesh[name] > 1}
@@ -146,7 +146,7 @@ for _kind, _names in _KINDS.items():
 @COUNT_RULES.register("stablehlo.collective_permute", "collective-permute-start")
 def _permute(node: HloNode) -> OpCounts:
     """Counts a permute, in which each message takes the shorter way round one axis after another."""
-    pairs = np.array(_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2)
+    pairs = np.array(listed_devices(node, "source_target_pairs"), np.int64).reshape(-1, 2)
     mesh, ends = _coordinates(node, pairs)
     moves = (ends[..., 0] != ends[..., 1]).any(axis=1)
     if not moves.any():

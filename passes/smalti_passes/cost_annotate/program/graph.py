@@ -79,6 +79,8 @@ class HloNode:
     regions: Sequence[HloBlock] = ()
     counts: Any = None
     """Its `OpCounts`, which are filled in once the graph is complete."""
+    boundary: ir.Attribute | None = None
+    """For a `TO_LOCAL` or a `TO_GLOBAL`, the sharding by which the shard_map splits the array."""
     moves: bool | None = None
     """For an op that only rearranges an array, whether its layouts make it a copy or a bitcast, if they decide that."""
 
