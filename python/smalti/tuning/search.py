@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import math
 import numbers
@@ -35,6 +36,7 @@ def tune(
     *args: object,
     target: str | Target | Device | System = DEFAULT_TARGET,
     per: str | Callable[..., float] | None = None,
+    context: Callable[..., contextlib.AbstractContextManager[object]] | None = None,
     measure: Callable[..., float] | None = None,
     top: int = 3,
     vmem_limit_bytes: int | None = None,
@@ -54,6 +56,8 @@ def tune(
         args: Arrays or shapes, as for `smalti.estimate`, which also explains `trips`, `costs` and `pipeline`.
         per: The parameter that counts the work, such as a batch size, or a function of the configuration that does.
             The ranking is then by the time per unit.
+        context: `context(**config)` returns a context manager, such as `jax.set_mesh(mesh)`. The configuration's
+            function is made, traced and measured inside it.
         measure: `measure(fn, *args)` returns the measured seconds of a function.
         top: How many of the best candidates are passed to `measure`.
         vmem_limit_bytes: Overrides each kernel's own limit, to find what raising it would gain.
@@ -71,18 +75,24 @@ def tune(
         raise ValueError(f"processes must be at least 1, not {processes}")
     if executor is not None and (processes is not None or not hasattr(executor, "submit")):
         raise ValueError("executor must be a concurrent.futures.Executor, and takes the place of processes")
-    _check_names(make_fn, configs)
+    _check_names("make_fn", make_fn, "a function", configs)
+    if context is not None:
+        _check_names("context", context, "a context manager", configs)
     units = [_units(per, config) for config in configs]
     passes = pipeline_for(system, pipeline)
     cost_pass(system, trips, pipeline=passes)  # Rejects malformed trips, and a pipeline for another chip.
     problem = Problem(args, system, trips, passes, costs, vmem_limit_bytes)
-    jobs = [CostJob(problem, make_fn, config) for config in configs]
+
+    def job_for(config: Config) -> CostJob:
+        own = contextlib.nullcontext if context is None else functools.partial(context, **config)
+        return CostJob(problem, make_fn, config, own)
+
     ranking = Ranking()
     console = rich.console.Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if progress is None else progress
     with (
         rich.progress.Progress(console=console, disable=not shown) as bar,
-        contextlib.closing(share(jobs, processes, _fingerprint, executor)) as found,
+        contextlib.closing(share(list(map(job_for, configs)), processes, _fingerprint, executor)) as found,
     ):
         for config, count in zip(bar.track(configs, description="estimating"), units, strict=True):
             outcome = _estimate_or_rejection(config, next(found), vmem_limit_bytes)
@@ -92,19 +102,13 @@ def tune(
                 ranking.append(Candidate(config, outcome, units=count))
         ranking.sort(key=lambda candidate: (candidate.score, candidate.vmem_bytes))
         if measure is not None:
-            _measure(ranking, top, measure, lambda config: CostJob(problem, make_fn, config).made(), bar)
+            _measure(ranking, top, lambda config: job_for(config).measure(measure), bar)
     if not ranking:
         warnings.warn(f"no configuration is left\n{ranking}", CostWarning, stacklevel=2)
     return ranking
 
 
-def _measure(
-    ranking: Ranking,
-    top: int,
-    timer: Callable[..., float],
-    make: Callable[[Config], tuple[object, ...]],
-    bar: rich.progress.Progress,
-) -> None:
+def _measure(ranking: Ranking, top: int, timer: Callable[[Config], float], bar: rich.progress.Progress) -> None:
     """Times the `top` best candidates, and moves them to the front in their measured order.
 
     A candidate whose timer raises is dropped, and the next one is timed. If the first few all raise, so does this.
@@ -115,7 +119,7 @@ def _measure(
     while ranking and len(measured) < top:
         candidate = ranking.pop(0)
         try:
-            seconds = timer(*make(candidate.config))
+            seconds = timer(candidate.config)
         except Exception as error:
             failures += 1
             if failures >= max(top, 2) and not measured:
@@ -169,19 +173,19 @@ def _fingerprint(cost: Estimate | Exception) -> tuple[float, ...] | None:
     return (cost.seconds, cost.flops, cost.bytes_accessed, cost.vmem_bytes) if isinstance(cost, Estimate) else None
 
 
-def _check_names(make_fn: Callable[..., object], configs: Iterable[Config]) -> None:
-    """Raises TypeError if `make_fn` does not take a configuration's names, so that a typo is not just dropped."""
-    if not callable(make_fn):
-        raise TypeError(f"make_fn must be a function from a configuration to a function, not {make_fn!r}")
+def _check_names(name: str, function: Callable[..., object], result: str, configs: Iterable[Config]) -> None:
+    """Raises TypeError if a user's function does not take a configuration's names, so that a typo is not dropped."""
+    if not callable(function) or isinstance(function, contextlib.AbstractContextManager):
+        raise TypeError(f"{name} must be a function from a configuration to {result}, not {function!r}")
     try:
-        signature = inspect.signature(make_fn)
+        signature = inspect.signature(function)
     except ValueError:
         return
     for config in configs:
         try:
             signature.bind(**config)
         except TypeError as error:
-            raise TypeError(f"make_fn cannot be called with {describe(config) or 'nothing'}: {error}") from None
+            raise TypeError(f"{name} cannot be called with {describe(config) or 'nothing'}: {error}") from None
 
 
 def _duration(seconds: object) -> float:

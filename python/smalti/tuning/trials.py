@@ -1,5 +1,6 @@
 """Estimates the cost of one configuration, in this process or in a worker."""
 
+import contextlib
 import dataclasses
 import functools
 import warnings
@@ -39,13 +40,22 @@ class CostJob:
     """A callable that estimates one configuration, and that can be pickled for a worker.
 
     `make_fn` may set state that its function reads, so each function is traced or pickled as soon as it is made.
+
+    Attributes:
+        context: Returns the context in which the function is made, traced and measured. A worker enters it anew.
     """
 
     problem: Problem
     make_fn: Callable[..., object]
     config: Config
+    context: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
-    def made(self) -> tuple[Any, ...]:
+    def measure(self, timer: Callable[..., float]) -> float:
+        """Returns what the user's timer returns for the function and its arguments."""
+        with self.context():
+            return timer(*self._made())
+
+    def _made(self) -> tuple[Any, ...]:
         """Calls `make_fn`, and returns the function followed by its arguments."""
         made = self.make_fn(**self.config)
         if isinstance(made, tuple):
@@ -56,8 +66,9 @@ class CostJob:
     def __call__(self) -> Estimate | Exception:
         """Returns the estimate, or the error with which the function or the chip rejects the configuration."""
         try:
-            fn, *args = self.made()
-            module, _ = lower_with_values(fn, args, {}, self.problem.system.chip)
+            with self.context():
+                fn, *args = self._made()
+                module, _ = lower_with_values(fn, args, {}, self.problem.system.chip)
             system = system_with_flags(self.problem.system, compiler_options(fn))
         except UnsupportedJaxError:
             raise
@@ -92,10 +103,11 @@ class CostJob:
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles the function that `make_fn` makes in this process. If that raises, the worker's job returns None."""
         try:
-            fn = self.make_fn(**self.config)
+            with self.context():
+                fn = self.make_fn(**self.config)
         except Exception:
             return functools.partial, (type(None),)
-        return CostJob, (self.problem, lambda: fn, {})
+        return CostJob, (self.problem, lambda: fn, {}, self.context)
 
 
 def overflow(kernel: KernelCost, limit: int | None) -> str | None:
