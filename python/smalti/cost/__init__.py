@@ -14,8 +14,10 @@ from smalti.cost.annotations import (
 )
 from smalti.cost.records import (
     BOUNDS,
+    PHASES,
     Advice,
     Buffer,
+    Collective,
     Cost,
     CostWarning,
     Estimate,
@@ -32,8 +34,10 @@ from smalti.cost.timelines import Span, Timeline
 __all__ = [
     "BOUNDS",
     "COST_RULES",
+    "PHASES",
     "Advice",
     "Buffer",
+    "Collective",
     "Cost",
     "CostWarning",
     "Estimate",

@@ -4,11 +4,13 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from smalti.cost.records import Advice, Cost, Estimate, KernelCost, LineCost, Live
-from smalti.cost.wording import duration, place, plural, size, unit_name
+from smalti.cost.records import NO_RANGE, PHASES, Advice, Collective, Cost, Estimate, KernelCost, LineCost, Live
+from smalti.cost.wording import array_type, duration, duration_range, percent, place, plural, ratio, size, unit_name
 from smalti.framework.locations import source_text
 
 _NEARLY_ALL = 0.99
+_NOTABLE = 0.01
+_MAX_UNKNOWNS = 2
 
 
 class ScopeRow(NamedTuple):
@@ -39,6 +41,54 @@ def is_one_kernel(estimate: Estimate) -> bool:
 def bound_of(cost: Cost, estimate: Estimate) -> str:
     """Names the busiest resource of `cost`, which is `estimate` or a part of it."""
     return unit_name(cost.bound, estimate.peaks.is_gpu)
+
+
+def likely_range(cost: Estimate | KernelCost) -> str:
+    """Phrases `seconds_range`, or returns "" if the record was stored without one."""
+    return "" if cost.seconds_range == NO_RANGE else duration_range(*cost.seconds_range)
+
+
+def unknowns(estimate: Estimate) -> str:
+    """Names in a few words what was guessed and could change the time: "trip count at f.py:12, and 2 more"."""
+    found = [f"{each.kind} at {place(each.file, each.line)}" for each in estimate.unknowns]
+    found += [f"the data of {kernel.name}" for kernel in estimate.kernels if kernel.depends_on_data]
+    found = list(dict.fromkeys(found))
+    rest = len(found) - _MAX_UNKNOWNS
+    return ", ".join(found[:_MAX_UNKNOWNS]) + (f", and {rest} more" if rest > 0 else "")
+
+
+def caveats(estimate: Estimate) -> list[str]:
+    """Lists what could put the real time outside its range: unknowns, and a chip that was never measured."""
+    found = [f"unknown: {guessed}"] if (guessed := unknowns(estimate)) else []
+    return found if estimate.peaks.is_timed else [*found, "this chip has no measurements behind its times"]
+
+
+def mfu(estimate: Estimate) -> str:
+    """Phrases the MFU, and beside it that without rematerialisation if it differs."""
+    whole, useful = percent(estimate.mfu), estimate.mfu_without_remat
+    return whole if useful is None or percent(useful) == whole else f"{whole}, or {percent(useful)} without remat"
+
+
+def phases(estimate: Estimate) -> dict[str, Cost]:
+    """Returns the phases that take any time, in their usual order, or none if there is only one."""
+    timed = {name: estimate.phases[name] for name in PHASES if estimate.phases.get(name, Cost()).seconds}
+    return timed if len(timed) > 1 else {}
+
+
+def phase_shares(estimate: Estimate) -> list[str]:
+    """Phrases the share of each phase in one line, or in none if there is only one phase."""
+    shares = [f"{name} {percent(ratio(cost.seconds, estimate.seconds))}" for name, cost in phases(estimate).items()]
+    return [", ".join(shares)] if shares else []
+
+
+def call_sites(whole: Estimate | KernelCost) -> list[LineCost]:
+    """Returns the calls of shared functions that take a notable share of the time."""
+    return [site for site in whole.call_sites if site.seconds > _NOTABLE * whole.seconds]
+
+
+def collective(each: Collective) -> str:
+    """Describes a collective: "all_gather over data, bf16[512,4096]"."""
+    return f"{each.kind} over {each.axis}, {array_type(each.dtype, each.shape)}"
 
 
 def distinct_kernels(estimate: Estimate) -> list[KernelCost]:
@@ -107,10 +157,14 @@ def _is_same(one: Cost, other: Cost) -> bool:
     return one.matmul_flops == other.matmul_flops and duration(one.seconds) == duration(other.seconds)
 
 
+def written(line: LineCost) -> str:
+    """Returns the text of a source line, or "" if the file cannot be read."""
+    return "".join(source_text(line.file)[line.line - 1 : line.line]).strip()
+
+
 def code(line: LineCost) -> str:
     """Returns the text of a source line, or the names of its ops if the file cannot be read."""
-    text = "".join(source_text(line.file)[line.line - 1 : line.line]).strip()
-    return text or ", ".join(line.ops)
+    return written(line) or ", ".join(line.ops)
 
 
 def usage(used: float, limit: float) -> str:
@@ -144,7 +198,8 @@ def suggestion(advice: Advice) -> str:
         gains.append(duration(advice.seconds))
     if advice.bytes > 0:
         gains.append(size(advice.bytes))
-    return located(advice.file, advice.line, f"{advice.message} Predicted gain: {' and '.join(gains)}.")
+    gain = f" Predicted gain: {' and '.join(gains)}." if gains else ""
+    return located(advice.file, advice.line, advice.message + gain)
 
 
 def kernel_advice(kernel: KernelCost) -> list[str]:

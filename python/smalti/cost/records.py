@@ -5,6 +5,7 @@ Every field has a default, so that an annotation written by an earlier release s
 
 import dataclasses
 import math
+import numbers
 from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
@@ -33,6 +34,8 @@ BOUNDS = (
 On a TPU the first four are the MXU, the VPU, the EUP and the XLU. "grid overhead" is the fixed cost of a kernel's grid
 steps, and "launch" is the time that XLA takes to start each op or fusion.
 """
+PHASES = "forward", "backward", "remat", "other"
+"""The parts of a training step. "remat" is what `jax.checkpoint` recomputes, and "other" is outside the gradient."""
 NATIVE_LAYOUTS = "the kernel is costed in native layouts"
 """Part of the note on a kernel whose cost leaves out relayouts."""
 NO_RANGE = (0.0, math.inf)
@@ -171,7 +174,7 @@ class Buffer:
 class Live:
     """The arrays of one argument or source line that are in HBM when its use peaks.
 
-    `largest` is the type of the largest of them, and `bytes` is their total size.
+    `largest` is the type of the largest of them, and `bytes` is their total size. Both are for one device.
     """
 
     name: str = ""
@@ -180,6 +183,37 @@ class Live:
     largest: str = ""
     arrays: int = 1
     bytes: int = 0
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Collective:
+    """The runs of one kind of collective, on one type of array, at one source line.
+
+    Attributes:
+        kind: "all_gather", "all_reduce", "reduce_scatter", "all_to_all", "collective_permute" or the like.
+        shape, dtype: Of its largest operand or result, on one device.
+        axes: The mesh axes that it spans.
+        bytes: The size of its operands, or of its results if they are larger, in one run on one device.
+        count: How often it runs.
+        seconds: The time of all its runs, if nothing overlapped them.
+        exposed_seconds: The time that its runs add to the program, in which the core computes nothing.
+    """
+
+    kind: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    axes: tuple[str, ...] = ()
+    file: str = ""
+    line: int = 0
+    bytes: int = 0
+    count: int = 0
+    seconds: float = 0.0
+    exposed_seconds: float = 0.0
+
+    @property
+    def axis(self) -> str:
+        """Its mesh axis, or its axes joined by commas."""
+        return ", ".join(self.axes)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -196,18 +230,36 @@ class Advice:
 
 @dataclasses.dataclass(frozen=True)
 class Peaks:
-    """A chip's peak rates and HBM capacity. `flops_per_second` is for 16-bit matmuls."""
+    """What reports need to know of a chip. The rates and the capacity are those of one device.
+
+    Attributes:
+        flops_per_second: For 16-bit matmuls.
+        devices_per_chip: 0 if the record was stored without it.
+        is_timed, is_checked: As in `Target`.
+    """
 
     flops_per_second: float = 0.0
     bytes_per_second: float = 0.0
     hbm_bytes: float = 0.0
     is_gpu: bool = False
+    devices_per_chip: int = 0
+    is_timed: bool = True
+    is_checked: bool = True
 
     @classmethod
     def of(cls, chip: Target | Device) -> Self:
         if isinstance(chip, Device):
-            return cls(chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes, is_gpu=True)
-        return cls(chip.bf16_flops_per_second, chip.hbm_bytes_per_second * chip.hbm_rating, chip.hbm_bytes)
+            return cls(
+                chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes, is_gpu=True, devices_per_chip=1
+            )
+        return cls(
+            flops_per_second=chip.bf16_flops_per_second,
+            bytes_per_second=chip.hbm_bytes_per_second * chip.hbm_rating,
+            hbm_bytes=chip.hbm_bytes,
+            devices_per_chip=chip.devices_per_chip,
+            is_timed=chip.is_timed,
+            is_checked=chip.is_checked,
+        )
 
     def flops_share(self, cost: Cost) -> float:
         """Returns the fraction of the peak FLOP/s that `cost` reaches."""
@@ -231,6 +283,7 @@ class KernelCost(Cost):
         vmem_capacity_bytes: The chip's whole VMEM, which is the highest possible limit.
         smem_bytes, smem_limit_bytes: The SMEM that it needs, without padding, and the limit on that.
         lines: Cost by source line, slowest first.
+        call_sites: The lines that call a shared function, slowest first, each with all the cost of its calls.
         relayouts: The part of `lines` that only changes vector layouts, slowest first.
         timelines: The timeline of a typical grid step. Among identical calls, only the first has one.
         advice: Changes to the kernel. Their gains are for one call.
@@ -253,6 +306,7 @@ class KernelCost(Cost):
     smem_bytes: int = 0
     smem_limit_bytes: int = 0
     lines: tuple[LineCost, ...] = ()
+    call_sites: tuple[LineCost, ...] = ()
     relayouts: tuple[LineCost, ...] = ()
     timelines: tuple[Timeline, ...] = dataclasses.field(default=(), repr=False)
     advice: tuple[Advice, ...] = ()
@@ -286,13 +340,18 @@ class Estimate(Cost):
         seconds_range: The lowest and the highest time to expect: 8 in 10 real times fall between them.
         unfused_bytes: The HBM traffic if every op read its operands and wrote its results.
         peak_hbm_bytes: The most HBM that is in use at one time.
+        peak_host_bytes: The most of the host's memory that a device's offloaded arrays take at one time.
         unfused_peak_bytes: The most HBM that is in use between two ops if every result goes to HBM.
         product_bytes: The sizes of the "lhs", "rhs" and "result" of all matmuls, and the traffic of "kernels".
         devices: How many devices run the program.
         per_device: Whether the figures are for one of several devices.
         kernels: The Mosaic kernels, in program order.
         lines: Cost by source line, slowest first. A kernel counts at the line that calls it.
+        call_sites: The lines that call a shared function, slowest first, each with all the cost of its calls. A
+            function is shared if several lines call it, and `ops` has its name.
         scopes: Cost by `jax.named_scope`, with names joined by "/". A scope includes those inside it.
+        phases: Cost by each of `PHASES`. A program with no gradient is all "forward".
+        collectives: The collectives, the most exposed first.
         live: The arrays that add up to `peak_hbm_bytes`, largest first.
         timelines: The program's schedule, and then those of its slowest loops.
         advice: Changes to the program, outside its kernels.
@@ -306,13 +365,17 @@ class Estimate(Cost):
     seconds_range: tuple[float, float] = NO_RANGE
     unfused_bytes: int = 0
     peak_hbm_bytes: int = 0
+    peak_host_bytes: int = 0
     unfused_peak_bytes: int = 0
     product_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     devices: int = 1
     per_device: bool = False
     kernels: tuple[KernelCost, ...] = ()
     lines: tuple[LineCost, ...] = ()
+    call_sites: tuple[LineCost, ...] = ()
     scopes: Mapping[str, Cost] = dataclasses.field(default_factory=dict)
+    phases: Mapping[str, Cost] = dataclasses.field(default_factory=dict)
+    collectives: tuple[Collective, ...] = ()
     live: tuple[Live, ...] = ()
     timelines: tuple[Timeline, ...] = dataclasses.field(default=(), repr=False)
     advice: tuple[Advice, ...] = ()
@@ -322,9 +385,10 @@ class Estimate(Cost):
     @classmethod
     def of_kernel(cls, kernel: KernelCost) -> Self:
         """Returns the estimate of a program that is only one call of `kernel`."""
-        shared = "name", "target", "peaks", "seconds_range", "lines", "unknowns", "notes"
+        shared = "name", "target", "peaks", "seconds_range", "lines", "call_sites", "unknowns", "notes"
         details = {name: getattr(kernel, name) for name in shared}
-        return cls.of(kernel, kernels=(kernel,), unfused_bytes=kernel.bytes_accessed, **details)
+        phases = dict.fromkeys(PHASES, Cost()) | {"forward": Cost.of(kernel)}
+        return cls.of(kernel, kernels=(kernel,), phases=phases, unfused_bytes=kernel.bytes_accessed, **details)
 
     @property
     def vmem_bytes(self) -> int:
@@ -345,6 +409,28 @@ class Estimate(Cost):
     def mfu(self) -> float:
         """The model FLOPs utilization, from 0 to 1: matmul FLOP/s as a fraction of the chip's 16-bit peak."""
         return min(self.matmul_flops / (self.limits.flops_per_second * self.seconds), 1.0) if self.seconds else 0.0
+
+    @property
+    def mfu_without_remat(self) -> float | None:
+        """`mfu` without the matmuls that `jax.checkpoint` recomputes; None if it was stored without phases."""
+        if not self.phases:
+            return None
+        return dataclasses.replace(self, matmul_flops=self.matmul_flops - self.phases["remat"].matmul_flops).mfu
+
+    @property
+    def chips(self) -> int:
+        """How many chips the devices are on. A 7x has two devices."""
+        per_chip = self.peaks.devices_per_chip or Peaks.of(get_system(self.target).chip).devices_per_chip
+        return math.ceil(self.devices / per_chip)
+
+    def tokens_per_second(self, tokens_per_step: float) -> float:
+        """Returns the throughput of all devices, given how many tokens they process together in one run."""
+        tokens = positive("tokens_per_step", tokens_per_step)
+        return tokens / self.seconds if self.seconds else math.inf
+
+    def price(self, chip_hour_price: float) -> float:
+        """Returns the price of one run on all its chips, given that of one chip for an hour."""
+        return positive("chip_hour_price", chip_hour_price) * self.chips * self.seconds / 3600
 
     def titled_timelines(self) -> list[tuple[str, Timeline]]:
         """Returns the timelines of the program and of its kernels, each with a title."""
@@ -435,6 +521,13 @@ class RooflineResult:
         )
 
     __rmul__ = __mul__
+
+
+def positive(name: str, value: object) -> float:
+    """Returns the argument called `name`. Raises ValueError unless it is a finite number above 0."""
+    if not isinstance(value, numbers.Real) or not 0 < float(value) < math.inf:
+        raise ValueError(f"{name} must be a positive number, not {value!r}")
+    return float(value)
 
 
 class CostWarning(UserWarning):

@@ -1,12 +1,15 @@
 """Formats an estimate as the short table that `print` shows."""
 
+from collections.abc import Sequence
+
 from smalti.cost import highlights
-from smalti.cost.records import Estimate
+from smalti.cost.records import Estimate, LineCost
 from smalti.cost.wording import duration, flops, percent, place, plural, quantity, ratio, size, unit_name
 from smalti.framework.locations import printable
 
 _MAX_ROWS = 5
 _MAX_UNITS = 3
+_MAX_COLLECTIVES = 3
 
 
 def summarize(estimate: Estimate) -> str:
@@ -25,18 +28,26 @@ def _sections(estimate: Estimate) -> dict[str, list[str]]:
     advice = [*estimate.advice, *(each for kernel in kernels for each in kernel.advice)]
     sent = [f"{axis} {size(count)}" for axis, count in estimate.ici_bytes.items() if count]
     scopes = highlights.slowest_scopes(highlights.scope_tree(estimate), _MAX_ROWS)
+    likely = highlights.likely_range(estimate)
+    whole = estimate.kernels[0] if highlights.is_one_kernel(estimate) else estimate
     return {
         "time": [f"{duration(estimate.seconds)}, bound by {highlights.bound_of(estimate, estimate)}"],
+        "range": [f"{likely}, for 8 in 10 real times"] if likely else [],
+        "caveats": highlights.caveats(estimate),
         "busy": _busy_units(estimate),
         "flops": [flops(estimate.flops, estimate.matmul_flops)],
-        "MFU": [percent(estimate.mfu)] if estimate.matmul_flops else [],
+        "MFU": [highlights.mfu(estimate)] if estimate.matmul_flops else [],
         "transcendentals": [quantity(estimate.transcendentals)] if estimate.transcendentals else [],
         "HBM": [f"{size(estimate.bytes_accessed)} moved, {size(estimate.peak_hbm_bytes)} at the peak"],
+        "host memory": [f"{size(estimate.peak_host_bytes)} at the peak"] if estimate.peak_host_bytes else [],
         "fits": ["yes" if estimate.fits else "no"],
         "at the peak": _largest_arrays(estimate),
         "interconnect": [", ".join(sent)] if sent else [],
+        "collectives": _collectives(estimate),
+        "phases": highlights.phase_shares(estimate),
         "kernels": _kernels(estimate),
-        "slowest lines": _slowest_lines(estimate),
+        "slowest lines": _slowest_lines(whole.lines, estimate),
+        "call sites": [_call_site(site, estimate) for site in highlights.call_sites(whole)[:_MAX_ROWS]],
         "scopes": [f"{_share(row.cost.seconds, estimate)}  {row.path}" for row in scopes],
         "advice": list(dict.fromkeys(map(highlights.suggestion, advice)))[:_MAX_ROWS],
         "assumptions": highlights.assumptions(estimate),
@@ -77,9 +88,20 @@ def _kernels(estimate: Estimate) -> list[str]:
     return rows
 
 
-def _slowest_lines(estimate: Estimate) -> list[str]:
-    """Lists the program's slowest lines, or those of its kernel if it is only one kernel."""
-    lines = estimate.kernels[0].lines if highlights.is_one_kernel(estimate) else estimate.lines
+def _collectives(estimate: Estimate) -> list[str]:
+    """Lists the most exposed collectives, with the share of the time that each adds."""
+    return [
+        f"{_share(each.exposed_seconds, estimate)}  {place(each.file, each.line)}, {highlights.collective(each)}, "
+        + plural(each.count, "run")
+        for each in estimate.collectives[:_MAX_COLLECTIVES]
+    ]
+
+
+def _call_site(site: LineCost, estimate: Estimate) -> str:
+    return f"{_share(site.seconds, estimate)}  {place(site.file, site.line)}, in {', '.join(site.ops)}"
+
+
+def _slowest_lines(lines: Sequence[LineCost], estimate: Estimate) -> list[str]:
     rows = []
     for line in lines[:_MAX_ROWS]:
         if line.seconds:

@@ -1,5 +1,6 @@
 """Formats numbers, source positions and hardware units, the same way in every report."""
 
+import math
 import os
 from collections.abc import Sequence
 
@@ -11,6 +12,11 @@ def duration(seconds: float) -> str:
     if 0 < seconds < 1e-9:
         return "<1 ns"
     return _scaled(seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
+
+
+def duration_range(low: float, high: float) -> str:
+    """Formats a range of times: "1.1 ms to 1.6 ms", or "at least 1.1 ms" if it has no upper end."""
+    return f"{duration(low)} to {duration(high)}" if high < math.inf else f"at least {duration(low)}"
 
 
 def size(count: float) -> str:
@@ -38,6 +44,17 @@ def ratio(part: float, whole: float) -> float:
 def plural(count: int, noun: str) -> str:
     """Formats a count with its noun: "1 call", "2,048 calls"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def amount(value: float) -> str:
+    """Formats a price with three significant digits and no exponent: 0.0000123, 1.23 or 1,230."""
+    decimals = 2 - math.floor(math.log10(value)) if value else 0
+    return f"{round(value, decimals):,.{max(decimals, 0)}f}"
+
+
+def array_type(dtype: str, shape: Sequence[int]) -> str:
+    """Formats the type of an array: "bf16[8,128]"."""
+    return f"{dtype}[{','.join(map(str, shape))}]"
 
 
 def place(file: str, line: int) -> str:

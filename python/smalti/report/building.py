@@ -1,21 +1,29 @@
 """`report`: estimates, lowers and checks a program for each target."""
 
+import contextlib
 import dataclasses
 import functools
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 from jaxlib.mlir import ir
 
 from smalti.cost import CostWarning, Estimate
 from smalti.cost.highlights import title
+from smalti.cost.records import positive
 from smalti.framework import Pass, Pipeline
+from smalti.mosaic.call_site import CallSite, for_call
 from smalti.mosaic.custom_call import kernel_calls, read_kernel
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report.lowering import LoweringTrace, trace_lowering
 from smalti.report.records import Report
-from smalti.targets import DEFAULT_TARGET, System, Target, get_target
+from smalti.targets import DEFAULT_TARGET, System, Target, get_system, get_target
 from smalti.targets.gpus import Device
+
+_Hardware: TypeAlias = str | Target | Device | System
+_Program: TypeAlias = Callable[..., object] | ir.Module
 
 
 def report(
@@ -26,21 +34,27 @@ def report(
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
+    tokens_per_step: float | None = None,
+    chip_hour_price: float | Mapping[str, float] | None = None,
     **kwargs: object,
 ) -> Report:
     """Builds a report on a function or a module, for one target or several.
 
     It takes the same arguments as `smalti.estimate`, and also lowers and checks the program's kernels.
+
+    Args:
+        tokens_per_step: How many tokens all devices process in one run. The report then gives tokens a second.
+        chip_hour_price: The price of one chip for an hour, or one for each chip by its name. The report then gives the
+            price of a run, and of a million tokens.
     """
-    targets = [target] if isinstance(target, str | Target | Device | System) else list(dict.fromkeys(target))
+    targets = [target] if isinstance(target, _Hardware | os.PathLike) else list(dict.fromkeys(target))
     if not targets:
         raise ValueError("a report needs at least one target")
     if not callable(program) and not isinstance(program, ir.Module):
         raise TypeError(f"expected a function or an ir.Module, not {type(program).__name__}; parse_module reads files")
-    if callable(program) and not hasattr(program, "trace"):
-        import jax
-
-        program = jax.jit(program, keep_unused=True)  # Once, so that JAX lowers it once for each target.
+    if tokens_per_step is not None:
+        tokens_per_step = positive("tokens_per_step", tokens_per_step)
+    prices = _prices(chip_hour_price, targets)
     from smalti.frontend import estimate as estimating  # These load JAX.
     from smalti.frontend.check import check
     from smalti.frontend.lower import lower
@@ -48,22 +62,50 @@ def report(
     estimates: list[Estimate] = []
     lowerings = {}
     verdicts = {}
-    for each in targets:
-        passes = estimating.pipeline_for(each, pipeline)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CostWarning)  # The report says the same.
-            estimate = estimating.estimate(
-                program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs
-            )
-        if any(estimate.target == earlier.target for earlier in estimates):  # Two variants of one chip.
-            estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
-        estimates.append(estimate)
-        if estimate.kernels:
-            chip = get_target(each)
-            module = lower(program, *args, target=chip, **kwargs).module if callable(program) else program
-            lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip))
-            verdicts[estimate.target] = check(program, *args, target=chip, **kwargs)
-    return Report(title(estimates[0]), tuple(estimates), lowerings, verdicts)
+    with _jitted_once(program, args, kwargs) as (program, args, kwargs):
+        for each in targets:
+            passes = estimating.pipeline_for(each, pipeline)
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", CostWarning)  # The report says the same.
+                estimate = estimating.estimate(
+                    program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs
+                )
+            if any(estimate.target == earlier.target for earlier in estimates):  # Two variants of one chip.
+                estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
+            estimates.append(estimate)
+            if estimate.kernels:
+                chip = get_target(each)
+                module = lower(program, *args, target=chip, **kwargs).module if callable(program) else program
+                lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip))
+                verdicts[estimate.target] = check(program, *args, target=chip, **kwargs)
+    by_target = {estimate.target: price for estimate, price in zip(estimates, prices, strict=True) if price}
+    return Report(title(estimates[0]), tuple(estimates), lowerings, verdicts, tokens_per_step, by_target)
+
+
+@contextlib.contextmanager
+def _jitted_once(
+    program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
+) -> Iterator[tuple[_Program, Sequence[object], Mapping[str, object]]]:
+    """Yields the call with its function jitted, so that JAX traces it once for each target in this report."""
+    from smalti.frontend.programs import jitted_call
+    from smalti.frontend.snapshots import new_traces
+
+    if not callable(program) or hasattr(program, "trace"):
+        yield program, args, kwargs
+        return
+    with new_traces():
+        yield jitted_call(program, args, kwargs)[:3]
+
+
+def _prices(given: float | Mapping[str, float] | None, targets: Sequence[_Hardware]) -> list[float | None]:
+    """Returns the price of a chip-hour on each target, or None where there is none."""
+    if not isinstance(given, Mapping):
+        return [None if given is None else positive("chip_hour_price", given)] * len(targets)
+    chips = [get_system(target).chip.name for target in targets]
+    by_chip = {}
+    for name, price in given.items():
+        by_chip[name if name in chips else get_system(name).chip.name] = positive("chip_hour_price", price)
+    return [by_chip.get(chip) for chip in chips]
 
 
 def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline) -> tuple[LoweringTrace, ...]:
@@ -75,6 +117,7 @@ def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline) -> tup
 
     @functools.cache
     def trace(position: int) -> LoweringTrace:
-        return trace_lowering(read_kernel(calls[position]).module, pipeline)
+        kernel = read_kernel(calls[position])
+        return trace_lowering(kernel.module, for_call(pipeline, CallSite.of(kernel)))
 
     return tuple(trace(bodies.index(bodies[kernel.position])) for kernel in estimate.kernels)

@@ -44,7 +44,7 @@ def listing(
     for file in dict.fromkeys(file for file, _ in marked):
         source = source_text(file)
         numbers = _with_context(sorted({line for name, line in marked if name == file}), source)
-        tokens = _tokens(source[: numbers[-1]], os.path.splitext(file)[1] != ".mlir")
+        tokens = coloured(source[: numbers[-1]], os.path.splitext(file)[1] != ".mlir")
         rows = {
             number: Row(
                 number,
@@ -81,7 +81,7 @@ def _with_context(numbers: list[int], source: list[str]) -> list[int]:
     return sorted(shown)
 
 
-def _tokens(source: list[str], is_python: bool) -> list[Tokens]:
+def coloured(source: list[str], is_python: bool) -> list[Tokens]:
     """Splits each line into pieces with a style."""
     source = [line if len(line) <= _MAX_LINE_LENGTH else line[:_MAX_LINE_LENGTH] + " ..." for line in source]
     if not is_python:

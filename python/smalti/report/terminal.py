@@ -1,6 +1,7 @@
 """Renders a report for the terminal: the headline figures, then the slowest lines. Targets are side by side."""
 
 import collections
+import operator
 import os
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -64,29 +65,35 @@ def render(report: Contents, lines: int) -> RenderableType:
     kernels.sort(key=lambda row: -max(cost.seconds * cost.calls for cost, _ in row.values()))
     costs = [{target: cost for target, (cost, _) in row.items()} for row in kernels]
     advice = {target: map(highlights.suggestion, estimate.advice) for target, estimate in estimates.items()}
+    phases = {target: highlights.phase_shares(estimate) for target, estimate in estimates.items()}
     assumptions = {target: report.assumptions(estimate) for target, estimate in estimates.items()}
 
     parts = [_headlines(report)]
-    parts += _section("What a TPU's compiler rejects, or may reject", _findings(report, max(lines, _FINDINGS)))
-    parts += _section("Advice", _bullets(list(_merged(advice))))
+    parts += section("What a TPU's compiler rejects, or may reject", _findings(report, max(lines, _FINDINGS)))
+    parts += section("Advice", bullets(list(_merged(advice))))
     if not all(map(highlights.is_one_kernel, report.estimates)):
-        parts += _section("Slowest lines of the program", _lines(estimates, lines))
-        parts += _section("Scopes", _scopes(estimates, lines))
-        parts += _section("In HBM at the peak", _live(estimates, lines))
-        parts += _section("Kernels", _kernels(costs, report, max(lines, _KERNELS_IN_DETAIL)))
+        parts += section("Slowest lines of the program", _lines(estimates, lines))
+        parts += section("Slowest calls of shared functions", _lines(estimates, lines, highlights.call_sites))
+        parts += section("Phases", bullets(list(_merged(phases))))
+        parts += section("Collectives, most exposed first", _collectives(estimates, lines))
+        parts += section("Scopes", _scopes(estimates, lines))
+        parts += section("In HBM at the peak", _live(estimates, lines))
+        parts += section("Kernels", _kernels(costs, report, max(lines, _KERNELS_IN_DETAIL)))
     for position, (row, by_target) in enumerate(zip(kernels, costs, strict=True)):
         name = _first(by_target).name
         in_detail = position < _KERNELS_IN_DETAIL
         if in_detail:
             per_call = ", in one call" if _first(by_target).calls != 1 else ""
-            parts += _section(f"Slowest lines of the kernel {name}{per_call}", _lines(by_target, lines))
-            parts += _section(f"Relayouts in {name}", _relayouts(by_target, lines))
-        parts += _section(f"Advice and remarks on {name}", _remarks(report, row, lines, in_detail))
-    parts += _section("Assumptions", _bullets(list(_merged(assumptions))))
+            parts += section(f"Slowest lines of the kernel {name}{per_call}", _lines(by_target, lines))
+            calls = _lines(by_target, lines, highlights.call_sites)
+            parts += section(f"Slowest calls of shared functions in {name}", calls)
+            parts += section(f"Relayouts in {name}", _relayouts(by_target, lines))
+        parts += section(f"Advice and remarks on {name}", _remarks(report, row, lines, in_detail))
+    parts += section("Assumptions", bullets(list(_merged(assumptions))))
     return Group(*parts)
 
 
-def _section(title: str, body: RenderableType | None) -> list[RenderableType]:
+def section(title: str, body: RenderableType | None) -> list[RenderableType]:
     return [] if body is None else ["", text(title, "bold"), Padding(body, (0, 0, 0, 2), expand=False)]
 
 
@@ -94,7 +101,7 @@ def _headlines(report: Contents) -> RenderableType:
     several = len(report.estimates) > 1
     grid = table("", *(Column(text(each.target, "bold not dim")) for each in report.estimates), title=several)
     columns = [report.headlines(estimate) for estimate in report.estimates]
-    for label in dict.fromkeys(label for column in columns for label in column):
+    for label in dict.fromkeys(label for column in sorted(columns, key=len, reverse=True) for label in column):
         cells = [column.get(label, Headline("-")) for column in columns]
         style = "bold" if label in ("Predicted time", "Bound by") else ""
         grid.add_row(text(label, "dim"), *(text(cell.text, "bold red" if cell.bad else style) for cell in cells))
@@ -104,16 +111,20 @@ def _headlines(report: Contents) -> RenderableType:
 
 def _findings(report: Contents, count: int) -> RenderableType | None:
     findings = list(_merged({target: report.findings(target) for target in report.verdicts}))
-    return _with_rest(_bullets(findings[:count]), len(findings) - count, "more finding")
+    return with_rest(bullets(findings[:count]), len(findings) - count, "more finding")
 
 
-def _lines(totals: Mapping[str, Estimate | KernelCost], count: int) -> RenderableType | None:
+def _lines(
+    totals: Mapping[str, Estimate | KernelCost],
+    count: int,
+    lines_of: Callable[[Estimate | KernelCost], Sequence[LineCost]] = operator.attrgetter("lines"),
+) -> RenderableType | None:
     """Tabulates the slowest lines of a program or a kernel, whose cost on each target is in `totals`."""
-    rows = _aligned({target: total.lines for target, total in totals.items()}, _identity)
+    rows = _aligned({target: lines_of(total) for target, total in totals.items()}, _identity)
     rows.sort(key=lambda row: -max(ratio(line.seconds, totals[target].seconds) for target, line in row.items()))
     if not rows[:count]:
         return None
-    if len(rows) == 1:
+    if len(rows) == 1 and all(len(total.lines) == 1 for total in totals.values()):
         return _source(_first(rows[0]))  # Its time and its busiest unit are those of the whole.
     if len(totals) > 1:
         grid = table(*map(figure, totals), "line")
@@ -127,7 +138,26 @@ def _lines(totals: Mapping[str, Estimate | KernelCost], count: int) -> Renderabl
             share = ratio(line.seconds, total.seconds)
             busiest = _busiest(line, total.peaks.is_gpu)
             grid.add_row(_time(line), text(percent(share)), _bar(share), busiest, _source(line))
-    return _with_rest(grid, len(rows) - count, "more line")
+    return with_rest(grid, len(rows) - count, "more line")
+
+
+def _collectives(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
+    """Tabulates the collectives, with the time that each adds to the program."""
+    by_target = {target: estimate.collectives for target, estimate in estimates.items()}
+    rows = _aligned(by_target, lambda each: (highlights.collective(each), each.file, each.line))
+    if not rows[:count]:
+        return None
+    several = len(estimates) > 1
+    columns = _per_target("exposed", estimates) if several else [figure("exposed"), figure("of")]
+    grid = table(*columns, figure("runs"), Column("collective, and its array on one device", overflow="fold"), "line")
+    for row in rows[:count]:
+        first = _first(row)
+        cells = [duration(row[target].exposed_seconds) if target in row else "-" for target in estimates]
+        if not several:
+            cells.append(duration(first.seconds))
+        cells += [f"{first.count:,}", highlights.collective(first)]
+        grid.add_row(*map(text, cells), text(place(first.file, first.line), "cyan"))
+    return with_rest(grid, len(rows) - count, "more collective")
 
 
 def _scopes(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
@@ -139,7 +169,7 @@ def _scopes(estimates: Mapping[str, Estimate], count: int) -> RenderableType | N
     for row in highlights.slowest_scopes(rows, count):
         times = (_time(estimate.scopes.get(row.path)) for estimate in estimates.values())
         grid.add_row(*times, text(wording.quantity(row.cost.matmul_flops)), text(row.path))
-    return _with_rest(grid, len(rows) - count, "more scope")
+    return with_rest(grid, len(rows) - count, "more scope")
 
 
 def _live(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
@@ -152,7 +182,7 @@ def _live(estimates: Mapping[str, Estimate], count: int) -> RenderableType | Non
     for row in rows[:count]:
         sizes = (text(wording.size(row[target].bytes) if target in row else "-") for target in estimates)
         grid.add_row(*sizes, text(highlights.live_arrays(_first(row))))
-    return _with_rest(grid, len(rows) - count, "more line")
+    return with_rest(grid, len(rows) - count, "more line")
 
 
 def _kernels(rows: Sequence[Mapping[str, KernelCost]], report: Contents, count: int) -> RenderableType | None:
@@ -175,7 +205,7 @@ def _kernels(rows: Sequence[Mapping[str, KernelCost]], report: Contents, count: 
             cells.append(text(unit_name(kernel.bound)))
         cells += [_vmem(row.get(target)) for target in vmem_targets]
         grid.add_row(*cells, text(kernel.name))
-    return _with_rest(grid, len(rows) - count, "more kernel")
+    return with_rest(grid, len(rows) - count, "more kernel")
 
 
 def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType | None:
@@ -195,7 +225,7 @@ def _relayouts(kernels: Mapping[str, KernelCost], count: int) -> RenderableType 
         changes = dict.fromkeys(change for line in row.values() for change in line.ops)
         description = [_source(_first(row)), *(text(f"  {change}", "dim") for change in changes)]
         grid.add_row(*cells, Text("\n").join(description))
-    return _with_rest(grid, len(rows) - count, "more line")
+    return with_rest(grid, len(rows) - count, "more line")
 
 
 def _remarks(
@@ -216,7 +246,7 @@ def _remarks(
                 message = f"{remark.severity}: {remark.message}"
                 problems[target].append(highlights.located(remark.file, remark.line, message))
     others = list(_merged(hints)) if in_detail else []
-    return _with_rest(_bullets([*_merged(problems), *others[:count]]), len(others) - count, "more remark")
+    return with_rest(bullets([*_merged(problems), *others[:count]]), len(others) - count, "more remark")
 
 
 def _merged(messages: Mapping[str, Iterable[str]]) -> Iterator[str]:
@@ -229,7 +259,7 @@ def _merged(messages: Mapping[str, Iterable[str]]) -> Iterator[str]:
         yield message if len(names) == len(messages) else f"{', '.join(names)}: {message}"
 
 
-def _bullets(messages: Sequence[str]) -> RenderableType | None:
+def bullets(messages: Sequence[str]) -> RenderableType | None:
     grid = Table.grid(Column(no_wrap=True), Column(overflow="fold"), padding=(0, 1))
     for message in messages:
         grid.add_row("-", text(message))
@@ -296,7 +326,7 @@ def _first(by_target: Mapping[str, Item]) -> Item:
     return next(iter(by_target.values()))
 
 
-def _with_rest(body: RenderableType | None, left_out: int, noun: str) -> RenderableType | None:
+def with_rest(body: RenderableType | None, left_out: int, noun: str) -> RenderableType | None:
     """Adds a last line such as "and 3 more lines", if any rows were left out."""
     if body is None or left_out <= 0:
         return body

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from smalti.cost import Estimate, lazy_names
-from smalti.cost.highlights import bound_of, is_one_kernel
+from smalti.cost.highlights import bound_of, caveats, is_one_kernel, likely_range
 from smalti.cost.records import NATIVE_LAYOUTS
 from smalti.cost.wording import duration, size
 
@@ -32,6 +32,10 @@ class Candidate:
     def seconds(self) -> float:
         """The predicted time."""
         return self.estimate.seconds
+
+    @property
+    def seconds_range(self) -> tuple[float, float]:
+        return self.estimate.seconds_range
 
     @property
     def refined(self) -> bool:
@@ -83,8 +87,14 @@ class Ranking(list[Candidate]):
             raise ValueError(f"no configuration is left\n{self}")
         return self[0]
 
+    @property
+    def caveats(self) -> list[str]:
+        """What could change the times of the best candidate, beyond the model's usual error."""
+        return caveats(self[0].estimate) if self else []
+
     def __str__(self) -> str:
-        rows = [["predicted", "measured", "bound by", "VMEM", "HBM", "configuration"], *map(_row, self[:_SHOWN])]
+        headings = ["predicted", "range", "measured", "bound by", "VMEM", "HBM", "configuration"]
+        rows = [headings, *map(_row, self[:_SHOWN])]
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         padded = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
         lines = ["  ".join(row).rstrip() for row in zip(*padded, strict=True)]
@@ -93,7 +103,7 @@ class Ranking(list[Candidate]):
         for kind, count in collections.Counter(rejection.kind for rejection in self.rejected).items():
             first = next(rejection for rejection in self.rejected if rejection.kind == kind)
             lines.append(f"{count} dropped ({kind}), such as {describe(first.config)}: {first.reason}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *self.caveats])
 
     def _repr_html_(self) -> str:
         return lazy_names.resolve("render_ranking")(self)
@@ -108,6 +118,7 @@ def _row(candidate: Candidate) -> list[str]:
     estimate = candidate.estimate
     return [
         _time(candidate.seconds),
+        likely_range(estimate),
         _time(candidate.measured_seconds),
         bound_of(estimate, estimate),
         f"{candidate.vmem_bytes / 2**20:.1f} MiB" if estimate.kernels else "",

@@ -13,6 +13,7 @@ from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import kernel_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.assumptions import Assumptions, line_of
+from smalti_passes.cost_annotate.call_sites import CallStacks, call_sites
 from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
@@ -51,6 +52,7 @@ def annotate_kernel(
     vmem_limit_bytes: int | None = None,
     annotate_ops: bool = True,
     annotate_function: bool = True,
+    advise: bool = True,
 ) -> KernelCost:
     """Costs one call of a kernel.
 
@@ -61,6 +63,7 @@ def annotate_kernel(
         vmem_limit_bytes: The call's own limit, if it sets one.
         annotate_ops: Whether each op gets its `Cost`.
         annotate_function: Whether the function gets the result.
+        advise: Whether to look for advice, which costs rewritten copies of the kernel.
     """
     kernel = static.kernel
     name = name or kernel.name
@@ -76,6 +79,7 @@ def annotate_kernel(
         return buffers_in(space, kernel, static.graph, operands, target)
 
     file, line, _ = line_of(kernel.function)
+    stacks = CallStacks()
     body = Cost.total((cost, len(ops)) for cost, ops in costs)
     waiting = {
         bound: timing.unit_seconds.get(bound, 0) - body.unit_seconds.get(bound, 0)
@@ -101,13 +105,15 @@ def annotate_kernel(
         vmem_limit_bytes=target.vmem_limit(vmem_limit_bytes),
         vmem_capacity_bytes=target.vmem_bytes,
         lines=_slowest_first([*_by_line((cost, ops, ops[0].name) for cost, ops in costs), pipeline]),
+        call_sites=call_sites((stacks(ops[0].ir.location), cost, len(ops)) for cost, ops in costs),
         relayouts=_slowest_first(_relayouts(profile, timing, target)),
         timelines=typical_step(profile, timing),
         unknowns=assumptions.unknowns,
         notes=tuple(assumptions.notes),
         depends_on_data=assumptions.depends_on_data,
     )
-    cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
+    if advise:
+        cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
     if annotate_function:
         write_kernel_cost(kernel.function, cost)
     return cost

@@ -1,30 +1,38 @@
-"""Breaks a program's cost down by source line and by named scope, and its peak memory by source line."""
+"""Breaks a program's cost down by line, call site, scope, phase and collective, and its peak memory by line."""
 
 import collections
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping
 
-from smalti.cost import Cost, LineCost, Live
-from smalti_passes.cost_annotate.program.graph import HloValue
+from smalti.cost import PHASES, Collective, Cost, LineCost, Live
+from smalti.cost.wording import array_type
+from smalti_passes.cost_annotate.call_sites import call_sites
+from smalti_passes.cost_annotate.program.graph import HloNode, HloValue
 from smalti_passes.cost_annotate.program.memory import HbmUsage
-from smalti_passes.cost_annotate.program.sources import OpSource, OpSources
+from smalti_passes.cost_annotate.program.sources import OpOrigin, OpSources
 from smalti_passes.cost_annotate.program.timing import Term, total_of
 
+_LINKS = "interconnect"
 _RESULTS = "room for the results"
 
 
 class CostBreakdown:
-    """The cost of a program, summed by source line and `jax.named_scope`."""
+    """The cost of a program, summed in each of the ways that an `Estimate` gives it."""
 
     def __init__(self, terms: Iterable[Term], sources: OpSources) -> None:
-        grouped = collections.defaultdict[OpSource, list[Term]](list)
+        grouped = collections.defaultdict[OpOrigin, list[Term]](list)
+        self._transfers = collections.defaultdict[HloNode, list[Term]](list)
+        self._sources = sources
         self._ops: dict[tuple[str, int], dict[str, None]] = {}
         for term in terms:
             node = term[0]
-            source = sources(node)
-            grouped[source].append(term)
-            self._ops.setdefault(source[:2], {})[node.name] = None
-        self._costs = {source: total_of(group) for source, group in grouped.items()}
+            origin = sources.origin(node)
+            grouped[origin].append(term)
+            self._ops.setdefault(origin.source[:2], {})[node.name] = None
+            if node.counts.transfer:
+                self._transfers[node].append(term)
+        self._costs = {origin: total_of(group) for origin, group in grouped.items()}
 
     def total(self) -> Cost:
         return Cost.total((cost, 1) for cost in self._costs.values())
@@ -32,21 +40,62 @@ class CostBreakdown:
     def lines(self) -> tuple[LineCost, ...]:
         """Returns the cost of each source line, slowest first."""
         grouped = collections.defaultdict(list)
-        for source, cost in self._costs.items():
-            grouped[source[:2]].append((cost, 1))
+        for origin, cost in self._costs.items():
+            grouped[origin.source[:2]].append((cost, 1))
         lines = (
             LineCost.of(Cost.total(group), file=file, line=line, ops=tuple(self._ops[file, line]))
             for (file, line), group in grouped.items()
         )
         return tuple(sorted(lines, key=lambda line: -line.seconds))
 
+    def call_sites(self) -> tuple[LineCost, ...]:
+        """Returns the cost of each line that calls a shared function, slowest first."""
+        return call_sites((origin.stack, cost, 1) for origin, cost in self._costs.items())
+
     def scopes(self) -> dict[str, Cost]:
         """Returns the cost of each named scope, which includes the scopes inside it."""
         grouped = collections.defaultdict(list)
-        for source, cost in self._costs.items():
-            for scope in itertools.accumulate(filter(None, source.scope.split("/")), "{}/{}".format):
+        for origin, cost in self._costs.items():
+            for scope in itertools.accumulate(filter(None, origin.source.scope.split("/")), "{}/{}".format):
                 grouped[scope].append((cost, 1))
         return {scope: Cost.total(group) for scope, group in grouped.items()}
+
+    def phases(self) -> dict[str, Cost]:
+        """Returns the cost of each of `PHASES`. A program with no gradient is all one forward pass."""
+        has_gradient = any(origin.phase != "other" for origin in self._costs)
+        grouped: dict[str, list[tuple[Cost, int]]] = {phase: [] for phase in PHASES}
+        for origin, cost in self._costs.items():
+            grouped[origin.phase if has_gradient else "forward"].append((cost, 1))
+        return {phase: Cost.total(group) for phase, group in grouped.items()}
+
+    def collectives(self) -> tuple[Collective, ...]:
+        """Returns the collectives, the most exposed first. Those that differ only in their place in time are one."""
+        grouped = collections.defaultdict[Collective, list[Term]](list)
+        for node, terms in self._transfers.items():
+            if node.counts.transfer.kind and node.counts.transfer.axes:
+                grouped[self._collective(node)] += terms
+        found = []
+        for collective, terms in grouped.items():
+            runs = [term for term in terms if _LINKS in term[1].unit_seconds]
+            alone, count = total_of(runs), sum(times for *_, times in runs)
+            seconds = alone.seconds + alone.unit_seconds.get(_LINKS, 0.0)
+            exposed = total_of(terms).seconds
+            found.append(dataclasses.replace(collective, count=count, seconds=seconds, exposed_seconds=exposed))
+        return tuple(sorted(found, key=lambda each: (-each.exposed_seconds, -each.seconds)))
+
+    def _collective(self, node: HloNode) -> Collective:
+        """Describes a collective, without its count and its times."""
+        file, line, _ = self._sources(node)
+        array = max((*node.operands, *node.results), key=lambda value: value.bytes)
+        return Collective(
+            kind=node.name.rpartition(".")[2].removesuffix("-start").replace("-", "_"),
+            shape=array.type.shape,
+            dtype=array.type.dtype,
+            axes=node.counts.transfer.axes,
+            file=file,
+            line=line,
+            bytes=node.counts.transfer.size,
+        )
 
 
 def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSources) -> tuple[Live, ...]:
@@ -65,7 +114,7 @@ def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSour
             name = f"argument {name}"
         elif largest.node:
             name = largest.node.name
-        kind = f"{largest.type.dtype}[{','.join(map(str, largest.type.shape))}]"
+        kind = array_type(largest.type.dtype, largest.type.shape)
         size = sum(value.bytes for value in values)
         found.append(Live(name=name, file=file, line=line, largest=kind, arrays=len(values), bytes=size))
     if (rest := usage.peak - sum(live.bytes for live in found)) > 0:

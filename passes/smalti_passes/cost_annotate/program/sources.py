@@ -1,21 +1,17 @@
-"""Finds the source line and the `jax.named_scope`s of each op."""
+"""Finds the source line, the callers, the `jax.named_scope`s and the phase of each op."""
 
 import functools
-import itertools
-import os
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
-import smalti
-from smalti.framework import SourceLine, source_line
-from smalti.framework.locations import frames, is_users
+from smalti_passes.cost_annotate.call_sites import CallStacks, Stack
 from smalti_passes.cost_annotate.program.graph import HloNode
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
-_TRACERS = tuple(os.path.join(smalti.__path__[0], name) for name in ("cost", "tuning", "frontend/lower.py"))
+_PHASE_MARKS = {"remat": "rematted_computation", "backward": "transpose(", "forward": "jvp("}
 _FUNCTION = re.compile(r"\b(?:p?jit|pmap)\([^()]*\)")
 _TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|linearize)\(([^()]*)\)")
 _OF_JAX = re.compile(
@@ -32,40 +28,48 @@ class OpSource(NamedTuple):
     scope: str
 
 
+class OpOrigin(NamedTuple):
+    """All that an op's location tells: its source, its call stack outside libraries, and one of `PHASES`."""
+
+    source: OpSource
+    stack: Stack
+    phase: str
+
+
 class OpSources:
     """Returns the `OpSource` of a node when called, from a cache."""
 
     def __init__(self) -> None:
         # Locations hash by identity, so their attributes are the keys.
-        self._known: dict[tuple[ir.Attribute, ...], OpSource] = {}
+        self._known: dict[tuple[ir.Attribute, ...], OpOrigin] = {}
         self._calls = functools.cache(lambda calls: tuple(call.location.attr for call in calls))
+        self._stacks = CallStacks()
+        self._outside_libraries = functools.cache(_outside_libraries)
 
     def __call__(self, node: HloNode) -> OpSource:
+        return self.origin(node).source
+
+    def origin(self, node: HloNode) -> OpOrigin:
         key = node.op.location.attr, *self._calls(node.site.calls)
-        if (source := self._known.get(key)) is None:
+        if (origin := self._known.get(key)) is None:
             locations = [op.location for op in (node.op, *node.site.calls)]
-            # A jitted function is traced once, so the further frames of its ops may be those of another call.
-            pairs = zip(locations, [*map(_calls_jitted, locations[1:]), False], strict=True)
-            lines = (source_line(own) if is_shared else _line_outside_libraries(own) for own, is_shared in pairs)
-            own = next((line for line in lines if line and not _INSTALLED.search(line.file)), None) or node.source
-            names = [name for location in reversed(locations) for name in _users_names(_name_stack(location))]
-            source = self._known[key] = OpSource(own.file, own.line, "/".join(_without_repeats(names)))
-        return source
+            stack = self._outside_libraries(tuple(map(self._stacks, locations)))
+            own = stack[0] if stack else node.source
+            name_stacks = [_name_stack(location) for location in reversed(locations)]
+            scope = "/".join(_without_repeats(name for names in name_stacks for name in _users_names(names)))
+            origin = self._known[key] = OpOrigin(OpSource(own.file, own.line, scope), stack, _phase(name_stacks))
+        return origin
 
 
-def _line_outside_libraries(location: ir.Location) -> SourceLine | None:
-    """Returns the innermost frame of the traced program that is in no installed package."""
-    traced = itertools.takewhile(lambda frame: not _is_tracer(frame.file), frames(location))
-    return next((frame for frame in traced if is_users(frame.file) and not _INSTALLED.search(frame.file)), None)
+def _outside_libraries(stacks: Iterable[Stack]) -> Stack:
+    """Joins the stacks of an op and of the calls around it, without the frames of installed packages."""
+    return tuple(frame for stack in stacks for frame in stack if not _INSTALLED.search(frame.file))
 
 
-def _is_tracer(file: str) -> bool:
-    """Returns whether a frame, and all that are further out, only asked for the program and are no part of it."""
-    return file.startswith(_TRACERS) or f"{os.sep}smalti_tools{os.sep}" in file
-
-
-def _calls_jitted(location: ir.Location) -> bool:
-    return not _name_stack(location).endswith("closed_call")
+def _phase(name_stacks: Iterable[str]) -> str:
+    """Returns the phase that JAX's transformations put an op in. Outside a gradient it is "other"."""
+    names = "/".join(name_stacks)
+    return next((phase for phase, mark in _PHASE_MARKS.items() if mark in names), "other")
 
 
 def _name_stack(location: ir.Location) -> str:
