@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 
 from smalti.compat.as_chip import devices, platform_branches, tpu_info
-from smalti.compat.capture import host_callbacks, kernels, source_lines
+from smalti.compat.capture import call_stacks, host_callbacks, kernels, source_lines
 from smalti.compat.emulation import pins, plain_matmuls
 from smalti.compat.extensions import kernel_constants, rules, squeezed_blocks
 from smalti.compat.interceptors import Interceptor, activate, activate_everywhere, current
@@ -14,7 +14,7 @@ from smalti.targets import BUILT_IN
 
 __all__ = ["Interceptor", "KernelCall", "current", "intercept", "intercept_everything", "patches_for"]
 
-_CAPTURE = (*kernels.PATCHES, *source_lines.PATCHES, *tpu_info.PATCHES)
+_CAPTURE = (*kernels.PATCHES, *source_lines.PATCHES, *call_stacks.PATCHES, *tpu_info.PATCHES)
 _EXTENSIONS = (*rules.PATCHES, *kernel_constants.PATCHES, *squeezed_blocks.PATCHES)
 _DEVICES_AS_CHIP = (*devices.PATCHES, *platform_branches.PATCHES)
 _EMULATION = (*pins.PATCHES, *host_callbacks.PATCHES)

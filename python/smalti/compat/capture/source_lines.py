@@ -19,10 +19,10 @@ _PALLAS_LOWERING = "jax._src.pallas.mosaic.lowering"
 def _location_with_caller(
     original: Callable[..., ir.Location], _: Interceptor, ctx: object, *args: object, **kwargs: object
 ) -> ir.Location:
-    """Returns an equation's location. In a kernel, one with no user's line gets the enclosing op's as its caller."""
+    """Returns an equation's location. In a kernel, that of the enclosing loop, branch or call is its caller."""
     location = original(ctx, *args, **kwargs)
     is_in_kernel = any(base.__module__ == _PALLAS_LOWERING for base in type(ctx).__mro__)
-    if not is_in_kernel or source_line(location):
+    if not is_in_kernel:
         return location
     caller = ir.Location.current
     return ir.Location.callsite(location, [caller]) if caller and source_line(caller) else location
