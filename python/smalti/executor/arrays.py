@@ -141,6 +141,13 @@ class Arrays:
         """Computes a batched matmul, accumulated in `dtype`."""
         return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))
 
+    def contract_floats(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        """Computes a batched matmul in f64, and rounds it once.
+
+        A library's order of summation depends on the shapes. In f32, a row's bits would depend on the rows beside it.
+        """
+        return self.contract(a, b, np.dtype(np.float64)).astype(dtype, copy=False)
+
     def contract_in_order(self, total: Array, a: Array, b: Array) -> Array:
         """Adds a matmul to an f32 total, as a matrix unit does: the exact sum of `DEPTH` terms at a time."""
         for start in range(0, a.shape[-1], DEPTH):

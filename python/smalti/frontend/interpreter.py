@@ -40,7 +40,8 @@ from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
 from smalti.frontend.check import options_for
 from smalti.layout import OVERRUNS
-from smalti.mosaic.custom_call import cost_estimate_fields, is_lowered, is_sparse_core
+from smalti.mosaic.call_site import CallPass, for_call
+from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.exactness import mark_exact
 from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.pipelines import LOWERING, has_legalizing
@@ -108,9 +109,10 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         analyses.mark(call, shows_kernels=self.whole_program)
         with collecting_later():
             self._check_and_guard(call)
+            original = self._original(call)
             stages = self._prepare(call)
         with _default_settings(), mesh_axes(call.ctx) as axes:
-            mode, results = self._emit(call, stages, axes)
+            mode, results = self._emit(call, stages, original or stages[-1], axes)
         if self.runs_once and not call.is_exported:
             stage = "lowered" if self.lowered or is_lowered(call.module) else "unlowered"
             self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
@@ -154,7 +156,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
 
     def _prepare(self, call: KernelCall) -> list[Runnable]:
         """Runs the remaining passes, and returns the stages of the kernel to run. The last gives the results."""
-        from smalti.frontend.hook import run_pipeline  # It loads the passes and the cost model.
+        from smalti.frontend.hook import run_pipeline, site_of  # It loads the passes and the cost model.
 
         module, signature = call.module.operation, self._signature(call)
         if self.numerics == "exact":
@@ -167,9 +169,21 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         for part in parts:
             if self._is_checked:
                 stages.append(self._decode(module, signature, is_as_written=not stages))
-            run_pipeline(call.module, self.target, part, dump_to=self.dump_to, name=call.name, any_dmas=True)
+            passes, chip = for_call(part, site_of(call)), with_flags(self.target, environment_flags() | call.flags)
+            run_pipeline(call.module, chip, passes, dump_to=self.dump_to, name=call.name, any_dmas=True)
         is_guarded = bool(parts) and self.pipeline is None
         return [*stages, self._decode(module, signature, is_as_written=not parts, is_guarded=is_guarded)]
+
+    def _original(self, call: KernelCall) -> Runnable | None:
+        """Returns the kernel without the user's passes, if they reshape the call and a machine must be chosen.
+
+        The machines' transcendentals differ in the last bit, so an optimized kernel runs where its original would.
+        """
+        actions = [step.action for step in self.pipeline.steps] if self.pipeline else []
+        if self.compiled is not None or self._is_checked or not any(isinstance(one, CallPass) for one in actions):
+            return None
+        plain = dataclasses.replace(self, pipeline=None, dump_to=None)
+        return plain._prepare(dataclasses.replace(call, module=copy_module(call.module)))[-1]
 
     def _passes(self) -> list[Pipeline]:
         """Returns the user's passes and then the lowering, if it is wanted and they lack it.
@@ -205,21 +219,23 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         )
 
     def _emit(
-        self, call: KernelCall, stages: Sequence[Runnable], axes: dict[str, int]
+        self, call: KernelCall, stages: Sequence[Runnable], original: Runnable, axes: dict[str, int]
     ) -> tuple[str, Sequence[ir.Value]]:
         """Emits the run of a kernel into JAX's program. Returns the name of the mode, and the kernel's results."""
-        if not self._is_checked and (results := self._compile(call, stages[-1], axes)) is not None:
+        if not self._is_checked and (results := self._compile(call, stages[-1], original, axes)) is not None:
             return "compiled", results
         watch = self._watch(call)
         run = functools.partial(self._run, stages, watch)
         results = call.lower_with(lambda *given: run_on_host(stages[-1], run, given, axes, self._is_checked, watch))
         return "checked" if self._is_checked else "NumPy", results
 
-    def _compile(self, call: KernelCall, kernel: Runnable, axes: dict[str, int]) -> Sequence[ir.Value] | None:
+    def _compile(
+        self, call: KernelCall, kernel: Runnable, original: Runnable, axes: dict[str, int]
+    ) -> Sequence[ir.Value] | None:
         """Returns the results of the compiled executor, or None if the kernel is to run on NumPy."""
         wanted = self.compiled
         if wanted is None:
-            wanted = call.is_exported or is_worth_compiling(kernel, self.runs_once)
+            wanted = call.is_exported or is_worth_compiling(original, self.runs_once)
         if not wanted:
             return None
         watch, devices = functools.partial(self._watch, call), int(np.prod(list(axes.values())))

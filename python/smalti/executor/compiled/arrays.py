@@ -140,6 +140,10 @@ class JaxArrays(Arrays):
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST)
 
+    def contract_floats(self, a: Array, b: Array, dtype: np.dtype) -> Array:
+        with jax.enable_x64(True):
+            return super().contract_floats(a, b, dtype)
+
     def contract_in_order(self, total: Array, a: Array, b: Array) -> Array:
         batch, count = tuple(range(a.ndim - 2)), a.shape[-1] // DEPTH
 

@@ -22,7 +22,7 @@ _EXACT_IN_F32 = 1 << 24
 def _matmul(xp: Arrays, a: Array, b: Array, dtype: np.dtype) -> Array:
     """Multiplies stacks of matrices in full precision. Small integers use the float routines, where those are exact."""
     if is_float(dtype):
-        return xp.contract(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
+        return xp.contract_floats(a, b, np.promote_types(widen(xp, np.zeros((), dtype)).dtype, np.float32))
     exact = a.shape[-1] << bit_width(a.dtype) + bit_width(b.dtype) - 2 <= _EXACT_IN_F32
     return xp.contract(a, b, np.dtype(np.float32) if exact else dtype).astype(dtype)
 
