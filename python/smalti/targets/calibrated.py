@@ -41,6 +41,14 @@ class CalibratedTarget(Target):
         return cls(**(vars(chip) | changed))
 
     @property
+    def is_timed(self) -> bool:
+        return self.base.is_timed or bool(self.fitted)
+
+    @property
+    def is_checked(self) -> bool:
+        return self.base.is_checked
+
+    @property
     def fitted(self) -> dict[str, float]:
         """The constants that differ from those of `base`, by name."""
         usual = vars(self.base.constants)
