@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import functools
 import itertools
+import os
 import re
 from collections.abc import Collection
 
 from smalti.framework.options import suggestion
 from smalti.targets import DEFAULT_TARGET, TARGETS, System, get_system
+from smalti.targets.calibrated import load_target, names_file
 from smalti.targets.gpus import DEVICES
 from smalti_tools.console import UsageError
 
@@ -55,7 +57,9 @@ def add_target(
     `systems` also allows GPUs, and adds --slices and --topology. Without the flag or a `default`, it gets None or [].
     """
     add = parser.add_argument
-    choices = ", ".join(TARGETS) + (", or a GPU from `smalti targets`" if systems else "")
+    choices = ", ".join([*TARGETS, "a file from `smalti compare`"])
+    if systems:
+        choices += ", a GPU from `smalti targets`"
     description = f"one or more of {choices}; or all" if several else f"one of {choices}"
     if default:
         description += f" (default: {default})"
@@ -135,7 +139,10 @@ def _read_target(arguments: argparse.Namespace, *, several: bool, systems: bool,
     given = arguments.target or ([default] if default else [])
     names: list[str] = []
     for text in given if several else given[-1:]:
-        names += TARGETS if text == "all" else text.split(",")
+        if text == "all":
+            names += TARGETS
+        else:
+            names += [text] if os.path.isfile(text) else text.split(",")
     if len(names) > 1 and not several:
         raise UsageError(f"{arguments.command} takes one target, not '{given[-1]}'")
     found = [_wired_system(name, arguments) if systems else _system(name, TARGETS).chip for name in names]
@@ -143,13 +150,13 @@ def _read_target(arguments: argparse.Namespace, *, several: bool, systems: bool,
 
 
 def _system(text: str, names: Collection[str]) -> System:
-    """Looks up a target such as "v5e" or "4xv5e:16x16", whose chip must be one of `names`."""
+    """Looks up a target such as "v5e" or "4xv5e:16x16", whose chip must be one of `names`, or reads its file."""
     spelled = text if text in names else text.strip().lower()
     name = re.sub(r"^\d+x(?=[^:])|:.*", "", spelled)
-    if name not in names and spelled not in names:
+    if name not in names and spelled not in names and not names_file(text):
         raise UsageError(f"unknown target '{text}'{suggestion(name, names)} (there are {', '.join(names)})")
     try:
-        return get_system(spelled)
+        return get_system(load_target(text) if names_file(text) else spelled)
     except ValueError as error:
         raise UsageError(str(error)) from None
 

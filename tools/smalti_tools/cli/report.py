@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxlib.mlir import ir
 
 import smalti
+from smalti.mosaic.call_site import CallSite, for_call
 from smalti.mosaic.custom_call import copy_module, is_sparse_core, kernel_calls, read_kernel
 from smalti.mosaic.pipelines import whole_lowering
 from smalti.report import Report, report
@@ -56,7 +57,8 @@ def _dump(
             continue
         chip, folder = get_target(system), arguments.dump_to / estimate.target
         module = smalti.lower(program, *arrays, target=chip).module if callable(program) else program
-        kernels = [(kernel.name, kernel.module) for kernel in map(read_kernel, kernel_calls(module))]
-        for name, kernel in kernels or [(result.name, copy_module(module))]:
+        kernels = [(each.name, each.module, CallSite.of(each)) for each in map(read_kernel, kernel_calls(module))]
+        for name, kernel, site in kernels or [(result.name, copy_module(module), CallSite())]:
             if not is_sparse_core(kernel):
-                run_pipeline(kernel, chip, whole_lowering(arguments.pipeline, chip), dump_to=folder, name=name)
+                pipeline = for_call(whole_lowering(arguments.pipeline, chip), site)
+                run_pipeline(kernel, chip, pipeline, dump_to=folder, name=name)
