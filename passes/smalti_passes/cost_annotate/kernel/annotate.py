@@ -18,6 +18,7 @@ from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
 from smalti_passes.cost_annotate.kernel.profile import CallProfile, profile_kernel
+from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.static_costs import StaticCosts, read_static_costs
 from smalti_passes.cost_annotate.kernel.timeline import typical_step
 from smalti_passes.cost_annotate.kernel.timing import KernelTiming, predict, sustained
@@ -49,6 +50,7 @@ def annotate_kernel(
     operand_types: Sequence[ir.Type] | None = None,
     result_types: Sequence[ir.Type] | None = None,
     trips: Mapping[str, int] | None = None,
+    recording: Recording | None = None,
     vmem_limit_bytes: int | None = None,
     annotate_ops: bool = True,
     annotate_function: bool = True,
@@ -60,6 +62,7 @@ def annotate_kernel(
         contents: Returns an operand's value. It is called only for the operands that control the kernel.
         operand_types: The call's, with `result_types`. They tell inputs from outputs, and where edge blocks end.
         trips: Trip counts that cannot be read from the IR, by their `Unknown.key`.
+        recording: The scalars of a real run of this call, which then leave nothing unknown.
         vmem_limit_bytes: The call's own limit, if it sets one.
         annotate_ops: Whether each op gets its `Cost`.
         annotate_function: Whether the function gets the result.
@@ -69,7 +72,7 @@ def annotate_kernel(
     name = name or kernel.name
     assumptions = Assumptions(trips or {})
     operands = operands_of(kernel, static.graph, operand_types, result_types)
-    profile = profile_kernel(static, operands, contents or (lambda _: None), target, name, assumptions)
+    profile = profile_kernel(static, operands, contents or (lambda _: None), target, name, assumptions, recording)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
