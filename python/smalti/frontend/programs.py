@@ -4,18 +4,19 @@ import itertools
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeGuard, cast
 
 import jax
 from jaxlib.mlir import ir
 
 from smalti.compat.capture.host_callbacks import lower_with_stand_ins
 from smalti.framework import parse_module
+from smalti.frontend.argument_values import module_with_values
 from smalti.frontend.narrowing import warn_of_overflow
 from smalti.frontend.snapshots import new_traces
 from smalti.mosaic.custom_call import copy_module
 
-__all__ = ["JittedCall", "jitted_call", "lower_for", "module_of"]
+__all__ = ["JittedCall", "is_function", "jitted_call", "lower_for", "module_of"]
 
 
 class JittedCall(NamedTuple):
@@ -51,20 +52,33 @@ def lower_for(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
 
 
 def module_of(source: object) -> ir.Module:
-    """Returns the caller's own copy of a module, given parsed, as text, as a path, or as a lowered program."""
+    """Returns the caller's own copy of a module: parsed, lowered or compiled, or MLIR or HLO as text or a path."""
+    if isinstance(source, jax.stages.Compiled):
+        if (text := source.as_text()) is None:
+            raise ValueError("the Compiled has no HLO: its backend does not give any")
+        return parse_module(text)
+    if isinstance(source, jax.stages.Lowered):
+        return module_with_values(source)
     if isinstance(source, ir.Module):
         return copy_module(source)
     if isinstance(module := getattr(source, "module", None), ir.Module):
         return copy_module(module)
     if isinstance(source, jax.export.Exported):
         return parse_module(source.mlir_module())
-    if hasattr(source, "compiler_ir"):
-        return copy_module(source.compiler_ir())
-    if isinstance(source, os.PathLike) or (isinstance(source, str) and source.endswith((".mlir", ".mlirbc"))):
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _is_path(source)):
         return parse_module(Path(source).read_bytes(), name=os.fspath(source))
     if isinstance(source, str | bytes):
         return parse_module(source)
     raise TypeError(f"expected a function or a module, not {source!r}")
+
+
+def is_function(program: object) -> TypeGuard[Callable[..., object]]:
+    """Returns whether a program is a function to trace. A `Compiled` can be called too, but it is a module."""
+    return callable(program) and not isinstance(program, jax.stages.Compiled)
+
+
+def _is_path(text: str) -> bool:
+    return "\n" not in text and (text.endswith((".mlir", ".mlirbc", ".hlo", ".txt")) or os.path.exists(text))
 
 
 def _over_arrays(

@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from smalti.cost.records import Estimate, RooflineResult
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
-from smalti.frontend.lower import lowering_for
+from smalti.frontend.lower import as_chip
 from smalti.targets import DEFAULT_TARGET, Target
 
 _Tree = TypeVar("_Tree")
@@ -54,7 +54,7 @@ def roofline(
             args = _placed(args, mesh, in_specs)
         module, lowered = lower_with_values(fn, args, {}, annotate.system.chip, whole=True)
         if print_jaxpr:
-            with lowering_for(annotate.tpu or DEFAULT_TARGET):
+            with as_chip(annotate.tpu or DEFAULT_TARGET):
                 print(jax.make_jaxpr(fn)(*args))
         shapes = jax.tree.map(lambda out: jax.ShapeDtypeStruct(out.shape, out.dtype), lowered.out_info)
         specs = in_specs if vjp else out_specs

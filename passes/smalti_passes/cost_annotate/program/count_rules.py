@@ -17,12 +17,14 @@ from collections.abc import Iterable
 from jaxlib.mlir.dialects import stablehlo
 
 from smalti.cost.annotations import given_cost
+from smalti.framework import hlo
 from smalti_passes.cost_annotate.program import collectives, matmuls  # noqa: F401  (they register rules)
 from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, OpCounts
 from smalti_passes.cost_annotate.program.graph import BRANCHES, TO_GLOBAL, TO_LOCAL, WHILE, HloBlock, HloNode
 
 KERNEL = "tpu_custom_call"
 BROADCASTS = ("stablehlo.broadcast_in_dim", "stablehlo.broadcast")
+BITCAST = "mhlo.bitcast"
 CONSTANTS = ("stablehlo.constant", "sdy.constant", "chlo.constant", "arith.constant")
 
 
@@ -61,23 +63,39 @@ _each(
         " set_dimension_size",
         sdy="sharding_constraint reshard propagation_barrier data_flow_edge sharding_group all_slice"
         " replicated_to_unreduced sharded_to_unreduced",
+        mhlo="bitcast add_dependency domain",
         call="Sharding SPMDFullToShardShape SPMDShardToFullShape LayoutConstraint annotate_device_placement Pin Unpin"
         " shape_assertion xla.sdy.FuncResultSharding xla.sdy.ShardingGroup control_dep all-gather-done all-reduce-done"
         " all-to-all-done collective-permute-done reduce-scatter-done"
+        " Noop AssumeGatherIndicesInBound AsyncCollectiveDone xla.sdy.PropagationBarrier"
         f" {TO_LOCAL} {TO_GLOBAL}",
     ),
     FusionKind.ALIAS,
 )
-_each(_names(call="AllocateBuffer CreateBuffer"), FusionKind.LITERAL)
+_each(
+    _names(
+        call="AllocateBuffer CreateBuffer ConcatBitcast PrepareAsyncCallStart PrepareAsyncCallDone"
+        f" {hlo.START} {hlo.PLACEHOLDER}"
+    ),
+    FusionKind.LITERAL,
+)
 _each(
     _names(
         stablehlo="broadcast broadcast_in_dim transpose slice dynamic_slice reverse iota partition_id replica_id"
         " get_dimension_size",
         chlo="constant_like",
+        mhlo="copy",
     ),
     FusionKind.VIEW,
 )
-_each(_names(stablehlo="concatenate pad complex reduce_precision"), FusionKind.ELEMENTWISE)
+_each(
+    _names(
+        stablehlo="concatenate pad complex reduce_precision",
+        mhlo="stochastic_convert",
+        call="GatherScatterIndicesBitpacked X64Combine X64SplitHigh X64SplitLow",
+    ),
+    FusionKind.ELEMENTWISE,
+)
 _each(
     _names(
         stablehlo="abs add and ceil compare count_leading_zeros divide floor imag is_finite maximum minimum multiply"
@@ -133,6 +151,13 @@ def _convert(node: HloNode) -> OpCounts:
 def _kernel(node: HloNode) -> OpCounts:
     aliases = map(stablehlo.OutputOperandAlias, node.attribute("output_operand_aliases", ()))
     return OpCounts(FusionKind.OPAQUE, overwrites=tuple(alias.operand_index for alias in aliases))
+
+
+@COUNT_RULES.register("smalti.fusion")
+def _fusion_without_body(node: HloNode) -> OpCounts:
+    """Counts a fusion of which a profile gives only the operands, the results and the flops."""
+    stated = {each.name: int(each.attr.value) for each in node.attribute("mhlo.frontend_attributes", ())}
+    return OpCounts(FusionKind.OPAQUE, flops=stated.get("flops", 0), matmul_flops=stated.get("matmul_flops", 0))
 
 
 @COUNT_RULES.register("stablehlo.map")

@@ -3,7 +3,7 @@
 from smalti_passes.cost_annotate.program.graph import BARRIER, BRANCHES, WHILE, HloBlock, HloNode, HloValue
 
 _TRANSFERS = ("stablehlo.send", "stablehlo.recv", "stablehlo.infeed", "stablehlo.outfeed", "func.call")
-_PURE_DIALECTS = ("stablehlo.", "chlo.", "sdy.", "arith.")
+_PURE_DIALECTS = ("stablehlo.", "chlo.", "mhlo.", "sdy.", "arith.")
 
 
 def remove_dead_code(main: HloBlock, part: HloBlock | None = None) -> None:

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from jaxlib.mlir.dialects import chlo, stablehlo
@@ -67,6 +68,30 @@ def _ragged_dot(node: HloNode) -> OpCounts:
     )
 
 
+class Window(NamedTuple):
+    """One spatial axis of a convolution. The fields are the arguments of `window_taps`."""
+
+    size: int
+    window: int
+    outputs: int
+    stride: int
+    low: int
+    spread: int
+    dilation: int
+
+    @property
+    def role(self) -> str | None:
+        """The dimension of a matmul that the axis stands for, if any. XLA makes a convolution of each dot on a TPU."""
+        n = max(self.size, self.window)
+        roles = {
+            (n, n, n, n - 1, 0, n, 1): "batch",
+            (n, n, 1, 1, 0, 1, 1): "k",
+            (1, n, n, 1, n - 1, 1, 1): "n",
+            (n, 1, n, 1, 0, 1, 1): "m",
+        }
+        return roles.get(self)
+
+
 @COUNT_RULES.register("stablehlo.convolution")
 def _convolution(node: HloNode) -> OpCounts:
     """Counts a convolution as a matmul for each group, without the taps that fall on padding."""
@@ -77,8 +102,8 @@ def _convolution(node: HloNode) -> OpCounts:
         node.integers(name, [1] * rank) for name in ("window_strides", "lhs_dilation", "rhs_dilation")
     )
     padding = node.integers("padding", [0] * 2 * rank)
-    taps = math.prod(
-        window_taps(
+    windows = [
+        Window(
             image.shape[numbers.input_spatial_dimensions[axis]],
             kernel.shape[numbers.kernel_spatial_dimensions[axis]],
             out.shape[numbers.output_spatial_dimensions[axis]],
@@ -88,10 +113,17 @@ def _convolution(node: HloNode) -> OpCounts:
             kernel_dilations[axis],
         )
         for axis in range(rank)
-    )
+    ]
+    taps = math.prod(window_taps(*window) for window in windows)
     groups = node.attribute("feature_group_count").value * node.attribute("batch_group_count").value
     batch, features = out.shape[numbers.output_batch_dimension], out.shape[numbers.output_feature_dimension]
     depth = kernel.shape[numbers.kernel_input_feature_dimension]
+    roles = [window.role for window in windows]
+    if groups == 1 and None not in roles:
+        sizes = {"batch": 1, "m": batch, "k": depth, "n": features}
+        for role, window in zip(roles, windows, strict=True):
+            sizes[role] *= max(window.size, window.window)
+        return _matmul(node, **sizes)
     positions = _extent(out, numbers.output_spatial_dimensions)
     k = -(-depth * taps // max(1, positions))
     return _matmul(node, groups, batch * positions, k, features // groups, batch * taps * depth * features)

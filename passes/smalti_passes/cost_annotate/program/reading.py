@@ -8,14 +8,16 @@ from collections.abc import Iterator, Mapping
 from jaxlib.mlir import ir
 
 from smalti.cost.annotations import VALUE, argument_attributes
-from smalti.framework import PassError
+from smalti.framework import PassError, hlo
 from smalti.mosaic.kernel import functions_of
 from smalti_passes.cost_annotate.program import sharding
+from smalti_passes.cost_annotate.program.compiled import CompiledGraph
 from smalti_passes.cost_annotate.program.count_rules import count
 from smalti_passes.cost_annotate.program.counts import OpCounts
 from smalti_passes.cost_annotate.program.dead_code import remove_dead_code
 from smalti_passes.cost_annotate.program.folding import NoValue, read_dense
 from smalti_passes.cost_annotate.program.fusion import Fused, fuse
+from smalti_passes.cost_annotate.program.given_fusions import given_fusions
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue, is_public
 from smalti_passes.cost_annotate.program.host_memory import move_to_hosts
 from smalti_passes.cost_annotate.program.implicit_collectives import add_exchanges
@@ -36,6 +38,7 @@ class HloProgram:
         held: The arguments that the caller keeps, because they are not donated.
         known: The arguments whose values were given.
         is_tiled: Whether arrays are stored in tiles, as on a TPU.
+        compiled: Its graph, if XLA has optimised it. It then keeps XLA's fusions, layouts and order.
     """
 
     name: str
@@ -47,11 +50,18 @@ class HloProgram:
     held: frozenset[HloValue]
     known: Mapping[HloValue, KnownArray]
     is_tiled: bool
+    compiled: CompiledGraph | None = None
 
     def __post_init__(self) -> None:
         self.fused = functools.cache(self._fuse)
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.compiled is not None
+
     def _fuse(self, block: HloBlock) -> Fused:
+        if self.compiled:
+            return given_fusions(block, self.compiled)
         return fuse(block, self.is_tiled, self.held)
 
     def original(self, node: HloNode) -> ir.Operation | None:
@@ -66,10 +76,12 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
     """
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
-    partitioned = Partitioned(module) if devices > 1 and meshes else None
     given = _entry_function(module, entry)
-    graph = GraphBuilder(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
-    remove_dead_code(graph.main, graph.focus)
+    compiled = CompiledGraph(given, devices) if hlo.COMPILED_FOR in module.attributes else None
+    partitioned = Partitioned(module) if devices > 1 and meshes and not compiled else None
+    graph = compiled or GraphBuilder(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
+    if not compiled:
+        remove_dead_code(graph.main, graph.focus)
     if (main := graph.main if only is None else graph.focus) is None:
         raise PassError(module, f"the program does not call a function @{only}")
     by_op: dict[tuple[ir.Operation, int], OpCounts] = {}
@@ -78,6 +90,8 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
         node.counts = by_op.get(key) or by_op.setdefault(key, count(node))
     if partitioned:
         add_exchanges(main, meshes)
+    if compiled:
+        compiled.leave_hbm()
     nodes = list(main.walk())
     attributes = dict(zip(graph.main.arguments, argument_attributes(given), strict=True))
     move_to_hosts(nodes, [value for value, own in attributes.items() if "host" in str(own.get("mhlo.memory_kind"))])
@@ -92,6 +106,7 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
         held=frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED)),
         known=dict(_known(given, arguments, attributes)),
         is_tiled=is_tiled,
+        compiled=compiled,
     )
 
 
@@ -130,4 +145,5 @@ def _known(
             array = read_dense(given, value.type)
         except NoValue:
             continue
-        yield value, KnownArray(array, INTEGERS if array.dtype.kind in "iub" else FLOATS)
+        dependencies = INTEGERS if array.dtype.kind in "iub" else FLOATS
+        yield value, KnownArray(array, 0 if "jax.const" in attributes[value] else dependencies)

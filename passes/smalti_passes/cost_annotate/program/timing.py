@@ -8,6 +8,7 @@ from typing import TypeAlias, cast
 
 from smalti.cost import Cost
 from smalti_passes.cost_annotate.program.fusion_costs import OpCost, ProgramStep, steps_of
+from smalti_passes.cost_annotate.program.given_order import given_order
 from smalti_passes.cost_annotate.program.graph import WHILE, HloBlock, HloNode, HloValue
 from smalti_passes.cost_annotate.program.machines import LAUNCH, MachineRates
 from smalti_passes.cost_annotate.program.memory import HbmUsage, usage_of
@@ -87,8 +88,12 @@ class ProgramTiming:
         for step in steps:
             if (node := step.fusion.root) in self._called or node.is_control_flow:
                 nested[node] = (self._regions(node) if node.is_control_flow else self._called[node]) / self.tally[block]
-        self.orders[block] = order = order_of(steps, nested, repeats)
+        self.orders[block] = order = self._order(steps, nested, repeats)
         return order.seconds
+
+    def _order(self, steps: list[ProgramStep], nested: dict[HloNode, float], repeats: bool = False) -> BlockSchedule:
+        compiled = self.program.compiled
+        return given_order(compiled, steps, nested) if compiled else order_of(steps, nested, repeats)
 
     def _regions(self, node: HloNode) -> float:
         """Returns the time of a loop or a branch over all its runs. An iteration takes at least one launch."""
@@ -126,7 +131,7 @@ class ProgramTiming:
         usages: dict[HloBlock, HbmUsage] = {}
         for node in reversed(self.program.nodes):
             for region in node.regions if node.is_control_flow else ():
-                order = self.orders.get(region) or order_of(self.steps.of(region), {})
+                order = self.orders.get(region) or self._order(self.steps.of(region), {})
                 usages[region] = usage_of(region, self.program.fused(region), order, usages)
         main = self.program.main
         usages[main] = usage_of(main, self.program.fused(main), self.orders[main], usages, self.program.held)

@@ -1,7 +1,7 @@
 """Computes the HBM traffic and the peak memory of a program in which nothing is fused.
 
 Each op reads its operands from HBM and writes its results there, as JAX's roofline assumes of a jaxpr. Arithmetic in a
-jaxpr broadcasts implicitly, so broadcasts are free.
+jaxpr broadcasts implicitly, so broadcasts are free. It has no layouts, so padding and copies are too.
 """
 
 from collections.abc import Callable
@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from smalti_passes.cost_annotate.program.count_rules import BROADCASTS
 from smalti_passes.cost_annotate.program.counts import FusionKind
-from smalti_passes.cost_annotate.program.fusion import share_of
-from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.graph import COPY, HloBlock, HloNode, HloValue
 
 
 class Unfused(NamedTuple):
@@ -27,7 +26,8 @@ def unfused(block: HloBlock) -> Unfused:
     for node in block.nodes:
         counts, kind = node.counts, node.counts.kind
         operands = [buffers.get(operand, operand) for operand in node.operands]
-        if kind is FusionKind.ALIAS or (node.name in BROADCASTS and node.results[0] not in returned):
+        is_free = node.name == COPY or (node.name in BROADCASTS and node.results[0] not in returned)
+        if kind is FusionKind.ALIAS or is_free:
             for index, result in enumerate(node.results if operands else ()):
                 buffers[result] = operands[index if len(operands) == len(node.results) else 0]
             continue
@@ -37,12 +37,17 @@ def unfused(block: HloBlock) -> Unfused:
         needed = node.results[0].type.size if kind is FusionKind.VIEW else None
         for index, operand in enumerate(node.operands):
             if kind is not FusionKind.REDUCTION or operand.type.shape:
-                moved += min(share_of(operand, counts.reads.get(index, needed)), operands[index].bytes)
+                moved += min(_share_of(operand, counts.reads.get(index, needed)), operands[index].unpadded_bytes)
         for result in node.results if operands else ():
-            moved += share_of(result, counts.writes)
+            moved += _share_of(result, counts.writes)
         operands += [buffers.get(value, value) for value in node.captures()] if node.regions else ()
         steps.append((node, operands, moved))
     return Unfused(steps, [buffers.get(result, result) for result in block.results])
+
+
+def _share_of(value: HloValue, elements: int | None) -> int:
+    """Returns the bytes on one device of some of the value's elements, or of all, without padding."""
+    return value.unpadded_bytes if elements is None else -(-value.unpadded_bytes * elements // max(1, value.type.size))
 
 
 def unfused_peak(block: HloBlock, steps_of: Callable[[HloBlock], Unfused]) -> int:
@@ -51,17 +56,19 @@ def unfused_peak(block: HloBlock, steps_of: Callable[[HloBlock], Unfused]) -> in
     last_use = {value: at for at, (_, reads, _) in enumerate(steps) for value in reads}
     last_use |= dict.fromkeys(results, len(steps))
     live = {argument for argument in block.arguments if argument in last_use}
-    peak = held = sum(argument.bytes for argument in live)
+    peak = held = sum(argument.unpadded_bytes for argument in live)
     for at, (node, reads, _) in enumerate(steps):
         dying = {value for value in reads if last_use[value] == at and value in live}
         if node.regions and node.is_control_flow:
-            reused = sum(value.bytes for value in dying.intersection(reads[index] for index in node.counts.overwrites))
+            reused = sum(
+                value.unpadded_bytes for value in dying.intersection(reads[index] for index in node.counts.overwrites)
+            )
             peak = max(peak, held + max(unfused_peak(region, steps_of) for region in node.regions) - reused)
         for value in dying:
-            held -= value.bytes
+            held -= value.unpadded_bytes
         for value in node.results:
             if value in last_use:
                 live.add(value)
-                held += value.bytes
+                held += value.unpadded_bytes
         peak = max(peak, held)
     return peak
