@@ -1,7 +1,7 @@
 """`smalti.interpret`: runs a JAX function's TPU kernels without a TPU, from their Mosaic IR."""
 
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
 import jax
@@ -13,6 +13,7 @@ from smalti.framework import Pass, Pipeline
 from smalti.frontend.interpreter import Interpreter
 from smalti.frontend.jitting import Jitted
 from smalti.frontend.narrowing import warn_of_overflow
+from smalti.frontend.probing import Probe, ProbingInterpreter
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 
 __all__ = ["count_matmul_flops", "interpret"]
@@ -32,6 +33,7 @@ def interpret(
     numerics: str = "chip",
     waive: str | Collection[str] = (),
     strict: bool = False,
+    probes: Probe | Sequence[Probe] = (),
 ) -> Callable[..., _Result]:
     """Returns `fn`, with each Pallas TPU kernel in it run on JAX's default device.
 
@@ -48,10 +50,13 @@ def interpret(
         numerics: "chip" rounds matmuls and converts special values as a chip does. "exact" does not.
         waive: Kinds of fault that the checks ignore, such as "unwritten".
         strict: Raise an error for a kernel that the chip's compiler is certain to reject, and do not only warn.
+        probes: Each `smalti.Probe` captures a kernel's variables at a source line, and can stop there.
     """
     if not callable(fn):
         raise TypeError(f"smalti.interpret needs a function, not {type(fn).__name__}")
-    interpreter = Interpreter(
+    probes = (probes,) if isinstance(probes, Probe) else tuple(probes)
+    make = functools.partial(ProbingInterpreter, probes=probes) if probes else Interpreter
+    interpreter = make(
         get_target(target),
         lowered=lowered,
         checks=checks,
@@ -86,11 +91,12 @@ def _wrap(fn: Callable[..., _Result], interpreter: Interpreter) -> Callable[...,
         leaves, structure = jax.tree.flatten((args, kwargs))
         warn_of_overflow(leaves, stacklevel=2)
         try:
-            with intercept(interpreter), tags.tag(interpreter):
-                results = jitted(args, kwargs, leaves, structure)
-            for leaf in jax.tree.leaves(results):
-                if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
-                    leaf.block_until_ready()
+            with interpreter.around_call():
+                with intercept(interpreter), tags.tag(interpreter):
+                    results = jitted(args, kwargs, leaves, structure)
+                for leaf in jax.tree.leaves(results):
+                    if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer):
+                        leaf.block_until_ready()
         except (RuntimeError, ValueError) as error:
             if fault := arrived(error, jax.errors.JaxRuntimeError):
                 raise fault from None

@@ -95,6 +95,10 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             return Numerics.EXACT
         return Numerics.CHIP_IN_ORDER if self.whole_program else Numerics.CHIP
 
+    def around_call(self) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which `interpret` traces and runs one call."""
+        return contextlib.nullcontext()
+
     def dot_general(self) -> Callable[..., Array] | None:
         return functools.partial(plain_matmul, JAX) if self._numerics is Numerics.CHIP_IN_ORDER else None
 
