@@ -171,13 +171,13 @@ class GraphBuilder:
             self._value(argument, site.depth, frozenset(axis for axis in self._axes(each) if axis[0] not in manual))
             for argument, each in zip(body.arguments, inputs, strict=True)
         ]
-        for operand, argument in zip(operands, arguments, strict=True):
-            _append(nodes, HloNode(op, TO_LOCAL, [operand], site), [argument])
+        for operand, argument, each in zip(operands, arguments, inputs, strict=True):
+            _append(nodes, HloNode(op, TO_LOCAL, [operand], site, boundary=each), [argument])
         mesh = sharding.mesh_of([*inputs, *outputs], self._meshes)
         local = self._inline(body, arguments, names, Site(site.depth, (op, *site.calls), mesh), nodes)
         results = [self._value(r, site.depth, self._axes(each)) for r, each in zip(op.results, outputs, strict=True)]
-        for value, result in zip(local, results, strict=True):
-            _append(nodes, HloNode(op, TO_GLOBAL, [value], site), [result])
+        for value, result, each in zip(local, results, outputs, strict=True):
+            _append(nodes, HloNode(op, TO_GLOBAL, [value], site, boundary=each), [result])
         return results
 
 
