@@ -1,7 +1,10 @@
 """Tuning a model: its mesh, its rematerialisation and its batch."""
 
+import warnings
+
 import jax
 import jax.numpy as jnp
+import loky
 import pytest
 from jax import lax
 
@@ -54,3 +57,48 @@ def test_an_unknown_cost_is_dropped_until_it_is_supplied():
     assert len(smalti.tune(make, {"foreign": [True, False]}, array((8, 128)), costs={"foreign": Cost(flops=1)})) == 2
     with pytest.warns(CostWarning, match="no configuration is left"):
         smalti.tune(make, {"foreign": [True]}, array((8, 128)))
+
+
+def explicit_mesh(data, model):
+    return jax.make_mesh((data, model), ("data", "model"), (jax.sharding.AxisType.Explicit,) * 2)
+
+
+def sharded_matmul(data, model):
+    """Needs a mesh in context, both when it is made and when it is traced."""
+
+    def matmul(x, w):
+        return jnp.dot(x, jax.sharding.reshard(w, jax.P(None, "model")), out_sharding=jax.P("data", "model"))
+
+    return matmul, *[array((4096, 4096), jax.sharding.get_abstract_mesh(), "data")] * 2
+
+
+def test_each_configuration_is_made_traced_and_measured_in_its_context():
+    def measure(fn, *args):
+        return jax.sharding.get_abstract_mesh().shape["data"]
+
+    def context(data, model):
+        return jax.set_mesh(explicit_mesh(data, model))
+
+    ranking = smalti.tune(sharded_matmul, mesh_space(4), context=context, measure=measure)
+    assert [each.measured_seconds for each in ranking] == [each.config["data"] for each in ranking] == [1, 2, 4]
+    for each in ranking:
+        with context(**each.config):
+            assert each.seconds == smalti.estimate(*sharded_matmul(**each.config)).seconds
+    assert jax.sharding.get_abstract_mesh().empty
+
+
+def test_a_worker_enters_the_context_too():
+    def context(data, model):
+        return jax.sharding.use_abstract_mesh(explicit_mesh(data, model).abstract_mesh)
+
+    alone = smalti.tune(sharded_matmul, mesh_space(4), context=context, processes=1)
+    with warnings.catch_warnings(), loky.ProcessPoolExecutor(1) as pool:
+        warnings.simplefilter("error", CostWarning)  # An executor whose results cannot be used is warned of.
+        shared = smalti.tune(sharded_matmul, mesh_space(4), context=context, executor=pool)
+    assert [each.seconds for each in shared] == [each.seconds for each in alone] and len(shared) == 3
+
+
+@pytest.mark.parametrize("context", [smalti.as_chip("v5e"), lambda size: None])
+def test_a_context_must_be_a_function_of_the_configuration(context):
+    with pytest.raises(TypeError, match="^context "):
+        smalti.tune(sharded_matmul, mesh_space(4), context=context)

@@ -9,7 +9,7 @@ from smalti.cost.wording import array_type, duration, duration_range, percent, p
 from smalti.framework.locations import source_text
 
 _NEARLY_ALL = 0.99
-_NOTABLE = 0.01
+_NOTABLE = 0.05
 _MAX_UNKNOWNS = 2
 
 
@@ -82,8 +82,11 @@ def phase_shares(estimate: Estimate) -> list[str]:
 
 
 def call_sites(whole: Estimate | KernelCost) -> list[LineCost]:
-    """Returns the calls of shared functions that take a notable share of the time."""
-    return [site for site in whole.call_sites if site.seconds > _NOTABLE * whole.seconds]
+    """Returns the calls of those shared functions that take a notable share of the time."""
+    totals = collections.defaultdict[tuple[str, ...], float](float)
+    for site in whole.call_sites:
+        totals[site.ops] += site.seconds
+    return [site for site in whole.call_sites if totals[site.ops] > _NOTABLE * whole.seconds]
 
 
 def collective(each: Collective) -> str:

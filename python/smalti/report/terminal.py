@@ -73,9 +73,9 @@ def render(report: Contents, lines: int) -> RenderableType:
     parts += section("Advice", bullets(list(_merged(advice))))
     if not all(map(highlights.is_one_kernel, report.estimates)):
         parts += section("Slowest lines of the program", _lines(estimates, lines))
-        parts += section("Slowest calls of shared functions", _lines(estimates, lines, highlights.call_sites))
+        parts += section("Slowest calls of shared functions", _call_sites(estimates, lines))
         parts += section("Phases", bullets(list(_merged(phases))))
-        parts += section("Collectives, most exposed first", _collectives(estimates, lines))
+        parts += section("Exposed time of collectives", _collectives(estimates, lines))
         parts += section("Scopes", _scopes(estimates, lines))
         parts += section("In HBM at the peak", _live(estimates, lines))
         parts += section("Kernels", _kernels(costs, report, max(lines, _KERNELS_IN_DETAIL)))
@@ -85,8 +85,7 @@ def render(report: Contents, lines: int) -> RenderableType:
         if in_detail:
             per_call = ", in one call" if _first(by_target).calls != 1 else ""
             parts += section(f"Slowest lines of the kernel {name}{per_call}", _lines(by_target, lines))
-            calls = _lines(by_target, lines, highlights.call_sites)
-            parts += section(f"Slowest calls of shared functions in {name}", calls)
+            parts += section(f"Slowest calls of shared functions in {name}", _call_sites(by_target, lines))
             parts += section(f"Relayouts in {name}", _relayouts(by_target, lines))
         parts += section(f"Advice and remarks on {name}", _remarks(report, row, lines, in_detail))
     parts += section("Assumptions", bullets(list(_merged(assumptions))))
@@ -141,6 +140,12 @@ def _lines(
     return with_rest(grid, len(rows) - count, "more line")
 
 
+def _call_sites(totals: Mapping[str, Estimate | KernelCost], count: int) -> RenderableType | None:
+    """Tabulates the calls of the shared functions that are notable on any target."""
+    notable = {site.ops for total in totals.values() for site in highlights.call_sites(total)}
+    return _lines(totals, count, lambda total: [site for site in total.call_sites if site.ops in notable])
+
+
 def _collectives(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
     """Tabulates the collectives, with the time that each adds to the program."""
     by_target = {target: estimate.collectives for target, estimate in estimates.items()}
@@ -148,7 +153,7 @@ def _collectives(estimates: Mapping[str, Estimate], count: int) -> RenderableTyp
     if not rows[:count]:
         return None
     several = len(estimates) > 1
-    columns = _per_target("exposed", estimates) if several else [figure("exposed"), figure("of")]
+    columns = _per_target("exposed", estimates) if several else [figure("exposed"), figure("in all")]
     grid = table(*columns, figure("runs"), Column("collective, and its array on one device", overflow="fold"), "line")
     for row in rows[:count]:
         first = _first(row)

@@ -20,6 +20,7 @@ from smalti_passes.cost_annotate.program.count_rules import KERNEL
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.fusion_costs import is_bookkeeping
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode
+from smalti_passes.cost_annotate.program.host_usage import peak_host_bytes
 from smalti_passes.cost_annotate.program.kernels import Kernels
 from smalti_passes.cost_annotate.program.machines import MachineRates
 from smalti_passes.cost_annotate.program.reading import HloProgram
@@ -69,6 +70,7 @@ def estimate_program(
         target=machine.system.name,
         peaks=machine.peaks,
         peak_hbm_bytes=usage.peak,
+        peak_host_bytes=peak_host_bytes(program.main, program.held),
         devices=program.devices,
         per_device=program.devices > 1 and _describe_devices(program, steps, assumptions),
         kernels=kernels,

@@ -7,17 +7,12 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
+from smalti.cost.scopes import scope_of
 from smalti_passes.cost_annotate.call_sites import CallStacks, Stack
 from smalti_passes.cost_annotate.program.graph import HloNode
 
 _INSTALLED = re.compile(r"[/\\](site|dist)-packages[/\\]")
 _PHASE_MARKS = {"remat": "rematted_computation", "backward": "transpose(", "forward": "jvp("}
-_FUNCTION = re.compile(r"\b(?:p?jit|pmap)\([^()]*\)")
-_TRANSFORM = re.compile(r"\b(?:jvp|transpose|vmap|linearize)\(([^()]*)\)")
-_OF_JAX = re.compile(
-    r"(?<![^/])(?:while(?:/body(?:_pred)?|/cond)?|cond(?:/branch_\d+_fun)?|checkpoint|rematted_computation|remat2|"
-    r"closed_call|core_call|shard_map|custom_[jv][vj]p_call\w*|custom_lin|[\w.,]*->[\w.]*)(?![^/])"
-)
 
 
 class OpSource(NamedTuple):
@@ -56,7 +51,7 @@ class OpSources:
             stack = self._outside_libraries(tuple(map(self._stacks, locations)))
             own = stack[0] if stack else node.source
             name_stacks = [_name_stack(location) for location in reversed(locations)]
-            scope = "/".join(_without_repeats(name for names in name_stacks for name in _users_names(names)))
+            scope = scope_of(name_stacks)
             origin = self._known[key] = OpOrigin(OpSource(own.file, own.line, scope), stack, _phase(name_stacks))
         return origin
 
@@ -77,27 +72,3 @@ def _name_stack(location: ir.Location) -> str:
     while type(location) is ir.NameLoc and location.name_str.endswith(":"):  # This names only the primitive.
         location = location.child_loc
     return location.name_str if type(location) is ir.NameLoc else ""
-
-
-@functools.lru_cache(maxsize=4096)
-def _users_names(stack: str) -> tuple[str, ...]:
-    """Returns the user's scopes in a name stack, without JAX's own names, its transformations and the primitive."""
-    stack = _FUNCTION.sub("", stack.rpartition("/")[0])
-    while _TRANSFORM.search(stack):
-        stack = _TRANSFORM.sub(r"\1", stack)
-    return tuple(filter(None, _OF_JAX.sub("", stack).split("/")))
-
-
-def _without_repeats(names: Iterable[str]) -> list[str]:
-    """Drops each sequence of scopes that directly repeats itself: model/layer/model/layer/mlp becomes model/layer/mlp.
-
-    The gradient of a `jax.checkpoint` states the scopes around it twice, and a kernel often has its scope's name.
-    """
-    kept: list[str] = []
-    for name in names:
-        kept.append(name)
-        for length in range(1, len(kept) // 2 + 1):
-            if kept[-length:] == kept[-2 * length : -length]:
-                del kept[-length:]
-                break
-    return kept
