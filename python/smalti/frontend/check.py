@@ -23,7 +23,7 @@ from smalti.framework.locations import is_users
 from smalti.framework.options import format_value
 from smalti.framework.syntax import format_element
 from smalti.frontend.lower import Lowered
-from smalti.frontend.programs import JittedCall, jitted_call, lower_for, module_of
+from smalti.frontend.programs import JittedCall, is_function, jitted_call, lower_for, module_of
 from smalti.mosaic.additions import BY_PALLAS
 from smalti.mosaic.verdicts import Finding, Verdict, take_verdict
 from smalti.targets import DEFAULT_TARGET, Target, get_target
@@ -48,7 +48,7 @@ def check(
     """
     chip = get_target(target or (fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET))
     flagged = with_flags(chip, environment_flags() | compiler_options(fn))
-    if not callable(fn):
+    if not is_function(fn):
         if args or kwargs:
             raise TypeError("only a function takes arguments, and this is a module")
         return verdict_on(module_of(fn), flagged)
