@@ -9,5 +9,9 @@ register_lazily(
         "cost-pipeline": "cost_annotate",
         **dict.fromkeys(("infer-vector-layout", "insert-relayouts", "apply-vector-layout"), "vector_layout"),
         **dict.fromkeys(("extract-kernels", "lower-kernels"), "embedded_kernels"),
+        **dict.fromkeys(
+            ("coarsen-grid", "reorder-grid", "double-buffer-blocks", "prefetch-dmas", "unroll-loops"),
+            "kernel_rewrites.passes",
+        ),
     },
 )

@@ -16,16 +16,20 @@ from smalti.mosaic.analysis.equality import EqualValues
 from smalti.mosaic.analysis.intervals import Interval
 from smalti.mosaic.analysis.loops import UNKNOWN_TRIPS, Loops
 from smalti.mosaic.analysis.ranges import Ranges
+from smalti.mosaic.analysis.steps import FirstUse, StepValues, first_use
 
 __all__ = [
     "UNKNOWN_TRIPS",
     "Dmas",
     "EqualValues",
+    "FirstUse",
     "Interval",
     "Loops",
     "Prover",
     "Ranges",
+    "StepValues",
     "congruence",
+    "first_use",
     "is_plain_access",
     "is_proven_multiple",
     "may_alias",

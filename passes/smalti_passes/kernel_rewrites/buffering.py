@@ -1,0 +1,196 @@
+"""Overlaps copies with work: gives blocks a second buffer, and starts a loop's DMAs one iteration ahead."""
+
+from typing import NamedTuple
+
+from jaxlib.mlir import ir
+
+from smalti.framework import Builder
+from smalti.mosaic import Trait, ops_with, ops_with_any
+from smalti.mosaic.analysis import Dmas, EqualValues, Ranges, reads, writes
+from smalti.mosaic.graph import Op, Value
+from smalti.mosaic.refs import accessed_shape, address, buffer_of, dma_ends, extents
+from smalti.mosaic.types import DYNAMIC
+from smalti_passes.kernel_rewrites.called import ACCESSES, CalledKernel, NotApplicable, Rewrite, listed, users_of
+from smalti_passes.kernel_rewrites.editing import (
+    add_branch,
+    clone,
+    entry,
+    i32,
+    redirect,
+    resized,
+    set_block_parameter,
+)
+
+_PURE = ops_with_any(Trait.ELEMENTWISE, Trait.INDEX_CAST, Trait.GENERATOR, Trait.VIEW, Trait.QUERY)
+_SCALAR_LOADS = ops_with(Trait.LOAD, Trait.SCALAR_ACCESS)
+_SEMAPHORE_OPS = ops_with(Trait.SEMAPHORE)
+_REGIONS = ops_with(Trait.CONTROL_FLOW, without=(Trait.LOOP, Trait.BRANCH))
+_STRIDED = ops_with_any(Trait.STRIDED, Trait.BY_SUBLANES)
+
+
+def add_second_buffers(original: CalledKernel) -> Rewrite:
+    """Double buffers each block that moves and has one buffer, unless the kernel could tell."""
+    single = [ref for ref in original.refs if ref.spec.is_synchronous and ref.axes]
+    if not single:
+        raise NotApplicable(original.function, "no block that moves has a single buffer")
+    tables = (original.graph.body.arguments[position] for position in original.kernel.prefetched)
+    if not original.written.isdisjoint(tables):
+        raise NotApplicable(original.function, "it changes a table that an index map may read")
+    chosen = [
+        ref
+        for ref in single
+        if not (ref.spec.is_revisited or original.alias_of(ref))
+        and all(op.name in ACCESSES for op in users_of(ref.argument))
+    ]
+    if not chosen:
+        raise NotApplicable(original.function, f"{single[0].name} is aliased, read back, or used by a DMA")
+    called = original.copy()
+    for ref in chosen:
+        set_block_parameter(called, ref, "pipeline_mode", None)
+    names = listed([ref.name for ref in chosen])
+    recipe = f"remove pipeline_mode=pl.Buffered(1) from the BlockSpec of {names}"
+    return Rewrite(called.edited(), f"gave {names} a second buffer", recipe, original.function.location)
+
+
+class _Fetch(NamedTuple):
+    """A DMA from HBM that each iteration of a loop starts and waits for. `recipe` has the ops that find its ends."""
+
+    loop: Op
+    dma: Op
+    wait: Op
+    recipe: list[Op]
+
+
+def fetches_in_loops(called: CalledKernel) -> list[Op]:
+    """Returns the DMAs from HBM that are waited for in their own block."""
+    ends = {dma: dma_ends(dma) for dma in Dmas.of(called.graph).waits}
+    return [dma for dma, (source, target) in ends.items() if source.type.in_hbm and not target.type.in_hbm]
+
+
+def prefetch(original: CalledKernel) -> Rewrite:
+    """Starts each DMA from HBM one iteration of its loop ahead, into a second buffer, where that is safe."""
+    called = original.copy()
+    fetches, obstacles = [], []
+    for dma in fetches_in_loops(called):
+        try:
+            fetches.append(_analyze(called, dma))
+        except NotApplicable as obstacle:
+            obstacles.append(obstacle)
+    if not fetches:
+        raise obstacles[0] if obstacles else NotApplicable(called.function, "it waits for no DMA where it starts it")
+    for fetch in fetches:
+        _start_ahead(called, fetch)
+    which = "a DMA" if len(fetches) == 1 else f"{len(fetches)} DMAs"
+    recipe = (
+        "give the target and the semaphore two slots; start the first copy before the loop, and in iteration i start "
+        "copy i + 1 into the other slot before waiting for copy i"
+    )
+    return Rewrite(called.edited(), f"started {which} one iteration ahead", recipe, fetches[0].wait.ir.location)
+
+
+def _analyze(called: CalledKernel, dma: Op) -> _Fetch:
+    """Proves that a DMA may start one iteration earlier, or raises NotApplicable."""
+    dmas = Dmas.of(called.graph)
+    loop = dma.scope.owner
+    while loop and loop.name in _REGIONS:
+        loop = loop.scope.owner
+    if loop is None or loop.name != "scf.for" or loop.has("unsignedCmp") or loop.operands[0].element != "i32":
+        raise NotApplicable(dma.ir, "the DMA does not start in every iteration of a counted loop")
+    for op in called.graph.ops:
+        if op.name in _SEMAPHORE_OPS and op not in dmas.waits and op not in dmas.starts:
+            raise NotApplicable(op.ir, "other copies or devices may be at work meanwhile")
+    source, target = dma_ends(dma)
+    own = next((ref for ref in called.refs if ref.argument is buffer_of(source)), None)
+    same_array = [ref for ref in (own, own and called.alias_of(own)) if ref]
+    if not own or any(ref.argument in called.written or ref.is_copied for ref in same_array):
+        raise NotApplicable(dma.ir, "the kernel may change the DMA's source")
+    _check_target(called, loop, dma)
+    return _Fetch(loop, dma, dmas.waits[dma], _recipe(called, loop, [source, target]))
+
+
+def _check_target(called: CalledKernel, loop: Op, dma: Op) -> None:
+    """Raises NotApplicable unless all that the kernel reads from the target's buffer is what this DMA just fetched."""
+    target, wait = dma_ends(dma)[1], Dmas.of(called.graph).waits[dma]
+    buffer, inside = buffer_of(target), set(loop.walk())
+    is_own = buffer in called.scratch or (buffer.made_by("memref.alloca") and buffer.producer not in inside)
+    if not is_own or DYNAMIC in target.type.shape or any(user not in inside for user, _ in buffer.uses):
+        raise NotApplicable(dma.ir, "the DMA's target is not scratch of a fixed size that only this loop uses")
+    for op in users_of(buffer):
+        if op in (dma, wait):
+            continue
+        own_reads = [ref for ref in reads(op) if buffer_of(ref) is buffer]
+        is_access = own_reads or any(buffer_of(ref) is buffer for ref in writes(op, nested=False))
+        if not is_access or op.order < wait.order or not all(_is_inside(called, op, ref, target) for ref in own_reads):
+            raise NotApplicable(op.ir, "this may use what an earlier iteration left in the DMA's target")
+
+
+def _is_inside(called: CalledKernel, reader: Op, ref: Value, target: Value) -> bool:
+    """Returns whether an op reads only the target: in each dimension, that is whole or they have the same range."""
+    is_access = reader.name in ACCESSES
+    starts, own_starts = address(target), address(ref, reader.indices if is_access else ())
+    if starts is None or own_starts is None or reader.name in _STRIDED:
+        return target is buffer_of(target)
+    equal, ranges = EqualValues.of(called.graph), Ranges.of(called.graph)
+
+    def terms(values: list[Value]) -> list[Value]:
+        plain = (cast.operands[0] if (cast := one.made_by("arith.index_cast")) else one for one in values)
+        return [equal[one] for one in plain if ranges[one].constant != 0]
+
+    sizes = extents(ref, accessed_shape(reader) if is_access else None)
+    axes = zip(buffer_of(target).type.shape, extents(target), starts, sizes, own_starts, strict=True)
+    return all(
+        size == whole or (0 < own <= size and terms(start) == terms(own_start))
+        for whole, size, start, own, own_start in axes
+    )
+
+
+def _recipe(called: CalledKernel, loop: Op, values: list[Value]) -> list[Op]:
+    """Returns the loop's ops that compute the values. Raises NotApplicable unless they need only its counter."""
+    inside, counter = set(loop.walk()), loop.regions[0].arguments[0]
+    needed, pending = set[Op](), list(values)
+    while pending:
+        value = pending.pop()
+        op = value.producer
+        if value is counter or value.scope.owner not in inside or op in needed:
+            continue
+        reads_table = op and op.name in _SCALAR_LOADS and buffer_of(op.ref) not in called.written
+        if op is None or not (op.name in _PURE or op.name == "tpu.assume_multiple" or reads_table):
+            raise NotApplicable((op or loop).ir, "the next DMA's address may depend on the work of this iteration")
+        needed.add(op)
+        pending += op.operands
+    return sorted(needed, key=lambda op: op.order)
+
+
+def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
+    loop, dma, wait, recipe = fetch
+    start, stop, step = (bound.ir for bound in loop.operands[:3])
+    counter, buffer = loop.regions[0].arguments[0].ir, buffer_of(dma_ends(dma)[1])
+    buffer.ir.set_type(resized(buffer.ir.type, [2, *buffer.type.shape]))
+    semaphore = dma.operand("target_semaphore")
+    assert semaphore
+    semaphores = _add_scratch(called, resized(semaphore.ir.type, [2]))
+
+    def start_copy(b: Builder, iteration: ir.Value, slot: ir.Value) -> None:
+        b = add_branch(b, b.compare("slt", iteration, stop))
+        values = {counter: iteration, buffer.ir: entry(b, buffer.ir, [slot])}
+        clone(recipe, values, b.before)
+        clone([dma], values | {semaphore.ir: entry(b, semaphores, [slot])}, b.before)
+
+    before, b = Builder(loop.ir), Builder(loop.regions[0].block.operations[0].operation)
+    start_copy(before, start, i32(before, 0))
+    slot = b("andi", b("divsi", b("subi", counter, start), step), 1)
+    start_copy(b, b("addi", counter, step), b("subi", 1, slot))
+    redirect(buffer, entry(b, buffer.ir, [slot]))
+    waited_on = wait.operand("target_semaphore")
+    wait.ir.operands[wait.operands.index(waited_on)] = entry(b, semaphores, [slot])
+    dma.ir.erase()
+
+
+def _add_scratch(called: CalledKernel, kind: ir.Type) -> ir.Value:
+    """Adds a scratch argument to the kernel."""
+    attributes = called.function.attributes
+    count = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
+    attributes["scratch_operands"] = ir.Attribute.parse(f"{count + 1} : i64")
+    if "arg_attrs" in attributes:
+        attributes["arg_attrs"] = ir.ArrayAttr.get([*attributes["arg_attrs"], ir.DictAttr.get({})])
+    return called.graph.body.block.add_argument(kind, called.function.location)
