@@ -100,5 +100,5 @@ def test_a_worker_enters_the_context_too():
 
 @pytest.mark.parametrize("context", [smalti.as_chip("v5e"), lambda size: None])
 def test_a_context_must_be_a_function_of_the_configuration(context):
-    with pytest.raises(TypeError, match="^context "):
+    with pytest.raises(TypeError, match=r"^context "):
         smalti.tune(sharded_matmul, mesh_space(4), context=context)

@@ -4,7 +4,18 @@ import collections
 import dataclasses
 from typing import NamedTuple
 
-from smalti.cost.records import NO_RANGE, PHASES, Advice, Collective, Cost, Estimate, KernelCost, LineCost, Live
+from smalti.cost.records import (
+    NO_RANGE,
+    PHASES,
+    Advice,
+    Collective,
+    Cost,
+    Estimate,
+    InstructionCost,
+    KernelCost,
+    LineCost,
+    Live,
+)
 from smalti.cost.wording import array_type, duration, duration_range, percent, place, plural, ratio, size, unit_name
 from smalti.framework.locations import source_text
 
@@ -63,10 +74,10 @@ def caveats(estimate: Estimate) -> list[str]:
     return found if estimate.peaks.is_timed else [*found, "this chip has no measurements behind its times"]
 
 
-def mfu(estimate: Estimate) -> str:
-    """Phrases the MFU, and beside it that without rematerialisation if it differs."""
-    whole, useful = percent(estimate.mfu), estimate.mfu_without_remat
-    return whole if useful is None or percent(useful) == whole else f"{whole}, or {percent(useful)} without remat"
+def mfu_without_remat(estimate: Estimate) -> str:
+    """Phrases the MFU without rematerialisation, or returns "" if that makes no difference."""
+    useful = estimate.mfu_without_remat
+    return "" if useful is None or useful == estimate.mfu else percent(useful)
 
 
 def phases(estimate: Estimate) -> dict[str, Cost]:
@@ -87,6 +98,11 @@ def call_sites(whole: Estimate | KernelCost) -> list[LineCost]:
     for site in whole.call_sites:
         totals[site.ops] += site.seconds
     return [site for site in whole.call_sites if totals[site.ops] > _NOTABLE * whole.seconds]
+
+
+def instructions(estimate: Estimate) -> list[tuple[str, InstructionCost]]:
+    """Returns the instructions of optimised HLO with their names, the slowest over all its runs first."""
+    return sorted(estimate.instructions.items(), key=lambda item: -item[1].seconds * item[1].runs)
 
 
 def collective(each: Collective) -> str:

@@ -134,6 +134,19 @@ class LineCost(Cost):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class InstructionCost(Cost):
+    """The mean cost of one of the `runs` of an instruction of optimised HLO, such as a fusion.
+
+    The wait for an asynchronous op counts at its `-done`. A loop's cost leaves out that of its body.
+    """
+
+    runs: int = 1
+    file: str = ""
+    line: int = 0
+    scope: str = ""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Unknown:
     """A quantity that the IR does not give, and that the estimate had to guess.
 
@@ -350,6 +363,7 @@ class Estimate(Cost):
         call_sites: The lines that call a shared function, slowest first, each with all the cost of its calls. A
             function is shared if several lines call it, and `ops` has its name.
         scopes: Cost by `jax.named_scope`, with names joined by "/". A scope includes those inside it.
+        instructions: For optimised HLO, the cost of each instruction that has any, by its name.
         phases: Cost by each of `PHASES`. A program with no gradient is all "forward".
         collectives: The collectives, the most exposed first.
         live: The arrays that add up to `peak_hbm_bytes`, largest first.
@@ -374,6 +388,7 @@ class Estimate(Cost):
     lines: tuple[LineCost, ...] = ()
     call_sites: tuple[LineCost, ...] = ()
     scopes: Mapping[str, Cost] = dataclasses.field(default_factory=dict)
+    instructions: Mapping[str, InstructionCost] = dataclasses.field(default_factory=dict, repr=False)
     phases: Mapping[str, Cost] = dataclasses.field(default_factory=dict)
     collectives: tuple[Collective, ...] = ()
     live: tuple[Live, ...] = ()

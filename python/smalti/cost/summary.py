@@ -36,7 +36,7 @@ def _sections(estimate: Estimate) -> dict[str, list[str]]:
         "caveats": highlights.caveats(estimate),
         "busy": _busy_units(estimate),
         "flops": [flops(estimate.flops, estimate.matmul_flops)],
-        "MFU": [highlights.mfu(estimate)] if estimate.matmul_flops else [],
+        "MFU": [_mfu(estimate)] if estimate.matmul_flops else [],
         "transcendentals": [quantity(estimate.transcendentals)] if estimate.transcendentals else [],
         "HBM": [f"{size(estimate.bytes_accessed)} moved, {size(estimate.peak_hbm_bytes)} at the peak"],
         "host memory": [f"{size(estimate.peak_host_bytes)} at the peak"] if estimate.peak_host_bytes else [],
@@ -56,6 +56,11 @@ def _sections(estimate: Estimate) -> dict[str, list[str]]:
 
 def _share(seconds: float, estimate: Estimate) -> str:
     return f"{percent(ratio(seconds, estimate.seconds)):>5}"
+
+
+def _mfu(estimate: Estimate) -> str:
+    useful = highlights.mfu_without_remat(estimate)
+    return percent(estimate.mfu) + (f", or {useful} without remat" if useful else "")
 
 
 def _busy_units(estimate: Estimate) -> list[str]:

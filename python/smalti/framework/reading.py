@@ -1,4 +1,4 @@
-"""Reads a module in any form that users meet: text or bytecode, plain or serialised."""
+"""Reads a module in any form that users meet: text or bytecode, plain or serialised, MLIR or HLO."""
 
 import base64
 import contextlib
@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework.diagnostics import Collector, CompileError, Diagnostic, PassError
 from smalti.framework.dialects import admit_declared, deserialize_stablehlo, new_context, verify_declared
+from smalti.framework.hlo import HloError, is_hlo
 from smalti.framework.pipeline import Pipeline
 from smalti.framework.registry import load_installed_plugins
 from smalti.framework.walking import walk
@@ -22,6 +23,8 @@ BYTECODE_MAGIC = b"ML\xefR"
 
 _UNNAMED = "-"  # What MLIR calls text that it parses from memory.
 _NOT_TEXT = "the input is neither UTF-8 text nor MLIR bytecode"
+_NOT_A_MODULE = "the input is neither MLIR nor HLO text, which starts with 'HloModule'"
+_MLIR_WORD = re.compile(r'\b(?:func|builtin)\.|\bmodule\s*(?:[{@]|attributes)|^[ \t]*(?:[#!]\w|"\w+\.)', re.M)
 _ALIAS = re.compile(r"[#!][\w$.]+")
 _ALIAS_DEFINITION = re.compile(r"^[ \t]*([#!][\w$.]+) *=(.*)", re.M)
 _STRING_OR_COMMENT = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"|//.*')
@@ -41,7 +44,7 @@ def parse_module(
     """Parses and verifies a module, in a new context unless one is given. Raises CompileError.
 
     `name` is the file name for locations. With `deserialize`, a serialised Mosaic kernel (`stable_mosaic` ops) or a
-    portable StableHLO artifact (`vhlo` ops) is turned back into ordinary IR.
+    portable StableHLO artifact (`vhlo` ops) is turned back into ordinary IR. XLA's HLO text becomes StableHLO.
     """
     context = context or new_context()
     if isinstance(source, bytes) and source.startswith(BYTECODE_MAGIC):
@@ -53,6 +56,8 @@ def parse_module(
             return parse_module(base64.b64decode(embedded[1]), context, name=name, deserialize=deserialize)
         if is_blank(source):
             raise _input_error(context, name, "the input is empty")
+        if is_hlo(source):
+            return _parse_hlo(source, context, name)
         serialized = '"stable_mosaic.' in source
         _check_nesting(source, context, name)
         _check_dimensions(source, context, name)
@@ -66,6 +71,8 @@ def parse_module(
         if isinstance(source, bytes) and not (found and found[0].source):
             reason = found[0].message if found else "it is damaged"
             raise _input_error(context, name, f"cannot read the bytecode: {reason}") from None
+        if isinstance(source, str) and not _MLIR_WORD.search(source):
+            raise _input_error(context, name, _NOT_A_MODULE) from None
         raise CompileError(found) from None
     except (ValueError, MemoryError):  # C++'s own errors, when MLIR makes room for a count that is wrong.
         if isinstance(source, str):
@@ -99,6 +106,16 @@ def decode(source: str | bytes, context: ir.Context, name: str) -> str:
 def is_blank(text: str) -> bool:
     """Returns whether the text holds nothing but comments."""
     return _BLANK.fullmatch(text) is not None
+
+
+def _parse_hlo(text: str, context: ir.Context, name: str) -> ir.Module:
+    from smalti.framework.hlo.importing import import_hlo  # It loads XLA, which is slow.
+
+    try:
+        with _reading(context, serialized=False):
+            return import_hlo(text, context, name)
+    except HloError as error:
+        raise _input_error(context, name, str(error), error.line) from None
 
 
 def _parse(source: str | bytes, context: ir.Context, deserialize: bool) -> ir.Module:

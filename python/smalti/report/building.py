@@ -27,7 +27,7 @@ _Program: TypeAlias = Callable[..., object] | ir.Module
 
 
 def report(
-    program: Callable[..., object] | ir.Module,
+    program: Callable[..., object] | ir.Module | str | os.PathLike[str],
     /,
     *args: object,
     target: str | Target | Device | System | Sequence[str | Target | Device | System] = DEFAULT_TARGET,
@@ -50,15 +50,16 @@ def report(
     targets = [target] if isinstance(target, _Hardware | os.PathLike) else list(dict.fromkeys(target))
     if not targets:
         raise ValueError("a report needs at least one target")
-    if not callable(program) and not isinstance(program, ir.Module):
-        raise TypeError(f"expected a function or an ir.Module, not {type(program).__name__}; parse_module reads files")
     if tokens_per_step is not None:
         tokens_per_step = positive("tokens_per_step", tokens_per_step)
     prices = _prices(chip_hour_price, targets)
     from smalti.frontend import estimate as estimating  # These load JAX.
     from smalti.frontend.check import check
     from smalti.frontend.lower import lower
+    from smalti.frontend.programs import is_function, module_of
 
+    if not is_function(program):
+        program = module_of(program)
     estimates: list[Estimate] = []
     lowerings = {}
     verdicts = {}

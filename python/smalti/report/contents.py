@@ -69,7 +69,8 @@ class Contents:
             if figure is not None:
                 found[_THROUGHPUT_LABELS[name]] = Headline(amount(figure))
         if is_program and estimate.matmul_flops:
-            found["MFU"] = Headline(highlights.mfu(estimate))
+            found["MFU"] = Headline(percent(estimate.mfu))
+            found["MFU without remat"] = Headline(highlights.mfu_without_remat(estimate))
         else:
             found["Share of peak FLOP/s"] = Headline(percent(peaks.flops_share(estimate)))
         found["Share of HBM bandwidth"] = Headline(percent(peaks.bandwidth_share(estimate)))

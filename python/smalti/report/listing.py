@@ -31,16 +31,22 @@ class Row:
     relayouts: LineCost | None
     remarks: list[Remark]
     values: list[VectorValue]
+    calls: LineCost | None = None
+    """The cost of the shared functions that it calls."""
 
 
 def listing(
-    lines: Sequence[LineCost], relayouts: Sequence[LineCost], lowering: LoweringTrace
+    lines: Sequence[LineCost],
+    relayouts: Sequence[LineCost],
+    lowering: LoweringTrace,
+    call_sites: Sequence[LineCost] = (),
 ) -> Iterator[tuple[str, list[Row]]]:
     """Yields each source file with its rows, starting with the file of the slowest line."""
     costs = {(line.file, line.line): line for line in lines}
     relayout_costs = {(line.file, line.line): line for line in relayouts}
+    calls = {(site.file, site.line): site for site in call_sites}
     findings: list[Remark | VectorValue] = [*lowering.remarks, *lowering.values]
-    marked = [*costs, *((each.file, each.line) for each in findings)]
+    marked = [*costs, *calls, *((each.file, each.line) for each in findings)]
     for file in dict.fromkeys(file for file, _ in marked):
         source = source_text(file)
         numbers = _with_context(sorted({line for name, line in marked if name == file}), source)
@@ -54,6 +60,7 @@ def listing(
                 relayout_costs.get((file, number)),
                 [],
                 [],
+                calls.get((file, number)),
             )
             for previous, number in zip([numbers[0], *numbers], numbers, strict=False)
         }

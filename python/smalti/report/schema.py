@@ -42,6 +42,10 @@ def _estimate(estimate: Estimate, report: Contents) -> Json:
         **_fields(estimate, "mfu mfu_without_remat"),
         **_fields(estimate.peaks, "is_timed is_checked"),
         **report.throughput(estimate),
+        "instructions": [
+            {"name": name, **_fields(cost, "runs file line scope"), **_cost(cost)}
+            for name, cost in highlights.instructions(estimate)
+        ],
         "phases": {name: _cost(estimate.phases[name]) for name in PHASES if estimate.phases},
         "collectives": [_collective(each) for each in estimate.collectives],
         "scopes": {name: _cost(cost) for name, cost in estimate.scopes.items()},

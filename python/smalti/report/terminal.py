@@ -74,6 +74,7 @@ def render(report: Contents, lines: int) -> RenderableType:
     if not all(map(highlights.is_one_kernel, report.estimates)):
         parts += section("Slowest lines of the program", _lines(estimates, lines))
         parts += section("Slowest calls of shared functions", _call_sites(estimates, lines))
+        parts += section("Slowest HLO instructions", _instructions(estimates, lines))
         parts += section("Phases", bullets(list(_merged(phases))))
         parts += section("Exposed time of collectives", _collectives(estimates, lines))
         parts += section("Scopes", _scopes(estimates, lines))
@@ -144,6 +145,19 @@ def _call_sites(totals: Mapping[str, Estimate | KernelCost], count: int) -> Rend
     """Tabulates the calls of the shared functions that are notable on any target."""
     notable = {site.ops for total in totals.values() for site in highlights.call_sites(total)}
     return _lines(totals, count, lambda total: [site for site in total.call_sites if site.ops in notable])
+
+
+def _instructions(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:
+    """Tabulates the instructions of optimised HLO that are slowest on the first target, over all their runs."""
+    rows = highlights.instructions(_first(estimates))
+    if not rows[:count]:
+        return None
+    grid = table(*_per_target("time", estimates), figure("runs"), Column("instruction", overflow="fold"), "line")
+    for name, cost in rows[:count]:
+        costs = (estimate.instructions.get(name) for estimate in estimates.values())
+        times = (_time(each and each * each.runs) for each in costs)
+        grid.add_row(*times, text(f"{cost.runs:,}"), text(name), text(place(cost.file, cost.line), "cyan"))
+    return with_rest(grid, len(rows) - count, "more instruction")
 
 
 def _collectives(estimates: Mapping[str, Estimate], count: int) -> RenderableType | None:

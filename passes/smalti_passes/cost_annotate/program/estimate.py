@@ -16,11 +16,13 @@ from smalti_passes.cost_annotate.kernel import warn_about_memory
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program.advice import advice_for
 from smalti_passes.cost_annotate.program.breakdown import CostBreakdown, live_at_peak
+from smalti_passes.cost_annotate.program.compiled import platform_note
 from smalti_passes.cost_annotate.program.count_rules import KERNEL
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.fusion_costs import is_bookkeeping
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode
 from smalti_passes.cost_annotate.program.host_usage import peak_host_bytes
+from smalti_passes.cost_annotate.program.instructions import instruction_costs
 from smalti_passes.cost_annotate.program.kernels import Kernels
 from smalti_passes.cost_annotate.program.machines import MachineRates
 from smalti_passes.cost_annotate.program.reading import HloProgram
@@ -56,6 +58,8 @@ def estimate_program(
     sources = OpSources()
     terms = list(timing.terms())
     usage = timing.usages[program.main]
+    if program.compiled:
+        assumptions.note(platform_note(module.attributes, bool(machine.chip), machine.system.chip.name))
     _list_unknowns(program, tally, assumptions)
     kernels = _kernels(module, program, tally, assumptions)
     if annotate_ops:
@@ -77,6 +81,7 @@ def estimate_program(
         lines=breakdown.lines(),
         call_sites=breakdown.call_sites(),
         scopes=breakdown.scopes(),
+        instructions=instruction_costs(program.compiled, terms, tally, sources) if program.compiled else {},
         phases=breakdown.phases(),
         collectives=breakdown.collectives(),
         live=live_at_peak(usage, program.names, sources),
@@ -164,7 +169,7 @@ def _annotate(module: ir.Operation, program: HloProgram, terms: Iterable[Term]) 
 def _describe_devices(program: HloProgram, steps: Steps, assumptions: Assumptions) -> bool:
     """Notes which devices the figures cover and what they lack. Returns whether they are for one device."""
     devices, partitioned, network = program.devices, program.partitioned, steps.network
-    if not partitioned and not any(node.counts.transfer for node in program.nodes):
+    if not (partitioned or program.compiled) and not any(node.counts.transfer for node in program.nodes):
         assumptions.note(f"the figures are for all {devices} devices together, without the partitioner's collectives")
         return False
     assumptions.note(f"the figures are for one of {devices} devices")
