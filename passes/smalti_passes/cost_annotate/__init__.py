@@ -6,17 +6,20 @@ TensorCore. Both use the list scheduler of `scheduling.py`.
 
 import dataclasses
 import functools
+import math
 
 from jaxlib.mlir import ir
 
 from smalti.cost import Estimate, write_estimate
+from smalti.cost.runs import RunInputs
 from smalti.framework import PassError, Pipeline, TargetPass, register_pipeline, walk, warning
 from smalti.framework.garbage import collecting_later
 from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import System, Target, get_system
-from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips
+from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips, needs_a_run
 from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
+from smalti_passes.cost_annotate.kernel.recording import run_alone
 from smalti_passes.cost_annotate.options import KernelOptions
 
 __all__ = ["CostAnnotate"]
@@ -41,11 +44,17 @@ class CostAnnotate(TargetPass):
     """If false, kernels are costed without choosing vector layouts, which is quicker and leaves out relayouts."""
     pipeline: str | Pipeline | None = None
     """The pipeline that lowers each kernel in place of `mosaic-pipeline`. Kernels are costed as it leaves them."""
+    skew: float = 1
+    """How many times its share of the rows the busiest group of a router gets, where its choices are not known."""
+    execute: bool | RunInputs = False
+    """Runs the program once, and costs that run. Arguments without a `smalti.value` get seeded values."""
 
     def __post_init__(self) -> None:
         # Both raise on a bad option, so that it is reported before anything runs.
         SuppliedTrips(self.trips)
         _ = self._kernel_options
+        if not 1 <= self.skew < math.inf:
+            raise ValueError(f"the skew is a group's size over the mean, so it is 1 or more, not {self.skew}")
 
     @functools.cached_property
     def system(self) -> System:
@@ -75,7 +84,8 @@ class CostAnnotate(TargetPass):
 
     def run(self, op: ir.Operation) -> None:
         trips = SuppliedTrips(self.trips)
-        assumptions = Assumptions(trips)
+        inputs = RunInputs() if self.execute is True else self.execute or None
+        assumptions = Assumptions(trips, self.skew, inputs)
         with collecting_later():
             if _is_mosaic(op) and kernel_of(op) is not None:
                 estimate = self._estimate_kernel(op, assumptions)
@@ -103,7 +113,14 @@ class CostAnnotate(TargetPass):
             )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         static = self._kernel_options.read(module)
-        cost = annotate_kernel(static, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops)
+        annotate = functools.partial(
+            annotate_kernel, static, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops
+        )
+        cost = annotate()
+        if assumptions.run and needs_a_run(cost):
+            operands, recording = run_alone(static.graph, self.chip)
+            cost = annotate(contents=dict(enumerate(operands)).get, recording=recording)
+            assumptions.note("the costs are those of a run with seeded inputs, in which scalar prefetch is zero")
         warn_about_memory(static.kernel.function, cost)
         assumptions.add(static.kernel.function.location, cost)
         return Estimate.of_kernel(cost)
@@ -119,9 +136,14 @@ def _is_mosaic(module: ir.Operation) -> bool:
 
 
 def _cost_pipeline(
-    target: str | None = None, trips: tuple[str, ...] = (), entry: str | None = None, annotate_ops: bool = True
+    target: str | None = None,
+    trips: tuple[str, ...] = (),
+    entry: str | None = None,
+    annotate_ops: bool = True,
+    skew: float = 1,
+    execute: bool = False,
 ) -> CostAnnotate:
-    return CostAnnotate(target=target, trips=trips, entry=entry, annotate_ops=annotate_ops)
+    return CostAnnotate(target=target, trips=trips, entry=entry, annotate_ops=annotate_ops, skew=skew, execute=execute)
 
 
 register_pipeline("cost-pipeline", "Costs a StableHLO program or a Mosaic kernel, at any stage.", _cost_pipeline)

@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from jaxlib.mlir import ir
 
 from smalti.cost import KernelCost, Unknown
+from smalti.cost.runs import RunInputs
 from smalti.framework import SourceLine, source_line, warning
 
 EVERY_LOOP = "*"
 RUN_TIME_KINDS = "trip count", "size"
 """The kinds of `Unknown` that a run would tell."""
+EXTRAPOLATED = "was extrapolated from its first"
 
 
 class SuppliedTrips(Mapping[str, int]):
@@ -54,6 +56,10 @@ class Assumptions:
 
     Attributes:
         trips: The counts that the user supplied, by `Unknown.key`.
+        skew: How many times its share the busiest group of a router gets.
+        run: What a run of the program needs, if the costs are to be those of a run.
+        time_factors: The least and the most that a program's time can be, over its predicted time, whatever its
+            unknown loops and branches do. Those inside kernels are not in it.
         extreme: If set, each guess is a bound. Costing again with both shows how much the guesses matter.
         is_unbounded: Whether `Extreme.MOST` met a trip count that nothing limits.
         notes: An ordered set of assumptions that the user cannot replace.
@@ -61,6 +67,9 @@ class Assumptions:
     """
 
     trips: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    skew: float = 1
+    run: RunInputs | None = None
+    time_factors: tuple[float, float] = (1, 1)
     extreme: Extreme | None = None
     is_unbounded: bool = False
     notes: dict[str, None] = dataclasses.field(default_factory=dict)
@@ -140,6 +149,12 @@ class Assumptions:
         """Emits a warning for each unknown, which says how to supply it."""
         for unknown, where in self._unknowns.values():
             warning(where, f"{unknown.message}; supply it with {unknown.remedy}")
+
+
+def needs_a_run(cost: KernelCost) -> bool:
+    """Returns whether a recorded run would replace a guess or an extrapolation in a kernel's cost."""
+    has_unknowns = any(unknown.kind in RUN_TIME_KINDS for unknown in cost.unknowns)
+    return cost.depends_on_data or has_unknowns or any(EXTRAPOLATED in note for note in cost.notes)
 
 
 def line_of(op: ir.Operation) -> SourceLine:

@@ -1,16 +1,18 @@
 """Stores the values of a program's small arguments on its module, where `cost-annotate` reads them."""
 
 from collections.abc import Sequence
+from typing import TypeGuard
 
 import jax
 import numpy as np
 from jaxlib.mlir import ir
+from numpy.typing import ArrayLike
 
 from smalti.compat.arguments import captured_constants
 from smalti.cost.annotations import VALUE, argument_attributes
 from smalti.mosaic.custom_call import copy_module
 
-__all__ = ["module_with_values"]
+__all__ = ["argument_arrays", "module_with_values"]
 
 # The most elements of an argument whose values the cost model gets. Tables that control kernels are integers.
 MAX_INTEGERS = 1 << 22
@@ -18,31 +20,51 @@ MAX_FLOATS = 1 << 12
 MAX_CAPTURED_FLOATS = 1 << 18
 
 
+def argument_arrays(lowered: jax.stages.Lowered, leaves: Sequence[object]) -> dict[int, ArrayLike]:
+    """Returns, by position, the arguments of a lowered module that have values. `leaves` are its last arguments."""
+    given = _by_position(lowered, leaves)
+    with jax.ensure_compile_time_eval():
+        return {index: jax.random.key_data(leaf) if _is_key(leaf) else leaf for index, leaf in given.items()}
+
+
 def module_with_values(lowered: jax.stages.Lowered, leaves: Sequence[object] = ()) -> ir.Module:
-    """Returns a copy of a lowered module, with the values of its constants and of `leaves`, its last arguments."""
+    """Returns a copy of a lowered module, with the values of those of its `argument_arrays` that are small."""
     module = copy_module(lowered.compiler_ir())
+    if not (arrays := _by_position(lowered, leaves)):
+        return module
     function = ir.SymbolTable(module.operation)["main"]
-    types = [argument.type for argument in function.regions[0].blocks[0].arguments]
+    arguments = function.regions[0].blocks[0].arguments
     with function.context, ir.Location.unknown():
         entries = argument_attributes(function)
-        constants = [index for index, entry in enumerate(entries) if "jax.const" in entry]
-        given = dict(zip(constants, captured_constants(lowered), strict=True))
-        given.update(enumerate(leaves, len(types) - len(leaves)))
-        for index, leaf in given.items():
-            most_floats = MAX_CAPTURED_FLOATS if index in constants else MAX_FLOATS
-            if (value := _small_value(leaf, types[index], most_floats)) is not None:
+        for index, array in arrays.items():
+            most_floats = MAX_CAPTURED_FLOATS if "jax.const" in entries[index] else MAX_FLOATS
+            if (value := _small_value(array, arguments[index].type, most_floats)) is not None:
                 entries[index][VALUE] = value
-        if given:
-            function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in entries])
+        function.attributes["arg_attrs"] = ir.ArrayAttr.get([ir.DictAttr.get(entry) for entry in entries])
     return module
 
 
-def _small_value(leaf: object, kind: ir.Type, most_floats: int) -> ir.Attribute | None:
-    """Returns an argument's values as an attribute of type `kind`, or None if it is large or has no values."""
+def _by_position(lowered: jax.stages.Lowered, leaves: Sequence[object]) -> dict[int, ArrayLike]:
+    entries = argument_attributes(ir.SymbolTable(lowered.compiler_ir().operation)["main"])
+    constants = [index for index, entry in enumerate(entries) if "jax.const" in entry]
+    given = dict(zip(constants, captured_constants(lowered), strict=True))
+    given.update(enumerate(leaves, len(entries) - len(leaves)))
+    return {index: leaf for index, leaf in given.items() if _has_values(leaf)}
+
+
+def _has_values(leaf: object) -> TypeGuard[ArrayLike]:
     if isinstance(leaf, jax.Array):
-        if leaf.is_deleted() or not leaf.is_fully_addressable or not isinstance(leaf.dtype, np.dtype):
-            return None
-    elif not isinstance(leaf, np.ndarray | np.generic | int | float):
+        return not leaf.is_deleted() and leaf.is_fully_addressable
+    return isinstance(leaf, np.ndarray | np.generic | int | float | complex)
+
+
+def _is_key(leaf: ArrayLike) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _small_value(leaf: ArrayLike, kind: ir.Type, most_floats: int) -> ir.Attribute | None:
+    """Returns an argument's values as an attribute of type `kind`, or None if it is large or a random key."""
+    if _is_key(leaf):
         return None
     dtype = jax.dtypes.result_type(leaf)
     if dtype.kind not in "iubf" or np.size(leaf) > (most_floats if dtype.kind == "f" else MAX_INTEGERS):

@@ -10,19 +10,22 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 from jaxlib.mlir import ir
+from numpy.typing import ArrayLike
 
 from smalti.compat.arguments import module_arguments
 from smalti.compat.capture.host_callbacks import lower_with_stand_ins
+from smalti.compat.compiling import compile_module
 from smalti.compat.interception import current
 from smalti.compat.jit_options import compiler_options
 from smalti.compat.whole_primitives import lower_whole
 from smalti.cost.annotations import read_estimate, write_given_cost
 from smalti.cost.records import CostWarning, Estimate
 from smalti.cost.rules import OpInfo, apply_rule, rule_name
+from smalti.cost.runs import RunInputs
 from smalti.framework import Pass, Pipeline, walk
 from smalti.framework.garbage import collecting_later
 from smalti.framework.registry import lookup
-from smalti.frontend.argument_values import module_with_values
+from smalti.frontend.argument_values import argument_arrays, module_with_values
 from smalti.frontend.lower import Lowered, as_chip
 from smalti.frontend.programs import jitted_call, lower_for, module_of
 from smalti.mosaic.pipelines import has_legalizing, with_legalizing
@@ -41,6 +44,8 @@ def estimate(
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
+    run: bool = False,
+    skew: float = 1,
     **kwargs: object,
 ) -> Estimate:
     """Estimates the counts, time and memory of `fn(*args, **kwargs)`, from shapes and small arrays alone.
@@ -53,20 +58,26 @@ def estimate(
             `OpInfo` to either.
         pipeline: The passes to run on each kernel first; smalti adds the rest of the lowering. By default, those of
             an enclosing `smalti.hook` for the same chip.
+        run: Execute the program once, and cost the trips, branches and sizes of that run. Arguments that are given as
+            shapes get seeded values.
+        skew: How many times its share of the rows the busiest group of a router gets, where its choices are not known.
     """
     if target is None:
         target = fn.target if isinstance(fn, Lowered) else DEFAULT_TARGET
     system = system_with_flags(get_system(target), environment_flags() | compiler_options(fn))
-    annotate = cost_pass(system, trips, pipeline=pipeline_for(target, pipeline))
+    annotate = cost_pass(system, trips, pipeline=pipeline_for(target, pipeline), skew=skew)
     if isinstance(fn, jax.stages.Traced):
         raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
+    arrays: Mapping[int, ArrayLike] = {}
     if callable(fn):
-        module, _ = lower_with_values(fn, args, kwargs, annotate.system.chip)
+        module, _, arrays = _lower(fn, args, kwargs, annotate.system.chip)
     elif args or kwargs:
         raise TypeError("only a function takes arguments, and this is a module")
     else:
         module = module_of(fn)
-    return run(annotate, module, costs)
+    if run:
+        annotate = dataclasses.replace(annotate, execute=RunInputs(arrays, compile_module))
+    return _run(annotate, module, costs)
 
 
 def estimate_cost(fun: Callable[..., object], /, *args: object, **kwargs: object) -> pl.CostEstimate:
@@ -102,6 +113,7 @@ def cost_pass(
     trips: Mapping[str, int] | int | None = None,
     only: str | None = None,
     pipeline: Pipeline | None = None,
+    skew: float = 1,
 ) -> Any:
     """Returns the pass `cost-annotate` with these options. It raises for malformed ones."""
     if isinstance(trips, Mapping):
@@ -111,10 +123,9 @@ def cost_pass(
     registered = lookup("cost-annotate")
     if registered is None:
         raise RuntimeError("the pass cost-annotate is not installed")
-    return registered.factory(target=target, trips=entries, only=only, annotate_ops=False, pipeline=pipeline)
+    return registered.factory(target=target, trips=entries, only=only, annotate_ops=False, pipeline=pipeline, skew=skew)
 
 
-@collecting_later()
 def lower_with_values(
     fn: Callable[..., object],
     args: Sequence[object],
@@ -126,12 +137,25 @@ def lower_with_values(
 
     With `whole`, a function such as `lax.logistic` is one op, as in a jaxpr.
     """
+    return _lower(fn, args, kwargs, chip, whole)[:2]
+
+
+@collecting_later()
+def _lower(
+    fn: Callable[..., object],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    chip: Target | Device,
+    whole: bool = False,
+) -> tuple[ir.Module, jax.stages.Lowered, Mapping[int, ArrayLike]]:
+    """Does the work of `lower_with_values`, and also returns the arrays that the arguments have, by position."""
     call = jitted_call(fn, args, kwargs)
     platform = "tpu" if isinstance(chip, Target) else "cuda"
     with as_chip(chip):
         traced = call.trace()
         lowered = lower_with_stand_ins(lambda: lower_whole(traced, platform)) if whole else lower_for(traced, platform)
-    return module_with_values(lowered, module_arguments(call.function, lowered, call.args, call.kwargs)), lowered
+    leaves = module_arguments(call.function, lowered, call.args, call.kwargs)
+    return module_with_values(lowered, leaves), lowered, argument_arrays(lowered, leaves)
 
 
 def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = None) -> Estimate:
@@ -142,6 +166,9 @@ def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = 
         if diagnostic.severity == "warning":
             warnings.warn(str(diagnostic), CostWarning, stacklevel=3)
     return read_estimate(module)
+
+
+_run = run  # For `estimate`, whose argument has the same name.
 
 
 def _attach_costs(module: ir.Module, costs: Mapping[str, object]) -> None:

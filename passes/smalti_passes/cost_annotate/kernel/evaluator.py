@@ -34,7 +34,7 @@ import numpy as np
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, extents
-from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
+from smalti_passes.cost_annotate.assumptions import EXTRAPOLATED, Assumptions, Extreme
 from smalti_passes.cost_annotate.kernel.bounds import most_trips
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice, share_of_trips
 from smalti_passes.cost_annotate.kernel.dma import near_end
@@ -367,7 +367,7 @@ class Evaluator:
         seen: Tally = {}
         for iteration in range(count):
             if self.fuel < 0 and iteration >= 4:
-                self.assumptions.note("a long loop was extrapolated from its first iterations", op.ir)
+                self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations", op.ir)
                 self._add(tally, seen, where(trips > iteration, trips / iteration, 1))
                 return [None] * len(carried)
             carried = self._iteration(body, [index(iteration), *carried], carried, iteration < trips, seen, active)
@@ -402,7 +402,7 @@ class Evaluator:
             previous, carried = carried, self._iteration(after, passed, carried, alive, seen, active)
             trips += 1
         if going is not None and (left := self._trips_left(before, previous, carried)) is not None:
-            self.assumptions.note("a long loop was extrapolated from its first iterations", op.ir)
+            self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations", op.ir)
             self._add(tally, seen, 1 + left / trips)
         else:
             self._add(tally, seen, 1)

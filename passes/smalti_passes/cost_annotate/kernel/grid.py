@@ -14,7 +14,7 @@ from smalti.mosaic.kernel import Kernel
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
-from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
+from smalti_passes.cost_annotate.assumptions import EXTRAPOLATED, Assumptions, Extreme
 from smalti_passes.cost_annotate.kernel.bounds import limits_of
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
@@ -252,7 +252,7 @@ class Grid:
             body.fuel = math.inf  # The executor has already taken far longer.
         for arguments in self.steps(body):
             if body.fuel < 0 and len(steps) > 1:
-                self.assumptions.note("a long grid was extrapolated from its first steps", self.kernel.function)
+                self.assumptions.note(f"a long grid {EXTRAPOLATED} steps", self.kernel.function)
                 break
             steps.append({})
             body(arguments, steps[-1])

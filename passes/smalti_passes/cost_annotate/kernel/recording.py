@@ -6,20 +6,21 @@ evaluator replays them, in order within each grid step, and computes everything 
 
 import collections
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from smalti.framework import PassError
 from smalti.mosaic.graph import Graph, Op
+from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.scalars import Scalar
-
-if TYPE_CHECKING:
-    from smalti.executor.kernel import Signature
 
 RecordedStep = Mapping[Op, Sequence[Scalar]]
 """The result of each run of each op, in one grid step."""
 Recording = Mapping[tuple[int, ...], RecordedStep]
 """The steps of one call on one device, by their grid points."""
+ArraySpec = tuple[np.dtype, tuple[int, ...]]
+"""An array's element type and shape."""
 
 
 class RecordedCall(NamedTuple):
@@ -38,21 +39,31 @@ def is_recorded(op: Op) -> bool:
 
 
 class Recorder:
-    """A kernel that is ready to run in the executor.
+    """A kernel that is ready to run in the executor. Seeded indices may be out of bounds, so accesses are clipped.
 
     Raises:
         smalti.executor.Unsupported: If the executor cannot run it.
     """
 
-    def __init__(self, graph: Graph, signature: "Signature") -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        operands: Sequence[ArraySpec],
+        results: Sequence[ArraySpec],
+        aliases: Sequence[tuple[int, int]],
+        chip: Target,
+    ) -> None:
         # The executor is slow to import, and most estimates never need it.
-        from smalti.executor.kernel import Runnable
-        from smalti.executor.program import DecodedKernel, Numerics
+        from smalti.executor.kernel import Runnable, Signature
+        from smalti.executor.program import ArrayType, DecodedKernel, Numerics
 
+        types = [[ArrayType(*spec) for spec in specs] for specs in (operands, results)]
+        signature = Signature(types[0], types[1], aliases, chip.cores, checks_bounds=False)
         decoded = DecodedKernel(graph.function.parent, graph.function)
         self._kernel = Runnable(decoded, signature, Numerics.CHIP)
         recorded = {op.ir: op for op in graph.ops if is_recorded(op)}
         self._ops = {own: recorded[op.ir] for own, op in decoded.decoder.ops.items() if op.ir in recorded}
+        self.knows_its_device = any(op.name == "tpu.device_id" for op in graph.ops)
 
     @property
     def needs_all_devices(self) -> bool:
@@ -77,3 +88,19 @@ class Recorder:
         with Cluster(self._kernel, operands, make, devices, prints=False) as cluster:
             results = cluster.run().results
         return {device: RecordedCall(own, steps[device]) for device, own in zip(operands, results, strict=True)}
+
+
+def run_alone(graph: Graph, chip: Target) -> tuple[list[np.ndarray], Recording]:
+    """Runs a kernel that has no call, on arrays that just hold its blocks. Returns its operands and the recording."""
+    from smalti.executor import KernelError
+    from smalti.executor.seeding import seeded_array
+    from smalti.executor.signatures import guess_signature
+
+    signature, leading = guess_signature(graph.function.parent, graph.function, lambda t: np.zeros(t.shape, t.dtype))
+    inputs, outputs = ([(own.dtype, own.shape) for own in types] for types in (signature.operands, signature.results))
+    random = np.random.default_rng(0)
+    operands = [*leading, *(seeded_array(shape, dtype, random) for dtype, shape in inputs[len(leading) :])]
+    try:
+        return operands, Recorder(graph, inputs, outputs, (), chip).run({0: operands}, 1)[0].recording
+    except KernelError as error:
+        raise PassError(graph.function, f"the kernel failed in the run, on seeded inputs\n{error}") from None

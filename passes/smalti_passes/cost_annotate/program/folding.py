@@ -15,7 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
-from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, HloBlock, HloNode, HloValue
 
 Array: TypeAlias = np.ndarray
 FoldingRule: TypeAlias = Callable[..., Array | list[Array]]
@@ -23,7 +23,7 @@ FoldingRule: TypeAlias = Callable[..., Array | list[Array]]
 FOLDING_RULES: Rules[FoldingRule] = Rules("folding")
 """Each takes the node and its operands' values, and returns the value of its result, or a list of them."""
 
-_DTYPES = {"i1": "bool"}
+_DTYPES = {"i1": "bool", "complex<f32>": "complex64", "complex<f64>": "complex128"}
 _DTYPES |= {
     f"{short}{bits}": f"{long}{bits}" for short, long in (("i", "int"), ("ui", "uint")) for bits in (8, 16, 32, 64)
 }
@@ -36,13 +36,14 @@ class NoValue(Exception):
 
 def dtype_of(tensor: Tensor) -> np.dtype:
     """Returns the NumPy type of a tensor's elements, or raises `NoValue`."""
-    if tensor.dtype == "bf16":
-        import ml_dtypes  # It is slow to import.
+    if tensor.dtype in _DTYPES:
+        return np.dtype(_DTYPES[tensor.dtype])
+    import ml_dtypes  # It is slow to import.
 
-        return np.dtype(ml_dtypes.bfloat16)
-    if tensor.dtype not in _DTYPES:
+    name = tensor.dtype.replace("i", "int").replace("f", "float").replace("E", "_e").lower()
+    if not hasattr(ml_dtypes, name):
         raise NoValue
-    return np.dtype(_DTYPES[tensor.dtype])
+    return np.dtype(getattr(ml_dtypes, name))
 
 
 def evaluate(node: HloNode, operands: Sequence[Array]) -> list[Array]:
@@ -51,8 +52,12 @@ def evaluate(node: HloNode, operands: Sequence[Array]) -> list[Array]:
         raise NoValue
     with np.errstate(all="ignore"):
         results = FOLDING_RULES[node.name](node, *operands)
-        listed = results if isinstance(results, list) else [results]
-        return [np.asarray(x).astype(dtype_of(r.type), copy=False) for x, r in zip(listed, node.results, strict=True)]
+        return as_results(node, results if isinstance(results, list) else [results])
+
+
+def as_results(node: HloNode, arrays: Sequence[Array]) -> list[Array]:
+    """Converts arrays to the element types of an op's results."""
+    return [np.asarray(x).astype(dtype_of(r.type), copy=False) for x, r in zip(arrays, node.results, strict=True)]
 
 
 def evaluate_each(node: HloNode, operands: Sequence[Array]) -> list[Array]:
@@ -67,11 +72,11 @@ def evaluate_each(node: HloNode, operands: Sequence[Array]) -> list[Array]:
 def read_dense(attribute: ir.Attribute, tensor: Tensor) -> Array:
     """Returns the array in a `dense<...>` attribute, or raises `NoValue`."""
     dtype = dtype_of(tensor)
-    if not isinstance(attribute, ir.DenseElementsAttr):
+    if not isinstance(attribute, ir.DenseElementsAttr) or dtype.kind == "c":
         raise NoValue
     if attribute.is_splat:
         return np.broadcast_to(np.array(attribute.get_splat_value().value).astype(dtype), tensor.shape)
-    if tensor.dtype == "bf16":
+    if tensor.dtype not in _DTYPES:
         return np.array(list(attribute), dtype).reshape(tensor.shape)
     return np.array(attribute).astype(dtype, copy=False)
 
@@ -79,13 +84,25 @@ def read_dense(attribute: ir.Attribute, tensor: Tensor) -> Array:
 def _apply(region: HloBlock, *arguments: Array) -> list[Array]:
     """Evaluates a region on scalars for whole arrays of them at once."""
     values: dict[HloValue, Array] = dict(zip(region.arguments, arguments, strict=True))
-    try:
-        for node in region.nodes:
-            operands = [values[operand] for operand in node.operands]
-            values.update(zip(node.results, evaluate_each(node, operands), strict=True))
-        return [np.broadcast_to(values[result], arguments[0].shape) for result in region.results]
-    except KeyError:
-        raise NoValue from None
+
+    def get(value: HloValue) -> Array:
+        if value in values:
+            return values[value]
+        if value.node is None or value.node.name not in CONSTANTS:  # Merging equal ops moves constants out of regions.
+            raise NoValue
+        return _constant(value.node)
+
+    for node in region.nodes:
+        values.update(zip(node.results, evaluate_each(node, list(map(get, node.operands))), strict=True))
+    return [np.broadcast_to(get(result), arguments[0].shape) for result in region.results]
+
+
+def ufunc_of(region: HloBlock) -> np.ufunc | None:
+    """Returns NumPy's function for a region that only adds its two arguments, or keeps the greater or the less."""
+    node = region.results[0].node
+    if len(region.results) > 1 or node is None or set(node.operands) != set(region.arguments):
+        return None
+    return _UFUNCS.get(node.name)
 
 
 def _shape(node: HloNode) -> tuple[int, ...]:
@@ -133,6 +150,11 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "subtract": np.subtract,
     "xor": np.bitwise_xor,
 }
+_UFUNCS: dict[str, np.ufunc] = {
+    "stablehlo.add": np.add,
+    "stablehlo.maximum": np.maximum,
+    "stablehlo.minimum": np.minimum,
+}
 COMPARISONS = {
     "EQ": np.equal,
     "NE": np.not_equal,
@@ -162,13 +184,6 @@ def _elementwise(node: HloNode, *operands: Array) -> Array:
 @FOLDING_RULES.register(*IDENTITIES)
 def _identity(node: HloNode, *operands: Array) -> list[Array]:
     return list(operands)
-
-
-@FOLDING_RULES.register(TO_LOCAL, TO_GLOBAL)
-def _replicated(node: HloNode, x: Array) -> Array:
-    if x.shape != _shape(node):
-        raise NoValue
-    return x
 
 
 @FOLDING_RULES.register(*CONSTANTS)
@@ -260,9 +275,10 @@ def _pad(node: HloNode, x: Array, fill: Array) -> Array:
     return _padded(x, fill, node.integers("edge_padding_low"), node.integers("edge_padding_high"), steps)
 
 
-def _fold(region: HloBlock, arrays: list[Array], initial: Sequence[Array]) -> list[Array]:
-    """Reduces the last axis with a tree that keeps the order of the elements."""
-    arrays = [np.concatenate([np.full((*x.shape[:-1], 1), i), x], -1) for x, i in zip(arrays, initial, strict=True)]
+def reduce_last(region: HloBlock, arrays: list[Array]) -> list[Array]:
+    """Reduces the last axis, which must not be empty, with a tree that keeps the order of the elements."""
+    if (ufunc := ufunc_of(region)) and arrays[0].dtype.kind in "iu":
+        return [ufunc.reduce(arrays[0], -1, arrays[0].dtype)]
     while (size := arrays[0].shape[-1]) > 1:
         paired = size - size % 2
         halves = _apply(region, *(x[..., start:paired:2] for start in (0, 1) for x in arrays))
@@ -275,7 +291,8 @@ def _reduce(node: HloNode, *operands: Array) -> list[Array]:
     count, axes = len(node.results), sorted(node.integers("dimensions"))
     length = int(np.prod([operands[0].shape[axis] for axis in axes]))
     arrays = [np.moveaxis(x, axes, range(-len(axes), 0)).reshape(*_shape(node), length) for x in operands[:count]]
-    return _fold(node.regions[0], arrays, operands[count:])
+    pairs = zip(arrays, operands[count:], strict=True)
+    return reduce_last(node.regions[0], [np.concatenate([np.full((*x.shape[:-1], 1), i), x], -1) for x, i in pairs])
 
 
 @FOLDING_RULES.register("stablehlo.reduce_window")
@@ -313,6 +330,9 @@ def _sort(node: HloNode, *operands: Array) -> list[Array]:
     """Sorts stably with a bitonic network, so that the comparator runs on whole arrays."""
     axis = node.attribute("dimension").value if node.attribute("dimension") is not None else -1
     arrays = [np.moveaxis(x, axis, -1).copy() for x in operands]
+    if _sorts_integers_upwards(node):
+        order = np.argsort(arrays[0], kind="stable")
+        return [np.moveaxis(np.take_along_axis(x, order, -1), -1, axis) for x in arrays]
     size = arrays[0].shape[-1]
     order = np.broadcast_to(np.arange(size), arrays[0].shape).copy()
 
@@ -331,6 +351,14 @@ def _sort(node: HloNode, *operands: Array) -> list[Array]:
     return [np.moveaxis(x, -1, axis) for x in arrays]
 
 
+def _sorts_integers_upwards(sort: HloNode) -> bool:
+    (region,) = sort.regions
+    test = region.results[0].node
+    if test is None or test.name != "stablehlo.compare" or dtype_of(sort.operands[0].type).kind not in "iu":
+        return False
+    return list(test.operands) == list(region.arguments[:2]) and test.keyword("comparison_direction") == "LT"
+
+
 @FOLDING_RULES.register("chlo.top_k")
 def _top_k(node: HloNode, x: Array) -> list[Array]:
     order = np.argsort(-x.astype(np.float64), axis=-1, kind="stable")[..., : _shape(node)[-1]]
@@ -339,7 +367,7 @@ def _top_k(node: HloNode, x: Array) -> list[Array]:
 
 @FOLDING_RULES.register("stablehlo.dot_general")
 def _dot(node: HloNode, a: Array, b: Array) -> Array:
-    if a.size * b.size > 1 << 32:
+    if a.size * b.size > 1 << 32 or a.dtype.kind == "c":
         raise NoValue
     numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
     left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
@@ -399,12 +427,15 @@ def _scatter(node: HloNode, *operands: Array) -> list[Array]:
     bounds = ((coordinate >= 0) & (coordinate < size) for coordinate, size in zip(address, shape, strict=True))
     inside = functools.reduce(np.logical_and, bounds, np.ones(updates[0].shape, bool))
     positions = np.ravel_multi_index([c[inside] for c in address], shape) if shape else np.zeros(inside.sum(), np.intp)
+    results, values = [x.flatten() for x in targets], [x[inside] for x in updates]
+    if ufunc := ufunc_of(node.regions[0]):
+        ufunc.at(results[0], positions, values[0])
+        return [results[0].reshape(shape)]
     # Updates of one place are applied in turns: the first of every place, then the second, and so on.
     order = np.argsort(positions, kind="stable")
     turns = np.arange(len(order)) - np.searchsorted(positions[order], positions[order])
     order = order[np.argsort(turns, kind="stable")]
     edges = np.cumsum([0, *np.bincount(turns)])
-    results, values = [x.flatten() for x in targets], [x[inside] for x in updates]
     for start, stop in itertools.pairwise(edges):
         turn = order[start:stop]
         combined = _apply(node.regions[0], *(x[positions[turn]] for x in results), *(x[turn] for x in values))

@@ -8,10 +8,12 @@ import numpy as np
 from smalti.cost import KernelCost
 from smalti.mosaic.call_site import CallSite
 from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
+from smalti.targets import Target
 from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import annotate_kernel
 from smalti_passes.cost_annotate.kernel.profile import StaticCosts
+from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program.graph import HloNode
 
@@ -23,7 +25,7 @@ class _Body:
     kernel: StoredKernel
     static: StaticCosts | None = None
     costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
-    """Keyed by the indices of the operands that the cost depended on, and then by their values."""
+    """Keyed by the indices of the operands that the cost depended on, and then by any recording and their values."""
 
 
 class Kernels:
@@ -34,32 +36,43 @@ class Kernels:
         self._assumptions = assumptions
         self._bodies: dict[Hashable, _Body] = {}
 
-    def cost(self, node: HloNode, operand: Callable[[int], np.ndarray | None]) -> KernelCost | None:
+    def read(self, node: HloNode) -> tuple[StoredKernel, StaticCosts, Target] | None:
+        """Returns a call's kernel as it is costed, and its chip. Returns None if it is not for the TensorCores."""
+        body = self._body(node)
+        if self._options is None or is_sparse_core(body.kernel.module):
+            return None
+        body.static = body.static or self._options.read(body.kernel.module.operation, CallSite.of(body.kernel))
+        return body.kernel, body.static, self._options.chip
+
+    def cost(
+        self, node: HloNode, operand: Callable[[int], np.ndarray | None], recording: Recording | None = None
+    ) -> KernelCost | None:
         """Returns the cost of one call, or None if the kernel is not for this target's TensorCores.
 
         `operand` returns the value of the operand at an index, or None if that is unknown.
         """
-        body = self._body(node)
-        if self._options is None or is_sparse_core(body.kernel.module):
+        if (found := self.read(node)) is None:
             return None
-        for indices, costs in body.costs.items():
-            if (key := tuple(_digest(operand(index)) for index in indices)) in costs:
+        kernel, static, chip = found
+        known, run = self._body(node).costs, _digest_of_run(recording)
+        for indices, costs in known.items():
+            if (key := (run, *(_digest(operand(index)) for index in indices))) in costs:
                 return costs[key]
         asked: dict[int, np.ndarray | None] = {}
-        body.static = body.static or self._options.read(body.kernel.module.operation, CallSite.of(body.kernel))
         cost = annotate_kernel(
-            body.static,
-            self._options.chip,
-            name=body.kernel.name,
+            static,
+            chip,
+            name=kernel.name,
             contents=lambda index: asked.setdefault(index, operand(index)),
             operand_types=[value.type for value in node.op.operands],
             result_types=[value.type for value in node.op.results],
             trips=self._assumptions.trips,
-            vmem_limit_bytes=with_flags(self._options.chip, body.kernel.flags).vmem_limit(body.kernel.vmem_limit_bytes),
+            recording=recording,
+            vmem_limit_bytes=with_flags(chip, kernel.flags).vmem_limit(kernel.vmem_limit_bytes),
             annotate_ops=False,
             annotate_function=False,
         )
-        body.costs.setdefault(tuple(asked), {})[tuple(map(_digest, asked.values()))] = cost
+        known.setdefault(tuple(asked), {})[run, *map(_digest, asked.values())] = cost
         return cost
 
     def _body(self, node: HloNode) -> _Body:
@@ -72,3 +85,9 @@ class Kernels:
 
 def _digest(array: np.ndarray | None) -> bytes | None:
     return None if array is None else array.tobytes()
+
+
+def _digest_of_run(recording: Recording | None) -> Hashable:
+    if recording is None:
+        return None
+    return tuple((point, op, *results) for point, step in recording.items() for op, results in step.items())

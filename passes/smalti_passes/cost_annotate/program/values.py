@@ -1,19 +1,37 @@
-"""Evaluates small arrays on demand, and finds the trip counts that follow from them."""
+"""Evaluates arrays on demand, and finds the trip counts that follow from them.
+
+By default only small arrays are evaluated, and a router with unknown scores gets the stand-in of `routing.py`. In a run
+every argument has a value, so whatever a cost depends on is computed, and nothing else.
+"""
 
 import collections
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from smalti_passes.cost_annotate.program.folding import IDENTITIES, NoValue, evaluate, evaluate_each
+from smalti_passes.cost_annotate.kernel.recording import RecordedCall
+from smalti_passes.cost_annotate.program.across_devices import COLLECTIVES, Devices
+from smalti_passes.cost_annotate.program.count_rules import KERNEL
+from smalti_passes.cost_annotate.program.execution import Execution
+from smalti_passes.cost_annotate.program.folding import (
+    IDENTITIES,
+    NoValue,
+    as_results,
+    dtype_of,
+    evaluate,
+    evaluate_each,
+)
 from smalti_passes.cost_annotate.program.graph import TO_LOCAL, WHILE, HloBlock, HloNode, HloValue
 from smalti_passes.cost_annotate.program.induction import Induction, Trips
+from smalti_passes.cost_annotate.program.routing import ROUTING_RULES, Router
 
 # The most iterations that are evaluated one by one. A counter with a constant step needs none.
-MAX_STEPS = 4096
+MAX_STEPS, MAX_STEPS_OF_A_RUN = 1 << 12, 1 << 15
 # The most iterations for which a function of the counters is evaluated at once, as one array.
 MAX_ITERATIONS_AT_ONCE = 1 << 21
 MAX_KNOWN_ELEMENTS = 1 << 22
@@ -21,10 +39,10 @@ MAX_KNOWN_ELEMENTS = 1 << 22
 # A limit this high is only a formality, and says nothing of how long the loop runs.
 _NO_LIMIT = (1 << 31) - 2
 
-# What a value depends on, as a set of bits: the device, an integer or a floating-point argument of the program, and
-# above these one bit for each enclosing loop.
+# What a value depends on, as a set of bits: the device, an integer or a floating-point argument of the program, the
+# stand-in for a router, and above these one bit for each enclosing loop.
 Dependencies: TypeAlias = int
-DEVICE, INTEGERS, FLOATS, _FIRST_LOOP = 1, 2, 4, 8
+DEVICE, INTEGERS, FLOATS, ROUTED, _FIRST_LOOP = 1, 2, 4, 8, 16
 
 
 class KnownArray(NamedTuple):
@@ -34,31 +52,53 @@ class KnownArray(NamedTuple):
     dependencies: Dependencies = 0
 
 
-class ValueScope:
-    """The known values of the whole program, or of one iteration of a loop.
+@dataclasses.dataclass
+class _Shared:
+    """The values of a scope that are the same on every device, and those of the iterations of its loops."""
 
-    With a `loop` but no `iteration`, only the values that are the same in every iteration are known. `device` is the
-    number of the device whose values these are, which must be the first or the last.
+    values: dict[HloValue, KnownArray] = dataclasses.field(default_factory=dict)
+    inner: dict[tuple[HloNode, int | None], "_Shared"] = dataclasses.field(default_factory=dict)
+
+
+class ProgramValues:
+    """The values of a program on each of its devices. `on(device)` returns the scope of its top level.
+
+    Attributes:
+        execution: The run of the program, if there is one.
+        evaluations: How many ops have been evaluated so far.
     """
 
     def __init__(
-        self,
-        given: Mapping[HloValue, KnownArray] | None = None,
-        loop: "Loop | None" = None,
-        iteration: int | None = None,
-        device: int = 0,
+        self, given: Mapping[HloValue, KnownArray], devices: int, skew: float, execution: Execution | None
     ) -> None:
-        self._loop, self._iteration = loop, iteration
-        self._device: int = loop.scope._device if loop else device
-        self._chain: tuple[ValueScope, ...] = (*loop.scope._chain, self) if loop else (self,)
-        self._values: dict[HloValue, KnownArray | None] = dict(given or {})
-        self._loops: dict[HloNode, Loop] = {}
-        self._evaluations = 0
+        self.devices, self.skew, self.execution = Devices(devices), skew, execution
+        self.evaluations = 0
+        self.max_steps = MAX_STEPS_OF_A_RUN if execution else MAX_STEPS
+        self.max_elements = math.inf if execution else MAX_KNOWN_ELEMENTS
+        # In a run, arguments are as certain as constants.
+        self.shared = _Shared(
+            {value: KnownArray(known.array) if execution else known for value, known in given.items()}
+        )
+        self.on = functools.cache(functools.partial(ValueScope, self))
 
-    @property
-    def evaluations(self) -> int:
-        """How many ops have been evaluated so far, in the whole program."""
-        return self._chain[0]._evaluations
+
+class ValueScope:
+    """The known values on one device: of the whole program, or of one iteration of a loop.
+
+    With a `loop` but no `iteration`, only the values that are the same in every iteration are known.
+    """
+
+    def __init__(
+        self, program: ProgramValues, device: int, loop: "Loop | None" = None, iteration: int | None = None
+    ) -> None:
+        self.program, self.device = program, device
+        self._loop, self._iteration = loop, iteration
+        self._chain: tuple[ValueScope, ...] = (*loop.scope._chain, self) if loop else (self,)
+        self._shared: _Shared = program.shared
+        if loop:
+            self._shared = loop.scope._shared.inner.setdefault((loop.node, iteration), _Shared())
+        self._values: dict[HloValue, KnownArray | None] = {}
+        self._loops: dict[HloNode, Loop] = {}
 
     def loop(self, node: HloNode) -> "Loop":
         if node not in self._loops:
@@ -71,59 +111,144 @@ class ValueScope:
         while pending:
             value = pending[-1]
             home = self._home(value)
-            if value in home._values:
+            if home._has(value):
                 pending.pop()
-            elif value.type.size > MAX_KNOWN_ELEMENTS:
-                home._values[value] = None
+            elif value.type.size > self.program.max_elements:
+                home._set(value, None)
             elif value.node is None:
-                loop, iteration = home._loop, home._iteration
-                home._values[value] = loop.carried(value.index, iteration) if loop and iteration is not None else None
+                home._set(value, home._argument(value))
             elif value.node.is_control_flow:
-                home._values[value] = home._control_flow(value.node, value.index)
+                home._set(value, home._control_flow(value.node, value.index))
             elif value.node.name in IDENTITIES:  # A barrier passes each operand on, whatever the others are.
                 source = value.node.operands[value.index]
-                if source in (values := self._home(source)._values):
-                    home._values[value] = values[source]
+                if self._home(source)._has(source):
+                    home._set(value, self._home(source)._values[source])
                 else:
                     pending.append(source)
             elif missing := home._evaluate(value.node):
                 pending.append(missing)
         return self._home(wanted)._values[wanted]
 
+    def run_kernel(self, node: HloNode) -> tuple[RecordedCall, Dependencies]:
+        """Runs a kernel in the executor, on every device that it talks to. Raises `NoValue` if that cannot be done."""
+        if (execution := self.program.execution) is None:
+            raise NoValue
+        peers = execution.peers(node, self.device)
+        operands, dependencies = self._operands_on(peers, node)
+        call, differs = execution.run_kernel(node, self.device, dict(zip(peers, operands, strict=True)))
+        return call, dependencies | (DEVICE if differs else 0)
+
     def _home(self, value: HloValue) -> "ValueScope":
         """Returns the scope that caches a value: that of the innermost loop in which it changes."""
         return self._chain[value.depth]
+
+    def _has(self, value: HloValue) -> bool:
+        """Returns whether `_values` has a value, after looking for it among those of the other devices."""
+        if value not in self._values and value in self._shared.values:
+            self._values[value] = self._shared.values[value]
+        return value in self._values
+
+    def _set(self, value: HloValue, known: KnownArray | None) -> None:
+        self._values[value] = known
+        if known and not known.dependencies & DEVICE:
+            self._shared.values[value] = known
+
+    def _on(self, device: int) -> "ValueScope":
+        """Returns the same iteration on another device."""
+        if self._loop is None:
+            return self.program.on(device)
+        return self._loop.scope._on(device).loop(self._loop.node).at(self._iteration)
+
+    def _argument(self, value: HloValue) -> KnownArray | None:
+        """Returns an argument of the program or of a loop's body."""
+        if self._loop:
+            return None if self._iteration is None else self._loop.carried(value.index, self._iteration)
+        with contextlib.suppress(NoValue):
+            return self.program.execution and KnownArray(self.program.execution.argument(value))
+        return None
 
     def _evaluate(self, node: HloNode) -> HloValue | None:
         """Evaluates the node's results, or returns an operand that must be evaluated first."""
         operands: list[KnownArray] = []
         results: list[KnownArray | None] = [None] * len(node.results)
         for operand in node.operands:
-            values = self._home(operand)._values
-            if operand not in values:
+            home = self._home(operand)
+            if not home._has(operand):
                 return operand
-            if (known := values[operand]) is None:
+            if (known := home._values[operand]) is None:
+                results[-1] = self._routed(node)
                 break
             operands.append(known)
         else:
-            dependencies = functools.reduce(int.__or__, (known.dependencies for known in operands), 0)
-            arrays = [known.array for known in operands]
-            self._chain[0]._evaluations += 1
+            self.program.evaluations += 1
             with contextlib.suppress(NoValue):
-                if (own := self._on_this_device(node, arrays)) is not None:
-                    results = [KnownArray(own, dependencies | DEVICE)]
-                else:
-                    results = [KnownArray(array, dependencies) for array in evaluate(node, arrays)]
-        self._values.update(zip(node.results, results, strict=True))
+                arrays, dependencies = self._apply(node, [known.array for known in operands], _combined(operands))
+                results = [KnownArray(array, dependencies) for array in arrays]
+        for value, result in zip(node.results, results, strict=True):
+            self._set(value, result)
         return None
 
-    def _on_this_device(self, node: HloNode, operands: list[np.ndarray]) -> np.ndarray | None:
-        """Returns the op's result if that is the device's number or its shard of an array, and else None."""
+    def _apply(
+        self, node: HloNode, operands: list[np.ndarray], dependencies: Dependencies
+    ) -> tuple[list[np.ndarray], Dependencies]:
+        """Returns the results of an op whose operands are known, and what they depend on."""
         if node.name in ("stablehlo.partition_id", "stablehlo.replica_id"):
-            return np.array(self._device, np.uint32)
-        if node.name != TO_LOCAL or operands[0].shape == (shape := node.results[0].type.shape):
+            return [np.array(self.device, np.uint32)], DEVICE
+        if node.name == TO_LOCAL:
+            if operands[0].shape == node.results[0].type.shape:
+                return operands, dependencies
+            return [self.program.devices.local_part(node, self.device, operands[0])], dependencies | DEVICE
+        if node.name in COLLECTIVES:
+            return self._collective(node, operands, dependencies)
+        if node.name == KERNEL:
+            call, dependencies = self.run_kernel(node)
+            return call.results, dependencies
+        execution = self.program.execution
+        return (execution.evaluate if execution else evaluate)(node, operands), dependencies
+
+    def _collective(
+        self, node: HloNode, own: list[np.ndarray], dependencies: Dependencies
+    ) -> tuple[list[np.ndarray], Dependencies]:
+        devices, operands_differ = self.program.devices, bool(dependencies & DEVICE)
+        peers = devices.peers(node, self.device)
+        operands, theirs = self._operands_on(peers, node) if operands_differ else ([own] * len(peers), 0)
+        differs = DEVICE if devices.differs(node, peers, operands_differ) else 0
+        results = as_results(node, devices.combine(node, self.device, peers, operands))
+        return results, (dependencies | theirs) & ~DEVICE | differs
+
+    def _operands_on(self, devices: list[int], node: HloNode) -> tuple[list[list[np.ndarray]], Dependencies]:
+        """Returns an op's operands on each of some devices, or raises `NoValue`."""
+        operands = [[scope._known(operand) for operand in node.operands] for scope in map(self._on, devices)]
+        arrays = [[known.array for known in own] for own in operands]
+        return arrays, _combined(known for own in operands for known in own)
+
+    def _known(self, value: HloValue) -> KnownArray:
+        if (known := self.get(value)) is None:
+            raise NoValue
+        return known
+
+    def _routed(self, node: HloNode) -> KnownArray | None:
+        """Returns the stand-in for the last result of an op with an unknown operand, if that op is a router's."""
+        # What is unknown for a whole loop may yet be known in each iteration.
+        if node.name not in ROUTING_RULES or any(scope._loop and scope._iteration is None for scope in self._chain):
             return None
-        return operands[0][tuple(slice(-size, None) if self._device else slice(size) for size in shape)]
+        consulted: list[KnownArray] = []
+
+        def array_of(value: HloValue) -> np.ndarray:
+            consulted.append(self._known(value))
+            return consulted[-1].array
+
+        is_per_device = node.site.mesh is not None
+        try:
+            routed = ROUTING_RULES[node.name](node, Router(self.program.skew, self.device * is_per_device), array_of)
+            if routed is None:
+                return None
+            differs = DEVICE if is_per_device and not routed.is_even else 0
+            return KnownArray(
+                routed.array.astype(dtype_of(node.results[-1].type)), _combined(consulted) | ROUTED | differs
+            )
+        except NoValue:
+            return None
 
     def _control_flow(self, node: HloNode, index: int) -> KnownArray | None:
         """Returns one result of a loop or a branch."""
@@ -139,6 +264,10 @@ class ValueScope:
         return known and KnownArray(
             known.array, (known.dependencies | dependencies) & ((_FIRST_LOOP << node.site.depth) - 1)
         )
+
+
+def _combined(arrays: Iterable[KnownArray]) -> Dependencies:
+    return functools.reduce(int.__or__, (known.dependencies for known in arrays), 0)
 
 
 def chosen_branch(node: HloNode, choice: np.ndarray) -> HloBlock:
@@ -158,23 +287,22 @@ class Loop:
         self.node, self.scope = node, scope
         self.dependency: Dependencies = _FIRST_LOOP << node.site.depth
         self._condition, self._body = node.regions
-        self._any_iteration = ValueScope(loop=self)
         self._induction = Induction(node, self._constant)
-        self._scopes: dict[int, ValueScope] = {}
+        self._scopes: dict[int | None, ValueScope] = {}
         self._followed: dict[int, list[KnownArray | None]] = collections.defaultdict(list)
         self._dependencies: Dependencies = 0
 
     def _constant(self, value: HloValue) -> np.ndarray | None:
         """Returns a value that is the same in every iteration, and records what it depends on."""
-        if (known := self._any_iteration.get(value)) is None:
+        if (known := self.at(None).get(value)) is None:
             return None
         self._dependencies |= known.dependencies
         return known.array
 
-    def at(self, iteration: int) -> ValueScope:
-        """Returns the values of one iteration."""
+    def at(self, iteration: int | None) -> ValueScope:
+        """Returns the values of one iteration, or with None those that are the same in all."""
         if iteration not in self._scopes:
-            self._scopes[iteration] = ValueScope(loop=self, iteration=iteration)
+            self._scopes[iteration] = ValueScope(self.scope.program, self.scope.device, self, iteration)
         return self._scopes[iteration]
 
     def carried(self, index: int, iteration: int) -> KnownArray | None:
@@ -185,12 +313,12 @@ class Loop:
         if first and (step := self._induction.step(index)) is not None:
             array = np.array((int(first.array) + step * iteration) % (1 << 64), np.uint64).astype(first.array.dtype)
             return KnownArray(array, first.dependencies | self._dependencies | self.dependency)
-        followed = self._followed[index]
-        while len(followed) < iteration <= MAX_STEPS:
+        followed, most = self._followed[index], self.scope.program.max_steps
+        while len(followed) < iteration <= most:
             if followed and followed[-1] is None:
                 return None
             followed.append(self.at(len(followed)).get(self._body.results[index]))
-        known = followed[iteration - 1] if iteration <= MAX_STEPS else None
+        known = followed[iteration - 1] if iteration <= most else None
         return known and KnownArray(known.array, known.dependencies | self.dependency)
 
     @functools.cached_property
@@ -198,7 +326,8 @@ class Loop:
         """The trip count, or None if it is unknown.
 
         It is solved for if possible, then evaluated for many iterations at once, and last one iteration at a time. A
-        loop that floating-point arguments would stop is taken to wait for convergence, so its count is unknown.
+        loop that floating-point arguments or a router's choices would stop is taken to wait for convergence or for
+        a last token, so its count is unknown.
         """
         solved = self._induction.solve(self._condition.results[0])
         if solved and solved.exact:
@@ -209,8 +338,9 @@ class Loop:
             if not each.all():
                 return Trips(int(each.argmin()), self._dependencies & ~self.dependency)
         dependencies = self._dependencies
-        for iteration in range(MAX_STEPS + 1):
-            if (goes_on := self.at(iteration).get(self._condition.results[0])) is None or goes_on.dependencies & FLOATS:
+        for iteration in range(self.scope.program.max_steps + 1):
+            goes_on = self.at(iteration).get(self._condition.results[0])
+            if goes_on is None or goes_on.dependencies & (FLOATS | ROUTED):
                 break
             dependencies |= goes_on.dependencies
             if not goes_on.array:
