@@ -41,8 +41,8 @@ NATIVE_LAYOUTS = "the kernel is costed in native layouts"
 NO_RANGE = (0.0, math.inf)
 """The `seconds_range` of a record that was stored without one."""
 _REMEDIES = {
-    "trip count": "trips={{{key!r}: N}}, or the pass option trips={key}=N",
-    "size": "a concrete array for the argument that it comes from, or trips={{{key!r}: N}}",
+    "trip count": "trips={{{key!r}: N}} (the pass option trips={key}=N), or run=True",
+    "size": "a concrete array for the argument that it comes from, trips={{{key!r}: N}}, or run=True",
     "op": "costs={{{key!r}: Cost(...)}}, a rule in COST_RULES, or a smalti.given_cost attribute",
     "price": "an entry in smalti_passes.prices.PRICES, or a rule in COST_RULES",
 }

@@ -34,6 +34,8 @@ def report(
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
+    run: bool = False,
+    skew: float = 1,
     tokens_per_step: float | None = None,
     chip_hour_price: float | Mapping[str, float] | None = None,
     **kwargs: object,
@@ -69,7 +71,7 @@ def report(
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)  # The report says the same.
                 estimate = estimating.estimate(
-                    program, *args, target=each, trips=trips, costs=costs, pipeline=passes, **kwargs
+                    program, *args, target=each, trips=trips, costs=costs, pipeline=passes, run=run, skew=skew, **kwargs
                 )
             if any(estimate.target == earlier.target for earlier in estimates):  # Two variants of one chip.
                 estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")

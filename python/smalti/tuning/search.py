@@ -43,6 +43,7 @@ def tune(
     trips: Mapping[str, int] | int | None = None,
     costs: Mapping[str, object] | None = None,
     pipeline: str | Pass | Pipeline | None = None,
+    skew: float = 1,
     progress: bool | None = None,
     processes: int | None = None,
     executor: Executor | None = None,
@@ -53,7 +54,7 @@ def tune(
         make_fn: Returns the function. If the arguments depend on the configuration, it returns a tuple of the function
             and its arguments.
         space: Maps each parameter of `make_fn` to its candidates, or lists whole configurations.
-        args: Arrays or shapes, as for `smalti.estimate`, which also explains `trips`, `costs` and `pipeline`.
+        args: Arrays or shapes, as for `smalti.estimate`, which explains `trips`, `costs`, `pipeline` and `skew`.
         per: The parameter that counts the work, such as a batch size, or a function of the configuration that does.
             The ranking is then by the time per unit.
         context: `context(**config)` returns a context manager, such as `jax.set_mesh(mesh)`. The configuration's
@@ -80,8 +81,8 @@ def tune(
         _check_names("context", context, "a context manager", configs)
     units = [_units(per, config) for config in configs]
     passes = pipeline_for(system, pipeline)
-    cost_pass(system, trips, pipeline=passes)  # Rejects malformed trips, and a pipeline for another chip.
-    problem = Problem(args, system, trips, passes, costs, vmem_limit_bytes)
+    cost_pass(system, trips, pipeline=passes, skew=skew)  # Rejects bad options, and a pipeline for another chip.
+    problem = Problem(args, system, trips, passes, costs, vmem_limit_bytes, skew)
 
     def job_for(config: Config) -> CostJob:
         own = contextlib.nullcontext if context is None else functools.partial(context, **config)

@@ -33,6 +33,7 @@ class Problem(NamedTuple):
     pipeline: Pipeline | None = None
     costs: Mapping[str, object] | None = None
     vmem_limit_bytes: int | None = None
+    skew: float = 1
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,8 +85,8 @@ class CostJob:
             return error
 
     def _cost(self, module: ir.Module, system: System) -> Estimate | PortabilityError:
-        _, _, trips, pipeline, costs, limit = self.problem
-        annotate = cost_pass(system, trips, pipeline=pipeline)
+        _, _, trips, pipeline, costs, limit, skew = self.problem
+        annotate = cost_pass(system, trips, pipeline=pipeline, skew=skew)
         verdict = Verdict(system.name)
         if isinstance(system.chip, Target):
             verdict = verdict_on(module, system.chip, try_fixes=False)
