@@ -29,15 +29,10 @@ def bf16(*dims):
     return jax.ShapeDtypeStruct(dims, jnp.bfloat16)
 
 
-def test_every_op_with_static_shapes_has_a_rule():
+def test_every_op_has_a_rule():
     ops = {op.OPERATION_NAME for d in (stablehlo, chlo) for op in vars(d).values() if hasattr(op, "OPERATION_NAME")}
     inlined = {"async_start", "async_done", "composite", "custom_call", "return"}
-    dynamic = {
-        "real_dynamic_slice",
-        *(f"dynamic_{op}" for op in ["broadcast_in_dim", "conv", "gather", "iota", "pad", "reshape"]),
-    }
-    retired = {"einsum", "unary_einsum"}
-    assert {op.removeprefix("stablehlo.") for op in ops - set(COUNT_RULES)} <= inlined | dynamic | retired
+    assert {op.removeprefix("stablehlo.") for op in ops - set(COUNT_RULES)} <= inlined
 
 
 @pytest.mark.parametrize(

@@ -100,10 +100,10 @@ def test_collectives_in_loops_and_their_time():
     assert 1 < found.seconds / (3 * size / chip.ici_bytes_per_second) < 1.2
 
 
-def test_a_ragged_all_to_all_counts_as_a_full_one():
+def test_a_ragged_all_to_all_of_unknown_sizes_counts_as_a_full_one():
     def sent(fn):
         mapped = jax.shard_map(fn, mesh=MESH, in_specs=P("data"), out_specs=P("data"), check_vma=False)
-        return smalti.estimate(mapped, sharded((256, 128), "data"), jnp.zeros(16, jnp.int32)).ici_bytes
+        return smalti.estimate(mapped, sharded((256, 128), "data"), jax.ShapeDtypeStruct((16,), jnp.int32)).ici_bytes
 
     ragged = sent(lambda x, sizes: lax.ragged_all_to_all(x, x, sizes, sizes, sizes, sizes, axis_name="data"))
     assert ragged == sent(lambda x, _: lax.all_to_all(x, "data", 0, 0, tiled=True)) == {"data": 4 * 64 * 128}

@@ -99,7 +99,7 @@ def test_prunes_what_overflows_shared_memory():
     assert prune([fits, overflows], dtype="f32") == []
 
 
-@pytest.mark.parametrize(("dtype", "kept"), [("f16", 2), ("f32", 2), ("bf16", 1), ("i8", 1)])
+@pytest.mark.parametrize(("dtype", "kept"), [("f16", 2), ("f32", 2), ("bf16", 2), ("i8", 1), ("f8", 1)])
 def test_split_k_needs_atomic_adds(dtype, kept):
     configs = [config(64, 64, 32), config(64, 64, 32, split_k=2)]
     assert prune(configs, dtype) == configs[:kept]

@@ -10,10 +10,12 @@ import jax
 from jaxlib.mlir import ir
 
 from smalti.compat.capture.host_callbacks import lower_with_stand_ins
+from smalti.compat.custom_partitioning import expand_custom_partitioning
 from smalti.framework import parse_module
 from smalti.frontend.argument_values import module_with_values
 from smalti.frontend.narrowing import warn_of_overflow
 from smalti.frontend.snapshots import new_traces
+from smalti.frontend.static_shapes import with_static_shapes
 from smalti.mosaic.custom_call import copy_module
 
 __all__ = ["JittedCall", "is_function", "jitted_call", "lower_for", "module_of"]
@@ -48,11 +50,17 @@ def jitted_call(fn: Callable[..., object], args: Sequence[object], kwargs: Mappi
 
 def lower_for(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
     """Lowers a program for a platform that need not be here."""
-    return lower_with_stand_ins(lambda: traced.lower(lowering_platforms=(platform,)))
+    lowered = lower_with_stand_ins(lambda: traced.lower(lowering_platforms=(platform,)))
+    expand_custom_partitioning(lowered, platform)
+    return lowered
 
 
 def module_of(source: object) -> ir.Module:
     """Returns the caller's own copy of a module: parsed, lowered or compiled, or MLIR or HLO as text or a path."""
+    return with_static_shapes(_read(source))
+
+
+def _read(source: object) -> ir.Module:
     if isinstance(source, jax.stages.Compiled):
         if (text := source.as_text()) is None:
             raise ValueError("the Compiled has no HLO: its backend does not give any")

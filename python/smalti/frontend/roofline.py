@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
+from jaxlib.mlir import ir
 
 from smalti.cost.records import Estimate, RooflineResult
 from smalti.frontend.estimate import cost_pass, lower_with_values, run
@@ -53,6 +54,7 @@ def roofline(
         if is_mapped and mesh is not None and mesh.explicit_axes:
             args = _placed(args, mesh, in_specs)
         module, lowered = lower_with_values(fn, args, {}, annotate.system.chip, whole=True)
+        module.operation.attributes["smalti.as_written"] = ir.UnitAttr.get(module.context)  # Repeated ops all count.
         if print_jaxpr:
             with as_chip(annotate.tpu or DEFAULT_TARGET):
                 print(jax.make_jaxpr(fn)(*args))

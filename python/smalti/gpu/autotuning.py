@@ -31,6 +31,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {name: (name, name.lower(), f"{name.lower
 _ALIASES |= {f"BLOCK_{axis}": (f"BLOCK_{axis}", f"block_{axis.lower()}", f"BLOCK_SIZE_{axis}") for axis in "MNK"}
 _ALIASES |= {"SPLIT_K": ("SPLIT_K", "split_k"), "GROUP_M": ("GROUP_M", "group_m", "GROUP_SIZE_M")}
 
+_ATOMIC_TYPES = "f16", "bf16", "f32", "f64", "i32"
 _COPY_LATENCY_CYCLES = 300
 _MMA_CYCLES = 8
 _MMA_VOLUME = 16 * 8 * 16
@@ -84,20 +85,22 @@ def early_config_prune(
 ) -> list[AnyConfig]:
     """Drops configurations that cannot run. Of those that differ only in `num_stages`, it keeps the best one or two.
 
-    It drops those whose (bm + bn) * bk * stages * element size exceeds shared memory, and split-K unless the type is
-    f16 or f32. It keeps the two stage counts nearest to 300 / (8 * (bm * bn * bk / 2048) / min(4, warps)), where
-    falling short counts 10 extra. Before compute capability 8 it keeps only one, with 2 stages.
+    It drops those whose (bm + bn) * bk * stages * element size exceeds shared memory, and split-K if Triton cannot
+    add C's type atomically. It keeps the two stage counts nearest to 300 / (8 * (bm * bn * bk / 2048) /
+    min(4, warps)), where falling short counts 10 extra. Before compute capability 8 it keeps only one, with 2
+    stages.
 
     `device` and `dtype` are as for `estimate_matmul_time`. The configurations are not changed: one that needs other
     stages comes back as a copy.
     """
     given = {**named_args, **kwargs}
     device, dtype = _device(given), _dtype(given)
+    adds_atomically = dtype_name(getattr(_get(given, "C"), "dtype", dtype)) in _ATOMIC_TYPES
     alike = collections.defaultdict(list)
     for config in configs:
         blocking = _blocking(given | config.kwargs, config.num_warps, config.num_stages)
         fits = blocking.shared_memory_bytes(element_bytes(dtype)) <= device.shared_memory_bytes
-        if fits and (blocking.split_k == 1 or dtype in ("f16", "f32")):  # Only those have atomic adds.
+        if fits and (blocking.split_k == 1 or adds_atomically):
             others = str(sorted(config.kwargs.items())), getattr(config, "num_ctas", 1), getattr(config, "maxnreg", 0)
             alike[dataclasses.replace(blocking, num_stages=1), others].append(config)
     kept = []
@@ -169,7 +172,7 @@ def _matmul(given: Mapping[str, object]) -> Matmul:
     matmul = Matmul(m, n, k, dtype, tensor_cores=not (exact and dtype == "f32"))
     # An epilogue may combine columns, as a gate does.
     elements = min(math.prod(c), matmul.m * matmul.n) if len(c) == 2 and c[0] == m else matmul.m * matmul.n
-    return dataclasses.replace(matmul, output_bytes=elements * element_bytes(getattr(output, "dtype", dtype)))
+    return dataclasses.replace(matmul, output_bytes=int(elements * element_bytes(getattr(output, "dtype", dtype))))
 
 
 def _device(given: Mapping[str, object]) -> Device:

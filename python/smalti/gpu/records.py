@@ -4,7 +4,7 @@ import dataclasses
 import operator
 import re
 
-_BYTES = {"f64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i16": 2, "f8": 1, "i8": 1}
+_BYTES = {"f64": 8, "f32": 4, "i32": 4, "f16": 2, "bf16": 2, "i16": 2, "f8": 1, "i8": 1, "f4": 0.5}
 _SPELLINGS = {"half": "f16", "float": "f32", "double": "f64", "tf32": "f32"}
 
 
@@ -49,11 +49,11 @@ class Matmul:
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
 
     @property
-    def element_bytes(self) -> int:
+    def element_bytes(self) -> float:
         return element_bytes(self.dtype)
 
 
-def element_bytes(dtype: object) -> int:
+def element_bytes(dtype: object) -> float:
     """Returns the size of one element of a dtype."""
     return _BYTES[dtype_name(dtype)]
 
@@ -77,9 +77,9 @@ class Blocking:
         _check_sizes(self, ("block_m", "block_n", "block_k", "num_warps", "split_k", "group_m"), 1)
         _check_sizes(self, ("num_stages",), 0)
 
-    def shared_memory_bytes(self, element_bytes: int) -> int:
+    def shared_memory_bytes(self, element_bytes: float) -> int:
         """Returns the shared memory that one CTA needs for its input tiles, over all stages."""
-        return (self.block_m + self.block_n) * self.block_k * max(self.num_stages, 1) * element_bytes
+        return int((self.block_m + self.block_n) * self.block_k * max(self.num_stages, 1) * element_bytes)
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ def best_blocking(matmul: Matmul, device: str | Device = DEFAULT_DEVICE) -> tupl
 
 @functools.lru_cache(maxsize=1024)
 def _best(matmul: Matmul, device: Device) -> tuple[Blocking, Breakdown]:
-    depths = [size // matmul.element_bytes for size in (64, 128, 256)]
+    depths = [int(size / matmul.element_bytes) for size in (64, 128, 256)]
     # Splitting k pays only while there are too few tiles to fill the GPU.
     splits = (1, 4, 16, 64) if matmul.batch * matmul.m * matmul.n < device.sms * 128 * 128 else (1,)
     blockings = (

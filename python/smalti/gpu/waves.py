@@ -169,7 +169,7 @@ def _overlapped(*times: float) -> float:
 
 
 def _tile_bytes(matmul: Matmul, blocking: Blocking) -> int:
-    return (blocking.block_m + blocking.block_n) * blocking.block_k * matmul.element_bytes
+    return int((blocking.block_m + blocking.block_n) * blocking.block_k * matmul.element_bytes)
 
 
 def _shared_traffic(matmul: Matmul, blocking: Blocking, device: Device) -> float:

@@ -3,7 +3,9 @@
 import dataclasses
 import re
 
-KIB, MIB = 1 << 10, 1 << 20
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+_DOUBLINGS = {"i8": [(7, 5)], "f8": [(8, 9)], "f4": [(8, 9), (10, 0)]}
+"""The compute capabilities at which the rate of a narrow type doubles, from that of 16-bit floats."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,11 +16,13 @@ class Device:
         capability: CUDA's compute capability.
         tensor_tflops: The tensor cores on 16-bit floats.
         simd_tflops: The CUDA cores on f32, with a multiply-add as two.
+        dram_bytes: The memory that the driver reports.
         shared_memory_bytes: The most that one CTA can have.
         f64_tflops: By default half of `simd_tflops`.
         link_gbps: To the switch that joins the GPUs of a node, in one direction.
         node_devices, network_gbps: How many share that switch, and each one's rate to other nodes.
         host_gbps: To the host's memory, in one direction.
+        is_timed: Whether the models are fitted to timings of this GPU.
     """
 
     name: str
@@ -37,10 +41,11 @@ class Device:
     node_devices: int = 8
     network_gbps: float = 50
     host_gbps: float = 32
+    is_timed: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, int | float) and not value > 0:
+            if isinstance(value, int | float) and name != "is_timed" and not value > 0:
                 raise ValueError(f"{self.name}: {name} must be positive, not {value}")
         if not isinstance(self.capability, tuple) or len(self.capability) != 2:
             raise ValueError(f"{self.name}: the capability is a pair such as (8, 0), not {self.capability!r}")
@@ -51,19 +56,21 @@ class Device:
             return self.f64_tflops or self.simd_tflops / 2
         if dtype in ("f32", "i32"):
             return self.tensor_tflops / 2 if self.capability >= (8, 0) else self.simd_tflops
-        doubled_from = {"i8": (7, 5), "f8": (8, 9)}.get(dtype)
-        return self.tensor_tflops * (2 if doubled_from and self.capability >= doubled_from else 1)
+        return self.tensor_tflops * 2 ** sum(self.capability >= since for since in _DOUBLINGS.get(dtype, ()))
 
 
+_HOPPER = (9, 0), 132, 1.98, 989, 67
 DEVICES = {
     device.name: device
     for device in (
-        Device("v100", (7, 0), 80, 1.53, 125, 15.7, 900, 6 * MIB, 96 * KIB, 32e9, None, 150),
-        Device("t4", (7, 5), 40, 1.59, 65, 8.1, 320, 4 * MIB, 64 * KIB, 16e9, 0.254, 16, warps_per_sm=32),
-        Device("a100", (8, 0), 108, 1.41, 312, 19.5, 2039, 40 * MIB, 163 * KIB, 80e9, 19.5, 300),
-        Device("h100", (9, 0), 132, 1.98, 989, 67, 3350, 50 * MIB, 227 * KIB, 80e9, 67, 450),
-        Device("h200", (9, 0), 132, 1.98, 989, 67, 4800, 50 * MIB, 227 * KIB, 141e9, 67, 450),
-        Device("b200", (10, 0), 148, 1.965, 2250, 74, 8000, 126 * MIB, 227 * KIB, 192e9, None, 900),
+        Device("v100", (7, 0), 80, 1.53, 125, 15.7, 900, 6 * MIB, 96 * KIB, 32 * GIB, None, 150, host_gbps=16),
+        Device("t4", (7, 5), 40, 1.59, 65, 8.1, 320, 4 * MIB, 64 * KIB, 15 * GIB, 0.254, 16, 32, host_gbps=16),
+        Device("a100", (8, 0), 108, 1.41, 312, 19.5, 2039, 40 * MIB, 163 * KIB, 80 * GIB, 19.5, 300),
+        Device("h100", *_HOPPER, 3350, 50 * MIB, 227 * KIB, 81559 * MIB, 67, 450, host_gbps=64, is_timed=True),
+        Device("h200", *_HOPPER, 4800, 50 * MIB, 227 * KIB, 143771 * MIB, 67, 450, host_gbps=64),
+        Device(
+            "b200", (10, 0), 148, 1.965, 2250, 74, 8000, 126 * MIB, 227 * KIB, 183359 * MIB, None, 900, host_gbps=64
+        ),
     )
 }
 """By name."""
@@ -79,7 +86,7 @@ def get_device(device: str | Device = DEFAULT_DEVICE) -> Device:
     if found is None:
         raise ValueError(f"unknown GPU {device!r}; pass one of {', '.join(DEVICES)}, or a smalti.gpu.Device")
     if other := [word for word in words if word != found.name and not _describes(word, found)]:
-        known = f"the {found.name} is the model with {found.dram_bytes / 1e9:.0f} GB, and SXM where there is one"
+        known = f"the {found.name} is the model with {found.dram_bytes / GIB:.0f} GiB, and SXM where there is one"
         raise ValueError(f"unknown GPU {device!r}: {known}, and not the {' '.join(other)}; pass a smalti.gpu.Device")
     return found
 

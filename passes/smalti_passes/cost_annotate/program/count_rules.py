@@ -3,13 +3,11 @@
 - An elementwise op is one flop or one transcendental for each element. Conversions, copies and gathers are no flops.
 - A reduction, a window or a scatter counts its region's ops for each pair that it combines. A cumulative sum is linear.
 - A sort is n log n, a top-k n log k, and an FFT 5 n log n.
-- A factorization or a triangular solve counts the leading terms of the textbook algorithm.
 
-`matmuls.py` and `collectives.py` have the other rules.
+`matmuls.py`, `libraries.py` and `collectives.py` have the other rules.
 """
 
 import functools
-import json
 import math
 import re
 from collections.abc import Iterable
@@ -18,7 +16,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from smalti.cost.annotations import given_cost
 from smalti.framework import hlo
-from smalti_passes.cost_annotate.program import collectives, matmuls  # noqa: F401  (they register rules)
+from smalti_passes.cost_annotate.program import collectives, libraries, matmuls  # noqa: F401  (they register rules)
 from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, OpCounts
 from smalti_passes.cost_annotate.program.graph import BRANCHES, TO_GLOBAL, TO_LOCAL, WHILE, HloBlock, HloNode
 
@@ -60,14 +58,14 @@ def _applied(region: HloBlock, times: int, kind: FusionKind, **details: object) 
 _each(
     _names(
         stablehlo="reshape bitcast_convert optimization_barrier get_tuple_element tuple after_all create_token"
-        " set_dimension_size",
+        " set_dimension_size dynamic_reshape",
         sdy="sharding_constraint reshard propagation_barrier data_flow_edge sharding_group all_slice"
-        " replicated_to_unreduced sharded_to_unreduced",
+        " replicated_to_unreduced sharded_to_unreduced func_data_flow_edge",
         mhlo="bitcast add_dependency domain",
         call="Sharding SPMDFullToShardShape SPMDShardToFullShape LayoutConstraint annotate_device_placement Pin Unpin"
         " shape_assertion xla.sdy.FuncResultSharding xla.sdy.ShardingGroup control_dep all-gather-done all-reduce-done"
         " all-to-all-done collective-permute-done reduce-scatter-done"
-        " Noop AssumeGatherIndicesInBound AsyncCollectiveDone xla.sdy.PropagationBarrier"
+        " dce_sink Noop AssumeGatherIndicesInBound AsyncCollectiveDone xla.sdy.PropagationBarrier"
         f" {TO_LOCAL} {TO_GLOBAL}",
     ),
     FusionKind.ALIAS,
@@ -82,7 +80,7 @@ _each(
 _each(
     _names(
         stablehlo="broadcast broadcast_in_dim transpose slice dynamic_slice reverse iota partition_id replica_id"
-        " get_dimension_size",
+        " get_dimension_size dynamic_broadcast_in_dim dynamic_iota real_dynamic_slice",
         chlo="constant_like",
         mhlo="copy",
     ),
@@ -90,7 +88,7 @@ _each(
 )
 _each(
     _names(
-        stablehlo="concatenate pad complex reduce_precision",
+        stablehlo="concatenate pad dynamic_pad complex reduce_precision",
         mhlo="stochastic_convert",
         call="GatherScatterIndicesBitpacked X64Combine X64SplitHigh X64SplitLow",
     ),
@@ -172,6 +170,16 @@ def _reduce(node: HloNode) -> OpCounts:
     )
 
 
+@COUNT_RULES.register("stablehlo.unary_einsum")
+def _unary_einsum(node: HloNode) -> OpCounts:
+    """Counts a sum over the indices that the result lacks, or else a transpose or a diagonal."""
+    source, result = node.attribute("einsum_config").value.split("->")
+    sizes = dict(zip(source.strip(), node.operands[0].type.shape, strict=True))
+    if sizes.keys() <= set(result):
+        return OpCounts(FusionKind.VIEW)
+    return OpCounts(FusionKind.REDUCTION, flops=math.prod(sizes.values()) - node.results[0].type.size)
+
+
 def cumulative_axis(node: HloNode) -> int | None:
     """Returns the axis along which a `reduce_window` is a cumulative op such as cumsum, or None.
 
@@ -213,7 +221,7 @@ def _select_and_scatter(node: HloNode) -> OpCounts:
     )
 
 
-@COUNT_RULES.register("stablehlo.gather", "stablehlo.torch_index_select")
+@COUNT_RULES.register("stablehlo.gather", "stablehlo.dynamic_gather", "stablehlo.torch_index_select")
 def _gather(node: HloNode) -> OpCounts:
     return OpCounts(
         FusionKind.ELEMENTWISE, reads={0: node.results[0].type.size}, serial=_indices(node, 1, "dimension_numbers")
@@ -288,54 +296,4 @@ def _random_bits(node: HloNode) -> OpCounts:
     return OpCounts(FusionKind.OPAQUE, flops=sum(result.type.bytes // 4 for result in node.results) * 58)
 
 
-def _factorization(names: Iterable[str], long: float, short: float) -> None:
-    """Registers an op that takes `long * m * n**2 + short * n**3` flops for each m by n matrix, m >= n."""
-
-    def rule(node: HloNode) -> OpCounts:
-        *batch, rows, columns = node.operands[0].type.shape
-        m, n = max(rows, columns), min(rows, columns)
-        return OpCounts(FusionKind.OPAQUE, flops=round(math.prod(batch) * (long * m * n**2 + short * n**3)))
-
-    COUNT_RULES.register(*names)(rule)
-
-
-# The leading terms of the textbook algorithms.
-_factorization(_names(stablehlo="cholesky", call="Cholesky cusolver_potrf_ffi"), 0, 1 / 3)
-_factorization(_names(call="LuDecomposition cusolver_getrf_ffi"), 1, -1 / 3)
-_factorization(
-    _names(call="Qr ProductOfElementaryHouseholderReflectors cusolver_geqrf_ffi cusolver_orgqr_ffi"), 2, -2 / 3
-)
-_factorization(_names(call="Eigh cusolver_syevd_ffi"), 0, 9)
-_factorization(_names(call="cusolver_sytrd_ffi"), 0, 4 / 3)
-_factorization(_names(call="cusolver_gesvd_ffi cusolver_gesvdj_ffi"), 14, 8)
 _each(_names(call="cu_lu_pivots_to_permutation"), FusionKind.OPAQUE)
-
-
-@COUNT_RULES.register(
-    *(
-        f"__cudnn$fmha{bias}Softmax{dropout}{way}"
-        for bias in ("", "ScaleBias")
-        for dropout in ("", "Dropout")
-        for way in ("", "Backward")
-    )
-)
-def _flash_attention(node: HloNode) -> OpCounts:
-    """Counts cuDNN's attention: two matmuls forwards and five backwards, on the unmasked scores only."""
-    config = json.loads(node.attribute("backend_config").value)["cudnn_fmha_backend_config"]
-    batch, heads, queries, keys = map(int, config["intermediate_tensor_shape"]["dimensions"])
-    reach = min(int(config.get("sliding_window_length") or keys), keys)
-    seen = reach - (reach - 1) * min(reach, queries) / (2 * queries) if "CAUSAL" in config["mask_type"] else keys
-    scores = round(batch * heads * queries * seen)
-    depth, width = (node.operands[at].type.shape[-1] for at in (0, 2))
-    flops = 2 * scores * (3 * depth + 2 * width if "Backward" in node.name else depth + width)
-    return OpCounts(FusionKind.OPAQUE, flops=4 * scores, transcendentals=scores, matmul_flops=flops)
-
-
-@COUNT_RULES.register("cusolver_syrk_ffi")
-def _symmetric_matmul(node: HloNode) -> OpCounts:
-    return OpCounts(FusionKind.OPAQUE, flops=node.operands[0].type.size * node.results[0].type.shape[-1])
-
-
-@COUNT_RULES.register("stablehlo.triangular_solve")
-def _triangular_solve(node: HloNode) -> OpCounts:
-    return OpCounts(FusionKind.OPAQUE, flops=node.operands[0].type.shape[-1] * node.operands[1].type.size)

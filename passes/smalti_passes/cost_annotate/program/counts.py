@@ -44,6 +44,8 @@ class MatmulShape:
     dtype: str
     passes: int = 1
     """How many matmuls of a narrower type it takes to reach the requested precision."""
+    is_scaled: bool = False
+    """Whether its operands have a scale for each block along k."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,8 @@ def remove_dead_code(main: HloBlock, part: HloBlock | None = None) -> None:
         part.arguments = [value for value in part.arguments if value in used]
 
 
-def _has_effect(node: HloNode) -> bool:
+def has_effect(node: HloNode) -> bool:
+    """Returns whether the op itself must run even if its results are unused."""
     if node.op.name == "stablehlo.custom_call":
         return bool(getattr(node.attribute("has_side_effect"), "value", False))
     return node.op.name in _TRANSFERS or not node.op.name.startswith(_PURE_DIALECTS)
@@ -31,7 +32,7 @@ def _live(main: HloBlock) -> tuple[set[HloNode], set[HloValue]]:
     everything = list(main.walk())
     parents = {inner: node for node in everything for region in node.regions for inner in region.nodes}
     loops = {argument: node for node in everything if node.name == WHILE for argument in node.regions[1].arguments}
-    pending: list[HloNode | HloValue] = [*main.results, *filter(_has_effect, everything)]
+    pending: list[HloNode | HloValue] = [*main.results, *filter(has_effect, everything)]
     nodes: set[HloNode] = set()
     values: set[HloValue] = set()
     while pending:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
@@ -32,9 +32,14 @@ class GraphBuilder:
     Attributes:
         main: The function's body.
         focus: The body of the last call of the function named `focus`, if there is one.
+
+    Composites whose names are in `whole` stay single ops.
     """
 
-    def __init__(self, function: ir.Operation, meshes: Mapping[str, Mesh], focus: str | None = None) -> None:
+    def __init__(
+        self, function: ir.Operation, meshes: Mapping[str, Mesh], focus: str | None = None, whole: Collection[str] = ()
+    ) -> None:
+        self._whole = whole
         self._symbols = ir.SymbolTable(function.parent)
         self._meshes = meshes
         self._focus_name = focus and re.compile(rf"{re.escape(focus)}(_\d+)*")  # Copies of a function are numbered.
@@ -94,7 +99,12 @@ class GraphBuilder:
     ) -> Sequence[HloValue]:
         """Appends the nodes of one op, and returns the values of its results."""
         name = op.name
-        if name in _CALLEES and not _is_given(op) and (body := self._callee(op, site)):
+        if (
+            name in _CALLEES
+            and not _is_given(op)
+            and rule_name(op) not in self._whole
+            and (body := self._callee(op, site))
+        ):
             first = len(nodes)
             results = self._inline(body, operands, {}, dataclasses.replace(site, calls=(op, *site.calls)), nodes)
             if self._focus_name and self._focus_name.fullmatch(op.attributes[_CALLEES[name]].value):

@@ -14,22 +14,28 @@ from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, 
 from smalti_passes.cost_annotate.program.graph import HloNode
 
 RAGGED = "chlo.ragged_dot"
+SCALED_DOT = "xla.scaled_dot"
+"""The composite of `lax.scaled_dot`. A GPU runs it as one op, and a TPU runs its decomposition."""
 # A TPU multiplies f32 as bf16, and makes up the higher precisions from several such matmuls.
 _PASSES = {"HIGHEST": 6, "HIGH": 3}
+_ALGORITHM = re.compile(r"lhs_precision_type = (\w+).*operations = (\d+)")
 
 
 def _extent(tensor: Tensor, dimensions: Iterable[int]) -> int:
     return math.prod(tensor.shape[dimension] for dimension in dimensions)
 
 
-def _matmul(node: HloNode, batch: int, m: int, k: int, n: int, multiply_adds: int | None = None) -> OpCounts:
+def _matmul(
+    node: HloNode, batch: int, m: int, k: int, n: int, multiply_adds: int | None = None, precision: str = ""
+) -> OpCounts:
     """Returns the counts of `batch` m by k by n matmuls, at the op's type and precision."""
     dtype = max((operand.type for operand in node.operands[:2]), key=lambda tensor: tensor.bitwidth).dtype
     passes = 1
-    if algorithm := re.search(r"lhs_precision_type = (\w+).*operations = (\d+)", str(node.attribute("algorithm"))):
-        dtype, passes = algorithm[1], int(algorithm[2])
+    if algorithm := _ALGORITHM.search(str(node.attribute("algorithm"))):
+        # An algorithm that multiplies in f32 itself is the highest precision, and not one pass of the default.
+        dtype, passes = algorithm[1], _PASSES["HIGHEST"] if algorithm[1] in ("f32", "f64") else int(algorithm[2])
     elif re.search("f32|f64", dtype):
-        precision = str(node.attribute("precision_config"))
+        precision = precision or str(node.attribute("precision_config"))
         passes = next((count for name, count in _PASSES.items() if name in precision), 1)
     if dtype.startswith("complex"):
         batch, dtype, multiply_adds = 4 * batch, dtype[8:-1], multiply_adds or batch * m * k * n
@@ -37,35 +43,54 @@ def _matmul(node: HloNode, batch: int, m: int, k: int, n: int, multiply_adds: in
     return OpCounts(FusionKind.MATMUL, matmul_flops=flops, matmul=MatmulShape(batch, m, k, n, dtype, passes))
 
 
-def _contraction(node: HloNode, batch: int, k: int, groups: int = 1) -> OpCounts:
-    """Returns the counts of a dot, whose free dimensions are what is left of its operands."""
-    lhs, rhs = (operand.type.size for operand in node.operands[:2])
+def contraction(
+    node: HloNode, batched: Iterable[int], summed: Iterable[int], groups: int = 1, precision: str = ""
+) -> OpCounts:
+    """Returns the counts of a dot, given the batch and contracting dimensions of its first operand."""
+    lhs, rhs = (operand.type for operand in node.operands[:2])
+    batch, k = _extent(lhs, batched), _extent(lhs, summed)
     shared = max(1, batch * k)
-    return _matmul(node, batch, lhs // shared, k, rhs // (shared * max(1, groups)))
+    return _matmul(node, batch, lhs.size // shared, k, rhs.size // (shared * max(1, groups)), precision=precision)
 
 
 @COUNT_RULES.register("stablehlo.dot_general")
 def _dot_general(node: HloNode) -> OpCounts:
     numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
-    lhs = node.operands[0].type
-    batch, k = _extent(lhs, numbers.lhs_batching_dimensions), _extent(lhs, numbers.lhs_contracting_dimensions)
-    return _contraction(node, batch, k)
+    return contraction(node, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions)
 
 
 @COUNT_RULES.register("stablehlo.dot")
 def _dot(node: HloNode) -> OpCounts:
-    return _contraction(node, 1, node.operands[0].type.shape[-1])
+    return contraction(node, [], [-1])
+
+
+@COUNT_RULES.register("stablehlo.einsum")
+def _einsum(node: HloNode) -> OpCounts:
+    lhs, rhs, result = (part.strip() for part in re.split(",|->", node.attribute("einsum_config").value))
+    shared = [at for at, index in enumerate(lhs) if index in rhs]
+    return contraction(node, [at for at in shared if lhs[at] in result], [at for at in shared if lhs[at] not in result])
+
+
+@COUNT_RULES.register("__op$block_scaled_dot", SCALED_DOT)
+def _block_scaled_dot(node: HloNode) -> OpCounts:
+    """Counts a matmul of narrow floats that have a scale for each block along k."""
+    if node.name == SCALED_DOT:
+        (summed, _), (batched, _) = node.attribute("composite_attributes")["dimension_numbers"]
+        counts = contraction(node, [each.value for each in batched], [each.value for each in summed])
+    else:
+        counts = contraction(node, range(len(node.operands[0].type.shape) - 2), [-1])
+    return dataclasses.replace(
+        counts, kind=FusionKind.OPAQUE, matmul=dataclasses.replace(counts.matmul, is_scaled=True)
+    )
 
 
 @COUNT_RULES.register(RAGGED)
 def _ragged_dot(node: HloNode) -> OpCounts:
     """Counts a ragged matmul as a dense one, since each position of the ragged dimension is in one group."""
     numbers = chlo.RaggedDotDimensionNumbers(node.attribute("ragged_dot_dimension_numbers"))
-    lhs, rhs = (operand.type for operand in node.operands[:2])
-    batch, k = _extent(lhs, numbers.lhs_batching_dimensions), _extent(lhs, numbers.lhs_contracting_dimensions)
-    return dataclasses.replace(
-        _contraction(node, batch, k, _extent(rhs, numbers.rhs_group_dimensions)), kind=FusionKind.OPAQUE
-    )
+    groups = _extent(node.operands[1].type, numbers.rhs_group_dimensions)
+    counts = contraction(node, numbers.lhs_batching_dimensions, numbers.lhs_contracting_dimensions, groups)
+    return dataclasses.replace(counts, kind=FusionKind.OPAQUE)
 
 
 class Window(NamedTuple):
@@ -78,6 +103,11 @@ class Window(NamedTuple):
     low: int
     spread: int
     dilation: int
+
+    def centred(self) -> "Window":
+        """Returns the window with the padding that its sizes need split evenly, for an op that does not state it."""
+        reach = (self.outputs - 1) * self.stride + (self.window - 1) * self.dilation
+        return self._replace(low=max(reach - (self.size - 1) * self.spread, 0) // 2)
 
     @property
     def role(self) -> str | None:
@@ -92,7 +122,7 @@ class Window(NamedTuple):
         return roles.get(self)
 
 
-@COUNT_RULES.register("stablehlo.convolution")
+@COUNT_RULES.register("stablehlo.convolution", "stablehlo.dynamic_conv")
 def _convolution(node: HloNode) -> OpCounts:
     """Counts a convolution as a matmul for each group, without the taps that fall on padding."""
     numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
@@ -114,6 +144,8 @@ def _convolution(node: HloNode) -> OpCounts:
         )
         for axis in range(rank)
     ]
+    if node.name == "stablehlo.dynamic_conv":
+        windows = [window.centred() for window in windows]
     taps = math.prod(window_taps(*window) for window in windows)
     groups = node.attribute("feature_group_count").value * node.attribute("batch_group_count").value
     batch, features = out.shape[numbers.output_batch_dimension], out.shape[numbers.output_feature_dimension]

@@ -13,7 +13,7 @@ from smalti.framework import PassError, walk
 from smalti_passes.cost_annotate.program.graph import is_public
 from smalti_passes.cost_annotate.program.sharding import Mesh, evenly, read_meshes, result_shardings
 
-_ORIGIN = "smalti.origin"
+ORIGIN = "smalti.origin"
 _PROPAGATE = "builtin.module(sdy-propagation-pipeline)"
 # One pass has no name to be parsed by. The other gathers an unevenly split array at every call, which XLA has inlined.
 _LEFT_OUT = re.compile("(sdy-save-module|sdy-update-non-divisible-input-output-shardings),")
@@ -56,12 +56,12 @@ class Partitioned:
         An op that Shardy added belongs to the op whose partial sums it adds up, or else to an op that it feeds.
         """
         backwards = op.name in ("sdy.all_reduce", "sdy.reduce_scatter")
-        while _ORIGIN not in op.attributes:
+        while ORIGIN not in op.attributes:
             near = [op.operands[0].owner] if backwards else [use.owner for each in op.results for use in each.uses]
             if not near or isinstance(near[0], ir.Block):
                 return None
             op = near[0].operation
-        return self._originals[op.attributes[_ORIGIN].value]
+        return self._originals[op.attributes[ORIGIN].value]
 
 
 def _numbered_copy(module: ir.Operation) -> ir.Operation:
@@ -70,7 +70,7 @@ def _numbered_copy(module: ir.Operation) -> ir.Operation:
     for index, op in enumerate(list(walk(copy))):
         op = _adapt_to_xla(op) if op.name in _RESTATED else op
         if op.name not in _UNNUMBERED:
-            op.attributes[_ORIGIN] = ir.IntegerAttr.get(number, index)
+            op.attributes[ORIGIN] = ir.IntegerAttr.get(number, index)
     return copy
 
 

@@ -22,9 +22,13 @@ from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValu
 from smalti_passes.cost_annotate.program.host_memory import move_to_hosts
 from smalti_passes.cost_annotate.program.implicit_collectives import add_exchanges
 from smalti_passes.cost_annotate.program.inlining import GraphBuilder
+from smalti_passes.cost_annotate.program.matmuls import SCALED_DOT
 from smalti_passes.cost_annotate.program.partitioning import Partitioned
+from smalti_passes.cost_annotate.program.repeats import merge_repeats
 from smalti_passes.cost_annotate.program.values import FLOATS, INTEGERS, KnownArray
 
+AS_WRITTEN = "smalti.as_written"
+"""The attribute of a module whose repeated ops all count, as in JAX's roofline."""
 _DONATED = "jax.buffer_donor", "tf.aliasing_output"
 
 
@@ -70,7 +74,7 @@ class HloProgram:
 
 
 def read_program(module: ir.Operation, entry: str | None, only: str | None, is_tiled: bool) -> HloProgram:
-    """Partitions and inlines the function `entry`, removes dead code, and counts each op's work.
+    """Partitions and inlines the function `entry`, removes repeats and dead code, and counts each op's work.
 
     With `only`, the program is just the last call of that function.
     """
@@ -79,8 +83,11 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
     given = _entry_function(module, entry)
     compiled = CompiledGraph(given, devices) if hlo.COMPILED_FOR in module.attributes else None
     partitioned = Partitioned(module) if devices > 1 and meshes and not compiled else None
-    graph = compiled or GraphBuilder(_entry_function(partitioned.module, entry) if partitioned else given, meshes, only)
+    function = _entry_function(partitioned.module, entry) if partitioned else given
+    graph = compiled or GraphBuilder(function, meshes, only, whole=() if is_tiled else (SCALED_DOT,))
     if not compiled:
+        if only is None and AS_WRITTEN not in module.attributes:
+            merge_repeats(graph.main)
         remove_dead_code(graph.main, graph.focus)
     if (main := graph.main if only is None else graph.focus) is None:
         raise PassError(module, f"the program does not call a function @{only}")
