@@ -263,7 +263,12 @@ class Peaks:
     def of(cls, chip: Target | Device) -> Self:
         if isinstance(chip, Device):
             return cls(
-                chip.tensor_tflops * 1e12, chip.dram_gbps * 1e9, chip.dram_bytes, is_gpu=True, devices_per_chip=1
+                chip.tensor_tflops * 1e12,
+                chip.dram_gbps * 1e9,
+                chip.dram_bytes,
+                is_gpu=True,
+                devices_per_chip=1,
+                is_timed=chip.is_timed,
             )
         return cls(
             flops_per_second=chip.bf16_flops_per_second,
