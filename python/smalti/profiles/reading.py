@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import gzip
 import os
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from smalti.profiles.xplanes import read_xplane
 MAX_PROFILE_BYTES = 1 << 30
 """The largest file that is read, both as it is stored and after decompression."""
 
+_CHUNK_BYTES = 1 << 20
 _GZIP_MAGIC = b"\x1f\x8b"
 _PATTERNS = "*.xplane.pb", "*.trace.json.gz", "*.trace.json"
 """The files that the profiler writes. The first has the most."""
@@ -67,17 +69,19 @@ def _contents(file: Path) -> bytes:
     too_large = f"it is past the limit of {MAX_PROFILE_BYTES >> 20:,} MiB"
     if file.stat().st_size > MAX_PROFILE_BYTES:
         raise ProfileError(f"{too_large}; record fewer steps")
+    data = bytearray()
     with open(file, "rb") as stored:
+        source = gzip.GzipFile(fileobj=stored) if stored.peek().startswith(_GZIP_MAGIC) else stored
         try:
-            source = gzip.GzipFile(fileobj=stored) if stored.peek().startswith(_GZIP_MAGIC) else stored
-            data = source.read(MAX_PROFILE_BYTES + 1)
+            while chunk := source.read(_CHUNK_BYTES):
+                data += chunk
+                if len(data) > MAX_PROFILE_BYTES:
+                    raise ProfileError(f"{too_large} after decompression; record fewer steps")
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ProfileError(f"it is cut short or damaged ({error})") from None
-    if len(data) > MAX_PROFILE_BYTES:
-        raise ProfileError(f"{too_large} after decompression; record fewer steps")
     if not data:
         raise ProfileError("it is empty")
-    return data
+    return bytes(data)
 
 
 @dataclasses.dataclass
@@ -111,7 +115,6 @@ def _summed(events: DeviceEvents) -> Iterator[ProfiledOp]:
         enclosing.append((start + duration, total))
     for (module, name, hlo), total in totals.items():
         details = total.first.details
-        flops = str(details.get("model_flops") or details.get("flops"))
         yield ProfiledOp(
             name=name,
             calls=total.calls,
@@ -122,8 +125,14 @@ def _summed(events: DeviceEvents) -> Iterator[ProfiledOp]:
             category=str(details.get("hlo_category", "")),
             scope=str(details.get("tf_op", "")).removesuffix(":"),
             source=str(details.get("source", "")),
-            flops=int(flops) if flops.isdecimal() else 0,
+            flops=_count(details.get("model_flops")) or _count(details.get("flops")),
+            bytes_accessed=_count(details.get("bytes_accessed")),
         )
+
+
+def _count(detail: object) -> int:
+    """Returns a count, which a trace holds as text, or 0 if XLA gave none."""
+    return int(str(detail)) if re.fullmatch(r"\d{1,18}", str(detail)) else 0
 
 
 def _in_order(events: Sequence[RecordedEvent]) -> list[tuple[RecordedEvent, tuple[int, int]]]:

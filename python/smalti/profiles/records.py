@@ -24,7 +24,7 @@ class ProfiledOp:
         category: XLA's name for its kind, such as "loop fusion".
         scope: JAX's name for it, such as "jit(step)/attention/dot_general".
         source: The `file:line` that it came from.
-        flops: XLA's count for one call.
+        flops, bytes_accessed: XLA's counts for one call.
     """
 
     name: str
@@ -37,11 +37,17 @@ class ProfiledOp:
     scope: str = ""
     source: str = ""
     flops: int = 0
+    bytes_accessed: int = 0
 
     @property
-    def kernel(self) -> str | None:
-        """The name of the Pallas kernel that it calls, if it is such a call. XLA names the op after the kernel."""
-        return re.sub(r"(\.\d+|\.clone)+$", "", self.name) if '"tpu_custom_call"' in self.hlo else None
+    def is_kernel(self) -> bool:
+        """Whether its HLO is a call of a Pallas kernel."""
+        return '"tpu_custom_call"' in self.hlo
+
+    @property
+    def stem(self) -> str:
+        """Its name without the number that XLA adds. For a kernel, that is the kernel's name."""
+        return re.sub(r"(\.\d+|\.clone)+$", "", self.name)
 
 
 @dataclasses.dataclass(frozen=True)
