@@ -164,9 +164,20 @@ def test_every_field_of_the_json_is_documented(smalti):
 
 
 def test_a_loop_of_unknown_length_is_flagged_until_it_has_a_count(smalti):
-    assert "Incomplete 1 unknown" in smalti("report", "@halve", "f32[8,8]").lines
+    assert any(line.startswith("Unknown trip count at") for line in smalti("report", "@halve", "f32[8,8]").lines)
     (target,) = json.loads(smalti("report", "@halve", "f32[8,8]", "--trips=7", "--json").out)["targets"]
     assert (target["unknowns"], target["matmul_flops"]) == ([], 7 * 2 * 8**3)
+
+
+def test_a_run_supplies_the_count(smalti):
+    (target,) = json.loads(smalti("report", "@halve", "f32[8,8]=0.125", "--run", "--json").out)["targets"]
+    assert (target["unknowns"], target["matmul_flops"]) == ([], 2 * 2 * 8**3)
+
+
+def test_tokens_and_prices_give_the_price_of_a_million_tokens(smalti):
+    words = "report", SCALE, "-t", "v5e,v6e", "--tokens", "1e3", "--price", "V6e=3.6", "--json"
+    unpriced, priced = json.loads(smalti(*words).out)["targets"]
+    assert unpriced["price"] is None and priced["price_per_million_tokens"] == pytest.approx(priced["seconds"])
 
 
 def test_a_file_reads_the_same_however_it_is_saved(smalti):

@@ -1,22 +1,17 @@
-"""Makes the arrays on which a program is run, and turns a Mosaic kernel into a function of them."""
+"""Makes the arrays on which a program is run."""
 
 import math
-from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxlib.mlir import ir
 
-from smalti.executor.signatures import guess_signature
-from smalti.framework import walk
-from smalti.frontend.package import as_tpu_kernel
+from smalti.executor.seeding import seeded_array
 
 Tree = TypeVar("Tree")
 
 _MAX_BYTES = 4 << 30
-_INTEGERS = 8
 
 
 def type_name(array: jax.ShapeDtypeStruct | np.ndarray) -> str:
@@ -41,12 +36,7 @@ def seeded(args: Tree, seed: int) -> Tree:
             return leaf
         if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return jax.random.split(jax.random.key(random.integers(1 << 31)), leaf.shape)
-        if jnp.issubdtype(leaf.dtype, jnp.inexact):
-            values = random.standard_normal(leaf.shape, np.float32)
-        else:
-            end = 2 if leaf.dtype == bool else min(_INTEGERS, int(jnp.iinfo(leaf.dtype).max) + 1)
-            values = random.integers(end, size=leaf.shape, dtype=np.int32)
-        array = np.asarray(values).astype(leaf.dtype)
+        array = seeded_array(leaf.shape, leaf.dtype, random)
         return array if leaf.sharding is None else jax.device_put(array, leaf.sharding)
 
     return jax.tree.map(fill, args)
@@ -55,20 +45,3 @@ def seeded(args: Tree, seed: int) -> Tree:
 def on_device(args: Tree) -> Tree:
     """Copies each array in a pytree to a new JAX array, which a function may donate."""
     return jax.tree.map(lambda leaf: jnp.array(leaf) if isinstance(leaf, np.ndarray | jax.Array) else leaf, args)
-
-
-def is_mosaic(module: ir.Module) -> bool:
-    """Returns whether a module is a Mosaic kernel, and not a StableHLO program."""
-    return any(isinstance(value.type, ir.MemRefType) for op in walk(module) for value in op.operands)
-
-
-def kernel_as_function(module: ir.Module) -> tuple[Callable[..., object], list[np.ndarray | jax.ShapeDtypeStruct]]:
-    """Wraps a Mosaic kernel as a function. Returns it with arguments that just hold its grid's blocks.
-
-    Scalar prefetch operands are zeros, and the others are shapes.
-    """
-    signature, leading = guess_signature(module.operation, None, lambda type: np.zeros(type.shape, type.dtype))
-    if not signature.results:
-        raise ValueError("the kernel has no results: it does not write to its last operand")
-    shapes = [jax.ShapeDtypeStruct(type.shape, type.dtype) for type in signature.operands[len(leading) :]]
-    return as_tpu_kernel(module, list(signature.results)), [*leading, *shapes]

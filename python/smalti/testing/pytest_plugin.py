@@ -1,5 +1,7 @@
 """`pytest --smalti-interpret=CHIP`: runs a suite that was written for a TPU, without one.
 
+It also has the fixture `smalti_baseline`, which guards a program's predicted time and memory.
+
 pytest loads this in every project, so nothing else is imported until the option or its variable is found to be set.
 """
 
@@ -19,6 +21,8 @@ from smalti.testing.expected_failures import ExpectedFailure, read_list
 
 if TYPE_CHECKING:
     from xdist.workermanage import WorkerController
+
+    from smalti.testing.baselines import BaselineCheck
 
 _MARKER_OPTIONS = ("checks", "strict", "nans", "numerics", "waive", "lowered", "compiled", "devices")
 _VARIABLES = ("interpret", "checks", "strict", "numerics", "devices", "waive", "lowered", "compiled")
@@ -45,6 +49,15 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("no-lowering", "run kernels as Pallas made them", action="store_const", const="0", dest="smalti_lowered")
     add("compiled", "1 to compile kernels with XLA, 0 to run them on NumPy; by default the faster", choices=["0", "1"])
     add("xfail", "a list of the tests that are expected to fail, each with its reason after a '#'", metavar="FILE")
+    add("update-baselines", "store the estimates of the smalti_baseline fixture anew", action="store_true")
+
+
+@pytest.fixture
+def smalti_baseline(request: pytest.FixtureRequest) -> "BaselineCheck":
+    """A function that fails the test if a program is over its budget, or slower than its stored baseline."""
+    from smalti.testing.baselines import BaselineCheck
+
+    return BaselineCheck(request.node, request.config.getoption("smalti_update_baselines"))
 
 
 def _export(config: pytest.Config, options: argparse.Namespace) -> dict[str, str]:

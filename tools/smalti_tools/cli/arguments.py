@@ -17,6 +17,7 @@ from smalti_tools.console import ArgumentParser, ShowVersion, UsageError
 _COMMANDS = {
     "check": "say whether a TPU's compiler will accept the kernels, and if not, why",
     "report": "predict time and memory, and show the slowest source lines",
+    "diff": "compare two versions: their verdicts, values, and predicted time and memory",
     "run": "run the kernels on the CPU, from their IR",
     "tune": "rank block sizes, or any other keyword arguments, by predicted time",
     "compare": "put the times in a TPU profile beside the predicted ones, and calibrate to them",
@@ -26,6 +27,7 @@ _COMMANDS = {
 _EXAMPLES = """examples:
   smalti check examples/softmax.py:softmax 'f32[4096,1024]' --target v6e --strict
   smalti report examples/softmax.py:softmax 'f32[4096,1024]' --target v5e,v6e --html report.html
+  smalti diff old.py:softmax new.py:softmax 'f32[4096,1024]' --values-at 'f32[64,1024]' --max-regression 5%
   smalti run examples/softmax.py:softmax 'f32[64,256]' --reference jax.nn:softmax --checks
   smalti tune examples/softmax.py:softmax 'f32[4096,1024]' --space rows=8,64,512
   smalti explain-layout '16,{0,0},(16,128)' 'bf16[24,200]'"""

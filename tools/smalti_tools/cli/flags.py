@@ -4,9 +4,10 @@ import argparse
 import contextlib
 import functools
 import itertools
+import math
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from smalti.framework.options import suggestion
 from smalti.targets import DEFAULT_TARGET, TARGETS, System, get_system
@@ -78,6 +79,15 @@ def add_trips(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trips", action="append", default=[], metavar="[FILE:LINE=]COUNT", help=description)
 
 
+def add_data(parser: argparse.ArgumentParser, can_run: bool = True) -> None:
+    """Adds the flags that say what a program's data does to its cost: --trips, --skew and perhaps --run."""
+    add_trips(parser)
+    skew = "how many times its share of the rows a router's busiest group gets (default: 1)"
+    parser.add_argument("--skew", type=at_least(1), default=1, metavar="X", help=skew)
+    if can_run:
+        parser.add_argument("--run", action="store_true", help="execute the program once, and cost that run")
+
+
 def add_seed(parser: argparse.ArgumentParser) -> None:
     description = "the random seed for arrays that are given as shapes (default: %(default)s)"
     parser.add_argument("--seed", type=count, default=0, help=description)
@@ -85,7 +95,7 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
 
 def add_tolerance(parser: argparse.ArgumentParser) -> None:
     description = "the error to allow, relative to the largest expected value (default: depends on the element type)"
-    parser.add_argument("--tolerance", type=_tolerance, metavar="T", help=description)
+    parser.add_argument("--tolerance", type=at_least(0), metavar="T", help=description)
 
 
 def add_lines(parser: argparse.ArgumentParser) -> None:
@@ -120,6 +130,13 @@ def check_outputs(arguments: argparse.Namespace) -> None:
             raise UsageError(f"--{one} and --{other} cannot write to the same place")
 
 
+def protect_inputs(arguments: argparse.Namespace, *inputs: str) -> None:
+    """Rejects a flag that would write over one of these input files."""
+    for (name, path), read in itertools.product(outputs(arguments).items(), inputs):
+        if os.path.isfile(path) and os.path.isfile(read) and os.path.samefile(path, read):
+            raise UsageError(f"--{name} would replace the input {read}")
+
+
 def count(text: str) -> int:
     """Parses a whole number, as the `type` of a flag."""
     if not text.isdecimal():
@@ -127,11 +144,16 @@ def count(text: str) -> int:
     return int(text)
 
 
-def _tolerance(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if float(text) >= 0:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"{text!r} is not a number of 0 or more")
+def at_least(least: float) -> Callable[[str], float]:
+    """Returns the `type` of a flag that takes a finite number of `least` or more."""
+
+    def number(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            if least <= float(text) < math.inf:
+                return float(text)
+        raise argparse.ArgumentTypeError(f"{text[:60]!r} is not a number of {least} or more")
+
+    return number
 
 
 def _read_target(arguments: argparse.Namespace, *, several: bool, systems: bool, default: str | None) -> object:
@@ -143,6 +165,8 @@ def _read_target(arguments: argparse.Namespace, *, several: bool, systems: bool,
             names += TARGETS
         else:
             names += [text] if os.path.isfile(text) else text.split(",")
+    if systems and not names and (arguments.slices is not None or arguments.topology):
+        raise UsageError("--slices and --topology need a --target")
     if len(names) > 1 and not several:
         raise UsageError(f"{arguments.command} takes one target, not '{given[-1]}'")
     found = [_wired_system(name, arguments) if systems else _system(name, TARGETS).chip for name in names]

@@ -19,6 +19,7 @@ import jax
 import numpy as np
 from jaxlib.mlir import ir
 
+from smalti.diffs.stored import ReportError
 from smalti.framework import CompileError, PipelineError, PluginError, parse_module
 from smalti.framework.locations import is_users
 from smalti.framework.options import suggestion
@@ -37,12 +38,16 @@ def names_function(program: str) -> bool:
 def load_program(arguments: argparse.Namespace) -> Callable[..., object] | ir.Module:
     """Loads the function, with the keywords of --set bound, or parses the module."""
     if names_function(arguments.program):
-        return bind(load_function(arguments.program), settings(arguments))
+        return bind(load_function(arguments.program), settings(arguments.set))
     if arguments.set:
         raise UsageError(f"--set is for a Python function, and {arguments.program} is a module")
-    data = read_input(arguments.program)
-    name = input_name(arguments.program)
-    if arguments.program == "-":
+    return parse_input(read_input(arguments.program), arguments.program)
+
+
+def parse_input(data: bytes, path: str) -> ir.Module:
+    """Parses the module that `read_input` has read from `path`."""
+    name = input_name(path)
+    if path == "-":
         linecache.cache[name] = len(data), None, data.decode("utf-8-sig", "replace").split("\n"), name
     return parse_module(data, name=name)
 
@@ -57,9 +62,9 @@ def with_shapes(arguments: argparse.Namespace) -> tuple[Callable[..., object] | 
     return program, abstract(arrays_for(program, arguments.arrays))
 
 
-def settings(arguments: argparse.Namespace) -> dict[str, object]:
-    """Returns the keyword arguments that --set gives."""
-    return {name: parse_value(text) for name, text in parse_assignments("--set", arguments.set).items()}
+def settings(words: list[str], flag: str = "--set") -> dict[str, object]:
+    """Returns the keyword arguments that the NAME=VALUE words of a flag give."""
+    return {name: parse_value(text) for name, text in parse_assignments(flag, words).items()}
 
 
 def bind(function: Callable[..., object], keywords: dict[str, object]) -> Callable[..., object]:
@@ -114,13 +119,19 @@ def _narrowed(array: Shape | np.ndarray, number: int) -> Shape | np.ndarray:
 def arrays_for(function: Callable[..., object], words: list[str]) -> list[Shape | np.ndarray]:
     """Parses the arrays, and checks that the function takes that many."""
     arrays = read_arrays(words)
+    check_arguments(function, arrays)
+    return arrays
+
+
+def check_arguments(function: Callable[..., object], arrays: list[Shape | np.ndarray]) -> None:
+    """Rejects arrays or keywords that the function does not take."""
     original, keywords = function, {}
     if isinstance(function, functools.partial):
         original, keywords = function.func, function.keywords
     try:
         signature = inspect.signature(original)
     except ValueError:  # It is written in C.
-        return arrays
+        return
     try:
         signature.bind(*getattr(function, "args", ()), *arrays, **keywords)
     except TypeError as error:
@@ -128,7 +139,6 @@ def arrays_for(function: Callable[..., object], words: list[str]) -> list[Shape 
         hint = next((suggestion(key, signature.parameters) for key in keywords if key not in signature.parameters), "")
         advice = hint or "; give a shape such as 'f32[8,128]' for each array, and --set NAME=VALUE for the rest"
         raise UsageError(f"{name}({', '.join(signature.parameters)}): {error}{advice}") from None
-    return arrays
 
 
 def abstract(arrays: list[Shape | np.ndarray]) -> list[object]:
@@ -144,6 +154,8 @@ def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False)
             yield
     except (UsageError, CompileError, PipelineError, PluginError, BrokenPipeError):
         raise
+    except ReportError as error:
+        raise UsageError(str(error)) from None
     except (Exception, SystemExit) as error:
         if arguments.traceback:
             traceback.print_exception(error)

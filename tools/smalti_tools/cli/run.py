@@ -11,7 +11,8 @@ from jaxlib.mlir import ir
 import smalti
 from smalti.compat.interception import intercept
 from smalti.cost.wording import plural
-from smalti.diffs.inputs import is_mosaic, kernel_as_function, on_device, seeded, type_name, why_too_large
+from smalti.diffs.inputs import on_device, seeded, type_name, why_too_large
+from smalti.diffs.modules import is_mosaic, kernel_as_function
 from smalti.diffs.tolerances import default_tolerance, relative_errors, rounds_matmuls, widened
 from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from rich.table import Column
 
 from smalti.cost import CostWarning
-from smalti.cost.highlights import assumptions, bound_of, is_one_kernel
+from smalti.cost.highlights import assumptions, bound_of, is_one_kernel, likely_range
 from smalti.cost.wording import duration, plural, size
+from smalti.report.schema import seconds_range
 from smalti.report.terminal import figure, show, table, text
 from smalti.tuning import Ranking, tune
 from smalti.tuning.records import describe
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_target(parser, systems=True)
     add = parser.add_argument
     add("--space", action="append", default=[], metavar="NAME=A,B,...", help="a keyword argument and the values to try")
-    flags.add_trips(parser)
+    flags.add_data(parser, can_run=False)
     add("--per", metavar="NAME", help="rank by the time per unit of this argument, such as a batch size")
     add("--top", type=flags.count, default=10, metavar="N", help="how many to list (default: %(default)s)")
     flags.add_json(parser, "ranking")
@@ -45,7 +46,7 @@ def main(arguments: argparse.Namespace) -> None:
     space = {name: parse_candidates(words) for name, words in parse_assignments("--space", arguments.space).items()}
     if not space or not all(space.values()):
         raise UsageError("say what to try, as in --space rows=8,64,512")
-    fixed = settings(arguments)
+    fixed = settings(arguments.set)
     trips = parse_trips(arguments.trips)
     if arguments.per not in (None, *space):
         raise UsageError(f"--per must name one of the --space arguments, which are {', '.join(space)}")
@@ -65,7 +66,7 @@ def main(arguments: argparse.Namespace) -> None:
         else:
             arrays = arrays_for(bind(function, fixed | first), arguments.arrays)
         options = {"target": arguments.target, "trips": trips, "pipeline": arguments.pipeline, "per": arguments.per}
-        ranking = tune(make_fn, space, *abstract(arrays), **options)
+        ranking = tune(make_fn, space, *abstract(arrays), skew=arguments.skew, **options)
     if not ranking:
         raise UsageError(f"no configuration is left: {ranking}")
     if arguments.json != "-":
@@ -89,6 +90,7 @@ def _show(ranking: Ranking, top: int) -> None:
     are_kernels = all(is_one_kernel(candidate.estimate) for candidate in ranking)
     grid = table(
         figure("predicted"),
+        figure("range"),
         figure("of best"),
         Column("bound by", no_wrap=True),
         figure("VMEM" if are_kernels else "HBM"),
@@ -98,7 +100,8 @@ def _show(ranking: Ranking, top: int) -> None:
         slowdown = candidate.score / ranking.best.score if ranking.best.score else 1
         memory = candidate.vmem_bytes if are_kernels else candidate.peak_hbm_bytes
         bound = bound_of(candidate.estimate, candidate.estimate)
-        cells = duration(candidate.seconds), f"{slowdown:.2f}x", bound, size(memory), describe(candidate.config)
+        times = duration(candidate.seconds), likely_range(candidate.estimate), f"{slowdown:.2f}x"
+        cells = *times, bound, size(memory), describe(candidate.config)
         grid.add_row(*map(text, cells), style="bold" if candidate is ranking.best else "")
     notes = []
     if len(ranking) > top:
@@ -106,7 +109,7 @@ def _show(ranking: Ranking, top: int) -> None:
     notes += [f"dropped {describe(rejection.config)}: {rejection.reason}" for rejection in ranking.rejected[:top]]
     if len(ranking.rejected) > top:
         notes.append(f"dropped {len(ranking.rejected) - top} more")
-    notes += assumptions(ranking.best.estimate)
+    notes += [*ranking.caveats, *assumptions(ranking.best.estimate)]
     show(grid, *(text(note, "dim") for note in notes))
 
 
@@ -116,6 +119,9 @@ def _as_json(ranking: Ranking, target: str) -> dict[str, object]:
         "schema": "smalti-tune",
         "version": 1,
         "target": target,
-        "candidates": [{name: getattr(each, name) for name in fields} for each in ranking],
+        "candidates": [
+            {name: getattr(each, name) for name in fields} | {"seconds_range": seconds_range(each.estimate)}
+            for each in ranking
+        ],
         "rejected": [{"config": each.config, "kind": each.kind, "reason": each.reason} for each in ranking.rejected],
     }
