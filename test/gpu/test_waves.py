@@ -93,3 +93,16 @@ def test_against_xla_timings():
         ratios.append(found.ms / (2 * batch * m * n * k / float(row["tflops"]) / 1e9))
     assert 0.35 < min(ratios) < max(ratios) < 1.8
     assert statistics.median(abs(ratio - 1) for ratio in ratios) < 0.42
+
+
+def test_f4_is_twice_as_fast_as_f8_only_from_capability_10():
+    rates = {
+        name: gpu.get_device(name).peak_tflops("f4") / gpu.get_device(name).peak_tflops("f8")
+        for name in ("h100", "b200")
+    }
+    assert rates == {"h100": 1, "b200": 2}
+
+
+@pytest.mark.parametrize(("name", "mebibytes"), [("NVIDIA H100 80GB HBM3", 81559), ("NVIDIA H200", 143771)])
+def test_hopper_has_the_memory_that_its_driver_reports_and_pcie_5(name, mebibytes):
+    assert (gpu.get_device(name).dram_bytes, gpu.get_device(name).host_gbps) == (mebibytes << 20, 64)

@@ -109,9 +109,9 @@ def _per_device(
             for value, sharding in zip(values, shardings, strict=True)
         ]
 
-    def specs(shardings: object, count: int) -> tuple[PartitionSpec, ...]:
-        leaves = tuple(each.spec for each in jax.tree.leaves(shardings))
-        return leaves * count if len(leaves) == 1 else leaves
+    def specs(shardings: object, arrays: Sequence[jax.ShapeDtypeStruct]) -> tuple[PartitionSpec, ...]:
+        pairs = zip(itertools.cycle(jax.tree.leaves(shardings)), arrays)  # One sharding may stand for all.
+        return tuple(PartitionSpec(*sharding.spec[: array.ndim]) for sharding, array in pairs)
 
     mesh = _mesh(info, module)
     dtypes = {str(make()): dtype for dtype, make in private_mlir._dtype_to_ir_type.items() if dtype != jax.float0}
@@ -123,7 +123,7 @@ def _per_device(
     def flat(*arrays: jax.Array) -> tuple[jax.Array, ...]:
         return tuple(jax.tree.leaves(function(*info.in_tree.unflatten(arrays))))
 
-    in_specs, out_specs = specs(inputs, len(given)), specs(outputs, len(wanted))
+    in_specs, out_specs = specs(inputs, given), specs(outputs, wanted)
     mapped = jax.shard_map(flat, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(mapped, keep_unused=True).trace(*given)
@@ -133,12 +133,9 @@ def _per_device(
 def _replace(call: ir.Operation, body: ir.Module, module: ir.Module) -> None:
     """Moves the functions of `body` into the module, and calls its `main` in the place of `call`."""
     body = ir.Module.parse(mlir.module_to_bytecode(body), module.context)
-    for op in list(body.body.operations):
-        if op.operation.name == "sdy.mesh":
-            op.operation.erase()  # The module has it already.
-        elif op.sym_name.value == "main":
-            for key in {"arg_attrs", "res_attrs"}.intersection(op.attributes):
-                del op.attributes[key]
+    main = ir.SymbolTable(body.operation)["main"]
+    for key in {"arg_attrs", "res_attrs"}.intersection(main.attributes):
+        del main.attributes[key]
     name = mlir.merge_mlir_modules(module, "partitioned", body)
     types, place = [value.type for value in call.results], {"loc": call.location, "ip": ir.InsertionPoint(call)}
     for old, new in zip(call.results, func.CallOp(types, name, list(call.operands), **place).results, strict=True):

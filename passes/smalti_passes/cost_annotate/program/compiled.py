@@ -43,6 +43,7 @@ class CompiledGraph(GraphBuilder):
                 for argument, result in zip(node.regions[1].arguments, node.results, strict=True):
                     argument.layout, argument.bytes = result.layout, result.bytes
             elif any(key in node.op.attributes for key in ("replica_groups", "source_target_pairs")):
+                node.name = node.name.replace("mhlo.", "stablehlo.")  # An all-to-all of a tuple is MHLO's alone.
                 node.site = dataclasses.replace(node.site, mesh=mesh)
             elif node.name == "stablehlo.dynamic_slice":
                 self._find_reduce_scatter(node)

@@ -23,23 +23,26 @@ class _Origin(NamedTuple):
 
 
 def locations_of(module: HloText, file: str, is_compiled: bool) -> dict[Instruction, ir.Location]:
-    """Returns the location of each instruction. One with no source line gets its line in `file`, the HLO's own.
+    """Returns the location of each instruction.
 
-    XLA's own additions have no metadata. They get that of their fusion, or else of the array that they work on.
+    XLA's own additions have no metadata. They get that of their fusion, or else of the array that they work on. Failing
+    that, an instruction gets its line in `file`, the HLO's own, unless a call around it can give the user's line.
     """
     stacks = _stacks(module.tables)
+    stated = {each: _origin(each, stacks) for each in module.instructions()}
+    has_callers = not is_compiled and any(origin.frames for origin in stated.values())
     callers: dict[str, _Origin] = {}
     locations = {}
     for name, body in reversed(module.computations.items()):
         origins: dict[str, _Origin] = {}
         for each in body:
-            origin = _origin(each, stacks)
+            origin = stated[each]
             if name in callers:
                 origin = origin.over(callers[name])
             elif is_compiled and not origin.frames:
                 origin = origin.over(next(filter(lambda one: one.frames, map(origins.get, each.operands)), origin))
             origins[each.name] = origin
-            frames = origin.frames or ir.Location.file(file, each.line, 1)
+            frames = origin.frames or (ir.Location.unknown() if has_callers else ir.Location.file(file, each.line, 1))
             locations[each] = ir.Location.name(origin.name, frames) if origin.name else frames
             if each.is_fusion or name in callers:
                 callers |= dict.fromkeys(each.callees(), _Origin(origin.name, frames))

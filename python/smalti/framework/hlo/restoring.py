@@ -1,5 +1,6 @@
 """Puts back the ops that JAX wrote, where HLO spells them in another way: custom calls' results, CHLO and Shardy."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from jaxlib.mlir import ir
@@ -34,8 +35,7 @@ def restore_ops(module: ir.Module) -> None:
 
 def _in_chlo(attribute: str) -> str:
     """Respells one of MHLO's attributes. Its ragged dot nests the numbers of a plain dot, and CHLO's does not."""
-    flat = attribute.replace("dot_dimension_numbers = <", "").replace("]>, lhs_ragged", "], lhs_ragged")
-    return flat.replace("#mhlo", "#chlo")
+    return re.sub(r"dot_dimension_numbers = [#\w.]*<([^>]*)>", r"\1", attribute).replace("#mhlo", "#chlo")
 
 
 def _attributes(op: ir.Operation) -> dict[str, ir.Attribute]:
