@@ -24,16 +24,17 @@ JAX_FILES = """
     tpu_fusible_matmul_with_stateful_fusions tpu_gmm tpu_info tpu_ops tpu_paged_attention_kernel tpu_pallas
     tpu_pallas_async tpu_pallas_call_print tpu_pallas_distributed tpu_pallas_memory_space tpu_pallas_mpmd
     tpu_pallas_pipeline tpu_pallas_random tpu_pallas_state tpu_ragged_paged_attention tpu_side_effects
-    tpu_splash_attention_kernel tpu_splash_attention_kernel_sharded tpu_trace_value
+    tpu_sparsecore_pallas tpu_sparsecore_pallas_distributed tpu_splash_attention_kernel
+    tpu_splash_attention_kernel_sharded tpu_trace_value
 """
 INFERENCE_FILES = """
     quantized_matmul_kernel ragged_kv_cache_update_v2 ragged_paged_attention_kernel_v2 ragged_paged_attention_kernel_v3
     ragged_paged_attention_kernel_v3_hd64 gmm mla_v2 gdn_attention_v3 gdn_decode_kernel fused_gdn_kernel recurrent_scan
-    causal_conv1d fused_moe_v1
+    causal_conv1d fused_moe_v1 dense_gather_reduce ragged_gather_v2 ragged_gather_reduce_v2 ragged_scatter
 """
-# By a project's folder of tests: its files of TensorCore tests, and the list of tests that are excluded from the count.
+# By a project's folder of tests: its files of tests, and the list of tests that are excluded from the count.
 SUITES = {"tests/pallas": (JAX_FILES, "jax.txt"), "tests/kernels": (INFERENCE_FILES, "tpu-inference.txt")}
-OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "excluded", "SparseCore", "skipped")
+OUTCOMES = ("passed", "wrong value", "crashed", "too slow", "failed", "excluded", "skipped")
 # Patterns that classify a failure by its message. Hypothesis reports a timeout as a flaky failure.
 PATTERNS = {
     "crashed": "crashed while running",
@@ -48,8 +49,6 @@ def outcome_of(report):
         return "excluded"
     if report["outcome"] != "failed":
         return report["outcome"]
-    if "is a SparseCore kernel" in report["message"]:
-        return "SparseCore"
     return next((outcome for outcome, pattern in PATTERNS.items() if re.search(pattern, report["message"])), "failed")
 
 
@@ -63,7 +62,7 @@ def summarize(reports):
     print(f"{'':48}", *(f"{outcome:>11}" for outcome in OUTCOMES))
     for name, counts in files.items():
         print(f"{name:48}", *(f"{counts[outcome]:11}" for outcome in OUTCOMES))
-    ran = total.total() - total["excluded"] - total["SparseCore"] - total["skipped"]
+    ran = total.total() - total["excluded"] - total["skipped"]
     print(f"\n{total['passed']} of the {ran} tests that can run pass: {total['passed'] / max(ran, 1):.1%}")
     excluded = collections.Counter(report["xfail_reason"] for report in reports if outcome_of(report) == "excluded")
     for reason, count in excluded.most_common():

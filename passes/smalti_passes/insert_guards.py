@@ -17,6 +17,7 @@ from smalti.framework.values import like
 from smalti.layout import LOWERED, OVERRUNS
 from smalti.mosaic import Graph, Trait, ops_with
 from smalti.mosaic.analysis import Interval, Ranges
+from smalti.mosaic.cores import CoreKind, core_kind
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.refs import access_strides, accessed_shape, buffer_of, slice_sizes, surviving_axes, views_of
@@ -75,6 +76,8 @@ class InsertGuards(Pass):
     """If not, it only marks what the function's accesses may do, and inserts no guard."""
 
     def run(self, op: ir.Operation) -> None:
+        if core_kind(op) is not CoreKind.TENSOR:  # Nothing lowers its accesses, so they check themselves.
+            return
         graph = self.analysis(Graph, op)
         is_kernel = op in kernels_of(op.parent)
         _mark_padded_buffers(graph, is_kernel)

@@ -56,6 +56,12 @@ class KernelCall:
         return {name.lower(): value for name, value in (self.config.flags or {}).items()}
 
     @property
+    def has_tc_tiling(self) -> bool:
+        """Whether a SparseCore sees the arrays in the TensorCore's tiles. JAX 0.12 has moved the setting."""
+        tiling = getattr(getattr(self.config, "sparse_core_config", self.config), "tiling", None)
+        return tiling is None or tiling.name == "COMPACT"
+
+    @property
     def has_symbolic_shapes(self) -> bool:
         avals = (*self.in_avals, *self.out_avals)
         return any(jax.export.is_symbolic_dim(size) for aval in avals for size in getattr(aval, "shape", ()))
@@ -76,7 +82,8 @@ class KernelCall:
     @property
     def in_spaces(self) -> list[str | None]:
         """For each operand, "vmem" or "smem" if it is held there between kernels."""
-        names = (getattr(getattr(aval, "memory_space", None), "value", None) for aval in self.in_avals)
+        spaces = (getattr(aval, "memory_space", None) for aval in self.in_avals)
+        names = (getattr(getattr(space, "memory_space", space), "value", None) for space in spaces)  # `VMEM @ mesh`
         return [name if name in ("vmem", "smem") else None for name in names]
 
     @property

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 
 from smalti.executor.arrays import Array
 from smalti.executor.program import DecodedOp
-from smalti.executor.refs import RefView
+from smalti.executor.refs import MemoryRegion, RefView
 from smalti.mosaic import OPS, Trait, ops_with
 
 ALLOCATIONS = ops_with(Trait.ALLOCATION)
-LOADS = ops_with(Trait.LOAD, without=(Trait.BY_SUBLANES,))
-STORES = ops_with(Trait.STORE, without=(Trait.BY_SUBLANES,))
+LOADS = ops_with(Trait.LOAD, without=(Trait.BY_SUBLANES, Trait.INDEXED))
+STORES = ops_with(Trait.STORE, without=(Trait.BY_SUBLANES, Trait.INDEXED))
+INDEXED = ops_with(Trait.INDEXED)
+INDEXED_LOADS = ops_with(Trait.LOAD, Trait.INDEXED)
+DMA_STARTS = ops_with(Trait.DMA_START)
 VREG_LOADS = ops_with(Trait.LOAD, Trait.BY_SUBLANES)
 VREG_STORES = ops_with(Trait.STORE, Trait.BY_SUBLANES)
 VREG_ACCESSES = ops_with(Trait.BY_SUBLANES)
@@ -30,7 +33,7 @@ def accessed(op: DecodedOp, ref: RefView, operands: Sequence[Array]) -> RefView:
 def named(op: DecodedOp, operands: Sequence[Array], *names: str) -> list[Array]:
     """Returns the operands that have these names in the op's record, with None for each that is left out."""
     found, start = dict[str, Array](), 0
-    for name, count in zip(OPS[op.name].groups, op["operandSegmentSizes"], strict=False):
+    for name, count in zip(OPS[op.name].groups, op.get("operandSegmentSizes") or [1] * len(operands), strict=False):
         if count:
             found[name] = operands[start]
         start += count
@@ -42,7 +45,7 @@ def is_remote(op: DecodedOp) -> bool:
     return op.name in SIGNALS and named(op, op.operands, "device", "core") != [None, None]
 
 
-def dma_increment(ref: RefView, semaphore: RefView) -> Array:
+def dma_increment(ref: MemoryRegion, semaphore: RefView) -> Array:
     """Returns what a DMA of `ref` adds to a semaphore: its bytes for a DMA semaphore, and 1 for any other."""
     if not semaphore.buffer.type.counts_bytes:
         return 1

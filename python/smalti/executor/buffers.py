@@ -42,6 +42,8 @@ class KernelBuffer:
     """Whether some view of it has another shape or element type."""
     remote: bool = False
     """Whether another device or core may access it."""
+    per_sparse_core: bool = False
+    """Whether the subcores of a SparseCore share one copy of it."""
 
     @property
     def is_semaphore(self) -> bool:

@@ -40,7 +40,8 @@ def run_on_host(
     watch.calls_host = watch.polls = True
     devices, signature = math.prod(axes.values()), kernel.signature
     together = kernel.has_remote_ops and devices > 1
-    has_effect = together or not signature.results or any(op.name in _LOGS for op in kernel.body.walk())
+    prints = any(op.name in _LOGS for part in kernel.parts for op in part.body.walk())
+    has_effect = together or not signature.results or prints
     shapes = [jax.ShapeDtypeStruct(type.shape, _wire_dtype(type)) for type in signature.results]
     status = jax.ShapeDtypeStruct((max(len(shapes), 1),), np.int32)  # The number of each result's fault, or zero.
 

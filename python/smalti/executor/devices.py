@@ -11,6 +11,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from smalti.executor.arrays import Array
+from smalti.executor.buffers import KernelBuffer
 from smalti.executor.eager import CoreSetup, EagerMachine
 from smalti.executor.errors import Note, place
 from smalti.executor.grid import GridRunner
@@ -55,11 +56,16 @@ class Cluster:
         self._watch = watch or Watch()
         self.size = len(operands) * kernel.cores
         self.machines: dict[tuple[int, int], EagerMachine] = {}
+        """By the device, and then the core's position in `numbers`."""
+        cores = [(part, core) for part in kernel.parts for core in part.core_ids]
+        self.numbers = {core: number for number, (_, core) in enumerate(cores)}
         for device, given in operands.items():
-            for core in range(kernel.cores):
-                machine = self.machines[device, core] = make(CoreSetup(kernel, given, self, device, core))
-                if core:
-                    machine.share_arrays(self.machines[device, 0])
+            owners: dict[tuple[int, KernelBuffer], EagerMachine] = {}
+            for number, (part, core) in enumerate(cores):
+                machine = self.machines[device, number] = make(CoreSetup(part, given, self, device, core))
+                machine.take_arrays(given, self.machines[device, 0])
+                for buffer in part.shared_by_subcores:
+                    machine.share(buffer, owners.setdefault((core.core, buffer), machine))
         self.faults: dict[int, Exception] = {}
         self._started: set[EagerMachine] = set()
         self._waits: dict[EagerMachine, tuple[DecodedOp | None, Callable[[], bool]]] = {}
@@ -92,6 +98,8 @@ class Cluster:
             raise self._failure
         for machine in machines:
             machine.finish()
+        for (device, _), machine in self.machines.items():
+            machine.hand_over_semaphores(self.machines[device, 0])
         return Outcome([machine.results() for (_, core), machine in self.machines.items() if not core], self.faults)
 
     def check_interrupt(self) -> None:
@@ -115,10 +123,19 @@ class Cluster:
             self._take_turn(machine)
         return ready()
 
+    def give_way(self, machine: EagerMachine) -> None:
+        """Lets each other core that can go on have a turn."""
+        self._waits[machine] = None, lambda: True
+        self._pass_turn()
+        self._take_turn(machine)
+
     def other_waits(self, machine: EagerMachine) -> list[Note]:
         """Returns a note for each other core that is waiting, for the report of a deadlock."""
         return [
-            (op.location, f"another core waits here{place(tuple(map(int, other.point)), int(other.device))}")
+            (
+                op.location,
+                f"another core waits here{place(tuple(map(int, other.point)), int(other.device), other.name)}",
+            )
             for other, (op, _) in self._waits.items()
             if op and other is not machine
         ]

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Self, cast
 
@@ -13,11 +14,14 @@ from smalti.executor.arrays import NUMPY, Array, unsigned
 from smalti.executor.blocks import BlockedOperand, Index
 from smalti.executor.buffers import KernelBuffer
 from smalti.executor.errors import KernelError, Note
+from smalti.executor.indexed import IndexedRegion
 from smalti.executor.kernel import Runnable
-from smalti.executor.machine import BaseMachine, blend, endless_wait, not_zero
+from smalti.executor.machine import BaseMachine, blend, endless_wait, not_zero, summed
 from smalti.executor.program import DecodedBlock, DecodedOp
 from smalti.executor.refs import MemoryRegion, RefView
 from smalti.executor.semantics.matmuls import MATMULS, matmul_flops
+from smalti.executor.subcores import CoreId
+from smalti.mosaic.cores import CoreKind
 
 if TYPE_CHECKING:
     from smalti.executor.devices import Cluster
@@ -28,7 +32,7 @@ class _PendingDma:
     """A DMA whose share of a semaphore no wait has taken yet, with the data that it has yet to deliver."""
 
     amount: int
-    target: RefView
+    target: MemoryRegion
     bits: Array
     """The data, or None if it is there already."""
     clip: bool
@@ -47,7 +51,7 @@ class CoreSetup(NamedTuple):
     operands: Sequence[Array]
     cluster: "Cluster"
     device: int
-    core: int
+    core: CoreId
 
 
 class EagerMachine(BaseMachine):
@@ -57,8 +61,12 @@ class EagerMachine(BaseMachine):
 
     def __init__(self, setup: CoreSetup) -> None:
         kernel, operands, cluster, device, core = setup
-        super().__init__(kernel, kernel.bounds(operands), np.int32(device), core)
+        super().__init__(kernel, kernel.bounds(operands), np.int32(device), core.core, core.subcore)
         self.cluster = cluster
+        self.name = str(core) if kernel.uses_sparse_core else None
+        """What messages call it. A TensorCore kernel's messages give the grid point instead."""
+        self.barriers = 0
+        """How many barriers between subcores it has reached."""
         self.pending_dmas: dict[SemaphoreKey, collections.deque[_PendingDma]] = collections.defaultdict(
             collections.deque
         )
@@ -69,14 +77,30 @@ class EagerMachine(BaseMachine):
         """The bits that were stored meanwhile. As in a compiled kernel, such a store outlasts the DMA."""
         self.senders: dict[SemaphoreKey, DecodedOp] = {}
         """The last op that signalled each semaphore, by its buffer and its index there."""
-        for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
-            contents = self.contents(buffer, np.asarray(x))
-            self.memory[buffer] = NUMPY.own(contents) if buffer.written else contents
 
-    def share_arrays(self, first: Self) -> None:
-        """Makes this core use the arrays of its device's first core, since the cores have one HBM."""
-        for buffer in (*self.kernel.operands, *self.kernel.results):
-            self.memory[buffer] = first.memory[buffer]
+    def take_arrays(self, operands: Sequence[Array], first: Self) -> None:
+        """Gives this core the call's arrays. It uses those of its device's first core, since the cores have one HBM."""
+        kernel = self.kernel
+        if first is self:
+            for buffer, x in zip(kernel.operands, operands[len(operands) - len(kernel.operands) :], strict=True):
+                contents = self.contents(buffer, np.asarray(x))
+                self.memory[buffer] = NUMPY.own(contents) if buffer.written else contents
+            return
+        for buffer in (*kernel.operands, *kernel.results):
+            if buffer.is_semaphore and kernel.uses_sparse_core:
+                self.memory[buffer] = NUMPY.own(first.memory[buffer])
+            else:
+                self.share(buffer, first)
+
+    def share(self, buffer: KernelBuffer, owner: Self) -> None:
+        """Makes this core use another's copy of a buffer."""
+        self.memory[buffer] = owner.memory[buffer]
+
+    def hand_over_semaphores(self, first: Self) -> None:
+        """Leaves the highest count of any core in each result that is a semaphore, for the next kernel to wait on."""
+        for buffer in self.kernel.results:
+            if buffer.is_semaphore:
+                np.maximum(first.memory[buffer], self.memory[buffer], out=first.memory[buffer])
 
     def fault(
         self,
@@ -90,7 +114,7 @@ class EagerMachine(BaseMachine):
         point = tuple(map(int, self.point))
         device = int(self.device) if self.cluster.devices > 1 else None
         name = buffer.name if isinstance(buffer, KernelBuffer) else buffer
-        return KernelError(kind, message, at, grid_point=point, buffer=name, device=device, notes=notes)
+        return KernelError(kind, message, at, grid_point=point, buffer=name, device=device, notes=notes, core=self.name)
 
     def expect(
         self,
@@ -112,9 +136,10 @@ class EagerMachine(BaseMachine):
 
     def finish(self) -> None:
         """Ends the run, once every core has run its grid."""
-        external = {*self.kernel.operands, *self.kernel.results}
+        kernel = self.kernel
+        external = {*kernel.operands, *kernel.results, kernel.fence and kernel.fence.buffer}
         for (semaphore, *_), pending in self.pending_dmas.items():
-            if semaphore in external:  # Another kernel waits for these.
+            if semaphore in external:  # Another kernel waits for these, or the end of this one does.
                 for dma in pending:
                     self.deliver(dma)
         for buffer in self.kernel.own_semaphores:
@@ -184,22 +209,31 @@ class EagerMachine(BaseMachine):
             for index in np.ndindex(buffer.type.shape):
                 self.pending_dmas.pop((buffer, *index), None)
 
-    def peer(self, op: DecodedOp, device: Array, core: Array) -> Self:
-        """Returns the machine of the core that an op names. None stands for this device, or this core."""
-        if not self.kernel.communicates:
+    def peer(self, op: DecodedOp, device: Array, core: Array, subcore: Array) -> Self:
+        """Returns the machine of the core that an op names. None stands for this device, core or subcore."""
+        kernel = self.kernel
+        if not kernel.communicates:
             return self
-        own_core = self.core if self.kernel.cores > 1 else 0
-        place = int(self.device if device is None else device), int(own_core if core is None else core)
+        kind, device = kernel.kind_reached(op), int(self.device if device is None else device)
+        if core is None:
+            is_alike = (kind is CoreKind.TENSOR) == (kernel.kind is CoreKind.TENSOR)
+            core = self.core if is_alike and kernel.cores > 1 else 0
+        if subcore is None:
+            subcore = self.subcore if kind is kernel.kind else 0
+        named = CoreId(kind, int(core), int(subcore))
+        is_later = all(part.kind is not kind for part in kernel.parts)  # It is for a core that a later kernel runs on.
+        place = device, 0 if is_later else self.cluster.numbers.get(named, -1)
         if place not in self.cluster.machines:
-            message = f"'{op.name}' is for core {place[1]} of device {place[0]}, which does not run this kernel"
+            name = named if kernel.uses_sparse_core else f"core {named.core}"
+            message = f"'{op.name}' is for {name} of device {device}, which does not run this kernel"
             raise self.fault("out-of-bounds", message, op.location)
         return cast(Self, self.cluster.machines[place])
 
     def copy(
         self,
         op: DecodedOp,
-        source: RefView,
-        target: RefView,
+        source: MemoryRegion,
+        target: MemoryRegion,
         sent: RefView | None,
         received: RefView | None,
         *place: Array,
@@ -212,8 +246,8 @@ class EagerMachine(BaseMachine):
     def transfer(
         self,
         op: DecodedOp,
-        source: RefView,
-        target: RefView,
+        source: MemoryRegion,
+        target: MemoryRegion,
         sent: RefView | None,
         received: RefView | None,
         peer: Self,
@@ -223,7 +257,14 @@ class EagerMachine(BaseMachine):
         bits = source.read(NUMPY, self.memory[source.buffer], clip)
         data = peer.memory[target.buffer]
         pending = None if op.is_awaited or not bits.size else bits.copy()
-        target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
+        if op.get("add"):
+            pending = None
+            for part in target.without_repeats() if isinstance(target, IndexedRegion) else [target]:
+                part.write(NUMPY, data, summed(part.read(NUMPY, data, clip), bits, op.operand_types[0].dtype), clip)
+        elif self.name and target.buffer.remote and np.array_equal(target.read(NUMPY, data, clip), bits):
+            pending = None  # Subcores often all write the same data, which the first may be reading back by now.
+        else:
+            target.write(NUMPY, data, bits if pending is None else NUMPY.poison_bits(bits.shape, target.bits), clip)
         if pending is not None and peer is self:
             self.arriving[target.buffer] += 1
             if target.buffer in self.overwritten:
@@ -277,6 +318,8 @@ class EagerMachine(BaseMachine):
 
     def wait(self, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
         counter = self.counter(op, semaphore)
+        if self.barriers:  # Subcores leave a barrier together, and then keep in step from one wait to the next.
+            self.cluster.give_way(self)
         if not self.cluster.wait_until(self, op, lambda: counter.item() >= amount):
             message = endless_wait(semaphore.buffer, amount, counter.item())
             raise self.fault("deadlock", message, op.location, semaphore.buffer, self.cluster.other_waits(self))
@@ -288,6 +331,38 @@ class EagerMachine(BaseMachine):
             pending_dmas[0].amount -= taken
             if not pending_dmas[0].amount:
                 self.deliver(pending_dmas.popleft())
+
+    # What only a SparseCore does.
+
+    def read_indices(self, op: DecodedOp, indices: RefView) -> Array:
+        """Returns the raw bits of an indirect DMA's indices."""
+        return self.read(op, indices)
+
+    @functools.cached_property
+    def siblings(self) -> list[Self]:
+        """The machines of the vector subcores of its SparseCore."""
+        numbers = (self.cluster.numbers[core] for core in self.kernel.core_ids if core.core == self.core)
+        return [cast(Self, self.cluster.machines[int(self.device), number]) for number in numbers]
+
+    def barrier(self, op: DecodedOp) -> None:
+        """Waits until each vector subcore of the SparseCore has reached as many barriers as this one."""
+        self.barriers += 1
+
+        def late() -> Self | None:
+            return next((other for other in self.siblings if other.barriers < self.barriers), None)
+
+        if not self.cluster.wait_until(self, op, lambda: not late()) and (other := late()):
+            message = f"this barrier can never end: subcore {other.subcore} does not reach it"
+            raise self.fault("deadlock", message, op.location)
+
+    def fetch_and_add(self, op: DecodedOp, element: RefView, amount: Array, owner: Self) -> Array:
+        """Adds to an element of a subcore's SMEM, and returns what it held."""
+        self.check_bounds(op, element, element.unproven_ranges())
+        data = owner.memory[element.buffer]
+        old = element.read(NUMPY, data).view(np.int32).item()
+        element.write(NUMPY, data, NUMPY.to_bits(np.asarray(old + amount)))
+        self.cluster.give_way(self)  # This may be a spin on the element.
+        return np.int32(old)
 
     # Control flow.
 

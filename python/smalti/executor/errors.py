@@ -52,7 +52,8 @@ class KernelError(Exception):
     Attributes:
         kind: A name for the fault, such as "out-of-bounds".
         diagnostic: The message. Its `source` is the kernel's Python line.
-        grid_point: The step in which it happened, or None if the fault is that something never happened.
+        grid_point: The step in which it happened, or None if the fault is that something never happened. On a
+            SparseCore it is the position in the mesh: the core, and then the subcore.
         buffer: The buffer's name, such as "input 0" or "scratch 1".
         device: The logical device, in a kernel that runs on several.
     """
@@ -67,16 +68,18 @@ class KernelError(Exception):
         buffer: str | None = None,
         device: int | None = None,
         notes: Iterable[Note] = (),
+        core: str | None = None,
     ) -> None:
         self.kind, self.grid_point, self.buffer, self.device = kind, grid_point, buffer, device
         remarks = tuple(Diagnostic("note", text, at) for at, text in notes)
-        self.diagnostic = Diagnostic("error", f"{message}{place(grid_point, device)} [{kind}]", location, remarks)
+        self.diagnostic = Diagnostic("error", f"{message}{place(grid_point, device, core)} [{kind}]", location, remarks)
         super().__init__(str(self.diagnostic))
 
 
-def place(grid_point: tuple[int, ...] | None, device: int | None) -> str:
-    """Returns the clause for the end of a message that names the grid point and the device."""
-    return (f", at grid point {grid_point}" if grid_point else "") + ("" if device is None else f", on device {device}")
+def place(grid_point: tuple[int, ...] | None, device: int | None, core: str | None = None) -> str:
+    """Returns the clause for the end of a message that names the grid point, or else the core, and the device."""
+    step = f", on {core}" if core else f", at grid point {grid_point}"
+    return (step if grid_point else "") + ("" if device is None else f", on device {device}")
 
 
 class ExecutorWarning(UserWarning):

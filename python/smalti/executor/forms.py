@@ -67,9 +67,12 @@ def _gather(op: DecodedOp) -> Iterator[tuple[bool, str]]:
 
 @_checks("tpu.pack_subelements", "tpu.unpack_subelements")
 def _packing(op: DecodedOp) -> Iterator[tuple[bool, str]]:
-    yield _on_vregs(op)
     packs = op.name == "tpu.pack_subelements"
     wide, narrow = (op.operand_types[0], op.type) if packs else (op.type, op.operand_types[0])
+    if len(wide.shape) == 1:  # A SparseCore's vector.
+        yield wide.size * wide.bits == narrow.size * narrow.bits, "as many bits in the packed vector as in each part"
+    else:
+        yield _on_vregs(op)
     yield wide.bits > narrow.bits > 1, "a wider type and a narrower one"
     yield is_float(wide.dtype) or not is_float(narrow.dtype), "a float for each packed float"
     parts = op["positions"] if packs else (op["index"],)

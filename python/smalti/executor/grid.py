@@ -43,7 +43,7 @@ class GridRunner:
         machine, kernel = self.machine, self.kernel
         machine.change_core(core)
         machine.memory.update({buffer: self.xp.own(contents) for buffer, contents in self.prefetch.items()})
-        self.origin, self.sizes = kernel.share_of(self.xp, core, machine.grid)
+        self.origin, self.sizes = kernel.share_of(self.xp, core, machine.subcore, machine.grid)
         self.steps = math.prod(self.sizes, start=np.int32(1))
         runs = self.steps > 0
         if not _may_hold(runs):

@@ -27,10 +27,13 @@ from smalti.executor.program import (
     Numerics,
     Quirks,
 )
+from smalti.executor.subcores import CoreId, respell
 from smalti.executor.tables import EFFECTS, MEANINGS, Rule
 from smalti.layout import OVERRUNS
 from smalti.mosaic import Trait, ops_with, ops_with_any
-from smalti.mosaic.ops import DMA, WAITS
+from smalti.mosaic.cores import SHARED, CoreKind, sparse_core_functions
+from smalti.mosaic.kernel import kernels_of
+from smalti.mosaic.ops import WAITS
 
 CHIP_SPECIFIC = ops_with_any(Trait.REDUCTION, Trait.MATMUL)
 """The ops whose results can depend on `Quirks`. They are not folded, so that the checked mode sees them."""
@@ -38,6 +41,8 @@ CHIP_SPECIFIC = ops_with_any(Trait.REDUCTION, Trait.MATMUL)
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
 _RECASTS = ops_with(Trait.REINTERPRETS)
+_DMA_SEMAPHORE = ArrayType(np.dtype(np.int32), (), "semaphore_mem", counts_bytes=True)
+_ATOMICS = ops_with(Trait.ATOMIC)
 _RANDOM = ops_with(Trait.RANDOM)
 _READ_ONLY = ops_with_any(Trait.LOAD, Trait.LOG)
 
@@ -73,6 +78,8 @@ class Runnable:
         roots: The buffers that each memref may be a view of.
         guards: What each guard checks, and in which buffer.
         is_guarded: Whether guards check every access that the lowering made, so that vreg accesses need no check.
+        parts: The kernel's functions, one for each kind of core, with this one first. They share their arguments.
+        fence: On a SparseCore, the semaphore that stands in for a DMA's if it names none. A wait takes all from it.
         constants: The value of each op that needs no input, by its number. Such ops are taken out of their blocks.
     """
 
@@ -82,6 +89,7 @@ class Runnable:
         signature: Signature,
         numerics: Numerics = Numerics.EXACT,
         is_guarded: bool = False,
+        first: "Runnable | None" = None,
     ) -> None:
         self.name, self.location = program.kernel.name, program.entry.location
         self.body, self.grid, self.prefetched = program.body, program.grid, program.prefetched
@@ -90,16 +98,27 @@ class Runnable:
         self.overruns = any(OVERRUNS in graph.function.attributes for graph in program.decoder.graphs.values())
         self.semantics = program.kernel.semantics
         self.core_axis = self.semantics.index("core_parallel") if "core_parallel" in self.semantics else None
+        self.subcore_axis = self.semantics.index("subcore_parallel") if "subcore_parallel" in self.semantics else None
+        self.kind, self.uses_sparse_core = program.core_kind, bool(sparse_core_functions(program.entry.parent))
+        self.parts: list[Runnable] = first.parts if first else []
+        self.parts.append(self)
+        fence = KernelBuffer("the fence", _DMA_SEMAPHORE, self.location, written=True)
+        self.fence = None if self.kind is CoreKind.TENSOR else fence.ref
         state = ArrayType(np.dtype(np.uint32), (2,), "smem")
         self.generator = KernelBuffer("the random generator", state, self.location, written=True)
         self.barrier: KernelBuffer | None = None
-        self.communicates = self.has_remote_ops = self.is_lowered = False
+        self.communicates, self.has_remote_ops, self.is_lowered = self.uses_sparse_core, False, False
         self.guards: dict[DecodedOp, tuple[Guard, str]] = {}
         self.operands: list[KernelBuffer] = []
         self.results: list[KernelBuffer] = []
         self.arguments: list[KernelBuffer] = []
         self.blocked_operands: list[BlockedOperand] = []
-        self._bind(program)
+        if first:
+            self.operands, self.results, self.arguments = first.operands, first.results, first.arguments
+        else:
+            self._bind(program)
+        if self.uses_sparse_core:
+            self._share_between_cores(program)
         self._buffers = list(dict.fromkeys(self.arguments))
         self._names = {argument_name(k): buffer.name for k, buffer in enumerate(self.arguments, len(self.grid))}
         marks = (graph.function.attributes.get(PADDED, ()) for graph in program.decoder.graphs.values())
@@ -115,10 +134,30 @@ class Runnable:
             for block in self.blocks:
                 _drop_dead_ops(block, set())
                 self._prepare(block)
-        self.analysis = analyse(self, program.decoder)
+        self.parts[0].has_remote_ops |= self.has_remote_ops
+        if not self.uses_sparse_core:  # What one function's analysis proves need not hold beside the other cores.
+            self.analysis = analyse(self, program.decoder)
+        elif not first:
+            module = program.entry.parent
+            for entry in kernels_of(module):
+                if entry != program.entry:
+                    Runnable(DecodedKernel(module, entry), signature, numerics, first=self)
+
+    def _share_between_cores(self, program: DecodedKernel) -> None:
+        """Marks the arguments that several cores of a SparseCore kernel reach, and gives its ops their usual names."""
+        for buffer, type in zip(self.arguments, program.types, strict=True):
+            is_array = buffer in self.operands or buffer in self.results
+            is_scalars = (type.owner or self.kind) is CoreKind.SCALAR
+            buffer.per_sparse_core |= not is_array and (type.space == SHARED or (is_scalars and type.space == "smem"))
+            buffer.remote |= buffer.per_sparse_core or (buffer in self.results)
+        if self.kind is not CoreKind.TENSOR:
+            for op in self.body.walk():
+                respell(op)
 
     def mark_masked_loads(self, program: DecodedKernel) -> None:
         """Sets the `mask` of each vector load that has one, if the mask is computed before the load runs."""
+        if self.kind is not CoreKind.TENSOR:
+            return
         decoder = program.decoder
         masks = Masks(decoder.graphs[self.body])
         for op in self.body.walk():
@@ -147,6 +186,9 @@ class Runnable:
         ]
         aliased = {inputs + result: operand - bounds for operand, result in self.signature.aliases}
         in_place = [k < self.prefetched or type.space in _IN_PLACE for k, type in enumerate(program.types)]
+        if self.uses_sparse_core:  # Its cores have no pipeline of their own for an array that they see whole.
+            for number, spec in enumerate(program.kernel.block_specs, self.prefetched):
+                in_place[number] |= not spec.is_blocked
         for output, operand in aliased.items():
             spaces = {arrays[operand].space, program.types[output].space, program.types[operand].space}
             if len(spaces) == 1 and all(arrays[k].shape == program.types[k].shape for k in (output, operand)):
@@ -246,7 +288,7 @@ class Runnable:
             self._follow_use(op, buffer)
         for buffer in self.writes(op):
             buffer.written = True
-        if accesses.is_remote(op):
+        if accesses.is_remote(op) or op.name in _ATOMICS or self.kind_reached(op) is not self.kind:
             self._follow_remote(op)
 
     def _follow_use(self, op: DecodedOp, buffer: KernelBuffer) -> None:
@@ -286,7 +328,10 @@ class Runnable:
                 buffer = self.barrier = self.barrier or KernelBuffer("the barrier semaphore", type, op.location)
             else:
                 buffer = KernelBuffer(scoped_name(type), type, op.location)
-                block.allocations.append(buffer)
+                if type.space == SHARED:  # It outlives its scope on one subcore, since the others may still use it.
+                    buffer.per_sparse_core = buffer.remote = True
+                else:
+                    block.allocations.append(buffer)
             self._check_static(buffer)
             self._buffers.append(buffer)
             self.roots[result] = (buffer,)
@@ -297,13 +342,20 @@ class Runnable:
 
     def writes(self, op: DecodedOp) -> tuple[KernelBuffer, ...]:
         """Returns the buffers that the op itself may change, with semaphores and the random generator's state."""
-        if op.name == DMA:
+        if op.name in accesses.DMA_STARTS:
             return self.buffers(accesses.named(op, op.operands, "target", "source_semaphore", "target_semaphore"))
         if op.name in _RANDOM:
             return (self.generator,)
         if op.pure or op.blocks or op.name in _READ_ONLY or op.name == "tpu.sem_read":
             return ()
         return tuple(buffer for buffer in self.buffers(op.operands) if buffer.is_semaphore or op.name not in WAITS)
+
+    def kind_reached(self, op: DecodedOp) -> CoreKind:
+        """Returns the kind of core that a DMA or a signal is for, which its semaphore's type tells."""
+        if op.name not in accesses.SIGNALS:
+            return self.kind
+        (semaphore,) = accesses.named(op, op.operand_types, "target_semaphore")
+        return (semaphore and semaphore.owner) or self.kind
 
     def may_overrun(self, op: DecodedOp, buffer: KernelBuffer) -> bool:
         """Returns whether the op may leave the buffer without a fault of its own.
@@ -320,15 +372,27 @@ class Runnable:
         sizes = [next(given).reshape(()).astype(np.int32) if size == DYNAMIC else np.int32(size) for size in self.grid]
         return [size * (size > 0) for size in sizes]  # A maximum with zero, for NumPy and JAX alike.
 
-    @property
+    @functools.cached_property
+    def core_ids(self) -> list[CoreId]:
+        """The cores that run this function at once. Cores that do not communicate take turns instead."""
+        axes = self.core_axis, self.subcore_axis
+        cores, subcores = (self.grid[axis] if self.communicates and axis is not None else 1 for axis in axes)
+        return [CoreId(self.kind, core, subcore) for core in range(cores) for subcore in range(subcores)]
+
+    @functools.cached_property
     def cores(self) -> int:
-        """How many cores run at once. Cores that do not communicate take turns instead."""
-        return self.grid[self.core_axis] if self.communicates and self.core_axis is not None else 1
+        """How many cores of a device run the kernel at once."""
+        return sum(len(part.core_ids) for part in self.parts)
+
+    @property
+    def shared_by_subcores(self) -> list[KernelBuffer]:
+        """The buffers of which each SparseCore has one copy."""
+        return [buffer for buffer in self._buffers if buffer.per_sparse_core]
 
     @property
     def takes_turns(self) -> bool:
         """Whether a device's cores divide a parallel axis between them, and run one after the other."""
-        divides = self.signature.cores > 1 and self.semantics[:1] == ("parallel",)
+        divides = self.signature.cores > 1 and self.semantics[:1] == ("parallel",) and not self.uses_sparse_core
         return not self.communicates if self.core_axis is not None else divides
 
     def turns(self, grid: Sequence[Array]) -> Array:
@@ -337,9 +401,13 @@ class Runnable:
             return np.int32(1)
         return np.int32(self.signature.cores) if self.core_axis is None else grid[self.core_axis]
 
-    def share_of(self, xp: Arrays, core: Array, grid: Sequence[Array]) -> tuple[list[Array], list[Array]]:
+    def share_of(
+        self, xp: Arrays, core: Array, subcore: Array, grid: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
         """Returns the first point and the sizes of a core's part of the grid."""
         origin, sizes = [np.int32(0)] * len(grid), list(grid)
+        if self.subcore_axis is not None:
+            origin[self.subcore_axis], sizes[self.subcore_axis] = subcore, np.int32(1)
         if self.core_axis is not None:
             origin[self.core_axis], sizes[self.core_axis] = core, np.int32(1)
         elif self.takes_turns:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.executor.accesses import STORES
-from smalti.executor.arrays import Array, Arrays, is_known, unsigned
+from smalti.executor.arrays import NUMPY, Array, Arrays, is_known, unsigned
 from smalti.executor.blocks import BlockedOperand, Index
 from smalti.executor.buffers import KernelBuffer
 from smalti.executor.kernel import Runnable, unsupported_form
@@ -33,8 +33,9 @@ class BaseMachine:
 
     xp: Arrays
 
-    def __init__(self, kernel: Runnable, grid: Sequence[Array], device: Array, core: int = 0) -> None:
-        self.kernel, self.grid, self.device, self.core = kernel, grid, device, np.int32(core)
+    def __init__(self, kernel: Runnable, grid: Sequence[Array], device: Array, core: int = 0, subcore: int = 0) -> None:
+        self.kernel, self.grid, self.device = kernel, grid, device
+        self.core, self.subcore = np.int32(core), np.int32(subcore)
         self.point: Index = ()
         """The present point of the grid."""
         self.values = list(kernel.constants)
@@ -252,10 +253,10 @@ class BaseMachine:
         received: RefView | None,
         *place: Array,
     ) -> None:
-        """Starts a DMA. `place` is the target's device and core, each of which is None if it is this one."""
+        """Starts a DMA. `place` is the target's device, core and subcore, each of which is None if it is this one."""
         raise NotImplementedError
 
-    def check_sizes(self, op: DecodedOp, source: RefView, target: RefView) -> None:
+    def check_sizes(self, op: DecodedOp, source: MemoryRegion, target: MemoryRegion) -> None:
         """Fails unless a DMA's source and target have the same shape."""
 
         def describe(axis: int, given: int, taken: int) -> str:
@@ -272,7 +273,7 @@ class BaseMachine:
                 self.expect(given <= most, "out-of-bounds", op.location, target.buffer.name, message.format, given)
 
     def signal(self, op: DecodedOp, semaphore: RefView, amount: Array, *place: Array) -> None:
-        """Adds to a semaphore. `place` is its device and core, as for `copy`."""
+        """Adds to a semaphore. `place` is where it lies, as for `copy`."""
         raise NotImplementedError
 
     def wait(self, op: DecodedOp, semaphore: RefView, amount: Array) -> None:
@@ -297,6 +298,11 @@ def blend(xp: Arrays, region: MemoryRegion, data: Array, bits: Array, mask: Arra
     if mask is not None:
         bits = bits & mask | region.read(xp, data, clip) & ~mask
     return region.write(xp, data, bits, clip)
+
+
+def summed(a: Array, b: Array, dtype: np.dtype) -> Array:
+    """Adds two NumPy arrays of raw bits as elements of this type, and returns the bits of the sum."""
+    return NUMPY.to_bits(NUMPY.from_bits(a, dtype) + NUMPY.from_bits(b, dtype))
 
 
 def _describe_overrun(op_name: str, buffer: str, low: int, size: int, room: int) -> str:

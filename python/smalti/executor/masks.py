@@ -7,7 +7,7 @@ ref[...] = where(mask, value, ref[...])    # A masked store. Its load only keeps
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from smalti.executor.accesses import LOADS
+from smalti.executor.accesses import INDEXED_LOADS, LOADS
 from smalti.executor.tables import MEANINGS
 from smalti.mosaic import Graph, Trait, ops_with
 from smalti.mosaic.analysis import EqualValues
@@ -83,7 +83,7 @@ class Masks:
 
 def is_removable(op_name: str) -> bool:
     """Returns whether the executor skips such an op if nothing uses its results."""
-    return op_name in LOADS or op_name in MEANINGS
+    return op_name in LOADS or op_name in INDEXED_LOADS or op_name in MEANINGS
 
 
 def _is_select(op: Op) -> bool:

@@ -18,6 +18,7 @@ from smalti.executor.errors import Unsupported
 from smalti.executor.tiling import MemoryTiling
 from smalti.framework import CompileError, PassError
 from smalti.mosaic import Trait, graph, ops_with, types
+from smalti.mosaic.cores import CoreKind, core_kind, owner_of, sparse_core_functions
 from smalti.mosaic.definitions import source_indices
 from smalti.mosaic.exactness import is_exact
 from smalti.mosaic.kernel import Kernel, kernels_of
@@ -71,6 +72,8 @@ class ArrayType:
     tiling: MemoryTiling | None = None
     counts_bytes: bool = False
     """Whether it is a DMA semaphore. A DMA adds only 1 to any other semaphore."""
+    owner: CoreKind | None = None
+    """The kind of core in whose memory it lies, if its type says so."""
 
     @functools.cached_property
     def bits(self) -> int:
@@ -264,7 +267,7 @@ class DecodedKernel:
         self.entry, self.is_exact = entry or _only_entry(module), is_exact(module)
         with _as_compile_error():
             self.kernel = kernel = Kernel(self.entry)
-        self.decoder = Decoder(kernel.functions)
+        self.decoder, self.core_kind = Decoder(kernel.functions), core_kind(self.entry)
         self.body = self.decoder.function(self.entry)
         self.grid = tuple(DYNAMIC if bound is None else bound for bound in kernel.grid)
         self.refs = self.body.arguments[len(self.grid) :]
@@ -285,6 +288,8 @@ class DecodedKernel:
 
 def _only_entry(module: ir.Operation) -> ir.Operation:
     entries = kernels_of(module)
+    if entries and sparse_core_functions(module):  # It has one for each kind of core, and `Runnable` finds the others.
+        return entries[0]
     entries = [op for op in entries if op.attributes["sym_name"].value == "main"] or entries
     if len(entries) != 1:
         raise Unsupported(module.location, f"the module has {len(entries)} kernels, and only one can be executed")
@@ -304,7 +309,9 @@ def array_type(type: types.Type) -> ArrayType:
     if math.prod(type.shape) > _LARGEST or (type.is_vector and type.ir.scalable):
         raise ValueError(f"the executor cannot hold a {type}")
     tiling = MemoryTiling.parse(str(type.ir.layout)) if type.space else None
-    return ArrayType(_dtype(type.element), type.shape, type.space, tiling, "dma_sem" in type.element)
+    return ArrayType(
+        _dtype(type.element), type.shape, type.space, tiling, "dma_sem" in type.element, owner_of(type.text)
+    )
 
 
 def _decode_type(type: ir.Type) -> ArrayType:

@@ -240,7 +240,7 @@ class RefView:
         if any(size == 0 for size in self.sizes):
             return xp.zeros(self.shape, raw)
         if not self._is_box(data, clip):
-            return self._gather(xp, data, clip).reshape(self.shape)
+            return gather(xp, self, data, clip).reshape(self.shape)
         if not clip:
             return xp.view(xp.slice_at(data, self.starts, self.sizes).reshape(self.shape), raw)
         starts, fits = self._clamped(xp, data)
@@ -251,40 +251,44 @@ class RefView:
         if any(size == 0 for size in self.sizes):
             return data
         if not self._is_box(data, clip):
-            return self._scatter(xp, data, value, clip)
+            return scatter(xp, self, data, value, clip)
         starts, value = self.starts, xp.view(value.reshape(self.sizes), data.dtype)
         if clip:
             starts, fits = self._clamped(xp, data)
             value = xp.where(fits, value, xp.slice_at(data, starts, self.sizes))
         return xp.update_slice(data, starts, value)
 
-    def _gather(self, xp: Arrays, data: Array, clip: bool) -> Array:
-        run, unit, pieces = self.run(data.shape), self.frame.unit, []
-        for place in self.places(xp, run, unit, data.shape):
-            piece = xp.view(xp.runs(data, place.offset, run), unsigned(self.buffer.bits))
-            if unit < self.buffer.bits:
-                piece = _field(xp, piece, place.bit, unit).astype(unsigned(unit))
-            if clip:
-                piece = xp.where(xp.expand_dims(inside(xp, place), -1), piece, xp.poison_bits(piece.shape, unit))
-            pieces.append(piece)
-        return xp.join(xp.stack(pieces, -1), unit) if pieces[1:] else pieces[0]
-
-    def _scatter(self, xp: Arrays, data: Array, value: Array, clip: bool) -> Array:
-        run, unit = self.run(data.shape), self.frame.unit
-        for number, place in enumerate(self.places(xp, run, unit, data.shape)):
-            piece, fits = value.reshape(*place.offset.shape, run), inside(xp, place) if clip else None
-            if unit < self.bits:
-                piece = _field(xp, piece, number * unit, unit)
-            piece, shares = xp.cast(piece, unsigned(self.buffer.bits)), unit < self.buffer.bits
-            if shares:  # Several elements lie in one of the data's, and each adds the change in its own field.
-                old = _field(xp, xp.runs(data, place.offset, run), place.bit, unit)
-                piece = piece - old << _shift(xp, place.bit, piece)
-            data = xp.put_runs(data, place.offset, xp.view(piece, data.dtype), fits, add=shares)
-        return data
-
     def spans(self) -> list[tuple[int, int]]:
         """Returns its half-open range along each of the frame's axes. Its steps must be ones."""
         return [(start, start + size) for start, size in zip(self.starts, self.sizes, strict=True)]
+
+
+def gather(xp: Arrays, region: MemoryRegion, data: Array, clip: bool) -> Array:
+    """Reads a region by the addresses of its runs."""
+    run, unit, pieces = region.run(data.shape), region.unit, []
+    for place in region.places(xp, run, unit, data.shape):
+        piece = xp.view(xp.runs(data, place.offset, run), unsigned(region.buffer.bits))
+        if unit < region.buffer.bits:
+            piece = _field(xp, piece, place.bit, unit).astype(unsigned(unit))
+        if clip:
+            piece = xp.where(xp.expand_dims(inside(xp, place), -1), piece, xp.poison_bits(piece.shape, unit))
+        pieces.append(piece)
+    return xp.join(xp.stack(pieces, -1), unit) if pieces[1:] else pieces[0]
+
+
+def scatter(xp: Arrays, region: MemoryRegion, data: Array, value: Array, clip: bool) -> Array:
+    """Writes a region by the addresses of its runs, which must all differ."""
+    run, unit = region.run(data.shape), region.unit
+    for number, place in enumerate(region.places(xp, run, unit, data.shape)):
+        piece, fits = value.reshape(*place.offset.shape, run), inside(xp, place) if clip else None
+        if unit < region.bits:
+            piece = _field(xp, piece, number * unit, unit)
+        piece, shares = xp.cast(piece, unsigned(region.buffer.bits)), unit < region.buffer.bits
+        if shares:  # Several elements lie in one of the data's, and each adds the change in its own field.
+            old = _field(xp, xp.runs(data, place.offset, run), place.bit, unit)
+            piece = piece - old << _shift(xp, place.bit, piece)
+        data = xp.put_runs(data, place.offset, xp.view(piece, data.dtype), fits, add=shares)
+    return data
 
 
 def _broadcast(xp: Arrays, offsets: Array, shape: Sequence[int]) -> Array:

@@ -44,7 +44,7 @@ from smalti.mosaic.call_site import CallPass, for_call
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.exactness import mark_exact
 from smalti.mosaic.kernel import kernels_of
-from smalti.mosaic.pipelines import LOWERING, has_legalizing
+from smalti.mosaic.pipelines import LEGALIZING, LOWERING, has_legalizing
 from smalti.mosaic.verdicts import PortabilityWarning, Verdict, take_verdict
 from smalti.targets.flags import environment_flags, with_flags
 
@@ -105,9 +105,6 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:
         if call.is_for_another_tpu:
             return call.emit()
-        if is_sparse_core(call.module):
-            message = f"{call.name} is a SparseCore kernel, which the executor cannot run"
-            raise Unsupported(call.module.operation.location, message)
         if analyses.wants_costs():
             return analyses.stand_in(call, call.config.cost_estimate or self._cost(call))
         analyses.mark(call, shows_kernels=self.whole_program)
@@ -118,9 +115,13 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         with _default_settings(), mesh_axes(call.ctx) as axes:
             mode, results = self._emit(call, stages, original or stages[-1], axes)
         if self.runs_once and not call.is_exported:
-            stage = "lowered" if self.lowered or is_lowered(call.module) else "unlowered"
+            stage = "lowered" if self._lowers(call) or is_lowered(call.module) else "unlowered"
             self._watch(call).modes.append(f"{mode}, {stage}, {self.numerics} numerics")
         return results
+
+    def _lowers(self, call: KernelCall) -> bool:
+        """Returns whether the kernel is to be lowered to vregs. One that uses the SparseCore never is."""
+        return self.lowered and not is_sparse_core(call.module)
 
     def _check_and_guard(self, call: KernelCall) -> None:
         """Runs the passes that must see the kernel as it was written. As one pipeline, they share its graph."""
@@ -128,7 +129,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         check = _spelled("check-mosaic", annotate=True, risks=False, try_fixes=False, **options_for(call))
         guards = _spelled(
             "insert-guards",
-            only_if_masked=not self.lowered and self.pipeline is None,
+            only_if_masked=not self._lowers(call) and self.pipeline is None,
             bounds_checks=checks_bounds,
             emit=checks_bounds or self._is_checked,
         )
@@ -168,6 +169,10 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
         if self.pipeline is not None and call.config.disable_bounds_checks:
             for function in kernels_of(module):  # The lowering must accept any overrun that the user's passes add.
                 function.attributes[OVERRUNS] = ir.UnitAttr.get(module.context)
+        if is_sparse_core(call.module):  # As under the hook, only its TensorCore part can change.
+            if has_legalizing(self.pipeline):
+                run_pipeline(call.module, self.target, LEGALIZING, dump_to=self.dump_to, name=call.name)
+            return [self._decode(module, signature, is_as_written=True)]
         parts = [] if is_lowered(call.module) else self._passes()
         stages: list[Runnable] = []
         for part in parts:

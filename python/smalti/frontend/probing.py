@@ -153,7 +153,8 @@ class ProbingInterpreter(Interpreter):
     ) -> Outcome:
         stopped = None
         if kernel := self.marked_kernel:
-            visits = {op: self.markers[op["tag"]].visit for op in kernel.body.walk() if op.get("tag") in self.markers}
+            ops = (op for part in kernel.parts for op in part.body.walk())
+            visits = {op: self.markers[op["tag"]].visit for op in ops if op.get("tag") in self.markers}
             try:
                 run_to_markers(kernel, visits, operands, devices, watch)
             except KernelError as error:

@@ -176,13 +176,16 @@ class Op:
         return tuple([pair for pair in named if pair[0] not in _FLAGS or not _is_none(pair[1])])
 
     def segments(self) -> list[list[Value]]:
-        """Returns the operands in the groups that the op declares."""
+        """Returns the operands in the groups that the op declares. If it declares none, each is its own group."""
+        if not self.has("operandSegmentSizes"):
+            return [[operand] for operand in self.operands]
         operands = iter(self.operands)
         return [[next(operands) for _ in range(size)] for size in self.integers("operandSegmentSizes")]
 
     def operand(self, group: str) -> Value | None:
         """Returns the operand that has this name in the op's record, such as "target", or None if it is left out."""
-        return next(iter(self.segments()[OPS[self.name].groups.index(group)]), None)
+        segments = dict(zip(OPS[self.name].groups, self.segments(), strict=False))
+        return next(iter(segments.get(group, ())), None)
 
 
 class Graph:

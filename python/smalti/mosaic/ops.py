@@ -59,6 +59,9 @@ class Trait(enum.StrEnum):
     GENERATOR = enum.auto()
     """Makes its result from its attributes alone, as a constant or an iota does."""
 
+    SORT = enum.auto()
+    """Compares the lanes of a SparseCore's vector with each other, to sort them or to count the equal ones."""
+
     # Data movement.
     MOVEMENT = enum.auto()
     """Copies each element of its result from an element of its data operands, as a transpose does."""
@@ -104,6 +107,10 @@ class Trait(enum.StrEnum):
     """Loads or stores with a stride along each axis."""
     BY_SUBLANES = enum.auto()
     """Loads or stores one vreg, with a mask of sublanes."""
+    INDEXED = enum.auto()
+    """Is a load, a store, a DMA or a wait whose addresses come from a vector of indices or from a mask."""
+    ATOMIC = enum.auto()
+    """Adds to a scalar on another core, and gives what it held."""
     QUERY = enum.auto()
     """Gives a fact about a memref, the grid or the device, and touches no memory."""
 
@@ -116,6 +123,8 @@ class Trait(enum.StrEnum):
     """Signals, waits for or reads a semaphore. DMAs and their waits do."""
     SIGNAL = enum.auto()
     """Signals a semaphore, which can be on another core or device."""
+    BARRIER = enum.auto()
+    """Waits until every vector subcore of its SparseCore has reached it."""
 
     # Control flow and other effects.
     CONTROL_FLOW = enum.auto()
@@ -146,7 +155,7 @@ _IMPLIED = {
     **dict.fromkeys([Trait.DMA_START, Trait.DMA_WAIT, Trait.SIGNAL], Trait.SEMAPHORE),
     **dict.fromkeys([Trait.LOOP, Trait.BRANCH], Trait.CONTROL_FLOW),
     **dict.fromkeys([Trait.STORE, Trait.SEMAPHORE, Trait.EXPLICIT_MXU], Trait.SIDE_EFFECT),
-    **dict.fromkeys([Trait.RANDOM, Trait.LOG, Trait.HINT], Trait.SIDE_EFFECT),
+    **dict.fromkeys([Trait.RANDOM, Trait.LOG, Trait.HINT, Trait.ATOMIC, Trait.BARRIER], Trait.SIDE_EFFECT),
     Trait.STREAMS_ROWS: Trait.EXPLICIT_MXU,
     Trait.BY_SUBLANES: Trait.VREG_LEVEL,
 }
@@ -303,6 +312,7 @@ _records(
 _records(Trait.EMULATED, Trait.CONVERSION, arith="sitofp uitofp fptosi fptoui", tpu="stochastic_convert")
 _records(Trait.INDEX_CAST, arith="index_cast index_castui")
 _records(Trait.REDUCTION, vector="multi_reduction reduction", tpu="all_reduce reduce_index reduce scan")
+_records(Trait.SORT, tpu="sort scan_count")
 _records(Trait.MATMUL, tpu="matmul conv")
 _records(Trait.STREAMS_ROWS, tpu="matmul_acc_lhs matmul_lhs_fifo")
 _records(Trait.EXPLICIT_MXU, tpu="matmul_push_rhs matmul_pop matmul_pop_fifo")
@@ -335,7 +345,7 @@ _records(Trait.PACKING, Trait.VREG_LEVEL, data=None, tpu="pack_subelements unpac
 
 # Memory.
 _records(Trait.ALLOCATION, memref="alloca alloc", tpu="sem_alloc sem_barrier internal_scratch alloca_union")
-_records(Trait.VIEW, tpu="memref_slice memref_squeeze")
+_records(Trait.VIEW, tpu="memref_slice memref_squeeze shared_memref_slice")
 _records(Trait.VIEW, Trait.SAME_INDICES, tpu="memref_pad annotate erase_memref_layout", memref="cast memory_space_cast")
 _records(Trait.VIEW, Trait.REINTERPRETS, tpu="memref_reshape memref_bitcast")
 _records(Trait.VIEW, Trait.REINTERPRETS, Trait.RETILES, tpu="reinterpret_cast")
@@ -348,14 +358,22 @@ _records(Trait.STORE, ref=1, vector="store", tpu="vector_store")
 _records(Trait.STORE, Trait.SCALAR_ACCESS, ref=1, memref="store")
 _records(Trait.STORE, Trait.STRIDED, ref=1, tpu="strided_store")
 _records(Trait.STORE, Trait.BY_SUBLANES, ref=1, tpu="store shuffled_store")
-_records(Trait.QUERY, memref="dim", tpu="memref_memory_space_is iteration_bound core_id device_id")
+_records(Trait.LOAD, Trait.INDEXED, tpu="vector_load_idx vector_expand_load expand_load_vreg")
+_records(Trait.STORE, Trait.INDEXED, ref=1, tpu="vector_store_idx vector_compress_store compress_store_vreg")
+_records(Trait.ATOMIC, tpu="fetch_and_add_sync")
+_records(Trait.QUERY, memref="dim", tpu="memref_memory_space_is iteration_bound core_id subcore_id device_id")
 
 # DMAs and semaphores.
-_DMA_OPERANDS = "source source_semaphore target target_semaphore device core"
+_DMA_OPERANDS = "source source_semaphore target target_semaphore device core subcore"
 _records(Trait.DMA_START, Trait.SIGNAL, groups=_DMA_OPERANDS, tpu="enqueue_dma")
 _records(Trait.DMA_WAIT, groups=_DMA_OPERANDS, tpu="wait_dma")
 _records(Trait.DMA_WAIT, groups="target_semaphore source target device core", tpu="wait_dma2")
-_records(Trait.SIGNAL, groups="target_semaphore amount device core", tpu="sem_signal")
+_records(Trait.SIGNAL, groups="target_semaphore amount device core subcore", tpu="sem_signal")
+_records(
+    Trait.DMA_START, Trait.INDEXED, groups="source target indices target_semaphore ignored", tpu="enqueue_indirect_dma"
+)
+_records(Trait.DMA_WAIT, Trait.INDEXED, groups="target_semaphore source target", tpu="wait_indirect_dma")
+_records(Trait.BARRIER, tpu="barrier")
 _records(Trait.SEMAPHORE, tpu="sem_wait sem_read")
 
 # Control flow and other effects.

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
 from jaxlib.mlir import ir
 
@@ -86,4 +87,9 @@ def _lower_marker(equation: Equation) -> list[ir.Value]:
     return []
 
 
-RULES[_marker_p.name] = _lower_marker
+def _reject(*operands: object, **params: object) -> NoReturn:
+    raise NotImplementedError("a probe cannot be in a SparseCore's code: use pl.debug_print")
+
+
+RULES[_marker_p.name] = _lower_marker  # `RULES` extends only the TensorCore's table.
+lowering.register_lowering_rule(_marker_p, kernel_types=set(pltpu.CoreType) - {pltpu.CoreType.TC})(_reject)

@@ -45,7 +45,7 @@ _CONTROL_OPERANDS = {"scf.for": 3, "scf.while": 0, "func.call": 0}
 """How many operands control an op that passes the rest on to its regions. For any other op, they all do."""
 _HARMLESS = ops_with_any(Trait.LOG, Trait.HINT)
 _DIVISIONS = ops_with(Trait.INTEGER_DIVISION)
-_KNOWN_EFFECTS = ops_with_any(Trait.SEMAPHORE, Trait.LOG, Trait.HINT, Trait.CONTROL_FLOW)
+_KNOWN_EFFECTS = ops_with_any(Trait.SEMAPHORE, Trait.LOG, Trait.HINT, Trait.CONTROL_FLOW, Trait.VIEW)
 
 
 class Undefined(Exception):
@@ -97,10 +97,10 @@ class ShadowingMachine(SynchronizedMachine):
         self.tainting_ops: dict[KernelBuffer, DecodedOp] = {}
         """The last op that put undefined bits in each buffer."""
 
-    def share_arrays(self, first: Self) -> None:
-        super().share_arrays(first)
-        for buffer in (*self.kernel.operands, *self.kernel.results):
-            self.shadows[buffer], self.origins[buffer] = first.shadows[buffer], first.origins[buffer]
+    def share(self, buffer: KernelBuffer, owner: Self) -> None:
+        super().share(buffer, owner)
+        self.shadows[buffer], self.origins[buffer] = owner.shadows[buffer], owner.origins[buffer]
+        self.tainting_ops = owner.tainting_ops
 
     def kind_of(self, source: Source) -> str:
         """Returns the kind of fault that undefined bits from this source make."""
@@ -311,8 +311,8 @@ class ShadowingMachine(SynchronizedMachine):
     def transfer(
         self,
         op: DecodedOp,
-        source: RefView,
-        target: RefView,
+        source: MemoryRegion,
+        target: MemoryRegion,
         sent: RefView | None,
         received: RefView | None,
         peer: Self,
@@ -322,6 +322,10 @@ class ShadowingMachine(SynchronizedMachine):
         shadows = _ShadowMachine(self.shadows, follows=self.follows)
         shadow = shadows.read(op, source)
         origins = self.origins_in(source.buffer, op, shadows.outside) if shadow.any() else {}
+        if op.get("add"):
+            old = target.read(BLANK, peer.shadows[target.buffer], clip)
+            origins |= peer.origins_in(target.buffer, op) if old.any() else {}
+            shadow = whole_elements(shadow | old, dataclasses.replace(op.operand_types[0], shape=old.shape))
         target.write(NUMPY, peer.shadows[target.buffer], shadow, clip)
         peer.taint_buffer(op, target.buffer, origins)
 

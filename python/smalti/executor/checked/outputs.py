@@ -55,8 +55,8 @@ class CheckedMachine(CarryingMachine):
     def transfer(
         self,
         op: DecodedOp,
-        source: RefView,
-        target: RefView,
+        source: MemoryRegion,
+        target: MemoryRegion,
         sent: RefView | None,
         received: RefView | None,
         peer: Self,

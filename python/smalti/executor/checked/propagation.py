@@ -15,6 +15,7 @@ from smalti.executor.arrays import NUMPY, Array
 from smalti.executor.checked.dependence import undefined_results
 from smalti.executor.checked.shadows import SHADOW, Shadowed, Tainted, origins_of, plain, shadow_of, whole_elements
 from smalti.executor.program import ArrayType, DecodedOp, is_float
+from smalti.executor.semantics.lanes import lane_mask, sort_order
 from smalti.framework import Rules
 from smalti.mosaic import OPS, Trait, ops_with, ops_with_any
 
@@ -140,6 +141,39 @@ def _reduction(op: DecodedOp, operands: Sequence[Shadowed]) -> Sequence[Array]:
     """Takes the maximum of flags over the same axes."""
     flags = ((shadow_of(x) != 0).astype(np.int32) for x in operands)
     return [whole_elements(op.rule(NUMPY, _retyped(op, lambda type: np.int32, kind="maxsi"), *flags), op.type)]
+
+
+def _undefined_lanes(x: Shadowed, mask: Shadowed) -> Array:
+    """Returns the lanes that are enabled and undefined, or whose mask is undefined."""
+    if mask is None:
+        return shadow_of(x) != 0
+    return (shadow_of(x) != 0) & plain(mask) | (shadow_of(mask) != 0)
+
+
+@SHADOW_RULES.register("tpu.scan")
+def _scan(op: DecodedOp, operands: Sequence[Shadowed]) -> Sequence[Array]:
+    """Marks the lanes from the first undefined one on, and those that a maximum or a minimum passes through."""
+    x, mask = (*operands, None)[:2]
+    passed = (np.cumsum(lane_mask(NUMPY, plain(x), plain(mask)), -1) == 0) & (op["kind"] != "sum")
+    return [whole_elements(np.cumsum(_undefined_lanes(x, mask), -1) + (passed & (shadow_of(x) != 0)), op.type)]
+
+
+@SHADOW_RULES.register("tpu.scan_count")
+def _scan_count(op: DecodedOp, operands: Sequence[Shadowed]) -> Sequence[Array]:
+    """Marks the counts from the first undefined lane on, and every flag, since that lane may repeat any value."""
+    mask, x = operands
+    undefined = np.cumsum(_undefined_lanes(x, mask), -1)
+    return [whole_elements(undefined[..., -1:], op.types[0]), whole_elements(undefined, op.types[1])]
+
+
+@SHADOW_RULES.register("tpu.sort")
+def _sort(op: DecodedOp, operands: Sequence[Shadowed]) -> Sequence[Array]:
+    """Moves the shadows with their lanes. A key that is undefined makes the whole order undefined."""
+    keys, values, mask = (*operands, None)[:3]
+    enabled = lane_mask(NUMPY, plain(keys), plain(mask))
+    order, unordered = sort_order(NUMPY, op, plain(keys), enabled), _undefined_lanes(keys, mask).any(-1, keepdims=True)
+    shadows = [np.take_along_axis(shadow_of(x), order, -1) for x in (enabled, keys, values)]
+    return [shadow | whole_elements(unordered, type) for shadow, type in zip(shadows, op.types, strict=True)]
 
 
 @SHADOW_RULES.register("tpu.matmul", "tpu.conv")

@@ -40,6 +40,12 @@ class MemoryAccess:
     """Each core that knows that it has ended, with that core's time then."""
     serial: int = 0
     """Its position among its core's loads and stores."""
+    order: int = 0
+    """Its position among the accesses of all cores. This and the next two are set only on a SparseCore."""
+    data: int | None = None
+    """For a DMA's write, a hash of its addresses and its data."""
+    twins: list["MemoryAccess"] = dataclasses.field(default_factory=list)
+    """The writes with that hash that had no other data between them, itself included. They share this list."""
 
     @functools.cached_property
     def spans(self) -> list[tuple[int, int]] | None:
@@ -135,6 +141,8 @@ class AccessHistory:
         self._dmas = _AccessSet()
         self._by_core: dict[int, _AccessSet] = collections.defaultdict(_AccessSet)
         """The loads and stores of each core."""
+        self.twins: dict[int, list[MemoryAccess]] = {}
+        """The latest `MemoryAccess.twins` for each `MemoryAccess.data`."""
 
     def __bool__(self) -> bool:
         return bool(self._dmas.by_key or self._by_core)

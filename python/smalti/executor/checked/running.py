@@ -9,6 +9,7 @@ from smalti.executor.checked.options import CheckOptions
 from smalti.executor.checked.outputs import CheckedMachine
 from smalti.executor.checked.rewritten import RacingLoadsMachine, RewrittenMachine
 from smalti.executor.checked.shadows import Source
+from smalti.executor.checked.subcores import SubcoreMachine
 from smalti.executor.checked.synchronization import SynchronizedMachine
 from smalti.executor.devices import Cluster, Outcome
 from smalti.executor.errors import KernelError
@@ -23,6 +24,7 @@ WAIVABLE = (
     "revisit",
     "parallel-write",
     "parallel-carry",
+    "parallel-loop",
     "stale-block",
     "dma-in-flight",
     "semaphore-not-zero",
@@ -73,7 +75,8 @@ def run_checked(
 
     def check_written(only: Source | None) -> Outcome:
         is_first = only is None
-        return run(stages[0], CheckedMachine, CheckOptions(waived, nans and is_first, only), prints=is_first)
+        machine = SubcoreMachine if stages[0].uses_sparse_core else CheckedMachine
+        return run(stages[0], machine, CheckOptions(waived, nans and is_first, only), prints=is_first)
 
     outcome = _with_sources(check_written)
     for kernel in stages[1:]:

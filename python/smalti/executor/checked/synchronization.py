@@ -44,10 +44,9 @@ class SynchronizedMachine(EagerMachine):
         )
         """By a semaphore's buffer and its index there."""
 
-    def share_arrays(self, first: Self) -> None:
-        super().share_arrays(first)
-        for buffer in (*self.kernel.operands, *self.kernel.results):
-            self.histories[buffer] = first.histories[buffer]
+    def share(self, buffer: KernelBuffer, owner: Self) -> None:
+        super().share(buffer, owner)
+        self.histories[buffer] = owner.histories[buffer]
 
     def flag(self, error: KernelError) -> None:
         """Raises a fault, unless its kind is waived."""
@@ -68,7 +67,7 @@ class SynchronizedMachine(EagerMachine):
 
     @property
     def place(self) -> str:
-        return place(tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None)
+        return place(tuple(map(int, self.point)), int(self.device) if self.cluster.devices > 1 else None, self.name)
 
     def access(self, op: DecodedOp, region: MemoryRegion, writes: bool, mask: Array = None) -> bool:
         clip = super().access(op, region, writes, mask)
@@ -105,7 +104,7 @@ class SynchronizedMachine(EagerMachine):
             message = f"this DMA is still in flight when {event}, and uses {buffer.name}"
             self.flag(self.fault("dma-in-flight", message, other.op.location, buffer))
 
-    def must_have_entered(self, op: DecodedOp, target: RefView, peer: Self) -> None:
+    def must_have_entered(self, op: DecodedOp, target: MemoryRegion, peer: Self) -> None:
         """Fails if a DMA writes to a device that may still be running whatever came before the kernel."""
         if peer.device == self.device or (self.kernel.signature.starts_together and not self.kernel.barrier):
             return
@@ -120,8 +119,8 @@ class SynchronizedMachine(EagerMachine):
     def transfer(
         self,
         op: DecodedOp,
-        source: RefView,
-        target: RefView,
+        source: MemoryRegion,
+        target: MemoryRegion,
         sent: RefView | None,
         received: RefView | None,
         peer: Self,

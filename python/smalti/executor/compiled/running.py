@@ -8,6 +8,7 @@ import numpy as np
 from smalti.executor.accesses import is_remote
 from smalti.executor.arrays import Array
 from smalti.executor.compiled.machine import TracingMachine
+from smalti.executor.errors import Unsupported
 from smalti.executor.grid import GridRunner
 from smalti.executor.kernel import Runnable, unsupported_form
 from smalti.executor.watch import Watch
@@ -20,6 +21,8 @@ def run_compiled(
 
     `watch` returns the program's watch, and is called only if the kernel needs the host.
     """
+    if kernel.uses_sparse_core:
+        raise Unsupported(kernel.location, "a SparseCore kernel cannot be executed as one JAX program")
     for op in kernel.body.walk():
         if is_remote(op):
             raise unsupported_form(op, "another device or core")

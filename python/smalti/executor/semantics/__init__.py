@@ -4,9 +4,11 @@ from smalti.executor.semantics import (  # noqa: F401
     arithmetic,
     control,
     definitions,
+    lanes,
     matmuls,
     memory,
     random,
+    subcores,
     vectors,
     vregs,
 )

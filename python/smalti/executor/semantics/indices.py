@@ -13,6 +13,12 @@ from smalti.executor.semantics.arithmetic import narrow, widen
 from smalti.executor.tables import MEANINGS
 
 KINDS = "arg_max", "arg_min"
+FIRST_SET = "find_first_set"
+
+
+def first_set(xp: Arrays, mask: Array, axis: int) -> Array:
+    """Returns the index of the first true element along an axis, or the size of the axis if there is none."""
+    return xp.where(mask.any(axis), xp.argmax(mask, axis), mask.shape[axis]).astype(np.int32)
 
 
 @MEANINGS.register("tpu.reduce_index")
@@ -20,6 +26,8 @@ def reduce_index(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     """Finds the index of the extreme along an axis. Mosaic's open sources give no order for bf16, so that gets
     JAX's.
     """
+    if op["kind"] == FIRST_SET:
+        return first_set(xp, x, op["axis"]).reshape(op.type.shape)
     axis, lines = op["axis"], _lines(xp, op, x, op["axis"])
     if op.quirks.breaks_ties and x.dtype == np.float32:
         in_vregs = {x.ndim - 1: _along_lanes, x.ndim - 2: _along_sublanes}

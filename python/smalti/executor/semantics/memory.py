@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from smalti.executor.accesses import ALLOCATIONS, LOADS, STORES, VREG_LOADS, VREG_STORES, accessed, dma_increment, named
+from smalti.executor.accesses import (
+    ALLOCATIONS,
+    INDEXED,
+    LOADS,
+    STORES,
+    VREG_LOADS,
+    VREG_STORES,
+    accessed,
+    dma_increment,
+    named,
+)
 from smalti.executor.arrays import Array, Arrays, is_known
 from smalti.executor.frames import LANES, SUBLANES, RecastFrame, TiledFrame
 from smalti.executor.machine import BaseMachine
@@ -15,7 +25,7 @@ from smalti.executor.refs import RefView, VregRows
 from smalti.executor.semantics.arithmetic import narrow, widen
 from smalti.executor.semantics.vregs import from_words, packing, to_words
 from smalti.executor.tables import EFFECTS, MEANINGS
-from smalti.mosaic import Trait, ops_with
+from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.ops import WAITS
 
 
@@ -184,19 +194,25 @@ def store_vreg(machine: BaseMachine, op: DecodedOp, x: Array, ref: RefView, *ope
 
 @EFFECTS.register("tpu.enqueue_dma")
 def start_dma(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
-    machine.copy(op, *named(op, operands, "source", "target", "source_semaphore", "target_semaphore", "device", "core"))
+    source, sent, target, received, *place = named(op, operands, *OPS[op.name].groups)
+    machine.copy(op, source, target, sent, received or machine.kernel.fence, *place)
 
 
-@EFFECTS.register(*WAITS)
+@EFFECTS.register(*WAITS - INDEXED)
 def wait_for_dma(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
     side = "target" if op.get("wait_target", True) else "source"
     ref, semaphore = named(op, operands, side, f"{side}_semaphore")
-    machine.wait(op, semaphore, dma_increment(ref, semaphore))
+    if semaphore:
+        machine.wait(op, semaphore, dma_increment(ref, semaphore))
+    elif fence := machine.kernel.fence:
+        machine.wait(op, fence, machine.count(op, fence))
+    else:
+        raise NotImplementedError("no semaphore")
 
 
 @EFFECTS.register("tpu.sem_signal")
 def signal(machine: BaseMachine, op: DecodedOp, *operands: Array) -> None:
-    machine.signal(op, *named(op, operands, "target_semaphore", "amount", "device", "core"))
+    machine.signal(op, *named(op, operands, *OPS[op.name].groups))
 
 
 @EFFECTS.register("tpu.sem_wait")

@@ -5,7 +5,7 @@ import numpy as np
 from smalti.executor.arrays import Array, Arrays
 from smalti.executor.program import DecodedOp, bit_width
 from smalti.executor.semantics.arithmetic import narrow, widen, widen_unsigned
-from smalti.executor.semantics.indices import KINDS, index_in_vreg
+from smalti.executor.semantics.indices import FIRST_SET, KINDS, first_set, index_in_vreg
 from smalti.executor.tables import MEANINGS
 
 
@@ -154,6 +154,10 @@ def all_reduce(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     """Reduces and broadcasts along an axis. It sums by halves, so that NumPy and XLA add in the same order."""
     if op["kind"] in KINDS:
         return index_in_vreg(xp, op, x)
+    if op["kind"] == FIRST_SET:
+        return xp.broadcast_to(xp.expand_dims(first_set(xp, x, op["dim"]), op["dim"]), op.type.shape)
+    if x.dtype == np.bool_ != op.type.dtype:  # A sum of a mask counts its ones.
+        x = x.astype(np.int32)
     while x.dtype == np.float32 and _REDUCTIONS.get(op["kind"]) == "sum" and x.shape[op["dim"]] % 2 == 0:
         half, before = x.shape[op["dim"]] // 2, (slice(None),) * op["dim"]
         x = x[*before, :half] + x[*before, half:]

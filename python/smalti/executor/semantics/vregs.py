@@ -1,7 +1,8 @@
 """Defines the ops on vector registers (vregs).
 
 A vreg is `[sublanes, lanes]`, or `[sublanes, lanes, packing]` with subelement 0 in a word's low bits. Its rows are its
-sublanes with the subelements unpacked: row `sublane * packing + subelement`.
+sublanes with the subelements unpacked: row `sublane * packing + subelement`. On a SparseCore, whose vectors have one
+axis, each element counts as a row.
 """
 
 from collections.abc import Sequence
@@ -30,11 +31,11 @@ def from_words(xp: Arrays, words: Array, type: ArrayType) -> Array:
 
 
 def _to_rows(x: Array) -> Array:
-    return x if x.ndim == 2 else x.transpose(0, 2, 1).reshape(-1, x.shape[1])
+    return x if x.ndim <= 2 else x.transpose(0, 2, 1).reshape(-1, x.shape[1])
 
 
 def _from_rows(rows: Array, shape: Sequence[int]) -> Array:
-    return rows if len(shape) == 2 else rows.reshape(shape[0], shape[2], shape[1]).transpose(0, 2, 1)
+    return rows.reshape(shape) if len(shape) <= 2 else rows.reshape(shape[0], shape[2], shape[1]).transpose(0, 2, 1)
 
 
 @MEANINGS.register("tpu.bitcast_vreg")
@@ -49,17 +50,16 @@ def pack(xp: Arrays, op: DecodedOp, *sources: Array) -> Array:
     """
     shape, dtype = sources[0].shape, op.type.dtype
     given = {position: convert(xp, op, x, dtype) for position, x in zip(op["positions"], sources, strict=True)}
-    count = packing(op.type.shape) // packing(shape)
-    parts = [_to_rows(given[k] if k in given else xp.poison(shape, dtype)) for k in range(count)]
-    rows = xp.stack(parts, int(op.get("pack_format") == "interleaved"))
-    return _from_rows(rows.reshape(-1, shape[1]), op.type.shape)
+    parts = [given[k] if k in given else xp.poison(shape, dtype) for k in range(op.type.size // sources[0].size)]
+    rows = xp.stack(list(map(_to_rows, parts)), int(op.get("pack_format") == "interleaved"))
+    return _from_rows(rows.reshape(-1, *shape[1:2]), op.type.shape)
 
 
 @MEANINGS.register("tpu.unpack_subelements")
 def unpack(xp: Arrays, op: DecodedOp, x: Array) -> Array:
     """Takes one part out of a packed vreg. Without `integer_extended`, the high bits of each result are poison."""
     shape, index, rows = op.type.shape, op["index"], _to_rows(x)
-    count, lanes = packing(x.shape) // packing(shape), shape[1]
+    count, lanes = x.size // op.type.size, shape[1] if len(shape) > 1 else 1
     if op["pack_format"] == "compressed":
         rows = rows.reshape(count, -1, lanes)[index]
     else:

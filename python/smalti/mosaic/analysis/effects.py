@@ -12,7 +12,7 @@ from smalti.mosaic.types import DYNAMIC
 _ALLOCATIONS, _STORES = ops_with(Trait.ALLOCATION), ops_with(Trait.STORE)
 _READ_ONLY = ops_with_any(Trait.LOAD, Trait.LOG)
 _COPIES = ops_with_any(Trait.DMA_START, Trait.DMA_WAIT)
-_CONTIGUOUS = ops_with_any(Trait.LOAD, Trait.STORE, without=(Trait.STRIDED, Trait.BY_SUBLANES))
+_CONTIGUOUS = ops_with_any(Trait.LOAD, Trait.STORE, without=(Trait.STRIDED, Trait.BY_SUBLANES, Trait.INDEXED))
 _ONLY_PASS_MEMREFS_ON = ops_with_any(
     Trait.VIEW, Trait.QUERY, Trait.CONTROL_FLOW, Trait.TERMINATOR, Trait.ELEMENTWISE, Trait.ALLOCATION
 )
@@ -112,7 +112,8 @@ def _collect(own: Callable[[Op], list[Value]], op: Op, nested: bool) -> list[Val
 
 def _own_reads(op: Op) -> list[Value]:
     if op.name in _COPIES:
-        return _end(op, "source")
+        indices = [index for index in _end(op, "indices") if index.type.space]
+        return [*_end(op, "source"), *indices, *(_end(op, "target") if _accumulates(op) else ())]
     if op.name in _STORES:
         return [op.ref] if _accumulates(op) else []
     return [] if op.name in _ONLY_PASS_MEMREFS_ON else copied_refs(op)
