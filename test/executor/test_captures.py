@@ -40,9 +40,8 @@ def summed(x):
     return pl.pallas_call(running_sum, X, grid=(3,), in_specs=[spec], out_specs=spec, scratch_shapes=scratch)(x)
 
 
-def captured(kernel, text, *arrays, out=None, call=None, **options):
-    probe = Probe(kernel, text, **options)
-    smalti.interpret(pl.pallas_call(kernel, arrays[0] if out is None else out, **call or {}), probes=probe)(*arrays)
+def captured(kernel, probe, x, **options):
+    smalti.interpret(pl.pallas_call(kernel, x, **options), probes=probe)(x)
     return probe.captures
 
 
@@ -104,6 +103,17 @@ def test_types_loops_and_views_are_the_users():
     assert [(each["unrolled"], each.undefined["o_ref"].sum()) for each in unrolled] == [(0, 7 * 128), (1, 6 * 128)]
 
 
+def test_a_helper_under_transformations():
+    def square(x):
+        return x * x
+
+    def kernel(x_ref, o_ref):
+        o_ref[...] = jax.vmap(square)(jax.jvp(square, [x_ref[...]], [jnp.ones_like(x_ref)])[1])
+
+    (capture,) = captured(kernel, Probe(square, "return"), X[0])
+    np.testing.assert_array_equal(capture["return"], X[0] ** 2)
+
+
 def test_the_target_of_a_dma_is_undefined_until_its_wait():
     def kernel(x_ref, o_ref, semaphore):
         copy = pltpu.make_async_copy(x_ref, o_ref, semaphore)
@@ -111,7 +121,7 @@ def test_the_target_of_a_dma_is_undefined_until_its_wait():
             advance()
 
     call = {"in_specs": [pl.BlockSpec(memory_space=pl.ANY)], "scratch_shapes": [pltpu.SemaphoreType.DMA]}
-    started, ended = captured(kernel, "advance()", X[1], call=call)
+    started, ended = captured(kernel, Probe(kernel, "advance()"), X[1], **call)
     assert started.undefined["o_ref"].all() and started["semaphore"] > 0
     assert not ended.undefined["o_ref"].any() and ended["semaphore"] == 0
     np.testing.assert_array_equal(ended["o_ref"], started["x_ref"])
@@ -174,7 +184,7 @@ def test_a_probe_says_when_it_stops_at_a_fault_that_the_run_ignores():
 
     with pytest.warns(ExecutorWarning, match="(?s)captured nothing after.*uninitialised"):
         call = {"scratch_shapes": [pltpu.SMEM((1,), jnp.int32)], "grid": (2,)}
-        assert len(captured(kernel, "o_ref[...] =", X[0], call=call)) == 1
+        assert len(captured(kernel, Probe(kernel, "o_ref[...] ="), X[0], **call)) == 1
 
 
 @pytest.mark.parametrize(

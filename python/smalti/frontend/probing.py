@@ -11,7 +11,6 @@ import functools
 import numbers
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from types import FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -109,8 +108,8 @@ class ProbingInterpreter(Interpreter):
             elif len(probe.captures) == count and not probe.when and not is_tracing():
                 warnings.warn(f"{probe} was never reached", ExecutorWarning, stacklevel=4)
 
-    def _mark(self, probe: Probe, frame: FrameType) -> None:
-        """Puts a marker on the frame's variables, if the frame is part of a kernel."""
+    def _mark(self, probe: Probe, file: str, local_variables: dict[str, object]) -> None:
+        """Puts a marker on a function's variables, if the function is part of a kernel."""
         if current() != self or not is_tracing_kernel():
             return
         operands: list[object] = []
@@ -123,7 +122,7 @@ class ProbingInterpreter(Interpreter):
             return _MarkedArray(len(operands) - 1, shape, x.dtype if isinstance(x.dtype, np.dtype) else None)
 
         variables = {}
-        for name, variable in dict(frame.f_locals).items():
+        for name, variable in local_variables.items():
             if probe.names is None or name in probe.names:
                 described = _map_containers(stand_in, variable)
                 if jax.tree.leaves(described):
@@ -131,7 +130,7 @@ class ProbingInterpreter(Interpreter):
         if missing := [name for name in probe.names or () if name not in variables]:
             raise ValueError(f"{probe} finds no array, ref or number called {missing[0]!r}")
         tag = f"smalti.probe {len(self.markers)}"
-        self.markers[tag] = _Marker(probe, frame.f_code.co_filename, variables)
+        self.markers[tag] = _Marker(probe, file, variables)
         mark(tag, operands)
 
     def lower_kernel(self, call: KernelCall) -> Sequence[ir.Value]:

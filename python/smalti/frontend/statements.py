@@ -1,4 +1,4 @@
-"""Calls a function each time that Python has run a chosen statement, with the frame that ran it."""
+"""Calls a function each time that Python has run a chosen statement, with the variables of the frame that ran it."""
 
 import ast
 import contextlib
@@ -12,11 +12,14 @@ from smalti.framework.locations import source_text
 
 
 class StatementWatch(NamedTuple):
-    """The statement at a line of each file for which `is_file` holds, and what to call after it."""
+    """The statement at a line of each file for which `is_file` holds, and what to call after it.
+
+    `after` gets the file and the local variables. What the frame returns, if anything, is the variable "return".
+    """
 
     is_file: Callable[[str], bool]
     line: int
-    after: Callable[[FrameType], None]
+    after: Callable[[str, dict[str, object]], None]
 
 
 @contextlib.contextmanager
@@ -52,7 +55,7 @@ class _FrameWatcher:
         line = frame.f_lineno if event == "line" else 0
         for lines, watch in self._statements:
             if event != "exception" and self._last_line in lines and line not in lines:
-                watch.after(frame)
+                watch.after(frame.f_code.co_filename, {**frame.f_locals, "return": argument})
         self._last_line = line
         return self
 

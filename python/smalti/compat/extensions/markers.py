@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 import jax
 from jax.experimental.pallas import tpu as pltpu
 from jax.extend.core import Primitive
+from jax.interpreters import ad, batching
 from jaxlib.mlir import ir
 
 from smalti.compat.extensions.ref_transforms import rearranges
@@ -26,6 +27,9 @@ _KERNEL_TRACES = "pallas_call kernel", "pallas_core_map", "mpmd_map"
 _marker_p = Primitive("smalti_marker")
 _marker_p.multiple_results = True
 _marker_p.def_effectful_abstract_eval(lambda *_, tag, tree: ([], {debugging.debug_effect}))
+ad.primitive_jvps[_marker_p] = lambda primals, tangents, **params: (_marker_p.bind(*primals, **params), [])
+# Under a `jax.vmap` inside the kernel, the operands are not the arrays that the marker describes, so it is dropped.
+batching.primitive_batchers[_marker_p] = lambda *_, tag, tree: ([], [])
 
 
 def mark(tag: str, arrays: Sequence[object]) -> None:
