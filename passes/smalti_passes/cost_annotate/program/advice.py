@@ -1,15 +1,16 @@
-"""Suggests changes to a program from its schedule and its memory use, each with its predicted gain."""
+"""Suggests changes to a program. The gain of each is the difference to the time of a copy with that change."""
 
 import collections
-import math
-from collections.abc import Iterator
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
 
 from smalti.cost import Advice
 from smalti_passes.cost_annotate.program.breakdown import argument_of
-from smalti_passes.cost_annotate.program.counts import FusionKind
-from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep
-from smalti_passes.cost_annotate.program.graph import HloValue
-from smalti_passes.cost_annotate.program.ordering import BlockSchedule
+from smalti_passes.cost_annotate.program.collective_matmuls import as_ring
+from smalti_passes.cost_annotate.program.fusion import Fusion
+from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep, steps_of
+from smalti_passes.cost_annotate.program.graph import HloBlock, HloValue
 from smalti_passes.cost_annotate.program.sources import OpSources
 from smalti_passes.cost_annotate.program.timelines import describe
 from smalti_passes.cost_annotate.program.timing import ProgramTiming
@@ -19,6 +20,8 @@ _WORTHWHILE = 0.02
 _LEAST_BYTES = 64 << 20
 _MOST = 8
 """The most pieces of advice for one program."""
+_MOST_WAITS = 3
+"""How many source lines that wait for transfers are tried. Each takes another schedule of the program."""
 
 
 def advice_for(timing: ProgramTiming, sources: OpSources) -> tuple[Advice, ...]:
@@ -53,53 +56,81 @@ def _donations(timing: ProgramTiming, sources: OpSources) -> Iterator[Advice]:
     for name, given in sorted(donors.items(), key=lambda item: -sum(value.bytes for value in item[1]))[:_MOST]:
         if given and (node := max(given.values(), key=lambda value: value.bytes).node):
             saved = timing.usages[program.main].peak - timing.peak_if_held(program.held - given.keys())
-            seconds = sum(_copy_seconds(copied[value], value) for value in given if value in copied)
+            spared = {id(copied[value]) for value in given if value in copied}
+            seconds = 0.0
+            if spared:
+                changed = [_without_copies(timing, step, given) if id(step) in spared else step for step in steps]
+                seconds = _gain(timing, {program.main: changed})
             reason = "XLA copies it before it is updated" if seconds else "a result could take its place"
             message = f"Donate {name} with donate_argnums, if the caller has no more use for it: {reason}."
             file, line, _ = sources(node)
             yield Advice(kind="donate", message=message, file=file, line=line, seconds=seconds, bytes=saved)
 
 
-def _copy_seconds(step: ProgramStep, value: HloValue) -> float:
-    """Returns the value's share of the time that the step spends on copies."""
-    return step.copy_seconds * value.bytes / max(sum(copy.bytes for copy in step.fusion.copies), 1)
+def _without_copies(timing: ProgramTiming, step: ProgramStep, donated: Mapping[HloValue, HloValue]) -> ProgramStep:
+    """Returns the step without the time that it takes to copy the donated arguments."""
+    copies = step.fusion.copies
+    fusions = step.fusion, dataclasses.replace(step.fusion, copies=tuple(one for one in copies if one not in donated))
+    old, new = (steps_of([fusion], timing.steps.machine, timing.steps.network)[0] for fusion in fusions)
+    return dataclasses.replace(step, seconds=step.seconds - old.copy_seconds + new.copy_seconds)
 
 
 def _waits(timing: ProgramTiming, sources: OpSources) -> Iterator[Advice]:
-    """Suggests a remedy for each transfer that the core waits for."""
-    gains = collections.defaultdict[tuple[str, str, str, int], float](float)
+    """Suggests a remedy for each of the source lines whose transfers the core waits for longest."""
+    stalls = collections.defaultdict[tuple[str, str, int], float](float)
+    transfers = collections.defaultdict[tuple[str, str, int], dict[HloBlock, list[Fusion]]](dict)
     for block, order in timing.orders.items():
-        waits = [event for event in order.events if event.stall]
-        matmuls = _matmul_seconds(order) if waits else {}
-        for event in waits:
-            kind, message, gain = _remedy(event.step, event.stall, matmuls, block is not timing.program.main)
-            gains[kind, message, *sources(event.step.fusion.root)[:2]] += gain * timing.tally[block]
-    for (kind, message, file, line), seconds in gains.items():
-        yield Advice(kind=kind, message=message, file=file, line=line, seconds=seconds)
+        for event in order.events:
+            if event.stall and (root := event.step.fusion.root).counts.transfer:
+                key = describe(root), *sources(root)[:2]
+                stalls[key] += event.stall * timing.tally[block]
+                transfers[key].setdefault(block, []).append(event.step.fusion)
+    for key in sorted(stalls, key=lambda key: -stalls[key])[:_MOST_WAITS]:
+        if stalls[key] <= _WORTHWHILE * timing.seconds:
+            return
+        name, file, line = key
+        if (gain := _gain_of_rings(timing, transfers[key])) > stalls[key] / 4:
+            how = "write the two as a collective matmul, which passes shards on with ppermute as it multiplies"
+            kind, message = "overlap", f"Overlap the {name} with its matmul: {how}."
+        else:
+            kind, message = "exposed", _remedy(timing, transfers[key])
+            gain = _gain(timing, {block: _hidden(timing.steps.of(block), own) for block, own in transfers[key].items()})
+        yield Advice(kind=kind, message=message, file=file, line=line, seconds=gain)
 
 
-def _matmul_seconds(order: BlockSchedule) -> dict[HloValue, float]:
-    """Returns, for each array that a matmul reads or writes, the time of that matmul."""
-    steps = (event.step for event in order.events if FusionKind.MATMUL in event.step.fusion.kinds)
-    return {value: step.seconds for step in steps for value in (*step.fusion.reads, *step.fusion.writes)}
+def _gain_of_rings(timing: ProgramTiming, collectives: Mapping[HloBlock, list[Fusion]]) -> float:
+    """Returns the gain from making collective matmuls of those of the collectives that belong to a matmul."""
+    changed = {}
+    for block, own in collectives.items() if not timing.program.compiled else ():
+        old = fusions = [step.fusion for step in timing.steps.of(block)]
+        for collective in own:
+            fusions = as_ring(fusions, collective) or fusions
+        if fusions is not old:
+            changed[block] = steps_of(fusions, timing.steps.machine, timing.steps.network)
+    return _gain(timing, changed) if changed else 0.0
 
 
-def _remedy(step: ProgramStep, stall: float, matmuls: dict[HloValue, float], in_loop: bool) -> tuple[str, str, float]:
-    """Returns the kind, the message and the gain of the advice for one stall."""
-    node = step.fusion.root
-    transfer = node.counts.transfer
-    # A gather can overlap the matmul that reads its result, and a sum the matmul that makes its operand.
-    shared = {"gather": step.fusion.writes, "scatter": step.fusion.reads, "reduce": step.fusion.reads}
-    matmul_seconds = max((matmuls.get(value, 0.0) for value in shared.get(transfer.kind, ())), default=0.0)
-    hidden = min(stall, matmul_seconds * (1 - 1 / math.prod(extent for _, extent in transfer.extents)))
-    if hidden > stall / 2:
-        how = "write the two as a collective matmul, which passes shards on with ppermute as it multiplies"
-        return "overlap", f"Overlap the {describe(node)} with its matmul: {how}.", hidden
-    what = f"The {describe(node)}" if transfer.axes else f"The copy {transfer.kind}"
+def _hidden(steps: list[ProgramStep], transfers: list[Fusion]) -> list[ProgramStep]:
+    """Returns the steps, with these transfers taking no time on the links."""
+    chosen = set(map(id, transfers))
+    return [dataclasses.replace(one, transfer_seconds=0.0) if id(one.fusion) in chosen else one for one in steps]
+
+
+def _remedy(timing: ProgramTiming, transfers: Mapping[HloBlock, list[Fusion]]) -> str:
+    block, (fusion, *_) = next(iter(transfers.items()))
+    transfer = fusion.root.counts.transfer
+    what = f"The {describe(fusion.root)}" if transfer.axes else f"The copy {transfer.kind}"
     if not transfer.axes:
         advice = "Offload less."
-    elif in_loop and transfer.kind == "gather":
+    elif block is not timing.program.main and transfer.kind == "gather":
         advice = "Start it one iteration ahead, or shard so that less is sent."
     else:
         advice = "Shard so that less is sent."
-    return "exposed", f"{what} is exposed: the core has nothing else to do. {advice}", stall
+    return f"{what} is exposed: the core has nothing else to do. {advice} The gain is for not waiting at all."
+
+
+def _gain(timing: ProgramTiming, changed: Mapping[HloBlock, list[ProgramStep]]) -> float:
+    """Returns how much shorter the program's schedule is with other steps in some of its blocks."""
+    steps = copy.copy(timing.steps)
+    steps.of = lambda block: changed[block] if block in changed else timing.steps.of(block)  # type: ignore[assignment]
+    return timing.seconds - ProgramTiming(steps, timing.tally).seconds
