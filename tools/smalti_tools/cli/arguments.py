@@ -21,6 +21,7 @@ _COMMANDS = {
     "run": "run the kernels on the CPU, from their IR",
     "tune": "rank block sizes, or any other keyword arguments, by predicted time",
     "compare": "put the times in a TPU profile beside the predicted ones, and calibrate to them",
+    "optimize": "make the kernels faster with the same bits, and show the changes and the predicted gain",
     "targets": "list the known chips with their peak rates and memory sizes",
     "explain-layout": "draw a vector layout, such as one from a Mosaic error message",
 }
