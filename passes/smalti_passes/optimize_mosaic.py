@@ -18,12 +18,12 @@ from smalti.mosaic.cores import replace_tensor_core_part
 from smalti.mosaic.kernel import functions_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel import annotate_kernel, read_kernel
-from smalti_passes.kernel_rewrites.buffering import add_second_buffers, fetches_in_loops, prefetch
+from smalti_passes.kernel_rewrites.buffering import add_second_buffers, awaited_fetches, prefetch
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable, Rewrite
 from smalti_passes.kernel_rewrites.coarsening import coarsen
 from smalti_passes.kernel_rewrites.proposals import Coarsenings, best_order, fits
 from smalti_passes.kernel_rewrites.reordering import reorder
-from smalti_passes.kernel_rewrites.unrolling import loops_to_unroll, unroll
+from smalti_passes.kernel_rewrites.unrolling import factors_to_unroll, unroll
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.findings import TIDY
 
@@ -137,8 +137,7 @@ class _Search:
             return
         proposals = Coarsenings(self.kernel, self.cost)
         if not proposals.chain:
-            too_large = NotApplicable(self.kernel.function, "larger blocks would not fit in VMEM")
-            raise proposals.obstacles[max(proposals.obstacles)] if proposals.obstacles else too_large
+            raise NotApplicable(self.kernel.function, "; ".join(dict.fromkeys(proposals.obstacles)))
         tried: dict[int, _Candidate] = {}
 
         def seconds(at: int) -> float:
@@ -165,13 +164,13 @@ class _Search:
                 yield self._try(coarsen, proposals.chain[at if is_usable else proposals.likeliest], False)
 
     def _prefetches(self) -> Iterator[_Candidate]:
-        if fetches_in_loops(self.kernel):
+        if awaited_fetches(self.kernel):
             yield self._try(prefetch)
 
     def _unrollings(self) -> Iterator[_Candidate]:
         waiting = self.cost.unit_seconds.get("latency", 0.0) + self.cost.unit_seconds.get("scalar", 0.0)
         if waiting > 5 * _LEAST_GAIN * self.cost.seconds and not _is_at_hbm_rate(self.cost):
-            for factor in [factor for factor in (8, 4, 2) if loops_to_unroll(self.kernel, factor)]:
+            for factor in factors_to_unroll(self.kernel):
                 yield (candidate := self._try(unroll, factor))
                 if self._fits(candidate):
                     return
@@ -180,9 +179,8 @@ class _Search:
 def _cost(called: CalledKernel) -> KernelCost:
     """Returns the cost of one call, as `cost-annotate` finds it without the values of the operands."""
     site, i32 = called.site, ir.IntegerType.get_signless(32)
-    is_known = site.signature is not None and "?" not in site.signature
     operands, results = (
-        [ir.RankedTensorType.get(list(shape), i32) for shape in shapes or ()] if is_known else None
+        None if shapes is None else [ir.RankedTensorType.get(list(shape), i32) for shape in shapes]
         for shapes in (site.operands, site.results)
     )
     try:

@@ -52,26 +52,34 @@ def add_second_buffers(original: CalledKernel) -> Rewrite:
     return Rewrite(called.edited(), f"gave {names} a second buffer", recipe, original.function.location)
 
 
-class _Fetch(NamedTuple):
-    """A DMA from HBM that each iteration of a loop starts and waits for. `recipe` has the ops that find its ends."""
+class _Repetition(NamedTuple):
+    """A loop, or else the innermost axis of the grid, whose steps are then its iterations."""
 
-    loop: Op
+    loop: Op | None
+    counter: Value
+    ops: set[Op]
+
+
+class _Fetch(NamedTuple):
+    """A DMA from HBM that each iteration starts and waits for. `recipe` has the ops that compute its ends."""
+
+    repetition: _Repetition
     dma: Op
     wait: Op
     recipe: list[Op]
 
 
-def fetches_in_loops(called: CalledKernel) -> list[Op]:
+def awaited_fetches(called: CalledKernel) -> list[Op]:
     """Returns the DMAs from HBM that are waited for in their own block."""
     ends = {dma: dma_ends(dma) for dma in Dmas.of(called.graph).waits}
     return [dma for dma, (source, target) in ends.items() if source.type.in_hbm and not target.type.in_hbm]
 
 
 def prefetch(original: CalledKernel) -> Rewrite:
-    """Starts each DMA from HBM one iteration of its loop ahead, into a second buffer, where that is safe."""
+    """Starts each DMA from HBM one loop iteration or grid step ahead, into a second buffer, where that is safe."""
     called = original.copy()
     fetches, obstacles = [], []
-    for dma in fetches_in_loops(called):
+    for dma in awaited_fetches(called):
         try:
             fetches.append(_analyze(called, dma))
         except NotApplicable as obstacle:
@@ -91,30 +99,40 @@ def prefetch(original: CalledKernel) -> Rewrite:
 def _analyze(called: CalledKernel, dma: Op) -> _Fetch:
     """Proves that a DMA may start one iteration earlier, or raises NotApplicable."""
     dmas = Dmas.of(called.graph)
-    loop = dma.scope.owner
-    while loop and loop.name in _REGIONS:
-        loop = loop.scope.owner
-    if loop is None or loop.name != "scf.for" or loop.has("unsignedCmp") or loop.operands[0].element != "i32":
-        raise NotApplicable(dma.ir, "the DMA does not start in every iteration of a counted loop")
+    repetition = _repetition(called, dma)
     for op in called.graph.ops:
         if op.name in _SEMAPHORE_OPS and op not in dmas.waits and op not in dmas.starts:
             raise NotApplicable(op.ir, "other copies or devices may be at work meanwhile")
-    source, target = dma_ends(dma)
+    source, _ = dma_ends(dma)
     own = next((ref for ref in called.refs if ref.argument is buffer_of(source)), None)
     same_array = [ref for ref in (own, own and called.alias_of(own)) if ref]
     if not own or any(ref.argument in called.written or ref.is_copied for ref in same_array):
         raise NotApplicable(dma.ir, "the kernel may change the DMA's source")
-    _check_target(called, loop, dma)
-    return _Fetch(loop, dma, dmas.waits[dma], _recipe(called, loop, [source, target]))
+    _check_target(called, repetition.ops, dma)
+    return _Fetch(repetition, dma, dmas.waits[dma], _recipe(called, repetition, dma))
 
 
-def _check_target(called: CalledKernel, loop: Op, dma: Op) -> None:
+def _repetition(called: CalledKernel, dma: Op) -> _Repetition:
+    """Returns the loop or the axis in each of whose iterations the DMA starts."""
+    loop = dma.scope.owner
+    while loop and loop.name in _REGIONS:
+        loop = loop.scope.owner
+    if loop and loop.name == "scf.for" and not loop.has("unsignedCmp") and loop.operands[0].element == "i32":
+        return _Repetition(loop, loop.regions[0].arguments[0], set(loop.regions[0].walk()))
+    axis = max((axis for axis, size in enumerate(called.grid) if size != 1), default=None)
+    if loop or axis is None or not called.grid[axis] or called.kernel.semantics[axis] != "arbitrary":
+        where = "in every iteration of a counted loop, or in every step of a static axis that is not parallel"
+        raise NotApplicable(dma.ir, f"the DMA does not start {where}")
+    return _Repetition(None, called.graph.body.arguments[axis], set(called.graph.ops))
+
+
+def _check_target(called: CalledKernel, inside: set[Op], dma: Op) -> None:
     """Raises NotApplicable unless all that the kernel reads from the target's buffer is what this DMA just fetched."""
     target, wait = dma_ends(dma)[1], Dmas.of(called.graph).waits[dma]
-    buffer, inside = buffer_of(target), set(loop.walk())
+    buffer = buffer_of(target)
     is_own = buffer in called.scratch or (buffer.made_by("memref.alloca") and buffer.producer not in inside)
     if not is_own or DYNAMIC in target.type.shape or any(user not in inside for user, _ in buffer.uses):
-        raise NotApplicable(dma.ir, "the DMA's target is not scratch of a fixed size that only this loop uses")
+        raise NotApplicable(dma.ir, "the DMA's target is not scratch of a fixed size that only its loop uses")
     for op in users_of(buffer):
         if op in (dma, wait):
             continue
@@ -144,27 +162,33 @@ def _is_inside(called: CalledKernel, reader: Op, ref: Value, target: Value) -> b
     )
 
 
-def _recipe(called: CalledKernel, loop: Op, values: list[Value]) -> list[Op]:
-    """Returns the loop's ops that compute the values. Raises NotApplicable unless they need only its counter."""
-    inside, counter = set(loop.walk()), loop.regions[0].arguments[0]
-    needed, pending = set[Op](), list(values)
+def _recipe(called: CalledKernel, repetition: _Repetition, dma: Op) -> list[Op]:
+    """Returns an iteration's ops that compute a DMA's ends. Raises NotApplicable if they need its other work."""
+    loop, counter, inside = repetition
+    changing = called.written | {ref.argument for ref in called.refs if ref.axes and not loop}
+    needed, pending = set[Op](), list(dma_ends(dma))
     while pending:
         value = pending.pop()
-        op = value.producer
-        if value is counter or value.scope.owner not in inside or op in needed:
+        op, owner = value.producer, value.scope.owner
+        is_outside = op not in inside if op else owner is None or (owner is not loop and owner not in inside)
+        if value is counter or is_outside or op in needed:
             continue
-        reads_table = op and op.name in _SCALAR_LOADS and buffer_of(op.ref) not in called.written
+        reads_table = op and op.name in _SCALAR_LOADS and buffer_of(op.ref) not in changing
         if op is None or not (op.name in _PURE or op.name == "tpu.assume_multiple" or reads_table):
-            raise NotApplicable((op or loop).ir, "the next DMA's address may depend on the work of this iteration")
+            raise NotApplicable((op or dma).ir, "the next DMA's address may depend on the work of this iteration")
         needed.add(op)
         pending += op.operands
     return sorted(needed, key=lambda op: op.order)
 
 
 def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
-    loop, dma, wait, recipe = fetch
-    start, stop, step = (bound.ir for bound in loop.operands[:3])
-    counter, buffer = loop.regions[0].arguments[0].ir, buffer_of(dma_ends(dma)[1])
+    (loop, index, _), dma, wait, recipe = fetch
+    counter, buffer = index.ir, buffer_of(dma_ends(dma)[1])
+    b = Builder(index.scope.block.operations[0].operation)
+    if loop:
+        start, stop, step = loop.ir.operands[:3]
+    else:
+        start, stop, step = (i32(b, bound) for bound in (0, called.grid[index.position] or 0, 1))
     buffer.ir.set_type(resized(buffer.ir.type, [2, *buffer.type.shape]))
     semaphore = dma.operand("target_semaphore")
     assert semaphore
@@ -176,7 +200,7 @@ def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
         clone(recipe, values, b.before)
         clone([dma], values | {semaphore.ir: entry(b, semaphores, [slot])}, b.before)
 
-    before, b = Builder(loop.ir), Builder(loop.regions[0].block.operations[0].operation)
+    before = Builder(loop.ir) if loop else add_branch(b, b.compare("eq", counter, start))
     start_copy(before, start, i32(before, 0))
     slot = b("andi", b("divsi", b("subi", counter, start), step), 1)
     start_copy(b, b("addi", counter, step), b("subi", 1, slot))

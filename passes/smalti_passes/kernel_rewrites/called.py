@@ -94,6 +94,8 @@ class CalledKernel:
         self.function = functions[0]
         if LOWERED in self.function.attributes or "#tpu.tiled" in str(self.function.attributes["function_type"]):
             raise NotApplicable(self.function, "its layouts are already chosen")
+        if any(None in shape for shape in (*(site.operands or ()), *(site.results or ()))):
+            raise NotApplicable(self.function, "its arrays have symbolic shapes")
         self.kernel = Kernel(self.function)
         self.grid = self.kernel.grid
 

@@ -32,14 +32,14 @@ class Coarsenings:
     Attributes:
         chain: The factors, one for each axis.
         likeliest: The position in `chain` of the first that is expected to be nearly the best.
-        obstacles: Why each axis that has several steps cannot be coarsened by itself.
+        obstacles: Why the chain ends, and why an axis cannot be coarsened by itself.
     """
 
     def __init__(self, called: CalledKernel, cost: KernelCost) -> None:
         """Raises NotApplicable if the grid cannot change at all."""
         check_grid_can_change(called)
         self._called, self._cost = called, cost
-        self.obstacles: dict[int, NotApplicable] = {}
+        self.obstacles: list[str] = []
         self._carried: dict[int, int] = {}
         """For each independent axis, the bytes of scratch that need a copy for each step."""
         self._next: dict[tuple[int, int], _Choice | None] = {}
@@ -47,7 +47,7 @@ class Coarsenings:
             try:
                 self._carried[axis] = sum(one.type.stored_bytes(called.chip) for one in carried_scratch(called, axis))
             except NotApplicable as obstacle:
-                self.obstacles[axis] = obstacle
+                self.obstacles.append(str(obstacle))
         plans = list(self._plans())
         self.chain = [tuple(choice.factor for choice in plan) for plan in plans]
         times = [self._seconds(plan) for plan in plans]
@@ -55,13 +55,15 @@ class Coarsenings:
 
     def _plans(self) -> Iterator[list[_Choice]]:
         grid, plan = self._called.grid, [_Choice(1)] * len(self._called.grid)
+        room = VMEM_SHARE * self._cost.vmem_limit_bytes
         while True:
             options = []
             for axis in reversed(range(len(grid))):
                 keeps_order = all(plan[later].factor == grid[later] for later in range(axis + 1, len(grid)))
                 if (keeps_order or axis in self._carried) and (choice := self._after(axis, plan[axis].factor)):
                     options.append([*plan[:axis], choice, *plan[axis + 1 :]])
-            options = [one for one in options if self._vmem(one) <= VMEM_SHARE * self._cost.vmem_limit_bytes]
+            if options and not (options := [one for one in options if self._vmem(one) <= room]):
+                self.obstacles.insert(0, "larger blocks would not fit in VMEM")
             if not options:
                 return
             least = min(map(self._overheads, options))
@@ -83,8 +85,8 @@ class Coarsenings:
                         self._next[axis, factor] = _Choice(tried, growths_along(self._called, axis, tried))
                         break
                 except NotApplicable as obstacle:
-                    if factor == 1:
-                        self.obstacles[axis] = obstacle
+                    if factor == 1 and tried == 2:
+                        self.obstacles.append(str(obstacle))
         return self._next[axis, factor]
 
     def _blocks(self, plan: Sequence[_Choice]) -> dict[BlockedRef, int]:

@@ -26,6 +26,11 @@ def loops_to_unroll(called: CalledKernel, factor: int) -> list[Op]:
     return found
 
 
+def factors_to_unroll(called: CalledKernel) -> list[int]:
+    """Returns the factors that are worth costing, the largest first."""
+    return [factor for factor in (8, 4, 2) if loops_to_unroll(called, factor)]
+
+
 def unroll(original: CalledKernel, factor: int) -> Rewrite:
     """Makes each innermost loop do `factor` iterations at a time. The ops keep their order."""
     called = original.copy()

@@ -16,11 +16,12 @@ from typing import NamedTuple
 
 from jaxlib.mlir import ir
 
+from smalti.cost.annotations import GIVEN_COST
 from smalti.framework import Builder, constant_of
 from smalti.framework.values import like
 from smalti.mosaic import Trait, ops_with, ops_with_any
 from smalti.mosaic.graph import Op, Value, carried
-from smalti.mosaic.matmuls import MatmulDims
+from smalti.mosaic.matmuls import FLOPS, MatmulDims
 from smalti.mosaic.refs import access_strides, surviving_axes
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable
 from smalti_passes.kernel_rewrites.editing import resized, scaled
@@ -122,7 +123,9 @@ class _Widening:
             return
         position = next((at for at in wide if op.operands[at].type.space), wide[0])
         found = _dimensions(op, position, self.wide[op.operands[position]])
-        if found is None or not self._keeps_bits(op, found):
+        # An edge block's padding may be a divisor of zero, and a cost that the op carries is for its old size.
+        is_fixed = (op.name in _DIVISIONS and self.has_edge) or op.has(FLOPS) or op.has(GIVEN_COST)
+        if found is None or is_fixed or not self._keeps_bits(op, found):
             return
         for at, dimension in found.operands.items():
             operand = op.operands[at]
@@ -137,8 +140,6 @@ class _Widening:
 
     def _keeps_bits(self, op: Op, found: _Dimensions) -> bool:
         """Returns False for a sum that a compiler may order in another way once it fills more of a vreg."""
-        if op.name in _DIVISIONS and self.has_edge:
-            return False
         if op.name not in _SUMS:
             return True
         units = {1: self.called.chip.lanes, 2: self.called.chip.sublanes}

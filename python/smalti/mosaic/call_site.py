@@ -12,6 +12,8 @@ from smalti.mosaic.custom_call import StoredKernel, kernel_calls, kernel_in, wri
 from smalti.targets import Target
 from smalti.targets.flags import with_flags
 
+_BODY = "backend_config"
+
 Shape = tuple[int | None, ...]
 """The sizes of an array. A symbolic one is None."""
 
@@ -34,9 +36,14 @@ class CallSite(NamedTuple):
     def of(cls, kernel: StoredKernel) -> Self:
         """Reads a stored kernel's call."""
         call = kernel.call
-        operands, results = (_shapes([value.type for value in values]) for values in (call.operands, call.results))
+        site = cls.of_types(*([value.type for value in values] for values in (call.operands, call.results)))
         aliases = tuple(map(_alias, call.attributes.get("output_operand_aliases", ())))
-        return cls(operands, results, aliases, kernel.vmem_limit_bytes)
+        return site._replace(aliases=aliases, vmem_limit_bytes=kernel.vmem_limit_bytes)
+
+    @classmethod
+    def of_types(cls, operands: Sequence[ir.Type] | None, results: Sequence[ir.Type] | None) -> Self:
+        """Describes a call by the types of its arrays alone, if they are known."""
+        return cls() if operands is None or results is None else cls(_shapes(operands), _shapes(results))
 
     @property
     def signature(self) -> str | None:
@@ -71,9 +78,14 @@ class CallPass(TargetPass):
 
     def run(self, op: ir.Operation) -> None:
         calls = kernel_calls(op)
+        done: dict[tuple[ir.Attribute, CallSite], ir.Attribute] = {}  # A model's layers often share a kernel.
         for kernel in map(kernel_in, calls):
-            if self.run_on_kernel(kernel.module.operation, CallSite.of(kernel), with_flags(self.chip, kernel.flags)):
+            key = kernel.call.attributes[_BODY], (site := CallSite.of(kernel))
+            if key in done:
+                kernel.call.attributes[_BODY] = done[key]
+            elif self.run_on_kernel(kernel.module.operation, site, with_flags(self.chip, kernel.flags)):
                 write_kernel(kernel)
+            done[key] = kernel.call.attributes[_BODY]
         if not calls:
             self.run_on_kernel(op, self._site(op), self.chip)
 
@@ -106,7 +118,7 @@ def for_call(pipeline: Pipeline, site: CallSite) -> Pipeline:
 
 
 def _shapes(types: Sequence[ir.Type]) -> tuple[Shape, ...]:
-    shapes = (ir.ShapedType(kind).shape for kind in types)
+    shapes = (getattr(kind, "shape", ()) for kind in types)  # A token has none.
     return tuple(tuple(size if size >= 0 else None for size in shape) for shape in shapes)
 
 

@@ -14,6 +14,7 @@ from smalti.mosaic.ops import Trait, ops_with, ops_with_any
 
 _MOST_STEPS = 1 << 22
 _LOADS, _STORES = ops_with(Trait.LOAD), ops_with(Trait.STORE)
+_RESHAPES = ops_with(Trait.RESHAPE)
 _MAY_SKIP = ops_with_any(Trait.LOOP, Trait.BRANCH)
 _RULES: dict[str, Callable[..., np.ndarray]] = {
     "arith.addi": np.add,
@@ -167,11 +168,15 @@ def first_use(graph: Graph, buffer: Value, at_zero: Collection[int] = ()) -> Fir
 
 
 def _own_use(op: Op, buffer: Value) -> FirstUse:
-    is_dead_load = op.name in _LOADS and not op.result.uses  # Pallas puts one before each store.
-    if not is_dead_load and any(may_alias(ref, buffer) for ref in reads(op)):
+    if not (op.name in _LOADS and _is_unused(op.result)) and any(may_alias(ref, buffer) for ref in reads(op)):
         return FirstUse.MAY_READ
     if op.name in _STORES and op.ref is buffer and is_plain_access(op):
         is_whole = math.prod(op.stored.type.shape) == math.prod(buffer.type.shape)
         if is_whole and all(index.constant == 0 for index in op.indices):
             return FirstUse.OVERWRITES
     return FirstUse.NEITHER
+
+
+def _is_unused(loaded: Value) -> bool:
+    """Returns whether a value is at most reshaped, as that of the load that Pallas puts before each store is."""
+    return all(user.name in _RESHAPES and _is_unused(user.result) for user, _ in loaded.uses)
