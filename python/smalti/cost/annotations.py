@@ -22,6 +22,7 @@ from typing import Any, TypeVar
 
 from jaxlib.mlir import ir
 
+from smalti.cost.deferred import Deferred
 from smalti.cost.records import Cost, Estimate, KernelCost
 from smalti.cost.rules import COST_RULES, OpInfo, apply_rule, checked
 from smalti.framework import PassError
@@ -135,14 +136,16 @@ def _defaults(kind: type) -> dict[str, object]:
 
 @functools.cache
 def _field_types(kind: type) -> dict[str, type]:
-    return typing.get_type_hints(kind)
+    hints = typing.get_type_hints(kind)
+    return {name: typing.get_args(own)[0] if typing.get_origin(own) is Deferred else own for name, own in hints.items()}
 
 
 def _entries(record: object) -> dict[str, ir.Attribute]:
     """Encodes the fields of a record that differ from their defaults."""
     kind: type = type(record)
     defaults = _defaults(kind)
-    return {name: _encode(value) for name, value in vars(record).items() if value != defaults.get(name, value)}
+    values = ((name, getattr(record, name)) for name in vars(record))
+    return {name: _encode(value) for name, value in values if value != defaults.get(name, value)}
 
 
 def _encode(value: Any) -> ir.Attribute:

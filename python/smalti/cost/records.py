@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 from smalti.cost import lazy_names
+from smalti.cost.deferred import Deferred
 from smalti.cost.timelines import Json, Timeline, as_trace
 from smalti.targets import Target, get_system
 from smalti.targets.flags import vmem_remedy
@@ -304,7 +305,7 @@ class KernelCost(Cost):
         call_sites: The lines that call a shared function, slowest first, each with all the cost of its calls.
         relayouts: The part of `lines` that only changes vector layouts, slowest first.
         timelines: The timeline of a typical grid step. Among identical calls, only the first has one.
-        advice: Changes to the kernel. Their gains are for one call.
+        advice: Changes to the kernel, which `smalti.estimate` costs when they are first read. Gains are for one call.
         notes: Assumptions that the figures rest on.
         depends_on_data: Whether a branch or a block's index had to be guessed, since it comes from an unknown value.
     """
@@ -327,10 +328,13 @@ class KernelCost(Cost):
     call_sites: tuple[LineCost, ...] = ()
     relayouts: tuple[LineCost, ...] = ()
     timelines: tuple[Timeline, ...] = dataclasses.field(default=(), repr=False)
-    advice: tuple[Advice, ...] = ()
+    advice: Deferred[tuple[Advice, ...]] = Deferred(())  # noqa: RUF009
     unknowns: tuple[Unknown, ...] = ()
     notes: tuple[str, ...] = ()
     depends_on_data: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"advice": self.advice}
 
     @property
     def vmem_bytes(self) -> int:
