@@ -1,125 +1,229 @@
-"""Fits the time model of TPU kernels to published timings, and gives its errors.
+"""Fits the time model of TPU kernels to published timings, and gives its errors with each source held out.
 
-    python benchmarks/calibrate_tpu.py FOLDER
+    JAXBENCH=clone AUTOCOMP=clone unshare -n python benchmarks/calibrate_tpu.py FOLDER
 
-FOLDER holds tpu_grouped_matmul.csv, tpu_attention.csv and v5e_matmul.csv. The last has wall-clock times, so one
-constant for dispatch is fitted with the parameters. Most grouped matmuls do not record their group sizes, so each
-counts twice: with uneven groups, and with equal ones.
+FOLDER holds the timings that tpu_workloads.py and outside_workloads.py read. The latter runs other people's code. Most
+grouped matmuls do not record their group sizes, so each counts twice: with uneven groups, and with equal ones.
 """
 
 import argparse
-import collections
 import dataclasses
+import functools
+import itertools
 import warnings
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import outside_workloads
 import scipy.optimize
 import tpu_workloads
+from outside_workloads import DISPATCH_SECONDS, Timed
 
 import smalti
 from smalti.cost import CostWarning
-from smalti_passes.cost_annotate.kernel import annotate, timing
+from smalti.targets import TARGETS, Constants
+from smalti_passes.cost_annotate.kernel import annotate
+from smalti_passes.cost_annotate.kernel.ranges import kind_of_work
+from smalti_passes.cost_annotate.kernel.timing import CallSchedule, predict
 from smalti_passes.cost_annotate.kernel.units import UNITS
 
-GUESS = timing.KernelParameters(
-    overlap=3,
-    stall_factor=1,
-    step_cycles=200,
-    dma_seconds=3e-7,
-    piece_bytes=1024,
-    core_bytes_per_second=1.5e12,
-    shared_efficiency=1,
-)
-DISPATCH_GUESS = 1e-4
-FOLDS = 10
+GUESSES = {
+    ("unit_overlap", None): 3,
+    ("cross_lane_overlap", None): 6,
+    ("stall_factor", None): 0.8,
+    ("step_cycles", None): 100,
+    ("block_cycles", None): 30,
+    ("dma_start_cycles", None): 15,
+    ("dma_seconds", None): 5e-7,
+    ("dma_seconds", "v6e"): 5e-7,
+    ("dma_efficiency", "v6e"): 0.875,
+    ("core_hbm_share", None): 0.8,
+    ("piece_bytes", None): 500,
+    ("kernel_matrix_efficiency", None): 0.95,
+    ("kernel_matrix_efficiency", "7x"): 0.85,
+}
+"""The fitted constants, for one chip or for all others, with the round values that the fit is weakly drawn to."""
+SOURCES = {
+    "matmul, uneven groups": "tokamax",
+    "matmul, equal groups": "tokamax",
+    "attention": "tokamax",
+    "matmul": "JAX's guide",
+    "sweeps": "autoresearch wiki",
+    "edits": "autocomp",
+    "untuned": "JAXBench",
+    "untuned, under 2 ms": "JAXBench",
+    "programs": "JAXBench",
+    "production": "kernel corpus",
+}
+PULL, OUTLIER, CLEAR_DIFFERENCE, COVERAGE = 0.1, 0.05, 1.1, 0.9
+"""The pull of the guesses, the error from which a record counts less, a gap to order, and the share to cover.
+
+A range covers 9 in 10 of these records so that it covers 8 in 10 of others: the model's form was chosen on these.
+"""
 
 
 class Row(NamedTuple):
-    table: str
-    chip: str
-    shape: tuple[int, ...]
-    schedule: timing.CallSchedule
-    outside_seconds: float
-    """Predicted for the ops around the kernel."""
-    measured_seconds: float
+    """A record, costed. `kernels` has the schedule of each kernel with its calls, and `outside` the other ops' time."""
+
+    record: Timed
+    kernels: list[tuple[CallSchedule, int]]
+    outside: float
 
 
-class Fit(NamedTuple):
-    parameters: timing.KernelParameters
-    dispatch_seconds: float
+def records(folder: Path) -> Iterator[Timed]:
+    """Yields the timings of kernels. Those around a convolution mostly time XLA, and are left to the program model."""
+    for old in tpu_workloads.records(folder):
+        seconds = old.seconds - DISPATCH_SECONDS * (old.table == "matmul")
+        build = functools.partial(lambda old: (old.make_fn(**old.config), list(old.args)), old)
+        yield Timed(old.table, str(old.shape), str(old.config), build, seconds, old.chip)
+    yield from outside_workloads.block_sweeps(folder)
+    yield from outside_workloads.edits(folder)
+    yield from outside_workloads.production(folder)
+    yield from (record for record in outside_workloads.programs(folder) if record.name == "optimized")
+    for record in outside_workloads.untuned(folder, shortest=5e-4):
+        if "conv" not in record.group.lower():
+            is_short = record.seconds + DISPATCH_SECONDS < 2e-3
+            yield dataclasses.replace(record, table="untuned, under 2 ms") if is_short else record
 
 
-def read_row(record: tpu_workloads.Record) -> Row:
-    """A kernel's schedule does not depend on the parameters, so each record is costed only once."""
-    with mock.patch.object(annotate, "predict", wraps=timing.predict) as spy, warnings.catch_warnings():
-        warnings.simplefilter("ignore", CostWarning)  # The records were made with a raised VMEM limit.
-        estimate = smalti.estimate(record.make_fn(**record.config), *record.args, target=record.chip)
-    (kernel,), (schedule,) = estimate.kernels, spy.call_args.args
-    return Row(record.table, record.chip, record.shape, schedule, estimate.seconds - kernel.seconds, record.seconds)
+def read_row(record: Timed) -> Row:
+    """Costs a record. Its kernels' schedules do not depend on the fitted constants, so this is done only once."""
+    fn, args = record.build()
+    with mock.patch.object(annotate, "predict", wraps=predict) as spy, warnings.catch_warnings():
+        warnings.simplefilter("ignore", CostWarning)  # Some records were made with a raised VMEM limit.
+        estimate = smalti.estimate(fn, *args, target=record.chip)
+    schedules = {predict(call.args[0]).seconds: call.args[0] for call in spy.call_args_list}
+    found = [kernel for kernel in estimate.kernels if kernel.seconds in schedules]
+    outside = estimate.seconds - sum(kernel.seconds * kernel.calls for kernel in found)
+    return Row(record, [(schedules[kernel.seconds], kernel.calls) for kernel in found], outside)
 
 
-def ratios(rows: list[Row], fitted: Fit) -> np.ndarray:
+def values_at(logs: np.ndarray) -> dict[tuple[str, str | None], float]:
+    """Returns the constants that are `exp(logs)` times their guesses. No share passes 1."""
+    values = {key: guess * float(np.exp(log)) for (key, guess), log in zip(GUESSES.items(), logs, strict=True)}
+    return {key: min(value, 1) if key[0].endswith(("efficiency", "share")) else value for key, value in values.items()}
+
+
+def ratios(rows: Sequence[Row], logs: np.ndarray | None = None) -> np.ndarray:
+    """Returns each row's predicted time over its measured time. Without `logs`, the constants are those shipped."""
+    chips = dict(TARGETS)
+    for (name, only), value in ({} if logs is None else values_at(logs)).items():
+        usual = (chip for chip in TARGETS.values() if getattr(chip.constants, name) == getattr(Constants(), name))
+        for chip in [chips[only]] if only else [chips[chip.name] for chip in usual]:
+            chips[chip.name] = dataclasses.replace(chip, constants=dataclasses.replace(chip.constants, **{name: value}))
+
     def seconds(row: Row) -> float:
-        dispatch = fitted.dispatch_seconds * (row.table == "matmul")
-        return timing.predict(row.schedule, fitted.parameters).seconds + row.outside_seconds + dispatch
+        chip = chips[row.record.chip]
+        return row.outside + sum(predict(dataclasses.replace(one, chip=chip)).seconds * n for one, n in row.kernels)
 
-    return np.array([seconds(row) / row.measured_seconds for row in rows])
+    return np.array([seconds(row) / row.record.seconds for row in rows])
 
 
 def is_possible(row: Row) -> bool:
-    """Some records are faster than the matrix units' peak allows with their tiles. They are scored but not fitted."""
-    schedule = row.schedule
-    cycles = (schedule.weights @ schedule.runs)[schedule.scopes] @ schedule.cycles[:, UNITS.index("matrix")]
-    return cycles / schedule.cores / schedule.chip.clock_hz <= row.measured_seconds
+    """Returns whether the MXUs' peak rate allows a record's time. Others are scored but not fitted."""
+    seconds = 0.0
+    for schedule, calls in row.kernels:
+        runs = (schedule.steps.weights @ schedule.steps.runs)[schedule.scopes]
+        seconds += calls * runs @ schedule.cycles[:, UNITS.index("matrix")] / schedule.cores / schedule.chip.clock_hz
+    return seconds <= row.record.seconds
 
 
-def fit(rows: list[Row]) -> Fit:
-    """Starts from round guesses and is drawn weakly to them, so that what the rows do not tell stays plausible."""
-    rows = list(filter(is_possible, rows))
-    guess = np.array([*dataclasses.astuple(GUESS), DISPATCH_GUESS])
+class Fitter:
+    """Fits the constants to a choice of rows, by robust Gauss-Newton steps on the logarithms."""
 
-    def at(logs: np.ndarray) -> Fit:
-        *values, dispatch = (guess * np.exp(logs)).tolist()
-        return Fit(timing.KernelParameters(*values), dispatch)
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self.rows = rows
+        sizes = Counter(SOURCES[row.record.table] for row in rows)  # A large source's records are much alike.
+        self._weights = np.array([is_possible(row) * sizes[SOURCES[row.record.table]] ** -0.25 for row in rows]) * 2
+        self.logs = np.zeros(len(GUESSES))
+        for _ in range(4):
+            errors = np.log(ratios(rows, self.logs))
+            nudged = (np.log(ratios(rows, self.logs - 0.03 * step)) for step in np.eye(len(GUESSES)))
+            self._slopes = np.stack([(errors - other) / 0.03 for other in nudged], axis=1)
+            self.logs = self._step(self.logs, errors, self._weights)
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.concatenate([np.log(ratios(rows, at(logs))), 0.05 * logs])
+    def without(self, held_out: np.ndarray) -> np.ndarray:
+        """Returns the fit to the rows that are not held out. It reuses the slopes of the fit to all."""
+        logs = self.logs
+        for _ in range(3):
+            logs = self._step(logs, np.log(ratios(self.rows, logs)), self._weights * ~held_out)
+        return logs
 
-    return at(scipy.optimize.least_squares(residuals, 0 * guess, loss="soft_l1", f_scale=0.05, ftol=1e-4).x)
+    def _step(self, logs: np.ndarray, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        def loss(at: np.ndarray) -> float:
+            misses = errors + self._slopes @ (at - logs)
+            return weights**2 @ np.log1p((misses / OUTLIER) ** 2) + np.sum((PULL * at / OUTLIER) ** 2)
+
+        highest = [
+            np.log(1 / guess) if name.endswith(("efficiency", "share")) else 3 for (name, _), guess in GUESSES.items()
+        ]
+        bounds = [(log - 0.7, min(log + 0.7, most)) for log, most in zip(logs, highest, strict=True)]
+        return scipy.optimize.minimize(loss, logs, bounds=bounds).x
 
 
-def held_out(rows: list[Row], groups: list[object]) -> np.ndarray:
-    """Each group is predicted by a fit to all the others."""
-    found = np.zeros(len(rows))
-    for group in dict.fromkeys(groups):
-        inside = [number for number, other in enumerate(groups) if other == group]
-        rest = [row for number, row in enumerate(rows) if number not in inside]
-        found[inside] = ratios([rows[number] for number in inside], fit(rest))
-    return found
+def kind_of(row: Row) -> str:
+    """Returns the kind of work of a row's slowest kernel."""
+    timings = [(predict(schedule), calls) for schedule, calls in row.kernels]
+    return kind_of_work(max(timings, key=lambda pair: pair[0].seconds * pair[1])[0]) if timings else ""
 
 
-def report(rows: list[Row]) -> None:
-    fitted = fit(rows)
-    rounded = timing.KernelParameters(*(float(f"{value:.3g}") for value in dataclasses.astuple(fitted.parameters)))
-    print(f"fitted:  {rounded}\nshipped: {timing.FITTED}\ndispatch: {fitted.dispatch_seconds * 1e6:.0f} µs\n")
-    impossible = collections.Counter(row.table for row in rows if not is_possible(row))
-    print(f"records that are faster than their tiles allow: {dict(impossible)}\n")
-    shapes = list(dict.fromkeys(row.shape for row in rows))
-    results = {
-        "as shipped": ratios(rows, fitted._replace(parameters=timing.FITTED)),
-        "shapes held out": held_out(rows, [shapes.index(row.shape) % FOLDS for row in rows]),
-        "chip held out": held_out(rows, [row.chip for row in rows]),
-    }
-    print(f"{'median (9th decile)':24}{'rows':>5}" + "".join(f"{name:>18}" for name in results))
-    for table in dict.fromkeys(row.table for row in rows):
-        for chip in ["", *sorted({row.chip for row in rows if row.table == table})]:
-            chosen = [row.table == table and chip in ("", row.chip) for row in rows]
-            errors = (abs(found[chosen] - 1) for found in results.values())
-            cells = "".join("{:.1%} ({:.0%})".format(*np.quantile(error, [0.5, 0.9])).rjust(18) for error in errors)
-            print(f"{f'  {chip}' if chip else table:24}{sum(chosen):5}{cells}")
+def range_ends(found: np.ndarray) -> tuple[float, float]:
+    """Returns the narrowest range of real time over predicted time that covers enough of these ratios."""
+    real = np.sort(1 / found)
+    inside = int(np.ceil(COVERAGE * len(real))) - 1
+    first = np.argmin(real[inside:] / real[: len(real) - inside])
+    return min(real[first], 1), max(real[first + inside], 1)
+
+
+def ranking(rows: Sequence[Row], found: np.ndarray) -> tuple[float, float]:
+    """Returns the share of clearly different pairs that are in the right order, and the worst pick over its best."""
+    groups = defaultdict(list)
+    for row, ratio in zip(rows, found, strict=True):
+        groups[row.record.group].append((ratio * row.record.seconds, row.record.seconds))
+    pairs = (pair for group in groups.values() for pair in itertools.permutations(group, 2))
+    ordered = [fast[0] < slow[0] for fast, slow in pairs if fast[1] * CLEAR_DIFFERENCE <= slow[1]]
+    return np.mean(ordered), max(min(group)[1] / min(real for _, real in group) for group in groups.values())
+
+
+def report(rows: Sequence[Row]) -> None:
+    fitter = Fitter(rows)
+    for (name, chip), value in values_at(fitter.logs).items():
+        shipped = getattr(TARGETS[chip].constants if chip else Constants(), name)
+        print(f"{name + (f' ({chip})' if chip else ''):34} fitted {value:<9.3g} shipped {shipped:.3g}")
+
+    tables, kinds = np.array([row.record.table for row in rows]), np.array(list(map(kind_of, rows)))
+    sources = np.array([SOURCES[table] for table in tables])
+    held_out = np.zeros(len(rows))
+    for source in dict.fromkeys(sources):
+        held_out[sources == source] = ratios(rows, fitter.without(sources == source))[sources == source]
+
+    usable = np.array(list(map(is_possible, rows)))
+    ends = np.ones((len(rows), 2))
+    for kind in filter(None, dict.fromkeys(kinds)):
+        print(
+            f"kernel_{kind}_low and _high: " + "{:.2f} {:.2f}".format(*range_ends(held_out[usable & (kinds == kind)]))
+        )
+        for source in dict.fromkeys(sources):
+            ends[(kinds == kind) & (sources == source)] = range_ends(
+                held_out[usable & (kinds == kind) & (sources != source)]
+            )
+    inside = (ends[:, 0] <= 1 / held_out) & (1 / held_out <= ends[:, 1])
+    width = np.median((ends[:, 1] / ends[:, 0])[kinds != ""])
+    print(f"in range: {inside[kinds != ''].mean():.0%}, whose ends are {width:.2f} times apart in the median")
+
+    results = {"source held out": held_out, "as shipped": ratios(rows)}
+    print(f"\n{'median (9th decile, worst)':28}{'rows':>5}" + "".join(f"{name:>24}" for name in results) + "  in range")
+    for table in SOURCES:
+        errors = (abs(found[tables == table] - 1) for found in results.values())
+        cells = "".join("{:.1%} ({:.0%}, {:.0%})".format(*np.quantile(one, [0.5, 0.9, 1])).rjust(24) for one in errors)
+        print(f"{table:28}{sum(tables == table):5}{cells}{inside[(tables == table) & (kinds != '')].mean():10.0%}")
+    for table, (name, found) in itertools.product(("sweeps", "edits"), results.items()):
+        ordered, pick = ranking([row for row in rows if row.record.table == table], found[tables == table])
+        print(f"{table}, {name}: {ordered:.1%} of pairs in order; the worst pick is {pick - 1:.1%} off the best")
 
 
 def main() -> None:
@@ -127,10 +231,10 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
     try:
-        records = tpu_workloads.records(folder)
+        timed = list(records(folder))
     except (OSError, KeyError, ValueError, TypeError) as error:
         parser.error(f"cannot read the timings in {folder}: {error}")
-    report([read_row(record) for record in records])
+    report([read_row(record) for record in timed])
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import csv
 import dataclasses
 import functools
 import os
+import re
 import subprocess
 import sys
 import types
@@ -18,10 +19,11 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax._src import dtypes
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
-from jax.experimental.pallas.ops.tpu import splash_attention
+from jax.experimental.pallas.ops.tpu import flash_attention, megablox, ragged_paged_attention, splash_attention
 
 Call = tuple[Callable[..., object], list[object]]
 """A function and its arguments."""
@@ -172,3 +174,52 @@ def block_sweeps(folder: Path) -> Iterator[Timed]:
         settings = (text for key, text in row.items() if key.startswith(("block_", "q_layout", "fused")) and text)
         group = f"{row['pass']} {row['batch']}x{row['length']}"
         yield Timed("sweeps", group, " ".join(settings), functools.partial(build, row), float(row["ms"]) / 1e3)
+
+
+def production(folder: Path) -> Iterator[Timed]:
+    """Yields the rows of a corpus of production kernels that are JAX's own kernels. Tracing was on for them.
+
+    The gradient is left out, since its row does not say which arguments it is for.
+    """
+
+    def array(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+    def splash(sizes: dict[str, int], blocks: list[int]) -> Call:
+        length, width = sizes["length"], sizes["head_dim"]
+        masks = splash_attention.MultiHeadMask([splash_attention.CausalMask((length, length))] * sizes["heads"])
+        attend = splash_attention.make_splash_mha_single_device(masks, block_sizes=splash_attention.BlockSizes(*blocks))
+        keys = array(sizes["kv_heads"], length, width)
+        return attend, [array(sizes["heads"], length, width), keys, keys]
+
+    def flash(sizes: dict[str, int], blocks: list[int]) -> Call:
+        attend = functools.partial(
+            flash_attention.flash_attention, causal=True, block_sizes=flash_attention.BlockSizes(*blocks, 1)
+        )
+        return attend, [array(*sizes.values())] * 3
+
+    def grouped(sizes: dict[str, int], blocks: list[int]) -> Call:
+        m, k, n, groups = sizes.values()
+        multiply = functools.partial(megablox.gmm, preferred_element_type=jnp.bfloat16, tiling=tuple(blocks))
+        return multiply, [array(m, k), array(groups, k, n), np.full(groups, m // groups, np.int32)]
+
+    def paged(sizes: dict[str, int], blocks: list[int]) -> Call:
+        sequences, queries, length, heads, kv_heads, width, page = sizes.values()
+        pages = np.arange(sequences * length // page, dtype=np.int32).reshape(sequences, -1)
+        tables = np.full(sequences, length), pages, np.arange(sequences + 1) * queries, np.array([sequences])
+        attend = functools.partial(
+            ragged_paged_attention.ragged_paged_attention,
+            num_kv_pages_per_block=blocks[0],
+            num_queries_per_block=blocks[1],
+        )
+        arrays = array(sequences * queries, heads, width), array(pages.size, page, 2 * kv_heads, width)
+        return attend, [*arrays, *(table.astype(np.int32) for table in tables)]
+
+    builders = {"forward": splash, "flash": flash, "gmm": grouped, "v2": paged}
+    for row in rows(folder, "v6e_kernel_corpus.csv"):
+        owner, _, kernel = row["implementation"].partition(" ")
+        blocks = list(map(int, re.findall(r"\d+", row["blocks"])))
+        if owner == "JAXBench" and kernel in builders and blocks:
+            sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", row["shape"])}
+            call = functools.partial(builders[kernel], sizes, blocks)
+            yield Timed("production", kernel, row["blocks"], call, float(row["module_median_ms"]) / 1e3)

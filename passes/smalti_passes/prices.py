@@ -1,7 +1,7 @@
 """The instructions that each vreg-level op takes. The layout solver and the cost model share this table.
 
 The units are the vector unit (VPU), the transcendental unit (EUP), the cross-lane unit (XLU), and the load and store
-slots.
+slots. An instruction for the EUP is issued in one of the VPU's slots.
 """
 
 from collections.abc import Mapping
@@ -40,8 +40,9 @@ _TABLE: dict[str, Work] = {
     "transpose-8": {"cross-lane": 4},
     "reduce-sublanes": {"vector": 6},
     "math.exp math.log math.log1p": {"vector": 2, "transcendental": 1},
-    "math.exp2 math.tanh math.rsqrt tpu.reciprocal": {"transcendental": 1},
-    "arith.divf math.sqrt": {"vector": 5, "transcendental": 1},
+    "math.exp2 math.tanh math.rsqrt tpu.reciprocal": {"vector": 1, "transcendental": 1},
+    "arith.divf": {"vector": 2, "transcendental": 1},
+    "math.sqrt": {"vector": 5, "transcendental": 1},
     "math.powf arith.remf": {"vector": 12, "transcendental": 2},
     "math.erf math.atan2": {"vector": 20, "transcendental": 1},
     "math.sin math.cos math.tan": {"vector": 60, "transcendental": 1},

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PACKAGES = """entry_points targets layout framework mosaic compat executor gpu cost pallas frontend tuning report profiles
-diffs testing"""
+PACKAGES = """entry_points targets layout framework mosaic compat executor gpu cost pallas frontend tuning report
+profiles diffs testing"""
 ORDER = [*(f"smalti.{name}" for name in PACKAGES.split()), "smalti", "smalti_passes", "smalti_tools"]
 WITHOUT_JAX = ORDER[:5]
 LARGEST_CYCLE = 3

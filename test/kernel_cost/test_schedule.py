@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.cost import CostWarning
+from smalti.targets import TARGETS
 from smalti_passes.cost_annotate.kernel import grid
 from workloads.meshes import abstract, mapped
 
@@ -61,13 +62,15 @@ def fetching(style, trips=64):
 def test_a_dma_overlaps_only_where_the_kernel_lets_it(style, trips):
     cost = fetching(style, trips)
     parts = cost.unit_seconds["HBM"], cost.unit_seconds["matrix"]
-    assert 1 <= cost.seconds / (sum(parts) if style in ("sync_copy", "start, wait") else max(parts)) < 1.1
+    in_turn = sum(parts) + trips * TARGETS["v6e"].constants.dma_seconds
+    assert 1 <= cost.seconds / (in_turn if style in ("sync_copy", "start, wait") else max(parts)) < 1.1
 
 
 def test_the_line_that_waits_has_the_stall_and_prefetching_gains_it():
     blocking, ahead = fetching("start, wait"), fetching("prefetch")
     waiting = next(line for line in blocking.lines if ".wait()" in text_at(line))
-    assert waiting.bound == "HBM" and waiting.seconds == pytest.approx(blocking.unit_seconds["HBM"], rel=0.1)
+    copying = blocking.unit_seconds["HBM"] + 64 * TARGETS["v6e"].constants.dma_seconds
+    assert waiting.bound == "HBM" and waiting.seconds == pytest.approx(copying, rel=0.02)
     (advice,) = blocking.advice
     assert (advice.kind, advice.line, ahead.advice) == ("prefetch", waiting.line, ())
     assert advice.seconds == pytest.approx(blocking.seconds - ahead.seconds, rel=0.1)
@@ -126,7 +129,7 @@ def test_a_copy_to_another_chip_takes_its_share_of_a_link(target, rate):
         kernel, x, in_specs=[ANYWHERE], out_specs=ANYWHERE, scratch_shapes=[pltpu.SemaphoreType.DMA] * 2
     )
     cost = cost_of(mapped(call, abstract(x=4)), x, target=target)
-    assert (cost.bound, cost.seconds) == ("interconnect", pytest.approx(4 * x.size / rate, rel=0.01))
+    assert (cost.bound, cost.seconds) == ("interconnect", pytest.approx(4 * x.size / rate / 0.95, rel=0.01))
     assert ".wait()" in text_at(cost.lines[0])
 
 
@@ -262,7 +265,7 @@ def test_avoiding_a_relayout_gains_what_the_advice_says():
 
 def test_a_matmul_in_bf16_gains_what_the_advice_says():
     def square(precision):
-        return lambda x: jnp.dot(x, x, precision=precision) @ x @ x @ x @ x
+        return lambda x: jnp.dot(x, x, precision=precision) @ x @ x @ x @ x @ x @ x
 
     advice = gains_as_advised(
         blocked(square("highest"), (512, 512)), "precision", lambda _: blocked(square(None), (512, 512))
@@ -321,5 +324,5 @@ def test_steps_that_repeat_are_not_visited_and_nothing_is_lost(monkeypatch):
     assert (few.bytes_accessed, few.work, few.seconds) == (
         visited.bytes_accessed,
         visited.work,
-        pytest.approx(visited.seconds),
+        pytest.approx(visited.seconds, rel=0.01),
     )

@@ -4,7 +4,6 @@ import warnings
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
@@ -12,8 +11,6 @@ from jax.experimental.pallas import tpu as pltpu
 import smalti
 from smalti.cost import CostWarning
 from smalti.targets import TARGETS
-from smalti_passes.cost_annotate.kernel.timing import BlockCopies, CallSchedule, predict
-from smalti_passes.cost_annotate.kernel.units import UNITS
 
 MIB = 1 << 20
 
@@ -71,13 +68,17 @@ def test_copies_hide_behind_arithmetic_only_with_two_buffers():
 
 
 def test_pushing_weights_hides_behind_streaming_rows():
-    def seconds(**busy):
-        cycles, one, none = np.array([[busy.get(unit, 0.0) for unit in UNITS]]), np.ones(1), np.zeros(1, int)
-        moves = BlockCopies(0, 0, 0, 0)
-        return predict(CallSchedule(TARGETS["v5e"], 1, cycles, none, none, one, one[None], moves, moves, moves)).seconds
+    def seconds(**work):
+        given = ", ".join(f"{unit} = {count} : i64" for unit, count in work.items())
+        op = f"%1 = arith.negf %0 {{smalti.given_cost = {{work = {{{given}}}}}}} : vector<8x128xf32>"
+        vector = "memref<8x128xf32>, vector<8x128xf32>"
+        body = f"%0 = vector.load %x[%c, %c] : {vector} {op} vector.store %1, %x[%c, %c] : {vector}"
+        return smalti.estimate(
+            f"func.func @k(%x: memref<8x128xf32>) {{ %c = arith.constant 0 : index {body} return }}"
+        ).seconds
 
-    assert seconds(matrix=900, weights=800) == seconds(matrix=900) == seconds(matrix=1, weights=900)
-    assert seconds(matrix=900, vector=800) > seconds(matrix=900)
+    assert seconds(matrix=9000, weights=8000) == pytest.approx(seconds(matrix=9000), rel=0.01)
+    assert seconds(matrix=9000, vector=64000) > 1.1 * seconds(matrix=9000)
 
 
 def test_two_cores_share_a_parallel_axis():

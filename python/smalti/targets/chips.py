@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable
 
 from smalti.targets.constants import Constants
+from smalti.targets.sparse_cores import SPARSE_CORES, SparseCore
 from smalti.targets.subsets import Subset, subset_of_generation
 
 MIB = 1 << 20
@@ -55,6 +56,7 @@ class Target:
         gathers_sublanes: Whether it can gather along sublanes by indices that are known only at run time.
         transpose_bits: The narrowest elements that its transpose unit accepts.
         matmul_types: The types that its matrix units accept besides f32 and bf16, as MLIR spells it.
+        streams_packed_rows: Whether they take a 16-bit left operand as it is packed.
         adds_partial_sums: Whether they add up the results of successive tiles, or leave that to the vector unit.
         sums_integers_in_f32: Whether a matmul of 4-bit or 8-bit integers is done in floats, which round past 2^24.
         devices_per_chip: How many of JAX's devices share a package.
@@ -65,6 +67,7 @@ class Target:
         stochastic_types: The types to which it rounds stochastically.
         subset: What Google's compiler accepts for it. By default, what it accepts for the nearest generation.
         constants: The constants of the cost model.
+        sparse_core: Its SparseCores, if Pallas can use them.
     """
 
     name: str
@@ -105,9 +108,11 @@ class Target:
     narrowest_bits: int = 2
     stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
     sums_integers_in_f32: bool = False
+    streams_packed_rows: bool = True
     flagged_vmem_bytes: int | None = None
     subset: Subset | None = None
     constants: Constants = dataclasses.field(default=Constants(), repr=False)
+    sparse_core: SparseCore | None = None
 
     def __post_init__(self) -> None:
         for name, figure in (vars(self) | vars(self.slots) | vars(self.constants)).items():
@@ -157,16 +162,18 @@ class Target:
 
 # fmt: off
 BUILT_IN = {
-    target.name: dataclasses.replace(target, constants=Constants.of_chip(target.name))
+    target.name: dataclasses.replace(
+        target, constants=Constants.of_chip(target.name), sparse_core=SPARSE_CORES.get(target.name)
+    )
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1), torus_axes=3, pod_chips=4096,
-               network_bytes_per_second=6.25e9, packed_ops=_PACKED,
+               network_bytes_per_second=6.25e9, packed_ops=_PACKED, streams_packed_rows=False,
                packed_masks=False, gathers_sublanes=False, matmul_types=(), narrowest_bits=4, stochastic_types=()),
         Target("v5e", "TPU v5 lite", 5, 1, 128, 4, 128 * MIB, 17.2e9, 8.2e11, 1.97e14, 3.94e14, 0, 7.88e14,
                clock_hz=1.5e9, slots=Slots(cross_lane=3)),
         Target("v5p", "TPU v5", 5, 2, 128, 4, 64 * MIB, 103e9, 2.46e12, 4.59e14, 9.18e14, 0, 1.84e15,
-               clock_hz=1.75e9, slots=Slots(cross_lane=3), ici_bytes_per_second=9e10, torus_axes=3, pod_chips=8960,
+               clock_hz=1.75e9, slots=Slots(cross_lane=3), ici_bytes_per_second=9e10, torus_axes=3, pod_chips=6144,
                network_bytes_per_second=6.25e9, hbm_rating=2765 / 2460),
         Target("v6e", "TPU v6 lite", 6, 1, 256, 2, 128 * MIB, 34.4e9, 1.64e12, 9.2e14, 1.84e15, 9.2e14, 3.68e15,
                clock_hz=1.75e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,

@@ -5,7 +5,7 @@
 // CHECK-SAME:    smalti.kernel_cost = {
 // CHECK-SAME:    bytes_accessed = 32768 : i64
 // CHECK-SAME:    grid = [4]
-// CHECK:         math.tanh {{.*}}transcendentals = 24576 : i64{{.*}}work = {transcendental = 24 : i64}
+// CHECK:         math.tanh {{.*}}transcendentals = 24576 : i64{{.*}}work = {transcendental = 24 : i64, vector = 24 : i64}
 !block = memref<16x128xf32, #tpu.memory_space<vmem>>
 func.func @multiplied(%step: i32, %out: !block) attributes {
     iteration_bounds = array<i64: 4>, window_params = [{transform_indices = @rows}]} {

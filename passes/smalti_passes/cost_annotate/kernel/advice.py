@@ -16,7 +16,8 @@ from smalti_passes.cost_annotate.kernel.counts import LOADS, MATMULS, TRANSPOSES
 from smalti_passes.cost_annotate.kernel.layouts import Relayout
 from smalti_passes.cost_annotate.kernel.mxu import passes_of
 from smalti_passes.cost_annotate.kernel.profile import CallProfile
-from smalti_passes.cost_annotate.kernel.timing import BlockCopies, CallSchedule, KernelTiming, predict
+from smalti_passes.cost_annotate.kernel.steps import BlockCopies
+from smalti_passes.cost_annotate.kernel.timing import CallSchedule, KernelTiming, predict
 from smalti_passes.cost_annotate.kernel.tracing import DmaStart, DmaWait
 from smalti_passes.cost_annotate.kernel.units import unit_cycles
 from smalti_passes.cost_annotate.kernel.work import Work
@@ -82,18 +83,22 @@ def _fetches(dma: Op) -> bool:
 
 def _second_buffers(cost: KernelCost, profile: CallProfile, timing: KernelTiming) -> Iterator[Advice]:
     """Suggests double buffering the blocks that have a single buffer, if VMEM allows."""
-    schedule = profile.schedule
+    schedule, steps = profile.schedule, profile.schedule.steps
     names = [
         entry.operand.name
         for entry in profile.traffic
         if entry.operand.block_spec.is_synchronous and np.count_nonzero(entry.moved) > 1
     ]
     if names and cost.vmem_bytes + sum(one.bytes for one in cost.vmem if one.name in names) <= cost.vmem_limit_bytes:
-        both = BlockCopies(*np.add(schedule.streamed, schedule.awaited))
-        none = BlockCopies(*np.zeros_like(schedule.awaited))
+        both = BlockCopies(*np.add(steps.fetched, steps.awaited))
+        none = BlockCopies(*np.zeros_like(steps.awaited))
         message = f"Give {_listed(names)} a second buffer, in place of pl.Buffered(1), so that copies overlap the work."
         yield _advice(
-            "buffers", message, (cost.file, cost.line), cost, dataclasses.replace(schedule, streamed=both, awaited=none)
+            "buffers",
+            message,
+            (cost.file, cost.line),
+            cost,
+            dataclasses.replace(schedule, steps=steps._replace(fetched=both, awaited=none)),
         )
 
 
@@ -103,23 +108,28 @@ def _larger_blocks(cost: KernelCost, profile: CallProfile, timing: KernelTiming)
     Several steps then become one, with one step's overhead and latencies. All buffers are assumed to grow.
     """
     schedule = profile.schedule
-    if schedule.trace or not profile.traffic or not len(schedule.weights):
+    if schedule.trace or not profile.traffic or not len(schedule.steps.weights):
         return
     slowest = schedule.scopes[(np.array(profile.runs)[schedule.scopes] * timing.regions).argmax()]
-    if np.ptp(schedule.runs[:, slowest]):  # Some steps skip work, as under a mask, and larger ones would skip less.
+    if np.ptp(
+        schedule.steps.runs[:, slowest]
+    ):  # Some steps skip work, as under a mask, and larger ones would skip less.
         return
 
     def grown(copies: BlockCopies, factor: int) -> BlockCopies:
-        return BlockCopies(copies.bytes * factor, copies.pieces * factor, copies.copies, copies.written * factor)
+        return BlockCopies(copies.bytes * factor, copies.pieces * factor, copies.copies)
 
     def with_blocks(factor: int) -> Advice:
         changed = dataclasses.replace(
             schedule,
-            weights=schedule.weights / factor,
             cycles=schedule.cycles * factor,
-            streamed=grown(schedule.streamed, factor),
-            awaited=grown(schedule.awaited, factor),
-            exposed=grown(schedule.exposed, factor),
+            steps=schedule.steps._replace(
+                weights=schedule.steps.weights / factor,
+                **{
+                    name: grown(getattr(schedule.steps, name), factor)
+                    for name in ("fetched", "written", "awaited", "exposed")
+                },
+            ),
         )
         message = f"Make the blocks {factor} times as large: {math.prod(cost.grid):,} grid steps add too much overhead."
         return _advice("blocks", f"{message} 'smalti tune' ranks sizes.", (cost.file, cost.line), cost, changed)
@@ -140,7 +150,12 @@ def _without(profile: CallProfile, saved: Iterable[tuple[Op, Work]]) -> CallSche
         cycles[profile.static.region_of[op]] -= unit_cycles(work, profile.schedule.chip)
     cycles = np.maximum(cycles, 0)
     shrinking = cycles.max(axis=1) / np.maximum(profile.schedule.cycles.max(axis=1), 1e-9)
-    return dataclasses.replace(profile.schedule, cycles=cycles, stalls=profile.schedule.stalls * shrinking)
+    return dataclasses.replace(
+        profile.schedule,
+        cycles=cycles,
+        stalls=profile.schedule.stalls * shrinking,
+        chains=profile.schedule.chains * shrinking,
+    )
 
 
 def _relayouts(cost: KernelCost, profile: CallProfile, timing: KernelTiming) -> Iterator[Advice]:
@@ -182,15 +197,21 @@ def _narrower_inputs(cost: KernelCost, profile: CallProfile, timing: KernelTimin
     entries = [one for one in entries if not (one.operand.is_output or one.operand.block_spec.is_synchronous)]
     if not entries:
         return
-    streamed, exposed = profile.schedule.streamed, profile.schedule.exposed
-    changed = dataclasses.replace(
-        profile.schedule,
-        streamed=streamed._replace(bytes=streamed.bytes - sum(one.beside()[profile.firsts] for one in entries) / 2),
+    steps = profile.schedule.steps
+    fetched, exposed = steps.fetched, steps.exposed
+    steps = steps._replace(
+        fetched=fetched._replace(bytes=fetched.bytes - sum(one.beside()[steps.firsts] for one in entries) / 2),
         exposed=exposed._replace(bytes=exposed.bytes - sum(one.moved[0] for one in entries) / 2),
     )
     names = _listed([entry.operand.name for entry in entries])
     message = f"This matmul could be bf16: it rounds its operands to that anyway, so store {names} as bf16."
-    yield _advice("precision", message, line_of(fed[entries[0].operand.argument].ir)[:2], cost, changed)
+    yield _advice(
+        "precision",
+        message,
+        line_of(fed[entries[0].operand.argument].ir)[:2],
+        cost,
+        dataclasses.replace(profile.schedule, steps=steps),
+    )
 
 
 def _listed(names: list[str]) -> str:

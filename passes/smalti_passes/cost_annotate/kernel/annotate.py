@@ -18,10 +18,12 @@ from smalti_passes.cost_annotate.kernel.advice import advice_for
 from smalti_passes.cost_annotate.kernel.call import operands_of
 from smalti_passes.cost_annotate.kernel.grid import Contents
 from smalti_passes.cost_annotate.kernel.profile import CallProfile, profile_kernel
+from smalti_passes.cost_annotate.kernel.ranges import seconds_range
 from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.static_costs import StaticCosts, read_static_costs
+from smalti_passes.cost_annotate.kernel.surroundings import ALONE, Surroundings
 from smalti_passes.cost_annotate.kernel.timeline import typical_step
-from smalti_passes.cost_annotate.kernel.timing import KernelTiming, predict, sustained
+from smalti_passes.cost_annotate.kernel.timing import KernelTiming, predict
 from smalti_passes.cost_annotate.kernel.units import by_bound, unit_cycles
 from smalti_passes.cost_annotate.kernel.vmem import buffers_in, spills
 from smalti_passes.cost_annotate.kernel.work import Work
@@ -52,6 +54,7 @@ def annotate_kernel(
     trips: Mapping[str, int] | None = None,
     recording: Recording | None = None,
     vmem_limit_bytes: int | None = None,
+    surroundings: Surroundings = ALONE,
     annotate_ops: bool = True,
     annotate_function: bool = True,
     advise: bool = True,
@@ -72,7 +75,12 @@ def annotate_kernel(
     name = name or kernel.name
     assumptions = Assumptions(trips or {})
     operands = operands_of(kernel, static.graph, operand_types, result_types)
-    profile = profile_kernel(static, operands, contents or (lambda _: None), target, name, assumptions, recording)
+
+    def profiled(assumed: Assumptions) -> CallProfile:
+        values = contents or (lambda _: None)
+        return profile_kernel(static, operands, values, target, name, assumed, recording, surroundings)
+
+    profile = profiled(assumptions)
     timing = predict(profile.schedule)
     costs = list(_op_costs(profile, timing, target))
     if annotate_ops:
@@ -101,6 +109,7 @@ def annotate_kernel(
         peaks=Peaks.of(target),
         file=file,
         line=line,
+        seconds_range=seconds_range(timing, target, assumptions, lambda end: predict(profiled(end).schedule)),
         grid=profile.grid,
         vmem=(*declared("vmem"), *spills(static.pressures, target)),
         smem_bytes=sum(buffer.bytes for buffer in declared("smem")),
@@ -157,9 +166,7 @@ def _waits_for(op: Op, profile: CallProfile, timing: KernelTiming) -> str:
     """Returns the bound that an op's stalls count under."""
     if op not in timing.waits:
         return "grid overhead" if profile.schedule.once_a_step[profile.static.region_of[op]] else "latency"
-    if timing.waits[op] < 2 * timing.engines.latency:
-        return "latency"
-    return "interconnect" if profile.sent and not profile.static.copies[op].hbm_ends else "HBM"
+    return timing.wait_bounds.get(op, "latency")
 
 
 def _relayouts(profile: CallProfile, timing: KernelTiming, chip: Target) -> Iterator[LineCost]:
@@ -176,7 +183,7 @@ def _cost_of_work(work: Work, region: int, profile: CallProfile, timing: KernelT
     instructions = collections.Counter[str]()
     for unit, count in work:
         instructions[unit] += round(count * runs)
-    cycles = sustained(unit_cycles(work, chip), chip) * runs / profile.schedule.cores
+    cycles = unit_cycles(work, chip) * timing.slowdowns * runs / profile.schedule.cores
     busy = by_bound(cycles / chip.clock_hz)
     return Cost(seconds=float(cycles @ timing.seconds_per_cycle[region]), work=dict(instructions), unit_seconds=busy)
 

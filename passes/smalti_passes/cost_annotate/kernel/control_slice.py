@@ -34,18 +34,10 @@ def _rounded_down_to(bound: Value) -> int | None:
     return factor.constant if quotient and quotient.operands[1] is factor else None
 
 
-def semaphores_of(op: Op) -> list[Value]:
-    """Returns the semaphores that a DMA signals, or the one that a wait is on."""
-    if op.name == DMA:
-        return [value for value in op.operands if value.type.is_semaphore]
-    is_for_source = op.has("wait_target") and not op.integer("wait_target")
-    return [value for value in (op.operand("source_semaphore" if is_for_source else "target_semaphore"),) if value]
-
-
 class ControlSlice:
     """The values that must be evaluated to know what a function does, and the buffers that they are read from.
 
-    With `with_semaphores`, it also has the values that select the semaphore of each DMA and wait.
+    It also has the values in `wanted`, and what they are computed from.
 
     Attributes:
         values: The values and buffers.
@@ -54,12 +46,12 @@ class ControlSlice:
         opaque: The buffers that any other DMA or a vector store writes. Their contents are not followed.
     """
 
-    def __init__(self, graph: Graph, with_semaphores: bool = False) -> None:
+    def __init__(self, graph: Graph, wanted: Sequence[Value] = ()) -> None:
         self.values: set[Value] = set()
         self.stores: dict[Value, list[Op]] = collections.defaultdict(list)
         self.fetches: dict[Value, list[Op]] = collections.defaultdict(list)
         self.opaque: set[Value] = set()
-        pending = list(graph.body.ops[-1].operands)
+        pending = [*graph.body.ops[-1].operands, *wanted]
         for op in graph.ops:
             if op.name in _BRANCHES or op.name == "scf.condition":
                 pending.append(op.operands[0])
@@ -71,9 +63,8 @@ class ControlSlice:
                 self.fetches[buffer_of(dma_ends(op)[1])].append(op)
             elif op.name not in WAITS:
                 self.opaque.update(map(buffer_of, writes(op, nested=False)))
-            if op.name == DMA or (with_semaphores and op.name in WAITS):
+            if op.name == DMA:
                 pending += [size for size, _ in dynamic_sizes(near_end(op))]
-                pending += [term for each in semaphores_of(op) if with_semaphores for term in _located(each)[1:]]
         while pending:
             if (value := pending.pop()) not in self.values and value.shape is None:
                 self.values.add(value)
@@ -90,7 +81,7 @@ class ControlSlice:
         if value.type.space:
             stored = [part for store in self.stores.get(value, ()) for part in (store.operands[0], *_accessed(store))]
             return stored + [
-                part for dma in self.fetches.get(value, ()) for end in dma_ends(dma) for part in _located(end)
+                part for dma in self.fetches.get(value, ()) for end in dma_ends(dma) for part in located(end)
             ]
         if op is None:
             return _carried_from(value.scope, value.position)
@@ -106,10 +97,10 @@ class ControlSlice:
 
 
 def _accessed(op: Op) -> list[Value]:
-    return _located(op.ref, op.indices)
+    return located(op.ref, op.indices)
 
 
-def _located(memref: Value, indices: Sequence[Value] = ()) -> list[Value]:
+def located(memref: Value, indices: Sequence[Value] = ()) -> list[Value]:
     """Returns a memref's buffer, and the values that give its position in that buffer."""
     return [buffer_of(memref), *(term for terms in address(memref, indices) or () for term in terms)]
 

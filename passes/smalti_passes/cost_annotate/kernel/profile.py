@@ -11,11 +11,13 @@ from smalti.mosaic.ops import DMA, WAITS
 from smalti.targets import Target
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.call import Operand
+from smalti_passes.cost_annotate.kernel.dma import SIGNAL_WAIT, signals_in
 from smalti_passes.cost_annotate.kernel.evaluator import Evaluator
 from smalti_passes.cost_annotate.kernel.grid import BlockTraffic, Contents, Grid
 from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.static_costs import StaticCosts
 from smalti_passes.cost_annotate.kernel.steps import cores_of, kinds_of
+from smalti_passes.cost_annotate.kernel.surroundings import ALONE, Surroundings
 from smalti_passes.cost_annotate.kernel.timing import CallSchedule
 from smalti_passes.cost_annotate.kernel.tracing import trace_of
 
@@ -29,7 +31,6 @@ class CallProfile:
         copied: For each DMA, the bytes that it reads from and writes to HBM.
         sent: For each DMA to another chip, the bytes that it sends.
         traffic: The copies of each operand's blocks.
-        firsts: For each of the schedule's kinds of step, the index in `traffic` of its first step.
     """
 
     static: StaticCosts
@@ -38,7 +39,6 @@ class CallProfile:
     copied: Mapping[Op, int]
     sent: Mapping[Op, int]
     traffic: Sequence[BlockTraffic]
-    firsts: np.ndarray
     schedule: CallSchedule
 
 
@@ -50,6 +50,7 @@ def profile_kernel(
     name: str,
     assumptions: Assumptions,
     recording: Recording | None = None,
+    surroundings: Surroundings = ALONE,
 ) -> CallProfile:
     """Evaluates the kernel over its grid, with the operand values that `contents` returns and any recorded run."""
     graph, regions = static.graph, static.regions
@@ -67,21 +68,22 @@ def profile_kernel(
 
     runs = [grid.total(tally.get(scope.number, 0)) for scope in graph.scopes]
     amounts = {op: grid.total(tally[op]) if op in tally else runs[op.scope.number] for op in static.copies}
-    traffic = [grid.traffic(operand) for operand in operands if operand.argument.type.space in ("vmem", "smem")]
-    kinds = kinds_of(grid, tally, traffic)
-    waits = {op: (copy, amounts[op]) for op, copy in static.copies.items() if op.name in WAITS}
-    traced = {op: copy for op, copy in static.copies.items() if op.name == DMA or op in waits}
+    traffic = [grid.traffic(operand) for operand in operands if grid.weights.size and surroundings.copies(operand)]
+    traced = {op: copy for op, copy in static.copies.items() if op.name == DMA or op.name in WAITS} | signals_in(graph)
+    waits = {op: (copy, amounts.get(op, 0)) for op, copy in traced.items() if op.name in (*WAITS, SIGNAL_WAIT)}
     schedule = CallSchedule(
         chip,
         cores_of(grid, chip),
-        np.array([region.cycles for region in regions]),
-        np.array([region.stall_cycles for region in regions]),
-        np.array([region.scope.number for region in regions]),
-        *kinds[:-1],
-        dmas=[(copy, amounts[op]) for op, copy in dmas.items()],
+        cycles=np.array([region.cycles for region in regions]),
+        stalls=np.array([region.stall_cycles for region in regions]),
+        chains=np.array([region.chain_cycles for region in regions]),
+        scopes=np.array([region.scope.number for region in regions]),
+        steps=kinds_of(grid, tally, traffic),
+        dmas={op: (copy, amounts[op]) for op, copy in dmas.items()},
         waits=waits,
         trace=trace_of(grid, regions, traced, runs, assumptions) if waits else (),
+        surroundings=surroundings,
     )
     copied = {op: round(copy.bytes * amounts[op] * copy.hbm_ends) for op, copy in dmas.items()}
     sent = {op: round(copy.bytes * amounts[op]) for op, copy in dmas.items() if copy.remote}
-    return CallProfile(static, grid.sizes, runs, copied, sent, traffic, kinds.firsts, schedule)
+    return CallProfile(static, grid.sizes, runs, copied, sent, traffic, schedule)

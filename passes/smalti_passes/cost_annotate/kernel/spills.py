@@ -22,15 +22,7 @@ from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.counts import ALIASES, LOADS, MATMULS, REDUCTIONS, TRANSPOSES, by_signature
 from smalti_passes.cost_annotate.kernel.mxu import rereads_packed_lhs, spans_tiles
 
-FREE_REGISTERS = 32
-"""The registers that can hold values between stages. The other half carry the chain that is running."""
-
-_ROW_IN_REGISTERS = 2
-"""How many vregs of each row never leave the registers, since rows go from stage to stage a few at a time."""
 _REMADE = ops_with(Trait.GENERATOR, without=(Trait.VREG_LEVEL,))
-# One early matmul is in the peak already, and half of the next overlaps with its release.
-_AHEAD_ALREADY_HELD = 1.5
-_MOST_AHEAD = 1.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +56,7 @@ def _vectors(values: list[Value]) -> list[Value]:
 class _PressureAnalysis:
     def __init__(self, graph: Graph, chip: Target) -> None:
         self.found: dict[Scope, Pressure] = {}
-        self._sublanes, self._lanes = chip.sublanes, chip.lanes
+        self._chip = chip
         self._sizes = {kind: kind.vregs(chip) for kind in graph.types.values()}
         self._rereads = by_signature(lambda op: rereads_packed_lhs(op, chip))
         self._spans_tiles = by_signature(lambda op: spans_tiles(op, chip))
@@ -118,8 +110,9 @@ class _PressureAnalysis:
             using = users[value]
             readers = [ops[user] for user in using]
             if using and (maker < 0 or self._is_held(value, ops[maker], readers, len({latest[at] for at in using}))):
-                changes[max(maker, 0)] += self._sizes[value.type]
-                changes[using[-1] + 1 if readers[-1].regions else using[-1]] -= self._sizes[value.type]
+                size = self._held_size(value, readers)
+                changes[max(maker, 0)] += size
+                changes[using[-1] + 1 if readers[-1].regions else using[-1]] -= size
                 if maker >= 0:
                     held[ops[maker]] = held.get(ops[maker], 0) + self._spilled(value, ops[maker], readers)
         live = list(itertools.accumulate(changes))
@@ -152,18 +145,24 @@ class _PressureAnalysis:
             return any(map(self._rereads, matmuls))
         return bool(matmuls) or stages > 1 or any(op.regions for op in readers)
 
+    def _held_size(self, value: Value, readers: list[Op]) -> int:
+        """Returns the vregs of a held value. An MXU that takes no packed rows has its left operand widened first."""
+        is_widened = not self._chip.streams_packed_rows and any(self._feeds(value, op) for op in readers)
+        return self._sizes[value.type] * (32 // min(value.type.register_bits, 32) if is_widened else 1)
+
     def _spilled(self, value: Value, maker: Op, readers: list[Op]) -> int:
         """Returns how many vregs of a held value go to VMEM and back."""
-        across = -(-math.prod(value.shape[-1:]) // self._lanes)
-        kept = 0 if maker.regions or any(op.regions for op in readers) else _ROW_IN_REGISTERS
-        return self._sizes[value.type] * max(across - kept, 0) // max(across, 1)
+        across = -(-math.prod(value.shape[-1:]) // self._chip.lanes)
+        kept = 0 if maker.regions or any(op.regions for op in readers) else self._chip.constants.row_registers
+        return int(self._sizes[value.type] * max(across - kept, 0) // max(across, 1))
 
     def _ahead(self, first_stage: list[Op]) -> int:
         """Returns the vregs that are held because matmuls of the first stage start before their results are needed."""
         matmuls = [op for op in first_stage if op.name in MATMULS and self._spans_tiles(op)]
         sizes = [sum(self._sizes[value.type] for value in op.results) for op in matmuls]
-        largest = max(sizes, default=0)
-        return max(round(min(sum(sizes) - _AHEAD_ALREADY_HELD * largest, _MOST_AHEAD * largest)), 0)
+        # One early matmul is in the peak already, and half of the next overlaps with its release.
+        early = max(sizes, default=0) * self._chip.constants.early_matmuls
+        return max(round(min(sum(sizes) - early, early)), 0)
 
     def _temporaries(self, op: Op) -> int:
         """Returns the vregs that an op needs while it runs.
@@ -172,9 +171,11 @@ class _PressureAnalysis:
         """
         if op.name not in TRANSPOSES or len(order := op.integers("permutation")) < 3 or order[-2] >= len(order) - 2:
             return 0
-        rows = self._sublanes * 32 // op.result.bits
+        rows = self._chip.sublanes * 32 // op.result.bits
         extent = max(op.result.shape[-2], 1)
-        return max(2 * self._sizes[op.result.type] * min(rows, extent) // extent - FREE_REGISTERS, 0)
+        return max(
+            2 * self._sizes[op.result.type] * min(rows, extent) // extent - int(self._chip.constants.free_registers), 0
+        )
 
     def _feeds(self, value: Value, user: Op) -> bool:
         """Returns whether the value is the left operand of the matmul `user`."""

@@ -15,7 +15,7 @@ from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.counts import FlopCounts, by_signature, counts_of, dead_ops, is_undescribed
 from smalti_passes.cost_annotate.kernel.dma import DmaSize, size_of_dma
 from smalti_passes.cost_annotate.kernel.layouts import Relayout, work_with_layouts
-from smalti_passes.cost_annotate.kernel.spills import FREE_REGISTERS, Pressure, pressures
+from smalti_passes.cost_annotate.kernel.spills import Pressure, pressures
 from smalti_passes.cost_annotate.kernel.straight_line import StraightLineRegion, straight_line_regions
 from smalti_passes.cost_annotate.kernel.units import UNITS
 from smalti_passes.cost_annotate.kernel.work import Work, given_work, work_by_op
@@ -65,9 +65,10 @@ def read_static_costs(function: ir.Operation, chip: Target, layouts: bool) -> St
             message = f"'{op.name}' has an unknown cost, and counts as one vector instruction for each vreg"
             assumptions.unknown_in_kernel(op.ir, "price", op.name, message)
     for pressure in demands:
-        if pressure.peak > FREE_REGISTERS:
+        if pressure.peak > chip.constants.free_registers:
             for op, size in pressure.held.items():
-                work[op] += ("store", size), ("load", size)
+                moves = round(size * chip.constants.spill_traffic)
+                work[op] += ("store", moves), ("load", moves)
     regions = straight_line_regions(graph, work, chip)
     relayouts = chosen.relayouts if chosen else []
     region_of = {op: number for number, region in enumerate(regions) for op in region.ops}

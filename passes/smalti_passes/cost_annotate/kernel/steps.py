@@ -10,41 +10,74 @@ import numpy as np
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.evaluator import Tally
 from smalti_passes.cost_annotate.kernel.grid import BlockTraffic, Grid
-from smalti_passes.cost_annotate.kernel.timing import BlockCopies
+from smalti_passes.cost_annotate.kernel.pipelining import StepRuns, distinct_runs
+
+
+class BlockCopies(NamedTuple):
+    """Copies of blocks. Each field is a number, or has one for each kind of step."""
+
+    bytes: np.ndarray
+    pieces: np.ndarray
+    copies: np.ndarray
 
 
 class StepKinds(NamedTuple):
-    """The kinds of step, with the fields of `CallSchedule`. `firsts` has the index of the first step of each kind."""
+    """The steps of a grid. Those that compute and copy the same are listed once, as a kind of step.
+
+    Attributes:
+        weights, runs: For each kind, how many such steps there are, and how often each scope runs in one.
+        fetched, written: The copies that a step starts: for the next step's inputs, and of its own outputs.
+        awaited: The copies of single-buffered blocks, which the step waits for.
+        exposed: The copies before the first step and after the last. Those in one direction count as one.
+        firsts: For each kind, the index of its first step among those that were visited.
+        order: How the kinds follow one another.
+        moving_blocks: How many operands have their blocks copied during the call.
+    """
 
     weights: np.ndarray
     runs: np.ndarray
-    streamed: BlockCopies
+    fetched: BlockCopies
+    written: BlockCopies
     awaited: BlockCopies
     exposed: BlockCopies
     firsts: np.ndarray
+    order: StepRuns
+    moving_blocks: int
 
 
 def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepKinds:
     """Groups the visited steps by how often each scope runs in them and by what they copy."""
-    streamed, awaited = np.zeros((2, len(BlockCopies._fields), grid.weights.size))
-    exposed = np.zeros(len(BlockCopies._fields))
-    for entry in traffic if grid.weights.size else ():
+    fetched, written, awaited = np.zeros((3, len(BlockCopies._fields), grid.weights.size))
+    exposed = np.zeros((2, len(BlockCopies._fields)))
+    for entry in traffic:
         if entry.operand.block_spec.is_synchronous:
-            awaited += _moves(entry, entry.beside())
+            awaited += _moves(entry, entry.moved)
+        elif entry.operand.is_output:
+            written[:, :-1] += _moves(entry, entry.moved[:-1])
         else:
-            streamed += _moves(entry, entry.beside())
-        exposed += _moves(entry, entry.exposed)
+            fetched[:, :-1] += _moves(entry, entry.moved[1:])
+        exposed[int(entry.operand.is_output)] += _moves(entry, entry.exposed)
+    exposed[:, -1] = exposed[:, -1] > 0
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
-    weights, firsts, table = _distinct(grid, [*runs, *(row.reshape(grid.shape) for row in (*streamed, *awaited))])
-    streamed, awaited = np.split(table[:, len(runs) :].T, 2)
+    copies = [row.reshape(grid.shape) for row in (*fetched, *written, *awaited)]
+    kinds, firsts, table = _distinct(grid, [*runs, *copies])
+    fetches, writes, waits = (BlockCopies(*part) for part in np.split(table[:, len(runs) :].T, 3))
     return StepKinds(
-        weights, table[:, : len(runs)], BlockCopies(*streamed), BlockCopies(*awaited), BlockCopies(*exposed), firsts
+        weights=np.bincount(kinds, grid.weights.ravel(), len(firsts)),
+        runs=table[:, : len(runs)],
+        fetched=fetches,
+        written=writes,
+        awaited=waits,
+        exposed=BlockCopies(*exposed.sum(axis=0)),
+        firsts=firsts,
+        order=distinct_runs(kinds, grid.weights.ravel()),
+        moving_blocks=sum(np.count_nonzero(entry.moved) > 1 for entry in traffic),
     )
 
 
 def _moves(entry: BlockTraffic, size: np.ndarray | float) -> np.ndarray:
     """Returns the fields of `BlockCopies` for copying `size` bytes of an operand."""
-    return np.array([size, size * entry.pieces_per_byte, size > 0, size * entry.operand.is_output])
+    return np.array([size, size * entry.pieces_per_byte, size > 0])
 
 
 def cores_of(grid: Grid, chip: Target) -> float:
@@ -59,11 +92,11 @@ def cores_of(grid: Grid, chip: Target) -> float:
 
 
 def _distinct(grid: Grid, columns: list[np.ndarray | float]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Finds the distinct rows of a table with a row for each step. Returns their weights, first steps and values."""
+    """Returns the kind of each step, the first step of each kind, and a table of `columns` by kind."""
     digest, factors = np.zeros(grid.shape), random.Random(0)  # NumPy's generators are slow to import.
     for column in columns:
         if np.ndim(column):
             digest += column * factors.uniform(1, 2)
     _, firsts, kinds = np.unique(digest.reshape(-1), return_index=True, return_inverse=True)
     rows = [np.broadcast_to(column, grid.shape).flat[firsts] for column in columns]
-    return np.bincount(kinds, grid.weights.reshape(-1), len(firsts)), firsts, np.stack(rows, axis=1).astype(float)
+    return kinds, firsts, np.stack(rows, axis=1).astype(float)

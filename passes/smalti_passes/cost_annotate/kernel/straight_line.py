@@ -1,9 +1,9 @@
 """Schedules each straight-line region of a kernel on the units of the core.
 
-A loop, a branch, a DMA and a wait each end a region. Within one, the compiler's back end interleaves the ops a few rows
-at a time. To model that, each op is grouped with the cheap ops that feed only it, and the group is cut into a few
-chunks of rows. A chunk waits only for the matching chunks of its operands. So in `exp(a @ b)`, the transcendental unit
-(EUP) starts on the first rows while the matrix unit (MXU) works on the rest.
+A loop, a branch, a DMA, a signal and a wait each end a region. Within one, the compiler's back end interleaves the ops
+a few rows at a time. To model that, each op is grouped with the cheap ops that feed only it, and the group is cut into
+a few chunks of rows. A chunk waits only for the matching chunks of its operands. So in `exp(a @ b)`, the
+transcendental unit (EUP) starts on the first rows while the matrix unit (MXU) works on the rest.
 """
 
 import collections
@@ -20,12 +20,15 @@ from smalti.mosaic.graph import Graph, Op, Scope
 from smalti.mosaic.ops import DMA, WAITS
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.counts import LOADS, MATMULS, REDUCTIONS, STORES
+from smalti_passes.cost_annotate.kernel.dma import SIGNAL, SIGNAL_WAIT
 from smalti_passes.cost_annotate.kernel.mxu import sweeps_of
-from smalti_passes.cost_annotate.kernel.units import UNITS, latencies, rates, unit_cycles
+from smalti_passes.cost_annotate.kernel.units import VECTOR_UNITS, latencies, rates, unit_cycles
 from smalti_passes.cost_annotate.kernel.work import Work
 from smalti_passes.cost_annotate.scheduling import Task, schedule
 
-_CHUNKS = 8
+_LONGEST_SHORT_GROUP = 4
+"""How many dependent ops on a few vregs are scheduled as one. Longer chains must interleave to hide their latency."""
+_ENDS_A_REGION = {DMA, *WAITS, SIGNAL, SIGNAL_WAIT}
 
 
 class BusySpan(NamedTuple):
@@ -46,6 +49,7 @@ class StraightLineRegion:
         cycles: How long each of `UNITS` is busy.
         spans: When each unit is busy, and with which op.
         stalls: When the busiest unit is idle, each time with the op that waits.
+        chain: The cycles of its longest chain of dependent instructions, which no schedule can beat.
     """
 
     scope: Scope
@@ -54,13 +58,23 @@ class StraightLineRegion:
     cycles: np.ndarray
     spans: list[BusySpan]
     stalls: list[BusySpan]
+    chain: float
 
     @property
     def stall_cycles(self) -> float:
-        """The stall of one run. If Pallas leaves unrolling a loop to the back end, its iterations share it."""
+        """The stall of one run."""
+        return sum(stall.cycles for stall in self.stalls) / self._late_unroll
+
+    @property
+    def chain_cycles(self) -> float:
+        """The least time of one run that its latencies allow."""
+        return self.chain / self._late_unroll
+
+    @property
+    def _late_unroll(self) -> int:
+        """How many iterations share their stalls, if Pallas leaves unrolling a loop to the back end."""
         factor = self.scope.owner and self.scope.owner.ir.attributes.get("tpu.late_unroll")
-        trips = max(factor.value, 1) if isinstance(factor, ir.IntegerAttr) else 1
-        return sum(stall.cycles for stall in self.stalls) / trips
+        return max(factor.value, 1) if isinstance(factor, ir.IntegerAttr) else 1
 
 
 def straight_line_regions(graph: Graph, work: Mapping[Op, Work], chip: Target) -> list[StraightLineRegion]:
@@ -70,7 +84,7 @@ def straight_line_regions(graph: Graph, work: Mapping[Op, Work], chip: Target) -
         follows, ops = None, list[Op]()
         for op in scope.ops:
             ops.append(op)
-            if op.regions or op.name == DMA or op.name in WAITS or op is scope.ops[-1]:
+            if op.regions or op.name in _ENDS_A_REGION or op is scope.ops[-1]:
                 cycles = unit_cycles((entry for each in ops for entry in work[each]), chip)
                 yield StraightLineRegion(scope, follows, ops, cycles, *_scheduled(ops, work, cycles, chip))
                 follows, ops = op, []
@@ -82,13 +96,13 @@ def straight_line_regions(graph: Graph, work: Mapping[Op, Work], chip: Target) -
 
 def _scheduled(
     ops: list[Op], work: Mapping[Op, Work], cycles: np.ndarray, chip: Target
-) -> tuple[list[BusySpan], list[BusySpan]]:
-    """Schedules the vector ops of a region, and returns its `spans` and its `stalls`."""
+) -> tuple[list[BusySpan], list[BusySpan], float]:
+    """Schedules the vector ops of a region, and returns its `spans`, `stalls` and `chain`."""
     if not (vectors := [op for op in ops if op.has_vectors and not op.regions]):
-        return [], []
+        return [], [], 0.0
     tasks, owners = _tasks(vectors, work, chip)
     table = schedule(tasks)
-    busiest = UNITS[int(cycles[:-1].argmax())]  # The last unit is the scalar one.
+    busiest = VECTOR_UNITS[int(cycles[: len(VECTOR_UNITS)].argmax())]
     spans, stalls = [], []
     free = 0.0
     for number in table.order:
@@ -101,7 +115,10 @@ def _scheduled(
                 free = span.start + span.cycles
     if table.length > free:
         stalls.append(BusySpan(busiest, free, table.length - free, owners[table.ends.index(table.length)]))
-    return spans, stalls
+    ready: list[float] = []
+    for task in tasks:
+        ready.append(max((ready[at] for at in task.after), default=0.0) + task.duration + task.latency)
+    return spans, stalls, max(ready, default=0.0)
 
 
 def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[list[Task], list[Op]]:
@@ -113,31 +130,41 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
     owners: list[Op] = []
     chunks_of: dict[Op, list[list[int]]] = {}  # For each finished group, by its root: the tasks of each chunk.
     depths: dict[Op, float] = {}  # The latency from the start of an op's group to the op's result.
-    for root, members in _groups(ops, work).items():
+    for root, members in _groups(ops, work, chip).items():
         busy: dict[str, float] = {}
         heaviest: dict[str, tuple[int, Op]] = {}
         sources = {source: None for op in members for source in needs[op] if source in chunks_of}
         for op in members:
             before = max((depths[source] for source in needs[op] if source not in chunks_of), default=0)
-            depths[op] = before + max((latency[unit] for unit, _ in work[op]), default=0)
+            own = _latency(work[op], _vregs(op, chip), latency)
+            depths[op] = before + own
             for unit, count in work[op]:
                 busy[unit] = busy.get(unit, 0.0) + count / rate[unit]
                 if unit not in heaviest or count > heaviest[unit][0]:
                     heaviest[unit] = count, op
-        vregs = max(value.type.vregs(chip) for value in (*root.operands, *root.results))
-        chunks = chunks_of[root] = [[] for _ in range(min(max(vregs, 1), _CHUNKS))]
+        chunks = chunks_of[root] = [[] for _ in range(min(_vregs(root, chip), math.ceil(chip.constants.row_chunks)))]
         for number, chunk in enumerate(chunks):
             share = (number + 1) / len(chunks)
             after = [task for one in sources for task in _chunk_with(chunks_of[one], share, sweeps.get(one, 1))]
             for unit, cycles in busy.items():
                 chunk.append(len(tasks))
-                tasks.append(Task(cycles / len(chunks), (unit,), after, len(tasks), depths[root]))
+                duration = cycles / len(chunks)  # The group's ops are interleaved, which hides their latencies.
+                tasks.append(Task(duration, (unit,), after, len(tasks), max(depths[root] - duration, own)))
                 owners.append(heaviest[unit][1])
             if after and not busy:  # A group with no instructions still passes on its dependencies.
                 chunk.append(len(tasks))
                 tasks.append(Task(0.0, (), after, len(tasks), depths[root]))
                 owners.append(root)
     return tasks, owners
+
+
+def _vregs(op: Op, chip: Target) -> int:
+    return max(1, *(value.type.vregs(chip) for value in (*op.operands, *op.results)))
+
+
+def _latency(work: Work, vregs: int, latency: Mapping[str, float]) -> float:
+    """Returns an op's latency. It visits its units in turn, and the VPU's instructions for one vreg form a chain."""
+    return sum(latency[unit] * (max(count // vregs, 1) if unit == "vector" else 1) for unit, count in work if count)
 
 
 def _chunk_with(chunks: list[list[int]], share: float, sweeps: int) -> list[int]:
@@ -154,17 +181,20 @@ def _reduced_matmuls(ops: Sequence[Op], needs: Mapping[Op, list[Op]]) -> list[Op
     return [op for op in reduced if op.name in MATMULS]
 
 
-def _groups(ops: Sequence[Op], work: Mapping[Op, Work]) -> dict[Op, list[Op]]:
+def _groups(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> dict[Op, list[Op]]:
     """Groups each cheap op with its only user. Returns the groups in order, by their last ops.
 
     An op with a long latency always ends its group.
     """
     roots: dict[Op, Op] = {}
+    distances: dict[Op, int] = {}
     for op in reversed(ops):
         users = {roots.get(user) for result in op.results for user, _ in result.uses}
         is_slow = op.name in MATMULS or op.name in REDUCTIONS or any(unit == "cross-lane" for unit, _ in work[op])
-        user = users.pop() if len(users) == 1 and not is_slow else None
-        roots[op] = user or op
+        distance = 1 + max((distances.get(user, 0) for result in op.results for user, _ in result.uses), default=0)
+        is_far = distance >= _LONGEST_SHORT_GROUP and _vregs(op, chip) <= chip.constants.row_chunks
+        user = users.pop() if len(users) == 1 and not (is_slow or is_far) else None
+        roots[op], distances[op] = (user, distance) if user else (op, 0)
     groups = {op: list[Op]() for op in ops if roots[op] is op}
     for op in ops:
         groups[roots[op]].append(op)

@@ -11,7 +11,6 @@ from smalti_passes.cost_annotate.kernel.straight_line import BusySpan
 from smalti_passes.cost_annotate.kernel.timing import KernelTiming
 from smalti_passes.cost_annotate.kernel.tracing import Compute, DmaStart, DmaWait
 from smalti_passes.cost_annotate.kernel.units import BOUND_OF
-from smalti_passes.cost_annotate.kernel.waits import TO_OTHERS
 from smalti_passes.cost_annotate.spans import CORE, STALL, SpanDraft, spans_of
 
 _BLOCK_COPIES, _STALLS = "block copies", "stalls"
@@ -20,7 +19,7 @@ _MOST_SPANS, _MOST_DRAFTS, _ITERATIONS_SHOWN = 400, 20_000, 4
 
 def typical_step(profile: CallProfile, timing: KernelTiming) -> tuple[Timeline, ...]:
     """Returns the timeline of the kind of step that takes the most time in all, or none for an empty grid."""
-    if not len(weights := profile.schedule.weights):
+    if not len(weights := profile.schedule.steps.weights):
         return ()
     kind = int((weights * timing.steps).argmax())
     builder = _TimelineBuilder(profile, timing)
@@ -32,8 +31,8 @@ def typical_step(profile: CallProfile, timing: KernelTiming) -> tuple[Timeline, 
         builder.traced_step()
     else:
         builder.step_overhead()
-        builder.regions(dict(enumerate(profile.schedule.runs[kind][profile.schedule.scopes].tolist())))
-    beside = [(entry, float(entry.beside()[profile.firsts[kind]])) for entry in profile.traffic]
+        builder.regions(dict(enumerate(profile.schedule.steps.runs[kind][profile.schedule.scopes].tolist())))
+    beside = [(entry, float(entry.beside()[profile.schedule.steps.firsts[kind]])) for entry in profile.traffic]
     builder.block_copies([pair for pair in beside if not pair[0].operand.block_spec.is_synchronous], start=0)
     builder.block_copies([pair for pair in beside if pair[0].operand.block_spec.is_synchronous])
     builder.block_copies([(entry, entry.exposed) for entry in profile.traffic if is_whole and entry.operand.is_output])
@@ -85,16 +84,16 @@ class _TimelineBuilder:
     def traced_step(self) -> None:
         """Adds the middle step of the trace, for a kernel with DMAs of its own."""
         events = self._profile.schedule.trace
-        tasks, table, _ = self._timing.replayed
+        times, flights, *_ = self._timing.replayed
         starts = [at for at, event in enumerate(events) if isinstance(event, Compute) and not event.runs]
         first, last = [*starts, len(events)][(len(starts) - 1) // 2 :][:2]
-        origin, opening = table.starts[first] - self.now, self.now
+        origin, opening = (times[first - 1] if first else 0.0) - self.now, self.now
         for at, event in enumerate(events[:last]):
-            start, task = table.starts[at] - origin, tasks[at]
+            start = times[at] - origin
             if isinstance(event, DmaStart):
-                bound = "interconnect" if TO_OTHERS in task.resources else "HBM"
-                end = start + task.duration
-                self._add(task.resources[0], "copy", bound, max(start, opening), end - max(start, opening), event.op)
+                copy, end = flights[at].copy, flights[at].end - origin
+                start = max(end - copy.seconds, opening)
+                self._add(copy.queues[0], "copy", copy.bound, start, end - start, event.op)
             elif at == first:
                 self.step_overhead()
             elif at > first and isinstance(event, Compute):
@@ -109,9 +108,9 @@ class _TimelineBuilder:
         moving = [pair for pair in sizes if pair[1]]
         time = self.now if start is None else start
         if len({entry.operand.kind for entry, _ in moving}) == 1:  # Otherwise writing hides the latency of reading.
-            time += engines.latency
+            time += self._profile.schedule.chip.constants.dma_seconds
         for entry, size in sorted(moving, key=lambda pair: not pair[0].operand.is_output):
-            seconds = size * (1 + entry.pieces_per_byte * engines.piece_bytes) / engines.hbm_rate
+            seconds = engines.hbm_seconds(size, size * entry.pieces_per_byte)
             self._add(_BLOCK_COPIES, entry.operand.name, "HBM", time, seconds)
             time += seconds
             self._add(_STALLS, f"wait for {entry.operand.name}", STALL, self.now, time - self.now)

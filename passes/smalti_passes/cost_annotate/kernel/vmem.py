@@ -13,7 +13,7 @@ from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.kernel import Kernel
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.call import Operand
-from smalti_passes.cost_annotate.kernel.spills import FREE_REGISTERS, Pressure
+from smalti_passes.cost_annotate.kernel.spills import Pressure
 
 _ALLOCATIONS = ops_with(Trait.ALLOCATION)
 WARNING_SHARE = 0.9
@@ -43,8 +43,9 @@ def buffers_in(space: str, kernel: Kernel, graph: Graph, operands: Sequence[Oper
 
 def spills(pressures: Sequence[Pressure], chip: Target) -> list[Buffer]:
     """Returns the VMEM for spilled registers, and for the temporaries of the op that needs the most."""
+    spilled = max(pressure.peak + pressure.ahead for pressure in pressures) - chip.constants.free_registers
     sizes = {
-        "spills": max(pressure.peak + pressure.ahead for pressure in pressures) - FREE_REGISTERS,
+        "spills": round(spilled * chip.constants.spill_padding),
         "temporaries": max(pressure.temporaries for pressure in pressures),
     }
     return [Buffer(name=name, kind="spill", bytes=size * chip.vreg_bytes) for name, size in sizes.items() if size > 0]

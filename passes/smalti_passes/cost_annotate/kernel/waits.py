@@ -1,13 +1,11 @@
-"""Times a kernel's waits for its own DMAs, by replaying its trace on the list scheduler.
+"""Times a kernel's waits for its own DMAs and for other devices' signals, by replaying its trace.
 
-The core runs in order, and each DMA engine does its copies one after another. Take a copy that occupies its engine for
-3 µs and has a latency of 1 µs, in a kernel that computes for 2 µs between `start()` and `wait()`:
+Take a copy that occupies its queue for 3 µs and has a latency of 1 µs, in a kernel that computes for 2 µs between
+`start()` and `wait()`:
 
     time     0    1    2    3    4
-    engine   [    copy      ]....|    The data is there at 4.
+    queue    [    copy      ]....|    The data is there at 4.
     core     [ compute ]  stall  |    The wait stalls for 2.
-
-A second copy that starts at 0 gets the engine at 3, so its data is there at 7.
 """
 
 import collections
@@ -17,71 +15,61 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.mosaic.graph import Op
-from smalti_passes.cost_annotate.kernel.dma import DmaSize
-from smalti_passes.cost_annotate.kernel.tracing import Compute, DmaStart, DmaWait, Event
-from smalti_passes.cost_annotate.scheduling import Task, Timetable, schedule
-
-TO_HBM, WITHIN, TO_OTHERS = "DMAs with HBM", "DMAs within the core", "DMAs to other chips"
-_CORE = ("core",)
-
-
-class DmaEngines(NamedTuple):
-    """The rates of the DMA engines in bytes per second, and their latencies in seconds.
-
-    Attributes:
-        hbm_rate, local_rate, link_rate: For copies to or from HBM, within the core, and to other chips.
-        piece_bytes: The cost of each separate range of HBM, in bytes.
-        hop: The further latency of a copy to another chip.
-    """
-
-    hbm_rate: float
-    piece_bytes: float
-    local_rate: float
-    link_rate: float
-    latency: float
-    hop: float
-
-    def task(self, copy: DmaSize, amount: float) -> Task:
-        """Returns the scheduler's task for `amount` times a copy."""
-        if copy.remote:
-            return Task(amount * copy.bytes / self.link_rate, (TO_OTHERS,), latency=self.latency + self.hop)
-        if not copy.hbm_ends:
-            return Task(amount * copy.padded_bytes / self.local_rate, (WITHIN,), latency=self.latency)
-        size = copy.padded_bytes * copy.hbm_ends + copy.pieces * self.piece_bytes
-        return Task(amount * size / self.hbm_rate, (TO_HBM,), latency=self.latency)
+from smalti_passes.cost_annotate.kernel.engines import CopyTime, DmaEngines, DmaQueues, Flight
+from smalti_passes.cost_annotate.kernel.links import Ends
+from smalti_passes.cost_annotate.kernel.tracing import Compute, DmaStart, Event
 
 
 class Replay(NamedTuple):
-    """A trace with its times: a task for each event, and the stall of each run of each wait."""
+    """A trace with its times.
 
-    tasks: list[Task]
-    table: Timetable
+    Attributes:
+        times: For each event, when the core is past it.
+        flights: The copy that each `DmaStart` began, by the index of the event.
+        stalls: For each wait, the stall of each of its runs.
+        bounds: For each wait that stalls, what its longest stall is due to.
+    """
+
+    times: list[float]
+    flights: Mapping[int, Flight]
     stalls: Mapping[Op, list[float]]
+    bounds: Mapping[Op, str]
 
     def mean_stall(self, wait: Op, runs: float) -> float:
         """Returns a wait's mean stall. Runs after the end of the trace count like those in its second half."""
         seen = self.stalls[wait]
-        return float(sum(seen) + max(runs - len(seen), 0) * np.mean(seen[len(seen) // 2 :])) / max(runs, len(seen))
+        late = seen[len(seen) // 2 :]
+        return (sum(seen) + max(runs - len(seen), 0) * sum(late) / len(late)) / max(runs, len(seen))
 
 
 def replay(events: Sequence[Event], seconds: np.ndarray, step_seconds: float, engines: DmaEngines) -> Replay:
-    """Schedules the events of a trace. `seconds` has the time of each straight-line region."""
-    tasks: list[Task] = []
-    last: list[int] = []  # The core's previous task, once it has one.
-    times = seconds.tolist()
+    """Runs the events of a trace in order. `seconds` has the time of each straight-line region."""
+    queues, now, regions = DmaQueues(), 0.0, seconds.tolist()
+    times: list[float] = []
+    flights: dict[int, Flight] = {}
+    stalls = collections.defaultdict[Op, list[float]](list)
+    longest: dict[Op, tuple[float, str]] = {}
+    copies: dict[tuple[Op, float, Ends | None], CopyTime] = {}
     for number, event in enumerate(events):
-        if isinstance(event, DmaStart):
-            tasks.append(engines.task(event.copy, event.amount)._replace(after=last, priority=number))
-            continue
         if isinstance(event, Compute):
-            duration = sum(times[at] * count for at, count in event.runs.items()) if event.runs else step_seconds
-            tasks.append(Task(duration, _CORE, last))
+            now += sum(regions[at] * count for at, count in event.runs.items()) if event.runs else step_seconds
+        elif isinstance(event, DmaStart):
+            if (key := (event.op, event.amount, event.ends)) not in copies:
+                copies[key] = engines.time(event.copy, event.amount, event.ends)
+            flights[number] = queues.start(copies[key], now)
         else:
-            tasks.append(Task(0.0, _CORE, [*last, *event.needs]))
-        last = [number]
-    table = schedule(tasks)
-    stalls = collections.defaultdict(list)
-    for number, event in enumerate(events):
-        if isinstance(event, DmaWait):
-            stalls[event.op].append(table.starts[number] - table.ends[tasks[number].after[0]])
-    return Replay(tasks, table, dict(stalls))
+            arrival, last = max(((queues.arrival(flights[need]), need) for need in event.needs), default=(now, 0))
+            stall = max(arrival - now, 0.0)
+            stalls[event.op].append(stall)
+            if stall > longest.get(event.op, (0.0, ""))[0]:
+                longest[event.op] = stall, bound_of_stall(stall, flights[last].copy)
+            now += stall
+        times.append(now)
+    for flight in flights.values():
+        queues.arrival(flight)
+    return Replay(times, flights, dict(stalls), {op: bound for op, (_, bound) in longest.items()})
+
+
+def bound_of_stall(stall: float, copy: CopyTime) -> str:
+    """Returns what a wait for a copy is due to: "latency" if that is most of it, and otherwise the copy's bandwidth."""
+    return "latency" if stall < 2 * copy.latency and copy.seconds < copy.latency else copy.bound

@@ -12,7 +12,8 @@ from jaxlib.mlir import ir
 from smalti.cost import Cost
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.definitions import source_indices
-from smalti.mosaic.graph import Graph, Op
+from smalti.mosaic.graph import Graph, Op, Scope
+from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import VIEWS
 from smalti.mosaic.types import native_vregs
 from smalti.targets import Target
@@ -31,8 +32,8 @@ from smalti_passes.prices import PRICES, work_of
 Work = tuple[tuple[str, int], ...]
 """Pairs of a unit and its instructions."""
 
-# The end of a `tpu.region` counts as one scalar instruction, as it did when the parameters were fitted.
-_FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)} - {"tpu.yield"}
+_FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)}
+_BRANCHES, _LOOPS = ops_with(Trait.BRANCH), ops_with(Trait.LOOP)
 _INDEX_MAPS = ops_with(Trait.INDEX_MAP)
 _ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
 
@@ -44,6 +45,10 @@ def work_by_op(
     native = by_signature(lambda op: _add(_native(op, chip)))
 
     def work(op: Op) -> Work:
+        if op.name == DMA:
+            return (("DMA", 1),)
+        if op.name in _BRANCHES or (op is op.scope.ops[-1] and _is_loop_body(op.scope)):
+            return (("branch", 1),)
         if chosen is not None and (op.has_vectors or op in chosen):
             return tuple(chosen.get(op, {}).items())
         if op in dead and op.has_vectors:
@@ -56,6 +61,10 @@ def work_by_op(
         return native(op)
 
     return {op: work(op) for op in graph.ops}
+
+
+def _is_loop_body(scope: Scope) -> bool:
+    return scope.owner is not None and scope.owner.name in _LOOPS and scope is scope.owner.regions[-1]
 
 
 def given_work(cost: Cost, chip: Target) -> Work:

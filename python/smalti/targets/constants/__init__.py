@@ -6,12 +6,13 @@ from typing import Self
 from smalti.targets.constants.entries import ConstantEntry
 from smalti.targets.constants.kernels import KernelConstants
 from smalti.targets.constants.programs import ProgramConstants
+from smalti.targets.constants.sparse_cores import SparseCoreConstants
 
 __all__ = ["ConstantEntry", "Constants"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Constants(ProgramConstants, KernelConstants):
+class Constants(ProgramConstants, KernelConstants, SparseCoreConstants):
     """All constants of the cost model. The defaults are those of most chips."""
 
     @classmethod
