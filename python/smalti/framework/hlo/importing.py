@@ -16,6 +16,7 @@ from jaxlib.mlir import ir
 from smalti.framework import hlo
 from smalti.framework.diagnostics import Collector
 from smalti.framework.hlo import HloError
+from smalti.framework.hlo.checking import check_structure
 from smalti.framework.hlo.legalizing import legalize
 from smalti.framework.hlo.locations import locations_of
 from smalti.framework.hlo.restoring import restore_ops, restore_shardings
@@ -43,6 +44,7 @@ _MAX_DEVICES = 1 << 20
 def import_hlo(text: str, context: ir.Context, file: str) -> ir.Module:
     """Returns the StableHLO module of an HLO text from `file`. Raises `HloError`."""
     source = parse_text(text)
+    check_structure(source)
     platform = _platform(source, text)
     devices = _devices(source)
     legalize(source, devices)
@@ -64,7 +66,7 @@ def import_hlo(text: str, context: ir.Context, file: str) -> ir.Module:
         if platform:
             module.operation.attributes[hlo.COMPILED_FOR] = ir.StringAttr.get(platform)
         else:
-            restore_shardings(module)
+            restore_shardings(module, text)
     return module
 
 

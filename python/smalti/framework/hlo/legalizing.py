@@ -31,7 +31,6 @@ def legalize(module: HloText, devices: int) -> None:
     _unchain(module)
     computations: dict[str, list[Instruction]] = {}
     for name, body in module.computations.items():
-        _check_names(body, computations)
         shapes = {each.name: each.shape for each in body}
         legal = []
         for each in _synchronous(body):
@@ -40,16 +39,6 @@ def legalize(module: HloText, devices: int) -> None:
                 legal += _with_one_precision(part, shapes, computations)
         computations[name] = legal
     module.computations = computations
-
-
-def _check_names(body: list[Instruction], computations: dict[str, list[Instruction]]) -> None:
-    defined = set()
-    for each in body:
-        missing = [name for name in each.operands if name not in defined]
-        missing += [name for name in each.callees() if name not in computations]
-        if missing:
-            raise HloError(f"%{each.name} uses %{missing[0]}, which the HLO does not define before it", each.line)
-        defined.add(each.name)
 
 
 def _stand_in(each: Instruction, target: str, operands: list[str]) -> Instruction:
@@ -95,7 +84,7 @@ def _synchronous(body: list[Instruction]) -> Iterator[Instruction]:
             starts[each.name] = starts[each.operands[0]]
         elif each.opcode.endswith("-start"):
             starts[each.name] = each
-    waited = {starts.get(each.operands[0]) for each in body if each.opcode.endswith("-done") and each.operands}
+    waited = {starts.get(each.operands[0]) for each in body if each.opcode.endswith("-done")}
     for each in body:
         if each in waited:
             yield _stand_in(each, START, [])
@@ -103,7 +92,7 @@ def _synchronous(body: list[Instruction]) -> Iterator[Instruction]:
             whole = Instruction(f"{each.name}.op", _result_of(each), "", line=each.line, part_of=each.name)
             whole = _whole(each, whole)
             yield from (whole, _stand_in(each, PLACEHOLDER, [whole.name]))
-        elif each.opcode.endswith("-done") and each.operands and each.operands[0] in starts:
+        elif each.opcode.endswith("-done") and each.operands[0] in starts:
             start = starts[each.operands[0]]
             yield dataclasses.replace(_whole(start, each), started_by=start.name)
         elif each.opcode.endswith(("-update", "-done")) or (each.opcode == "constant" and "..." in each.literal):
@@ -143,7 +132,10 @@ def _respell(each: Instruction, devices: int) -> None:
     if (groups := each.attributes.get("replica_groups", "")) == "{}":
         each.attributes["replica_groups"] = f"[1,{devices}]<=[{devices}]"
     elif groups.startswith("mesh["):
-        each.attributes["replica_groups"] = _numbered_groups(groups + each.attributes.pop("device_ids", ""))
+        try:
+            each.attributes["replica_groups"] = _numbered_groups(groups + each.attributes.pop("device_ids", ""))
+        except (KeyError, ZeroDivisionError):
+            raise HloError(f"the groups of %{each.name} do not fit their mesh in the HLO", each.line) from None
 
 
 def _numbered_groups(groups: str) -> str:

@@ -7,11 +7,14 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 from jaxlib.mlir.passmanager import PassManager
 
+from smalti.framework.diagnostics import Collector
 from smalti.framework.hlo import HloError
+from smalti.framework.hlo.text import STRING, unquoted
 from smalti.framework.walking import walk
 
 _CALL = "stablehlo.custom_call"
 _FRONTEND = "mhlo.frontend_attributes"
+_OF_SHARDY = re.compile(rf"xla\.sdy\.\w*(?:sharding|axes)\w*(?<!group_id)=({STRING})")
 _SHARD_MAP = "xla.sdy.manual_computation_body"
 _OF_SHARD_MAPS = {"in_shardings", "out_shardings", "manual_axes"}
 _OF_CHLO = {"mhlo.topk": ("chlo.top_k", "k"), "mhlo.ragged_dot": ("chlo.ragged_dot", "ragged_dot_dimension_numbers")}
@@ -92,25 +95,35 @@ def _flatten_results(call: ir.Operation) -> None:
                 pending += [part] if isinstance(part.type, ir.TupleType) else []
 
 
-def restore_shardings(module: ir.Module) -> None:
+def restore_shardings(module: ir.Module, text: str) -> None:
     """Turns the attributes and custom calls that carry Shardy's shardings through HLO back into Shardy's own."""
     if "xla.sdy.meshes" not in str(module.operation.attributes.get(_FRONTEND)):
         return
+    collector = Collector()
     try:
-        PassManager.parse("builtin.module(xla-sdy-round-trip-import-shardy-attrs)").run(module.operation)
-        functions = ir.SymbolTable(module.operation)
-        bodies = []
-        for op in list(walk(module)):
-            if op.name == "func.call" and _SHARD_MAP in op.attributes["callee"].value:
-                bodies.append(op)
-            elif _target(op) == "Sharding" and "sdy.sharding" in op.attributes:
-                (sharding,) = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings
-                _replace(op, _create("sdy.sharding_constraint", op, op.operands, {"sharding": sharding}).results)
-        for call in bodies:
-            _restore_shard_map(call, functions[call.attributes["callee"].value])
-        module.operation.verify()
-    except ir.MLIRError as error:
-        raise HloError(f"cannot read the shardings in the HLO: {error}") from None
+        with collector.collecting(module.context):
+            _import_shardy(module, text)
+    except ir.MLIRError:
+        raise HloError(f"cannot read the shardings in the HLO: {collector.diagnostics[0].message}") from None
+
+
+def _import_shardy(module: ir.Module, text: str) -> None:
+    # The pass crashes on an attribute that does not parse.
+    ir.Attribute.parse(module.operation.attributes[_FRONTEND]["xla.sdy.meshes"].value)
+    for attribute in set(_OF_SHARDY.findall(text)):
+        ir.Attribute.parse(unquoted(attribute))
+    PassManager.parse("builtin.module(xla-sdy-round-trip-import-shardy-attrs)").run(module.operation)
+    functions = ir.SymbolTable(module.operation)
+    bodies = []
+    for op in list(walk(module)):
+        if op.name == "func.call" and _SHARD_MAP in op.attributes["callee"].value:
+            bodies.append(op)
+        elif _target(op) == "Sharding" and "sdy.sharding" in op.attributes:
+            (sharding,) = sdy.TensorShardingPerValueAttr(op.attributes["sdy.sharding"]).shardings
+            _replace(op, _create("sdy.sharding_constraint", op, op.operands, {"sharding": sharding}).results)
+    for call in bodies:
+        _restore_shard_map(call, functions[call.attributes["callee"].value])
+    module.operation.verify()
 
 
 def _target(op: ir.Operation | ir.Block) -> str | None:

@@ -2,6 +2,7 @@
 
 import codecs
 import dataclasses
+import functools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -100,6 +101,17 @@ class HloText:
 def arrays_of(shape: str) -> list[ArrayShape]:
     """Returns the arrays of a shape, with its tuples flattened."""
     return [ArrayShape(*parts) for parts in _ARRAY.findall(shape)]
+
+
+@functools.lru_cache(16)
+def elements_of(shape: str) -> int:
+    """Returns how many elements a tuple has. An array has none."""
+    if not shape.startswith("("):
+        return 0
+    inside, tuples = _ARRAY.sub("x", shape[1:-1]), 1
+    while tuples:
+        inside, tuples = re.subn(r"\([^()]*\)", "x", inside)
+    return inside.count("x")
 
 
 def without_layouts(shape: str) -> str:
