@@ -14,14 +14,15 @@ from jaxlib.mlir import ir
 
 from smalti.cost.annotations import argument_attributes
 from smalti.framework import PassError, hlo
-from smalti_passes.cost_annotate.program.array_layout import ArrayLayout
+from smalti_passes.cost_annotate.program.array_layout import ArrayLayout, row_major
 from smalti_passes.cost_annotate.program.count_rules import BITCAST
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, UNNAMED, FusionKind, OpCounts, Transfer
 from smalti_passes.cost_annotate.program.graph import COPY, WHILE, HloNode, HloValue, Site
 from smalti_passes.cost_annotate.program.inlining import GraphBuilder
 from smalti_passes.cost_annotate.program.sharding import Mesh
 
-_HBM, _HOST = 0, 5  # XLA's numbers for memory spaces.
+HBM, VMEM, HOST = 0, 1, 5
+"""XLA's numbers for memory spaces."""
 
 
 class CompiledGraph(GraphBuilder):
@@ -80,7 +81,8 @@ class CompiledGraph(GraphBuilder):
         source = part.operands[0].node
         if source and source.name == "stablehlo.all_reduce" and self.name_of(source) == self.name_of(part):
             source.name = "stablehlo.reduce_scatter"
-            part.operands[0].bytes = 0
+            total = part.operands[0]  # It is never whole in HBM.
+            total.layout = ArrayLayout(row_major(len(total.type.shape)), memory_space=VMEM)
 
     def leave_hbm(self) -> None:
         """Gives the arrays in other memories a size of 0 in HBM, and makes transfers of the ops that reach the host.
@@ -95,7 +97,7 @@ class CompiledGraph(GraphBuilder):
                 _find_host_copy(node)
         arguments = (value for node in nodes for region in node.regions for value in region.arguments)
         for value in itertools.chain(self.main.arguments, arguments, *(node.results for node in nodes)):
-            if _space(value) != _HBM:
+            if space_of(value) != HBM:
                 value.bytes = 0
 
 
@@ -111,16 +113,17 @@ def _lay_out(value: HloValue, layout: ir.Attribute | None, op: ir.Operation) -> 
         value.bytes = -(-parsed.padded_size(value.type.shape) * value.type.bitwidth // 8)
 
 
-def _space(value: HloValue) -> int:
-    return value.layout.memory_space if value.layout else _HBM
+def space_of(value: HloValue) -> int:
+    """Returns the memory space that an array's layout gives."""
+    return value.layout.memory_space if value.layout else HBM
 
 
 def _find_host_copy(node: HloNode) -> None:
     """Makes a transfer of a copy, a slice or an update that has one end on the host."""
     is_update = node.counts.kind is FusionKind.UPDATE
     source, result = node.operands[1 if is_update else 0], node.results[0]
-    if (_space(source) == _HOST) != (_space(result) == _HOST):
-        transfer = Transfer(FROM_HOST if _space(source) == _HOST else TO_HOST, min(source.bytes, result.bytes))
+    if (space_of(source) == HOST) != (space_of(result) == HOST):
+        transfer = Transfer(FROM_HOST if space_of(source) == HOST else TO_HOST, min(source.bytes, result.bytes))
         node.counts = OpCounts(FusionKind.OPAQUE, transfer=transfer)
 
 

@@ -73,7 +73,7 @@ _each(
 _each(
     _names(
         call="AllocateBuffer CreateBuffer ConcatBitcast PrepareAsyncCallStart PrepareAsyncCallDone"
-        f" {hlo.START} {hlo.PLACEHOLDER}"
+        f" {hlo.START} {hlo.PLACEHOLDER} {hlo.CONSTANT}"
     ),
     FusionKind.LITERAL,
 )

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from jaxlib.mlir import ir
 
 from smalti.cost.annotations import OP_COST
+from smalti.framework import hlo
 from smalti_passes.cost_annotate.program.count_rules import BROADCASTS, CONSTANTS
 from smalti_passes.cost_annotate.program.dead_code import has_effect
 from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
@@ -16,7 +17,7 @@ from smalti_passes.cost_annotate.program.partitioning import ORIGIN
 
 _FILLS = {*CONSTANTS, *BROADCASTS, "stablehlo.iota"}
 """These count as equal, but each stays: XLA fills a buffer of its own for each loop or update that starts from one."""
-_DISTINCT = {BARRIER, "stablehlo.rng", "AllocateBuffer", "CreateBuffer"}
+_DISTINCT = {BARRIER, "stablehlo.rng", "AllocateBuffer", "CreateBuffer", hlo.CONSTANT}
 _IGNORED = {ORIGIN, OP_COST, "channel_handle"}
 
 

@@ -11,7 +11,7 @@ import operator
 import re
 from collections.abc import Iterator
 
-from smalti.framework.hlo import PLACEHOLDER, START, HloError
+from smalti.framework.hlo import CONSTANT, PLACEHOLDER, START, HloError
 from smalti.framework.hlo.text import ArrayShape, HloText, Instruction, arrays_of
 
 _FLOAT = re.compile(r"b?f\d")
@@ -95,8 +95,10 @@ def _synchronous(body: list[Instruction]) -> Iterator[Instruction]:
         elif each.opcode.endswith("-done") and each.operands[0] in starts:
             start = starts[each.operands[0]]
             yield dataclasses.replace(_whole(start, each), started_by=start.name)
-        elif each.opcode.endswith(("-update", "-done")) or (each.opcode == "constant" and "..." in each.literal):
+        elif each.opcode.endswith(("-update", "-done")):
             yield _stand_in(each, PLACEHOLDER, each.operands)
+        elif each.opcode == "constant" and "..." in each.literal:
+            yield _stand_in(each, CONSTANT, [])
         else:
             yield each
 

@@ -25,7 +25,7 @@ class _Origin(NamedTuple):
 def locations_of(module: HloText, file: str, is_compiled: bool) -> dict[Instruction, ir.Location]:
     """Returns the location of each instruction.
 
-    XLA's own additions have no metadata. They get that of their fusion, or else of the array that they work on. Failing
+    XLA's own additions have no metadata. They get that of their fusion, or else of an instruction next to them. Failing
     that, an instruction gets its line in `file`, the HLO's own, unless a call around it can give the user's line.
     """
     stacks = _stacks(module.tables)
@@ -34,19 +34,25 @@ def locations_of(module: HloText, file: str, is_compiled: bool) -> dict[Instruct
     callers: dict[str, _Origin] = {}
     locations = {}
     for name, body in reversed(module.computations.items()):
-        origins: dict[str, _Origin] = {}
+        origins = {each.name: stated[each].over(callers.get(name, _Origin())) for each in body}
+        if is_compiled:
+            _spread(origins, body)
         for each in body:
-            origin = stated[each]
-            if name in callers:
-                origin = origin.over(callers[name])
-            elif is_compiled and not origin.frames:
-                origin = origin.over(next(filter(lambda one: one.frames, map(origins.get, each.operands)), origin))
-            origins[each.name] = origin
+            origin = origins[each.name]
             frames = origin.frames or (ir.Location.unknown() if has_callers else ir.Location.file(file, each.line, 1))
             locations[each] = ir.Location.name(origin.name, frames) if origin.name else frames
             if each.is_fusion or name in callers:
                 callers |= dict.fromkeys(each.callees(), _Origin(origin.name, frames))
     return locations
+
+
+def _spread(origins: dict[str, _Origin], body: list[Instruction]) -> None:
+    """Gives an instruction with no source that of a user, or else of an operand: a copy is there for its user."""
+    uses = [(each.name, operand) for each in body for operand in each.operands]
+    plumbing = {each.name for each in body if each.opcode in ("parameter", "tuple")}
+    for source, target in [*reversed(uses), *((operand, user) for user, operand in uses)]:
+        if origins[source].frames and not origins[target].frames and target not in plumbing:
+            origins[target] = origins[source]
 
 
 def _origin(each: Instruction, stacks: dict[str, ir.Location]) -> _Origin:
