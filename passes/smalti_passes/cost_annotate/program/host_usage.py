@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Collection, Iterable, Iterator, Sequence
 
+from smalti_passes.cost_annotate.program.compiled import HBM, HOST, space_of
 from smalti_passes.cost_annotate.program.graph import WHILE, HloBlock, HloNode, HloValue, shard_count
 
 
@@ -32,7 +33,7 @@ def peak_host_bytes(main: HloBlock, held: Collection[HloValue]) -> int:
 
 
 def _is_on_host(value: HloValue) -> bool:
-    return not value.bytes and value.type.bytes > 0
+    return not value.bytes and value.type.bytes > 0 and space_of(value) in (HBM, HOST)
 
 
 def _uses(main: HloBlock, held: Collection[HloValue]) -> Iterator[tuple[int, Sequence[HloValue]]]:
