@@ -102,13 +102,14 @@ def scan_body(x, w):
     [(layer, 3), (jax.jit(layer), 3), (jax.checkpoint(layer), 4), (scanned_layer, 3)],
     ids=["plain", "jitted", "checkpoint", "scan"],
 )
-def test_a_caller_has_its_forward_and_its_backward_pass(wrapped, passes):
+@pytest.mark.parametrize("target", ["v5e", "h100"])
+def test_a_caller_has_its_forward_and_its_backward_pass(wrapped, passes, target):
     def loss(x, w):
         first = wrapped(x, w)
         second = wrapped(first, w)
         return (second * second).sum()
 
-    estimate = smalti.estimate(jax.grad(loss, (0, 1)), X, W)
+    estimate = smalti.estimate(jax.grad(loss, (0, 1)), X, W, target=target)
     lines = line_of(loss, "first ="), line_of(loss, "second =")
     assert flops_by_line(estimate) == dict.fromkeys(lines, passes * 2048 * ROW_FLOPS)
 

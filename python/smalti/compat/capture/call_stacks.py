@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Callable, Iterator
 
+import jax
 from jax.extend.core import Jaxpr
 
 from smalti.compat.interceptors import Interceptor, while_intercepting
-from smalti.compat.patches import Attribute, Patch
+from smalti.compat.patches import Attribute, Patch, apply, wrapped
 from smalti.compat.private import PrivateModule
 
 __all__ = ["PATCHES", "whole_call_stacks"]
@@ -16,12 +17,18 @@ source_info = PrivateModule("jax._src.source_info_util")
 
 _MAX_FRAMES = 200
 """JAX's own limit is 10, and each Flax module takes several."""
+_KEEPS_CALLERS = jax.make_user_context(False)
 
 
 @contextlib.contextmanager
 def whole_call_stacks() -> Iterator[None]:
     """Makes JAX write each op's whole call stack into its location, whatever the user has configured."""
-    with config.include_full_tracebacks_in_locations(True), config.traceback_in_locations_limit(_MAX_FRAMES):
+    apply(CALLER_PATCHES)
+    with (
+        _KEEPS_CALLERS(True),
+        config.include_full_tracebacks_in_locations(True),
+        config.traceback_in_locations_limit(_MAX_FRAMES),
+    ):
         yield
 
 
@@ -43,9 +50,12 @@ def _trace_kernel_with_own_lines(
         state.context = outer
 
 
-def _forward_pass_with_callers(original: Callable[..., Jaxpr], _: Interceptor, *args: object) -> Jaxpr:
+def _forward_pass_with_callers(original: Callable[..., Jaxpr], *args: object) -> Jaxpr:
     """Returns the forward pass of a `jax.checkpoint`, which JAX is about to inline, with the frames of its callers."""
-    jaxpr, callers = original(*args), source_info.current().traceback
+    jaxpr = original(*args)
+    if not _KEEPS_CALLERS.value:
+        return jaxpr
+    callers = source_info.current().traceback
     equations = []
     for equation in jaxpr.eqns:
         own = equation.source_info
@@ -60,10 +70,12 @@ PATCHES = (
         while_intercepting(_trace_kernel_with_own_lines),
         optional=True,
     ),
+)
+CALLER_PATCHES = (
     Patch(
         Attribute("jax._src.ad_checkpoint:_insert_reduce_precision"),
         "charge the forward pass of a jax.checkpoint to its caller",
-        while_intercepting(_forward_pass_with_callers),
+        wrapped(_forward_pass_with_callers),
         optional=True,
     ),
 )
