@@ -2,6 +2,8 @@
 
 import collections
 import dataclasses
+import functools
+import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
@@ -9,6 +11,7 @@ from jaxlib.mlir import ir
 from smalti.cost.annotations import OP_COST, write_cost, write_kernel_cost
 from smalti.cost.records import Buffer, Cost, KernelCost, LineCost, Peaks
 from smalti.framework import PassError, source_line
+from smalti.mosaic.call_site import CallSite
 from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import kernel_of
 from smalti.targets import Target
@@ -125,7 +128,26 @@ def annotate_kernel(
         depends_on_data=assumptions.depends_on_data,
     )
     if advise:
-        cost = dataclasses.replace(cost, advice=advice_for(cost, profile, timing))
+        recost = functools.partial(
+            annotate_kernel,
+            target=target,
+            name=name,
+            contents=contents,
+            operand_types=operand_types,
+            result_types=result_types,
+            trips=trips,
+            vmem_limit_bytes=vmem_limit_bytes,
+            surroundings=surroundings,
+            annotate_ops=False,
+            annotate_function=False,
+            advise=False,
+        )
+        # A recording is of this kernel's ops, so a copy can be compared with it only if the recording changes nothing.
+        is_comparable = recording is None or math.isclose(recost(static).seconds, cost.seconds, rel_tol=0.01)
+        site = CallSite.of_types(operand_types, result_types)
+        cost = dataclasses.replace(
+            cost, advice=advice_for(cost, static, site, target, recost if is_comparable else None)
+        )
     if annotate_function:
         write_kernel_cost(kernel.function, cost)
     return cost
