@@ -151,10 +151,13 @@ def test_modules_are_run_and_matched_by_their_ops(part, old, new, folder, faster
     assert smalti.diff(module(old), module(load(folder / "wrong.py", WRONG))).values_match is False
 
 
-def test_a_module_does_not_take_the_text_of_a_file_that_was_edited_since(folder):
-    before = smalti.lower(load(folder / "twice.py").softmax, X, target="v6e")
-    after = smalti.lower(load(folder / "twice.py", FASTER).softmax, X, target="v6e")
-    diff = smalti.diff(before, after, values=False)
+@pytest.mark.parametrize("as_module", [True, False])
+def test_the_old_version_does_not_take_the_text_of_a_file_that_was_edited_since(folder, as_module):
+    before, after = (load(folder / "twice.py", edits).softmax for edits in (None, FASTER))
+    if as_module:
+        diff = smalti.diff(*(smalti.lower(each, X, target="v6e") for each in (before, after)), values=False)
+    else:
+        diff = smalti.diff(before, after, X, target="v6e", values=False)
     assert {(5, 7), (7, 8), (8, 9), (6, 0)} < {move[:2] for move in moves(diff)} and diff.new.target == "v6e"
 
 

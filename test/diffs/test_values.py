@@ -40,6 +40,13 @@ def test_results_are_compared_within_a_tolerance(new, tolerance, match, words):
     assert check.match is match and words in check.details
 
 
+def test_a_large_result_is_compared_to_its_end_on_one_scale():
+    x = np.ones((3, 1 << 18), np.float32)
+    x[1, 0] = 100
+    check = compare_values(lambda x: x, lambda x: x.at[0, 5].add(0.001).at[2, -1].add(1), [x])
+    assert (check.difference.index, check.difference.count, check.error) == ((2, (1 << 18) - 1), 1, 0.01)
+
+
 def test_results_that_are_all_nan_show_nothing():
     check = compare_values(lambda x: x * jnp.nan, lambda x: -x * jnp.nan, [X])
     assert check.match is None and check.has_failed

@@ -1,14 +1,18 @@
 """`smalti.diff`: costs, checks and runs two versions of a program."""
 
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+import jax
 from jaxlib.mlir import ir
 
-from smalti.cost.wording import quantity
+from smalti.cost import Estimate
+from smalti.cost.wording import quantity, size
 from smalti.diffs.budgets import Budget
 from smalti.diffs.inputs import type_name
-from smalti.diffs.modules import module_as_function
+from smalti.diffs.modules import Input, module_as_function
 from smalti.diffs.records import Diff
 from smalti.diffs.stored import ReportError, StoredReport, load_report, read_report
 from smalti.diffs.values import Passes, ValueCheck, compare_values
@@ -20,10 +24,11 @@ from smalti.targets import DEFAULT_TARGET, System, Target, get_system
 from smalti.targets.gpus import Device
 
 _Function = Callable[..., object]
-Program = _Function | ir.Module | StoredReport
+Program: TypeAlias = _Function | ir.Module | StoredReport
 
+# Past these, values are not compared at the costed shapes: that would take minutes, or several GB of memory.
 _MOST_FLOPS = 2e12
-"""Values are not compared at the costed shapes past this, which takes the executor about a minute."""
+_MOST_BYTES = 512 << 20
 
 
 class _NotRunnable(Exception):
@@ -88,7 +93,7 @@ def diff(
         )
 
     before, after = map(version, programs, pipelines)
-    if isinstance(programs[0], ir.Module) and old is not new:
+    if old is not new and _may_be_stale(*programs):
         before = before.without_code_of(after)
     try:
         functions, inputs = _runnable(programs, (before, after), args, values)
@@ -141,14 +146,15 @@ def _runnable(
     """Returns both versions as functions, and the arguments on which to compare their values."""
     if values is False:
         raise _NotRunnable("that was turned off")
-    functions, signatures = [], []
+    functions: list[_Function] = []
+    signatures: list[list[Input]] = []
     for program, version in zip(programs, versions, strict=True):
         if isinstance(program, StoredReport):
             raise _NotRunnable("a report holds none")
         if version.estimate is None:
             raise _NotRunnable("a version is rejected")
-        if values is True and version.estimate.flops > _MOST_FLOPS:
-            raise _NotRunnable(f"{quantity(version.estimate.flops, 'FLOP')} take too long, so give smaller shapes")
+        if values is True:
+            _check_size(version.estimate)
         if callable(program):
             functions.append(program)
             continue
@@ -167,3 +173,21 @@ def _runnable(
     if old_types != new_types:
         raise _NotRunnable(f"the old module takes {old_types}, and the new one {new_types}")
     return (old, new), signatures[0]
+
+
+def _check_size(cost: Estimate) -> None:
+    """Raises `_NotRunnable` if a program is too large to run at the shapes that were costed."""
+    memory = cost.peak_hbm_bytes or cost.bytes_accessed  # A lone kernel has no peak.
+    if cost.flops > _MOST_FLOPS or memory > _MOST_BYTES:
+        work = f"{quantity(cost.flops, 'FLOP')} on {size(memory)}"
+        raise _NotRunnable(f"{work} is too much to run by default, so give smaller shapes for the values")
+    if cost.devices > jax.device_count():
+        raise _NotRunnable(f"a version needs {cost.devices} devices, and JAX has {jax.device_count()}")
+
+
+def _may_be_stale(old: Any, new: Any) -> bool:
+    """Returns whether the old version's source may have been edited since: it is a module, or its file was reloaded."""
+    if isinstance(old, ir.Module):
+        return True
+    before, after = (getattr(inspect.unwrap(getattr(each, "func", each)), "__globals__", {}) for each in (old, new))
+    return before is not after and "__file__" in before and before["__file__"] == after.get("__file__")

@@ -32,8 +32,12 @@ class DiffContents:
     @property
     def notes(self) -> list[str]:
         """What else a reader should know about the comparison."""
-        others = self.other_targets and f"there are also figures for {', '.join(self.other_targets)}, not compared here"
-        return list(filter(None, [note_on_releases(self.old.release, self.new.release), others]))
+        notes = []
+        if note := note_on_releases(self.old.release, self.new.release):
+            notes.append(note)
+        if self.other_targets:
+            notes.append(f"there are also figures for {', '.join(self.other_targets)}, not compared here")
+        return notes
 
     @property
     def speedup(self) -> float | None:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -19,7 +20,7 @@ from smalti.mosaic.call_site import CallSite
 from smalti.mosaic.custom_call import copy_module, kernel_calls, read_kernel
 from smalti.mosaic.types import Type
 
-Input = np.ndarray | jax.ShapeDtypeStruct
+Input: TypeAlias = np.ndarray | jax.ShapeDtypeStruct
 
 
 def module_as_function(module: ir.Module) -> tuple[Callable[..., object], list[Input]]:

@@ -55,7 +55,7 @@ def _values(values: ValueCheck) -> Json:
     difference = None
     if found := values.difference:
         difference = {"result": found.result, "index": list(found.index), "old": _value(found.old)}
-        difference |= {"new": _value(found.new), "count": found.count, "region": list(map(list, found.region))}
+        difference |= {"new": _value(found.new), "count": found.count, "region": [list(ends) for ends in found.region]}
     fields = {"details": values.details, "error": _finite(values.error), "is_identical": values.is_identical}
     return fields | {"difference": difference}
 

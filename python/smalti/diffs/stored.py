@@ -96,7 +96,7 @@ def read_report(content: object, source: str) -> StoredReport:
     return StoredReport(source, {version.target: version for version in versions})
 
 
-def _version(report: Json, program: Json, path: str) -> Version:
+def _version(report: Json, program: dict[str, Any], path: str) -> Version:
     name = _decode(str, report.get("name", ""), "name")
     cost = dataclasses.replace(_decode(Estimate, program, path), name=name)
     if cost.seconds < 0:
@@ -104,14 +104,15 @@ def _version(report: Json, program: Json, path: str) -> Version:
     verdict = None if cost.kernels else Verdict(cost.target)
     if program.get("verdict") is not None:
         verdict = _decode(Verdict, program["verdict"], f"{path}.verdict")
-    lines = [line for part in (program, *program["kernels"]) for line in part["lines"]]
+    parts = [program, *program["kernels"]]
+    lines = [line for part in parts for line in part["lines"]]
     code = {(line.get("file"), line.get("line")): _decode(str, line.get("code", ""), "code") for line in lines}
     return Version(
         name=name,
         target=cost.target,
         estimate=dataclasses.replace(cost, seconds_range=_range(program.get("seconds_range"), f"{path}.seconds_range")),
         verdict=verdict,
-        fits=all(part.get("fits", True) for part in (program, *program["kernels"])),
+        fits=all(part.get("fits", True) for part in parts),
         code=code,
         release=_decode(str, report.get("release", ""), "release"),
     )

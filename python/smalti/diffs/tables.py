@@ -47,6 +47,8 @@ def outcome(diff: DiffContents) -> Cell:
         return Cell("The old version is rejected, so it has no predicted time.")
     if diff.speedup == 1:
         return Cell("The predicted time is the same.")
+    if diff.speedup in (0, math.inf):
+        return Cell(f"The {'new' if diff.speedup else 'old'} version computes nothing, and takes no time.")
     is_faster = diff.speedup > 1
     factor, *ends = (value if is_faster else _inverse(value) for value in (diff.speedup, *diff.speedup_range))
     low, high = sorted(ends)
@@ -190,7 +192,7 @@ def _either(texts: Iterable[str]) -> str:
 
 
 def _relative(old: float | None, new: float | None) -> str:
-    if not old or new is None or math.isclose(old, new):
+    if not old or new is None or math.isclose(old, new, rel_tol=_NOTABLE):
         return ""
     return f"{'+' if new > old else '-'}{percent(abs(new / old - 1))}"
 

@@ -18,7 +18,7 @@ def render(diff: DiffContents, count: int) -> RenderableType:
     for label, cells in tables.overview(diff).items():
         overview.add_row(text(label, "dim"), *map(_styled, cells))
     summary = Group(_styled(tables.outcome(diff)), _styled(tables.values(diff)), "", overview)
-    parts = [text(tables.title(diff), "bold"), Padding(summary, (0, 0, 0, 2), expand=False)]
+    parts: list[RenderableType] = [text(tables.title(diff), "bold"), Padding(summary, (0, 0, 0, 2), expand=False)]
     for each in tables.tables(diff, count):
         *figures, noun = each.headings
         grid = table(*map(figure, figures), Column(noun, overflow="fold"))

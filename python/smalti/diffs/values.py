@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from smalti.diffs.inputs import on_device, seeded, type_name, why_too_large
-from smalti.diffs.tolerances import default_tolerance, relative_errors, rounds_matmuls, widened
+from smalti.diffs.tolerances import count_nans, default_tolerance, exceeding, largest_error, rounds_matmuls, widened
 from smalti.executor import KernelError
 from smalti.framework import Pass, Pipeline
 from smalti.frontend.interpret import interpret
@@ -144,19 +144,18 @@ def _compare(
     for name, before, after in pairs:
         if (before.shape, before.dtype) != (after.shape, after.dtype):
             return ValueCheck(False, f"{name} was {type_name(before)} and is {type_name(after)}")
-        errors = relative_errors(after, before)
-        error = float(errors.max(initial=0))
+        error = largest_error(after, before)
         limit = default_tolerance(before.dtype, error, has_rounding) if tolerance is None else tolerance
         largest = max(largest, error)
         if first is None and error > limit:
-            first = _first_mismatch(name, before, after, errors > limit)
+            first = _first_mismatch(name, before, after, exceeding(after, before, limit))
     if first:
         return ValueCheck(False, str(first), largest, difference=first)
     size = sum(array.size for array in old.values())
-    nans = sum(int(np.isnan(widened(array)).sum()) for array in old.values())
+    nans = sum(map(count_nans, old.values()))
     if nans == size:
-        return ValueCheck(None, f"no element of the results is a number on {inputs}", has_failed=True)
-    is_identical = all(before.tobytes() == after.tobytes() for _, before, after in pairs)
+        return ValueCheck(None, f"on {inputs}, the results are empty or all NaN", has_failed=True)
+    is_identical = largest == 0 and all(before.tobytes() == after.tobytes() for _, before, after in pairs)
     closeness = "bit for bit" if is_identical else f"to {largest:.2g} of the largest value"
     caveat = f", but {nans:,} of {size:,} are NaN in both versions" if nans else ""
     return ValueCheck(True, f"{closeness}, on {inputs}{caveat}", largest, is_identical)

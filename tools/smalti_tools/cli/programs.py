@@ -159,7 +159,10 @@ def users_code(arguments: argparse.Namespace, *, prints_to_stdout: bool = False)
     except (Exception, SystemExit) as error:
         if arguments.traceback:
             traceback.print_exception(error)
-        raise UsageError(_describe(error) + ("" if arguments.traceback else " (--traceback shows more)")) from None
+        hint = "" if arguments.traceback else " (--traceback shows more)"
+        if "number of devices" in str(error).lower():
+            hint = " (--devices sets how many there are)"
+        raise UsageError(_describe(error) + hint) from None
 
 
 def _describe(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 import argparse
 import io
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from smalti.compat.interception import intercept
 from smalti.cost.wording import plural
 from smalti.diffs.inputs import on_device, seeded, type_name, why_too_large
 from smalti.diffs.modules import is_mosaic, kernel_as_function
-from smalti.diffs.tolerances import default_tolerance, relative_errors, rounds_matmuls, widened
+from smalti.diffs.tolerances import default_tolerance, largest_error, rounds_matmuls, widened
 from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text
 from smalti_tools.cli import flags
@@ -65,7 +65,7 @@ def main(arguments: argparse.Namespace) -> None:
             expected = _leaves(reference(*on_device(arrays))) if reference else None
     if expected is not None and (shapes := _shapes(expected)) != _shapes(results):
         raise UsageError(f"the results have the shapes {_shapes(results)}, and the reference's have {shapes}")
-    errors = [float(relative_errors(*pair).max(initial=0)) for pair in zip(results, expected or (), strict=False)]
+    errors = list(map(largest_error, results, expected or ()))
     _show(results, errors)
 
     def has_rounding() -> bool:
@@ -83,7 +83,7 @@ def main(arguments: argparse.Namespace) -> None:
         write_output(arguments.output, buffer.getvalue())
 
 
-def _as_function(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..., object], Sequence[object]]:
+def _as_function(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..., object], list[object]]:
     """Wraps a Mosaic kernel as a function, and returns its arrays: those that are given, or else the smallest."""
     if not is_mosaic(module):
         raise UsageError(f"{arguments.program} is no Mosaic kernel; smalti-opt --extract-kernels finds a program's")
@@ -95,7 +95,7 @@ def _as_function(module: ir.Module, arguments: argparse.Namespace) -> tuple[Call
     if given and len(given) != len(defaults):
         wanted = f"{plural(len(defaults), 'array')} ({' '.join(map(type_name, defaults))})"
         raise UsageError(f"the kernel in {arguments.program} takes {wanted}, not {len(given)}")
-    return function, given or defaults
+    return function, given or list(defaults)
 
 
 def _leaves(tree: object) -> list[np.ndarray]:
