@@ -1,112 +1,140 @@
 """Fits the time model of programs to published timings on TPUs, and gives its errors.
 
-    python benchmarks/calibrate_programs.py FOLDER [--list]
+    unshare -n python benchmarks/calibrate_programs.py FOLDER [--cache FOLDER] [--list]
 
-FOLDER holds tpu_operations.csv, tpu_programs.csv and tpu_training_steps.csv. A cross-validated error is that of a fit
-that saw no record of the same kind of operation, the same kind of program, or the same model.
+FOLDER holds the CSV files. JAXBENCH, AUTOCOMP and LLM_EXAMPLES name git clones, as `outside_workloads.py` and
+`serving_workloads.py` say. A cross-validated error is that of a fit that saw no record of the same program, of the same
+kind of operation or of the same model. Kernels keep their own constants, which `calibrate_tpu.py` fits.
 """
 
-import argparse
 import collections
 import dataclasses
+import re
 import warnings
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import numpy as np
+import outside_workloads
 import program_workloads
 import scipy.optimize
+import serving_workloads
+from jaxlib.mlir import ir
+from outside_workloads import Timed
 
-import smalti
 from smalti.cost import CostWarning, Estimate
+from smalti.frontend.estimate import cost_pass, lower_with_values, run
+from smalti.frontend.programs import module_of
+from smalti.targets import System, get_system
+from smalti.targets.constants.programs import ProgramConstants
 from smalti_passes.cost_annotate.program import estimate
-from smalti_passes.cost_annotate.program.machines import FITTED, ProgramParameters, machine_for
+from smalti_passes.cost_annotate.program.machines import machine_for
 from smalti_passes.cost_annotate.program.reading import HloProgram
 from smalti_passes.cost_annotate.program.timing import ProgramTiming, Steps, Tally
 
-GUESS = ProgramParameters(
-    launch_seconds=2e-6,
-    hbm_efficiency=0.85,
-    vector_efficiency=0.5,
-    matrix_efficiency=0.9,
-    shared_efficiency=0.9,
-    overlap=3,
-    tile_bytes=20,
-    collective_seconds=5e-6,
-    shared_collective_seconds=5e-6,
-    network_efficiency=0.5,
-    network_hop_seconds=5e-5,
-)
+_SHORTEST_BASELINE_SECONDS = 4e-4
+_DECODING_PARTS = 10
+_ONLY_FOR = {"large_array_slowdown": "v6e"}
+"""The constants that are fitted for one chip."""
+_WEIGHTS = {"tokamax": 2, "programs": 2, "baselines": 0.5, "untuned": 0.5, "edits": 0.25, "operations 2": 0.5}
+"""The tables that do not weigh 1. Those from the wall clock, or that mostly time kernels, weigh less."""
+_STEP = 0.08
+"""The change in the logarithm of a constant from which its effect is found."""
+_LONGEST_MOVE = 0.5
 
 
 class Row(NamedTuple):
-    record: program_workloads.Record
+    record: Timed
     estimate: Estimate
     program: HloProgram
     tally: Tally
+    module: ir.Module
+    """It owns the ops of `program`."""
 
 
-def read_row(record: program_workloads.Record) -> Row:
-    """A program's fusions and trip counts do not depend on the parameters, so each is read only once."""
+def all_records(folder: Path) -> list[Timed]:
+    return [
+        *program_workloads.records(folder),
+        *outside_workloads.programs(folder),
+        *outside_workloads.baselines(folder, _SHORTEST_BASELINE_SECONDS),
+        *outside_workloads.untuned(folder),
+        *outside_workloads.edits(folder),
+        *serving_workloads.decoding(folder, _DECODING_PARTS),
+    ]
+
+
+def read_row(record: Timed, cache: Path) -> Row:
+    """Lowers and reads a program. Its fusions, trips and kernels do not depend on the fitted constants."""
+    file = cache / (re.sub(r"\W+", "_", f"{record.table} {record.group} {record.name}") + ".mlirbc")
+    if not file.exists():
+        fn, args = record.build()
+        module, _ = lower_with_values(fn, args, {}, get_system(record.chip).chip)
+        with file.open("wb") as out:
+            module.operation.write_bytecode(out)
+    module = module_of(file)
     with mock.patch.object(estimate, "ProgramTiming", wraps=ProgramTiming) as spy, warnings.catch_warnings():
         warnings.simplefilter("ignore", CostWarning)
-        found = smalti.estimate(record.fn, *record.args, target=record.target)
+        found = run(cost_pass(record.chip), module)
     steps, tally = spy.call_args.args
-    return Row(record, found, steps.program, tally)
+    return Row(record, found, steps.program, tally, module)
 
 
-def ratios(rows: list[Row], parameters: ProgramParameters) -> np.ndarray:
-    machines = {target: machine_for(target, parameters) for target in {row.record.target for row in rows}}
-    timings = (ProgramTiming(Steps(row.program, machines[row.record.target]), row.tally) for row in rows)
-    return np.array([timing.seconds / row.record.seconds for timing, row in zip(timings, rows, strict=True)])
+def shipped_values() -> dict[str, float]:
+    """Returns the constants that are fitted or tuned by hand. The ends of ranges are found afterwards."""
+    return {
+        field.name: field.metadata["by_chip"].get(_ONLY_FOR.get(field.name), field.default)
+        for field in dataclasses.fields(ProgramConstants)
+        if field.metadata["origin"] in ("fitted", "tuned by hand") and not field.name.endswith(("_low", "_high"))
+    }
 
 
-def fit(rows: list[Row], start: ProgramParameters = GUESS) -> ProgramParameters:
-    """Each table weighs the same. A weak pull to the guess settles what the rows do not."""
+def system_with(name: str, values: Mapping[str, float]) -> System:
+    system = get_system(name)
+    own = {key: value for key, value in values.items() if _ONLY_FOR.get(key, system.chip.name) == system.chip.name}
+    chip = dataclasses.replace(system.chip, constants=dataclasses.replace(system.chip.constants, **own))
+    return System(chip, system.slices, system.topology)
+
+
+def timings(rows: Sequence[Row], values: Mapping[str, float]) -> list[ProgramTiming]:
+    machines = {chip: machine_for(system_with(chip, values)) for chip in {row.record.chip for row in rows}}
+    return [ProgramTiming(Steps(row.program, machines[row.record.chip]), row.tally) for row in rows]
+
+
+def log_ratios(rows: Sequence[Row], values: Mapping[str, float]) -> np.ndarray:
+    pairs = zip(timings(rows, values), rows, strict=True)
+    return np.log([timing.seconds / row.record.seconds for timing, row in pairs])
+
+
+class Linearized(NamedTuple):
+    """The log of each record's predicted over its measured time, as a linear function of the logs of the constants."""
+
+    values: dict[str, float]
+    errors: np.ndarray
+    slopes: np.ndarray
+
+    @classmethod
+    def at(cls, rows: Sequence[Row], values: dict[str, float]) -> "Linearized":
+        errors = log_ratios(rows, values)
+        moved = [log_ratios(rows, values | {name: value * np.exp(-_STEP)}) for name, value in values.items()]
+        return cls(values, errors, (errors - np.array(moved)).T / _STEP)
+
+    def fit(self, weights: np.ndarray) -> dict[str, float]:
+        """Returns the constants with the least robust error. A weak pull holds those that the records do not settle."""
+
+        def residuals(moves: np.ndarray) -> np.ndarray:
+            errors = self.errors + self.slopes @ moves
+            return np.concatenate([weights * errors / (1 + (errors / 0.05) ** 2) ** 0.25, 0.02 * moves])
+
+        logs = np.log(list(self.values.values()))
+        is_share = np.array([name.endswith(("efficiency", "share")) for name in self.values])
+        most = np.where(is_share, np.clip(-logs, 1e-9, _LONGEST_MOVE), _LONGEST_MOVE)
+        found = scipy.optimize.least_squares(residuals, np.zeros(len(logs)), bounds=(-_LONGEST_MOVE, most))
+        return dict(zip(self.values, np.exp(logs + found.x).tolist(), strict=True))
+
+
+def weights_of(rows: Sequence[Row]) -> np.ndarray:
+    """Gives each table its weight, however many records it has."""
     sizes = collections.Counter(row.record.table for row in rows)
-    weights, guess = np.array([sizes[row.record.table] ** -0.5 for row in rows]), np.log(dataclasses.astuple(GUESS))
-
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        errors = np.log(ratios(rows, ProgramParameters(*np.exp(logs))))
-        return np.concatenate([weights * errors / (1 + (errors / 0.05) ** 2) ** 0.25, 0.005 * (logs - guess)])
-
-    most = [0 if name.endswith("efficiency") else np.inf for name in vars(GUESS)]
-    first = np.minimum(np.log(dataclasses.astuple(start)), np.array(most) - 1e-3)
-    found = scipy.optimize.least_squares(residuals, first, bounds=(-np.inf, most), ftol=1e-3)
-    return ProgramParameters(*np.exp(found.x).tolist())
-
-
-def cross_validated(rows: list[Row]) -> np.ndarray:
-    found, families = np.zeros(len(rows)), np.array([row.record.family for row in rows])
-    for family in set(families):
-        held = families == family
-        found[held] = ratios(rows, fit([row for row in rows if row.record.family != family]))[held]
-    return found
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--list", action="store_true", help="print each record's predicted time over its measured one")
-    arguments = parser.parse_args()
-    rows = [read_row(record) for record in program_workloads.records(arguments.folder)]
-    print(", ".join(f"{name}={value:.3g}" for name, value in vars(fit(rows)).items()), flush=True)
-    shipped, held_out = ratios(rows, FITTED), cross_validated(rows)
-    for row, one, other in zip(rows, shipped, held_out, strict=True) if arguments.list else ():
-        print(f"{one:.2f} {other:.2f} {row.record.target} {row.record.name}")
-    print("| Records | Count | Median error, cross-validated | Worst | Median, as shipped | Worst |")
-    print("|---|--:|--:|--:|--:|--:|")
-    for table in dict.fromkeys(row.record.table for row in rows):
-        chosen = np.array([row.record.table == table for row in rows])
-        errors = [f"{how(abs(found[chosen] - 1)):.1%}" for found in (held_out, shipped) for how in (np.median, np.max)]
-        print(f"| {table} | {chosen.sum()} | {' | '.join(errors)} |")
-    peaks = [abs(row.estimate.peak_hbm_bytes / row.record.peak_bytes - 1) for row in rows if row.record.peak_bytes]
-    print("Peak HBM of programs: median error {:.1%}, 9th decile {:.1%}".format(*np.quantile(peaks, [0.5, 0.9])))
-    steps = [row.estimate for row in rows if row.record.table == "training steps"]
-    in_hbm = sum(each.peak_hbm_bytes <= each.peaks.hbm_bytes for each in steps)
-    print(f"Of {len(steps)} training steps, {in_hbm} fit in HBM, and {sum(each.fits for each in steps)} in VMEM too")
-
-
-if __name__ == "__main__":
-    main()
+    return np.array([(_WEIGHTS.get(row.record.table, 1) / sizes[row.record.table]) ** 0.5 for row in rows])

@@ -132,6 +132,23 @@ def untuned(folder: Path, shortest: float = _SHORTEST_WALL_SECONDS) -> Iterator[
             yield Timed("untuned", f"{suite}/{file}", writer, call, wall - DISPATCH_SECONDS)
 
 
+def baselines(folder: Path, shortest: float) -> Iterator[Timed]:
+    """Yields the plain XLA programs that the untuned kernels replace, if they took at least `shortest` seconds."""
+
+    def build(source: str, suite: str, file: str) -> Call:
+        if suite == "priority_kernels":
+            task = _module("task", _code(source, f"{suite}/{Path(file).stem}/baseline.py"))
+            return task.workload, _arguments(task.create_inputs)
+        task = _module("task", _code(source, f"{suite.replace('_', '/')}/{file}"))
+        return lambda *args: task.Model(*task.get_init_inputs()).forward(*args), _arguments(task.get_inputs)
+
+    timed = (row for row in rows(folder, "v6e_llm_kernels.csv") if row["xla_wall_mean_ms"])
+    for (suite, file), row in {tuple(row["source"].split("/")[-2:]): row for row in timed}.items():
+        if (wall := float(row["xla_wall_mean_ms"]) / 1e3) >= shortest:
+            call = functools.partial(build, row["source"], suite, file)
+            yield Timed("baselines", f"{suite}/{file}", "xla", call, wall - DISPATCH_SECONDS)
+
+
 def edits(folder: Path) -> Iterator[Timed]:
     """Yields the successive versions of a few programs. A file holds each version as the parent of the next."""
 

@@ -1,11 +1,11 @@
 """Reads published TPU timings of ops, programs and training steps, and builds a similar function for each."""
 
-import csv
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,48 +13,108 @@ import training_step
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from outside_workloads import Call, Timed, rows
 
 from smalti.targets import System
 
-_TYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32, "i32": jnp.int32}
+_TYPES = {
+    "bf16": jnp.bfloat16,
+    "f16": jnp.float16,
+    "f32": jnp.float32,
+    "i32": jnp.int32,
+    "s32": jnp.int32,
+    "i8": jnp.int8,
+}
 
 
-class Record(NamedTuple):
-    """One published timing: `fn(*args)` took `seconds`. Cross-validation holds out a whole `family` at a time."""
-
-    table: str
-    family: str
-    name: str
-    target: System
-    fn: Callable[..., object]
-    args: tuple[object, ...]
-    seconds: float
-    peak_bytes: int = 0
-
-
-def records(folder: Path) -> Iterator[Record]:
-    """Yields a record for each row of the three tables in `folder`."""
-    for row in _rows(folder / "tpu_operations.csv"):
+def records(folder: Path) -> Iterator[Timed]:
+    """Yields a record for each row of the tables of single operations, plain programs and training steps."""
+    for row in _rows(folder, "tpu_operations.csv"):
         text = row["operation"]
-        target = System(row["chip"], 2 if "two slices" in text else 1)
-        fn, args = _operation(text)
-        yield Record("operations", text.partition(" ")[0], text, target, fn, args, float(row["microseconds"]) / 1e6)
-    for row in _rows(folder / "tpu_programs.csv"):
-        name = f"{row['program']} {row['arguments']}"
+        target = System(row["chip"], 2 if "two slices" in text else 1).name
+        build = functools.partial(_operation, text)
+        yield Timed(
+            "operations", text.partition(" ")[0], f"{target} {text}", build, float(row["microseconds"]) / 1e6, target
+        )
+    for row in _rows(folder, "tpu_programs.csv"):
         family = next(family for family in ("gated", "attention", "entropy") if family in row["program"])
-        fn, args = _PROGRAMS[row["program"]], _arrays(row["arguments"])
-        yield Record("programs", family, name, System(row["chip"]), fn, args, float(row["ms"]) / 1e3, row["peak_bytes"])
-    for row in _rows(folder / "tpu_training_steps.csv"):
-        name = f"{row['model']} on {row['devices']}"
-        target = System(row["chip"], row["slices"])
-        fn, args = training_step.step_for(row)
-        yield Record("training steps", row["model"], name, target, fn, args, float(row["seconds"]))
+        build = functools.partial(_call, _PROGRAMS[row["program"]], row["arguments"])
+        yield Timed("tokamax", family, _name(row), build, float(row["ms"]) / 1e3, row["chip"])
+    for row in _rows(folder, "tpu_training_steps.csv"):
+        target = System(row["chip"], row["slices"]).name
+        build = functools.partial(training_step.step_for, row)
+        yield Timed("training", row["model"], f"{row['devices']} of {target}", build, float(row["seconds"]), target)
+    yield from _corpus_baselines(folder)
+    yield from _profiled_ops(folder)
 
 
-def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    with path.open(newline="") as file:
-        for row in csv.DictReader(file):
-            yield {key: int(text) if text.isdigit() else text for key, text in row.items()}
+def peak_bytes(folder: Path) -> dict[str, int]:
+    """Returns the measured peak HBM of the plain programs, by the name of their records."""
+    return {_name(row): row["peak_bytes"] for row in _rows(folder, "tpu_programs.csv")}
+
+
+def _name(row: dict[str, Any]) -> str:
+    return f"{row['chip']} {row['program']} {row['arguments']}"
+
+
+def _call(fn: Callable[..., object], arguments: str) -> Call:
+    return fn, list(_arrays(arguments))
+
+
+def _corpus_baselines(folder: Path) -> Iterator[Timed]:
+    """Yields the XLA baselines of pallas-kernel-corpus that their description determines."""
+    grouped = "bf16[32768,4096] bf16[128,4096,1536]"
+    for row in _rows(folder, "v6e_kernel_corpus.csv"):
+        name, shape = row["implementation"], row["shape"]
+        if row["kind"] != "xla":
+            continue
+        if name == "batched dense":
+            group, call = "grouped", (jnp.matmul, "bf16[128,256,4096] bf16[128,4096,1536]")
+        elif name == "lax.ragged_dot":
+            group, call = "grouped", (lax.ragged_dot, f"{grouped} i32[128]")
+        elif shape.startswith("w8"):
+            fn = functools.partial(_quantized_matmul, shape.startswith("w8a8"))
+            group, call = "quantized", (fn, "bf16[1024,4096] i8[14336,4096] f32[14336]")
+        elif found := re.fullmatch(r"(\w+) gather table=(\d+)x(\d+) rows=(\d+)", shape):
+            group, call = "gather", (operator.getitem, "{}[{},{}] i32[{}]".format(*found.groups()))
+        else:
+            continue
+        seconds = float(row["module_median_ms"]) / 1e3
+        yield Timed("operations 2", group, f"{name} {shape}", functools.partial(_call, *call), seconds)
+
+
+def _quantized_matmul(narrows: bool, x, w, scales):
+    if not narrows:
+        return (jnp.einsum("bi,oi->bo", x, w, preferred_element_type=jnp.float32) * scales).astype(x.dtype)
+    steps = jnp.abs(x).max(-1, keepdims=True) / 127
+    total = jnp.einsum("bi,oi->bo", (x / steps).astype(w.dtype), w, preferred_element_type=jnp.int32)
+    return (total * scales * steps).astype(x.dtype)
+
+
+def _profiled_ops(folder: Path) -> Iterator[Timed]:
+    """Yields the ops of the v5p profile that stand alone, and have one array in HBM for an operand."""
+    array = r"(\w+)(\[[\d,]+\])\{([\d,]+):T[\d(),]+\}"
+    for row in _rows(folder, "v5p_xprof_ops.csv"):
+        if found := re.match(rf"\S+ = {array} (copy|convert|rsqrt|log|all-reduce)\({array} \S+\)", row["hlo"]):
+            build = functools.partial(_unary, *found.groups())
+            yield Timed("operations 2", f"profiled {found[4]}", row["op"], build, float(row["self_us"]) / 1e6, "v5p")
+
+
+def _unary(kind: str, _: str, order: str, op: str, old_kind: str, shape: str, old_order: str) -> Call:
+    """Returns an op of a profile. Its arrays have their dimensions in the order in which they are stored."""
+    before, after = ([int(axis) for axis in reversed(text.split(","))] for text in (old_order, order))
+    (x,) = _arrays(old_kind + shape)
+    x = x.update(shape=tuple(x.shape[axis] for axis in before))
+    if op == "all-reduce":
+        total = functools.partial(lax.psum, axis_name="x")
+        return jax.shard_map(total, mesh=_mesh(x=4), in_specs=P(), out_specs=P(), check_vma=False), [x]
+    fn = {"rsqrt": lax.rsqrt, "log": lax.log}.get(op, lambda x: x)
+    return lambda x: fn(x).transpose([before.index(axis) for axis in after]).astype(_TYPES[kind]), [x]
+
+
+def _rows(folder: Path, name: str) -> Iterator[dict[str, Any]]:
+    for row in rows(folder, name):
+        yield {key: int(text) if text.isdigit() else text for key, text in row.items()}
 
 
 def _arrays(text: str) -> tuple[jax.ShapeDtypeStruct, ...]:

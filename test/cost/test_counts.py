@@ -22,7 +22,7 @@ from workloads.costs import shape
 
 pytestmark = pytest.mark.filterwarnings("error::smalti.cost.CostWarning")
 X, N = shape(64, 256), 64 * 256
-ROWS = jax.ShapeDtypeStruct((10,), jnp.uint32)
+ROWS = jax.ShapeDtypeStruct((16,), jnp.uint32)
 
 
 def bf16(*dims):
@@ -45,7 +45,7 @@ def test_every_op_has_a_rule():
         (lambda x: x - x.sum(1, keepdims=True), 2 * N - 64, 0, 3 * N + 2 * 64),
         (lambda x: x.astype(jnp.bfloat16), 0, 0, 1.5 * N),
         (lambda x: x.T, 0, 0, 2 * N),
-        (lambda x: x.reshape(-1), 0, 0, 0),
+        (lambda x: x.reshape(-1), 0, 0, 2 * N),
         (lambda x: x[:8] + 1, N // 8, 0, N // 4),
         (lambda x: jnp.concatenate([x, x]), 0, 0, 3 * N),
         (lambda x: jnp.cumsum(x, 1), N - 64, 0, 2 * N),
@@ -61,11 +61,11 @@ def test_counts(fn, flops, transcendentals, words):
 
 
 def test_indexing_moves_only_the_rows_that_it_touches():
-    table, rows = shape(100_000, 256), 10 * 256 * 4
+    table, rows = shape(100_000, 256), 16 * 256 * 4
     gather = smalti.estimate(lambda t, i: t.at[i].get(mode="promise_in_bounds"), table, ROWS)
-    scatter = smalti.estimate(jax.jit(lambda t, i, u: t.at[i].add(u), donate_argnums=0), table, ROWS, shape(10, 256))
-    assert (gather.bytes_accessed, scatter.bytes_accessed) == (2 * rows + 40, 3 * rows + 40)
-    assert scatter.flops in (2560, 2570)  # Newer JAX also clamps the indices.
+    scatter = smalti.estimate(jax.jit(lambda t, i, u: t.at[i].add(u), donate_argnums=0), table, ROWS, shape(16, 256))
+    assert (gather.bytes_accessed, scatter.bytes_accessed) == (2 * rows + 64, 3 * rows + 64)
+    assert scatter.flops in (4096, 4112)  # Newer JAX also clamps the indices.
 
 
 def test_a_scan_reads_each_layers_weights_once():

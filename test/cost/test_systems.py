@@ -99,7 +99,7 @@ def test_no_convolution_beats_the_peak_rate(target):
     def upsample(x, w):
         return lax.conv_transpose(x, w, (2, 2), "SAME")
 
-    found = smalti.estimate(upsample, array((32, 64, 64, 256)), array((3, 3, 256, 128)), target=target)
+    found = smalti.estimate(upsample, array((32, 64, 64, 1024)), array((3, 3, 1024, 128)), target=target)
     assert found.bound == "matrix" and 0.3 < found.mfu < 0.9
 
 

@@ -10,6 +10,8 @@ from typing import Self, TypeAlias
 LAYOUTS, LAYOUT = "smalti.layouts", "smalti.layout"
 """The attributes that hold the layouts of an op's results, and that of an argument."""
 SUBLANES, LANES = 8, 128
+TILE_BYTES = SUBLANES * LANES * 4
+VMEM = 1
 _NOTATION = re.compile(r"\{(\d+(?:,\d+)*)?(?::([^}]*))?\}")
 
 Shape: TypeAlias = tuple[int, ...]

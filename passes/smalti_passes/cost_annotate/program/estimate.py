@@ -104,7 +104,7 @@ def _unfused_figures(program: HloProgram, tally: Tally, kernels: Iterable[Kernel
                 traffic += moved * times
             if node.counts.matmul:
                 for part, value in ("lhs", node.operands[0]), ("rhs", node.operands[1]), ("result", node.results[0]):
-                    matmuls[part] += value.bytes * times
+                    matmuls[part] += value.unpadded_bytes * times
     return {
         "unfused_bytes": traffic + matmuls["kernels"],
         "unfused_peak_bytes": unfused_peak(program.main, steps_of),

@@ -6,10 +6,12 @@ from typing import NamedTuple
 
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.layout_rules import is_pooling
 
 _MOST_DUPLICATED = 32
 """The longest chain of ops that is duplicated in several fusions."""
-_SUBLANES = 8
+_MOST_WORK, _TRANSCENDENTAL_WORK = 10, 4
+"""The most vector ops for each element that several fusions repeat, and how many a transcendental counts as."""
 _VIEWS = FusionKind.VIEW, FusionKind.ALIAS
 
 
@@ -19,16 +21,18 @@ class _Chain(NamedTuple):
     Attributes:
         leaves: The buffers that they read.
         length: How many they are.
+        work: The vector ops that they take.
         expensive: A matmul or a gather among them, which is never duplicated.
     """
 
     leaves: frozenset[HloValue]
     length: int = 0
     expensive: HloNode | None = None
+    work: int = 0
 
     def is_worth_storing(self, value: HloValue) -> bool:
         """Returns whether writing `value` and reading it back is cheaper than running the chain again."""
-        if self.expensive is not None or self.length > _MOST_DUPLICATED:
+        if self.expensive is not None or self.length > _MOST_DUPLICATED or self.work > _MOST_WORK * value.type.size:
             return True
         return sum(leaf.bytes for leaf in self.leaves) >= 2 * value.bytes
 
@@ -42,15 +46,17 @@ def fusion_kinds(block: HloBlock, is_tiled: bool) -> tuple[dict[HloNode, FusionK
     for node in block.nodes:
         kind = node.counts.kind
         before = chains.get(node.operands[0]) if node.operands else None
-        if node.name == "stablehlo.reshape" and is_tiled and kind is FusionKind.ALIAS and _retiles(node):
+        if node.moves is not None:
+            kind = FusionKind.OPAQUE if node.moves else FusionKind.ALIAS
+        elif is_tiled and kind is FusionKind.REDUCTION and is_pooling(node):
             kind = FusionKind.OPAQUE
         elif node.name == "stablehlo.convert" and (source := node.operands[0].node) in kinds and source:
             if (
-                source.counts.kind is FusionKind.ALIAS
-                and kinds[source] is FusionKind.OPAQUE
+                source.moves
                 and uses[node.operands[0]] == 1
+                and source.results[0].type.size == source.operands[0].type.size
             ):
-                kind, kinds[source] = FusionKind.OPAQUE, FusionKind.ALIAS  # The reshape's copy converts as it goes.
+                kind, kinds[source] = FusionKind.OPAQUE, FusionKind.ALIAS  # A copy converts as it goes.
             elif before and before.expensive and before.expensive.counts.serial:
                 kind = FusionKind.ELEMENTWISE
         kinds[node] = kind
@@ -79,18 +85,14 @@ def fusion_kinds(block: HloBlock, is_tiled: bool) -> tuple[dict[HloNode, FusionK
 def _extended(node: HloNode, chains: Mapping[HloValue, _Chain]) -> _Chain:
     """Returns the chain of an elementwise op: the op itself, after the chains of its operands."""
     leaves, length, expensive = frozenset[HloValue](), 1, None
+    work = node.counts.flops + _TRANSCENDENTAL_WORK * node.counts.transcendentals
     for operand in node.operands:
         own = chains.get(operand) or _Chain(frozenset((operand,)))
         leaves |= own.leaves
         length += own.length
+        work += own.work
         expensive = expensive or own.expensive
-    return _Chain(leaves, length, expensive)
-
-
-def _retiles(reshape: HloNode) -> bool:
-    """Returns whether a reshape must copy: it changes the last axis, next to an axis that is shorter than a tile."""
-    old, new = ([size for size in value.type.shape if size > 1] for value in (*reshape.operands, *reshape.results))
-    return old[-1:] != new[-1:] and any(len(shape) > 1 and shape[-2] < _SUBLANES for shape in (old, new))
+    return _Chain(leaves, length, expensive, work)
 
 
 def _behind_views(value: HloValue, kinds: Mapping[HloNode, FusionKind]) -> HloValue:

@@ -22,7 +22,8 @@ from collections.abc import Collection, Iterable, Mapping
 from smalti_passes.cost_annotate.program.count_rules import BROADCASTS
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.fusibility import fusion_kinds
-from smalti_passes.cost_annotate.program.graph import BARRIER, WHILE, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, WHILE, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.layout_rules import CONVOLUTION
 
 _NEAR = 4
 """How many fusions back one that makes temporaries may be merged. Further back, they would be live for too long."""
@@ -68,7 +69,7 @@ def fuse(block: HloBlock, is_tiled: bool, held: Collection[HloValue] = ()) -> Fu
     """Returns the fusions of a block.
 
     Args:
-        is_tiled: Whether arrays are stored in tiles, as on a TPU, so that some reshapes copy.
+        is_tiled: Whether arrays are stored in tiles, as on a TPU, where a pooling fuses with nothing.
         held: The arguments that the caller keeps, which must not be updated in place.
     """
     kinds, stored = fusion_kinds(block, is_tiled)
@@ -125,7 +126,7 @@ class _Buffers:
         is_streaming = True
         for node in fusion.nodes:
             kind = self._kinds[node]
-            viewed = node.results[0].type.size if kind is FusionKind.VIEW else None
+            viewed = node.results[0].type.size if node.counts.kind is FusionKind.VIEW else None
             is_streaming &= kind is FusionKind.ELEMENTWISE
             for index, operand in enumerate([*node.operands, *node.captures()] if node.regions else node.operands):
                 indexed = node.counts.reads.get(index, viewed)  # None if the op reads the whole operand.
@@ -163,11 +164,7 @@ def share_of(value: HloValue, elements: int | None) -> int:
 def _is_updated(loop: HloNode, index: int) -> bool:
     """Returns whether a loop updates a carried array in place. Any other is replaced in the first iteration."""
     value = loop.regions[1].results[index]
-    while (
-        value.node
-        and value.node.counts.kind is FusionKind.ALIAS
-        and len(value.node.operands) == len(value.node.results)
-    ):
+    while value.node and value.node.is_bitcast and len(value.node.operands) == len(value.node.results):
         value = value.node.operands[value.index]
     inner = value.node
     return bool(inner and inner.counts.overwrites and (inner.name != WHILE or _is_updated(inner, value.index)))
@@ -215,7 +212,10 @@ def _group(block: HloBlock, kinds: Mapping[HloNode, FusionKind], stored: set[Hlo
 def _joins(node: HloNode, kind: FusionKind, fusion: Fusion) -> bool:
     """Returns whether an op can join the fusion that is its only user."""
     if kind is FusionKind.MATMUL:
-        return FusionKind.MATMUL not in fusion.kinds
+        is_relaid = node.name == CONVOLUTION and any(
+            other.name == COPY and other.results[0].type.size >= node.results[0].type.size for other in fusion.nodes
+        )
+        return FusionKind.MATMUL not in fusion.kinds and not is_relaid
     if kind is FusionKind.REDUCTION:
         broadcast = (
             fusion.root.results[0].type.size > node.results[0].type.size and FusionKind.UPDATE not in fusion.kinds

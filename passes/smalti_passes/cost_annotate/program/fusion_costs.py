@@ -1,20 +1,26 @@
 """Computes the time of each fusion in isolation, and divides it among the fusion's ops."""
 
+import collections
 import dataclasses
+import functools
 import types
-from collections.abc import Iterable, Mapping
-from typing import Never
+from collections.abc import Collection, Iterable, Mapping
+from typing import NamedTuple, Never
 
 import numpy as np
 
 from smalti.cost import Cost
+from smalti_passes.cost_annotate.program.array_layout import VMEM
+from smalti_passes.cost_annotate.program.convolutions import convolution_seconds
 from smalti_passes.cost_annotate.program.count_rules import KERNEL
-from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind, OpCounts
+from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind, MatmulShape, OpCounts
 from smalti_passes.cost_annotate.program.fusion import Fusion, share_of
-from smalti_passes.cost_annotate.program.graph import HloNode, HloValue, shard_count
+from smalti_passes.cost_annotate.program.graph import COPY, HloNode, HloValue, shard_count
+from smalti_passes.cost_annotate.program.layout_rules import CONVOLUTION, is_pooling
 from smalti_passes.cost_annotate.program.machines import LAUNCH, REREADING, MachineRates
 from smalti_passes.cost_annotate.program.matmuls import RAGGED
 from smalti_passes.cost_annotate.program.network import Network
+from smalti_passes.cost_annotate.program.sharding import Axes
 
 _NONE: Mapping[str, Never] = types.MappingProxyType({})
 _NOTHING = OpCounts(FusionKind.VIEW)
@@ -34,6 +40,22 @@ class OpCost:
     work: Mapping[str, int] = dataclasses.field(default_factory=dict)
     ici_bytes: Mapping[str, int] = dataclasses.field(default_factory=dict)
     ici_latency: Mapping[str, int] = dataclasses.field(default_factory=dict)
+
+
+class FusionLoad(NamedTuple):
+    """What the time of a fusion is made of.
+
+    Attributes:
+        busy: The time of each unit.
+        dmas: 2 if it both reads and writes HBM, and 1 if it does either.
+        prefetchable: The part of HBM's time that can go before the fusion.
+        remaining_dmas: `dmas`, once all of that has.
+    """
+
+    busy: Mapping[str, float]
+    dmas: int
+    prefetchable: float
+    remaining_dmas: int
 
 
 @dataclasses.dataclass(slots=True)
@@ -57,15 +79,12 @@ class ProgramStep:
     copy_seconds: float = 0.0
     is_blocking: bool = False
     bound: str = "HBM"
+    load: FusionLoad | None = None
 
 
 def is_data_dependent(node: HloNode) -> bool:
     """Returns whether the op is a kernel or a ragged matmul, whose cost depends on the values of its operands."""
     return node.name in (KERNEL, RAGGED) and node.counts.given is None
-
-
-_SMALL = 64
-"""An array that is this many times smaller than the largest of its fusion takes no VMEM worth counting."""
 
 
 def is_bookkeeping(node: HloNode) -> bool:
@@ -75,20 +94,19 @@ def is_bookkeeping(node: HloNode) -> bool:
     return all(not value.type.shape and value.type.dtype[0] in "iu" for value in (*node.results, *node.operands))
 
 
-def steps_of(fusions: Iterable[Fusion], machine: MachineRates, network: Network) -> list[ProgramStep]:
+def steps_of(
+    fusions: Iterable[Fusion], machine: MachineRates, network: Network, resident: Collection[HloValue] = ()
+) -> list[ProgramStep]:
     """Returns a step for each fusion of a block, without the time of nested regions, kernels and ragged matmuls.
 
-    An op that is duplicated in several fusions takes time in each, but its flops count once. While one matmul keeps the
-    matrix unit (MXU) busy, XLA prefetches the first operands of the next.
+    An op that is duplicated in several fusions takes time in each, but its flops count once. `resident` has the buffers
+    that are in VMEM.
     """
     steps = []
     counted: set[HloNode] = set()
-    is_warm = False
     for fusion in fusions:
-        step = _step(fusion, machine, network, is_warm)
+        step = _step(fusion, machine, network, resident)
         steps.append(step)
-        if step.seconds and not step.resources:
-            is_warm = FusionKind.MATMUL in fusion.kinds and step.bound == "matrix"
         for op_cost in step.op_costs:
             if op_cost.node in counted:
                 op_cost.flops = op_cost.transcendentals = 0
@@ -96,7 +114,7 @@ def steps_of(fusions: Iterable[Fusion], machine: MachineRates, network: Network)
     return steps
 
 
-def _step(fusion: Fusion, machine: MachineRates, network: Network, is_warm: bool) -> ProgramStep:
+def _step(fusion: Fusion, machine: MachineRates, network: Network, resident: Collection[HloValue]) -> ProgramStep:
     root, counts = fusion.root, fusion.root.counts
     if counts.given:
         cost = _timed(counts.given, machine)
@@ -106,31 +124,35 @@ def _step(fusion: Fusion, machine: MachineRates, network: Network, is_warm: bool
     is_idle = (
         root.is_control_flow or is_data_dependent(root) or (root.site.depth and all(map(is_bookkeeping, fusion.nodes)))
     )
-    step = ProgramStep(fusion, [], bound="inner") if is_idle else _computation(fusion, machine, is_warm)
+    step = ProgramStep(fusion, [], bound="inner") if is_idle else _computation(fusion, machine, resident)
     if copied := 2 * sum(value.bytes for value in fusion.copies):
-        step.copy_seconds = machine.seconds({"HBM": copied / machine.hbm_rate}, False)
+        step.copy_seconds = machine.seconds({"HBM": copied / machine.hbm_rate})
         busy = {"HBM": step.copy_seconds}
         step.op_costs.append(OpCost(root, bytes_accessed=copied, seconds=step.copy_seconds, unit_seconds=busy))
         step.seconds += step.copy_seconds
     return step
 
 
-def _computation(fusion: Fusion, machine: MachineRates, is_warm: bool) -> ProgramStep:
+def _computation(fusion: Fusion, machine: MachineRates, resident: Collection[HloValue]) -> ProgramStep:
     """Times a fusion, whose units work concurrently. Each op gets the share that it has of the busiest unit."""
-    moved: dict[HloNode | None, int] = {}
-    for value, size in fusion.writes.items():
-        moved[value.node] = moved.get(value.node, 0) + size
-    for value, size in fusion.reads.items():
-        reader = fusion.readers[value]
-        moved[reader] = moved.get(reader, 0) + size
+    moved = collections.Counter[HloNode | None]()
+    in_hbm, in_vmem = (collections.defaultdict[HloNode | None, float](float) for _ in range(2))
+    writes = [(value, size, value.node) for value, size in fusion.writes.items()]
+    for value, size, node in writes + [(value, size, fusion.readers[value]) for value, size in fusion.reads.items()]:
+        moved[node] += size
+        if value in resident:
+            in_vmem[node] += size / machine.vmem_rate
+        elif value.layout and value.layout.memory_space == VMEM:  # A compiled program's, whose `bytes` are 0.
+            in_vmem[node] += min(value.type.bytes, fusion.root.results[0].type.bytes) / machine.vmem_rate
+        else:
+            in_hbm[node] += machine.hbm_seconds(size, value.bytes)
     op_costs = []
     totals: dict[str, float] = {}
     is_bare = FusionKind.MATMUL not in fusion.kinds or _is_bare(fusion)
     for node in fusion.nodes:
         counts = _NOTHING if node.site.depth and is_bookkeeping(node) else node.counts
-        size = moved.get(node, 0)
         split = _split(node)
-        busy = _busy(node, counts, split, size, machine, is_bare)
+        busy = _busy(node, counts, split, in_hbm.get(node, 0.0), in_vmem.get(node, 0.0), machine, is_bare)
         if busy:
             flops = (counts.flops + counts.matmul_flops) // split
             matmul_flops = counts.matmul_flops // split
@@ -138,21 +160,32 @@ def _computation(fusion: Fusion, machine: MachineRates, is_warm: bool) -> Progra
             for unit, seconds in busy.items():
                 totals[unit] = totals.get(unit, 0.0) + seconds
             busy.pop(REREADING, None)
+            size = moved[node]
             op_costs.append(OpCost(node, flops, matmul_flops, transcendentals, size, 0.0, busy, _NONE, _NONE, _NONE))
     if not op_costs:
         return ProgramStep(fusion, op_costs)
-    seconds = machine.seconds(totals, FusionKind.MATMUL in fusion.kinds and not is_warm)
-    totals.pop(REREADING, None)
-    bound = max(totals, key=totals.__getitem__)
+    load = _load(fusion, totals, machine, resident)
+    bound = max((unit for unit in totals if unit != REREADING), key=totals.__getitem__)
+    seconds = machine.seconds(totals, load.dmas)
     for op_cost in op_costs:
         op_cost.seconds = seconds * op_cost.unit_seconds.get(bound, 0.0) / totals[bound]
-    op_costs[0].unit_seconds = {**op_costs[0].unit_seconds, LAUNCH: machine.launch_seconds}
-    return ProgramStep(fusion, op_costs, seconds, bound=bound)
+    op_costs[0].unit_seconds = {**op_costs[0].unit_seconds, LAUNCH: machine.launch(load.dmas)}
+    return ProgramStep(fusion, op_costs, seconds, bound=bound, load=load)
+
+
+def _load(
+    fusion: Fusion, busy: Mapping[str, float], machine: MachineRates, resident: Collection[HloValue]
+) -> FusionLoad:
+    """Returns what a fusion asks of HBM. XLA can prefetch an argument that fits in VMEM, if all of it is read."""
+    reads = [(value, size) for value, size in fusion.reads.items() if size and value not in resident]
+    room = machine.spare_vmem_bytes * machine.constants.prefetch_share
+    early = [size for value, size in reads if value.node is None and value.bytes <= size <= room]
+    writes = any(size and value not in resident for value, size in fusion.writes.items())
+    return FusionLoad(busy, bool(reads) + writes, sum(early) / machine.hbm_rate, (len(early) < len(reads)) + writes)
 
 
 def _is_bare(fusion: Fusion) -> bool:
-    """Returns whether a matmul reads its operands unchanged, and no other large array passes through its fusion."""
-    sizes = [*fusion.reads.values(), *fusion.writes.values()]
+    """Returns whether a matmul reads its operands unchanged."""
     inside = set(fusion.nodes)
     pending = [node for node in fusion.nodes if node.counts.kind is FusionKind.MATMUL]
     while pending:
@@ -161,28 +194,76 @@ def _is_bare(fusion: Fusion) -> bool:
             return False
         pending += feeding
         inside -= feeding
-    return sum(size * _SMALL > max(sizes) for size in sizes) <= 3
+    return True
 
 
 def _busy(
-    node: HloNode, counts: OpCounts, split: int, size: int, machine: MachineRates, is_bare: bool
+    node: HloNode, counts: OpCounts, split: int, hbm: float, vector: float, machine: MachineRates, is_bare: bool
 ) -> dict[str, float]:
-    """Returns the seconds for which an op keeps each unit busy. `split` devices share it, and it moves `size` bytes."""
-    busy = {"HBM": size / machine.hbm_rate} if size else {}
-    if counts.flops or counts.shuffles or counts.serial:
-        shuffling = counts.shuffles / machine.shuffle_rate + counts.serial * machine.row_seconds
-        busy["vector"] = (counts.flops / machine.vector_rate + shuffling) / split
-    if counts.transcendentals:
-        busy["transcendental"] = counts.transcendentals / split / machine.transcendental_rate
+    """Returns the seconds for which an op keeps each unit busy.
+
+    `split` devices share it. `hbm` and `vector` are the times for its arrays in HBM and in VMEM.
+    """
+    busy = {"HBM": hbm} if hbm else {}
+    if counts.flops or counts.transcendentals:
+        share = (node.operands[0] if counts.kind is FusionKind.REDUCTION else node.results[0]).padding / split
+        ops = counts.flops + (counts.transcendentals * machine.constants.transcendental_ops if machine.chip else 0)
+        if counts.kind is FusionKind.REDUCTION and machine.chip and not is_pooling(node):
+            ops *= machine.constants.reduction_slowdown
+        vector += ops * share / machine.vector_rate
+        if counts.transcendentals:
+            busy["transcendental"] = counts.transcendentals * share / machine.transcendental_rate
+    if counts.shuffles or counts.serial:
+        rows = counts.serial * (machine.constants.scatter_slowdown if counts.kind is FusionKind.UPDATE else 1)
+        vector += (counts.shuffles / machine.shuffle_rate + rows * machine.row_seconds) / split
+    if node.moves or node.name == COPY:
+        vector += _turned_bytes(node) / machine.transpose_rate
+    if vector:
+        busy["vector"] = vector
     if counts.matmul:
-        left, right = (_stored_bytes(value) for value in node.operands[:2])
-        for unit, seconds in machine.matmul(counts.matmul, (left, right), is_bare).items():
-            busy[unit] = busy.get(unit, 0.0) + seconds / split
+        for unit, seconds in _matmul_seconds(node, counts.matmul, split, machine, is_bare).items():
+            if seconds:
+                busy[unit] = busy.get(unit, 0.0) + seconds
     elif counts.matmul_flops:
         busy["matrix"] = counts.matmul_flops / split / machine.matrix_rate
-    if counts.matmul_flops or counts.serial:
-        return {unit: seconds for unit, seconds in busy.items() if seconds}
     return busy
+
+
+def _turned_bytes(copy: HloNode) -> int:
+    """Returns the bytes that a copy passes through the cross-lane unit (XLU), which are none if lanes stay lanes."""
+    source, result = copy.operands[0], copy.results[0]
+    if not (source.layout and result.layout and source.layout.order and result.layout.order):
+        return 0
+    if copy.name == COPY and source.layout.order[0] == result.layout.order[0]:
+        return 0
+    return max(result.bytes, source.bytes if source.type.size == result.type.size else 0)
+
+
+def _matmul_seconds(
+    node: HloNode, matmul: MatmulShape, split: int, machine: MachineRates, is_bare: bool
+) -> Mapping[str, float]:
+    """Returns how long one device's share of a dot or a convolution keeps each unit busy."""
+    if node.name == CONVOLUTION and machine.chip:
+        return {unit: seconds / split for unit, seconds in convolution_seconds(node, machine.chip, machine).items()}
+    left, right = node.operands[:2]
+    if split > 1 and node.name != RAGGED:
+        matmul, split = _on_one_device(matmul, left.axes, right.axes, node.results[0].axes), 1
+    seconds = machine.matmul(matmul, (_stored_bytes(left), _stored_bytes(right)), is_bare)
+    return {unit: time / split for unit, time in seconds.items()}
+
+
+@functools.lru_cache(1 << 10)
+def _on_one_device(matmul: MatmulShape, left: Axes, right: Axes, result: Axes) -> MatmulShape:
+    """Returns one device's share of a matmul, given the mesh axes that split its operands and its result."""
+    shared = left & right
+    by_dimension = {
+        "batch": shared & result,
+        "k": (left | right) - result,
+        "m": result - right,
+        "n": (result & right) - left,
+    }
+    sizes = {name: -(-getattr(matmul, name) // shard_count(axes)) for name, axes in by_dimension.items()}
+    return dataclasses.replace(matmul, **sizes)  # type: ignore[arg-type]
 
 
 def _stored_bytes(value: HloValue) -> float:
@@ -254,8 +335,8 @@ def ragged_matmul(node: HloNode, sizes: np.ndarray | None, machine: MachineRates
     )
     flops = counts.matmul_flops * rows // max(extent, 1)
     done = OpCounts(FusionKind.MATMUL, matmul_flops=flops, matmul=matmul if used else None)
-    busy = _busy(node, done, split, size, machine, is_bare=True)
-    seconds = machine.seconds(busy, True)
+    busy = _busy(node, done, split, size / machine.hbm_rate, 0.0, machine, is_bare=True)
+    seconds = machine.seconds(busy)
     busy.pop(REREADING, None)
     return Cost(
         flops=flops // split, matmul_flops=flops // split, bytes_accessed=size, seconds=seconds, unit_seconds=busy

@@ -46,6 +46,11 @@ class HloValue:
     def unpadded_bytes(self) -> int:
         return -(-self.type.bytes // shard_count(self.axes)) if self.bytes else 0
 
+    @property
+    def padding(self) -> float:
+        """The factor by which its layout pads it."""
+        return max(self.bytes / self.unpadded_bytes, 1) if self.layout and self.bytes else 1
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class HloBlock:
@@ -88,6 +93,11 @@ class HloNode:
     def is_control_flow(self) -> bool:
         """Whether it is a loop or a branch."""
         return self.name == WHILE or self.name in BRANCHES
+
+    @property
+    def is_bitcast(self) -> bool:
+        """Whether its results are its operands' buffers."""
+        return self.counts.kind.name == "ALIAS" if self.moves is None else not self.moves
 
     def attribute(self, name: str, default: object = None) -> ir.Attribute:
         return self.op.attributes[name] if name in self.op.attributes else default  # noqa: SIM401

@@ -19,65 +19,14 @@ from smalti.cost import Tensor
 from smalti.cost.records import Peaks
 from smalti.gpu import waves
 from smalti.targets import System, Target
+from smalti.targets.constants import Constants
+from smalti_passes.cost_annotate.program.array_layout import round_up
 from smalti_passes.cost_annotate.program.counts import MatmulShape
-
-
-@dataclasses.dataclass(frozen=True)
-class ProgramParameters:
-    """The parameters that are fitted to timings of programs on TPUs. All chips share them.
-
-    Attributes:
-        launch_seconds: The time to launch one fusion.
-        hbm_efficiency, vector_efficiency: The share of their peak rates that HBM and the vector unit (VPU) sustain.
-        matrix_efficiency, shared_efficiency: The same for the matrix units (MXUs), on a chip with one device and with
-            two.
-        overlap: The p of the p-norm that combines the times of a fusion's units. At 1 they do not overlap at all.
-        tile_bytes: The VMEM that a bf16 matmul takes for each element of a result tile, if other ops are fused with it.
-        collective_seconds: The time to start one collective.
-        shared_collective_seconds: The same on a chip whose devices share its links.
-        network_efficiency: The share of the data-centre network's rate that a collective reaches.
-        network_hop_seconds: The latency of each hop from one slice to the next.
-    """
-
-    launch_seconds: float
-    hbm_efficiency: float
-    vector_efficiency: float
-    matrix_efficiency: float
-    shared_efficiency: float
-    overlap: float
-    tile_bytes: float
-    collective_seconds: float
-    shared_collective_seconds: float
-    network_efficiency: float
-    network_hop_seconds: float
-
-
-FITTED = ProgramParameters(
-    launch_seconds=1.67e-06,
-    hbm_efficiency=0.875,
-    vector_efficiency=0.246,
-    matrix_efficiency=0.943,
-    shared_efficiency=0.829,
-    overlap=3.51,
-    tile_bytes=40.1,
-    collective_seconds=2.56e-06,
-    shared_collective_seconds=1.08e-05,
-    network_efficiency=0.333,
-    network_hop_seconds=4.03e-05,
-)
-"""The result of `benchmarks/calibrate_programs.py`."""
 
 LAUNCH = "launch"
 """The bound under which XLA's time to launch fusions counts."""
 REREADING = "rereading"
 """The HBM time of the operands that a matmul reads more than once. It slows a fusion, but no bound reports it."""
-
-# These are assumed, since the published timings do not determine them.
-_ROW_CYCLES = 16
-_BARE_TILE_BYTES = 6  # A sum in f32, and the result in bf16.
-_RAMP_SHARE = _SHUFFLE_SHARE = 0.5
-_SPECIAL_FUNCTION_UNITS = 16
-_GPU_DRAM_EFFICIENCY, _GPU_ATTENTION_EFFICIENCY, _GPU_SHUFFLES = 0.9, 0.6, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,13 +35,18 @@ class MachineRates:
 
     Attributes:
         row_seconds: The time to address one row of a gather or a scatter.
+        iteration_seconds: The least that an iteration of a loop takes.
         ramp_seconds: The longest that a matmul waits for its first tiles and its last results.
-        tile_side, fused_tile_side: The side of the largest square result tile that fits in VMEM, for a matmul by itself
-            and for one with other ops fused in.
+        dma_seconds: What a fusion waits for its first read of HBM, and again for its last write.
+        vmem_rate, transpose_rate: The bytes that the core loads or stores, and that it turns from lanes to sublanes.
+        spare_vmem_bytes: The VMEM that fusions leave free.
+        tile_side, fused_tile_side: The side of the largest square result tile that fits in VMEM, for a matmul that
+            reads its operands as they are, and for one that computes them.
     """
 
     system: System
     peaks: Peaks
+    constants: Constants
     hbm_rate: float
     matrix_rate: float
     vector_rate: float
@@ -100,11 +54,16 @@ class MachineRates:
     shuffle_rate: float
     row_seconds: float
     launch_seconds: float
+    iteration_seconds: float
     ramp_seconds: float
     overlap: float
     collective_seconds: float
     network_efficiency: float
     network_hop_seconds: float
+    dma_seconds: float = 0.0
+    vmem_rate: float = math.inf
+    transpose_rate: float = math.inf
+    spare_vmem_bytes: int = 0
     tile_side: float = math.inf
     fused_tile_side: float = math.inf
 
@@ -113,12 +72,17 @@ class MachineRates:
         """The TPU, or None for a GPU."""
         return self.system.chip if isinstance(self.system.chip, Target) else None
 
+    def hbm_seconds(self, moved: int, array_bytes: int) -> float:
+        """Returns the time to read or write `moved` bytes of an array."""
+        largeness = 1 / (1 + (self.constants.large_array_bytes / max(array_bytes, 1)) ** 2)
+        return moved / self.hbm_rate * (1 + largeness * (self.constants.large_array_slowdown - 1))
+
     def matmul(self, matmul: MatmulShape, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
         """Returns how long a matmul keeps each unit busy, apart from reading its operands once.
 
         Args:
             operand_bytes: The bytes in HBM of one element of each operand.
-            is_bare: Whether its fusion needs VMEM for nothing else.
+            is_bare: Whether it reads its operands unchanged.
         """
         chip = self.system.chip
         if not isinstance(chip, Target):
@@ -144,65 +108,75 @@ class MachineRates:
         rate = (
             self.matrix_rate / chip.bf16_flops_per_second
             if unit == "matrix"
-            else self.vector_rate / chip.vector_ops_per_second
+            else self.vector_rate / chip.vector_ops_per_second / self.constants.reduction_slowdown
         )
         return {unit: seconds / rate, REREADING: 0 if fits else matmul.batch * again / self.hbm_rate}
 
-    def seconds(self, busy: Mapping[str, float], is_cold: bool) -> float:
-        """Returns the time of a fusion from that of its units. `is_cold` is for a matmul with nothing prefetched."""
+    def launch(self, dmas: int) -> float:
+        """Returns the fixed time of a fusion. `dmas` is 2 if it both reads and writes HBM, and 1 if it does either."""
+        return self.launch_seconds + dmas * self.dma_seconds
+
+    def seconds(self, busy: Mapping[str, float], dmas: int = 2, prefetched: float = 0.0) -> float:
+        """Returns the time of a fusion from that of its units. `prefetched` is the HBM time that has gone before it."""
         matrix = busy.get("matrix", 0.0)
-        memory = busy.get("HBM", 0.0) + busy.get(REREADING, 0.0)
+        memory = max(busy.get("HBM", 0.0) - prefetched, 0.0) + busy.get(REREADING, 0.0)
         vector = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0))
-        most = max([memory, *busy.values()])
+        most = max(matrix, memory, vector)
         if most and self.overlap < math.inf:
             most *= sum((part / most) ** self.overlap for part in (matrix, memory, vector)) ** (1 / self.overlap)
-        ramp = min(matrix, memory, self.ramp_seconds) if is_cold else 0.0
-        return self.launch_seconds + most + ramp
+        return self.launch(dmas) + most + min(matrix, memory, self.ramp_seconds)
 
 
-def machine_for(system: System, parameters: ProgramParameters = FITTED) -> MachineRates:
+def machine_for(system: System) -> MachineRates:
     """Returns the rates of one device of the system."""
     chip = system.chip
     if not isinstance(chip, Target):
-        peaks = Peaks.of(chip)
+        peaks, constants = Peaks.of(chip), Constants()
         return MachineRates(
             system,
             peaks,
-            hbm_rate=peaks.bytes_per_second * _GPU_DRAM_EFFICIENCY,
-            matrix_rate=peaks.flops_per_second * _GPU_ATTENTION_EFFICIENCY,
+            constants,
+            hbm_rate=peaks.bytes_per_second * constants.gpu_dram_efficiency,
+            matrix_rate=peaks.flops_per_second * constants.gpu_attention_efficiency,
             vector_rate=chip.simd_tflops * 1e12 / 2,
-            transcendental_rate=chip.sms * _SPECIAL_FUNCTION_UNITS * chip.clock_ghz * 1e9,
-            shuffle_rate=chip.simd_tflops * 1e12 / 2 * _GPU_SHUFFLES,
+            transcendental_rate=chip.sms * constants.gpu_special_function_units * chip.clock_ghz * 1e9,
+            shuffle_rate=chip.simd_tflops * 1e12 / 2 * constants.gpu_shuffles,
             row_seconds=0,
             launch_seconds=waves.FITTED.launch_seconds,
+            iteration_seconds=waves.FITTED.launch_seconds,
             ramp_seconds=0,
             overlap=math.inf,
-            collective_seconds=parameters.collective_seconds,
+            collective_seconds=constants.collective_seconds,
             network_efficiency=1,
-            network_hop_seconds=parameters.collective_seconds,
+            network_hop_seconds=constants.collective_seconds,
         )
-    hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * parameters.hbm_efficiency
-    vector_rate = chip.vector_ops_per_second * parameters.vector_efficiency
-    efficiency = parameters.shared_efficiency if chip.devices_per_chip > 1 else parameters.matrix_efficiency
+    constants, is_shared = chip.constants, chip.devices_per_chip > 1
+    hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * constants.hbm_efficiency
+    efficiency = constants.shared_efficiency if is_shared else constants.matrix_efficiency
+    vreg_rate = chip.vreg_bytes * chip.clock_hz * chip.cores
     return MachineRates(
         system,
         Peaks.of(chip),
+        constants,
         hbm_rate=hbm_rate,
         matrix_rate=chip.bf16_flops_per_second * efficiency,
-        vector_rate=vector_rate,
+        vector_rate=chip.vector_ops_per_second * constants.vector_efficiency,
         transcendental_rate=chip.transcendentals_per_second,
-        shuffle_rate=chip.vector_ops_per_second * _SHUFFLE_SHARE,
-        row_seconds=_ROW_CYCLES / chip.clock_hz / chip.cores,
-        launch_seconds=parameters.launch_seconds,
-        ramp_seconds=_RAMP_SHARE * chip.scoped_vmem_bytes / hbm_rate,
-        overlap=parameters.overlap,
-        collective_seconds=parameters.shared_collective_seconds
-        if chip.devices_per_chip > 1
-        else parameters.collective_seconds,
-        network_efficiency=parameters.network_efficiency,
-        network_hop_seconds=parameters.network_hop_seconds,
-        tile_side=math.sqrt(chip.scoped_vmem_bytes / _BARE_TILE_BYTES),
-        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / parameters.tile_bytes),
+        shuffle_rate=chip.vector_ops_per_second * constants.shuffle_efficiency,
+        row_seconds=constants.gather_row_cycles / chip.clock_hz / chip.cores,
+        launch_seconds=constants.launch_seconds,
+        iteration_seconds=constants.iteration_seconds,
+        ramp_seconds=constants.ramp_share * chip.scoped_vmem_bytes / hbm_rate,
+        overlap=constants.overlap,
+        collective_seconds=constants.shared_collective_seconds if is_shared else constants.collective_seconds,
+        network_efficiency=constants.network_efficiency,
+        network_hop_seconds=constants.network_hop_seconds,
+        dma_seconds=constants.fusion_dma_seconds,
+        vmem_rate=vreg_rate * (chip.slots.load + chip.slots.store) * constants.vector_efficiency,
+        transpose_rate=vreg_rate * chip.slots.cross_lane / chip.cross_lane_cycles * constants.transpose_efficiency,
+        spare_vmem_bytes=chip.vmem_bytes - chip.vmem_limit(None),
+        tile_side=math.sqrt(chip.scoped_vmem_bytes / constants.bare_tile_bytes),
+        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / constants.tile_bytes),
     )
 
 
@@ -213,18 +187,17 @@ def _tpu_matmul(chip: Target, matmul: MatmulShape) -> tuple[str, float]:
     One operand is cut into tiles, which take time to push into the MXU. The rows of the other stream through them.
     """
 
-    def padded(size: int, multiple: int) -> int:
-        return -(-size // multiple) * multiple
+    least_rows = chip.mxu_size * chip.constants.weight_push_share
 
-    def streaming(rows: int, columns: int) -> int:
-        return max(padded(rows, chip.sublanes), chip.mxu_size // 2) * padded(columns, chip.mxu_size)
+    def streaming(rows: int, columns: int) -> float:
+        return max(round_up(rows, chip.sublanes), least_rows) * round_up(columns, chip.mxu_size)
 
     m, k, n, kind = matmul.m, matmul.k, matmul.n, matmul.dtype.removeprefix("u")
     narrow = {"i4": chip.int4_flops_per_second, "i8": chip.int8_flops_per_second, "f8": chip.fp8_flops_per_second}
     rate = max(narrow.get(kind[:2], 0), chip.bf16_flops_per_second)
     # Wide integers are multiplied byte by byte, without the partial products that would only overflow.
     passes = {"i16": 4, "i32": 10, "i64": 36}.get(kind, matmul.passes)
-    on_matrix = 2 * matmul.batch * passes * padded(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m)) / rate
+    on_matrix = 2 * matmul.batch * passes * round_up(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m)) / rate
     on_vector = 2 * matmul.batch * m * k * n / chip.vector_ops_per_second
     return ("matrix", on_matrix) if on_matrix <= on_vector else ("vector", on_vector)
 
@@ -237,7 +210,9 @@ def _gpu_matmul(device: gpu.Device, matmul: MatmulShape, operand_bytes: tuple[fl
     """
     if min(matmul.m, matmul.n, matmul.k) <= 1:
         return "vector", 2 * matmul.batch * matmul.m * matmul.k * matmul.n / (device.simd_tflops * 1e12)
-    bits = max(Tensor((), matmul.dtype).bitwidth, 8)
+    if matmul.is_scaled and device.capability < (10, 0):
+        matmul = dataclasses.replace(matmul, dtype="bf16")  # XLA applies the scales first.
+    bits = 4 if matmul.dtype.startswith("f4") else max(Tensor((), matmul.dtype).bitwidth, 8)
     if matmul.dtype == "bf16":
         kind = "bf"
     elif matmul.dtype[0] in "iu" and bits <= 32:

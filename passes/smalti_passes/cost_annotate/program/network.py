@@ -67,7 +67,7 @@ class Network:
             self._rate = chip.ici_bytes_per_second
             self._hop = chip.ici_hop_seconds
             self._network_rate = chip.network_bytes_per_second / self._sharing
-            self._host_rate = chip.host_bytes_per_second
+            self._host_rate = chip.host_bytes_per_second * chip.constants.host_efficiency
         else:
             self._sharing = 1
             self._rate = chip.link_gbps * 1e9

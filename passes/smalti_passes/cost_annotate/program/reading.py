@@ -12,16 +12,19 @@ from smalti.framework import PassError, hlo
 from smalti.mosaic.kernel import functions_of
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.compiled import CompiledGraph
+from smalti_passes.cost_annotate.program.copies import copy_shared_results
 from smalti_passes.cost_annotate.program.count_rules import count
 from smalti_passes.cost_annotate.program.counts import OpCounts
 from smalti_passes.cost_annotate.program.dead_code import remove_dead_code
 from smalti_passes.cost_annotate.program.folding import NoValue, read_dense
 from smalti_passes.cost_annotate.program.fusion import Fused, fuse
 from smalti_passes.cost_annotate.program.given_fusions import given_fusions
+from smalti_passes.cost_annotate.program.given_layouts import GivenLayouts
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue, is_public
 from smalti_passes.cost_annotate.program.host_memory import move_to_hosts
 from smalti_passes.cost_annotate.program.implicit_collectives import add_exchanges
 from smalti_passes.cost_annotate.program.inlining import GraphBuilder
+from smalti_passes.cost_annotate.program.layouts import assign_layouts
 from smalti_passes.cost_annotate.program.matmuls import SCALED_DOT
 from smalti_passes.cost_annotate.program.partitioning import Partitioned
 from smalti_passes.cost_annotate.program.repeats import merge_repeats
@@ -80,10 +83,10 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
     """
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
-    given = _entry_function(module, entry)
+    given = entry_function(module, entry)
     compiled = CompiledGraph(given, devices) if hlo.COMPILED_FOR in module.attributes else None
     partitioned = Partitioned(module) if devices > 1 and meshes and not compiled else None
-    function = _entry_function(partitioned.module, entry) if partitioned else given
+    function = entry_function(partitioned.module, entry) if partitioned else given
     graph = compiled or GraphBuilder(function, meshes, only, whole=() if is_tiled else (SCALED_DOT,))
     if not compiled:
         if only is None and AS_WRITTEN not in module.attributes:
@@ -102,6 +105,12 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
     nodes = list(main.walk())
     attributes = dict(zip(graph.main.arguments, argument_attributes(given), strict=True))
     move_to_hosts(nodes, [value for value, own in attributes.items() if "host" in str(own.get("mhlo.memory_kind"))])
+    held = frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED))
+    if only is None and not compiled:
+        if is_tiled:
+            assign_layouts(main, meshes, GivenLayouts(given, attributes))
+        copy_shared_results(main, held, given)
+        nodes = list(main.walk())
     arguments = dict(zip(attributes, given.regions[0].blocks[0].arguments, strict=True))
     return HloProgram(
         name=(module if "sym_name" in module.attributes else given).attributes["sym_name"].value,
@@ -110,14 +119,14 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
         devices=devices,
         partitioned=partitioned,
         names={value: getattr(own.location, "name_str", f"%arg{own.arg_number}") for value, own in arguments.items()},
-        held=frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED)),
+        held=held,
         known=dict(_known(given, arguments, attributes)),
         is_tiled=is_tiled,
         compiled=compiled,
     )
 
 
-def _entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
+def entry_function(module: ir.Operation, name: str | None) -> ir.Operation:
     """Returns the function of that name, or else `main`, or else the first public one."""
     functions = functions_of(module)
     if name is None:

@@ -15,6 +15,7 @@ from smalti_passes.cost_annotate.program.memory import HbmUsage, usage_of
 from smalti_passes.cost_annotate.program.network import Network
 from smalti_passes.cost_annotate.program.ordering import BlockSchedule, order_of
 from smalti_passes.cost_annotate.program.reading import HloProgram
+from smalti_passes.cost_annotate.program.vmem import resident_arrays, with_prefetching
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +56,12 @@ class Steps:
         self.total = functools.cache(self._total)
 
     def _of(self, block: HloBlock) -> list[ProgramStep]:
-        return steps_of(self.program.fused(block).fusions, self.machine, self.network)
+        fused, machine = self.program.fused(block), self.machine
+        # Two cores that share an op do not share their VMEM, so what one op hands to the next goes through HBM.
+        is_kept = machine.chip and machine.chip.cores == 1 and not self.program.compiled
+        room = machine.spare_vmem_bytes * machine.constants.resident_share if is_kept else 0
+        resident = resident_arrays(fused, room, is_entry=block is self.program.main)
+        return steps_of(fused.fusions, machine, self.network, resident)
 
     def _total(self, block: HloBlock) -> Cost:
         """Returns the block's flops, and its time if nothing overlapped."""
@@ -88,7 +94,10 @@ class ProgramTiming:
         for step in steps:
             if (node := step.fusion.root) in self._called or node.is_control_flow:
                 nested[node] = (self._regions(node) if node.is_control_flow else self._called[node]) / self.tally[block]
-        self.orders[block] = order = self._order(steps, nested, repeats)
+        order = self._order(steps, nested, repeats)
+        if not self.program.compiled and any(step.load and step.load.prefetchable for step in steps):
+            order = order_of(with_prefetching(steps, order, self.steps.machine), nested, repeats)
+        self.orders[block] = order
         return order.seconds
 
     def _order(self, steps: list[ProgramStep], nested: dict[HloNode, float], repeats: bool = False) -> BlockSchedule:
@@ -96,15 +105,16 @@ class ProgramTiming:
         return given_order(compiled, steps, nested) if compiled else order_of(steps, nested, repeats)
 
     def _regions(self, node: HloNode) -> float:
-        """Returns the time of a loop or a branch over all its runs. An iteration takes at least one launch."""
+        """Returns the time of a loop or a branch over all its runs. An iteration has a least time."""
         runs = {region: self.tally[region] for region in node.regions if self.tally[region]}
         seconds = sum(
             self._schedule(region, node.name == WHILE and times > 1) * times for region, times in runs.items()
         )
-        if node.name == WHILE and not seconds:
-            launch, trips = self.steps.machine.launch_seconds, self.tally[node.regions[1]]
-            self._idle_iterations.append((node, Cost(seconds=launch, unit_seconds={LAUNCH: launch}), trips))
-            return launch * trips
+        if node.name == WHILE and (trips := self.tally[node.regions[1]]):
+            least = self.steps.machine.iteration_seconds
+            if (idle := least - seconds / trips) > 0:
+                self._idle_iterations.append((node, Cost(seconds=idle, unit_seconds={LAUNCH: idle}), trips))
+                return least * trips
         return seconds
 
     def terms(self) -> Iterator[Term]:
@@ -123,7 +133,7 @@ class ProgramTiming:
         for key, times in self.tally.items():
             if isinstance(key, CallCost) and key.cost and times:
                 yield key.node, key.cost, times
-        yield from (term for term in self._idle_iterations if term[2])
+        yield from self._idle_iterations
 
     @functools.cached_property
     def usages(self) -> dict[HloBlock, HbmUsage]:
