@@ -16,8 +16,8 @@ the mask:
                  1 1 1                        4 4 4
 
 If a loop's index controls something, its iterations become one more array axis. Only a loop that carries controlling
-state is stepped through, one iteration at a time. That uses up fuel, and when none is left the counts so far are
-extrapolated.
+state is stepped through, one iteration at a time. That uses up fuel, and when none is left the remaining
+iterations are sampled, with whatever state the last visited one left.
 
 With a recording of a real run, every scope that reads a recorded scalar is stepped through, and nothing is unknown.
 
@@ -39,12 +39,13 @@ from smalti_passes.cost_annotate.kernel.bounds import most_trips
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice, share_of_trips
 from smalti_passes.cost_annotate.kernel.dma import near_end
 from smalti_passes.cost_annotate.kernel.recording import RecordedStep, is_recorded
-from smalti_passes.cost_annotate.kernel.sampling import MAX_POINTS, sample
+from smalti_passes.cost_annotate.kernel.sampling import MAX_POINTS, sample, stratified
 from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
 from smalti_passes.cost_annotate.kernel.scalars import Scalar, anywhere, semantics_of, where
 
 FUEL = 600_000  # In scalar ops: about half a second.
 _ELEMENTS_PER_FUEL = 100
+_FEWEST_STEPS, _MOST_SAMPLES = 4, 256
 _UNKNOWN = 1
 """The slot that stays unknown. Slot 0 takes every value that controls nothing."""
 
@@ -364,15 +365,19 @@ class Evaluator:
         active: Scalar,
     ) -> list[Scalar]:
         """Runs one iteration at a time, and returns the carried values after the last."""
-        seen: Tally = {}
-        for iteration in range(count):
-            if self.fuel < 0 and iteration >= 4:
-                self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations", op.ir)
-                self._add(tally, seen, where(trips > iteration, trips / iteration, 1))
-                return [None] * len(carried)
-            carried = self._iteration(body, [index(iteration), *carried], carried, iteration < trips, seen, active)
-        self._add(tally, seen, 1)
-        return carried
+        done = 0
+        while done < count and (self.fuel >= 0 or done < _FEWEST_STEPS):
+            carried = self._iteration(body, [index(done), *carried], carried, done < trips, tally, active)
+            done += 1
+        picks = stratified(range(done, count), min(done, _MOST_SAMPLES))
+        for iteration, weight in picks:
+            part: Tally = {}
+            carried = self._iteration(body, [index(iteration), *carried], carried, iteration < trips, part, active)
+            self._add(tally, part, weight)
+        if done + len(picks) == count:
+            return carried
+        self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations and a sample of the rest", op.ir)
+        return [None] * len(carried)
 
     def _iteration(
         self, body: CompiledScope, arguments: list, old: list, alive: Scalar, tally: Tally, active: Scalar
@@ -397,7 +402,7 @@ class Evaluator:
             if going is not None and not anywhere(active & (alive := alive & going)):
                 self._add(tally, seen, 1)
                 return passed
-            if going is None or (self.fuel < 0 and trips >= 4):
+            if going is None or (self.fuel < 0 and trips >= _FEWEST_STEPS):
                 break
             previous, carried = carried, self._iteration(after, passed, carried, alive, seen, active)
             trips += 1

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
 from smalti_passes.cost_annotate.kernel.dma import pieces_of
 from smalti_passes.cost_annotate.kernel.evaluator import Evaluator, Tally
 from smalti_passes.cost_annotate.kernel.recording import Recording
-from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid
+from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid, stratified
 from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
 from smalti_passes.cost_annotate.kernel.scalars import Scalar
 
@@ -145,21 +145,27 @@ class Grid:
         return BlockTraffic(operand, (moves.reshape(self.shape) * padded).ravel(), round(logical), pieces)
 
     def steps(self, body: Evaluator) -> Iterator[list[Scalar]]:
-        """Yields the function's arguments for one visited step after another."""
+        """Returns the function's arguments for one visited step after another."""
+        return map(self._stepper(body), range(self.weights.size))
+
+    def _stepper(self, body: Evaluator) -> Callable[[int], list[Scalar]]:
+        """Returns a function that prepares the step with some number, and returns the arguments for it."""
         arguments = self._arguments(body)
         memories = [(memory, memory.origin) for memory in arguments if isinstance(memory, ScalarBuffer)]
 
-        def at(value: Scalar, point: tuple[int, ...]) -> Scalar:
-            return np.broadcast_to(value, self.shape).item(point) if isinstance(value, np.ndarray) else value
+        def at(value: Scalar, number: int) -> Scalar:
+            return np.broadcast_to(value, self.shape).item(number) if isinstance(value, np.ndarray) else value
 
-        for point in np.ndindex(self.shape):
+        def arguments_at(number: int) -> list[Scalar]:
             for memory, origin in memories:
-                memory.origin = [at(start, point) for start in origin]
+                memory.origin = [at(start, number) for start in origin]
             body.fuel -= 10 * len(arguments)
-            step = [at(argument, point) for argument in arguments]
+            step = [at(argument, number) for argument in arguments]
             if self._recording is not None:
                 body.replay(self._recording.get(tuple(step[: len(self.sizes)]), {}))
-            yield step
+            return step
+
+        return arguments_at
 
     def _arguments(self, body: Evaluator) -> list[Scalar]:
         """Returns the function's arguments for all steps at once."""
@@ -247,26 +253,33 @@ class Grid:
 
     def _tally_in_order(self, body: Evaluator) -> Tally:
         """Evaluates one step at a time, for a kernel in which each step leaves state for the next."""
-        steps: list[Tally] = []
         if self._recording is not None:
             body.fuel = math.inf  # The executor has already taken far longer.
-        for arguments in self.steps(body):
-            if body.fuel < 0 and len(steps) > 1:
-                self.assumptions.note(f"a long grid {EXTRAPOLATED} steps", self.kernel.function)
-                break
-            steps.append({})
-            body(arguments, steps[-1])
+        arguments_at, total = self._stepper(body), self.weights.size
+        tallies: list[Tally] = []
 
-        # Extrapolate by repeating whole sweeps of the inner axes, but not the first, in which a kernel initializes.
+        def visit(start: int, count: int) -> np.ndarray:
+            """Evaluates some consecutive steps, and returns their positions in `tallies`."""
+            for step in range(start, start + count):
+                tallies.append({})
+                body(arguments_at(step), tallies[-1])
+            return np.arange(len(tallies) - count, len(tallies))
+
+        while len(tallies) < total and (body.fuel >= 0 or len(tallies) < 2):
+            visit(len(tallies), 1)
+        # Without fuel, whole sweeps of the inner axes are sampled, so that each has its first and its last step.
         sweeps = (math.prod(self.shape[axis:]) for axis in range(len(self.shape) + 1))
-        sweep = next((size for size in sweeps if 2 * size <= len(steps)), 1)
-        seen = len(steps) // sweep * sweep
-
-        def spread(key: Hashable) -> np.ndarray:
-            counts = np.array([step.get(key, 0) for step in steps[:seen]], float)
-            return np.concatenate([counts, np.resize(counts[sweep:], self.weights.size - seen)]).reshape(self.shape)
-
-        return {key: spread(key) for key in {key for step in steps for key in step}}
+        sweep = next((size for size in sweeps if 2 * size <= len(tallies)), 1)
+        visit(len(tallies), -len(tallies) % sweep)
+        done = len(tallies) // sweep
+        sources = [np.arange(len(tallies))]
+        for number, weight in stratified(range(done, total // sweep), max(done // 2, 2)):
+            sources.append(np.tile(visit(number * sweep, sweep), weight))
+        if len(tallies) < total:
+            self.assumptions.note(f"a long grid {EXTRAPOLATED} steps and a sample of the rest", self.kernel.function)
+        source = np.concatenate(sources).reshape(self.shape)
+        keys = {key for tally in tallies for key in tally}
+        return {key: np.array([tally.get(key, 0) for tally in tallies], float)[source] for key in keys}
 
 
 def _last_indices(operand: Operand) -> list[int]:

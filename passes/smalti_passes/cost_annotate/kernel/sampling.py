@@ -1,5 +1,6 @@
 """Samples a grid or a loop that is too long to visit."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,8 @@ import numpy as np
 MAX_POINTS = 1 << 21
 _LONGEST_RUN = 16
 _FEWEST_POINTS = 4
+GOLDEN = (5**0.5 - 1) / 2
+"""Its multiples, modulo 1, spread evenly and fall in step with no period."""
 
 
 class Sample(NamedTuple):
@@ -34,6 +37,19 @@ def sample(count: int, room: int) -> Sample:
     starts = np.concatenate([[0], middle, [count - run]])
     weights = np.concatenate([[1], np.diff(edges) / run, [1]])
     return Sample((starts[:, None] + np.arange(run)).ravel(), weights.repeat(run))
+
+
+def stratified(indices: range, most: int) -> list[tuple[int, int]]:
+    """Picks at most `most` indices, which must be 2 or more: the last, and one from each equal part of the rest.
+
+    Returns pairs of an index and the number of indices that it represents.
+    """
+    if len(indices) <= most:
+        return [(index, 1) for index in indices]
+    edges = [(len(indices) - 1) * number // (most - 1) for number in range(most)]
+    parts = [indices[start:stop] for start, stop in itertools.pairwise(edges)]
+    picks = [(part[int(number * GOLDEN % 1 * len(part))], len(part)) for number, part in enumerate(parts)]
+    return [*picks, (indices[-1], 1)]
 
 
 def sample_grid(grid: Sequence[int]) -> list[Sample]:

@@ -17,11 +17,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from smalti.framework import Rules
+from smalti_passes.cost_annotate.kernel.sampling import GOLDEN
 from smalti_passes.cost_annotate.program.folding import IDENTITIES, Array, ufunc_of
 from smalti_passes.cost_annotate.program.graph import WHILE, HloNode, HloValue
 
 _MAX_CHOICES = 1 << 22
-_GOLDEN = (5**0.5 - 1) / 2
 _SAME_ORDER = (*IDENTITIES, "stablehlo.convert")
 _SAME_ELEMENTS = (*_SAME_ORDER, "stablehlo.reshape", "stablehlo.transpose")
 _REPEATED = (*_SAME_ELEMENTS, "stablehlo.broadcast_in_dim")
@@ -40,10 +40,10 @@ class Router(NamedTuple):
         The columns count on from one another, so that all groups come round before any repeats. A stride then spreads
         neighbours over the whole range, and so over the devices that hold the groups.
         """
-        phase = self.device * _GOLDEN % 1 if rows * each % groups else 0
+        phase = self.device * GOLDEN % 1 if rows * each % groups else 0
         row, column = np.ogrid[:rows, :each]
         turns = row + column * rows + column // (groups // math.gcd(rows, groups)) + int(phase * groups)
-        stride = next(n for n in range(int(groups * _GOLDEN), groups + 1) if math.gcd(n, groups) == 1)
+        stride = next(n for n in range(int(groups * GOLDEN), groups + 1) if math.gcd(n, groups) == 1)
         chosen = turns * stride % groups
         if self.skew > 1:
             (without,) = np.nonzero((chosen != 0).all(axis=1))

@@ -17,6 +17,7 @@ import numpy as np
 
 from smalti.cost import Cost, Unknown
 from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme, line_key, needs_a_run
+from smalti_passes.cost_annotate.kernel.sampling import stratified
 from smalti_passes.cost_annotate.program.across_devices import RAGGED_EXCHANGE
 from smalti_passes.cost_annotate.program.collectives import collective
 from smalti_passes.cost_annotate.program.count_rules import KERNEL
@@ -49,7 +50,6 @@ _EVALUATIONS = 20_000
 # Costing a kernel is slow. A loop over a model's layers is visited whole, and a longer one is sampled thinly.
 _ITERATIONS_OF_KERNELS, _SAMPLES_OF_KERNELS = 128, 16
 _PATHS = 128
-_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class RunCounter:
@@ -247,7 +247,7 @@ class RunCounter:
         if count > most:
             where = line_key(loop.node.source, WHILE)
             self._assumptions.note(f"{where}: the loop's {count} iterations differ, and {most} of them were sampled")
-        for iteration, weight in _later_iterations(count, most):
+        for iteration, weight in stratified(range(1, count), most - 1):
             each = Tally()
             dependencies |= self._block(block, loop.at(iteration), each, inner_budget)
             tally.update({key: times * weight for key, times in each.items()})
@@ -300,16 +300,3 @@ class RunCounter:
         self._has_guessed = True
         count = self._assumptions.bounded(trips.count, lambda: loop.trips and loop.trips.count)
         return dataclasses.replace(trips, count=count)
-
-
-def _later_iterations(count: int, most: int) -> list[tuple[int, int]]:
-    """Samples the iterations after the first: the last, and one from each equal range of the rest.
-
-    Returns pairs of an iteration and the number of iterations that it represents.
-    """
-    if count <= most:
-        return [(iteration, 1) for iteration in range(1, count)]
-    edges = [1 + (count - 2) * number // (most - 2) for number in range(most - 1)]
-    ranges = [(edges[number], edges[number + 1] - edges[number]) for number in range(most - 2)]
-    picks = [(start + int(n * _GOLDEN_RATIO % 1 * length), length) for n, (start, length) in enumerate(ranges)]
-    return [*picks, (count - 1, 1)]
