@@ -182,7 +182,7 @@ def test_custom_derivatives():
 
     forward.defjvp(lambda primals, tangents: (forward(*primals), tangents[0] @ primals[1] @ primals[1]))
     assert layers(jax.value_and_grad(lambda x, w: reverse(x, w).sum())) == 4
-    assert layers(lambda x, w: jax.jvp(forward, (x, w), (x, w))) == 3
+    assert layers(lambda x, w: jax.jvp(forward, (x, w), (-x, w))) == 3
 
 
 def test_vmap_and_map():

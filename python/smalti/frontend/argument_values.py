@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from smalti.compat.arguments import captured_constants
 from smalti.cost.annotations import VALUE, argument_attributes
+from smalti.frontend.static_shapes import with_static_shapes
 from smalti.mosaic.custom_call import copy_module
 
 __all__ = ["argument_arrays", "module_with_values"]
@@ -29,7 +30,7 @@ def argument_arrays(lowered: jax.stages.Lowered, leaves: Sequence[object]) -> di
 
 def module_with_values(lowered: jax.stages.Lowered, leaves: Sequence[object] = ()) -> ir.Module:
     """Returns a copy of a lowered module, with the values of those of its `argument_arrays` that are small."""
-    module = copy_module(lowered.compiler_ir())
+    module = with_static_shapes(copy_module(lowered.compiler_ir()))
     if not (arrays := _by_position(lowered, leaves)):
         return module
     function = ir.SymbolTable(module.operation)["main"]

@@ -12,6 +12,8 @@ from smalti.framework import PassError, walk
 from smalti.mosaic.call_site import CallSite
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel.recording import RecordedCall, Recorder
+from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
+from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.folding import Array, NoValue, dtype_of, evaluate
 from smalti_passes.cost_annotate.program.graph import HloNode, HloValue
 from smalti_passes.cost_annotate.program.kernels import Kernels
@@ -55,6 +57,8 @@ class Execution:
         try:
             return evaluate(node, operands)
         except NoValue:
+            if node.counts.kind is FusionKind.LITERAL and not node.operands and node.name not in CONSTANTS:
+                return [np.zeros(result.type.shape, dtype_of(result.type)) for result in node.results]  # A new buffer.
             if (compiled := self._compiled(node.op)) is None:
                 self._assumptions.note(f"'{node.name}' cannot be run, so what depends on it is unknown", node.op)
                 raise

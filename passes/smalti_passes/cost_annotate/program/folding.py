@@ -15,6 +15,7 @@ from jaxlib.mlir.dialects import stablehlo
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
+from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, HloBlock, HloNode, HloValue
 
 Array: TypeAlias = np.ndarray
@@ -49,6 +50,9 @@ def dtype_of(tensor: Tensor) -> np.dtype:
 def evaluate(node: HloNode, operands: Sequence[Array]) -> list[Array]:
     """Returns the values of an op's results, or raises `NoValue`."""
     if node.name not in FOLDING_RULES:
+        is_alias = node.counts is not None and node.counts.kind is FusionKind.ALIAS
+        if is_alias and [value.type for value in node.operands] == [value.type for value in node.results]:
+            return list(operands)
         raise NoValue
     with np.errstate(all="ignore"):
         results = FOLDING_RULES[node.name](node, *operands)
@@ -163,6 +167,8 @@ COMPARISONS = {
     "GT": np.greater,
     "GE": np.greater_equal,
 }
+TOP_K = "chlo.top_k", "mhlo.topk", "TopK"
+APPROXIMATE_TOP_K = "ApproxTopK"
 IDENTITIES = (
     BARRIER,
     COPY,
@@ -359,10 +365,19 @@ def _sorts_integers_upwards(sort: HloNode) -> bool:
     return list(test.operands) == list(region.arguments[:2]) and test.keyword("comparison_direction") == "LT"
 
 
-@FOLDING_RULES.register("chlo.top_k")
+@FOLDING_RULES.register(*TOP_K)
 def _top_k(node: HloNode, x: Array) -> list[Array]:
     order = np.argsort(-x.astype(np.float64), axis=-1, kind="stable")[..., : _shape(node)[-1]]
     return [np.take_along_axis(x, order, -1), order]
+
+
+@FOLDING_RULES.register(APPROXIMATE_TOP_K)
+def _approximate_top_k(node: HloNode, x: Array, positions: Array, *initial: Array) -> list[Array]:
+    """Gives the exact top k. JAX names the comparator for its direction."""
+    axis = node.attribute("mhlo.backend_config")["reduction_dim"].value
+    sign = -1 if "_gt_" in str(node.attribute("called_computations")) else 1
+    order = np.argsort(sign * x.astype(np.float64), axis, "stable").take(range(_shape(node)[axis]), axis)
+    return [np.take_along_axis(each, order, axis) for each in (x, positions)]
 
 
 @FOLDING_RULES.register("stablehlo.dot_general")

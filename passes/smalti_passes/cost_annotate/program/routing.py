@@ -18,14 +18,14 @@ import numpy as np
 
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.kernel.sampling import GOLDEN
-from smalti_passes.cost_annotate.program.folding import IDENTITIES, Array, ufunc_of
+from smalti_passes.cost_annotate.program.folding import APPROXIMATE_TOP_K, IDENTITIES, TOP_K, Array, ufunc_of
 from smalti_passes.cost_annotate.program.graph import WHILE, HloNode, HloValue
 
 _MAX_CHOICES = 1 << 22
 _SAME_ORDER = (*IDENTITIES, "stablehlo.convert")
 _SAME_ELEMENTS = (*_SAME_ORDER, "stablehlo.reshape", "stablehlo.transpose")
 _REPEATED = (*_SAME_ELEMENTS, "stablehlo.broadcast_in_dim")
-_TOP_K = "chlo.top_k", "mhlo.topk", "ApproxTopK"
+_TOP_K = (*TOP_K, APPROXIMATE_TOP_K)
 
 
 class Router(NamedTuple):
