@@ -12,6 +12,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jax.experimental.pallas.ops.tpu import megablox
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.sharding import AbstractMesh, AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -62,6 +63,46 @@ TABLE = np.array([3, 0, 0, 1, -2, 5, 0, 7], np.int32)
 def test_a_table_is_followed_through_ops(prepare):
     expected = int((jax.jit(prepare)(TABLE) > 0).sum())
     assert steps(lambda t, x: powers(prepare(t), x), TABLE) == expected
+
+
+LONG = np.tile(TABLE, 64)  # JAX 0.12 passes a constant of this size as an argument.
+
+
+@jax.custom_vjp
+def with_gradient(x):
+    return powers(jnp.asarray(LONG), x)
+
+
+with_gradient.defvjp(lambda x: (with_gradient(x), None), lambda _, g: (powers(LONG, g),))
+CAPTURES = {
+    "directly": (1, lambda x: powers(LONG, x)),
+    "as floats": (1, lambda x, table=np.float32(np.tile(LONG, 16)): powers(jnp.int32(table)[:512], x)),  # noqa: B008
+    "as bf16": (1, lambda x, table=LONG.astype(jnp.bfloat16): powers(jnp.asarray(table).astype(jnp.int32), x)),
+    "nested jit": (1, jax.jit(lambda x: jax.jit(lambda x: powers(LONG, x))(x))),
+    "vmap": (3, lambda x: jax.vmap(lambda x: powers(LONG, x))(jnp.stack([x] * 3))),
+    "vmap over tables": (2, lambda x: jax.vmap(lambda table: powers(table, x))(np.stack([LONG, LONG]))),
+    "custom_vjp": (2, jax.value_and_grad(lambda x: with_gradient(x).sum())),
+    "remat in a scan": (5, lambda x: lax.scan(jax.checkpoint(lambda x, _: (powers(LONG, x), None)), x, length=5)),
+    "shard_map": (1, jax.shard_map(lambda x: powers(LONG, x), mesh=MESH, in_specs=P(), out_specs=P(), check_vma=False)),
+}
+
+
+@pytest.mark.parametrize(("calls", "fn"), CAPTURES.values(), ids=CAPTURES)
+def test_a_captured_table_keeps_its_values(calls, fn):
+    assert steps(fn) == calls * (LONG > 0).sum()
+
+
+def test_a_lowered_module_keeps_its_captured_tables():
+    assert smalti.estimate(smalti.lower(CAPTURES["directly"][1], X)).matmul_flops / STEP == (LONG > 0).sum()
+
+
+def test_causal_splash_attention_counts_about_half_at_any_length():
+    def attend(q, k, v):
+        mask = splash.MultiHeadMask([splash.CausalMask((8192, 8192))])
+        return splash.make_splash_mha(mask, head_shards=1, q_seq_shards=1)(q, k, v)
+
+    x = shape(1, 8192, 128)
+    assert smalti.estimate(attend, x, x, x).matmul_flops == 64 * 65 // 2 * 2 * STEP
 
 
 def test_a_table_that_is_only_a_shape_is_noted():

@@ -192,7 +192,9 @@ def moe_step(devices, tokens, experts, is_parallel, **options):
 
 @pytest.mark.parametrize(("tokens", "experts"), [(1024, 16), (100, 64)])
 def test_a_step_has_the_same_flops_with_and_without_expert_parallelism(tokens, experts):
-    assert moe_step(8, tokens, experts, True).flops == pytest.approx(moe_step(8, tokens, experts, False).flops, rel=0.05)
+    assert moe_step(8, tokens, experts, True).flops == pytest.approx(
+        moe_step(8, tokens, experts, False).flops, rel=0.05
+    )
 
 
 def test_an_exchange_moves_the_routed_rows_and_not_its_buffer():

@@ -74,8 +74,13 @@ def test_the_loops_and_branches_of_the_program_follow_the_run():
 OPS = {
     "transcendentals": lambda x: jnp.tanh(x) + lax.erf(x) * jax.nn.sigmoid(x) - 0.3,
     "convolution": lambda x: lax.conv(x[None, None], x[None, None, :3, :3], (1, 1), "SAME")[0, 0],
-    "narrow types": lambda x: x.astype(jnp.float8_e4m3fn).astype(jnp.bfloat16) - x.astype(jnp.int4).astype(jnp.bfloat16),
+    "narrow types": lambda x: (
+        x.astype(jnp.float8_e4m3fn).astype(jnp.bfloat16) - x.astype(jnp.int4).astype(jnp.bfloat16)
+    ),
     "ragged matmul": lambda x: lax.ragged_dot(x[:, :4], x.reshape(2, 4, 128), jnp.array([3, 4])),
+    "its gradient": lambda x: jax.grad(lambda w: (lax.ragged_dot(x[:, :4], w, jnp.array([3, 4])) * x).sum())(
+        x.reshape(2, 4, 128)
+    ).reshape(x.shape),
     "sort and FFT": lambda x: jnp.fft.fft(jnp.sort(x)).real + 0.01,
     "random numbers": lambda x: x + jax.random.normal(jax.random.key(1), x.shape),
 }

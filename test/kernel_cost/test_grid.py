@@ -12,6 +12,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 import smalti
 from smalti.cost import CostWarning
+from smalti_passes.cost_annotate.kernel import evaluator
 
 TILE = jax.ShapeDtypeStruct((8, 128), jnp.float32)
 ELEMENTS, BYTES = 8 * 128, 8 * 128 * 4
@@ -155,3 +156,47 @@ def test_manual_dmas_count_by_their_sizes():
     arguments = np.array([8, 64, 16], np.int32), jax.ShapeDtypeStruct((4096, 128), jnp.float32)
     cost = smalti.estimate(pl.pallas_call(kernel, TILE, grid_spec=spec), *arguments).kernels[0]
     assert cost.bytes_accessed == (1 + 8 + 2 + 1) * BYTES
+
+
+@pytest.mark.parametrize(
+    ("rows", "index", "fetches"),
+    [
+        (8, lambda i, table: table[i], 1),
+        (64, lambda i, table: jnp.clip(table[i], 3, 3), 1),
+        (64, lambda i, table: table[0], 1),
+        (64, lambda i, table: table[i // 4], 4),
+        (64, lambda i, table: table[i], 16),
+    ],
+)
+def test_a_block_with_an_unknown_index_is_fetched_only_when_that_can_change(rows, index, fetches):
+    def kernel(table, x, out):
+        out[...] = x[...]
+
+    spec = pltpu.PrefetchScalarGridSpec(1, (16,), [pl.BlockSpec((8, 128), lambda *args: (index(*args), 0))])
+    args = jax.ShapeDtypeStruct((16,), jnp.int32), jax.ShapeDtypeStruct((rows, 128), jnp.float32)
+    (cost,) = smalti.estimate(pl.pallas_call(kernel, TILE, grid_spec=spec), *args).kernels
+    assert cost.bytes_accessed == (fetches + 1) * BYTES
+
+
+def test_an_unknown_loop_around_a_branch_on_state_is_listed():
+    def body(work, trips, slot):
+        slot[0] = 1
+        repeat(trips[0], lambda: lax.fori_loop(0, 4, lambda j, _: pl.when(slot[0] == j)(work), None))
+
+    with pytest.warns(CostWarning, match="unknown trip count"):
+        assert runs(body, (1,), jax.ShapeDtypeStruct((1,), jnp.int32), scratch=[pltpu.SMEM((1,), jnp.int32)]) == 1
+
+
+@pytest.mark.parametrize("in_grid", [True, False])
+def test_steps_with_state_are_sampled_to_the_end_of_a_long_table(in_grid, monkeypatch):
+    def body(work, table, slot):
+        def step(index):
+            slot[0] = table[index]
+            repeat(slot[0], work)
+
+        step(pl.program_id(0)) if in_grid else pl.loop(0, 4096)(step)
+
+    monkeypatch.setattr(evaluator, "FUEL", 5000)
+    table = np.arange(4096, dtype=np.int32)
+    found = runs(body, (4096,) if in_grid else (), table, scratch=[pltpu.SMEM((1,), jnp.int32)])
+    assert found == pytest.approx(table.sum(), rel=0.01)

@@ -27,7 +27,7 @@ from smalti.framework.garbage import collecting_later
 from smalti.framework.registry import lookup
 from smalti.frontend.argument_values import argument_arrays, module_with_values
 from smalti.frontend.lower import Lowered, as_chip
-from smalti.frontend.programs import jitted_call, lower_for, module_of
+from smalti.frontend.programs import is_function, jitted_call, lower_for, module_of
 from smalti.mosaic.pipelines import has_legalizing, with_legalizing
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
 from smalti.targets.flags import environment_flags, system_with_flags
@@ -51,7 +51,8 @@ def estimate(
     """Estimates the counts, time and memory of `fn(*args, **kwargs)`, from shapes and small arrays alone.
 
     Args:
-        fn: A function, or a StableHLO or Mosaic module: parsed, as text, as a path, or from `smalti.lower`.
+        fn: A function; a StableHLO or Mosaic module: parsed, as text, as a path, or from `smalti.lower`; or XLA's HLO,
+            before or after optimisation: as text, as a path, or as a `jax.stages.Compiled`.
         target: A TPU, a GPU or a `System`. By default the v5e, or what a module from `smalti.lower` was lowered for.
         trips: The trip counts that the result lists as unknown, by their keys, or one count for all of them.
         costs: By the name of an op, a custom call or a kernel: a `Cost`, a `pl.CostEstimate`, or a function from an
@@ -69,7 +70,7 @@ def estimate(
     if isinstance(fn, jax.stages.Traced):
         raise TypeError("a Traced may have been made for another chip: pass the function and its arguments")
     arrays: Mapping[int, ArrayLike] = {}
-    if callable(fn):
+    if is_function(fn):
         module, _, arrays = _lower(fn, args, kwargs, annotate.system.chip)
     elif args or kwargs:
         raise TypeError("only a function takes arguments, and this is a module")

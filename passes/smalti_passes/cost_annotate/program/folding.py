@@ -10,13 +10,14 @@ from typing import TypeAlias
 
 import numpy as np
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import stablehlo
+from jaxlib.mlir.dialects import chlo, stablehlo
 
 from smalti.cost.rules import Tensor
 from smalti.framework import Rules
 from smalti_passes.cost_annotate.program.count_rules import CONSTANTS
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, HloBlock, HloNode, HloValue
+from smalti_passes.cost_annotate.program.matmuls import RAGGED
 
 Array: TypeAlias = np.ndarray
 FoldingRule: TypeAlias = Callable[..., Array | list[Array]]
@@ -384,14 +385,34 @@ def _approximate_top_k(node: HloNode, x: Array, positions: Array, *initial: Arra
 def _dot(node: HloNode, a: Array, b: Array) -> Array:
     if a.size * b.size > 1 << 32 or a.dtype.kind == "c":
         raise NoValue
-    numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
+    return _contract(a, b, stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers")))
+
+
+@FOLDING_RULES.register(RAGGED)
+def _ragged_dot(node: HloNode, a: Array, b: Array, sizes: Array) -> Array:
+    """Multiplies one group at a time. Rows that are in no group give zeros."""
+    numbers = chlo.RaggedDotDimensionNumbers(node.attribute("ragged_dot_dimension_numbers"))
+    if (a.ndim, sizes.ndim) != (2, 1) or numbers.lhs_batching_dimensions:
+        raise NoValue
+    (axis,), ends = numbers.lhs_ragged_dimensions, np.cumsum(sizes.clip(0))
+    result = np.zeros(_shape(node), dtype_of(node.results[0].type))
+    for group, rows in enumerate(np.split(np.arange(a.shape[axis]), ends)[:-1]):
+        if numbers.rhs_group_dimensions:
+            matrix = b.take([group], numbers.rhs_group_dimensions[0])
+            result[rows] = _contract(a.take(rows, axis), matrix, numbers).reshape(result[rows].shape)
+        else:
+            result[group] = _contract(a.take(rows, axis), b.take(rows, numbers.rhs_contracting_dimensions[0]), numbers)
+    return result
+
+
+def _contract(a: Array, b: Array, numbers: stablehlo.DotDimensionNumbers | chlo.RaggedDotDimensionNumbers) -> Array:
     left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
     shared = [*numbers.lhs_batching_dimensions, *numbers.lhs_contracting_dimensions]
     for i, j in zip(shared, [*numbers.rhs_batching_dimensions, *numbers.rhs_contracting_dimensions], strict=True):
         right[j] = i
     out = [*numbers.lhs_batching_dimensions, *(label for label in left + right if label not in shared)]
-    wide = np.int64 if dtype_of(node.results[0].type).kind in "iub" else np.float64
-    return np.einsum(a.astype(wide), left, b.astype(wide), right, out)
+    wide = np.int64 if a.dtype.kind in "iub" and b.dtype.kind in "iub" else np.float64
+    return np.einsum(a.astype(wide), left, b.astype(wide), right, out, optimize=a.size * b.size > 1 << 20)
 
 
 def _addresses(

@@ -16,6 +16,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from smalti.cost import Cost, Unknown
+from smalti.framework import hlo
 from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme, line_key, needs_a_run
 from smalti_passes.cost_annotate.kernel.sampling import stratified
 from smalti_passes.cost_annotate.program.across_devices import RAGGED_EXCHANGE
@@ -288,6 +289,8 @@ class RunCounter:
         """Returns a loop's trip count. If that is unknown and not supplied, it is the loop's limit, or else 1."""
         if loop.trips and loop.trips.exact:
             return loop.trips
+        if (stated := loop.node.attribute(hlo.TRIP_COUNT)) is not None:
+            return Trips(stated.value)
         line = loop.node.source
         key = line_key(line, WHILE)
         if key in self._assumptions.trips:
