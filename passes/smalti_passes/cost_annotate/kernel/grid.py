@@ -21,15 +21,12 @@ from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
 from smalti_passes.cost_annotate.kernel.dma import pieces_of
 from smalti_passes.cost_annotate.kernel.evaluator import Evaluator, Tally
 from smalti_passes.cost_annotate.kernel.recording import Recording
-from smalti_passes.cost_annotate.kernel.sampling import Sample, sample_grid, stratified
+from smalti_passes.cost_annotate.kernel.sampling import sample_alike, sample_grid, stratified
 from smalti_passes.cost_annotate.kernel.scalar_buffers import ScalarBuffer
 from smalti_passes.cost_annotate.kernel.scalars import Scalar
 
 Contents = Callable[[int], np.ndarray | None]
 """Returns the value of the call's operand at a position, or None if it is unknown."""
-
-_ENDS = np.array([0, 1, 2, -2, -1])
-"""The steps that are visited along an axis whose steps repeat. The middle one represents all that are skipped."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,12 +90,10 @@ class Grid:
             own: analysis(Graph, own.block_spec.index_map) for own in operands if own.block_spec.index_map
         }
         self.sizes = tuple(self._size(axis, name) for axis in range(len(kernel.grid)))
-        repeating = [size > len(_ENDS) and self._repeats(axis) for axis, size in enumerate(self.sizes)]
-        wanted = [len(_ENDS) if repeats else size for size, repeats in zip(self.sizes, repeating, strict=True)]
-        samples = [
-            Sample(_ENDS % size, np.where(_ENDS == 2, size - 4.0, 1)) if repeats else points
-            for size, repeats, points in zip(self.sizes, repeating, sample_grid(wanted), strict=True)
-        ]
+        alike = [sample_alike(size, math.prod(self.sizes[axis + 1 :])) for axis, size in enumerate(self.sizes)]
+        repeating = [len(alike[axis].indices) < size and self._repeats(axis) for axis, size in enumerate(self.sizes)]
+        wanted = [len(alike[axis].indices) if repeating[axis] else size for axis, size in enumerate(self.sizes)]
+        samples = [alike[axis] if repeating[axis] else points for axis, points in enumerate(sample_grid(wanted))]
         self.shape = tuple(len(points.indices) for points in samples)
         self._indices = list(np.ix_(*(points.indices for points in samples)))
         self.weights = np.ones(self.shape) * math.prod(np.ix_(*(points.weights for points in samples)))

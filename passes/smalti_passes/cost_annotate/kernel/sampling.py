@@ -10,6 +10,7 @@ import numpy as np
 MAX_POINTS = 1 << 21
 _LONGEST_RUN = 16
 _FEWEST_POINTS = 4
+_STEADY_RUN = 12
 GOLDEN = (5**0.5 - 1) / 2
 """Its multiples, modulo 1, spread evenly and fall in step with no period."""
 
@@ -37,6 +38,19 @@ def sample(count: int, room: int) -> Sample:
     starts = np.concatenate([[0], middle, [count - run]])
     weights = np.concatenate([[1], np.diff(edges) / run, [1]])
     return Sample((starts[:, None] + np.arange(run)).ravel(), weights.repeat(run))
+
+
+def sample_alike(count: int, inner_steps: int) -> Sample:
+    """Returns the steps to visit along an axis whose steps are alike but for the first two and the last two.
+
+    Steps that wait for their copies settle into a pattern of two or three. So unless the inner axes make a long
+    enough run, a few steps lead up to a dozen that represent the rest.
+    """
+    first, steady = (2, 1) if inner_steps >= _STEADY_RUN else (6, _STEADY_RUN)
+    if count <= first + steady + 2:
+        return sample(count, count)
+    weights = np.concatenate([np.ones(first), np.full(steady, (count - first - 2) / steady), [1, 1]])
+    return Sample(np.append(np.arange(first + steady), [count - 2, count - 1]), weights)
 
 
 def stratified(indices: range, most: int) -> list[tuple[int, int]]:

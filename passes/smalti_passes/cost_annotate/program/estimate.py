@@ -51,7 +51,7 @@ def estimate_program(
                 steps.network.route(node.counts.transfer)
     except ValueError as error:
         raise PassError(module, str(error)) from None
-    tally = RunCounter(steps, Kernels(kernel_options, assumptions), assumptions).tally(
+    tally = RunCounter(steps, Kernels(kernel_options, assumptions, steps.network), assumptions).tally(
         program.main, program.known, program.devices
     )
     timing = ProgramTiming(steps, tally)

@@ -1,6 +1,7 @@
 """Costs a program's `tpu_custom_call`s. Each kernel is read once, and costed once for each set of operand values."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 
 import numpy as np
@@ -14,8 +15,11 @@ from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import annotate_kernel
 from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 from smalti_passes.cost_annotate.kernel.recording import Recording
+from smalti_passes.cost_annotate.kernel.surroundings import Surroundings
 from smalti_passes.cost_annotate.options import KernelOptions
 from smalti_passes.cost_annotate.program.graph import HloNode
+from smalti_passes.cost_annotate.program.kernel_links import links_of
+from smalti_passes.cost_annotate.program.network import Network
 
 
 @dataclasses.dataclass(eq=False)
@@ -31,9 +35,10 @@ class _Body:
 class Kernels:
     """A cache of the costs of kernel calls. `options` is None for a GPU."""
 
-    def __init__(self, options: KernelOptions | None, assumptions: Assumptions) -> None:
+    def __init__(self, options: KernelOptions | None, assumptions: Assumptions, network: Network) -> None:
         self._options = options
         self._assumptions = assumptions
+        self._links = functools.cache(functools.partial(links_of, network))
         self._bodies: dict[Hashable, _Body] = {}
 
     def read(self, node: HloNode) -> tuple[StoredKernel, StaticCosts, Target] | None:
@@ -54,7 +59,11 @@ class Kernels:
         if (found := self.read(node)) is None:
             return None
         kernel, static, chip = found
-        known, run = self._body(node).costs, _digest_of_run(recording)
+        surroundings = Surroundings(
+            links=self._links(tuple((node.site.mesh or {}).items()), chip),
+            checks_bounds=not kernel.config["custom_call_config"].get("disable_bounds_checks"),
+        )
+        known, run = self._body(node).costs, (surroundings, _digest_of_run(recording))
         for indices, costs in known.items():
             if (key := (run, *(_digest(operand(index)) for index in indices))) in costs:
                 return costs[key]
@@ -69,6 +78,7 @@ class Kernels:
             trips=self._assumptions.trips,
             recording=recording,
             vmem_limit_bytes=with_flags(chip, kernel.flags).vmem_limit(kernel.vmem_limit_bytes),
+            surroundings=surroundings,
             annotate_ops=False,
             annotate_function=False,
         )
