@@ -68,6 +68,10 @@ def test_a_table_is_followed_through_ops(prepare):
 LONG = np.tile(TABLE, 64)  # JAX 0.12 passes a constant of this size as an argument.
 
 
+def through(floats, x):
+    return powers(jnp.resize(lax.convert_element_type(jnp.asarray(floats) > 0, jnp.int32), 512), x)
+
+
 @jax.custom_vjp
 def with_gradient(x):
     return powers(jnp.asarray(LONG), x)
@@ -76,8 +80,9 @@ def with_gradient(x):
 with_gradient.defvjp(lambda x: (with_gradient(x), None), lambda _, g: (powers(LONG, g),))
 CAPTURES = {
     "directly": (1, lambda x: powers(LONG, x)),
-    "as floats": (1, lambda x, table=np.float32(np.tile(LONG, 16)): powers(jnp.int32(table)[:512], x)),  # noqa: B008
-    "as bf16": (1, lambda x, table=LONG.astype(jnp.bfloat16): powers(jnp.asarray(table).astype(jnp.int32), x)),
+    "as floats": (1, lambda x: through(np.tile(LONG, 16).astype(np.float32), x)),
+    "as bf16": (1, lambda x: through(np.tile(LONG, 2).astype(jnp.bfloat16), x)),
+    "as a few bf16s": (1, lambda x: through(np.where(TABLE < 0, -np.inf, TABLE).astype(jnp.bfloat16), x)),
     "nested jit": (1, jax.jit(lambda x: jax.jit(lambda x: powers(LONG, x))(x))),
     "vmap": (3, lambda x: jax.vmap(lambda x: powers(LONG, x))(jnp.stack([x] * 3))),
     "vmap over tables": (2, lambda x: jax.vmap(lambda table: powers(table, x))(np.stack([LONG, LONG]))),

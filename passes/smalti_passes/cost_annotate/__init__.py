@@ -42,6 +42,8 @@ class CostAnnotate(TargetPass):
     """If false, only the module is annotated."""
     layouts: bool = True
     """If false, kernels are costed without choosing vector layouts, which is quicker and leaves out relayouts."""
+    advise: bool = True
+    """If false, kernels get no advice. It takes several times as long as their costs, and needs `layouts`."""
     pipeline: str | Pipeline | None = None
     """The pipeline that lowers each kernel in place of `mosaic-pipeline`. Kernels are costed as it leaves them."""
     skew: float = 1
@@ -80,7 +82,7 @@ class CostAnnotate(TargetPass):
         if self.tpu is None:
             return None
         passes = Pipeline() if self.pipeline is None else split_off_lowering(self.pipeline, self.tpu)[0]
-        return KernelOptions(self.tpu, self.layouts, passes)
+        return KernelOptions(self.tpu, self.layouts, passes, self.advise and self.layouts)
 
     def run(self, op: ir.Operation) -> None:
         trips = SuppliedTrips(self.trips)
@@ -114,7 +116,13 @@ class CostAnnotate(TargetPass):
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         static = self._kernel_options.read(module)
         annotate = functools.partial(
-            annotate_kernel, static, self.chip, name=name, trips=assumptions.trips, annotate_ops=self.annotate_ops
+            annotate_kernel,
+            static,
+            self.chip,
+            name=name,
+            trips=assumptions.trips,
+            annotate_ops=self.annotate_ops,
+            advise=self._kernel_options.advise,
         )
         cost = annotate()
         if assumptions.run and needs_a_run(cost):

@@ -19,11 +19,13 @@ class KernelOptions(NamedTuple):
     Attributes:
         layouts: Whether to choose vector layouts, so that relayouts are counted.
         passes: The passes to run on the kernel first.
+        advise: Whether to look for advice.
     """
 
     chip: Target
     layouts: bool
     passes: Pipeline
+    advise: bool = False
 
     def read(self, module: ir.Operation, site: CallSite | None = None) -> StaticCosts:
         """Runs the passes on the kernel in `module`, and returns the costs that do not depend on its operands."""

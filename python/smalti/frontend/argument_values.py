@@ -65,12 +65,15 @@ def _is_key(leaf: ArrayLike) -> bool:
 
 def _small_value(leaf: ArrayLike, kind: ir.Type, most_floats: int) -> ir.Attribute | None:
     """Returns an argument's values as an attribute of type `kind`, or None if it is large or a random key."""
-    if _is_key(leaf):
+    if _is_key(leaf) or not isinstance(kind, ir.RankedTensorType) or tuple(kind.shape) != np.shape(leaf):
         return None
-    dtype = jax.dtypes.result_type(leaf)
-    if dtype.kind not in "iubf" or np.size(leaf) > (most_floats if dtype.kind == "f" else MAX_INTEGERS):
+    is_float = isinstance(kind.element_type, ir.FloatType)
+    if not 0 < np.size(leaf) <= (most_floats if is_float else MAX_INTEGERS):
         return None
-    if not isinstance(kind, ir.RankedTensorType) or tuple(kind.shape) != np.shape(leaf) or not np.size(leaf):
+    array = np.array(leaf, jax.dtypes.result_type(leaf), order="C")
+    if is_float and kind.element_type.width == 8 * array.itemsize:  # NumPy's buffers have no bf16.
+        return ir.DenseElementsAttr.get(array.view(f"u{array.itemsize}"), type=kind.element_type)
+    if array.dtype.kind not in "iub":
         return None
-    value = ir.DenseElementsAttr.get(np.array(leaf, dtype, order="C"), signless=dtype.kind != "u")
+    value = ir.DenseElementsAttr.get(array, signless=array.dtype.kind != "u")
     return value if value.type == kind else None

@@ -1,6 +1,7 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
 import dataclasses
+import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -28,6 +29,7 @@ from smalti.framework.registry import lookup
 from smalti.frontend.argument_values import argument_arrays, module_with_values
 from smalti.frontend.lower import Lowered, as_chip
 from smalti.frontend.programs import is_function, jitted_call, lower_for, module_of
+from smalti.mosaic.custom_call import copy_module
 from smalti.mosaic.pipelines import has_legalizing, with_legalizing
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system
 from smalti.targets.flags import environment_flags, system_with_flags
@@ -77,8 +79,27 @@ def estimate(
     else:
         module = module_of(fn)
     if run:
-        annotate = dataclasses.replace(annotate, execute=RunInputs(arrays, compile_module))
-    return _run(annotate, module, costs)
+        return _run(
+            dataclasses.replace(annotate, execute=RunInputs(arrays, compile_module), advise=True), module, costs
+        )
+    # A pipeline changes a lone kernel in place.
+    unchanged = copy_module(module) if annotate.pipeline and not is_function(fn) else module
+    return _advising_later(_run(annotate, module, costs), annotate, unchanged, costs)
+
+
+def _advising_later(result: Estimate, annotate: Any, module: ir.Module, costs: Mapping[str, object] | None) -> Estimate:
+    """Gives the kernels advice that is computed when it is first read, by costing the module again."""
+
+    @functools.cache
+    def advised() -> Estimate:
+        with warnings.catch_warnings(action="ignore", category=CostWarning):  # The first run has given them.
+            return _run(dataclasses.replace(annotate, advise=True), module, costs)
+
+    kernels = (
+        dataclasses.replace(kernel, advice=functools.partial(lambda at: advised().kernels[at].advice, at))
+        for at, kernel in enumerate(result.kernels)
+    )
+    return dataclasses.replace(result, kernels=tuple(kernels))
 
 
 def estimate_cost(fun: Callable[..., object], /, *args: object, **kwargs: object) -> pl.CostEstimate:
@@ -124,7 +145,9 @@ def cost_pass(
     registered = lookup("cost-annotate")
     if registered is None:
         raise RuntimeError("the pass cost-annotate is not installed")
-    return registered.factory(target=target, trips=entries, only=only, annotate_ops=False, pipeline=pipeline, skew=skew)
+    return registered.factory(
+        target=target, trips=entries, only=only, annotate_ops=False, advise=False, pipeline=pipeline, skew=skew
+    )
 
 
 def lower_with_values(

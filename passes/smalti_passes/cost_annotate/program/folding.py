@@ -5,6 +5,7 @@ An op with no rule here has no known value. That is always safe, since its users
 
 import functools
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
@@ -81,9 +82,15 @@ def read_dense(attribute: ir.Attribute, tensor: Tensor) -> Array:
         raise NoValue
     if attribute.is_splat:
         return np.broadcast_to(np.array(attribute.get_splat_value().value).astype(dtype), tensor.shape)
-    if tensor.dtype not in _DTYPES:
-        return np.array(list(attribute), dtype).reshape(tensor.shape)
-    return np.array(attribute).astype(dtype, copy=False)
+    if tensor.dtype in _DTYPES:
+        return np.array(attribute).astype(dtype, copy=False)
+    # The bindings cannot read narrow types. The text has their bytes, or else a list in which a NaN is in hex.
+    text = str(attribute).partition("<")[2].partition(">")[0]
+    if text.startswith('"0x'):
+        return np.frombuffer(bytes.fromhex(text[3:-1]), dtype).reshape(tensor.shape)
+    words = re.findall(r"[\w.+-]+", text)
+    numbers = [np.array(int(w, 16), f"u{dtype.itemsize}").view(dtype) if "x" in w else float(w) for w in words]
+    return np.array(numbers, float).astype(dtype).reshape(tensor.shape)
 
 
 def _apply(region: HloBlock, *arguments: Array) -> list[Array]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.surroundings import Surroundings
 from smalti_passes.cost_annotate.options import KernelOptions
-from smalti_passes.cost_annotate.program.graph import HloNode
+from smalti_passes.cost_annotate.program.compiled import VMEM, space_of
+from smalti_passes.cost_annotate.program.graph import HloNode, HloValue
 from smalti_passes.cost_annotate.program.kernel_links import links_of
 from smalti_passes.cost_annotate.program.network import Network
 
@@ -61,6 +62,8 @@ class Kernels:
         kernel, static, chip = found
         surroundings = Surroundings(
             links=self._links(tuple((node.site.mesh or {}).items()), chip),
+            operands_in_vmem=_in_vmem(node.operands),
+            results_in_vmem=_in_vmem(node.results),
             checks_bounds=not kernel.config["custom_call_config"].get("disable_bounds_checks"),
         )
         known, run = self._body(node).costs, (surroundings, _digest_of_run(recording))
@@ -81,6 +84,7 @@ class Kernels:
             surroundings=surroundings,
             annotate_ops=False,
             annotate_function=False,
+            advise=bool(self._options and self._options.advise),
         )
         known.setdefault(tuple(asked), {})[run, *map(_digest, asked.values())] = cost
         return cost
@@ -91,6 +95,10 @@ class Kernels:
         if key not in self._bodies:
             self._bodies[key] = _Body(kernel_in(node.op))
         return self._bodies[key]
+
+
+def _in_vmem(values: Sequence[HloValue]) -> frozenset[int]:
+    return frozenset(position for position, value in enumerate(values) if space_of(value) == VMEM)
 
 
 def _digest(array: np.ndarray | None) -> bytes | None:
