@@ -5,6 +5,7 @@ fusions and schedule, in the place of the models of those.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -23,6 +24,7 @@ from smalti_passes.cost_annotate.program.sharding import Mesh
 
 HBM, VMEM, HOST = 0, 1, 5
 """XLA's numbers for memory spaces."""
+_parsed = functools.lru_cache(1 << 10)(ArrayLayout.parse)
 
 
 class CompiledGraph(GraphBuilder):
@@ -105,7 +107,7 @@ def _lay_out(value: HloValue, layout: ir.Attribute | None, op: ir.Operation) -> 
     if not getattr(layout, "value", ""):
         return
     try:
-        parsed = ArrayLayout.parse(layout.value)
+        parsed = _parsed(layout.value)
     except ValueError as error:
         raise PassError(op, str(error)) from None
     if len(parsed.order) == len(value.type.shape):  # If not, this op only prepares an operand of its instruction.

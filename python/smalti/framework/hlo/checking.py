@@ -21,7 +21,7 @@ def check_structure(module: HloText) -> None:
                 numbers.remove(each.literal.strip())
             elif each.opcode == "get-tuple-element":
                 index = each.attributes.get("index", "")
-                if not (each.operands and index.isdecimal() and int(index) < elements_of(shapes[each.operands[0]])):
+                if not (each.operands and index.isdecimal() and elements_of(shapes[each.operands[0]])[int(index) :]):
                     raise _fault(each, "takes an element that its operand does not have in the HLO")
             elif each.opcode in ("fusion", "call", "conditional"):
                 if any(computations[own] != len(arrays_of(each.shape)) for own in each.callees()):

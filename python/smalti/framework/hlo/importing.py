@@ -8,6 +8,7 @@ That number survives as the op's location, and leads back to all that was left o
 import dataclasses
 import math
 import re
+import textwrap
 from collections.abc import Collection, Sequence
 
 from jaxlib import _hlo, _jax
@@ -19,6 +20,7 @@ from smalti.framework.hlo import HloError
 from smalti.framework.hlo.checking import check_structure
 from smalti.framework.hlo.legalizing import legalize
 from smalti.framework.hlo.locations import locations_of
+from smalti.framework.hlo.named_shardings import respell_named_shardings
 from smalti.framework.hlo.restoring import restore_ops, restore_shardings
 from smalti.framework.hlo.text import HloText, Instruction, arrays_of, parse_text, without_layouts
 from smalti.framework.walking import walk
@@ -46,6 +48,8 @@ def import_hlo(text: str, context: ir.Context, file: str) -> ir.Module:
     source = parse_text(text)
     check_structure(source)
     platform = _platform(source, text)
+    if platform is None:
+        respell_named_shardings(source)
     devices = _devices(source)
     legalize(source, devices)
     lines, by_line = _plain(source, is_compiled=platform is not None)
@@ -66,7 +70,7 @@ def import_hlo(text: str, context: ir.Context, file: str) -> ir.Module:
         if platform:
             module.operation.attributes[hlo.COMPILED_FOR] = ir.StringAttr.get(platform)
         else:
-            restore_shardings(module, text)
+            restore_shardings(module, "\n".join(lines))
     return module
 
 
@@ -141,7 +145,7 @@ def _convert(lines: Sequence[str], by_line: dict[int, Instruction], context: ir.
             return ir.Module.parse(bytecode, context)
     except ir.MLIRError:
         first = collector.diagnostics[0]
-        raise fault(first.message, _number(first.location)) from None
+        raise fault(textwrap.shorten(first.message, 300), _number(first.location)) from None
 
 
 def _number(location: ir.Location) -> int:

@@ -18,7 +18,7 @@ _FLOAT = re.compile(r"b?f\d")
 _MAY_MIX_TYPES = {
     *("convert", "bitcast", "bitcast-convert", "stochastic-convert", "dot", "ragged-dot", "scaled-dot", "convolution"),
     *("call", "custom-call", "while", "conditional", "tuple", "get-tuple-element", "opt-barrier", "map", "domain"),
-    *("send", "recv", "send-done", "recv-done", "infeed", "outfeed", "add-dependency", "batch-norm-grad"),
+    *("infeed", "outfeed", "add-dependency", "batch-norm-grad"),
 }
 _SUMS = {"all-reduce", "reduce-scatter"}
 _REDUCTIONS = {"reduce", "reduce-window", "scatter", *_SUMS}
@@ -41,10 +41,10 @@ def legalize(module: HloText, devices: int) -> None:
     module.computations = computations
 
 
-def _stand_in(each: Instruction, target: str, operands: list[str]) -> Instruction:
+def _stand_in(each: Instruction, target: str, operands: list[str], has_side_effect: bool = False) -> Instruction:
     """Returns a custom call with the name and shape of an instruction."""
     attributes = {key: value for key, value in each.attributes.items() if key == "metadata"}
-    attributes["custom_call_target"] = f'"{target}"'
+    attributes |= {"custom_call_target": f'"{target}"', "custom_call_has_side_effect": str(has_side_effect).lower()}
     return dataclasses.replace(each, opcode="custom-call", operands=operands, attributes=attributes, literal="")
 
 
@@ -97,6 +97,8 @@ def _synchronous(body: list[Instruction]) -> Iterator[Instruction]:
             yield dataclasses.replace(_whole(start, each), started_by=start.name)
         elif each.opcode.endswith(("-update", "-done")):
             yield _stand_in(each, PLACEHOLDER, each.operands)
+        elif each.opcode in ("send", "recv"):  # The converter has only MHLO's asynchronous ops for these.
+            yield _stand_in(each, f"stablehlo.{each.opcode}", each.operands, has_side_effect=True)
         elif each.opcode == "constant" and "..." in each.literal:
             yield _stand_in(each, CONSTANT, [])
         else:

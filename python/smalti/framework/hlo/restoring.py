@@ -9,6 +9,7 @@ from jaxlib.mlir.passmanager import PassManager
 
 from smalti.framework.diagnostics import Collector
 from smalti.framework.hlo import HloError
+from smalti.framework.hlo.named_shardings import ENTER, LEAVE
 from smalti.framework.hlo.text import STRING, unquoted
 from smalti.framework.walking import walk
 
@@ -134,7 +135,7 @@ def _restore_shard_map(call: ir.Operation, function: ir.OpView) -> None:
     """Makes a manual computation of a call, and of the custom calls around it that convert between shapes."""
     around = [*(value.owner for value in call.operands), *(use.owner for each in call.results for use in each.uses)]
     ends = {_target(op.operation): op.operation for op in around if not isinstance(op, ir.Block)}
-    enter, leave = ends.get("xla.sdy.GlobalToLocalShape"), ends.get("xla.sdy.LocalToGlobalShape")
+    enter, leave = ends.get(ENTER), ends.get(LEAVE)
     attributes = dict.fromkeys(("in_shardings", "out_shardings"), sdy.TensorShardingPerValueAttr.get([]))
     for op in filter(None, (enter, leave)):
         stored = {each.name.removeprefix("xla.sdy."): each.attr.value for each in op.attributes[_FRONTEND]}

@@ -22,7 +22,8 @@ _COMPUTATION = re.compile(rf"(ENTRY\s+)?{_NAME}")
 _ASSIGNMENT = re.compile(rf"(ROOT\s+)?{_NAME}\s*=")
 _OPCODE = re.compile(r"([\w-]+)(?=\()")
 _KEY = re.compile(r",\s*([\w-]+)=")
-_OPERAND, _CLOSE, _COMMA, _ARROW = map(re.compile, (_NAME, r"\)", ",", "->"))
+_OPERAND = re.compile(r"%?([\w.\-]+(?:#\d{1,9})*)")
+_CLOSE, _COMMA, _ARROW = map(re.compile, (r"\)", ",", "->"))
 _BEGIN, _END = re.compile(r"\{"), re.compile(r"\}")
 _MAX_NESTING = 100
 
@@ -104,14 +105,14 @@ def arrays_of(shape: str) -> list[ArrayShape]:
 
 
 @functools.lru_cache(16)
-def elements_of(shape: str) -> int:
-    """Returns how many elements a tuple has. An array has none."""
-    if not shape.startswith("("):
-        return 0
-    inside, tuples = _ARRAY.sub("x", shape[1:-1]), 1
-    while tuples:
-        inside, tuples = re.subn(r"\([^()]*\)", "x", inside)
-    return inside.count("x")
+def elements_of(shape: str) -> tuple[str, ...]:
+    """Returns the shapes of a tuple's elements. An array has none."""
+    scanner = _Scanner(shape[1:-1] if shape.startswith("(") else "")
+    elements = []
+    while element := scanner.shape():
+        elements.append(element)
+        scanner.take(_COMMA)
+    return tuple(elements)
 
 
 def without_layouts(shape: str) -> str:
@@ -144,6 +145,24 @@ def parse_text(text: str) -> HloText:
 def parse_instruction(text: str) -> Instruction:
     """Parses one instruction, as a profile gives it. Raises `HloError`."""
     return _Scanner(text).instruction()
+
+
+def _with_elements(body: list[Instruction]) -> Iterator[Instruction]:
+    """Yields the instructions, with a get-tuple-element for each operand that a dump abbreviates as `%tuple#2`."""
+    shapes: dict[str, str] = {}
+    for each in body:
+        for at, operand in enumerate(each.operands):
+            name, *indices = operand.split("#")
+            for index in indices:
+                whole, name = name, f"{name}.element{index}"
+                if name not in shapes:
+                    shapes[name] = "".join(elements_of(shapes.get(whole, ""))[int(index) :][:1])
+                    yield Instruction(
+                        name, shapes[name], "get-tuple-element", [whole], {"index": index}, line=each.line
+                    )
+            each.operands[at] = name
+        shapes[each.name] = each.shape
+        yield each
 
 
 class _Scanner:
@@ -211,7 +230,7 @@ class _Scanner:
             attributes[key[1]] = self._text[start : self._at].strip()
         return attributes
 
-    def _shape(self) -> str:
+    def shape(self) -> str:
         """Reads a shape, or returns "" if none comes next."""
         if self._peek() == "(":
             return _COMMENT.sub("", self._group())
@@ -220,27 +239,27 @@ class _Scanner:
 
     def computation(self) -> list[Instruction]:
         """Reads what follows a computation's name."""
-        if self._shape():
+        if self.shape():
             self.expect(_ARROW, "'->'")
-            self._shape()
+            self.shape()
         self.expect(_BEGIN, "'{'")
         body = [self.instruction()]
         while not self.take(_END):
             body.append(self.instruction())
         self.attributes()
         body[-1].is_root |= not any(each.is_root for each in body)
-        return body
+        return list(_with_elements(body))
 
     def instruction(self) -> Instruction:
         is_root, name = self.expect(_ASSIGNMENT, "an instruction").groups()
-        line, shape = self.line, self._shape()
+        line, shape = self.line, self.shape()
         made = Instruction(name, shape, self.expect(_OPCODE, "an opcode")[1], is_root=bool(is_root), line=line)
         if made.opcode in ("constant", "parameter"):
             made.literal = self._group()[1:-1]
         else:
             self._at += 1
             while not self.take(_CLOSE):
-                made.operand_shapes.append(self._shape())
+                made.operand_shapes.append(self.shape())
                 made.operands.append(self.expect(_OPERAND, "an operand")[1])
                 self.take(_COMMA)
         made.attributes = self.attributes()
