@@ -9,9 +9,16 @@ from collections.abc import Sequence
 from smalti.targets.chips import DEFAULT_TARGET, TARGETS, Target, chip_named
 from smalti.targets.gpus import DEVICES, Device, get_device
 
-_SPELLING = re.compile(r"(?:(\d{1,9})x(?=[^:]))?(.*?)(?::(\d{1,9}(?:x\d{1,9})*))?")
+_SPELLING = re.compile(r"(?:(\d{1,9})x(?=[^:]))?(.*?)(?::(\d{1,9}(?:x\d{1,9})*(?:_twisted)?))?")
 _CUBE = 4
 _SMALLEST_SLICE = 4
+_TWISTED = "_twisted"
+_BISECTION_GAINS = {(1, 1, 2): 1.7, (1, 2, 2): 1.4}
+"""The proportions of the slices that can be twisted, and the factor by which that raises their bisection bandwidth."""
+
+
+class _TwistedTopology(tuple[int, ...]):
+    """The sizes of a torus whose links wrap around with a twist."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)
@@ -22,18 +29,22 @@ class System:
         chip: A TPU or a GPU. A slice of GPUs is a node, whose GPUs share a switch.
         slices: A mesh's leading axes span them. With 1, a mesh that is too large for a pod gets as few as will do.
         topology: The chips along each axis of a slice. By default the most even shape for the program's devices.
+            A text such as "4x4x8_twisted" gives a twisted torus.
+        bisection_gain: The bandwidth across the middle of a slice, over that without a twist.
     """
 
     chip: Target | Device
     slices: int = 1
     topology: tuple[int, ...] | None = None
+    bisection_gain: float = dataclasses.field(default=1.0, init=False, repr=False)
 
     def __init__(
         self, chip: str | Target | Device, slices: int = 1, topology: str | Sequence[int] | None = None
     ) -> None:
         found = _chip(chip)
+        is_twisted = isinstance(topology, _TwistedTopology) or str(topology).endswith(_TWISTED)
         if isinstance(topology, str):
-            topology = [int(size) if size.isdecimal() else 0 for size in topology.split("x")]
+            topology = [int(size) if size.isdecimal() else 0 for size in topology.removesuffix(_TWISTED).split("x")]
         sizes = None if topology is None else tuple(map(operator.index, topology))
         if operator.index(slices) < 1:
             raise ValueError(f"a system has at least one slice, not {slices}")
@@ -43,13 +54,17 @@ class System:
             limits = f"{found.torus_axes} positive sizes, and at most {found.pod_chips} chips"
             if len(sizes) != found.torus_axes or min(sizes) < 1 or math.prod(sizes) > found.pod_chips:
                 raise ValueError(f"the topology of a {found.name} has {limits}, unlike {'x'.join(map(str, sizes))}")
-        vars(self).update(chip=found, slices=int(slices), topology=sizes)
+        gain = 1.0
+        if sizes and is_twisted:
+            gain, sizes = _twisting_gain(sizes), _TwistedTopology(sizes)
+        vars(self).update(chip=found, slices=int(slices), topology=sizes, bisection_gain=gain)
 
     @property
     def name(self) -> str:
         shape = f":{'x'.join(map(str, self.topology))}" if self.topology else ""
         count = f"{self.slices}x" if self.slices > 1 else ""
-        return count + self.chip.name + shape
+        twist = _TWISTED if isinstance(self.topology, _TwistedTopology) else ""
+        return count + self.chip.name + shape + twist
 
     def __str__(self) -> str:
         return self.name
@@ -120,6 +135,14 @@ def _chip(given: str | Target | Device) -> Target | Device:
     if not isinstance(given, str) or (found := chip_named(given)) is None:
         raise ValueError(f"unknown target {given!r}; the targets are {', '.join([*TARGETS, *DEVICES])}")
     return found
+
+
+def _twisting_gain(sizes: Sequence[int]) -> float:
+    side = min(sizes)
+    for proportions, gain in _BISECTION_GAINS.items():
+        if side % _CUBE == 0 and sorted(sizes) == [side * part for part in proportions]:
+            return gain
+    raise ValueError(f"a twisted torus has a shape such as 4x4x8 or 4x8x8, unlike {'x'.join(map(str, sizes))}")
 
 
 def _prime_factors(number: int) -> list[int]:

@@ -25,6 +25,7 @@ from smalti_passes.cost_annotate.program.host_usage import peak_host_bytes
 from smalti_passes.cost_annotate.program.instructions import instruction_costs
 from smalti_passes.cost_annotate.program.kernels import Kernels
 from smalti_passes.cost_annotate.program.machines import MachineRates
+from smalti_passes.cost_annotate.program.ranges import seconds_range
 from smalti_passes.cost_annotate.program.reading import HloProgram
 from smalti_passes.cost_annotate.program.run_counts import RunCounter
 from smalti_passes.cost_annotate.program.sources import OpSources
@@ -73,6 +74,7 @@ def estimate_program(
         name=program.name,
         target=machine.system.name,
         peaks=machine.peaks,
+        seconds_range=seconds_range(timing, assumptions),
         peak_hbm_bytes=usage.peak,
         peak_host_bytes=peak_host_bytes(program.main, program.held),
         devices=program.devices,

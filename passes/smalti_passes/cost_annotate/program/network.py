@@ -58,6 +58,7 @@ class Network:
         chip = system.chip
         self.slices = system.slices_for(devices)
         self.topology = system.topology_for(devices // self.slices)
+        self._bisection_gain = system.bisection_gain
         self._is_torus = isinstance(chip, Target)
         names = [f"links along {'xyzw'[at % 4]}" if self._is_torus else SWITCH for at in range(len(self.topology))]
         self._sizes = dict(zip(names, self.topology, strict=True))
@@ -158,6 +159,8 @@ class Network:
         elif transfer.kind == "all-to-all" and self._is_torus:  # Half of what a side holds crosses the middle.
             halves = (size * cores * (piece.extent**2 // 4) / piece.extent for piece in pieces)
             crossing = max((half / count for half, count in zip(halves, links, strict=True)), default=0)
+            if chips == math.prod(self.topology):
+                crossing /= self._bisection_gain
             between = size * (1 - 1 / slices)
         else:
             share = 1 - 1 / chips if transfer.kind == "all-to-all" else chips > 1

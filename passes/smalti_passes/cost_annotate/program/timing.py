@@ -75,6 +75,7 @@ class ProgramTiming:
 
     Attributes:
         orders: The schedule of each block that runs, after those of its loops and branches.
+        idle_iterations: What each loop waits, if its body takes less than an iteration does.
         seconds: The time of the whole program.
     """
 
@@ -82,7 +83,7 @@ class ProgramTiming:
         self.steps, self.tally, self.program = steps, tally, steps.program
         self.orders: dict[HloBlock, BlockSchedule] = {}
         self._called = collections.defaultdict[HloNode, float](float)
-        self._idle_iterations: list[Term] = []
+        self.idle_iterations: list[Term] = []
         for key, times in tally.items():
             if isinstance(key, CallCost) and key.cost:
                 self._called[key.node] += key.cost.seconds * times
@@ -113,7 +114,7 @@ class ProgramTiming:
         if node.name == WHILE and (trips := self.tally[node.regions[1]]):
             least = self.steps.machine.iteration_seconds
             if (idle := least - seconds / trips) > 0:
-                self._idle_iterations.append((node, Cost(seconds=idle, unit_seconds={LAUNCH: idle}), trips))
+                self.idle_iterations.append((node, Cost(seconds=idle, unit_seconds={LAUNCH: idle}), trips))
                 return least * trips
         return seconds
 
@@ -133,7 +134,7 @@ class ProgramTiming:
         for key, times in self.tally.items():
             if isinstance(key, CallCost) and key.cost and times:
                 yield key.node, key.cost, times
-        yield from self._idle_iterations
+        yield from self.idle_iterations
 
     @functools.cached_property
     def usages(self) -> dict[HloBlock, HbmUsage]:

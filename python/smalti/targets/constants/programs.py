@@ -62,3 +62,15 @@ class ProgramConstants:
     gpu_attention_efficiency: float = constant(0.6, "assumed", "The same for its tensor cores in cuDNN's attention.")
     gpu_special_function_units: float = constant(16, "data sheet", "The transcendentals that an SM starts in a cycle.")
     gpu_shuffles: float = constant(4, "assumed", "The elements that a GPU's sort moves in the time of one op.")
+
+    # The ends of `seconds_range`, as real time over predicted time.
+    program_matrix_low: float = constant(0.9, "fitted", "The low end for fusions that are bound by the MXUs.")
+    program_matrix_high: float = constant(1.15, "fitted", "The high end.")
+    program_hbm_low: float = constant(0.8, "fitted", "The low end for those that are bound by HBM.")
+    program_hbm_high: float = constant(1.15, "fitted", "The high end.")
+    program_layout_low: float = constant(0.8, "fitted", "The low end for convolutions, poolings and copies.")
+    program_layout_high: float = constant(1.3, "fitted", "The high end.")
+    program_links_low: float = constant(0.8, "fitted", "The low end for transfers, and for waits on them.")
+    program_links_high: float = constant(1.2, "fitted", "The high end.")
+    program_other_low: float = constant(0.8, "fitted", "The low end for work on the VPU, and for launches.")
+    program_other_high: float = constant(1.3, "fitted", "The high end.")
