@@ -3,9 +3,11 @@
 import dataclasses
 import math
 import operator
+import os
 import re
 from collections.abc import Sequence
 
+from smalti.targets.calibrated import load_target, names_file
 from smalti.targets.chips import DEFAULT_TARGET, TARGETS, Target, chip_named
 from smalti.targets.gpus import DEVICES, Device, get_device
 
@@ -39,7 +41,10 @@ class System:
     bisection_gain: float = dataclasses.field(default=1.0, init=False, repr=False)
 
     def __init__(
-        self, chip: str | Target | Device, slices: int = 1, topology: str | Sequence[int] | None = None
+        self,
+        chip: str | os.PathLike[str] | Target | Device,
+        slices: int = 1,
+        topology: str | Sequence[int] | None = None,
     ) -> None:
         found = _chip(chip)
         is_twisted = isinstance(topology, _TwistedTopology) or str(topology).endswith(_TWISTED)
@@ -108,16 +113,18 @@ class System:
         return (isinstance(chip, Target) and all(size % _CUBE == 0 for size in topology),) * len(topology)
 
 
-def get_system(target: str | Target | Device | System = DEFAULT_TARGET) -> System:
-    """Returns the system with this name, or one slice of this chip."""
+def get_system(target: str | os.PathLike[str] | Target | Device | System = DEFAULT_TARGET) -> System:
+    """Returns the system with this name, or one slice of this chip, which may be in a file."""
     if isinstance(target, System):
         return target
-    if not isinstance(target, str) or chip_named(target) or not (spelled := _SPELLING.fullmatch(target)):
+    if not isinstance(target, str) or chip_named(target) or os.path.isfile(target):
+        return System(target)
+    if not (spelled := _SPELLING.fullmatch(target)):
         return System(target)
     return System(spelled[2], int(spelled[1] or 1), spelled[3])
 
 
-def get_target(target: str | Target | Device | System = DEFAULT_TARGET) -> Target:
+def get_target(target: str | os.PathLike[str] | Target | Device | System = DEFAULT_TARGET) -> Target:
     """Returns the TPU with this name, or that of this system."""
     if isinstance(target, Target):
         return target
@@ -127,9 +134,11 @@ def get_target(target: str | Target | Device | System = DEFAULT_TARGET) -> Targe
     return chip
 
 
-def _chip(given: str | Target | Device) -> Target | Device:
+def _chip(given: str | os.PathLike[str] | Target | Device) -> Target | Device:
     if isinstance(given, Target | Device):
         return given
+    if names_file(given):
+        return load_target(given)
     if isinstance(given, str) and set(re.split(r"[\W_]", given.lower())) & set(DEVICES) and not chip_named(given):
         return get_device(given)
     if not isinstance(given, str) or (found := chip_named(given)) is None:

@@ -11,7 +11,6 @@ LAYOUTS, LAYOUT = "smalti.layouts", "smalti.layout"
 """The attributes that hold the layouts of an op's results, and that of an argument."""
 SUBLANES, LANES = 8, 128
 TILE_BYTES = SUBLANES * LANES * 4
-VMEM = 1
 _NOTATION = re.compile(r"\{(\d+(?:,\d+)*)?(?::([^}]*))?\}")
 
 Shape: TypeAlias = tuple[int, ...]

@@ -10,7 +10,7 @@ from typing import NamedTuple, Never
 import numpy as np
 
 from smalti.cost import Cost
-from smalti_passes.cost_annotate.program.array_layout import VMEM
+from smalti_passes.cost_annotate.program.compiled import VMEM, space_of
 from smalti_passes.cost_annotate.program.convolutions import convolution_seconds
 from smalti_passes.cost_annotate.program.count_rules import KERNEL
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind, MatmulShape, OpCounts
@@ -142,7 +142,7 @@ def _computation(fusion: Fusion, machine: MachineRates, resident: Collection[Hlo
         moved[node] += size
         if value in resident:
             in_vmem[node] += size / machine.vmem_rate
-        elif value.layout and value.layout.memory_space == VMEM:  # A compiled program's, whose `bytes` are 0.
+        elif space_of(value) == VMEM:  # A compiled program's, whose `bytes` are 0.
             in_vmem[node] += min(value.type.bytes, fusion.root.results[0].type.bytes) / machine.vmem_rate
         else:
             in_hbm[node] += machine.hbm_seconds(size, value.bytes)

@@ -66,7 +66,7 @@ def _scatter_first(slicing: HloNode) -> None:
     sliced = sharding.extents_of(shard.axes - total.axes, mesh)
     if scattered := {name: rest.pop(name) for name, extent in sliced.items() if rest.get(name) == extent}:
         summing.name, summing.counts = "sdy.reduce_scatter", collective("scatter", total.bytes, scattered, mesh)
-        total.axes, total.bytes = shard.axes, shard.bytes
+        total.axes, total.bytes, total.sharding = shard.axes, shard.bytes, shard.sharding
         if rest:
             slicing.name, slicing.counts = "sdy.all_reduce", collective("reduce", shard.bytes, rest, mesh)
 

@@ -54,11 +54,11 @@ _WASTEFUL = 2
 
 def assign_layouts(main: HloBlock, meshes: Mapping[str, Mesh], given: GivenLayouts) -> None:
     """Sets the `layout` and the padded `bytes` of every array, and adds copies to the blocks, in place."""
-    spreader = _Spreader(main, _shapes_on_a_device(meshes), given)
+    spreader = _Spreader(main, shapes_on_a_device(meshes), given)
     _Copier(spreader).rewrite(main, spreader.entry_results)
 
 
-def _shapes_on_a_device(meshes: Mapping[str, Mesh]) -> Callable[[HloValue], Shape]:
+def shapes_on_a_device(meshes: Mapping[str, Mesh]) -> Callable[[HloValue], Shape]:
     """Returns a function from an array to its shape on one device, or its whole shape if its sharding is not known."""
 
     @functools.cache
