@@ -13,7 +13,9 @@ import jax
 import numpy as np
 import pytest
 
+from smalti import lower
 from smalti_tools.cli import main
+from smalti_tools.cli.programs import load_function
 
 ROOT = Path(__file__).parents[2]
 SOFTMAX = f"{ROOT / 'examples/softmax.py'}:softmax"
@@ -253,6 +255,12 @@ def test_run_takes_a_mosaic_file(smalti):
     assert smalti("run", SCALE).lines[1].startswith("0 f32[64,256]")
 
 
+def test_run_takes_a_program_whose_kernel_is_in_a_loop(smalti, programs):
+    double = load_function(f"{programs}:double")
+    lowered = lower(lambda x: jax.lax.fori_loop(0, 3, lambda _, x: double(x), x), np.ones((8, 128), np.uint32))
+    assert "0 u32[8,128] 8 8 8 0" in smalti("run", "-", "u32[8,128]=1", stdin=str(lowered.module).encode()).lines
+
+
 def test_run_repeats_for_a_seed(smalti):
     first, again, other = (smalti("run", "@double", "bf16[16,128]", f"--seed={seed}").out for seed in (1, 1, 2))
     first = first.removeprefix("loading\n")  # The program prints that if no test has loaded it yet.
@@ -370,7 +378,7 @@ def test_every_layout_in_an_error_is_drawn_for_its_vector(smalti):
         (["run", "@double", "f32[8,128]", "--pipeline", "csee"], "did you mean 'cse'?"),
         (["run", SCALE, "f32[8,8]", "f32[8,8]"], "takes 1 array (f32[64,256]), not 2"),
         (["run", SCALE, "bf16[64,256]"], "in blocks of f32[16,256]"),
-        (["run", ROOT / "test/lit/embedded-kernels/Inputs/exported.mlir"], "--extract-kernels"),
+        (["run", ROOT / "test/lit/embedded-kernels/Inputs/exported.mlir", "f32[8]"], "takes f32[16,128], not f32[8]"),
         (["run", SCALE, "--devices", "0"], "--devices must be from 1 to 256"),
         (["run", SCALE, "-t", "v5e,v6e"], "run takes one target"),
         (["tune", SOFTMAX, "f32[64,128]"], "say what to try"),

@@ -261,7 +261,7 @@ def _whole_text(line: Part) -> list[str]:
     """Returns a line's text, if it is known, without the names that MLIR numbers anew after each edit."""
     if not line.code:
         return []
-    return [_NUMBERED.sub("", line.code) if line.file.endswith(".mlir") else line.code]
+    return [_NUMBERED.sub("", line.code) if line.file.lower().endswith(".mlir") else line.code]
 
 
 def _words_and_ops(line: Part) -> list[str]:

@@ -12,6 +12,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func
 
 from smalti.cost.annotations import VALUE, argument_attributes
+from smalti.diffs.inputs import type_name
 from smalti.executor.program import array_type
 from smalti.executor.signatures import guess_signature
 from smalti.framework import walk
@@ -73,8 +74,9 @@ def _program_as_function(module: ir.Module) -> tuple[Callable[..., object], list
     mlir.register_lowering(primitive, functools.partial(_lower_call, module))
 
     def program(*arrays: jax.Array) -> object:
-        if (given := [(x.shape, x.dtype) for x in arrays]) != [(x.shape, x.dtype) for x in inputs]:
-            raise TypeError(f"the module takes {len(inputs)} arrays of fixed types, and not {given}")
+        given, wanted = (" ".join(map(type_name, side)) for side in (arrays, inputs))
+        if given != wanted:
+            raise TypeError(f"the module takes {wanted or 'no arrays'}, not {given or 'none'}")
         outputs = primitive.bind(*constants, *arrays)
         return outputs[0] if len(outputs) == 1 else outputs
 

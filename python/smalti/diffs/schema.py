@@ -52,7 +52,7 @@ def _change(change: Change) -> Json:
 
 
 def _values(values: ValueCheck) -> Json:
-    difference = None
+    difference: Json | None = None
     if found := values.difference:
         difference = {"result": found.result, "index": list(found.index), "old": _value(found.old)}
         difference |= {"new": _value(found.new), "count": found.count, "region": [list(ends) for ends in found.region]}

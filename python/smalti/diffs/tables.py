@@ -52,8 +52,9 @@ def outcome(diff: DiffContents) -> Cell:
     is_faster = diff.speedup > 1
     factor, *ends = (value if is_faster else _inverse(value) for value in (diff.speedup, *diff.speedup_range))
     low, high = sorted(ends)
-    likely = f"likely {_factor(low)} to {_factor(high)}" if high < math.inf else "with no bound on the error"
-    change = f"Predicted {_factor(factor)} times as {'fast' if is_faster else 'slow'} ({likely})"
+    digits = 3 if factor < 1.01 else 2 if factor < 10 else 1
+    likely = f"likely {low:.{digits}f} to {high:.{digits}f}" if high < math.inf else "with no bound on the error"
+    change = f"Predicted {factor:.{digits}f} times as {'fast' if is_faster else 'slow'} ({likely})"
     if diff.is_trusted:
         return Cell(f"{change}.", "good" if is_faster else "bad")
     if math.log(factor) <= Margin().most:
@@ -195,10 +196,6 @@ def _relative(old: float | None, new: float | None) -> str:
     if not old or new is None or math.isclose(old, new, rel_tol=_NOTABLE):
         return ""
     return f"{'+' if new > old else '-'}{percent(abs(new / old - 1))}"
-
-
-def _factor(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else f"{value:,.1f}"
 
 
 def _inverse(value: float) -> float:

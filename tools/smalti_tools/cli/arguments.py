@@ -38,7 +38,7 @@ def parse_arguments(words: Sequence[str]) -> argparse.Namespace:
     """Parses the command line, and loads the plugins that it names. The result's `main` runs the command."""
     parser = ArgumentParser(
         prog="smalti",
-        description="Checks, runs, tunes and predicts the cost of TPU programs, without a TPU.",
+        description="Checks, runs, compares, tunes and predicts the cost of TPU programs, without a TPU.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

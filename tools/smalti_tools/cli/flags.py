@@ -15,7 +15,7 @@ from smalti.targets.calibrated import load_target, names_file
 from smalti.targets.gpus import DEVICES
 from smalti_tools.console import UsageError
 
-ANY_PROGRAM = "file.py:function, package.module:function, or a Mosaic or StableHLO file ('-' is stdin)"
+ANY_PROGRAM = "file.py:function, package.module:function, or a Mosaic, StableHLO or HLO file ('-' is stdin)"
 
 
 def add_program(parser: argparse.ArgumentParser, what: str = ANY_PROGRAM, has_pipeline: bool = True) -> None:

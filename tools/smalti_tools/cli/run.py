@@ -12,7 +12,7 @@ import smalti
 from smalti.compat.interception import intercept
 from smalti.cost.wording import plural
 from smalti.diffs.inputs import on_device, seeded, type_name, why_too_large
-from smalti.diffs.modules import is_mosaic, kernel_as_function
+from smalti.diffs.modules import module_as_function
 from smalti.diffs.tolerances import default_tolerance, largest_error, rounds_matmuls, widened
 from smalti.frontend.interpreter import Interpreter
 from smalti.report.terminal import figure, show, table, text
@@ -23,7 +23,7 @@ from smalti_tools.console import UsageError, write_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    flags.add_program(parser, "file.py:function, package.module:function, or a Mosaic file ('-' is stdin)")
+    flags.add_program(parser)
     flags.add_target(parser)
     add = parser.add_argument
     add(
@@ -84,17 +84,15 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _as_function(module: ir.Module, arguments: argparse.Namespace) -> tuple[Callable[..., object], list[object]]:
-    """Wraps a Mosaic kernel as a function, and returns its arrays: those that are given, or else the smallest."""
-    if not is_mosaic(module):
-        raise UsageError(f"{arguments.program} is no Mosaic kernel; smalti-opt --extract-kernels finds a program's")
+    """Wraps a module as a function, and returns its arrays: those that are given, or else its own."""
     try:
-        function, defaults = kernel_as_function(module)
+        function, defaults = module_as_function(module)
     except ValueError as error:
         raise UsageError(f"cannot run {arguments.program}: {error}") from None
     given = abstract(read_arrays(arguments.arrays))
     if given and len(given) != len(defaults):
         wanted = f"{plural(len(defaults), 'array')} ({' '.join(map(type_name, defaults))})"
-        raise UsageError(f"the kernel in {arguments.program} takes {wanted}, not {len(given)}")
+        raise UsageError(f"{arguments.program} takes {wanted}, not {len(given)}")
     return function, given or list(defaults)
 
 
