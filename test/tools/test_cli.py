@@ -121,7 +121,7 @@ def test_the_verdict_comes_before_the_lines(smalti):
     assert lines[1].startswith("Predicted time") and lines[2] == "Bound by grid overhead"
     assert re.fullmatch(r"VMEM \d+ KiB of 16 MiB", lines[5])
     assert any(line.endswith("softmax.py:14 weights = jnp.exp(x - peak)") for line in lines[6:])
-    assert any("512 grid steps" in line for line in lines)
+    assert "512 grid steps" in " ".join(lines)
 
 
 def test_targets_stand_side_by_side(smalti):
