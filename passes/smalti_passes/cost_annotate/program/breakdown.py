@@ -3,7 +3,8 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
 
 from smalti.cost import PHASES, Collective, Cost, LineCost, Live
 from smalti.cost.wording import array_type
@@ -13,6 +14,8 @@ from smalti_passes.cost_annotate.program.memory import HbmUsage
 from smalti_passes.cost_annotate.program.sources import OpOrigin, OpSources
 from smalti_passes.cost_annotate.program.timing import Term, total_of
 
+ShapeOf: TypeAlias = Callable[[HloValue], tuple[int, ...]]
+"""Returns the shape of an array on one device."""
 _LINKS = "interconnect"
 _RESULTS = "room for the results"
 
@@ -68,12 +71,12 @@ class CostBreakdown:
             grouped[origin.phase if has_gradient else "forward"].append((cost, 1))
         return {phase: Cost.total(group) for phase, group in grouped.items()}
 
-    def collectives(self) -> tuple[Collective, ...]:
+    def collectives(self, shape_of: ShapeOf) -> tuple[Collective, ...]:
         """Returns the collectives, the most exposed first. Those that differ only in their place in time are one."""
         grouped = collections.defaultdict[Collective, list[Term]](list)
         for node, terms in self._transfers.items():
             if node.counts.transfer.kind and node.counts.transfer.axes:
-                grouped[self._collective(node)] += terms
+                grouped[self._collective(node, shape_of)] += terms
         found = []
         for collective, terms in grouped.items():
             runs = [term for term in terms if _LINKS in term[1].unit_seconds]
@@ -83,13 +86,13 @@ class CostBreakdown:
             found.append(dataclasses.replace(collective, count=count, seconds=seconds, exposed_seconds=exposed))
         return tuple(sorted(found, key=lambda each: (-each.exposed_seconds, -each.seconds)))
 
-    def _collective(self, node: HloNode) -> Collective:
+    def _collective(self, node: HloNode, shape_of: ShapeOf) -> Collective:
         """Describes a collective, without its count and its times."""
         file, line, _ = self._sources(node)
         array = max((*node.operands, *node.results), key=lambda value: value.bytes)
         return Collective(
             kind=node.name.rpartition(".")[2].removesuffix("-start").replace("-", "_"),
-            shape=array.type.shape,
+            shape=shape_of(array),
             dtype=array.type.dtype,
             axes=node.counts.transfer.axes,
             file=file,
@@ -98,7 +101,9 @@ class CostBreakdown:
         )
 
 
-def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSources) -> tuple[Live, ...]:
+def live_at_peak(
+    usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSources, shape_of: ShapeOf
+) -> tuple[Live, ...]:
     """Returns what is in HBM at the peak, largest first. The leaves of one argument count together."""
     grouped = collections.defaultdict[tuple[str, str, int], list[HloValue]](list)
     for value in filter(lambda value: value.bytes, usage.live):
@@ -114,7 +119,7 @@ def live_at_peak(usage: HbmUsage, names: Mapping[HloValue, str], sources: OpSour
             name = f"argument {name}"
         elif largest.node:
             name = largest.node.name
-        kind = array_type(largest.type.dtype, largest.type.shape)
+        kind = array_type(largest.type.dtype, shape_of(largest))
         size = sum(value.bytes for value in values)
         found.append(Live(name=name, file=file, line=line, largest=kind, arrays=len(values), bytes=size))
     if (rest := usage.peak - sum(live.bytes for live in found)) > 0:

@@ -24,10 +24,12 @@ from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode
 from smalti_passes.cost_annotate.program.host_usage import peak_host_bytes
 from smalti_passes.cost_annotate.program.instructions import instruction_costs
 from smalti_passes.cost_annotate.program.kernels import Kernels
+from smalti_passes.cost_annotate.program.layouts import shapes_on_a_device
 from smalti_passes.cost_annotate.program.machines import MachineRates
 from smalti_passes.cost_annotate.program.ranges import seconds_range
 from smalti_passes.cost_annotate.program.reading import HloProgram
 from smalti_passes.cost_annotate.program.run_counts import RunCounter
+from smalti_passes.cost_annotate.program.sharding import read_meshes
 from smalti_passes.cost_annotate.program.sources import OpSources
 from smalti_passes.cost_annotate.program.timelines import timelines_of
 from smalti_passes.cost_annotate.program.timing import CallCost, ProgramTiming, Steps, Tally, Term, total_of
@@ -68,6 +70,7 @@ def estimate_program(
     if usage.peak > machine.peaks.hbm_bytes:
         limit = f"a {machine.system.chip.name} has {machine.peaks.hbm_bytes / 1e9:.1f}"
         assumptions.note(f"about {usage.peak / 1e9:.1f} GB are live at once, and {limit}")
+    shape_of = shapes_on_a_device(read_meshes(module))
     breakdown = CostBreakdown(terms, sources)
     return Estimate.of(
         breakdown.total(),
@@ -85,8 +88,8 @@ def estimate_program(
         scopes=breakdown.scopes(),
         instructions=instruction_costs(program.compiled, terms, tally, sources) if program.compiled else {},
         phases=breakdown.phases(),
-        collectives=breakdown.collectives(),
-        live=live_at_peak(usage, program.names, sources),
+        collectives=breakdown.collectives(shape_of),
+        live=live_at_peak(usage, program.names, sources, shape_of),
         timelines=timelines_of(timing, sources),
         advice=advice_for(timing, sources),
         **_unfused_figures(program, tally, kernels),
