@@ -131,7 +131,7 @@ def test_an_error_that_the_passes_fix_or_that_was_there_is_no_failure(old, folde
     def kinds(*versions, **options):
         return [failure.kind for failure in smalti.diff(*versions, X, values=False, **options).failures]
 
-    assert kinds(old.softmax, summed) == ["rejected"]
+    assert "compiler rejects the new version. Predicted" in str(smalti.diff(old.softmax, summed, X, values=False))
     assert kinds(old.softmax, summed, new_pipeline="legalize-mosaic") == kinds(summed, summed) == []
 
 

@@ -9,6 +9,7 @@ import pytest
 from tools.test_cli import ROOT, SCALE, keys, programs, smalti  # noqa: F401
 from workloads.edits import FASTER, REJECTED, WRONG, write
 
+RELEASED = ROOT / "test/releases/0.1.0/report.json"
 SHAPE = "f32[64,256]"
 
 
@@ -82,7 +83,8 @@ def test_each_checkout_imports_its_own_modules(run):
         (["diff", ":slow", ":fast", SHAPE, "--tolerance=nan"], "not a number of 0 or more"),
         (["diff", ":slow", ":fast", SHAPE, "--values-at", "f32[8]"], "the old version cannot run: IndexError"),
         (["diff", "-", "-"], "only one version"),
-        (["diff", SCALE, SCALE, SHAPE], "only a function takes arrays"),
+        (["diff", RELEASED, RELEASED, SHAPE], "two reports take no arrays"),
+        (["diff", SCALE, SCALE, "bf16[64,256]"], "in blocks of f32[16,256]"),
         (["diff", SCALE, SCALE, "--old-set", "rows=8"], "only a Python function"),
         (["diff", "cut.json", SCALE], "cut.json is not JSON"),
         (["diff", "absent.json", SCALE], "cannot read absent.json"),

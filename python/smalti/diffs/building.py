@@ -57,7 +57,7 @@ def diff(
 
     Args:
         old, new: Each a function, which is called with `args` and `kwargs`; a module, in any form that
-            `smalti.estimate` takes; or a report: a `Report`, its JSON, or the path of that.
+            `smalti.estimate` takes, which needs no `args` to run; or a report: a `Report`, its JSON, or its path.
         target: By default that of a report or of a module from `smalti.lower`, and otherwise the v5e.
         values: Whether to compare values; or other arguments to compare them on, such as smaller shapes.
         seed: Seeds the values of arguments that are `jax.ShapeDtypeStruct`s.
@@ -71,8 +71,10 @@ def diff(
     if not isinstance(values, bool | tuple | list):
         raise TypeError(f"values must be True, False or a tuple of arguments, not {type(values).__name__}")
     programs = _program(old, "the old report"), _program(new, "the new report")
-    if (args or kwargs) and not any(map(callable, programs)):
-        raise TypeError("only a function takes arguments, and neither version is one")
+    if kwargs and not any(map(callable, programs)):
+        raise TypeError(f"neither version is a function, and diff has no option {next(iter(kwargs))!r}")
+    if args and all(isinstance(program, StoredReport) for program in programs):
+        raise TypeError("two reports take no arguments")
     system, others = _choose_target(target, programs, [each.target for each in (old, new) if isinstance(each, Lowered)])
     pipelines = pipeline, pipeline if new_pipeline is None else new_pipeline
 
@@ -167,7 +169,7 @@ def _runnable(
     old, new = functions
     if not isinstance(values, bool):
         return (old, new), values
-    if len(signatures) < 2:
+    if args or len(signatures) < 2:
         return (old, new), args
     old_types, new_types = (" ".join(map(type_name, signature)) for signature in signatures)
     if old_types != new_types:

@@ -40,26 +40,11 @@ def title(diff: DiffContents) -> str:
 
 
 def outcome(diff: DiffContents) -> Cell:
-    """Says how the predicted time changed, and whether that can be trusted."""
-    if diff.speedup is None or diff.speedup_range is None:
-        if diff.new.estimate is None:
-            return Cell("The new version is rejected, so it has no predicted time.", "bad")
-        return Cell("The old version is rejected, so it has no predicted time.")
-    if diff.speedup == 1:
-        return Cell("The predicted time is the same.")
-    if diff.speedup in (0, math.inf):
-        return Cell(f"The {'new' if diff.speedup else 'old'} version computes nothing, and takes no time.")
-    is_faster = diff.speedup > 1
-    factor, *ends = (value if is_faster else _inverse(value) for value in (diff.speedup, *diff.speedup_range))
-    low, high = sorted(ends)
-    digits = 3 if factor < 1.01 else 2 if factor < 10 else 1
-    likely = f"likely {low:.{digits}f} to {high:.{digits}f}" if high < math.inf else "with no bound on the error"
-    change = f"Predicted {factor:.{digits}f} times as {'fast' if is_faster else 'slow'} ({likely})"
-    if diff.is_trusted:
-        return Cell(f"{change}.", "good" if is_faster else "bad")
-    if math.log(factor) <= Margin().most:
-        return Cell(f"{change}: too small to trust.")
-    return Cell(f"{change}: not to be trusted, since the versions rest on different guesses.")
+    """Says how the predicted time changed, whether that can be trusted, and if the new version stops compiling."""
+    timing = _timing(diff)
+    if diff.new.estimate and any(failure.kind == "rejected" for failure in diff.failures):
+        return Cell(f"A TPU's compiler rejects the new version. {timing.text}", "bad")
+    return timing
 
 
 def values(diff: DiffContents) -> Cell:
@@ -75,7 +60,7 @@ def overview(diff: DiffContents) -> dict[str, list[Cell]]:
         old, new = (None if estimate is None else getattr(estimate, figure) for estimate in estimates)
         change = Cell(_relative(old, new))
         if figure == "seconds":
-            change = change._replace(tone=outcome(diff).tone)
+            change = change._replace(tone=_timing(diff).tone)
         return [Cell(_amount(figure, old)), Cell(_amount(figure, new)), change]
 
     rows = {
@@ -120,13 +105,6 @@ def lists(diff: DiffContents) -> dict[str, list[str]]:
     return {heading: items for heading, items in found.items() if items}
 
 
-def _amount(figure: str, value: float | None) -> str:
-    """Formats a time or a size, according to the figure's name."""
-    if value is None:
-        return "-"
-    return duration(value) if figure == "seconds" else size(value)
-
-
 def difference(change: Change, figure: str) -> Cell:
     """Formats the change in a figure with its sign. It is empty if it would not show in the figure itself."""
     old, new = (getattr(part, figure, 0) for part in (change.old, change.new))
@@ -134,6 +112,35 @@ def difference(change: Change, figure: str) -> Cell:
         return Cell("")
     tone = "" if figure != "seconds" else "bad" if new > old else "good"
     return Cell(f"{'+' if new > old else '-'}{_amount(figure, abs(new - old))}", tone)
+
+
+def _timing(diff: DiffContents) -> Cell:
+    if diff.speedup is None or diff.speedup_range is None:
+        if diff.new.estimate is None:
+            return Cell("The new version is rejected, so it has no predicted time.", "bad")
+        return Cell("The old version is rejected, so it has no predicted time.")
+    if diff.speedup == 1:
+        return Cell("The predicted time is the same.")
+    if diff.speedup in (0, math.inf):
+        return Cell(f"The {'new' if diff.speedup else 'old'} version computes nothing, and takes no time.")
+    is_faster = diff.speedup > 1
+    factor, *ends = (value if is_faster else _inverse(value) for value in (diff.speedup, *diff.speedup_range))
+    low, high = sorted(ends)
+    digits = 3 if factor < 1.01 else 2 if factor < 10 else 1
+    likely = f"likely {low:.{digits}f} to {high:.{digits}f}" if high < math.inf else "with no bound on the error"
+    change = f"Predicted {factor:.{digits}f} times as {'fast' if is_faster else 'slow'} ({likely})"
+    if diff.is_trusted:
+        return Cell(f"{change}.", "good" if is_faster else "bad")
+    if math.log(factor) <= Margin().most:
+        return Cell(f"{change}: too small to trust.")
+    return Cell(f"{change}: not to be trusted, since the versions rest on different guesses.")
+
+
+def _amount(figure: str, value: float | None) -> str:
+    """Formats a time or a size, according to the figure's name."""
+    if value is None:
+        return "-"
+    return duration(value) if figure == "seconds" else size(value)
 
 
 def _table(

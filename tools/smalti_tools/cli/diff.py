@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from smalti.diffs.building import Program, diff
-from smalti.diffs.stored import is_report, parse_report
+from smalti.diffs.stored import StoredReport, is_report, parse_report
 from smalti_tools.cli import flags
 from smalti_tools.cli.guarding import add_budget, read_budget, report_failures
 from smalti_tools.cli.programs import (
@@ -52,8 +52,8 @@ def main(arguments: argparse.Namespace) -> int:
     with users_code(arguments):
         programs = _load_both(arguments)
         functions = [program for program in programs if callable(program)]
-        if arguments.arrays and not functions:
-            raise UsageError("only a function takes arrays, and neither version is one")
+        if arguments.arrays and all(isinstance(program, StoredReport) for program in programs):
+            raise UsageError("two reports take no arrays")
         arrays = _arrays(functions, arguments.arrays)
         result = diff(
             *programs,
