@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, Diagnostic, PassError, TargetPass
 from smalti.framework.diagnostics import pass_on
 from smalti.mosaic import Graph
+from smalti.mosaic.cores import SparseOptions
 from smalti.mosaic.custom_call import kernel_calls, kernel_in
 from smalti.mosaic.kernel import kernels_of
 from smalti.mosaic.verdicts import Finding, Verdict, write_verdict
@@ -34,6 +35,10 @@ class CheckMosaic(TargetPass):
     """The type of a lone kernel's call, such as "(tensor<4096xf32>) -> tensor<4096xf32>"."""
     vmem_limit_bytes: int | None = None
     """A lone kernel's limit, if it is not the chip's default."""
+    layout_passes: bool | None = None
+    """Whether a lone SparseCore kernel has `needs_layout_passes`. By default, what depends on it is not checked."""
+    tc_tiling: bool | None = None
+    """The same for its `use_tc_tiling_on_sc`."""
     annotate: bool = False
     """Writes the findings on the module, as `smalti.verdict`, and never fails."""
 
@@ -64,11 +69,14 @@ class CheckMosaic(TargetPass):
         distinct = {(call.attributes["backend_config"], *_types(call.operands)): call for call in calls}
         for call in distinct.values():
             kernel = kernel_in(call)
-            given = Call(_types(call.operands), _types(call.results), kernel.vmem_limit_bytes)
+            given = Call(
+                _types(call.operands), _types(call.results), kernel.vmem_limit_bytes, SparseOptions.of(kernel.config)
+            )
             yield kernel.name, kernel.module.operation, with_flags(self.chip, kernel.flags), given
         if not calls and (kernels := kernels_of(module)):
             name = module.attributes.get("sym_name", kernels[0].attributes["sym_name"]).value
-            yield name, module, self.chip, Call(*self.types(module), self.vmem_limit_bytes)
+            sparse = SparseOptions(self.layout_passes, self.tc_tiling)
+            yield name, module, self.chip, Call(*self.types(module), self.vmem_limit_bytes, sparse)
 
     def types(self, module: ir.Operation) -> tuple[Sequence[ir.Type] | None, Sequence[ir.Type] | None]:
         """Returns the operand and result types of the `signature` option, if it is given."""

@@ -199,7 +199,7 @@ def test_the_tensor_core_part_of_a_mixed_kernel_is_checked_and_rewritten(pipelin
         (kernel,) = sent_to_xla(on_both_cores, X)
     assert "smalti." not in str(kernel.module) and "sc_scalar_subcore" in str(kernel.module)
     after = smalti.check(kernel.module, target="v6e")
-    assert not after.errors and [risk.kind for risk in after.risks] == ["unchecked"]
+    assert after.ok
 
 
 @needs_jax_0_12

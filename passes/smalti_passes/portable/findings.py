@@ -8,7 +8,7 @@ from jaxlib.mlir import ir
 from smalti.framework import Pipeline, SourceLine, source_line
 from smalti.layout import LOWERED
 from smalti.mosaic.additions import has_marks, rejections_in
-from smalti.mosaic.cores import has_tensor_core_part, sparse_core_functions, tensor_core_part
+from smalti.mosaic.cores import SparseOptions, has_tensor_core_part, sparse_core_functions, tensor_core_part
 from smalti.mosaic.graph import Graph
 from smalti.mosaic.kernel import Kernel, functions_of, kernels_of, location_of
 from smalti.mosaic.verdicts import Finding
@@ -20,6 +20,7 @@ from smalti_passes.cost_annotate.kernel.vmem import buffers_in, parts, spills
 from smalti_passes.portable import arithmetic, memory, movement  # noqa: F401
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.evidence import fact_for
+from smalti_passes.portable.sparse_core import rejections_of
 from smalti_passes.portable.subset import LIMITS
 
 TIDY = 'canonicalize{disable-patterns="(anonymous namespace)::SIToFPOfExtUI"},cse'
@@ -78,6 +79,7 @@ class Call(NamedTuple):
     operand_types: Sequence[ir.Type] | None = None
     result_types: Sequence[ir.Type] | None = None
     vmem_limit_bytes: int | None = None
+    sparse: SparseOptions = SparseOptions()
 
 
 def findings_in(
@@ -87,9 +89,9 @@ def findings_in(
     if any(LOWERED in function.attributes for function in functions_of(module).values()):
         return [Found(location_of(module), "unchecked", "it is lowered already")]
     sparse = sparse_core_functions(module)
-    found = [Found(function.location, "unchecked", "it is for the SparseCore") for function in sparse]
+    found = [Found(*one) for function in sparse for one in rejections_of(graph_of(function), chip, call.sparse)]
     if not has_tensor_core_part(module):
-        return found[:1]
+        return _in_order(found, location_of(module))
     functions = [function for function in functions_of(module).values() if function not in sparse]
     graphs = [graph_of(function) for function in functions]
     rejections = [rejection for graph in graphs if has_marks(graph) for rejection in rejections_in(graph.function)]

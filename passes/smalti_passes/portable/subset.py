@@ -57,7 +57,7 @@ LIMITS = {
     "unchecked": Limit(
         "it is not checked",
         "compile it for the chip",
-        "the subset covers only TensorCore kernels that are not yet lowered",
+        "the subset covers only kernels that are not yet lowered",
         has_rewrite=False,
     ),
     "vmem": Limit(
@@ -184,6 +184,65 @@ LIMITS = {
     "flat-store": Limit("a narrow store of rank 1 must fill whole rows of words", "give the array two dimensions"),
     "view": Limit("this view of a ref does not keep its tiles", "load the ref, and then reshape or bitcast the value"),
 }
+
+_SPARSE_CORE_LIMITS = {
+    "sc-mesh": Limit(
+        "the chip does not have these SparseCores",
+        "make the mesh from plsc.get_sparse_core_info()",
+        "JAX's table of chips",
+        is_certain=True,
+    ),
+    "sc-vmem": Limit(
+        "its buffers exceed a subcore's VMEM, which also holds a stripe of the shared VMEM",
+        "use smaller blocks",
+        "the sizes of its buffers, and JAX's table of chips; XLA's error E3000, 'SparseCore Allocation Failure'",
+        is_certain=True,
+    ),
+    "sc-padding": Limit(
+        "padded to whole tiles, its buffers exceed a subcore's VMEM",
+        "make the last axis of each buffer a multiple of 128, or set use_tc_tiling_on_sc=False",
+        "smalti's model of tiles",
+    ),
+    "sc-scalar": Limit(
+        "a scalar subcore has no vectors and no barriers",
+        "use a VectorSubcoreMesh",
+        "JAX's guide to the SparseCore, and the documentation of plsc.subcore_barrier",
+        is_certain=True,
+    ),
+    "sc-type": Limit(
+        "a SparseCore has no elements of more than 32 bits",
+        "use a 32-bit type",
+        "Pallas's table of the SparseCore's vector shapes",
+        is_certain=True,
+    ),
+    "sc-shape": Limit(
+        "with needs_layout_passes=False, each vector must fill one register",
+        "loop over slices of num_lanes elements",
+        "Pallas's table of the SparseCore's vector shapes",
+    ),
+    "sc-layout": Limit(
+        "the SparseCore's layout pass is not known to accept this op",
+        "set needs_layout_passes=False",
+        "JAX's tests set that for it, and public reports say 'not supported in the Mosaic-SC infer-vector-layout'",
+    ),
+    "sc-indirect-type": Limit(
+        "an indirect DMA moves only 32-bit elements of a tiled array",
+        "bitcast both refs to 32 bits",
+        "JAX's issue 39577, of July 2026: 'Not implemented: only 32-bit elements are supported'",
+        is_certain=True,
+    ),
+    "sc-row": Limit(
+        "an indirect DMA moves rows of a tiled array that are no whole tiles",
+        "pad the last axis to a multiple of 128, or set use_tc_tiling_on_sc=False",
+        "JAX's tests skip it under the TensorCore's tiling",
+    ),
+    "sc-granule": Limit(
+        "a SparseCore's DMA moves whole granules of HBM",
+        "align it to plsc.get_sparse_core_info().dma_granule_size_bytes",
+        "JAX's table of chips; no current test compiles it",
+    ),
+}
+LIMITS |= {name: limit._replace(has_rewrite=False) for name, limit in _SPARSE_CORE_LIMITS.items()}
 
 
 class Outside(Exception):

@@ -25,6 +25,7 @@ from smalti.framework.syntax import format_element
 from smalti.frontend.lower import Lowered
 from smalti.frontend.programs import JittedCall, is_function, jitted_call, lower_for, module_of
 from smalti.mosaic.additions import BY_PALLAS
+from smalti.mosaic.custom_call import is_sparse_core
 from smalti.mosaic.verdicts import Finding, Verdict, take_verdict
 from smalti.targets import DEFAULT_TARGET, Target, get_target
 from smalti.targets.flags import environment_flags, with_flags
@@ -84,6 +85,8 @@ def options_for(call: KernelCall) -> dict[str, object]:
     options: dict[str, object] = {"signature": f"({operands}) -> ({results})"}
     if call.config.vmem_limit_bytes:
         options["vmem_limit_bytes"] = call.config.vmem_limit_bytes
+    if is_sparse_core(call.module):
+        options |= {"layout_passes": call.config.needs_layout_passes, "tc_tiling": call.has_tc_tiling}
     return options
 
 
@@ -124,16 +127,22 @@ class _Checker(Interceptor):
             raise error
         own = next((each for each in sources if is_users_function(each)), None)
         place = (own.func_filename or "", own.func_lineno or 0) if own else ("", 0)
+        if kind == "call" and (frames := _users_frames(error.__cause__)):  # The stack of the op that was being lowered.
+            place = frames[-1].filename, frames[-1].lineno or 0
         self.seen.kernels.append(sources[-1].func_name)
         self.seen.findings.append(_rejection(error, kind, place, sources[-1].func_name))
+
+
+def _users_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
+    frames = traceback.extract_tb(error and error.__traceback__)
+    return [frame for frame in frames if is_users(frame.filename) and frame.filename != contextlib.__file__]
 
 
 def _tracing_rejection(error: Exception) -> Finding:
     """Returns the finding for an error that Pallas raised while tracing. Any other error is raised again."""
     if isinstance(error, UnsupportedJaxError):
         raise error
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if is_users(frame.filename) and frame.filename != contextlib.__file__]
+    frames, own = traceback.extract_tb(error.__traceback__), _users_frames(error)
     called = frames[frames.index(own[-1]) + 1 :] if own else frames
     if not any({"pallas", "state"} & set(Path(frame.filename).parts[-3:-1]) for frame in called):
         raise error
