@@ -15,6 +15,7 @@ class SparseCore:
         lanes: How many 32-bit elements a vector holds.
         vmem_bytes: The VMEM of one vector subcore. Shared VMEM is striped over the same memory.
         dma_granule_bytes: The least that a DMA moves to or from HBM.
+        is_timed: Whether the cost model was fitted to timings of them.
     """
 
     cores: int
@@ -22,11 +23,12 @@ class SparseCore:
     lanes: int
     vmem_bytes: int
     dma_granule_bytes: int
+    is_timed: bool = False
 
 
 SPARSE_CORES = {
     "v5p": SparseCore(4, 16, 8, 512 * _KIB, 32),
-    "v6e": SparseCore(2, 16, 8, 256 * _KIB, 32),
+    "v6e": SparseCore(2, 16, 8, 256 * _KIB, 32, is_timed=True),
     "7": SparseCore(2, 16, 16, 512 * _KIB, 32),
     "7x": SparseCore(2, 16, 16, 512 * _KIB, 32),
     "8i": SparseCore(1, 4, 16, 512 * _KIB, 64),
