@@ -38,7 +38,7 @@ ONLY_READ = [
 REQUIRED = "jax._src.pallas.mpmd:mpmd_map_p"
 
 CAPTURE = "lower_module_to_custom_call pallas_call_p mpmd_map_p tpu_custom_call_p"
-SOURCE_LINES = "source_info_to_location _emit_detached_func tracing_grid_env _insert_reduce_precision"
+SOURCE_LINES = "source_info_to_location _emit_detached_func tracing_grid_env"
 EXTENSIONS = "CoreType.TC aval_to_ir_type _check_block_mappings _trace_kernel_to_jaxpr _bitcast_memref _reshape_memref"
 AS_THE_CHIP = """get_device_kind get_num_device_cores get_abstract_mesh get_backend canonicalize_platform local_devices
 process_count platform_index_p cond_p Client.platform Device.platform Device.device_kind Device.num_cores Device.coords
