@@ -58,46 +58,45 @@ def report(
     from smalti.frontend import estimate as estimating  # These load JAX.
     from smalti.frontend.check import check
     from smalti.frontend.lower import lower
-    from smalti.frontend.programs import is_function, module_of
 
-    if not is_function(program):
-        program = module_of(program)
     estimates: list[Estimate] = []
     lowerings = {}
     verdicts = {}
-    with _jitted_once(program, args, kwargs) as (program, args, kwargs):
+    with _jitted_once(program, args, kwargs) as (fn, arrays, keywords):
         for each in targets:
             passes = estimating.pipeline_for(each, pipeline)
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)  # The report says the same.
                 estimate = estimating.estimate(
-                    program, *args, target=each, trips=trips, costs=costs, pipeline=passes, run=run, skew=skew, **kwargs
+                    fn, *arrays, target=each, trips=trips, costs=costs, pipeline=passes, run=run, skew=skew, **keywords
                 )
             if any(estimate.target == earlier.target for earlier in estimates):  # Two variants of one chip.
                 estimate = dataclasses.replace(estimate, target=f"{estimate.target}-{len(estimates) + 1}")
             estimates.append(estimate)
             if estimate.kernels:
                 chip = get_target(each)
-                module = lower(program, *args, target=chip, **kwargs).module if callable(program) else program
+                module = lower(fn, *arrays, target=chip, **keywords).module if callable(fn) else fn
                 lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip))
-                verdicts[estimate.target] = check(program, *args, target=chip, **kwargs)
+                verdicts[estimate.target] = check(fn, *arrays, target=chip, **keywords)
     by_target = {estimate.target: price for estimate, price in zip(estimates, prices, strict=True) if price}
     return Report(title(estimates[0]), tuple(estimates), lowerings, verdicts, tokens_per_step, by_target)
 
 
 @contextlib.contextmanager
 def _jitted_once(
-    program: _Program, args: Sequence[object], kwargs: Mapping[str, object]
+    program: object, args: Sequence[object], kwargs: Mapping[str, object]
 ) -> Iterator[tuple[_Program, Sequence[object], Mapping[str, object]]]:
-    """Yields the call with its function jitted, so that JAX traces it once for each target in this report."""
-    from smalti.frontend.programs import jitted_call
+    """Yields a module, or the call with its function jitted, so that one report traces it once for each target."""
+    from smalti.frontend.programs import is_function, jitted_call, module_of
     from smalti.frontend.snapshots import new_traces
 
-    if not callable(program) or hasattr(program, "trace"):
+    if not is_function(program):
+        yield module_of(program), args, kwargs
+    elif hasattr(program, "trace"):
         yield program, args, kwargs
-        return
-    with new_traces():
-        yield jitted_call(program, args, kwargs)[:3]
+    else:
+        with new_traces():
+            yield jitted_call(program, args, kwargs)[:3]
 
 
 def _prices(given: float | Mapping[str, float] | None, targets: Sequence[_Hardware]) -> list[float | None]:

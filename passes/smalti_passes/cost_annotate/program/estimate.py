@@ -123,7 +123,7 @@ def _list_unknowns(program: HloProgram, tally: Tally, assumptions: Assumptions) 
     for node in program.nodes:
         if node in unread:
             kind, key = "custom call", str(getattr(node.attribute("kernel_name"), "value", node.name))
-            message = f"the kernel {key!r} is not for this target's TensorCores, and counts as nothing"
+            message = f"the kernel {key!r} is for a TPU, and counts as nothing"
         elif node.counts.unknown:
             kind, key = "custom call" if node.op.name == "stablehlo.custom_call" else "op", node.name
             message = f"the {kind} {key!r} has an unknown cost, and counts as reading and writing its arrays"

@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 from smalti.cost import InstructionCost
 from smalti_passes.cost_annotate.program.compiled import CompiledGraph
@@ -30,7 +31,7 @@ def instruction_costs(
     return found
 
 
-def _divided(figure: float | Mapping[str, float], runs: int) -> object:
+def _divided(figure: float | Mapping[str, float], runs: int) -> Any:
     if isinstance(figure, Mapping):
         return {name: _divided(part, runs) for name, part in figure.items()}
     return figure // runs if isinstance(figure, int) else figure / runs
