@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import math
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.cost import Estimate, write_estimate
@@ -17,8 +18,10 @@ from smalti.framework.garbage import collecting_later
 from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import System, Target, get_system
-from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips, needs_a_run
+from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips
 from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
+from smalti_passes.cost_annotate.kernel.call import operands_of
+from smalti_passes.cost_annotate.kernel.dry_run import needs_a_run
 from smalti_passes.cost_annotate.kernel.recording import run_alone
 from smalti_passes.cost_annotate.options import KernelOptions
 
@@ -115,20 +118,21 @@ class CostAnnotate(TargetPass):
             )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
         static = self._kernel_options.read(module)
-        annotate = functools.partial(
-            annotate_kernel,
+        contents, recording = dict[int, np.ndarray](), None
+        operands = operands_of(static.kernel, static.graph, None, None)
+        if assumptions.run and needs_a_run(static, operands, contents.get, self.chip):
+            contents, recording = run_alone(static.graph, self.chip)
+            assumptions.note("the costs are those of a run with seeded inputs, in which scalar prefetch is zero")
+        cost = annotate_kernel(
             static,
             self.chip,
             name=name,
+            contents=contents.get,
             trips=assumptions.trips,
+            recording=recording,
             annotate_ops=self.annotate_ops,
             advise=self._kernel_options.advise,
         )
-        cost = annotate()
-        if assumptions.run and needs_a_run(cost):
-            operands, recording = run_alone(static.graph, self.chip)
-            cost = annotate(contents=dict(enumerate(operands)).get, recording=recording)
-            assumptions.note("the costs are those of a run with seeded inputs, in which scalar prefetch is zero")
         warn_about_memory(static.kernel.function, cost)
         assumptions.add(static.kernel.function.location, cost)
         return Estimate.of_kernel(cost)

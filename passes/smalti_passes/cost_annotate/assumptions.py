@@ -12,9 +12,6 @@ from smalti.cost.runs import RunInputs
 from smalti.framework import SourceLine, source_line, warning
 
 EVERY_LOOP = "*"
-RUN_TIME_KINDS = "trip count", "size"
-"""The kinds of `Unknown` that a run would tell."""
-EXTRAPOLATED = "was extrapolated from its first"
 
 
 class SuppliedTrips(Mapping[str, int]):
@@ -84,7 +81,7 @@ class Assumptions:
     @property
     def has_guesses(self) -> bool:
         """Whether a trip count, a size, a branch or a block index had to be guessed."""
-        return self.depends_on_data or any(kind in RUN_TIME_KINDS for kind, _ in self._unknowns)
+        return self.depends_on_data or any(kind in ("trip count", "size") for kind, _ in self._unknowns)
 
     def bounded(self, guess: int, most: Callable[[], int | None]) -> int:
         """Returns the guess at an unknown count, or else the bound that `extreme` asks for."""
@@ -149,12 +146,6 @@ class Assumptions:
         """Emits a warning for each unknown, which says how to supply it."""
         for unknown, where in self._unknowns.values():
             warning(where, f"{unknown.message}; supply it with {unknown.remedy}")
-
-
-def needs_a_run(cost: KernelCost) -> bool:
-    """Returns whether a recorded run would replace a guess or an extrapolation in a kernel's cost."""
-    has_unknowns = any(unknown.kind in RUN_TIME_KINDS for unknown in cost.unknowns)
-    return cost.depends_on_data or has_unknowns or any(EXTRAPOLATED in note for note in cost.notes)
 
 
 def line_of(op: ir.Operation) -> SourceLine:

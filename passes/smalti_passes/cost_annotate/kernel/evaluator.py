@@ -26,6 +26,7 @@ In the methods, `active` is the mask of the grid steps that reach the op.
 
 import collections
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
@@ -34,7 +35,7 @@ import numpy as np
 from smalti.mosaic.graph import Graph, Op, Scope, Value
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import address, buffer_of, dma_ends, dynamic_sizes, extents
-from smalti_passes.cost_annotate.assumptions import EXTRAPOLATED, Assumptions, Extreme
+from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
 from smalti_passes.cost_annotate.kernel.bounds import most_trips
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice, share_of_trips
 from smalti_passes.cost_annotate.kernel.dma import near_end
@@ -97,7 +98,11 @@ class Evaluator:
         for value, slot in self._slots.items():
             if (op := value.made_by("arith.constant")) and (constant := semantics_of(op)):
                 self._env[slot] = constant()
-        self._code = self._compile(graph.body)
+
+    @functools.cached_property
+    def _code(self) -> CompiledScope:
+        """The compiled function. That waits for the first call, by which it is known whether there is a recording."""
+        return self._compile(self.graph.body)
 
     def __call__(self, arguments: Sequence[Scalar], tally: Tally) -> list[Scalar]:
         self._rank = len(self.grid) if arguments and _is_array(arguments[0]) else 0
@@ -105,10 +110,7 @@ class Evaluator:
 
     def replay(self, step: RecordedStep) -> None:
         """Makes the next call take the results of the recorded ops from one step of a run."""
-        is_first = self._recorded is None
         self._recorded = {op: iter(results) for op, results in step.items()}
-        if is_first:
-            self._code = self._compile(self.graph.body)
 
     def known_inputs(self, unknown: Sequence[Value]) -> list[Scalar]:
         """Returns the known scalars that some unknown ones were computed from in the last call.
@@ -376,7 +378,7 @@ class Evaluator:
             self._add(tally, part, weight)
         if done + len(picks) == count:
             return carried
-        self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations and a sample of the rest", op.ir)
+        self.assumptions.note("a long loop was extrapolated from its first iterations and a sample of the rest", op.ir)
         return [None] * len(carried)
 
     def _iteration(
@@ -407,7 +409,7 @@ class Evaluator:
             previous, carried = carried, self._iteration(after, passed, carried, alive, seen, active)
             trips += 1
         if going is not None and (left := self._trips_left(before, previous, carried)) is not None:
-            self.assumptions.note(f"a long loop {EXTRAPOLATED} iterations", op.ir)
+            self.assumptions.note("a long loop was extrapolated from its first iterations", op.ir)
             self._add(tally, seen, 1 + left / trips)
         else:
             self._add(tally, seen, 1)

@@ -14,7 +14,7 @@ from smalti.mosaic.kernel import Kernel
 from smalti.mosaic.ops import DMA
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
-from smalti_passes.cost_annotate.assumptions import EXTRAPOLATED, Assumptions, Extreme
+from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme
 from smalti_passes.cost_annotate.kernel.bounds import limits_of
 from smalti_passes.cost_annotate.kernel.call import Operand
 from smalti_passes.cost_annotate.kernel.control_slice import ControlSlice
@@ -271,7 +271,8 @@ class Grid:
         for number, weight in stratified(range(done, total // sweep), max(done // 2, 2)):
             sources.append(np.tile(visit(number * sweep, sweep), weight))
         if len(tallies) < total:
-            self.assumptions.note(f"a long grid {EXTRAPOLATED} steps and a sample of the rest", self.kernel.function)
+            text = "a long grid was extrapolated from its first steps and a sample of the rest"
+            self.assumptions.note(text, self.kernel.function)
         source = np.concatenate(sources).reshape(self.shape)
         keys = {key for tally in tallies for key in tally}
         return {key: np.array([tally.get(key, 0) for tally in tallies], float)[source] for key in keys}

@@ -90,7 +90,7 @@ class Recorder:
         return {device: RecordedCall(own, steps[device]) for device, own in zip(operands, results, strict=True)}
 
 
-def run_alone(graph: Graph, chip: Target) -> tuple[list[np.ndarray], Recording]:
+def run_alone(graph: Graph, chip: Target) -> tuple[dict[int, np.ndarray], Recording]:
     """Runs a kernel that has no call, on arrays that just hold its blocks. Returns its operands and the recording."""
     from smalti.executor import KernelError
     from smalti.executor.seeding import seeded_array
@@ -101,6 +101,7 @@ def run_alone(graph: Graph, chip: Target) -> tuple[list[np.ndarray], Recording]:
     random = np.random.default_rng(0)
     operands = [*leading, *(seeded_array(shape, dtype, random) for dtype, shape in inputs[len(leading) :])]
     try:
-        return operands, Recorder(graph, inputs, outputs, (), chip).run({0: operands}, 1)[0].recording
+        call = Recorder(graph, inputs, outputs, (), chip).run({0: operands}, 1)[0]
     except KernelError as error:
         raise PassError(graph.function, f"the kernel failed in the run, on seeded inputs\n{error}") from None
+    return dict(enumerate(operands)), call.recording

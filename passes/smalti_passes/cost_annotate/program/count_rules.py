@@ -74,7 +74,7 @@ _each(
     _names(
         mhlo="xla.rng_get_and_update_state",
         call="AllocateBuffer CreateBuffer ConcatBitcast PrepareAsyncCallStart PrepareAsyncCallDone"
-        f" {hlo.START} {hlo.PLACEHOLDER} {hlo.CONSTANT}"
+        f" {hlo.START} {hlo.PLACEHOLDER} {hlo.CONSTANT}",
     ),
     FusionKind.LITERAL,
 )

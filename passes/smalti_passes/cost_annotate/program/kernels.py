@@ -13,6 +13,8 @@ from smalti.targets import Target
 from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.assumptions import Assumptions
 from smalti_passes.cost_annotate.kernel import annotate_kernel
+from smalti_passes.cost_annotate.kernel.call import operands_of
+from smalti_passes.cost_annotate.kernel.dry_run import needs_a_run
 from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.surroundings import Surroundings
@@ -29,6 +31,7 @@ class _Body:
 
     kernel: StoredKernel
     static: StaticCosts | None = None
+    needs_a_run: bool = False
     costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
     """Keyed by the indices of the operands that the cost depended on, and then by any recording and their values."""
 
@@ -49,6 +52,15 @@ class Kernels:
             return None
         body.static = body.static or self._options.read(body.kernel.module.operation, CallSite.of(body.kernel))
         return body.kernel, body.static, self._options.chip
+
+    def needs_a_run(self, node: HloNode, operand: Callable[[int], np.ndarray | None]) -> bool:
+        """Returns whether a kernel must be executed for its cost. Once one call must, all its calls are."""
+        body = self._body(node)
+        if not body.needs_a_run and (found := self.read(node)):
+            _, static, chip = found
+            types = ([value.type for value in values] for values in (node.op.operands, node.op.results))
+            body.needs_a_run = needs_a_run(static, operands_of(static.kernel, static.graph, *types), operand, chip)
+        return body.needs_a_run
 
     def cost(
         self, node: HloNode, operand: Callable[[int], np.ndarray | None], recording: Recording | None = None

@@ -17,7 +17,7 @@ import numpy as np
 
 from smalti.cost import Cost, Unknown
 from smalti.framework import hlo
-from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme, line_key, needs_a_run
+from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme, line_key
 from smalti_passes.cost_annotate.kernel.sampling import stratified
 from smalti_passes.cost_annotate.program.across_devices import RAGGED_EXCHANGE
 from smalti_passes.cost_annotate.program.collectives import collective
@@ -170,12 +170,12 @@ class RunCounter:
         elif node.name == RAGGED_EXCHANGE:
             tally[CallCost(node, self._exchanged_bytes(node, operand(3), operand(5)), None)] += 1
         else:
-            cost = self._kernels.cost(node, operand)
-            if cost and needs_a_run(cost):
+            recording = None
+            if scope.program.execution and self._kernels.needs_a_run(node, operand):
                 with contextlib.suppress(NoValue):
-                    call, of_run = scope.run_kernel(node)
-                    cost = self._kernels.cost(node, operand, call.recording)
+                    (_, recording), of_run = scope.run_kernel(node)
                     dependencies |= of_run
+            cost = self._kernels.cost(node, operand, recording)
             tally[CallCost(node, id(cost), cost)] += 1
         self._consulted.add((None, dependencies))
         return dependencies
