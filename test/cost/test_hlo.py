@@ -172,6 +172,18 @@ def test_layouts_decide_the_padding_and_what_a_reshape_moves():
     assert moved("{0,1:T(1,128)}", "bitcast") == 0
 
 
+def test_joining_the_slices_of_a_prefetch_is_free():
+    half = "bf16[1024,2048]{1,0:T(8,128)(2,1)S(1)}"
+    lines = [f"%x = {BIG} parameter(0)"]
+    for at in 0, 1024:
+        lines.append(f"%start{at} = (({BIG}), {half}, s32[]) slice-start(%x), slice={{[{at}:{at + 1024}], [0:2048]}}")
+    lines += [f"%done{at} = {half} slice-done(%start{at})" for at in (0, 1024)]
+    found = estimate(
+        *lines, f'%whole = {BIG_IN_VMEM} custom-call(%done0, %done1024), custom_call_target="ConcatBitcast"'
+    )
+    assert (list(found.instructions), found.bytes_accessed) == (["done0", "done1024"], 8 * MIB)
+
+
 def test_a_prefetch_is_waited_for_only_if_no_work_hides_it():
     start = f"%copy-start = ({BIG_IN_VMEM}, {BIG}, u32[]{{:S(2)}}) copy-start(%w)"
     done = f"%copy-done = {BIG_IN_VMEM} copy-done(%copy-start)"

@@ -67,7 +67,7 @@ def test_an_unknown_custom_call_is_listed_once():
 )
 def test_a_given_cost_counts_at_each_run(given):
     found = smalti.estimate(foreign, X, costs={"foreign": given})
-    assert (found.flops, found.unknowns, found.bound) == (3 * 64 * 256, (), "vector")
+    assert (found.flops, found.unknowns) == (3 * 64 * 256, ()) and found.unit_seconds["vector"] > 0
 
 
 def test_a_bad_or_unused_cost_is_reported():

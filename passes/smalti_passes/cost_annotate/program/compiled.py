@@ -20,6 +20,8 @@ from smalti_passes.cost_annotate.program.count_rules import BITCAST
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, UNNAMED, FusionKind, OpCounts, Transfer
 from smalti_passes.cost_annotate.program.graph import COPY, WHILE, HloNode, HloValue, Site
 from smalti_passes.cost_annotate.program.inlining import GraphBuilder
+from smalti_passes.cost_annotate.program.layout_rules import CONVOLUTION
+from smalti_passes.cost_annotate.program.matmuls import DOT_AS_CONVOLUTION, is_dot
 from smalti_passes.cost_annotate.program.sharding import Mesh
 
 HBM, VMEM, HOST = 0, 1, 5
@@ -48,6 +50,8 @@ class CompiledGraph(GraphBuilder):
             elif any(key in node.op.attributes for key in ("replica_groups", "source_target_pairs")):
                 node.name = node.name.replace("mhlo.", "stablehlo.")  # An all-to-all of a tuple is MHLO's alone.
                 node.site = dataclasses.replace(node.site, mesh=mesh)
+            elif node.name == CONVOLUTION and is_dot(node):
+                node.name = DOT_AS_CONVOLUTION
             elif node.name == "stablehlo.dynamic_slice":
                 self._find_reduce_scatter(node)
 
@@ -93,8 +97,8 @@ class CompiledGraph(GraphBuilder):
         """
         nodes = list(self.main.walk())
         for node in nodes:
-            if node.name == "stablehlo.reshape":
-                node.counts = OpCounts(FusionKind.VIEW)  # XLA has made a bitcast of each that moves nothing.
+            if node.name == "stablehlo.reshape":  # XLA has made a bitcast of each that moves nothing.
+                node.counts, node.moves = OpCounts(FusionKind.VIEW), True
             if node.counts.kind in (FusionKind.VIEW, FusionKind.UPDATE) and node.operands:
                 _find_host_copy(node)
         arguments = (value for node in nodes for region in node.regions for value in region.arguments)

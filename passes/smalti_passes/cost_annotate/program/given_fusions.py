@@ -60,8 +60,8 @@ def _fusion(nodes: list[HloNode], escaping: Collection[HloValue], buffers: dict[
             buffers[value] = buffers.get(source, source)
         elif maker.name != hlo.START:
             is_ready = maker.counts.kind in _IN_PLACE or maker.name in CONSTANTS
-            part = maker.counts.writes
-            fusion.writes[value] = 0 if is_ready else min(value.bytes, share_of(value, part))
+            if value.bytes or not is_ready:
+                fusion.writes[value] = 0 if is_ready else min(value.bytes, share_of(value, maker.counts.writes))
             needed[value] = value.type.size
             targets = (_source(maker.operands[index], inside) for index in maker.counts.overwrites)
             fusion.overwrites += tuple(buffers.get(target, target) for target in targets)
@@ -90,6 +90,8 @@ def _find_reads(fusion: Fusion, needed: collections.Counter[HloValue], buffers: 
                 readers[operand] = node
     for operand, reader in readers.items():
         buffer = buffers.get(operand, operand)
+        if not (needed[operand] or buffer.bytes):
+            continue  # An array that is not read is listed only to keep it live in HBM.
         size = fusion.reads.get(buffer, 0) + share_of(operand, needed[operand])
         fusion.reads[buffer], fusion.readers[buffer] = min(size, buffer.bytes), reader
     if FusionKind.ELEMENTWISE in fusion.kinds and fusion.kinds.issubset(_STREAMING):

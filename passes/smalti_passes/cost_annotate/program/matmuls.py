@@ -14,6 +14,8 @@ from smalti_passes.cost_annotate.program.counts import COUNT_RULES, FusionKind, 
 from smalti_passes.cost_annotate.program.graph import HloNode
 
 RAGGED = "chlo.ragged_dot"
+DOT_AS_CONVOLUTION = "smalti.dot"
+"""The name that a convolution of a compiled program gets if it is a dot."""
 SCALED_DOT = "xla.scaled_dot"
 """The composite of `lax.scaled_dot`. A GPU runs it as one op, and a TPU runs its decomposition."""
 # A TPU multiplies f32 as bf16, and makes up the higher precisions from several such matmuls.
@@ -110,8 +112,8 @@ class Window(NamedTuple):
         return self._replace(low=max(reach - (self.size - 1) * self.spread, 0) // 2)
 
     @property
-    def role(self) -> str | None:
-        """The dimension of a matmul that the axis stands for, if any. XLA makes a convolution of each dot on a TPU."""
+    def role(self) -> str:
+        """The dimension of a matmul that the axis stands for, or "" if there is none."""
         n = max(self.size, self.window)
         roles = {
             (n, n, n, n - 1, 0, n, 1): "batch",
@@ -119,12 +121,11 @@ class Window(NamedTuple):
             (1, n, n, 1, n - 1, 1, 1): "n",
             (n, 1, n, 1, 0, 1, 1): "m",
         }
-        return roles.get(self)
+        return roles.get(self, "")
 
 
-@COUNT_RULES.register("stablehlo.convolution", "stablehlo.dynamic_conv")
-def _convolution(node: HloNode) -> OpCounts:
-    """Counts a convolution as a matmul for each group, without the taps that fall on padding."""
+def _windows(node: HloNode) -> list[Window]:
+    """Returns the spatial axes of a convolution."""
     numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
     image, kernel, out = node.operands[0].type, node.operands[1].type, node.results[0].type
     rank = len(numbers.input_spatial_dimensions)
@@ -144,21 +145,41 @@ def _convolution(node: HloNode) -> OpCounts:
         )
         for axis in range(rank)
     ]
-    if node.name == "stablehlo.dynamic_conv":
-        windows = [window.centred() for window in windows]
-    taps = math.prod(window_taps(*window) for window in windows)
+    return [window.centred() for window in windows] if node.name == "stablehlo.dynamic_conv" else windows
+
+
+def _sizes(node: HloNode) -> tuple[int, int, int, int]:
+    """Returns a convolution's groups, batch, input features in a group, and output features."""
+    numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
+    kernel, out = node.operands[1].type.shape, node.results[0].type.shape
     groups = node.attribute("feature_group_count").value * node.attribute("batch_group_count").value
-    batch, features = out.shape[numbers.output_batch_dimension], out.shape[numbers.output_feature_dimension]
-    depth = kernel.shape[numbers.kernel_input_feature_dimension]
-    roles = [window.role for window in windows]
-    if groups == 1 and None not in roles:
-        sizes = {"batch": 1, "m": batch, "k": depth, "n": features}
-        for role, window in zip(roles, windows, strict=True):
-            sizes[role] *= max(window.size, window.window)
-        return _matmul(node, **sizes)
-    positions = _extent(out, numbers.output_spatial_dimensions)
+    depth = kernel[numbers.kernel_input_feature_dimension]
+    return groups, out[numbers.output_batch_dimension], depth, out[numbers.output_feature_dimension]
+
+
+@COUNT_RULES.register("stablehlo.convolution", "stablehlo.dynamic_conv")
+def _convolution(node: HloNode) -> OpCounts:
+    """Counts a convolution as a matmul for each group, without the taps that fall on padding."""
+    windows = _windows(node)
+    groups, batch, depth, features = _sizes(node)
+    taps = math.prod(window_taps(*window) for window in windows)
+    positions = math.prod(window.outputs for window in windows)
     k = -(-depth * taps // max(1, positions))
     return _matmul(node, groups, batch * positions, k, features // groups, batch * taps * depth * features)
+
+
+def is_dot(convolution: HloNode) -> bool:
+    """Returns whether a convolution is a dot. On a TPU, XLA makes such a convolution of each dot."""
+    return _sizes(convolution)[0] == 1 and all(window.role for window in _windows(convolution))
+
+
+@COUNT_RULES.register(DOT_AS_CONVOLUTION)
+def _dot_as_convolution(node: HloNode) -> OpCounts:
+    _, m, k, n = _sizes(node)
+    sizes = {"batch": 1, "m": m, "k": k, "n": n}
+    for window in _windows(node):
+        sizes[window.role] *= max(window.size, window.window)
+    return _matmul(node, *sizes.values())
 
 
 def window_taps(size: int, window: int, outputs: int, stride: int, low: int, spread: int, dilation: int) -> int:
