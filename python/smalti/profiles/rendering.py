@@ -43,6 +43,7 @@ def _prediction(total: ComparedTime) -> str:
 def _table(heading: str, rows: Sequence[ComparedTime]) -> RenderableType:
     figures = ["measured", "predicted", "gap", "ratio", "calls"]
     grid = table(*map(figure, figures), Column("predicted bound", no_wrap=True), Column(heading, overflow="fold"))
+    has_several_modules = len({row.module for row in rows} - {""}) > 1
     for row in rows:
         if row.predicted is None or row.gap is None:
             predicted = ["-", "-", "-"]
@@ -50,6 +51,8 @@ def _table(heading: str, rows: Sequence[ComparedTime]) -> RenderableType:
             gap = ("-" if row.gap < 0 else "+") + duration(abs(row.gap))
             predicted = [duration(row.predicted), gap, "-" if row.ratio is None else f"{row.ratio:.2f}"]
         name = row.name if len(row.name) <= _NAME_WIDTH else f"{row.name[: _NAME_WIDTH - 3]}..."
+        if row.module and has_several_modules:
+            name += f" in {row.module.partition('(')[0]}"
         if row.source:
             name += f"  {row.source.rpartition('/')[2]}"
         if row.unpredicted and row.predicted is not None:
