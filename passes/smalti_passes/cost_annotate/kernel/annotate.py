@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
 from jaxlib.mlir import ir
@@ -142,11 +141,10 @@ def annotate_kernel(
             annotate_function=False,
             advise=False,
         )
-        # A recording is of this kernel's ops, so a copy can be compared with it only if the recording changes nothing.
-        is_comparable = recording is None or math.isclose(recost(static).seconds, cost.seconds, rel_tol=0.01)
+        # A recording is of this kernel's ops, so it does not apply to a rewritten copy.
         site = CallSite.of_types(operand_types, result_types)
         cost = dataclasses.replace(
-            cost, advice=advice_for(cost, static, site, target, recost if is_comparable else None)
+            cost, advice=advice_for(cost, static, site, target, recost if recording is None else None)
         )
     if annotate_function:
         write_kernel_cost(kernel.function, cost)
