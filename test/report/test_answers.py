@@ -72,6 +72,14 @@ def test_a_range_is_stored_and_shown(views, ends, shown, listed):
     assert all(shown in text for text in views(result)) and figures(result)[0]["seconds_range"] == listed
 
 
+def test_a_report_and_a_ranking_show_the_predicted_range(views):
+    result, ranking = report(network, WEIGHTS, X), smalti.tune(lambda: network, [{}], WEIGHTS, X)
+    low, high = figures(result)[0]["seconds_range"]
+    assert low < result.estimates[0].seconds < high and ranking.best.seconds_range == (low, high)
+    texts = [*views(result), str(ranking), ranking._repr_html_()]
+    assert all(f"{wording.duration(low)} to {wording.duration(high)}" in text for text in texts)
+
+
 @pytest.mark.parametrize("name", ["costed_kernel", "costed_program"])
 def test_nothing_is_invented_for_an_estimate_that_a_release_stored(views, name):
     result = Report(name, (read_estimate(parse_module((STORED / f"{name}.mlir").read_bytes())),))
