@@ -80,7 +80,7 @@ def _corpus_baselines(folder: Path) -> Iterator[Timed]:
         else:
             continue
         seconds = float(row["module_median_ms"]) / 1e3
-        yield Timed("operations 2", group, f"{name} {shape}", functools.partial(_call, *call), seconds)
+        yield Timed("profiled", group, f"{name} {shape}", functools.partial(_call, *call), seconds)
 
 
 def _quantized_matmul(narrows: bool, x, w, scales):
@@ -97,7 +97,7 @@ def _profiled_ops(folder: Path) -> Iterator[Timed]:
     for row in _rows(folder, "v5p_xprof_ops.csv"):
         if found := re.match(rf"\S+ = {array} (copy|convert|rsqrt|log|all-reduce)\({array} \S+\)", row["hlo"]):
             build = functools.partial(_unary, *found.groups())
-            yield Timed("operations 2", f"profiled {found[4]}", row["op"], build, float(row["self_us"]) / 1e6, "v5p")
+            yield Timed("profiled", f"profiled {found[4]}", row["op"], build, float(row["self_us"]) / 1e6, "v5p")
 
 
 def _unary(kind: str, _: str, order: str, op: str, old_kind: str, shape: str, old_order: str) -> Call:
