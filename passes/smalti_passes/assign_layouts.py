@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from jaxlib.mlir import ir
 
 from smalti.cost.annotations import argument_attributes
-from smalti.framework import Pass
+from smalti.framework import Pass, PassError
 from smalti_passes.cost_annotate.program.array_layout import LAYOUT, LAYOUTS
 from smalti_passes.cost_annotate.program.given_layouts import is_whole_op
-from smalti_passes.cost_annotate.program.graph import COPY, HloValue
+from smalti_passes.cost_annotate.program.graph import COPY, HloNode, HloValue
 from smalti_passes.cost_annotate.program.reading import entry_function, read_program
 
 COPIES = "smalti.copies"
@@ -26,32 +26,38 @@ class AssignLayouts(Pass):
     """The function that is the program. By default `main`, or else the first public one."""
 
     def run(self, op: ir.Operation) -> None:
+        function = entry_function(op, self.entry)
+        if any(isinstance(argument.type, ir.MemRefType) for argument in function.regions[0].blocks[0].arguments):
+            raise PassError(function, "this is a kernel, whose memrefs get their layouts from infer-memref-layout")
         program = read_program(op, self.entry, None, is_tiled=True)
+        if program.compiled:  # XLA has assigned them.
+            return
         layouts = collections.defaultdict[ir.Operation, set[tuple[str, ...]]](set)
         copies = collections.defaultdict[ir.Operation, list[str]](list)
-        # An op that needs a copy after it has its result only then.
-        final = {
-            node.operands[0]: node.results[0]
-            for node in program.nodes
-            if node.name == COPY and (source := node.operands[0].node) and source.op == node.op and source.name != COPY
-        }
+        # A reshape or a dot may make its result in another layout than its users see. Its copy shows both.
+        relaid = {node.operands[0].node for node in program.nodes if _is_part_of_its_source(node)}
         for node in program.nodes:
             if (own := program.original(node)) is None:
                 continue
             if node.name == COPY or node.moves:
                 copies[own].append(f"{_describe(node.operands[0])} -> {_describe(node.results[0])}")
-            if is_whole_op(node) and own.name == node.op.name and all(value.layout for value in node.results):
-                layouts[own].add(tuple(str(final.get(value, value).layout) for value in node.results))
+            is_laid_out = node.results and node.results[0].layout  # Scalars in the region of a reduction are not.
+            if is_laid_out and is_whole_op(node) and own.name == node.op.name and node not in relaid:
+                layouts[own].add(tuple(str(value.layout) for value in node.results))
         for own, found in layouts.items():
             if len(found) == 1:  # A function that is called with several layouts has no one answer.
                 own.attributes[LAYOUTS] = _strings(*found)
         for own, listed in copies.items():
             own.attributes[COPIES] = _strings(listed)
-        function = entry_function(op, self.entry)
         pairs = zip(argument_attributes(function), program.main.arguments, strict=True)
         function.attributes["arg_attrs"] = ir.ArrayAttr.get(
             [ir.DictAttr.get(own | {LAYOUT: ir.StringAttr.get(str(value.layout))}) for own, value in pairs]
         )
+
+
+def _is_part_of_its_source(node: HloNode) -> bool:
+    source = node.operands[0].node if node.name == COPY else None
+    return bool(source and source.op == node.op and (source.counts.matmul or source.moves is not None))
 
 
 def _describe(value: HloValue) -> str:
