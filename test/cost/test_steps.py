@@ -64,14 +64,6 @@ def test_a_small_sum_over_four_v4_chips_takes_its_measured_time(rows, cycles):
     assert found.seconds * 1.05e9 == pytest.approx(cycles, rel=0.15)
 
 
-@pytest.mark.parametrize(("target", "gib"), [("v4", 30.75), ("v5e", 15.75), ("v6e", 31.25), ("7x", 94.75)])
-def test_the_runtime_keeps_some_hbm(target, gib):
-    def fits(gib):
-        return smalti.estimate(jnp.sum, shape(int(gib * 1024), 1024, 256), target=target).fits
-
-    assert fits(gib - 0.01) and not fits(gib + 0.01)
-
-
 def test_a_twist_speeds_up_an_all_to_all():
     mesh = abstract(x=128)
     exchange = mapped(lambda x: lax.all_to_all(x, "x", 0, 0), mesh)

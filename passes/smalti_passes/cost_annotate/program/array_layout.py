@@ -9,6 +9,8 @@ from typing import Self, TypeAlias
 
 LAYOUTS, LAYOUT = "smalti.layouts", "smalti.layout"
 """The attributes that hold the layouts of an op's results, and that of an argument."""
+COPIES = "smalti.copies"
+"""The attribute that lists the copies between layouts that an op causes."""
 SUBLANES, LANES = 8, 128
 TILE_BYTES = SUBLANES * LANES * 4
 _NOTATION = re.compile(r"\{(\d+(?:,\d+)*)?(?::([^}]*))?\}")

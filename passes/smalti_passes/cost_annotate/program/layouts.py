@@ -50,6 +50,7 @@ from smalti_passes.cost_annotate.program.sharding import Mesh
 
 _WASTEFUL = 2
 """A layout does not spread to an array that it would pad this many times more than the array's default does."""
+_MOST_RESHAPE_PADDING = 10
 
 
 def assign_layouts(main: HloBlock, meshes: Mapping[str, Mesh], given: GivenLayouts) -> None:
@@ -326,22 +327,7 @@ class _Copier:
         if Strength.DOT in (source.strength, target.strength):  # XLA folds it into the dot, if that leaves whole tiles.
             node.moves = _splits_tiles(old, new)
             return []
-        kept = (
-            (source.order, reshaped_order(old, source.order, new)),
-            (reshaped_order(new, target.order, old), target.order),
-        )
-        plans = [(one, other) for one, other in kept if one and other and is_bitcast(old, one, new, other)]
-        plans.append((row_major(len(old)), row_major(len(new))))  # XLA moves elements only between row-major arrays.
-
-        def written(plan: tuple[Order, Order]) -> float:
-            before, after = plan
-            return (
-                (0 if is_same(old, source.order, before) else padding(old, before))
-                + (0 if is_bitcast(old, before, new, after) else padding(new, after))
-                + (0 if is_same(new, after, target.order) else padding(new, target.order))
-            )
-
-        before, after = min(plans, key=written)
+        before, after = _reshape_orders(old, source.order, new, target.order)
         node.operands = [self._in_order(link.source, before, node, cause=node)]
         node.moves = not is_bitcast(old, before, new, after)
         return [] if is_same(new, after, target.order) else [self._copy_after(node, after)]
@@ -388,6 +374,34 @@ class _Copier:
             image = image.node.operands[0]
         if image.node and image.node.name == COPY and image.type.dtype == "f32":
             self._lay_out(image, 16)
+
+
+@functools.lru_cache(1 << 10)
+def _reshape_orders(old: Shape, source: Order, new: Shape, target: Order) -> tuple[Order, Order]:
+    """Returns the orders before and after a reshape for which it and the copies around it write least.
+
+    XLA moves elements across lanes only between row-major arrays, unless those would be nearly all padding.
+    """
+    plain = row_major(len(old)), row_major(len(new))
+    is_free = max(padding(old, plain[0]), padding(new, plain[1])) > _MOST_RESHAPE_PADDING
+    turned = [(axis, *(other for other in plain[0] if other != axis)) for axis in plain[0]] if is_free else []
+    kept = [(order, reshaped_order(old, order, new)) for order in (source, *turned)]
+    kept.append((reshaped_order(new, target, old), target))
+    plans = [
+        (before, after)
+        for before, after in kept
+        if before and after and (is_free or old[before[0]] == new[after[0]] or is_bitcast(old, before, new, after))
+    ]
+
+    def written(plan: tuple[Order, Order]) -> float:
+        before, after = plan
+        return (
+            (0 if is_same(old, source, before) else padding(old, before))
+            + (0 if is_bitcast(old, before, new, after) else padding(new, after))
+            + (0 if is_same(new, after, target) else padding(new, target))
+        )
+
+    return min([*plans, plain], key=written)
 
 
 def _splits_tiles(old: Shape, new: Shape) -> bool:

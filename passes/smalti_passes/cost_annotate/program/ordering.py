@@ -117,7 +117,7 @@ def _pipelined(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> 
     for at in reversed(range(len(steps))):
         if at in feeding or not _is_light(steps[at]):
             feeding.update(needs[at])
-    kinds = {at: step.fusion.root.counts.transfer.kind for at, step in enumerate(steps) if step.resources}
+    kinds = {at: _kind_of(step) for at, step in enumerate(steps) if step.resources}
     return {
         at
         for at, kind in kinds.items()
@@ -137,7 +137,7 @@ def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> dict
     early, before = dict[int, list[int]](), dict[tuple[object, ...], list[int]]()
     for at, step in enumerate(steps):
         if step.resources:
-            earlier = before.setdefault((step.fusion.root.counts.transfer.kind, *step.resources), [])
+            earlier = before.setdefault((_kind_of(step), *step.resources), [])
             gate = users[earlier[-_AHEAD]][:1] if len(earlier) >= _AHEAD else []
             pending = [at]
             while pending:
@@ -146,6 +146,12 @@ def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> dict
                 pending += [one for one in needs[member] if len(users[one]) == 1 and _is_light(steps[one])]
             earlier.append(at)
     return early
+
+
+def _kind_of(step: ProgramStep) -> str | None:
+    """Returns the kind of a transfer, or None for a kernel on the SparseCores."""
+    transfer = step.fusion.root.counts.transfer
+    return transfer.kind if transfer else None
 
 
 def _is_light(step: ProgramStep) -> bool:

@@ -51,7 +51,12 @@ def seconds_range(timing: ProgramTiming, assumptions: Assumptions) -> tuple[floa
     if not (machine.chip and machine.chip.is_timed):
         low, high = low / machine.constants.untimed_widening, high * machine.constants.untimed_widening
     for key, times in timing.tally.items():
-        if isinstance(key, CallCost) and isinstance(key.cost, KernelCost) and times:
+        if (
+            isinstance(key, CallCost)
+            and isinstance(key.cost, KernelCost)
+            and times
+            and key.node not in timing.offloaded
+        ):
             low, high = low + key.cost.seconds_range[0] * times, high + key.cost.seconds_range[1] * times
     least, most = assumptions.time_factors
     is_unbounded = most == math.inf or any(unknown.kind in ("op", "custom call") for unknown in assumptions.unknowns)

@@ -60,7 +60,7 @@ def _drafts(timing: ProgramTiming, sources: OpSources, block: HloBlock, below: i
         if event.seconds:
             yield SpanDraft(CORE, name, event.step.bound, event.start, event.seconds, *where, below + level)
     for step, start in order.transfers:
-        node, bound = step.fusion.root, next(iter(step.op_costs[0].unit_seconds))
+        node, bound = step.fusion.root, next((unit for own in step.op_costs for unit in own.unit_seconds), step.bound)
         for resource in step.resources:
             yield SpanDraft(resource, _name(timing, node, block), bound, start, step.transfer_seconds, *sources(node))
 

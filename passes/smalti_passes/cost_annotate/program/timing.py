@@ -13,6 +13,7 @@ from smalti_passes.cost_annotate.program.graph import WHILE, HloBlock, HloNode, 
 from smalti_passes.cost_annotate.program.machines import LAUNCH, MachineRates
 from smalti_passes.cost_annotate.program.memory import HbmUsage, usage_of
 from smalti_passes.cost_annotate.program.network import Network
+from smalti_passes.cost_annotate.program.offloading import as_transfers, is_offloaded
 from smalti_passes.cost_annotate.program.ordering import BlockSchedule, order_of
 from smalti_passes.cost_annotate.program.reading import HloProgram
 from smalti_passes.cost_annotate.program.vmem import resident_arrays, with_prefetching
@@ -75,6 +76,7 @@ class ProgramTiming:
 
     Attributes:
         orders: The schedule of each block that runs, after those of its loops and branches.
+        offloaded: The total time of each kernel that runs beside the core.
         idle_iterations: What each loop waits, if its body takes less than an iteration does.
         seconds: The time of the whole program.
     """
@@ -83,15 +85,17 @@ class ProgramTiming:
         self.steps, self.tally, self.program = steps, tally, steps.program
         self.orders: dict[HloBlock, BlockSchedule] = {}
         self._called = collections.defaultdict[HloNode, float](float)
+        self.offloaded = collections.defaultdict[HloNode, float](float)
         self.idle_iterations: list[Term] = []
         for key, times in tally.items():
             if isinstance(key, CallCost) and key.cost:
-                self._called[key.node] += key.cost.seconds * times
+                (self.offloaded if is_offloaded(key.node) else self._called)[key.node] += key.cost.seconds * times
         self.seconds = self._schedule(self.program.main)
 
     def _schedule(self, block: HloBlock, repeats: bool = False) -> float:
         """Schedules a block and the regions inside it, and returns the time of one run."""
-        steps, nested = self.steps.of(block), dict[HloNode, float]()
+        beside = {node: seconds / self.tally[block] for node, seconds in self.offloaded.items()}
+        steps, nested = as_transfers(self.steps.of(block), beside), dict[HloNode, float]()
         for step in steps:
             if (node := step.fusion.root) in self._called or node.is_control_flow:
                 nested[node] = (self._regions(node) if node.is_control_flow else self._called[node]) / self.tally[block]
@@ -133,7 +137,7 @@ class ProgramTiming:
                     yield node, OpCost(node, ici_bytes=nothing, ici_latency=nothing), times
         for key, times in self.tally.items():
             if isinstance(key, CallCost) and key.cost and times:
-                yield key.node, key.cost, times
+                yield key.node, Cost.of(key.cost, seconds=0.0) if key.node in self.offloaded else key.cost, times
         yield from self.idle_iterations
 
     @functools.cached_property
