@@ -19,9 +19,7 @@ from smalti.mosaic.kernel import kernel_of
 from smalti.mosaic.pipelines import split_off_lowering
 from smalti.targets import System, Target, get_system
 from smalti_passes.cost_annotate.assumptions import Assumptions, SuppliedTrips
-from smalti_passes.cost_annotate.kernel import annotate_kernel, warn_about_memory
-from smalti_passes.cost_annotate.kernel.call import operands_of
-from smalti_passes.cost_annotate.kernel.dry_run import needs_a_run
+from smalti_passes.cost_annotate.kernel import warn_about_memory
 from smalti_passes.cost_annotate.kernel.recording import run_alone
 from smalti_passes.cost_annotate.options import KernelOptions
 
@@ -117,24 +115,15 @@ class CostAnnotate(TargetPass):
                 kernel_of(module), f"a Mosaic kernel needs a TPU target, and {self.system.chip.name} is a GPU"
             )
         name = module.attributes["sym_name"].value if "sym_name" in module.attributes else ""
-        static = self._kernel_options.read(module)
+        read = self._kernel_options.read(module)
         contents, recording = dict[int, np.ndarray](), None
-        operands = operands_of(static.kernel, static.graph, None, None)
-        if assumptions.run and needs_a_run(static, operands, contents.get, self.chip):
-            contents, recording = run_alone(static.graph, self.chip)
+        if assumptions.run and self._kernel_options.needs_a_run(read, contents.get):
+            contents, recording = run_alone(read.graph, self.chip)
             assumptions.note("the costs are those of a run with seeded inputs, in which scalar prefetch is zero")
-        cost = annotate_kernel(
-            static,
-            self.chip,
-            name=name,
-            contents=contents.get,
-            trips=assumptions.trips,
-            recording=recording,
-            annotate_ops=self.annotate_ops,
-            advise=self._kernel_options.advise,
-        )
-        warn_about_memory(static.kernel.function, cost)
-        assumptions.add(static.kernel.function.location, cost)
+        annotate = self._kernel_options.annotator(read, annotate_ops=self.annotate_ops)
+        cost = annotate(name=name, contents=contents.get, trips=assumptions.trips, recording=recording)
+        warn_about_memory(read.graph.function, cost)
+        assumptions.add(read.graph.function.location, cost)
         return Estimate.of_kernel(cost)
 
 

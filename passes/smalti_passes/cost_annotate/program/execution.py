@@ -116,15 +116,15 @@ class Execution:
     def _make_recorder(self, node: HloNode) -> Recorder | None:
         from smalti.executor import Unsupported
 
-        reason = "it is not for this target's TensorCores"
+        reason = "it is for a TPU"
         if found := self._kernels.read(node):
-            kernel, static, chip = found
+            kernel, read, options = found
             operands, results = (
                 [(dtype_of(value.type), value.type.shape) for value in values]
                 for values in (node.operands, node.results)
             )
             try:
-                return Recorder(static.graph, operands, results, CallSite.of(kernel).aliases, chip)
+                return Recorder(read.graph, operands, results, CallSite.of(kernel).aliases, options.chip)
             except Unsupported as error:
                 reason = error.diagnostics[0].message
         self._assumptions.note(f"the kernel cannot be run, so what depends on it is unknown: {reason}", node.op)

@@ -8,17 +8,13 @@ import numpy as np
 
 from smalti.cost import KernelCost
 from smalti.mosaic.call_site import CallSite
-from smalti.mosaic.custom_call import StoredKernel, is_sparse_core, kernel_in
-from smalti.targets import Target
+from smalti.mosaic.cores import SparseOptions
+from smalti.mosaic.custom_call import StoredKernel, kernel_in
 from smalti.targets.flags import with_flags
 from smalti_passes.cost_annotate.assumptions import Assumptions
-from smalti_passes.cost_annotate.kernel import annotate_kernel
-from smalti_passes.cost_annotate.kernel.call import operands_of
-from smalti_passes.cost_annotate.kernel.dry_run import needs_a_run
-from smalti_passes.cost_annotate.kernel.profile import StaticCosts
 from smalti_passes.cost_annotate.kernel.recording import Recording
 from smalti_passes.cost_annotate.kernel.surroundings import Surroundings
-from smalti_passes.cost_annotate.options import KernelOptions
+from smalti_passes.cost_annotate.options import KernelOptions, ReadKernel
 from smalti_passes.cost_annotate.program.compiled import VMEM, space_of
 from smalti_passes.cost_annotate.program.graph import HloNode, HloValue
 from smalti_passes.cost_annotate.program.kernel_links import links_of
@@ -30,7 +26,7 @@ class _Body:
     """A kernel, with what has been computed for it so far."""
 
     kernel: StoredKernel
-    static: StaticCosts | None = None
+    read: ReadKernel | None = None
     needs_a_run: bool = False
     costs: dict[tuple[int, ...], dict[Hashable, KernelCost]] = dataclasses.field(default_factory=dict)
     """Keyed by the indices of the operands that the cost depended on, and then by any recording and their values."""
@@ -45,35 +41,36 @@ class Kernels:
         self._links = functools.cache(functools.partial(links_of, network))
         self._bodies: dict[Hashable, _Body] = {}
 
-    def read(self, node: HloNode) -> tuple[StoredKernel, StaticCosts, Target] | None:
-        """Returns a call's kernel as it is costed, and its chip. Returns None if it is not for the TensorCores."""
+    def read(self, node: HloNode) -> tuple[StoredKernel, ReadKernel, KernelOptions] | None:
+        """Returns a call's kernel as it is stored and as it is costed, or None if the target is no TPU."""
         body = self._body(node)
-        if self._options is None or is_sparse_core(body.kernel.module):
+        if self._options is None:
             return None
-        body.static = body.static or self._options.read(body.kernel.module.operation, CallSite.of(body.kernel))
-        return body.kernel, body.static, self._options.chip
+        if body.read is None:
+            is_tiled = bool(SparseOptions.of(body.kernel.config).tc_tiling)
+            body.read = self._options.read(body.kernel.module.operation, CallSite.of(body.kernel), is_tiled)
+        return body.kernel, body.read, self._options
 
     def needs_a_run(self, node: HloNode, operand: Callable[[int], np.ndarray | None]) -> bool:
         """Returns whether a kernel must be executed for its cost. Once one call must, all its calls are."""
         body = self._body(node)
         if not body.needs_a_run and (found := self.read(node)):
-            _, static, chip = found
-            types = ([value.type for value in values] for values in (node.op.operands, node.op.results))
-            body.needs_a_run = needs_a_run(static, operands_of(static.kernel, static.graph, *types), operand, chip)
+            _, read, options = found
+            body.needs_a_run = options.needs_a_run(read, operand, node.op)
         return body.needs_a_run
 
     def cost(
         self, node: HloNode, operand: Callable[[int], np.ndarray | None], recording: Recording | None = None
     ) -> KernelCost | None:
-        """Returns the cost of one call, or None if the kernel is not for this target's TensorCores.
+        """Returns the cost of one call, or None if the target is no TPU.
 
         `operand` returns the value of the operand at an index, or None if that is unknown.
         """
         if (found := self.read(node)) is None:
             return None
-        kernel, static, chip = found
+        kernel, read, options = found
         surroundings = Surroundings(
-            links=self._links(tuple((node.site.mesh or {}).items()), chip),
+            links=self._links(tuple((node.site.mesh or {}).items()), options.chip),
             operands_in_vmem=_in_vmem(node.operands),
             results_in_vmem=_in_vmem(node.results),
             checks_bounds=not kernel.config["custom_call_config"].get("disable_bounds_checks"),
@@ -83,20 +80,16 @@ class Kernels:
             if (key := (run, *(_digest(operand(index)) for index in indices))) in costs:
                 return costs[key]
         asked: dict[int, np.ndarray | None] = {}
-        cost = annotate_kernel(
-            static,
-            chip,
+        limit = with_flags(options.chip, kernel.flags).vmem_limit(kernel.vmem_limit_bytes)
+        annotate = options.annotator(read, vmem_limit_bytes=limit, surroundings=surroundings, annotate_ops=False)
+        cost = annotate(
             name=kernel.name,
             contents=lambda index: asked.setdefault(index, operand(index)),
             operand_types=[value.type for value in node.op.operands],
             result_types=[value.type for value in node.op.results],
             trips=self._assumptions.trips,
             recording=recording,
-            vmem_limit_bytes=with_flags(chip, kernel.flags).vmem_limit(kernel.vmem_limit_bytes),
-            surroundings=surroundings,
-            annotate_ops=False,
             annotate_function=False,
-            advise=bool(self._options and self._options.advise),
         )
         known.setdefault(tuple(asked), {})[run, *map(_digest, asked.values())] = cost
         return cost
