@@ -41,11 +41,11 @@ class ProfiledWork:
     estimate: Callable[..., Estimate] | None
     notes: Sequence[str]
 
-    @property
+    @functools.cached_property
     def runs(self) -> int:
         """How often the module ran. If the profile does not say, that is inferred from the calls of its ops."""
-        modules = self.profile.modules
-        return modules[self.module].runs if self.module in modules else math.gcd(*(op.calls for op in self.ops))
+        module = self.profile.modules.get(self.module or "")
+        return module.runs if module else math.gcd(*(op.calls for op in self.ops))
 
 
 class ProfileComparison:

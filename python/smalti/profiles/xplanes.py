@@ -67,9 +67,11 @@ def _line(plane: jax.profiler.ProfilePlane, name: str) -> Iterator[jax.profiler.
 
 
 def _event(event: jax.profiler.ProfileEvent, metadata: dict[str, _Details]) -> RecordedEvent:
-    details = metadata.get(event.name, {})
+    stats, details = dict(event.stats), metadata.setdefault(event.name, {})
+    for key, value in stats.items():  # An op's details can stand on its events too.
+        details.setdefault(key, value)
     span = TimeSpan(round(event.start_ns * 1000), round(event.duration_ns * 1000))
-    return RecordedEvent(str(details.get("name", event.name)), span, device_span(dict(event.stats)), details)
+    return RecordedEvent(str(details.get("name", event.name)), span, device_span(stats), details)
 
 
 def _event_metadata(plane: "_Message") -> Iterator[tuple[str, _Details]]:

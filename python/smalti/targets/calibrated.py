@@ -33,12 +33,10 @@ class CalibratedTarget(Target):
     def of(cls, chip: Target, constants: Mapping[str, float], name: str | None = None) -> Self:
         """Returns `chip` with these constants changed."""
         base = chip.base if isinstance(chip, CalibratedTarget) else chip
-        changed = {
-            "name": name or f"{base.name}-calibrated",
-            "constants": dataclasses.replace(chip.constants, **constants),
-            "base": base,
-        }
-        return cls(**(vars(chip) | changed))
+        fitted = dataclasses.replace(chip.constants, **constants)
+        fields = vars(chip).copy()
+        fields.update(name=name or f"{base.name}-calibrated", constants=fitted, base=base)
+        return cls(**fields)
 
     @property
     def is_timed(self) -> bool:
