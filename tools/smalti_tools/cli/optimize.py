@@ -1,19 +1,16 @@
 """`smalti optimize`: shows what `optimize-mosaic` changes in a program's kernels, and checks their values."""
 
 import argparse
-import warnings
-from collections.abc import Callable
-
-from jaxlib.mlir import ir
 
 import smalti
-from smalti.cost import CostWarning
 from smalti.cost.wording import duration, place, plural, ratio
-from smalti.diffs.modules import is_mosaic, kernel_as_function
-from smalti.diffs.values import ValueCheck, compare_values
+from smalti.diffs.budgets import Failure
+from smalti.diffs.modules import is_mosaic
 from smalti.framework import Diagnostic, Pipeline
+from smalti.framework.locations import printable
 from smalti.mosaic.custom_call import copy_module, kernel_calls
 from smalti_tools.cli import flags
+from smalti_tools.cli.guarding import report_failures
 from smalti_tools.cli.programs import users_code, with_shapes
 from smalti_tools.console import UsageError, write_json
 
@@ -29,49 +26,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace) -> int:
-    """Prints each change and the predicted times. Returns 1 if a bit differs, or if the kernels cannot be run."""
+    """Prints each change and the predicted times. Fails if a bit differs, or if the kernels cannot be run."""
     chip = arguments.target
-    with users_code(arguments), warnings.catch_warnings():
+    with users_code(arguments):
         program, arrays = with_shapes(arguments)
         module = smalti.lower(program, *arrays, target=chip).module if callable(program) else copy_module(program)
         if not (kernel_calls(module) or is_mosaic(module)):
             raise UsageError(f"{arguments.program} has no Pallas kernel to optimize")
         diagnostics = Pipeline.parse(_PASS).for_target(chip).run(module)
         remarks = list({str(one): one for one in diagnostics if one.severity == "remark"}.values())
-        before = smalti.estimate(program, *arrays, target=chip).seconds
-        warnings.simplefilter("ignore", CostWarning)  # The first estimate has given them.
-        after = smalti.estimate(program, *arrays, target=chip, pipeline=_PASS).seconds
-        changes = [remark for remark in remarks if remark.notes]
-        values = _values(arguments, program, arrays) if changes else ValueCheck(None, "nothing was changed")
+        changes = sum(bool(remark.notes) for remark in remarks)
+        runs = bool(changes) and not arguments.no_values
+        options = {"target": chip, "values": runs, "seed": arguments.seed, "tolerance": 0, "new_pipeline": _PASS}
+        result = smalti.diff(program, program, *arrays, **options)
+    if result.old.estimate is None or result.new.estimate is None:
+        raise UsageError(f"a {chip.name}'s compiler would reject {arguments.program}: see smalti check")
+    before, after, values = result.old.estimate.seconds, result.new.estimate.seconds, result.values
     if arguments.json != "-":
         for remark in remarks:
             where = f"{place(*remark.source[:2])}: " if remark.source else ""
-            print("\n    ".join([where + remark.message, *(note.message for note in remark.notes)]))
+            print(printable("\n    ".join([where + remark.message, *(note.message for note in remark.notes)])))
         times = f"{duration(before)} before and {duration(after)} after, {ratio(before, after) or 1:.2f} times as fast"
-        print(f"{plural(len(changes), 'change')}. Predicted on {chip.name}: {times}.\n{values}")
+        print(f"{plural(changes, 'change')}. Predicted on {chip.name}: {times}.")
         if changes:
-            print(f'To apply them, pass pipeline="{_PASS}" to smalti.hook, or set SMALTI_PIPELINE={_PASS}.')
+            print(f'{values}\nTo apply this, pass pipeline="{_PASS}" to smalti.hook, or set SMALTI_PIPELINE={_PASS}.')
+    same_bits = None if values.match is None else values.is_identical
     if arguments.json:
         summary = {"schema": "smalti-optimize", "version": 1, "target": chip.name}
         summary |= {"seconds_before": before, "seconds_after": after, "remarks": list(map(_as_json, remarks))}
-        same_bits = None if values.match is None else values.is_identical
         write_json(arguments.json, summary | {"same_bits": same_bits, "values": str(values)})
-    return int(values.has_failed or (values.match is not None and not values.is_identical))
-
-
-def _values(
-    arguments: argparse.Namespace, program: Callable[..., object] | ir.Module, arrays: list[object]
-) -> ValueCheck:
-    if arguments.no_values:
-        return ValueCheck(None, "--no-values was given")
-    if not callable(program):
-        if not is_mosaic(program):
-            return ValueCheck(None, "a StableHLO file cannot be run; give the function")
-        program, operands = kernel_as_function(program)
-        arrays = [*operands]
-    return compare_values(
-        program, program, arrays, target=arguments.target, seed=arguments.seed, tolerance=0, pipelines=(None, _PASS)
-    )
+    if values.has_failed:
+        raise UsageError(f"cannot compare values: {values.details} (see --no-values)")
+    return report_failures([Failure("values", f"the bits differ: {values.details}")] if same_bits is False else [])
 
 
 def _as_json(remark: Diagnostic) -> dict[str, object]:
