@@ -1,9 +1,7 @@
 """Defines `optimize-mosaic`, which tries the kernel rewrites on copies and keeps those that the cost model prefers."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator
 
 from jaxlib.mlir import ir
 
@@ -29,8 +27,9 @@ from smalti_passes.portable.findings import TIDY
 
 _LEAST_GAIN = 0.02
 """The share of the time that a rewrite must save."""
-_MOST_TRIES = 4
-"""How many sizes of blocks are costed."""
+_NEAR_LIMIT = 0.95
+_MOST_TRIES = 3
+"""How many sizes of blocks are costed, once one fits."""
 _MOST_VREGS = 1 << 16
 """The most vregs that a rewritten body may compute, since compile time grows with them."""
 
@@ -52,22 +51,49 @@ class OptimizeMosaic(CallPass):
                 return False
             search.run()
         if search.changes:
-            replace_tensor_core_part(module, search.kernel.module)
+            replace_tensor_core_part(module, search.best.kernel.module)
             count("rewrites", search.changes)
         return bool(search.changes)
 
 
-class _Candidate(NamedTuple):
-    rewrite: Rewrite
-    cost: KernelCost
+class _Version:
+    """A kernel with its costs. Choosing layouts takes most of an estimate's time, so candidates are ranked without."""
+
+    def __init__(self, kernel: CalledKernel) -> None:
+        self.kernel = kernel
+
+    @functools.cached_property
+    def cost(self) -> KernelCost:
+        return _cost(self.kernel, layouts=True)
+
+    @functools.cached_property
+    def rough_cost(self) -> KernelCost:
+        return _cost(self.kernel, layouts=False)
+
+    @functools.cached_property
+    def violations(self) -> set[Hashable]:
+        """The ops that Mosaic 0.8.1's passes reject, by the limit, their name and their place in the source."""
+        copy = self.kernel.module.clone(ip=False).operation
+        Pipeline.parse(TIDY).run(copy, verify_each=False)
+        analyses = (SubsetAnalysis(Graph(function), self.kernel.chip) for function in functions_of(copy).values())
+        return {(limit, op.name, op.ir.location.attr) for found in analyses for op, limit, _ in found.violations}
+
+    @property
+    def vregs(self) -> int:
+        return sum(result.type.vregs(self.kernel.chip) for op in self.kernel.graph.ops for result in op.results)
+
+
+class _Candidate(_Version):
+    def __init__(self, rewrite: Rewrite) -> None:
+        super().__init__(rewrite.kernel)
+        self.rewrite = rewrite
 
 
 class _Search:
-    """Takes each kind of rewrite in turn, and keeps its fastest candidate if that is faster than the kernel so far."""
+    """Takes each kind of rewrite in turn, and keeps its first candidate that is better than the kernel so far."""
 
     def __init__(self, original: CalledKernel) -> None:
-        self.original = self.kernel = original
-        self.cost = _cost(original)
+        self.best = _Version(original)
         self.changes = 0
 
     def run(self) -> None:
@@ -80,103 +106,87 @@ class _Search:
         }
         for otherwise, candidates in kinds.items():
             try:
-                self._keep_fastest(list(candidates()))
+                self._keep_first(candidates())
             except NotApplicable as obstacle:
                 remark(obstacle.location, f"{otherwise}: {obstacle}")
 
-    def _keep_fastest(self, candidates: list[_Candidate]) -> None:
+    def _keep_first(self, candidates: Iterator[_Candidate]) -> None:
         """Raises NotApplicable if there are candidates, and none can be kept."""
-        fitting = [one for one in candidates if self._fits(one)]
-        faster = sorted(filter(self._is_faster, fitting), key=lambda one: one.cost.seconds)
-        best = next(filter(self._is_portable, faster), None)
-        if best is None:
-            if not candidates:
-                return
-            reason = "is predicted to gain little" if fitting else "would not fit in VMEM"
-            raise NotApplicable(self.kernel.function, f"that {'would leave the portable subset' if faster else reason}")
-        times = f"predicted {duration(self.cost.seconds)} before, {duration(best.cost.seconds)} after"
-        location = best.rewrite.location
-        remark(location, f"{best.rewrite.change}: {times}", [(location, f"in Pallas, {best.rewrite.recipe}")])
-        self.kernel, self.cost = best.rewrite.kernel, best.cost
-        self.changes += 1
+        flaws = []
+        for candidate in candidates:
+            if flaw := self._flaw(candidate):
+                flaws.append(flaw)
+                continue
+            _, change, recipe, location = candidate.rewrite
+            times = f"predicted {duration(self.best.cost.seconds)} before, {duration(candidate.cost.seconds)} after"
+            remark(location, f"{change}: {times}", [(location, f"in Pallas, {recipe}")])
+            self.best = candidate
+            self.changes += 1
+            return
+        if flaws:
+            raise NotApplicable(self.best.kernel.function, f"that {flaws[0]}")
 
-    def _fits(self, candidate: _Candidate) -> bool:
-        return fits(candidate.cost, self.cost) and _vregs(candidate.rewrite.kernel) <= max(
-            _MOST_VREGS, _vregs(self.kernel)
-        )
+    def _flaw(self, new: _Version) -> str | None:
+        """Returns why a candidate is not to be kept, if it is not. The quick tests come first."""
+        old = self.best
+        if not self._fits(new):
+            return "would make the kernel too large"
+        if not _is_faster(new.rough_cost, old.rough_cost):
+            return "is predicted to gain little"
+        if (new.violations and new.violations - old.violations) or _is_lowerable(new.cost) < _is_lowerable(old.cost):
+            return "would leave the portable subset"
+        if not fits(new.cost, old.cost):
+            return "would make the kernel too large"
+        return None if _is_faster(new.cost, old.cost) else "is predicted to gain little"
 
-    def _is_faster(self, candidate: _Candidate) -> bool:
-        return candidate.cost.seconds < (1 - _LEAST_GAIN) * self.cost.seconds
-
-    def _is_portable(self, candidate: _Candidate) -> bool:
-        """Returns whether smalti's lowering and Mosaic 0.8.1's passes accept as much of it as of the original."""
-        if _is_lowerable(self.cost) and not _is_lowerable(candidate.cost):
-            return False
-        found = _violations(candidate.rewrite.kernel)
-        return not found or found <= self._own_violations
-
-    @functools.cached_property
-    def _own_violations(self) -> set[Hashable]:
-        return _violations(self.original)
-
-    def _try(self, rewrite: Callable[..., Rewrite], *options: object) -> _Candidate:
-        rewritten = rewrite(self.kernel, *options)
-        return _Candidate(rewritten, _cost(rewritten.kernel))
+    def _fits(self, new: _Version) -> bool:
+        return fits(new.rough_cost, self.best.rough_cost) and new.vregs <= max(_MOST_VREGS, self.best.vregs)
 
     def _second_buffers(self) -> Iterator[_Candidate]:
-        if any(ref.spec.is_synchronous and ref.axes for ref in self.kernel.refs):
-            yield self._try(add_second_buffers)
+        if any(ref.spec.is_synchronous and ref.axes for ref in self.best.kernel.refs):
+            yield _Candidate(add_second_buffers(self.best.kernel))
 
     def _orders(self) -> Iterator[_Candidate]:
-        if order := best_order(self.kernel, self.cost.grid):
-            yield self._try(reorder, order)
+        if order := best_order(self.best.kernel, self.best.rough_cost.grid):
+            yield _Candidate(reorder(self.best.kernel, order))
 
     def _coarsenings(self) -> Iterator[_Candidate]:
-        """Walks along the chain of factors from the likeliest, for as long as that helps."""
-        if all(size == 1 for size in self.kernel.grid):
+        """Walks along the chain of factors from the likeliest, for as long as that helps. Then tries loops alone."""
+        kernel = self.best.kernel
+        if all(size == 1 for size in kernel.grid):
             return
-        proposals = Coarsenings(self.kernel, self.cost)
+        proposals = Coarsenings(kernel, self.best.rough_cost)
         if not proposals.chain:
-            raise NotApplicable(self.kernel.function, "; ".join(dict.fromkeys(proposals.obstacles)))
+            raise NotApplicable(kernel.function, "; ".join(dict.fromkeys(proposals.obstacles)))
         tried: dict[int, _Candidate] = {}
-
-        def seconds(at: int) -> float:
-            return tried[at].cost.seconds if self._fits(tried[at]) else float("inf")
-
-        def best() -> int:
-            """Returns the smallest blocks that are nearly as fast as any."""
-            return min(at for at in tried if (1 - _LEAST_GAIN) * seconds(at) <= min(map(seconds, tried)))
-
+        seconds: dict[int, float] = {}
         wanted = [proposals.likeliest]
-        while wanted and len(tried) < _MOST_TRIES:
-            tried[wanted[0]] = self._try(coarsen, proposals.chain[wanted[0]])
-            at = best()
-            if not self._fits(tried[at]):
-                wanted = [max(at - len(tried), 0)]
-            else:
-                wanted = [] if _is_at_hbm_rate(tried[at].cost) else [at + 1, at - 1]
-            wanted = [one for one in wanted if 0 <= one < len(proposals.chain) and one not in tried]
-        chosen = tried[at := best()]
-        is_usable = self._fits(chosen) and self._is_faster(chosen) and self._is_portable(chosen)
-        yield chosen
-        if "widened" in chosen.rewrite.change and not (is_usable and _is_at_hbm_rate(chosen.cost)):
-            with contextlib.suppress(NotApplicable):
-                yield self._try(coarsen, proposals.chain[at if is_usable else proposals.likeliest], False)
+        while wanted and (len(tried) < _MOST_TRIES or not seconds):
+            tried[wanted[0]] = candidate = _Candidate(coarsen(kernel, proposals.chain[wanted[0]]))
+            if self._fits(candidate):
+                seconds[wanted[0]] = candidate.rough_cost.seconds
+            # The smallest blocks that are nearly as fast as any.
+            best = min((at for at in seconds if (1 - _LEAST_GAIN) * seconds[at] <= min(seconds.values())), default=None)
+            smaller = max(min(tried) - len(tried), 0)
+            wanted = [smaller] if best is None else _neighbours(best, tried[best].rough_cost)
+            wanted = [at for at in wanted if 0 <= at < len(proposals.chain) and at not in tried]
+        yield tried[min(tried) if best is None else best]
+        yield _Candidate(coarsen(kernel, proposals.chain[proposals.likeliest], widens=False))
 
     def _prefetches(self) -> Iterator[_Candidate]:
-        if awaited_fetches(self.kernel):
-            yield self._try(prefetch)
+        if awaited_fetches(self.best.kernel):
+            yield _Candidate(prefetch(self.best.kernel))
 
     def _unrollings(self) -> Iterator[_Candidate]:
-        waiting = self.cost.unit_seconds.get("latency", 0.0) + self.cost.unit_seconds.get("scalar", 0.0)
-        if waiting > 5 * _LEAST_GAIN * self.cost.seconds and not _is_at_hbm_rate(self.cost):
-            for factor in factors_to_unroll(self.kernel):
-                yield (candidate := self._try(unroll, factor))
-                if self._fits(candidate):
-                    return
+        for factor in factors_to_unroll(self.best.kernel):
+            if _is_at_its_limit(self.best.rough_cost):
+                return
+            yield (candidate := _Candidate(unroll(self.best.kernel, factor)))
+            if self._fits(candidate):
+                return
 
 
-def _cost(called: CalledKernel) -> KernelCost:
+def _cost(called: CalledKernel, layouts: bool) -> KernelCost:
     """Returns the cost of one call, as `cost-annotate` finds it without the values of the operands."""
     site, i32 = called.site, ir.IntegerType.get_signless(32)
     operands, results = (
@@ -185,7 +195,7 @@ def _cost(called: CalledKernel) -> KernelCost:
     )
     try:
         return annotate_kernel(
-            read_kernel(called.module, called.chip, True),
+            read_kernel(called.module, called.chip, layouts),
             called.chip,
             operand_types=operands,
             result_types=results,
@@ -198,22 +208,22 @@ def _cost(called: CalledKernel) -> KernelCost:
         raise NotApplicable(called.function, f"the cost model cannot read it: {error}") from None
 
 
-def _is_at_hbm_rate(cost: KernelCost) -> bool:
-    """Returns whether the kernel takes hardly longer than its copies do."""
-    return (1 - _LEAST_GAIN) * cost.seconds < cost.unit_seconds.get("HBM", 0.0)
+def _is_faster(new: KernelCost, old: KernelCost) -> bool:
+    return new.seconds < (1 - _LEAST_GAIN) * old.seconds
+
+
+def _neighbours(at: int, cost: KernelCost) -> list[int]:
+    """Returns the positions in a chain of factors that may be better than this one, which has this cost."""
+    if _is_at_its_limit(cost):
+        return []
+    has_overhead = cost.bound == "HBM" or cost.unit_seconds.get("grid overhead", 0.0) > 2 * _LEAST_GAIN * cost.seconds
+    return [at + 1, at - 1] if has_overhead else [at - 1]
+
+
+def _is_at_its_limit(cost: KernelCost) -> bool:
+    """Returns whether the kernel takes hardly longer than its copies or its matmuls do."""
+    return _NEAR_LIMIT * cost.seconds < max(cost.unit_seconds.get(unit, 0.0) for unit in ("HBM", "matrix"))
 
 
 def _is_lowerable(cost: KernelCost) -> bool:
     return not any(NATIVE_LAYOUTS in note for note in cost.notes)
-
-
-def _vregs(called: CalledKernel) -> int:
-    return sum(result.type.vregs(called.chip) for op in called.graph.ops for result in op.results)
-
-
-def _violations(called: CalledKernel) -> set[Hashable]:
-    """Returns the ops that Mosaic 0.8.1's passes reject, by the limit, their name and their place in the source."""
-    copy = called.module.clone(ip=False).operation
-    Pipeline.parse(TIDY).run(copy, verify_each=False)
-    analyses = (SubsetAnalysis(Graph(function), called.chip) for function in functions_of(copy).values())
-    return {(limit, op.name, op.ir.location.attr) for analysis in analyses for op, limit, _ in analysis.violations}

@@ -205,8 +205,8 @@ def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
     slot = b("andi", b("divsi", b("subi", counter, start), step), 1)
     start_copy(b, b("addi", counter, step), b("subi", 1, slot))
     redirect(buffer, entry(b, buffer.ir, [slot]))
-    waited_on = wait.operand("target_semaphore")
-    wait.ir.operands[wait.operands.index(waited_on)] = entry(b, semaphores, [slot])
+    position = next(at for at, operand in enumerate(wait.operands) if operand.type.is_semaphore)
+    wait.ir.operands[position] = entry(b, semaphores, [slot])
     dma.ir.erase()
 
 

@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from smalti.layout import LOWERED
 from smalti.mosaic import Graph, Trait, ops_with_any
 from smalti.mosaic.analysis import StepValues, written_buffers
+from smalti.mosaic.analysis.effects import alias_class
 from smalti.mosaic.call_site import CallSite, Shape
 from smalti.mosaic.custom_call import is_sparse_core
 from smalti.mosaic.graph import Op, Value
@@ -107,9 +108,7 @@ class CalledKernel:
     def written(self) -> set[Value]:
         """The buffers that the kernel can change. If it writes to a ref that is chosen at run time, all of them."""
         written = written_buffers(self.graph)
-        is_chosen = any(
-            one.producer.operands or one.producer.regions if one.producer else one.scope.owner for one in written
-        )
+        is_chosen = any(alias_class(buffer) is None for buffer in written)
         return written | {one for one in self.graph.body.arguments if one.type.space} if is_chosen else written
 
     @functools.cached_property

@@ -10,7 +10,10 @@ from smalti_passes.kernel_rewrites.independence import carried_scratch, check_gr
 
 
 def reorder(original: CalledKernel, order: Sequence[int]) -> Rewrite:
-    """Makes the old axis `order[n]` the grid's axis n. All axes up to the last that moves must be independent."""
+    """Makes the old axis `order[n]` the grid's axis n. All axes up to the last that moves must be independent.
+
+    Any of those may then be parallel, so `dimension_semantics` stays as it is, with its parallel axes first.
+    """
     grid, order = original.grid, tuple(order)
     if sorted(order) != list(range(len(grid))):
         raise NotApplicable(original.function, f"{order} is not an order of the grid's {len(grid)} axes")
@@ -32,9 +35,7 @@ def reorder(original: CalledKernel, order: Sequence[int]) -> Rewrite:
             if op.name == "tpu.iteration_bound":
                 op.ir.attributes["dim"] = ir.Attribute.parse(f"{order.index(op.integer('dim'))} : i32")
     set_grid(called, [grid[old] for old in order])
-    kinds = (f"#tpu.dimension_semantics<{called.kernel.semantics[old]}>" for old in order)
-    called.function.attributes["dimension_semantics"] = ir.Attribute.parse(f"[{', '.join(kinds)}]")
-    recipe = f"list the axes in the order {order} in the grid, dimension_semantics and each index map's parameters"
+    recipe = f"list the axes in the order {order} in the grid and in each index map's parameters"
     if any(original.graph.body.arguments[axis].uses for axis in moved):
         recipe += ", and renumber pl.program_id to match"
     return Rewrite(called.edited(), f"reordered the grid's axes to {order}", recipe, original.function.location)

@@ -3,12 +3,14 @@
 from jaxlib.mlir import ir
 
 from smalti.framework import Builder
+from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.analysis import Loops, Ranges
 from smalti.mosaic.graph import Op
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable, Rewrite
 from smalti_passes.kernel_rewrites.editing import add_loop, clone, terminator
 
-_MOST_OPS = 4096
+_BRANCHES = ops_with(Trait.BRANCH)
+_MOST_OPS = 2048
 """The most ops that an unrolled body may have."""
 
 
@@ -27,8 +29,12 @@ def loops_to_unroll(called: CalledKernel, factor: int) -> list[Op]:
 
 
 def factors_to_unroll(called: CalledKernel) -> list[int]:
-    """Returns the factors that are worth costing, the largest first."""
-    return [factor for factor in (8, 4, 2) if loops_to_unroll(called, factor)]
+    """Returns the factors that are worth costing, the largest first. Nothing interleaves across a branch."""
+
+    def has_branches(loop: Op) -> bool:
+        return any(op.name in _BRANCHES for op in loop.walk())
+
+    return [factor for factor in (8, 4, 2) if not all(map(has_branches, loops_to_unroll(called, factor)))]
 
 
 def unroll(original: CalledKernel, factor: int) -> Rewrite:

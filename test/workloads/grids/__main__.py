@@ -18,7 +18,7 @@ def main():
     parser.add_argument("seeds", metavar="FIRST:END", type=lambda text: range(*map(int, text.split(":"))))
     parser.add_argument("--mosaic", action="store_true", help="ask Mosaic 0.8.1's passes about each optimized kernel")
     parser.add_argument("--forced", action="store_true", help="also apply each rewrite whatever it costs")
-    parser.add_argument("--interpret", action="store_true", help="also compare under smalti.interpret's defaults")
+    parser.add_argument("--interpret", action="store_true", help="also compare under smalti.interpret, lowered")
     options, counts = parser.parse_args(), collections.Counter()
     mosaic = Mosaic081() if options.mosaic else None
     warnings.simplefilter("ignore")
@@ -32,7 +32,7 @@ def main():
             for pipeline in forced_pipelines(call, seed) if options.forced else ():
                 counts["forced changes"] += original.check(pipeline)
             if options.interpret and original.results is not None:
-                check_interpreted(call.fn, call.args, call.chip)
+                check_interpreted(call.fn, call.args, call.chip, checks=bool(seed % 2), waive=original.waived)
         except Exception as error:
             counts["wrong"] += 1
             print(f"{seed} {call.grid} {sorted(call.features)}: {type(error).__name__}: {error}"[:600], flush=True)

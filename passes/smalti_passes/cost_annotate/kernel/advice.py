@@ -61,7 +61,7 @@ def advice_for(
     `recost` costs another kernel in the same call. Without it no advice has a figure.
     """
     advisor = _Advisor(cost, static, site, chip, recost)
-    found = []
+    found: list[Advice] = []
     for kind in advisor.kinds:
         with contextlib.suppress(NotApplicable):
             found.extend(kind())
@@ -114,8 +114,9 @@ class _Advisor:
         if self.recost is None:
             raise NotApplicable(self.static.kernel.function, "a copy cannot be costed")
         try:
-            is_read = isinstance(changed, StaticCosts)
-            return self.recost(changed if is_read else read_static_costs(changed.function, self.chip, True))
+            if isinstance(changed, CalledKernel):
+                changed = read_static_costs(changed.function, self.chip, layouts=True)
+            return self.recost(changed)
         except (PassError, CompileError) as error:
             raise NotApplicable(self.static.kernel.function, str(error)) from None
 

@@ -73,7 +73,7 @@ def _ring(gather: Fusion, matmul: Fusion, dimension: str) -> list[Fusion]:
     sending = dataclasses.replace(gather.root, counts=OpCounts(FusionKind.OPAQUE, transfer=permute))
     read_parts, written_parts = (1 if dimension in "mn" else devices), (1 if dimension == "k" else devices)
     others = {value: read // read_parts for value, read in matmul.reads.items() if value is not whole}
-    ring, so_far = [], {}
+    ring, so_far = [], dict[HloValue, int]()
     for step in range(devices):
         is_last = step == devices - 1
         reads = others | so_far | {shard: size}
