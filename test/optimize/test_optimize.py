@@ -103,6 +103,15 @@ def test_a_widened_matmul_has_the_same_bits(options):
     check_interpreted(fn, args, "v6e", **options)
 
 
+def test_a_widened_sum_has_the_same_bits_when_it_is_compiled():
+    def kernel(x, out):
+        out[...] = x[...] / x[...].sum(1, keepdims=True)
+
+    x, block = normal(1024, 256), pl.BlockSpec((8, 256), lambda i: (i, 0))
+    fn = pl.pallas_call(kernel, x, grid=128, in_specs=[block], out_specs=block)
+    check_interpreted(fn, [x], "v6e", lowered=False, compiled=True)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chip", ["v5e", "v6e"])
 @pytest.mark.parametrize(

@@ -137,6 +137,10 @@ class Arrays:
     def min(self, x: Array, axes: int | tuple[int, ...], keepdims: bool = False) -> Array:
         return -self.max(-x, axes, keepdims) if x.dtype.kind == "f" else np.min(x, axes, keepdims=keepdims)
 
+    def sum_floats(self, x: Array, axes: int | tuple[int, ...]) -> Array:
+        """Sums in f64, and keeps the axes. As in `contract_floats`, the other axes' sizes then change no bit."""
+        return self.module.sum(x, axes, dtype=np.float64, keepdims=True).astype(x.dtype)
+
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         """Computes a batched matmul, accumulated in `dtype`."""
         return np.matmul(a.astype(dtype, copy=False), b.astype(dtype, copy=False))

@@ -137,6 +137,10 @@ class JaxArrays(Arrays):
         new, old = self.take(value, np.maximum(sources, 0), 0), self.slice_at(x, [first + low, 0], [span, x.shape[1]])
         return self.update_slice(x, [first + low, 0], jnp.where(sources[:, None] >= 0, new, old))
 
+    def sum_floats(self, x: Array, axes: int | tuple[int, ...]) -> Array:
+        with jax.enable_x64(True):
+            return super().sum_floats(x, axes)
+
     def contract(self, a: Array, b: Array, dtype: np.dtype) -> Array:
         return jnp.matmul(a.astype(dtype), b.astype(dtype), precision=lax.Precision.HIGHEST)
 

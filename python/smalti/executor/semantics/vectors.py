@@ -130,6 +130,8 @@ def _reduce(xp: Arrays, op: DecodedOp, x: Array, axes: int | tuple[int, ...]) ->
     if kind not in _REDUCTIONS:
         raise NotImplementedError(f"a reduction of kind {kind}")
     x = xp.unfused(x) if x.dtype == np.float32 else x
+    if x.dtype == np.float32 and _REDUCTIONS[kind] == "sum":
+        return xp.sum_floats(x, axes)
     result = getattr(xp, _REDUCTIONS[kind])(x, axes, keepdims=True)
     return xp.cast(result, x.dtype)
 
