@@ -63,6 +63,11 @@ def mapped(x):
     return jax.shard_map(body, mesh=mesh(), in_specs=P("a"), out_specs=P("a"), check_vma=False)(x)
 
 
+def mapped_twice(x):
+    inner = jax.shard_map(lambda x: lax.psum(x @ x.T, "b"), in_specs=P(None, "b"), out_specs=P(), axis_names={"b"})
+    return jax.shard_map(inner, mesh=mesh(), in_specs=P("a"), out_specs=P("a"), axis_names={"a"})(x)
+
+
 def nested(x, w):
     return lax.fori_loop(0, 3, lambda i, x: lax.fori_loop(0, i + 2, lambda _, x: layer(x, w), x), x)
 
@@ -78,8 +83,9 @@ def nested(x, w):
         lambda: (two_results, W),
         lambda: (lambda x, w: lax.with_sharding_constraint(x @ w, sharded().sharding), sharded("a", "b"), sharded("b")),
         lambda: (mapped, sharded("a")),
+        lambda: (mapped_twice, sharded("a", "b")),
     ],
-    ids=["loops", "branch", "top_k", "algorithm", "ragged", "kernel", "sharded", "shard_map"],
+    ids=["loops", "branch", "top_k", "algorithm", "ragged", "kernel", "sharded", "shard_map", "nested shard_maps"],
 )
 def test_unoptimised_hlo_costs_what_its_function_does(call):
     direct, read = smalti.estimate(*call()), smalti.estimate(unoptimised(*call()))
@@ -230,6 +236,15 @@ def test_a_collective_overlaps_what_lies_between_its_start_and_its_end(before, s
     assert early.ici_bytes == late.ici_bytes == {"devices": 3 * 2 * MIB}
     assert late.seconds - early.seconds == pytest.approx(late.instructions["first"].seconds)
     assert late.instructions["done"].seconds > late.instructions["first"].seconds
+
+
+def test_a_collective_that_several_fusions_advance_counts_once():
+    before, start, done = ASYNCHRONOUS["in fusions"]
+    before += f"\n%advance {{\n {GATHERING}\n %n = {SHARD} negate(%w)\n %t = ({SHARD}, {BIG}) tuple(%n, %g)\n}}"
+    middle = f"%middle = ({SHARD}, {BIG}) fusion(%same), kind=kOutput, calls=%advance"
+    found = estimate(f"%w = {SHARD} parameter(0)", start, middle, done, before=before)
+    assert [each.count for each in found.collectives] == [1]
+    assert found.instructions["middle"].bytes_accessed == 2 * 2 * MIB
 
 
 def test_a_collective_that_another_iteration_waits_for_counts_once():

@@ -108,7 +108,7 @@ class CompiledGraph(GraphBuilder):
 
 
 def _lay_out(value: HloValue, layout: ir.Attribute | None, op: ir.Operation) -> None:
-    if not getattr(layout, "value", ""):
+    if not isinstance(layout, ir.StringAttr) or not layout.value:
         return
     try:
         parsed = _parsed(layout.value)

@@ -81,9 +81,8 @@ def _block_scaled_dot(node: HloNode) -> OpCounts:
         counts = contraction(node, [each.value for each in batched], [each.value for each in summed])
     else:
         counts = contraction(node, range(len(node.operands[0].type.shape) - 2), [-1])
-    return dataclasses.replace(
-        counts, kind=FusionKind.OPAQUE, matmul=dataclasses.replace(counts.matmul, is_scaled=True)
-    )
+    scaled = counts.matmul and dataclasses.replace(counts.matmul, is_scaled=True)
+    return dataclasses.replace(counts, kind=FusionKind.OPAQUE, matmul=scaled)
 
 
 @COUNT_RULES.register(RAGGED)
@@ -179,7 +178,7 @@ def _dot_as_convolution(node: HloNode) -> OpCounts:
     sizes = {"batch": 1, "m": m, "k": k, "n": n}
     for window in _windows(node):
         sizes[window.role] *= max(window.size, window.window)
-    return _matmul(node, *sizes.values())
+    return _matmul(node, sizes["batch"], sizes["m"], sizes["k"], sizes["n"])
 
 
 def window_taps(size: int, window: int, outputs: int, stride: int, low: int, spread: int, dilation: int) -> int:

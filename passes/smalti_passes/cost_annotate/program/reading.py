@@ -62,10 +62,6 @@ class HloProgram:
     def __post_init__(self) -> None:
         self.fused = functools.cache(self._fuse)
 
-    @property
-    def is_compiled(self) -> bool:
-        return self.compiled is not None
-
     def _fuse(self, block: HloBlock) -> Fused:
         if self.compiled:
             return given_fusions(block, self.compiled)

@@ -26,15 +26,8 @@ from smalti.framework.hlo.text import HloText, Instruction, arrays_of, parse_tex
 from smalti.framework.walking import walk
 
 _LEFT_OUT = {
-    *(
-        "metadata",
-        "control-predecessors",
-        "operand_layout_constraints",
-        "origin",
-        "statistics",
-        "parameter_replication",
-    ),
-    *("constrain_layout", "schedule"),
+    *("metadata", "origin", "statistics", "schedule", "control-predecessors"),
+    *("operand_layout_constraints", "constrain_layout", "parameter_replication"),
 }
 _OF_GPUS = re.compile(r"__cu(blas|dnn)\$|__triton|kind=kInput|fingerprint_before_lhs|\"operation_queue_id\"")
 _DONATED = re.compile(r"\((\d+), \{(\d*)")
@@ -64,9 +57,7 @@ def import_hlo(text: str, context: ir.Context, file: str) -> ir.Module:
                 _annotate(op, each, scheduled)
         _describe_arguments(module, source, locations, is_compiled=platform is not None)
         restore_ops(module)
-        module.operation.attributes["mhlo.num_partitions"] = ir.IntegerAttr.get(
-            ir.IntegerType.get_signless(32), devices
-        )
+        module.operation.attributes["mhlo.num_partitions"] = ir.Attribute.parse(f"{devices} : i32")
         if platform:
             module.operation.attributes[hlo.COMPILED_FOR] = ir.StringAttr.get(platform)
         else:

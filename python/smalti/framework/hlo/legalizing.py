@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from smalti.framework.hlo import CONSTANT, PLACEHOLDER, START, HloError
-from smalti.framework.hlo.text import ArrayShape, HloText, Instruction, arrays_of
+from smalti.framework.hlo.text import ArrayShape, HloText, Instruction, arrays_of, without_layouts
 
 _FLOAT = re.compile(r"b?f\d")
 _MAY_MIX_TYPES = {
@@ -22,6 +22,7 @@ _MAY_MIX_TYPES = {
 }
 _SUMS = {"all-reduce", "reduce-scatter"}
 _REDUCTIONS = {"reduce", "reduce-window", "scatter", *_SUMS}
+_BEGINS, _ENDS = "AsyncCollectiveStart", "AsyncCollectiveDone"
 _OF_CALLS = "metadata", "frontend_attributes", "sharding"
 _OF_STARTS = "cross_program_prefetch_index", "async_execution_thread"
 
@@ -32,7 +33,7 @@ def legalize(module: HloText, devices: int) -> None:
     computations: dict[str, list[Instruction]] = {}
     for name, body in module.computations.items():
         shapes = {each.name: each.shape for each in body}
-        legal = []
+        legal: list[Instruction] = []
         for each in _synchronous(body):
             _respell(each, devices)
             for part in _by_type(each):
@@ -52,28 +53,29 @@ def _unchain(module: HloText) -> None:
     """Leaves one of each chain of collectives, and makes it asynchronous.
 
     On a TPU, one fusion starts a collective, others advance it beside their own work, and a last one finishes it. Each
-    of them holds the whole collective, with the same channel.
+    of them holds the whole collective. Its channel alone does not tell it from others, since JAX reuses channels.
     """
-    chains: dict[str, str] = {}
-    fused = [
-        (each, module.computations.get(each.attributes.get("calls", "").lstrip("%"), []))
-        for each in module.instructions()
-        if each.opcode == "fusion"
-    ]
-    for fusion, body in fused:
-        if any(each.target == "AsyncCollectiveStart" for each in body):
-            chains |= {each.attributes["channel_id"]: fusion.name for each in body if "channel_id" in each.attributes}
-    for fusion, body in fused if chains else ():
-        links = [each for each in body if each.attributes.get("channel_id") in chains]
-        if links and any(each.target == "AsyncCollectiveDone" for each in body):
-            fusion.started_by = chains[links[0].attributes["channel_id"]]
-            links = []
+    fused = {}
+    for each in module.instructions():
+        body = module.computations.get(each.attributes.get("calls", "").lstrip("%"), [])
+        if each.opcode == "fusion" and (links := {_chain(own): own for own in body if "channel_id" in own.attributes}):
+            fused[each] = body, links, {own.target for own in body}
+    starts = {key: each.name for each, (_, links, calls) in fused.items() if _BEGINS in calls for key in links}
+    for fusion, (body, links, calls) in fused.items():
+        chained = {key: own for key, own in links.items() if key in starts}
+        starts |= dict.fromkeys(chained, fusion.name) if _BEGINS in calls else {}
         for at, each in enumerate(body):
-            if each in links or each.target == "AsyncCollectiveStart":
-                body[at] = _stand_in(each, START, [])
-            elif each.target == "AsyncCollectiveDone":
-                each.operands = [one.name for one in body if "channel_id" in one.attributes] or each.operands
+            if each.target == _ENDS and chained:
+                fusion.started_by = starts[next(iter(chained))]
+                each.operands = [own.name for own in chained.values()]
                 each.attributes.pop("output_to_operand_aliasing", None)
+            elif each.target == _BEGINS or (_ENDS not in calls and each in chained.values()):
+                body[at] = _stand_in(each, START, [])
+
+
+def _chain(collective: Instruction) -> tuple[str, ...]:
+    number = re.findall(r'chain_id="(\d+)"', collective.attributes.get("frontend_attributes", ""))
+    return collective.attributes["channel_id"], collective.opcode, without_layouts(collective.shape), *number
 
 
 def _synchronous(body: list[Instruction]) -> Iterator[Instruction]:
@@ -178,9 +180,8 @@ def _by_type(each: Instruction) -> Iterator[Instruction]:
         for index, at in enumerate(own):
             names[at] = f"{part.name}.{index}" if len(own) > 1 else part.name
             if len(own) > 1:
-                yield Instruction(
-                    names[at], "".join(arrays[at]), "get-tuple-element", [part.name], {"index": str(index)}
-                )
+                element = "".join(arrays[at])
+                yield Instruction(names[at], element, "get-tuple-element", [part.name], {"index": str(index)})
     yield dataclasses.replace(each, opcode="tuple", operands=[names[at] for at in sorted(names)], attributes={})
 
 

@@ -15,10 +15,10 @@ from smalti.framework.walking import walk
 
 _CALL = "stablehlo.custom_call"
 _FRONTEND = "mhlo.frontend_attributes"
-_OF_SHARDY = re.compile(rf"xla\.sdy\.\w*(?:sharding|axes)\w*(?<!group_id)=({STRING})")
+_OF_SHARDY = re.compile(rf"xla\.sdy\.\w*(?:shardings?|axes)=({STRING})")
 _SHARD_MAP = "xla.sdy.manual_computation_body"
 _OF_SHARD_MAPS = {"in_shardings", "out_shardings", "manual_axes"}
-_OF_CHLO = {"mhlo.topk": ("chlo.top_k", "k"), "mhlo.ragged_dot": ("chlo.ragged_dot", "ragged_dot_dimension_numbers")}
+_OF_CHLO = {"mhlo.topk": "chlo.top_k", "mhlo.ragged_dot": "chlo.ragged_dot"}
 
 
 def restore_ops(module: ir.Module) -> None:
@@ -27,11 +27,10 @@ def restore_ops(module: ir.Module) -> None:
         if op.name == _CALL and op.results and isinstance(op.results[0].type, ir.TupleType):
             _flatten_results(op)
         elif op.name in _OF_CHLO:
-            name, key = _OF_CHLO[op.name]
             attributes = {own: value for own, value in _attributes(op).items() if own not in ("largest", "is_stable")}
-            for own in {key, "precision_config"} & attributes.keys():
+            for own in {"ragged_dot_dimension_numbers", "precision_config"} & attributes.keys():
                 attributes[own] = ir.Attribute.parse(_in_chlo(str(attributes[own])))
-            _replace(op, _create(name, op, op.operands, attributes).results)
+            _replace(op, _create(_OF_CHLO[op.name], op, op.operands, attributes).results)
     for op in reversed(list(walk(module))):
         if op.name in ("stablehlo.get_tuple_element", "stablehlo.tuple") and not list(op.result.uses):
             op.erase()
@@ -124,7 +123,7 @@ def _import_shardy(module: ir.Module, text: str) -> None:
             _replace(op, _create("sdy.sharding_constraint", op, op.operands, {"sharding": sharding}).results)
     for call in bodies:
         _restore_shard_map(call, functions[call.attributes["callee"].value])
-    module.operation.verify()
+    PassManager.parse("builtin.module(symbol-dce)").run(module.operation)
 
 
 def _target(op: ir.Operation | ir.Block) -> str | None:
