@@ -89,7 +89,7 @@ _each(
 )
 _each(
     _names(
-        stablehlo="concatenate pad dynamic_pad complex reduce_precision",
+        stablehlo="concatenate dynamic_pad complex reduce_precision",
         mhlo="stochastic_convert",
         call="GatherScatterIndicesBitpacked X64Combine X64SplitHigh X64SplitLow",
     ),
@@ -137,6 +137,13 @@ def _constant(node: HloNode) -> OpCounts:
     opens = not tensor.dtype.startswith("complex")
     is_splat = tensor.size == 1 or (opens and getattr(node.attribute("value"), "is_splat", False))
     return OpCounts(FusionKind.VIEW if is_splat else FusionKind.LITERAL)
+
+
+@COUNT_RULES.register("stablehlo.pad")
+def _pad(node: HloNode) -> OpCounts:
+    """Counts a pad. XLA removes one that adds nothing, as a pad up to whole blocks often does."""
+    adds = any(any(node.integers(side)) for side in ("edge_padding_low", "edge_padding_high", "interior_padding"))
+    return OpCounts(FusionKind.ELEMENTWISE if adds else FusionKind.ALIAS)
 
 
 @COUNT_RULES.register("stablehlo.convert")
