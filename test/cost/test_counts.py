@@ -29,6 +29,11 @@ def bf16(*dims):
     return jax.ShapeDtypeStruct(dims, jnp.bfloat16)
 
 
+def test_a_pad_that_adds_nothing_is_free():
+    padded = smalti.estimate(lambda x, rows: lax.pad(x, 0.0, [(0, 0, 0)] * 2)[rows], X, ROWS)
+    assert padded.bytes_accessed == smalti.estimate(lambda x, rows: x[rows], X, ROWS).bytes_accessed
+
+
 def test_every_op_has_a_rule():
     ops = {op.OPERATION_NAME for d in (stablehlo, chlo) for op in vars(d).values() if hasattr(op, "OPERATION_NAME")}
     inlined = {"async_start", "async_done", "composite", "custom_call", "return"}

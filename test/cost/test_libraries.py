@@ -20,8 +20,9 @@ pytestmark = pytest.mark.filterwarnings("error::smalti.cost.CostWarning")
 Algorithm = lax.DotAlgorithmPreset
 
 
-def array(sizes, dtype, *spec):
+def array(sizes, dtype, *spec, has_devices=True):
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+    mesh = mesh if has_devices else mesh.abstract_mesh
     return jax.ShapeDtypeStruct(sizes, dtype, sharding=NamedSharding(mesh, P(*spec)) if spec else None)
 
 
@@ -78,14 +79,14 @@ def test_a_scaled_dot_is_one_op_on_a_gpu_and_its_decomposition_on_a_tpu():
     assert seconds("b200") < 0.7 and seconds("v6e") == pytest.approx(1)
 
 
-def test_sharded_cudnn_attention_has_each_devices_share():
+@pytest.mark.parametrize("has_devices", [True, False])
+def test_sharded_cudnn_attention_has_each_devices_share(has_devices):
     def loss(q, k, v):
         return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn").astype(float).var()
 
     def cost(*spec):
-        return smalti.estimate(
-            jax.grad(loss, (0, 1, 2)), *[array((4, 512, 8, 64), jnp.bfloat16, *spec)] * 3, target="h100"
-        )
+        x = array((4, 512, 8, 64), jnp.bfloat16, *spec, has_devices=has_devices)
+        return smalti.estimate(jax.grad(loss, (0, 1, 2)), x, x, x, target="h100")
 
     whole, split = cost(), cost("a", None, "b")
     assert whole.matmul_flops == 4 * split.matmul_flops > 0

@@ -4,8 +4,9 @@ JAX leaves such a call empty until XLA knows its operands' shardings, and then a
 function of one device. Here Shardy propagates the shardings, and that function takes the call's place as a shard_map.
 """
 
+import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +16,53 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import func, sdy
 from jaxlib.mlir.passmanager import PassManager
 
+from smalti.compat.patches import Attribute, LoweringRules, Patch, apply, wrapped, wrapped_rules
 from smalti.compat.private import PrivateModule, find
 from smalti.framework import walk
 
-__all__ = ["expand_custom_partitioning"]
+__all__ = ["PATCHES", "expand_custom_partitioning", "lower_on_any_mesh"]
 
 private_mlir = PrivateModule("jax._src.interpreters.mlir")
 
 _TARGET = "CustomSPMDPartitioning"
 _CALLBACKS = "jax._src.custom_partitioning:_sharding_callbacks"
 _NUMBER = "smalti.call"
+_WITHOUT_DEVICES = jax.make_user_context(False)
 _Shardings = Sequence[ir.Attribute | None]
+
+
+def lower_on_any_mesh(lower: Callable[[], jax.stages.Lowered]) -> jax.stages.Lowered:
+    """Returns `lower()`. If JAX wants real devices for an op on an `AbstractMesh`, this patches it and tries again."""
+    try:
+        return lower()
+    except ValueError as error:
+        if "AbstractMesh cannot be used" not in str(error):
+            raise
+    apply(PATCHES)
+    with _WITHOUT_DEVICES(True):
+        return lower()
+
+
+def _needs_devices(original: Callable[[object], bool], jaxpr: object) -> bool:
+    return not _WITHOUT_DEVICES.value and original(jaxpr)
+
+
+def _lower_call(
+    original: Callable[..., object], ctx: mlir.LoweringRuleContext, *args: object, **params: object
+) -> object:
+    """Lowers a call with stand-ins for the devices, which JAX only counts."""
+    axes = ctx.module_context.axis_context
+    if _WITHOUT_DEVICES.value and getattr(axes, "device_assignment", ()) is None:
+        counted = dataclasses.replace(axes, device_assignment=(None,) * axes.num_devices, abstract_mesh=None)
+        ctx = ctx.replace(module_context=ctx.module_context.replace(axis_context=counted))
+    return original(ctx, *args, **params)
+
+
+_PURPOSE = "cost custom_partitioning on an AbstractMesh"
+PATCHES = (
+    Patch(Attribute("jax._src.dispatch:jaxpr_has_prim_requiring_devices"), _PURPOSE, wrapped(_needs_devices)),
+    Patch(LoweringRules("jax._src.custom_partitioning:custom_partitioning_p"), _PURPOSE, wrapped_rules(_lower_call)),
+)
 
 
 def expand_custom_partitioning(lowered: jax.stages.Lowered, platform: str) -> None:
@@ -127,7 +164,7 @@ def _per_device(
     mapped = jax.shard_map(flat, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         traced = jax.jit(mapped, keep_unused=True).trace(*given)
-        return traced.lower(lowering_platforms=(platform,)).compiler_ir()
+        return lower_on_any_mesh(lambda: traced.lower(lowering_platforms=(platform,))).compiler_ir()
 
 
 def _replace(call: ir.Operation, body: ir.Module, module: ir.Module) -> None:

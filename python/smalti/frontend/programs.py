@@ -10,7 +10,7 @@ import jax
 from jaxlib.mlir import ir
 
 from smalti.compat.capture.host_callbacks import lower_with_stand_ins
-from smalti.compat.custom_partitioning import expand_custom_partitioning
+from smalti.compat.custom_partitioning import expand_custom_partitioning, lower_on_any_mesh
 from smalti.framework import parse_module
 from smalti.frontend.argument_values import module_with_values
 from smalti.frontend.narrowing import warn_of_overflow
@@ -50,7 +50,7 @@ def jitted_call(fn: Callable[..., object], args: Sequence[object], kwargs: Mappi
 
 def lower_for(traced: jax.stages.Traced, platform: str) -> jax.stages.Lowered:
     """Lowers a program for a platform that need not be here."""
-    lowered = lower_with_stand_ins(lambda: traced.lower(lowering_platforms=(platform,)))
+    lowered = lower_on_any_mesh(lambda: lower_with_stand_ins(lambda: traced.lower(lowering_platforms=(platform,))))
     expand_custom_partitioning(lowered, platform)
     return lowered
 
