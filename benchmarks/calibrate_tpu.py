@@ -37,6 +37,7 @@ GUESSES = {
     ("stall_factor", None): 0.8,
     ("step_cycles", None): 100,
     ("block_cycles", None): 30,
+    ("index_op_cycles", None): 2,
     ("dma_start_cycles", None): 15,
     ("dma_seconds", None): 5e-7,
     ("dma_seconds", "v6e"): 5e-7,

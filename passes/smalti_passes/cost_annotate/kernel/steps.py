@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from jaxlib.mlir import ir
 
+from smalti.framework import analysis
+from smalti.mosaic.graph import Graph
 from smalti.targets import Target
 from smalti_passes.cost_annotate.kernel.evaluator import Tally
 from smalti_passes.cost_annotate.kernel.grid import BlockTraffic, Grid
 from smalti_passes.cost_annotate.kernel.pipelining import StepRuns, distinct_runs
+from smalti_passes.cost_annotate.kernel.work import FREE
 
 
 class BlockCopies(NamedTuple):
@@ -28,10 +32,11 @@ class StepKinds(NamedTuple):
         weights, runs: For each kind, how many such steps there are, and how often each scope runs in one.
         fetched, written: The copies that a step starts: for the next step's inputs, and of its own outputs.
         awaited: The copies of single-buffered blocks, which the step waits for.
-        exposed: The copies before the first step and after the last. Those in one direction count as one.
+        exposed: The copies before the first step and after the last.
         firsts: For each kind, the index of its first step among those that were visited.
         order: How the kinds follow one another.
-        moving_blocks: How many operands have their blocks copied during the call.
+        moving_blocks, index_ops: How many operands have their blocks copied during the call, and the scalar ops in
+            their index maps.
     """
 
     weights: np.ndarray
@@ -43,23 +48,26 @@ class StepKinds(NamedTuple):
     firsts: np.ndarray
     order: StepRuns
     moving_blocks: int
+    index_ops: int
 
 
 def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepKinds:
     """Groups the visited steps by how often each scope runs in them and by what they copy."""
-    fetched, written, awaited = np.zeros((3, len(BlockCopies._fields), grid.weights.size))
+    fetched, written, *awaited = np.zeros((4, len(BlockCopies._fields), grid.weights.size))
     exposed = np.zeros((2, len(BlockCopies._fields)))
     for entry in traffic:
         if entry.operand.block_spec.is_synchronous:
-            awaited += _moves(entry, entry.moved)
+            awaited[entry.operand.is_output] += _moves(entry, entry.moved)
         elif entry.operand.is_output:
             written[:, :-1] += _moves(entry, entry.moved[:-1])
         else:
             fetched[:, :-1] += _moves(entry, entry.moved[1:])
         exposed[int(entry.operand.is_output)] += _moves(entry, entry.exposed)
-    exposed[:, -1] = exposed[:, -1] > 0
+    for together in *awaited, *exposed:  # The copies in one direction wait out one latency.
+        together[-1] = together[-1] > 0
+    moving = [entry.operand.block_spec.index_map for entry in traffic if np.count_nonzero(entry.moved) > 1]
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
-    copies = [row.reshape(grid.shape) for row in (*fetched, *written, *awaited)]
+    copies = [row.reshape(grid.shape) for row in (*fetched, *written, *np.sum(awaited, axis=0))]
     kinds, firsts, table = _distinct(grid, [*runs, *copies])
     fetches, writes, waits = (BlockCopies(*part) for part in np.split(table[:, len(runs) :].T, 3))
     return StepKinds(
@@ -71,8 +79,13 @@ def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepK
         exposed=BlockCopies(*exposed.sum(axis=0)),
         firsts=firsts,
         order=distinct_runs(kinds, grid.weights.ravel()),
-        moving_blocks=sum(np.count_nonzero(entry.moved) > 1 for entry in traffic),
+        moving_blocks=len(moving),
+        index_ops=sum(map(_ops_in, filter(None, moving))),
     )
+
+
+def _ops_in(index_map: ir.Operation) -> int:
+    return sum(op.name not in FREE for op in analysis(Graph, index_map).ops)
 
 
 def _moves(entry: BlockTraffic, size: np.ndarray | float) -> np.ndarray:

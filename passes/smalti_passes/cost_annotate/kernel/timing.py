@@ -92,7 +92,8 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     chip, constants, kinds = schedule.chip, schedule.chip.constants, schedule.steps
     cycle = 1 / chip.clock_hz
     engines = DmaEngines(chip, schedule.cores, schedule.surroundings.links)
-    step_seconds = (constants.step_cycles + kinds.moving_blocks * constants.block_cycles) * cycle
+    for_blocks = kinds.moving_blocks * constants.block_cycles + kinds.index_ops * constants.index_op_cycles
+    step_seconds = (constants.step_cycles + for_blocks) * cycle
     runs = kinds.weights @ kinds.runs
 
     def total(per_step: np.ndarray | float) -> float:

@@ -32,7 +32,7 @@ from smalti_passes.prices import PRICES, work_of
 Work = tuple[tuple[str, int], ...]
 """Pairs of a unit and its instructions."""
 
-_FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)}
+FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)}
 _BRANCHES, _LOOPS = ops_with(Trait.BRANCH), ops_with(Trait.LOOP)
 _INDEX_MAPS = ops_with(Trait.INDEX_MAP)
 _ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
@@ -92,7 +92,7 @@ def _add(terms: list[tuple[Mapping[str, int], int]]) -> Work:
 def _native(op: Op, chip: Target) -> list[tuple[Mapping[str, int], int]]:
     """Returns an op's instructions in native layouts, as pairs of one vreg's instructions and a count of vregs."""
     name = op.name
-    if name in _FREE or name in ALIASES or name in VIEWS or op.regions:
+    if name in FREE or name in ALIASES or name in VIEWS or op.regions:
         return []
     if not (size := max((value.type.vregs(chip) for value in (*op.operands, *op.results)), default=0)):
         return [({"scalar": 1}, 1)]

@@ -43,6 +43,7 @@ class KernelConstants:
     # The grid and DMAs.
     step_cycles: float = constant(103, "fitted", "The scalar work of one grid step, without that for its blocks.")
     block_cycles: float = constant(50, "fitted", "The scalar work in each step for each block that can move.")
+    index_op_cycles: float = constant(2, "fitted", "The same for each op in the index map of such a block.")
     dma_start_cycles: float = constant(12.6, "fitted", "The scalar work to start a DMA, with its bounds checks.")
     unchecked_dma_share: float = constant(
         0.4, "measured", "The part of that work that is left with `disable_bounds_checks` (splash dump)."
