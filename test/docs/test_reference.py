@@ -7,6 +7,7 @@ import pytest
 
 import smalti
 import smalti.framework
+from docs import constants
 from smalti import mosaic
 from smalti.mosaic import analysis
 from smalti_tools import cli, opt
@@ -29,3 +30,7 @@ def test_every_flag_is_listed(command, capsys):
         opt.main(["--help"]) if command == "smalti-opt" else cli.main([command, "--help"])
     flags = set(re.findall(r"^  (?:-\w(?: \S+)?, )?(--[\w-]+)", capsys.readouterr().out, re.M))
     assert flags and flags - set(re.findall(r"--[\w-]+", page)) <= {"--version"}
+
+
+def test_the_table_of_constants_is_that_of_the_code():
+    assert constants.PAGE.read_text(encoding="utf-8") == constants.page(), "Run: python test/docs/constants.py"
