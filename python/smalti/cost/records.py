@@ -274,7 +274,7 @@ class Peaks:
         return cls(
             flops_per_second=chip.bf16_flops_per_second,
             bytes_per_second=chip.hbm_bytes_per_second * chip.hbm_rating,
-            hbm_bytes=chip.hbm_bytes,
+            hbm_bytes=chip.hbm_bytes * chip.usable_hbm_share,
             devices_per_chip=chip.devices_per_chip,
             is_timed=chip.is_timed,
             is_checked=chip.is_checked,

@@ -8,7 +8,7 @@ from smalti.targets.constants import Constants
 from smalti.targets.sparse_cores import SPARSE_CORES, SparseCore
 from smalti.targets.subsets import Subset, subset_of_generation
 
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 
 _PACKED = "arith.divf:bf16", "arith.negf:bf16", "math.absf:bf16", "math.sqrt:bf16", "math.rsqrt:bf16"
 _PACKED_SINCE_V5 = *_PACKED, "arith.cmpf:bf16"
@@ -50,6 +50,7 @@ class Target:
         torus_axes, pod_chips: How many axes of links a slice has, and the most chips that it can have.
         network_bytes_per_second: A chip's share of the data-centre network, which joins slices.
         host_bytes_per_second: Between a device and its host's memory, in one direction.
+        usable_hbm_share: What the runtime leaves of `hbm_bytes`: the limit in XLA's out-of-memory messages.
         hbm_rating: HBM's peak rate over `hbm_bytes_per_second`. Google's page for the v5p, and timings, are above JAX.
         packed_ops: The elementwise ops that it has for a narrow type, as "arith.addf:bf16". All others work on words.
         packed_masks: Whether a mask can choose between the narrow elements of one word.
@@ -111,6 +112,7 @@ class Target:
     streams_packed_rows: bool = True
     flagged_vmem_bytes: int | None = None
     subset: Subset | None = None
+    usable_hbm_share: float = 1.0
     constants: Constants = dataclasses.field(default=Constants(), repr=False)
     sparse_core: SparseCore | None = None
 
@@ -168,23 +170,24 @@ BUILT_IN = {
     for target in (
         Target("v4", "TPU v4", 4, 2, 128, 4, 16 * MIB, 34.4e9, 1.23e12, 2.75e14,
                clock_hz=1.05e9, slots=Slots(vector=2, load=1), torus_axes=3, pod_chips=4096,
+               usable_hbm_share=30.75 * GIB / 34.4e9,
                network_bytes_per_second=6.25e9, packed_ops=_PACKED, streams_packed_rows=False,
                packed_masks=False, gathers_sublanes=False, matmul_types=(), narrowest_bits=4, stochastic_types=()),
         Target("v5e", "TPU v5 lite", 5, 1, 128, 4, 128 * MIB, 17.2e9, 8.2e11, 1.97e14, 3.94e14, 0, 7.88e14,
-               clock_hz=1.5e9, slots=Slots(cross_lane=3)),
+               clock_hz=1.5e9, slots=Slots(cross_lane=3), usable_hbm_share=15.75 * GIB / 17.2e9),
         Target("v5p", "TPU v5", 5, 2, 128, 4, 64 * MIB, 103e9, 2.46e12, 4.59e14, 9.18e14, 0, 1.84e15,
                clock_hz=1.75e9, slots=Slots(cross_lane=3), ici_bytes_per_second=9e10, torus_axes=3, pod_chips=6144,
-               network_bytes_per_second=6.25e9, hbm_rating=2765 / 2460),
+               network_bytes_per_second=6.25e9, hbm_rating=2765 / 2460, usable_hbm_share=95.74 * GIB / 103e9),
         Target("v6e", "TPU v6 lite", 6, 1, 256, 2, 128 * MIB, 34.4e9, 1.64e12, 9.2e14, 1.84e15, 9.2e14, 3.68e15,
                clock_hz=1.75e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
-               network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10,
+               network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10, usable_hbm_share=31.25 * GIB / 34.4e9,
                scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8),
         Target("7x", "TPU7x", 7, 1, 256, 2, 64 * MIB, 103e9, 3.7e12, 1.155e15, 0, 2.3e15, 0,
                clock_hz=2.2e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
                torus_axes=3, pod_chips=9216, network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10,
                scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8,
                matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2, tall_operands=True,
-               sums_integers_in_f32=True),
+               sums_integers_in_f32=True, usable_hbm_share=94.75 * GIB / 103e9),
     )
 }
 # fmt: on
