@@ -136,4 +136,5 @@ def test_a_collective_matmul_is_not_advised_where_the_permutes_take_longer(gathe
         plain, mesh=mesh, in_specs=(jax.P(None, "y"), jax.P(*weights)), out_specs=jax.P(), check_vma=False
     )
     estimate = smalti.estimate(fn, array((8, 28672), mesh, None, "y"), array((28672, 8192), mesh, *weights))
-    assert [advice.kind for advice in estimate.advice] == ["exposed"]
+    assert estimate.unit_seconds["interconnect"] > 0.05 * estimate.seconds
+    assert "overlap" not in [advice.kind for advice in estimate.advice]

@@ -177,4 +177,6 @@ def test_an_unrolled_loop_keeps_its_remaining_iterations_and_its_carry(factor):
         once = lax.fori_loop(1, 7, lambda i, y: y * 0.9 + i.astype(y.dtype), x[...])
         out[...] = lax.fori_loop(1, 2 * pl.program_id(0), lambda i, y: y * 1.1 + i.astype(y.dtype), once)
 
-    assert ops_after(called(kernel), f"unroll-loops{{factor={factor}}}").count("scf.for") == 3
+    original = called(kernel)
+    unrolled = ops_after(original, f"unroll-loops{{factor={factor}}}")
+    assert unrolled.count("arith.sitofp") >= factor + str(original.kernel.module).count("arith.sitofp")

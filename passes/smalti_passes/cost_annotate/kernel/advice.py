@@ -58,7 +58,7 @@ def advice_for(
 ) -> tuple[Advice, ...]:
     """Returns the changes that are worth making, with the largest gain first.
 
-    `recost` costs another kernel in the same call. Without it no advice has a figure.
+    `recost` costs another kernel in the same call. Without it there is only the advice that has no figure.
     """
     advisor = _Advisor(cost, static, site, chip, recost)
     found: list[Advice] = []
@@ -105,18 +105,13 @@ class _Advisor:
         """Returns the time of the busiest resource, apart from these."""
         return max((seconds for unit, seconds in self.cost.unit_seconds.items() if unit not in but), default=0.0)
 
-    def _could_gain(self, *helped: str) -> bool:
-        """Returns whether it would be worth it if these resources took no time."""
-        seconds = sum(self.cost.unit_seconds.get(unit, 0.0) for unit in helped)
-        return min(seconds, self.cost.seconds - self._busiest(*helped)) > self.least
-
     def _cost_of(self, changed: CalledKernel | StaticCosts) -> KernelCost:
         if self.recost is None:
             raise NotApplicable(self.static.kernel.function, "a copy cannot be costed")
         try:
-            if isinstance(changed, CalledKernel):
-                changed = read_static_costs(changed.function, self.chip, layouts=True)
-            return self.recost(changed)
+            if isinstance(changed, StaticCosts):
+                return self.recost(changed)
+            return self.recost(read_static_costs(changed.function, self.chip, layouts=True))
         except (PassError, CompileError) as error:
             raise NotApplicable(self.static.kernel.function, str(error)) from None
 
@@ -225,7 +220,8 @@ class _Advisor:
                 yield Advice(kind="prefetch", message=message, file=file, line=line)
 
     def _unrolling(self) -> Iterator[Advice]:
-        if any(scope.is_loop for scope in self.static.graph.scopes) and self._could_gain("latency"):
+        waiting = min(self.cost.unit_seconds.get("latency", 0.0), self.cost.seconds - self._busiest(*_WAITING))
+        if waiting > self.least and any(scope.is_loop for scope in self.static.graph.scopes):
             for factor in factors_to_unroll(self.called)[:1]:
                 opening = "Interleave independent iterations of this loop"
                 yield from self._rewritten("interleave", opening, unroll(self.called, factor))

@@ -3,17 +3,18 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Collection, Iterator, Mapping
 
 from smalti.cost import Advice
 from smalti_passes.cost_annotate.program.breakdown import argument_of
 from smalti_passes.cost_annotate.program.collective_matmuls import as_ring
 from smalti_passes.cost_annotate.program.fusion import Fusion
-from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep, steps_of
+from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloValue
 from smalti_passes.cost_annotate.program.sources import OpSources
 from smalti_passes.cost_annotate.program.timelines import describe
-from smalti_passes.cost_annotate.program.timing import ProgramTiming
+from smalti_passes.cost_annotate.program.timing import ProgramTiming, Steps
 
 _WORTHWHILE = 0.02
 """The share of the time, or of the peak memory, that a change must save."""
@@ -43,8 +44,9 @@ def _donations(timing: ProgramTiming, sources: OpSources) -> Iterator[Advice]:
     for value in dict.fromkeys(program.fused(program.main).results):
         if value not in program.held:
             results[value.type, value.bytes].append(value)
-    steps = timing.steps.of(program.main)
-    copied = {value: step for step in steps for value in step.fusion.copies if value in program.held}
+    copied = {
+        value for fusion in program.fused(program.main).fusions for value in fusion.copies if value in program.held
+    }
     donors = collections.defaultdict[str, dict[HloValue, HloValue]](dict)
     # Arguments that are donated already claim their results first, and then those that XLA has to copy.
     for value in sorted(program.main.arguments, key=lambda value: (value in program.held, value not in copied)):
@@ -56,23 +58,21 @@ def _donations(timing: ProgramTiming, sources: OpSources) -> Iterator[Advice]:
     for name, given in sorted(donors.items(), key=lambda item: -sum(value.bytes for value in item[1]))[:_MOST]:
         if given and (node := max(given.values(), key=lambda value: value.bytes).node):
             saved = timing.usages[program.main].peak - timing.peak_if_held(program.held - given.keys())
-            spared = {id(copied[value]) for value in given if value in copied}
-            seconds = 0.0
-            if spared:
-                changed = [_without_copies(timing, step, given) if id(step) in spared else step for step in steps]
-                seconds = _gain(timing, {program.main: changed})
+            seconds = _gain_of_donating(timing, given) if not copied.isdisjoint(given) else 0.0
             reason = "XLA copies it before it is updated" if seconds else "a result could take its place"
             message = f"Donate {name} with donate_argnums, if the caller has no more use for it: {reason}."
             file, line, _ = sources(node)
             yield Advice(kind="donate", message=message, file=file, line=line, seconds=seconds, bytes=saved)
 
 
-def _without_copies(timing: ProgramTiming, step: ProgramStep, donated: Mapping[HloValue, HloValue]) -> ProgramStep:
-    """Returns the step without the time that it takes to copy the donated arguments."""
-    copies = step.fusion.copies
-    fusions = step.fusion, dataclasses.replace(step.fusion, copies=tuple(one for one in copies if one not in donated))
-    old, new = (steps_of([fusion], timing.steps.machine, timing.steps.network)[0] for fusion in fusions)
-    return dataclasses.replace(step, seconds=step.seconds - old.copy_seconds + new.copy_seconds)
+def _gain_of_donating(timing: ProgramTiming, donated: Collection[HloValue]) -> float:
+    """Returns the gain from no longer copying these arguments."""
+    main = timing.program.main
+    fusions = [
+        dataclasses.replace(fusion, copies=tuple(value for value in fusion.copies if value not in donated))
+        for fusion in timing.program.fused(main).fusions
+    ]
+    return _gain(timing, {main: _steps_with(timing, main, fusions)})
 
 
 def _waits(timing: ProgramTiming, sources: OpSources) -> Iterator[Advice]:
@@ -102,12 +102,19 @@ def _gain_of_rings(timing: ProgramTiming, collectives: Mapping[HloBlock, list[Fu
     """Returns the gain from making collective matmuls of those of the collectives that belong to a matmul."""
     changed = {}
     for block, own in collectives.items() if not timing.program.compiled else ():
-        old = fusions = [step.fusion for step in timing.steps.of(block)]
+        old = fusions = timing.program.fused(block).fusions
         for collective in own:
             fusions = as_ring(fusions, collective) or fusions
         if fusions is not old:
-            changed[block] = steps_of(fusions, timing.steps.machine, timing.steps.network)
+            changed[block] = _steps_with(timing, block, fusions)
     return _gain(timing, changed) if changed else 0.0
+
+
+def _steps_with(timing: ProgramTiming, block: HloBlock, fusions: list[Fusion]) -> list[ProgramStep]:
+    """Returns the steps that a block would have with other fusions."""
+    program, fused = copy.copy(timing.program), dataclasses.replace(timing.program.fused(block), fusions=fusions)
+    program.fused = functools.cache(lambda _: fused)
+    return Steps(program, timing.steps.machine).of(block)
 
 
 def _hidden(steps: list[ProgramStep], transfers: list[Fusion]) -> list[ProgramStep]:
@@ -132,5 +139,5 @@ def _remedy(timing: ProgramTiming, transfers: Mapping[HloBlock, list[Fusion]]) -
 def _gain(timing: ProgramTiming, changed: Mapping[HloBlock, list[ProgramStep]]) -> float:
     """Returns how much shorter the program's schedule is with other steps in some of its blocks."""
     steps = copy.copy(timing.steps)
-    steps.of = lambda block: changed[block] if block in changed else timing.steps.of(block)  # type: ignore[assignment]
+    steps.of = functools.cache(lambda block: changed[block] if block in changed else timing.steps.of(block))
     return timing.seconds - ProgramTiming(steps, timing.tally).seconds
