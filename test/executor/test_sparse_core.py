@@ -86,6 +86,14 @@ def test_an_op_across_lanes(function, want):
     expect(want, in_vmem(body, X), X)
 
 
+def test_exp_has_the_bits_of_jaxs():
+    def body(x, out):
+        out[...] = jnp.exp(x[...])
+
+    x = np.float32([1, 2, 4, 6, -np.inf, -100, 89, np.nan])
+    expect(jnp.exp(x), in_vmem(body, x), x)
+
+
 def test_a_gather_ignores_the_indices_of_its_disabled_lanes():
     table = np.arange(40, dtype=np.int32).reshape(5, 8) * 3
 

@@ -27,7 +27,7 @@ from smalti.executor.program import (
     Numerics,
     Quirks,
 )
-from smalti.executor.subcores import CoreId, respell
+from smalti.executor.subcores import CoreId, exp_as_xla, respell
 from smalti.executor.tables import EFFECTS, MEANINGS, Rule
 from smalti.layout import OVERRUNS
 from smalti.mosaic import Trait, ops_with, ops_with_any
@@ -261,6 +261,8 @@ class Runnable:
         op.pure, rule = self._rules[op.name]
         if rule is None:
             raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
+        if op.name == "math.exp" and self.kind is not CoreKind.TENSOR:
+            rule = exp_as_xla
         op.rule, op.numerics, op.quirks = rule, self.numerics, self.quirks
 
     def _follow_memory(self, op: DecodedOp, block: DecodedBlock) -> None:
