@@ -20,8 +20,8 @@ from smalti_passes.cost_annotate.kernel.vmem import parts
 from smalti_passes.cost_annotate.sparse_core.memory import subcore_buffers
 
 _DMAS, _INDEXED, _BARRIERS = ops_with(Trait.DMA_START), ops_with(Trait.INDEXED), ops_with(Trait.BARRIER)
-_ACCESSES = ops_with_any(Trait.LOAD, Trait.STORE)
-_NEEDS_NO_LAYOUTS = {"tpu.scan", *ops_with(Trait.SORT), *(_INDEXED & _ACCESSES)}
+_NEEDS_NO_LAYOUTS = {"tpu.scan", *ops_with(Trait.SORT)}
+_BY_LANE = _INDEXED & ops_with_any(Trait.LOAD, Trait.STORE)
 
 
 class Rejection(NamedTuple):
@@ -66,8 +66,8 @@ def _memory(
 
 
 def _of_vectors(op: Op, cores: SparseCore, options: SparseOptions) -> Iterator[tuple[str, str]]:
-    is_masked_access = op.name in _ACCESSES and op.mask and options.layout_passes  # It expands or compresses.
-    if options.layout_passes and (op.name in _NEEDS_NO_LAYOUTS or is_masked_access):
+    has_index_vectors = op.name in _BY_LANE and any(index.type.is_vector for index in op.indices)
+    if options.layout_passes and (op.name in _NEEDS_NO_LAYOUTS or has_index_vectors):
         yield "sc-layout", ""
     for type in (result.type for result in op.results if result.type.is_vector):
         if type.bits > 32:
