@@ -7,6 +7,7 @@ each other, beyond a round trip at each barrier.
 import collections
 import dataclasses
 import math
+import operator
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from smalti.mosaic.graph import Op
 from smalti.mosaic.kernel import Kernel, functions_of, kernels_of
 from smalti.targets import Target
 from smalti_passes.cost_annotate.assumptions import Assumptions, Extreme, line_of
+from smalti_passes.cost_annotate.call_sites import CallStacks, call_sites
 from smalti_passes.cost_annotate.kernel import annotate_kernel, read_kernel
 from smalti_passes.cost_annotate.kernel.annotate import REMOTE
 from smalti_passes.cost_annotate.kernel.call import operands_of
@@ -37,6 +39,7 @@ from smalti_passes.cost_annotate.sparse_core.rewriting import make_followable
 from smalti_passes.cost_annotate.sparse_core.streams import Streams, copy_of
 
 _COPIES, _STARTS = ops_with_any(Trait.DMA_START, Trait.DMA_WAIT), ops_with(Trait.DMA_START)
+_SECONDS = operator.attrgetter("seconds")
 _CORE_AXES = "core_parallel", "subcore_parallel"
 
 
@@ -48,6 +51,17 @@ class _Call(NamedTuple):
     operand_types: Sequence[ir.Type] | None
     result_types: Sequence[ir.Type] | None
     recording: Recording | None
+
+
+class _Part(NamedTuple):
+    """The cost of one kind of core."""
+
+    lines: Sequence[LineCost]
+    call_sites: tuple[LineCost, ...]
+
+    @property
+    def seconds(self) -> float:
+        return sum(line.seconds for line in self.lines)
 
 
 class _Function:
@@ -178,7 +192,7 @@ class SparseKernel:
         parts = self._parts(call, assumptions)
         lines = _together(parts, chip)
         total = Cost.total((line, 1) for line in lines)
-        low, high = total.seconds, _launch(chip).seconds + sum(line.seconds for part in parts for line in part)
+        low, high = total.seconds, _launch(chip).seconds + sum(part.seconds for part in parts)
         if assumptions.has_guesses:
             fewest, fullest = (Assumptions(trips, extreme=end) for end in (Extreme.LEAST, Extreme.MOST))
             least, most = (sum(x.seconds for x in _together(self._parts(call, end), chip)) for end in (fewest, fullest))
@@ -198,6 +212,7 @@ class SparseKernel:
             vmem_limit_bytes=self._cores.vmem_bytes,
             vmem_capacity_bytes=self._cores.vmem_bytes,
             lines=tuple(sorted(lines, key=lambda line: -line.seconds)),
+            call_sites=max(parts, key=_SECONDS).call_sites,
             unknowns=assumptions.unknowns,
             notes=tuple(assumptions.notes),
             depends_on_data=assumptions.depends_on_data,
@@ -206,9 +221,8 @@ class SparseKernel:
             write_kernel_cost(self.function, cost)
         return cost
 
-    def _parts(self, call: _Call, assumptions: Assumptions) -> list[Sequence[LineCost]]:
-        """Returns the lines of each kind of core."""
-        parts: list[Sequence[LineCost]] = [_by_line(own.costs(call, assumptions)) for own in self._functions]
+    def _parts(self, call: _Call, assumptions: Assumptions) -> list[_Part]:
+        parts = [_part_of(own.costs(call, assumptions)) for own in self._functions]
         if self._tensor:
             types = {"operand_types": call.operand_types, "result_types": call.result_types}
             options = {"annotate_ops": False, "annotate_function": False, "advise": False}
@@ -216,7 +230,7 @@ class SparseKernel:
                 self._tensor, self.chip, contents=call.contents, trips=assumptions.trips, **types, **options
             )
             assumptions.add(self.function.location, cost)
-            parts.append(cost.lines)
+            parts.append(_Part(cost.lines, cost.call_sites))
         return parts
 
 
@@ -225,24 +239,24 @@ def _launch(chip: Target) -> LineCost:
     return LineCost(ops=("the SparseCore's launch",), seconds=seconds, unit_seconds={"launch": seconds})
 
 
-def _together(parts: Sequence[Sequence[LineCost]], chip: Target) -> list[LineCost]:
+def _together(parts: Sequence[_Part], chip: Target) -> list[LineCost]:
     """Returns the lines of all parts, which run at once. Only those of the slowest keep their time.
 
     One more line has the time by which the DMAs outlast it, if they do.
     """
-    slowest = max(parts, key=lambda part: sum(line.seconds for line in part))
-    lines = [line if part is slowest else dataclasses.replace(line, seconds=0.0) for part in parts for line in part]
+    slowest = max(parts, key=_SECONDS)
+    lines = [x if part is slowest else dataclasses.replace(x, seconds=0.0) for part in parts for x in part.lines]
     total = Cost.total((line, 1) for line in lines)
     late = max(total.unit_seconds.get(bound, 0) for bound in ("HBM", "interconnect")) - total.seconds
     return [*lines, _launch(chip), *([LineCost(ops=("the rest of its DMAs",), seconds=late)] if late > 0 else [])]
 
 
-def _by_line(costs: Mapping[Op, Cost]) -> list[LineCost]:
+def _part_of(costs: Mapping[Op, Cost]) -> _Part:
     ops = collections.defaultdict[tuple[str, int], list[Op]](list)
     for op, cost in costs.items():
         if cost.seconds or cost.bytes_accessed:
             ops[(source_line(op.ir.location) or ("", 0))[:2]].append(op)
-    return [
+    lines = [
         LineCost.of(
             Cost.total((costs[op], 1) for op in own),
             file=file,
@@ -251,3 +265,5 @@ def _by_line(costs: Mapping[Op, Cost]) -> list[LineCost]:
         )
         for (file, line), own in ops.items()
     ]
+    stacks = CallStacks()
+    return _Part(lines, call_sites((stacks(op.ir.location), costs[op], 1) for own in ops.values() for op in own))
