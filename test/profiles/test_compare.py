@@ -234,6 +234,11 @@ def test_the_command_compares_and_writes_a_target_for_the_others(step, tmp_path,
     assert result["ops"][1]["ratio"] == pytest.approx(1, abs=0.05)
 
 
+def test_the_command_does_not_write_over_the_profile(step):
+    assert main(["compare", str(step.parent), "--json", str(step)]) == 1
+    assert smalti.read_profile(step).ops
+
+
 def test_the_command_takes_a_program(tmp_path, capsys):
     assert main(["compare", str(model_profile(tmp_path)), f"{__file__}:model", "f32[512,128]", "-t", "v5e"]) == 0
     assert "5 runs of jit_model(7) on v5e" in capsys.readouterr().out

@@ -13,6 +13,7 @@ import numpy as np
 
 from smalti.cost.wording import place
 from smalti.executor import errors
+from smalti.framework.garbage import collecting_later
 from smalti.framework.locations import source_text
 
 __all__ = ["Capture", "Probe"]
@@ -175,4 +176,5 @@ def _stop_at(capture: Capture) -> None:
     """Starts the debugger in a frame that has the kernel's file, line and variables."""
     print(capture, *source_text(capture.file)[capture.line - 1 : capture.line], sep="\n", flush=True)
     code = compile("\n" * (capture.line - 1) + "breakpoint()", capture.file, "exec")
-    exec(code.replace(co_name="<kernel>"), {"np": np, "capture": capture, **capture})
+    with collecting_later():  # Otherwise the debugger may stop in JAX's callback for the garbage collector.
+        exec(code.replace(co_name="<kernel>"), {"np": np, "capture": capture, **capture})

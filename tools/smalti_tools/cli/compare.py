@@ -42,9 +42,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def _compare(arguments: argparse.Namespace) -> ProfileComparison:
-    if arguments.target is None and (arguments.slices or arguments.topology):
-        raise UsageError("--slices and --topology need --target")
     profile = read_profile(arguments.profile)
+    flags.protect_inputs(arguments, str(profile.path))
     options = {"target": arguments.target, "module": arguments.module}
     if arguments.program is None:
         if arguments.set or arguments.trips or arguments.pipeline:
