@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 
 from smalti.cost.annotations import OP_COST
 from smalti.framework import hlo
+from smalti_passes.cost_annotate.program.array_layout import COPIES
 from smalti_passes.cost_annotate.program.count_rules import BROADCASTS, CONSTANTS
 from smalti_passes.cost_annotate.program.dead_code import has_effect
 from smalti_passes.cost_annotate.program.graph import BARRIER, TO_GLOBAL, TO_LOCAL, HloBlock, HloNode, HloValue
@@ -18,7 +19,7 @@ from smalti_passes.cost_annotate.program.partitioning import ORIGIN
 _FILLS = {*CONSTANTS, *BROADCASTS, "stablehlo.iota"}
 """These count as equal, but each stays: XLA fills a buffer of its own for each loop or update that starts from one."""
 _DISTINCT = {BARRIER, "stablehlo.rng", "AllocateBuffer", "CreateBuffer", hlo.CONSTANT}
-_IGNORED = {ORIGIN, OP_COST, "channel_handle"}
+_IGNORED = {ORIGIN, OP_COST, hlo.LAYOUTS, COPIES, "channel_handle"}
 
 
 def merge_repeats(main: HloBlock) -> None:
