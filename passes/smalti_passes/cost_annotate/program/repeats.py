@@ -30,8 +30,9 @@ def merge_repeats(main: HloBlock) -> None:
 class _Merger:
     def __init__(self) -> None:
         self._equal: dict[HloValue, HloValue] = {}
-        """For the result of a repeat, the first value that is equal to it."""
+        """For the result of a repeated fill, the first value that is equal to it."""
         self._replaced: dict[HloValue, HloValue] = {}
+        """The same for any other repeat, whose users get that value."""
         self._attributes = functools.cache(_attributes)
 
     def merge(self, block: HloBlock) -> None:
@@ -40,19 +41,21 @@ class _Merger:
         known: dict[Hashable, HloNode] = {}
         equal, replaced = self._equal, self._replaced
         for node in block.nodes:
-            if replaced:
+            if not replaced.keys().isdisjoint(node.operands):
                 node.operands = [replaced.get(value, value) for value in node.operands]
             for region in node.regions:
                 self.merge(region)
-            key = node.name, *[equal.get(value, value) for value in node.operands]
-            if (earlier := first.setdefault(key, node)) is node or node.name in _DISTINCT or _has_effects(node):
+            key = node.name, *map(equal.get, node.operands, node.operands)
+            if (earlier := first.setdefault(key, node)) is node or node.name in _DISTINCT:
                 continue
             if earlier:
                 first[key], known[key, self._details(earlier, {})] = None, earlier
-            if (same := known.setdefault((key, self._details(node, {})), node)) is not node:
-                pairs = dict(zip(node.results, same.results, strict=True))
-                equal |= pairs
-                replaced |= {} if node.name in _FILLS else pairs
+            if (same := known.setdefault((key, self._details(node, {})), node)) is node:
+                continue
+            if node.name in _FILLS:
+                equal[node.results[0]] = same.results[0]
+            elif not _has_effects(node):
+                replaced.update(zip(node.results, same.results, strict=True))
         block.results = [replaced.get(value, value) for value in block.results]
 
     def _details(self, node: HloNode, numbers: dict[HloValue, int]) -> Hashable:
