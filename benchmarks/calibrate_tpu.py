@@ -42,7 +42,7 @@ GUESSES = {
     ("dma_seconds", None): 5e-7,
     ("dma_seconds", "v6e"): 5e-7,
     ("dma_efficiency", "v6e"): 0.875,
-    ("core_hbm_share", None): 0.8,
+    ("dma_bytes_per_cycle", None): 1024,
     ("piece_bytes", None): 500,
     ("kernel_matrix_efficiency", None): 0.95,
     ("kernel_matrix_efficiency", "7x"): 0.85,
@@ -104,9 +104,9 @@ def read_row(record: Timed) -> Row:
 
 
 def values_at(logs: np.ndarray) -> dict[tuple[str, str | None], float]:
-    """Returns the constants that are `exp(logs)` times their guesses. No share passes 1."""
+    """Returns the constants that are `exp(logs)` times their guesses. No efficiency passes 1."""
     values = {key: guess * float(np.exp(log)) for (key, guess), log in zip(GUESSES.items(), logs, strict=True)}
-    return {key: min(value, 1) if key[0].endswith(("efficiency", "share")) else value for key, value in values.items()}
+    return {key: min(value, 1) if key[0].endswith("efficiency") else value for key, value in values.items()}
 
 
 def ratios(rows: Sequence[Row], logs: np.ndarray | None = None) -> np.ndarray:
@@ -159,9 +159,7 @@ class Fitter:
             misses = errors + self._slopes @ (at - logs)
             return weights**2 @ np.log1p((misses / OUTLIER) ** 2) + np.sum((PULL * at / OUTLIER) ** 2)
 
-        highest = [
-            np.log(1 / guess) if name.endswith(("efficiency", "share")) else 3 for (name, _), guess in GUESSES.items()
-        ]
+        highest = [np.log(1 / guess) if name.endswith("efficiency") else 3 for (name, _), guess in GUESSES.items()]
         bounds = [(log - 0.7, min(log + 0.7, most)) for log, most in zip(logs, highest, strict=True)]
         return scipy.optimize.minimize(loss, logs, bounds=bounds).x
 

@@ -19,6 +19,7 @@ from jax.experimental.pallas.ops.tpu import splash_attention
 import smalti
 from smalti.cost import CostWarning
 from smalti.targets import TARGETS
+from smalti_passes.cost_annotate.kernel.dma import pieces_of
 
 IN_HBM = pl.BlockSpec(memory_space=pl.ANY)
 V4_HZ, V6E_HZ = TARGETS["v4"].clock_hz, TARGETS["v6e"].clock_hz
@@ -110,6 +111,22 @@ def test_the_grids_copies_cost_what_the_same_manual_ones_do(rows):
 def test_one_core_of_a_7x_reaches_most_of_its_hbm_bandwidth():
     cost = blocked(jnp.negative, (1024, 2048), 256, "7x", jnp.bfloat16)
     assert cost.bytes_accessed / cost.seconds / 3.7e12 == pytest.approx(0.86, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    ("block", "whole", "pieces"),
+    [
+        ((16, 512), (64, 512), 1),
+        ((16, 128), (64, 512), 2),
+        ((1, 512), (64, 512), 4),
+        ((4, 16, 512), (4, 64, 512), 4),
+        ((2, 3, 512), (4, 3, 512), 1),
+        ((-1, 512), (64, 512), 0),
+        ((-1, 128), (64, 512), 1 / 8),
+    ],
+)
+def test_a_strided_copy_is_counted_in_ranges_of_tiles(block, whole, pieces):
+    assert pieces_of(block, whole, TARGETS["v6e"]) == pieces
 
 
 def gathering(rows, **params):

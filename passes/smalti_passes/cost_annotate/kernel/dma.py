@@ -5,7 +5,7 @@ import math
 from collections.abc import Sequence
 
 from smalti.mosaic.graph import Graph, Op, Value
-from smalti.mosaic.refs import buffer_of, dma_ends
+from smalti.mosaic.refs import address, buffer_of, dma_ends, extents
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
 
@@ -43,7 +43,8 @@ def size_of_dma(dma: Op, chip: Target) -> DmaSize:
     size = math.prod(max(extent, 1) for extent in end.shape) * end.register_bits / 8
     padded = size if min(end.shape, default=0) < 0 else padded_bytes(end.shape, end.register_bits, chip)
     far = [memref for memref in dma_ends(dma) if memref.type.in_hbm]
-    pieces = sum(pieces_of(end.shape, buffer_of(memref).type.shape, chip) for memref in far)
+    arrays = (None if address(memref, ()) is None else buffer_of(memref).type.shape for memref in far)
+    pieces = sum(pieces_of(extents(memref), array, chip) for memref, array in zip(far, arrays, strict=True))
     return DmaSize(size, padded, len(far), dma.operand("device") is not None, pieces, dma_ends(dma)[1].type.in_hbm)
 
 
@@ -57,7 +58,25 @@ def signals_in(graph: Graph) -> dict[Op, DmaSize]:
 
 
 def pieces_of(block: Sequence[int], array: Sequence[int] | None, chip: Target) -> float:
-    """Returns how many ranges of HBM a block touches: one for each row of tiles, unless it is contiguous."""
-    if not array or len(block) < 2 or min(block) < 0 or block[-1] >= array[-1]:
-        return 1
-    return math.prod(block[:-2]) * -(-block[-2] // chip.sublanes)
+    """Returns how many separate ranges of HBM a block touches. An array is stored tile by tile, and a tile row by row.
+
+    So 16 whole rows of an f32[64, 512] are one range, 16 rows of its first 128 columns are two, and one whole row is
+    four. With a dynamic size, which is negative, it returns the ranges that each unit of that size adds.
+    """
+    if not array or len(array) < 2 or len(block) != len(array):
+        return min(block, default=0) >= 0
+
+    def in_tiles(shape: Sequence[int]) -> list[float]:
+        *major, rows, columns = shape
+        tile_rows = math.ceil(rows / chip.sublanes) if rows >= 0 else -1 / chip.sublanes
+        tile_columns = math.ceil(columns / chip.lanes) if columns >= 0 else -1
+        return [
+            *(max(size, -1) for size in major),
+            tile_rows,
+            tile_columns,
+            min(rows, chip.sublanes) if rows >= 0 else chip.sublanes,
+        ]
+
+    part, whole = in_tiles(block), in_tiles(array)
+    cut = max((axis for axis, size in enumerate(part) if size < whole[axis]), default=0)
+    return 0 if part[cut] < 0 else abs(math.prod(part[:cut]))

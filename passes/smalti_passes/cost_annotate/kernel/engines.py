@@ -2,7 +2,9 @@
 
 A copy waits in a queue, keeps that queue busy for its bytes, and arrives one latency later. There is a queue from HBM
 and one to it, which share HBM's bandwidth equally while both are busy. There is also one for copies within the core,
-and one for each link. Take a fetch and a write that each need HBM for 2 µs, and a latency of 1 µs:
+and one for each link. One copy alone cannot use all of a fast HBM, but several together can.
+
+Take a fetch and a write that each need HBM for 2 µs, and a latency of 1 µs:
 
     time       0    1    2    3    4    5
     fetch      [ 1x |  half rate ]....|          It starts at 0, and arrives at 4.
@@ -26,11 +28,15 @@ _Number = TypeVar("_Number", float, np.ndarray)
 
 
 class CopyTime(NamedTuple):
-    """What one copy takes: it keeps `queues` busy for `seconds`, and arrives `latency` after that."""
+    """What one copy takes: it keeps `queues` busy for `seconds`, and arrives `latency` after that.
+
+    However empty the queues are, it stays in them for `least` seconds.
+    """
 
     queues: tuple[str, ...]
     seconds: float
     latency: float
+    least: float = 0.0
 
     @property
     def bound(self) -> str:
@@ -46,9 +52,8 @@ class DmaEngines:
     def __init__(self, chip: Target, cores: float, links: Links | None) -> None:
         self._constants, self._cores = chip.constants, cores
         self._links = links or direct_links(chip)
-        share = min(1 / cores, chip.constants.core_hbm_share if chip.cores > 1 else 1)
-        self._hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * chip.constants.dma_efficiency * share
-        self._local_rate = chip.constants.local_bytes_per_cycle * chip.clock_hz
+        self._hbm_rate = chip.hbm_bytes_per_second * chip.hbm_rating * chip.constants.dma_efficiency / cores
+        self.single_rate = chip.constants.dma_bytes_per_cycle * chip.clock_hz
 
     def hbm_seconds(self, size: _Number, pieces: _Number) -> _Number:
         """Returns how long HBM takes for `size` bytes in `pieces` separate ranges."""
@@ -62,9 +67,9 @@ class DmaEngines:
             seconds = size * path.seconds_per_byte * self._cores / constants.link_efficiency
             return CopyTime(path.links, seconds, path.seconds + constants.remote_seconds)
         if not copy.hbm_ends:
-            return CopyTime((WITHIN,), size / self._local_rate, constants.local_dma_seconds if size else 0.0)
+            return CopyTime((WITHIN,), size / self.single_rate, constants.local_dma_seconds if size else 0.0)
         seconds = self.hbm_seconds(size * copy.hbm_ends, amount * copy.pieces)
-        return CopyTime((TO_HBM if copy.to_hbm else FROM_HBM,), seconds, constants.dma_seconds)
+        return CopyTime((TO_HBM if copy.to_hbm else FROM_HBM,), seconds, constants.dma_seconds, size / self.single_rate)
 
 
 @dataclasses.dataclass(slots=True)
@@ -73,6 +78,7 @@ class Flight:
 
     copy: CopyTime
     left: float
+    earliest_end: float
     end: float = math.inf
 
 
@@ -86,7 +92,7 @@ class DmaQueues:
 
     def start(self, copy: CopyTime, now: float) -> Flight:
         """Puts a copy in its queue."""
-        flight = Flight(copy, copy.seconds)
+        flight = Flight(copy, copy.seconds, now + copy.least)
         if copy.bound == "HBM":
             while (self._fetches or self._writes) and now - self._served_until > _NEGLIGIBLE_SECONDS:
                 self._serve(now - self._served_until)
@@ -111,4 +117,5 @@ class DmaQueues:
         for queue in busy:
             queue[0].left -= work
             if queue[0].left < _NEGLIGIBLE_SECONDS:
-                queue.popleft().end = self._served_until
+                flight = queue.popleft()
+                flight.end = max(self._served_until, flight.earliest_end)

@@ -18,11 +18,17 @@ from smalti_passes.cost_annotate.kernel.work import FREE
 
 
 class BlockCopies(NamedTuple):
-    """Copies of blocks. Each field is a number, or has one for each kind of step."""
+    """Copies of blocks. Each field is a number, or has one for each kind of step.
+
+    Attributes:
+        batches: How many latencies they take. The copies in one direction start together.
+        largest: The bytes of the largest copy in each batch, added up.
+    """
 
     bytes: np.ndarray
     pieces: np.ndarray
-    copies: np.ndarray
+    batches: np.ndarray
+    largest: np.ndarray
 
 
 class StepKinds(NamedTuple):
@@ -54,17 +60,16 @@ class StepKinds(NamedTuple):
 def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepKinds:
     """Groups the visited steps by how often each scope runs in them and by what they copy."""
     fetched, written, *awaited = np.zeros((4, len(BlockCopies._fields), grid.weights.size))
-    exposed = np.zeros((2, len(BlockCopies._fields)))
+    exposed = np.zeros((2, len(BlockCopies._fields), 1))
     for entry in traffic:
+        is_output = int(entry.operand.is_output)
         if entry.operand.block_spec.is_synchronous:
-            awaited[entry.operand.is_output] += _moves(entry, entry.moved)
-        elif entry.operand.is_output:
-            written[:, :-1] += _moves(entry, entry.moved[:-1])
+            _add(awaited[is_output], entry, entry.moved)
+        elif is_output:
+            _add(written[:, :-1], entry, entry.moved[:-1])
         else:
-            fetched[:, :-1] += _moves(entry, entry.moved[1:])
-        exposed[int(entry.operand.is_output)] += _moves(entry, entry.exposed)
-    for together in *awaited, *exposed:  # The copies in one direction wait out one latency.
-        together[-1] = together[-1] > 0
+            _add(fetched[:, :-1], entry, entry.moved[1:])
+        _add(exposed[is_output], entry, np.array([entry.exposed]))
     moving = [entry.operand.block_spec.index_map for entry in traffic if np.count_nonzero(entry.moved) > 1]
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
     copies = [row.reshape(grid.shape) for row in (*fetched, *written, *np.sum(awaited, axis=0))]
@@ -76,7 +81,7 @@ def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepK
         fetched=fetches,
         written=writes,
         awaited=waits,
-        exposed=BlockCopies(*exposed.sum(axis=0)),
+        exposed=BlockCopies(*exposed.sum(axis=0)[:, 0]),
         firsts=firsts,
         order=distinct_runs(kinds, grid.weights.ravel()),
         moving_blocks=len(moving),
@@ -88,9 +93,13 @@ def _ops_in(index_map: ir.Operation) -> int:
     return sum(op.name not in FREE for op in analysis(Graph, index_map).ops)
 
 
-def _moves(entry: BlockTraffic, size: np.ndarray | float) -> np.ndarray:
-    """Returns the fields of `BlockCopies` for copying `size` bytes of an operand."""
-    return np.array([size, size * entry.pieces_per_byte, size > 0])
+def _add(together: np.ndarray, entry: BlockTraffic, sizes: np.ndarray) -> None:
+    """Adds copies of an operand to others that start at the same time. The rows are the fields of `BlockCopies`."""
+    total = BlockCopies(*together)
+    total.bytes[:] += sizes
+    total.pieces[:] += sizes * entry.pieces_per_byte
+    total.batches[sizes > 0] = 1
+    np.maximum(total.largest, sizes, out=total.largest)
 
 
 def cores_of(grid: Grid, chip: Target) -> float:

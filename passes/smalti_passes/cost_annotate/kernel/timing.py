@@ -102,6 +102,16 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     def copying(copies: BlockCopies) -> np.ndarray:
         return engines.hbm_seconds(copies.bytes, copies.pieces)
 
+    def delay(copies: BlockCopies) -> np.ndarray:
+        """Returns how much longer the core waits for copies than they keep HBM busy."""
+        alone = copies.largest / engines.single_rate
+        return copies.batches * constants.dma_seconds + np.maximum(alone - copying(copies), 0)
+
+    def started(queue: str, copies: BlockCopies) -> list[CopyTime | None]:
+        """Returns the copies in one direction that each kind of step starts, as one."""
+        times = zip(copying(copies).tolist(), (copies.largest / engines.single_rate).tolist(), strict=True)
+        return [CopyTime((queue,), busy, constants.dma_seconds, least) if busy else None for busy, least in times]
+
     # One run of each region, and of each scope with its waits.
     slower = slowdowns(chip, schedule.surroundings.checks_bounds)
     by_unit = schedule.cycles * slower
@@ -116,10 +126,11 @@ def predict(schedule: CallSchedule) -> KernelTiming:
 
     # One step of each kind.
     fetching, writing, awaiting = map(copying, (kinds.fetched, kinds.written, kinds.awaited))
-    own = kinds.runs @ scopes + step_seconds + awaiting + kinds.awaited.copies * constants.dma_seconds
-    copies = (_copies(*each, constants.dma_seconds) for each in ((FROM_HBM, fetching), (TO_HBM, writing)))
-    steps = step_times(kinds.order, list(map(StepWork, own.tolist(), *copies)))
-    ends, ends_latency = float(copying(kinds.exposed)), float(kinds.exposed.copies) * constants.dma_seconds
+    own = kinds.runs @ scopes + step_seconds + awaiting + delay(kinds.awaited)
+    steps = step_times(
+        kinds.order, list(map(StepWork, own.tolist(), started(FROM_HBM, kinds.fetched), started(TO_HBM, kinds.written)))
+    )
+    ends, ends_latency = float(copying(kinds.exposed)), float(delay(kinds.exposed))
 
     # The whole call, by bound.
     queues = _busiest_queues(schedule, replayed, engines)
@@ -130,7 +141,7 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     busy["latency"] += looped + max(waiting - sum(queues.values()) + total(fetching + writing + awaiting), 0)
     busy["grid overhead"] += total(step_seconds)
     late = max(total(steps - np.maximum(own, fetching + writing)), 0)
-    busy[schedule.overhead] += late + total(kinds.awaited.copies * constants.dma_seconds) + stepped + ends_latency
+    busy[schedule.overhead] += late + total(delay(kinds.awaited)) + stepped + ends_latency
     busy["HBM"] += ends
     busy.update(queues)
     return KernelTiming(
@@ -173,11 +184,6 @@ def _norm(parts: np.ndarray, power: float) -> tuple[np.ndarray, np.ndarray]:
     largest = np.maximum(parts.max(axis=1, keepdims=True), 1e-9)
     norm = largest[:, 0] * np.sum((parts / largest) ** power, axis=1) ** (1 / power)
     return norm, (parts / np.maximum(norm, 1e-9)[:, None]) ** (power - 1)
-
-
-def _copies(queue: str, seconds: np.ndarray, latency: float) -> list[CopyTime | None]:
-    """Returns the copies in one direction that each kind of step starts, as one."""
-    return [CopyTime((queue,), time, latency) if time else None for time in seconds.tolist()]
 
 
 def _waits(

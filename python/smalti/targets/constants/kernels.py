@@ -57,14 +57,11 @@ class KernelConstants:
         "The share of HBM's peak rate that DMAs reach. Programs give it, except on a v6e.",
         {"v6e": 0.723},
     )
-    core_hbm_share: float = constant(
-        0.7, "fitted", "The share of that rate that one of two cores gets alone.", {"v4": 1}
-    )
+    dma_bytes_per_cycle: float = constant(1024, "fitted", "The highest rate of one DMA, also within the core.")
     piece_bytes: float = constant(
         311, "fitted", "The cost of each separate range of HBM, in bytes. One timing gives the v5e's.", {"v5e": 1500}
     )
     local_dma_seconds: float = constant(2e-7, "assumed", "The latency of a copy within the core.")
-    local_bytes_per_cycle: float = constant(1024, "assumed", "The rate of a copy within the core.")
     link_efficiency: float = constant(0.95, "measured", "The share of a link's rate that remote DMAs reach (a v4).")
     remote_seconds: float = constant(2e-7, "measured", "The latency of a remote DMA or signal, besides hops (a v4).")
 
