@@ -99,6 +99,11 @@ def test_skew_loads_one_group_and_spares_the_others(name):
     assert last == pytest.approx((TOKENS * each - first) / (EXPERTS - 1), rel=0.15)
 
 
+def test_skew_is_the_same_in_every_part_of_the_batch():
+    halves = Router(skew=3).choices(2048, 2, 16).reshape(2, -1)
+    assert list((halves == 0).sum(1)) == pytest.approx([384, 384], rel=0.02)
+
+
 def test_a_router_too_large_to_evaluate_is_balanced_too():
     assert sizes_seen(ROUTERS["one-hot sum"][1], shape(1 << 23, EXPERTS)) == [(1 << 24) / EXPERTS] * 2
 

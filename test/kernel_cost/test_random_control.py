@@ -1,4 +1,4 @@
-"""Random nests of loops, branches and state cost what Python counts for them, and never crash the model."""
+"""Random nests of loops, branches and state cost what Python counts for them, and what is unknown widens the range."""
 
 import math
 import random
@@ -129,9 +129,9 @@ def check(seed, monkeypatch):
     (known,) = smalti.estimate(fn, TABLE, data, TILES, run="vector" in sources).kernels
     assert (known.transcendentals / (8 * 128), known.unknowns) == (counted.count, ())
     assert known.bytes_accessed == data.nbytes + 4096 * (1 + copies * counted.tiles)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", CostWarning)
-        assert 0 < smalti.estimate(fn, jax.ShapeDtypeStruct((4,), jnp.int32), data, TILES).seconds < math.inf
+    with warnings.catch_warnings(action="ignore", category=CostWarning):
+        low, high = smalti.estimate(fn, jax.ShapeDtypeStruct((4,), jnp.int32), data, TILES).kernels[0].seconds_range
+        assert low <= known.seconds <= high
         monkeypatch.setattr(evaluator, "FUEL", 20)
         assert 0 < smalti.estimate(fn, TABLE, data, TILES).seconds < math.inf
 

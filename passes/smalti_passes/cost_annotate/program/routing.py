@@ -48,7 +48,8 @@ class Router(NamedTuple):
         if self.skew > 1:
             (without,) = np.nonzero((chosen != 0).all(axis=1))
             wanted = int(self.skew * rows * each / groups + phase)
-            chosen[without[: max(wanted - (rows - len(without)), 0)], 0] = 0
+            spread = without[np.argsort(without * GOLDEN % 1)]  # The rows may yet be split between devices.
+            chosen[spread[: max(wanted - (rows - len(without)), 0)], 0] = 0
         return chosen
 
     def sizes(self, total: int, groups: int) -> Array:
