@@ -295,9 +295,11 @@ class Evaluator:
             self.assumptions.guess(
                 "a branch depends on values that are not known, and counts as its slower side", op.ir
             )
-            choose = min if self.assumptions.extreme is Extreme.LEAST else max
-            taken = choose(parts, key=lambda part: sum(np.mean(n) * self.scope_cost(k) for k, n in part.items()))
-            self._add(tally, taken, 1)
+            first, second = (sum(count * self.scope_cost(key) for key, count in part.items()) for part in parts)
+            takes_first = (first >= second) != (self.assumptions.extreme is Extreme.LEAST)
+            for part, mask in zip(parts, (takes_first, takes_first ^ True), strict=True):
+                if anywhere(mask):
+                    self._add(tally, part, mask)
         elif not parts[0] or not parts[1]:
             self._add(tally, parts[0] or parts[1], masks[0 if parts[0] else 1])
             return results[0 if parts[0] else 1]
