@@ -83,7 +83,7 @@ class _Version:
         return sum(result.type.vregs(self.kernel.chip) for op in self.kernel.graph.ops for result in op.results)
 
 
-class _Candidate(_Version):
+class _Rewritten(_Version):
     def __init__(self, rewrite: Rewrite) -> None:
         super().__init__(rewrite.kernel)
         self.rewrite = rewrite
@@ -110,7 +110,7 @@ class _Search:
             except NotApplicable as obstacle:
                 remark(obstacle.location, f"{otherwise}: {obstacle}")
 
-    def _keep_first(self, candidates: Iterator[_Candidate]) -> None:
+    def _keep_first(self, candidates: Iterator[_Rewritten]) -> None:
         """Raises NotApplicable if there are candidates, and none can be kept."""
         flaws = []
         for candidate in candidates:
@@ -142,15 +142,15 @@ class _Search:
     def _fits(self, new: _Version) -> bool:
         return fits(new.rough_cost, self.best.rough_cost) and new.vregs <= max(_MOST_VREGS, self.best.vregs)
 
-    def _second_buffers(self) -> Iterator[_Candidate]:
+    def _second_buffers(self) -> Iterator[_Rewritten]:
         if any(ref.spec.is_synchronous and ref.axes for ref in self.best.kernel.refs):
-            yield _Candidate(add_second_buffers(self.best.kernel))
+            yield _Rewritten(add_second_buffers(self.best.kernel))
 
-    def _orders(self) -> Iterator[_Candidate]:
+    def _orders(self) -> Iterator[_Rewritten]:
         if order := best_order(self.best.kernel, self.best.rough_cost.grid):
-            yield _Candidate(reorder(self.best.kernel, order))
+            yield _Rewritten(reorder(self.best.kernel, order))
 
-    def _coarsenings(self) -> Iterator[_Candidate]:
+    def _coarsenings(self) -> Iterator[_Rewritten]:
         """Walks along the chain of factors from the likeliest, for as long as that helps. Then tries loops alone."""
         kernel = self.best.kernel
         if all(size == 1 for size in kernel.grid):
@@ -158,11 +158,11 @@ class _Search:
         proposals = Coarsenings(kernel, self.best.rough_cost)
         if not proposals.chain:
             raise NotApplicable(kernel.function, "; ".join(dict.fromkeys(proposals.obstacles)))
-        tried: dict[int, _Candidate] = {}
+        tried: dict[int, _Rewritten] = {}
         seconds: dict[int, float] = {}
         wanted = [proposals.likeliest]
         while wanted and (len(tried) < _MOST_TRIES or not seconds):
-            tried[wanted[0]] = candidate = _Candidate(coarsen(kernel, proposals.chain[wanted[0]]))
+            tried[wanted[0]] = candidate = _Rewritten(coarsen(kernel, proposals.chain[wanted[0]]))
             if self._fits(candidate):
                 seconds[wanted[0]] = candidate.rough_cost.seconds
             # The smallest blocks that are nearly as fast as any.
@@ -171,17 +171,17 @@ class _Search:
             wanted = [smaller] if best is None else _neighbours(best, tried[best].rough_cost)
             wanted = [at for at in wanted if 0 <= at < len(proposals.chain) and at not in tried]
         yield tried[min(tried) if best is None else best]
-        yield _Candidate(coarsen(kernel, proposals.chain[proposals.likeliest], widens=False))
+        yield _Rewritten(coarsen(kernel, proposals.chain[proposals.likeliest], widens=False))
 
-    def _prefetches(self) -> Iterator[_Candidate]:
+    def _prefetches(self) -> Iterator[_Rewritten]:
         if awaited_fetches(self.best.kernel):
-            yield _Candidate(prefetch(self.best.kernel))
+            yield _Rewritten(prefetch(self.best.kernel))
 
-    def _unrollings(self) -> Iterator[_Candidate]:
+    def _unrollings(self) -> Iterator[_Rewritten]:
         for factor in factors_to_unroll(self.best.kernel):
             if _is_at_its_limit(self.best.rough_cost):
                 return
-            yield (candidate := _Candidate(unroll(self.best.kernel, factor)))
+            yield (candidate := _Rewritten(unroll(self.best.kernel, factor)))
             if self._fits(candidate):
                 return
 

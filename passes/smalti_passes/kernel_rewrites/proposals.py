@@ -19,7 +19,7 @@ _CLOSE_ENOUGH = 1.02
 _MOST_REORDERED = 4
 
 
-class _Choice(NamedTuple):
+class _Factor(NamedTuple):
     """A factor for one axis, with what it does to the blocks."""
 
     factor: int
@@ -42,7 +42,7 @@ class Coarsenings:
         self.obstacles: list[str] = []
         self._carried: dict[int, int] = {}
         """For each independent axis, the bytes of scratch that need a copy for each step."""
-        self._next: dict[tuple[int, int], _Choice | None] = {}
+        self._next: dict[tuple[int, int], _Factor | None] = {}
         for axis in (axis for axis, size in enumerate(called.grid) if size != 1):
             try:
                 self._carried[axis] = sum(one.type.stored_bytes(called.chip) for one in carried_scratch(called, axis))
@@ -53,8 +53,8 @@ class Coarsenings:
         times = [self._seconds(plan) for plan in plans]
         self.likeliest = next((at for at, time in enumerate(times) if time <= _CLOSE_ENOUGH * min(times)), 0)
 
-    def _plans(self) -> Iterator[list[_Choice]]:
-        grid, plan = self._called.grid, [_Choice(1)] * len(self._called.grid)
+    def _plans(self) -> Iterator[list[_Factor]]:
+        grid, plan = self._called.grid, [_Factor(1)] * len(self._called.grid)
         room = VMEM_SHARE * self._cost.vmem_limit_bytes
         while True:
             options = []
@@ -70,7 +70,7 @@ class Coarsenings:
             plan = next(one for one in options if self._overheads(one) <= _CLOSE_ENOUGH * least)
             yield plan
 
-    def _after(self, axis: int, factor: int) -> _Choice | None:
+    def _after(self, axis: int, factor: int) -> _Factor | None:
         """Returns the next factor for an axis: a divisor of its size if one is near, and else one with an edge."""
         if (axis, factor) not in self._next:
             self._next[axis, factor] = None
@@ -82,26 +82,26 @@ class Coarsenings:
             for tried in dict.fromkeys([*near, uneven, 2 * factor, *nearest]):
                 try:
                     if factor < tried <= size:
-                        self._next[axis, factor] = _Choice(tried, growths_along(self._called, axis, tried))
+                        self._next[axis, factor] = _Factor(tried, growths_along(self._called, axis, tried))
                         break
                 except NotApplicable as obstacle:
                     if factor == 1 and tried == 2:
                         self.obstacles.append(str(obstacle))
         return self._next[axis, factor]
 
-    def _blocks(self, plan: Sequence[_Choice]) -> dict[BlockedRef, int]:
+    def _blocks(self, plan: Sequence[_Factor]) -> dict[BlockedRef, int]:
         """Returns the bytes of each block that moves."""
         sizes = _block_bytes(self._called)
         for growth in (growth for choice in plan for growth in choice.growths):
             sizes[growth.ref] *= growth.parts
         return sizes
 
-    def _vmem(self, plan: Sequence[_Choice]) -> float:
+    def _vmem(self, plan: Sequence[_Factor]) -> float:
         added = sum(self._blocks(plan).values()) - sum(_block_bytes(self._called).values())
         copies = math.prod(plan[axis].factor for axis, size in self._carried.items() if size)
         return self._cost.vmem_bytes + 2 * added + (copies - 1) * max(self._carried.values(), default=0)
 
-    def _overheads(self, plan: Sequence[_Choice]) -> float:
+    def _overheads(self, plan: Sequence[_Factor]) -> float:
         """Returns the seconds that depend on the plan: of the steps, of all copies, and of those that nothing hides."""
         cost, blocks = self._cost, self._blocks(plan)
         grid = [math.ceil(size / choice.factor) for size, choice in zip(cost.grid, plan, strict=True)]
@@ -112,7 +112,7 @@ class Coarsenings:
         copying = (copied + sum(blocks.values())) / cost.peaks.bytes_per_second
         return cost.unit_seconds.get("grid overhead", 0.0) * share + copying
 
-    def _seconds(self, plan: Sequence[_Choice]) -> float:
+    def _seconds(self, plan: Sequence[_Factor]) -> float:
         work = (seconds for unit, seconds in self._cost.unit_seconds.items() if unit not in ("grid overhead", "HBM"))
         return self._overheads(plan) + max(work, default=0.0)
 
