@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import numbers
 import os
 import re
 import threading
@@ -22,7 +23,7 @@ from smalti.cost import KernelCost, read_estimate
 from smalti.framework import CompileError, Diagnostic, Pass, Pipeline, PrintIR
 from smalti.framework.options import format_value
 from smalti.layout import OVERRUNS
-from smalti.mosaic.call_site import CallSite, for_call
+from smalti.mosaic.call_site import CallSite, Shape, for_call
 from smalti.mosaic.cores import has_tensor_core_part
 from smalti.mosaic.custom_call import copy_module, cost_estimate_fields, is_lowered, is_sparse_core
 from smalti.mosaic.kernel import kernels_of
@@ -215,10 +216,11 @@ def _open_hook(
 
 def site_of(call: KernelCall) -> CallSite:
     """Returns what the passes may need to know of a call that JAX is lowering."""
-    operands, results = (
-        tuple(tuple(size if isinstance(size, int) else None for size in aval.shape) for aval in avals)
-        for avals in (call.in_avals, call.out_avals)
-    )
+
+    def shape(aval: object) -> Shape:
+        return tuple(int(size) if isinstance(size, numbers.Integral) else None for size in getattr(aval, "shape", ()))
+
+    operands, results = (tuple(map(shape, avals)) for avals in (call.in_avals, call.out_avals))
     return CallSite(operands, results, call.aliases, call.config.vmem_limit_bytes)
 
 
