@@ -160,7 +160,7 @@ def test_a_kernels_cost_can_be_given_by_its_name():
 
 def test_a_tpu_kernel_is_unknown_on_a_gpu():
     module = smalti.lower(powers, TABLE, X).module
-    with pytest.warns(CostWarning, match="'powers' is not for this target"):
+    with pytest.warns(CostWarning, match="'powers' is for a TPU"):
         assert [unknown.key for unknown in smalti.estimate(module, target="h100").unknowns] == ["powers"]
 
 

@@ -185,3 +185,8 @@ def test_the_pass_runs_a_program_or_a_lone_kernel():
         found = read_estimate(module)
         assert not found.unknowns
         assert 450 < found.transcendentals / 1024 < 570
+
+
+@pytest.mark.parametrize("pipeline", ["legalize-mosaic", "mosaic-pipeline", "optimize-mosaic"])
+def test_the_kernel_runs_as_the_pipeline_leaves_it(pipeline):
+    assert trips(positives, tile_with(1, 2, 3), pipeline=pipeline) == 3

@@ -79,21 +79,22 @@ def estimate(
     else:
         module = module_of(fn)
     if run:
-        return _run(
-            dataclasses.replace(annotate, execute=RunInputs(arrays, compile_module), advise=True), module, costs
-        )
+        annotate = dataclasses.replace(annotate, execute=RunInputs(arrays, compile_module))
+    return _with_advice(annotate, module, costs)
+
+
+def _with_advice(annotate: Any, module: ir.Module, costs: Mapping[str, object] | None) -> Estimate:
+    """Costs a module. Its kernels' advice is computed when it is first read, unless that would take a second run."""
+    advising = dataclasses.replace(annotate, advise=True)
+    if annotate.execute:
+        return run(advising, module, costs, stacklevel=3)
     # A pipeline changes a lone kernel in place.
-    unchanged = copy_module(module) if annotate.pipeline and not is_function(fn) else module
-    return _advising_later(_run(annotate, module, costs), annotate, unchanged, costs)
-
-
-def _advising_later(result: Estimate, annotate: Any, module: ir.Module, costs: Mapping[str, object] | None) -> Estimate:
-    """Gives the kernels advice that is computed when it is first read, by costing the module again."""
+    result = run(annotate, copy_module(module) if annotate.pipeline else module, costs, stacklevel=3)
 
     @functools.cache
     def advised() -> Estimate:
         with warnings.catch_warnings(action="ignore", category=CostWarning):  # The first run has given them.
-            return _run(dataclasses.replace(annotate, advise=True), module, costs)
+            return run(advising, module, costs)
 
     kernels = (
         dataclasses.replace(kernel, advice=functools.partial(lambda at: advised().kernels[at].advice, at))
@@ -182,20 +183,17 @@ def _lower(
     return module_with_values(lowered, leaves), lowered, argument_arrays(lowered, leaves)
 
 
-def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = None) -> Estimate:
+def run(annotate: Pass, module: ir.Module, costs: Mapping[str, object] | None = None, stacklevel: int = 2) -> Estimate:
     """Runs the pass from `cost_pass` on a module, and returns the estimate that it writes there."""
     if costs:
-        _attach_costs(module, costs)
+        _attach_costs(module, costs, stacklevel + 1)
     for diagnostic in Pipeline.parse(annotate).run(module, verify_each=False):
         if diagnostic.severity == "warning":
-            warnings.warn(str(diagnostic), CostWarning, stacklevel=3)
+            warnings.warn(str(diagnostic), CostWarning, stacklevel=stacklevel + 1)
     return read_estimate(module)
 
 
-_run = run  # For `estimate`, whose argument has the same name.
-
-
-def _attach_costs(module: ir.Module, costs: Mapping[str, object]) -> None:
+def _attach_costs(module: ir.Module, costs: Mapping[str, object], stacklevel: int) -> None:
     """Writes the user's `costs` on the ops that they name."""
     unused = set(costs)
     for op in walk(module):
@@ -204,4 +202,5 @@ def _attach_costs(module: ir.Module, costs: Mapping[str, object]) -> None:
             write_given_cost(op, apply_rule(costs[name], OpInfo.of(op)))
             unused.discard(name)
     for name in sorted(unused):
-        warnings.warn(f"a cost was given for {name!r}, but the program has no such op", CostWarning, stacklevel=4)
+        message = f"a cost was given for {name!r}, but the program has no such op"
+        warnings.warn(message, CostWarning, stacklevel=stacklevel + 1)

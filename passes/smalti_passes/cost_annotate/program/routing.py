@@ -21,7 +21,8 @@ from smalti_passes.cost_annotate.kernel.sampling import GOLDEN
 from smalti_passes.cost_annotate.program.folding import APPROXIMATE_TOP_K, IDENTITIES, TOP_K, Array, ufunc_of
 from smalti_passes.cost_annotate.program.graph import WHILE, HloNode, HloValue
 
-_MAX_CHOICES = 1 << 22
+_MAX_CHOICES = 1 << 18
+"""More choices than this stay unknown, since it is quicker to stand in for their counts."""
 _SAME_ORDER = (*IDENTITIES, "stablehlo.convert")
 _SAME_ELEMENTS = (*_SAME_ORDER, "stablehlo.reshape", "stablehlo.transpose")
 _REPEATED = (*_SAME_ELEMENTS, "stablehlo.broadcast_in_dim")

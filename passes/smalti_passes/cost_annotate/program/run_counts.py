@@ -301,5 +301,5 @@ class RunCounter:
         unknown = Unknown(kind="trip count", key=key, message=message, file=line.file, line=line.line)
         self._assumptions.unknown(loop.node.location, unknown)
         self._has_guessed = True
-        count = self._assumptions.bounded(trips.count, lambda: loop.trips and loop.trips.count)
+        count = self._assumptions.bounded(trips.count, lambda: loop.trips.count if loop.trips else None)
         return dataclasses.replace(trips, count=count)

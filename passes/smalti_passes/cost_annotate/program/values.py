@@ -163,9 +163,10 @@ class ValueScope:
         """Returns an argument of the program or of a loop's body."""
         if self._loop:
             return None if self._iteration is None else self._loop.carried(value.index, self._iteration)
-        with contextlib.suppress(NoValue):
-            return self.program.execution and KnownArray(self.program.execution.argument(value))
-        return None
+        try:
+            return KnownArray(self.program.execution.argument(value)) if self.program.execution else None
+        except NoValue:
+            return None
 
     def _evaluate(self, node: HloNode) -> HloValue | None:
         """Evaluates the node's results, or returns an operand that must be evaluated first."""
