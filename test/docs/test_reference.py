@@ -1,13 +1,13 @@
 """The manual leaves out no public name, pass or flag, and shows the parameters that the code has."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
 import smalti
 import smalti.framework
-from docs import constants
 from smalti import mosaic
 from smalti.mosaic import analysis
 from smalti_tools import cli, opt
@@ -33,4 +33,5 @@ def test_every_flag_is_listed(command, capsys):
 
 
 def test_the_table_of_constants_is_that_of_the_code():
-    assert constants.PAGE.read_text(encoding="utf-8") == constants.page(), "Run: python test/docs/constants.py"
+    page = runpy.run_path(DOCS / "constants_table.py")["page"]()
+    assert (DOCS / "constants.md").read_text(encoding="utf-8") == page, "Run: python docs/constants_table.py"

@@ -1,14 +1,14 @@
-"""Writes the table of docs/constants.md from the cost model's constants: `python test/docs/constants.py`."""
+"""Rewrites the table in constants.md from the cost model's constants."""
 
 from pathlib import Path
 
 from smalti.targets import BUILT_IN, Constants
 
-PAGE = Path(__file__).parents[2] / "docs" / "constants.md"
+PAGE = Path(__file__).with_name("constants.md")
 HEADING = "| Name | Value | Origin | Meaning |\n|---|--:|---|---|\n"
 
 
-def page():
+def page() -> str:
     """Returns the page, with its table as the code gives it."""
     rows = []
     for name, value, origin, meaning in Constants().table():
