@@ -62,7 +62,8 @@ def profile_kernel(
         scope_costs[region.scope.number] += region.cycles.max()
     dmas = {op: copy for op, copy in static.copies.items() if op.name not in WAITS}
     for op, copy in dmas.items():
-        scope_costs[op.scope.number] += copy.padded_bytes / chip.hbm_bytes_per_second * chip.clock_hz
+        scope_costs[op] = copy.padded_bytes / chip.hbm_bytes_per_second * chip.clock_hz
+        scope_costs[op.scope.number] += scope_costs[op] + chip.constants.dma_seconds * chip.clock_hz
     body.scope_cost = scope_costs.__getitem__
     tally = grid.tally(body)
 
