@@ -7,7 +7,8 @@ from jaxlib.mlir import ir
 
 from smalti.cost.annotations import argument_attributes
 from smalti.framework import Pass, PassError
-from smalti_passes.cost_annotate.program.array_layout import COPIES, LAYOUT, LAYOUTS
+from smalti.framework.hlo import LAYOUT, LAYOUTS
+from smalti_passes.cost_annotate.program.array_layout import COPIES
 from smalti_passes.cost_annotate.program.given_layouts import is_whole_op
 from smalti_passes.cost_annotate.program.graph import COPY, HloNode, HloValue
 from smalti_passes.cost_annotate.program.reading import entry_function, read_program

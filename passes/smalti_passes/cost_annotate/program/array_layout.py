@@ -7,8 +7,6 @@ import math
 import re
 from typing import Self, TypeAlias
 
-LAYOUTS, LAYOUT = "smalti.layouts", "smalti.layout"
-"""The attributes that hold the layouts of an op's results, and that of an argument."""
 COPIES = "smalti.copies"
 """The attribute that lists the copies between layouts that an op causes."""
 SUBLANES, LANES = 8, 128

@@ -7,7 +7,8 @@ from jaxlib.mlir import ir
 from smalti.cost.annotations import listed_attributes
 from smalti.cost.rules import rule_name
 from smalti.framework import PassError
-from smalti_passes.cost_annotate.program.array_layout import LAYOUT, LAYOUTS, ArrayLayout, Order, Shape, compact_order
+from smalti.framework.hlo import LAYOUT, LAYOUTS
+from smalti_passes.cost_annotate.program.array_layout import ArrayLayout, Order, Shape, compact_order
 from smalti_passes.cost_annotate.program.graph import HloNode, HloValue
 
 _MODE = "mhlo.layout_mode"
