@@ -43,26 +43,28 @@ from smalti_passes.cost_annotate.program.timing import ProgramTiming, Steps, Tal
 _SHORTEST_BASELINE_SECONDS = 4e-4
 _DECODING_PARTS = 10
 """A decoding step is costed as this many equal parts, which saves time and adds about 2% to it."""
-_WEIGHTS = {"tokamax": 2, "programs": 2, "baselines": 0.5, "untuned": 0.5, "edits": 0.25, "profiled": 0.5}
+_WEIGHTS = {"tokamax": 2, "programs": 2, "baselines": 0.5, "untuned": 0.5, "edits": 0.25, "profiled": 0.25}
 """The tables that do not weigh 1. Those from the wall clock, or that mostly time kernels, weigh less."""
 _GUESSES = {
     "launch_seconds": 1e-7,
     "fusion_dma_seconds": 5e-7,
-    "hbm_efficiency": 0.85,
+    "hbm_efficiency": 0.9,
+    "hbm_efficiency on 7x": 0.9,
+    "hbm_efficiency on v5p": 0.9,
     "vector_efficiency": 0.75,
     "matrix_efficiency": 0.9,
     "shared_efficiency": 0.9,
     "convolution_efficiency": 0.9,
     "transpose_efficiency": 0.5,
     "overlap": 3,
+    "issue_overlap": 2,
     "tile_bytes": 32,
     "ramp_share": 0.125,
-    "weight_push_share": 0.5,
     "transcendental_ops": 4,
     "reduction_slowdown": 3,
     "gather_row_cycles": 10,
-    "large_array_slowdown": 1.2,
-    "large_array_bytes": 2e9,
+    "large_array_slowdown on v6e": 1.2,
+    "large_array_bytes": 4e9,
     "resident_share": 0.5,
     "prefetch_share": 0.5,
     "shared_collective_seconds": 5e-6,
@@ -70,14 +72,12 @@ _GUESSES = {
     "network_hop_seconds": 5e-5,
 }
 """The constants that are fitted, each with the round value that it gets if no record depends on it."""
-_ONLY_FOR = {"large_array_slowdown": "v6e"}
-_HIGHEST = {"matrix_efficiency": 0.96}
-"""No published matmul passes 95% of its chip's peak. The other shares can reach 1."""
+_HIGHEST = {"matrix_efficiency": 0.96, "hbm_efficiency": 0.93}
+"""No published matmul or stream gets nearer to its chip's peak. The other shares can reach 1."""
 _STEP = 0.08
 """The change in the logarithm of a constant from which its effect is found."""
 _ROUNDS, _LONGEST_MOVE = 2, 1.0
-_QUANTILES = {"low": 0.08, "high": 0.92}
-"""These hold a little over 8 in 10 of the fitted records, so as to hold 8 in 10 of others."""
+_QUANTILES = {"low": 0.1, "high": 0.9}
 
 
 class Row(NamedTuple):
@@ -118,12 +118,15 @@ def read_row(record: Timed, cache: Path) -> Row:
 
 
 def shipped_values() -> dict[str, float]:
-    return {name: getattr(get_target(_ONLY_FOR.get(name, "v5e")).constants, name) for name in _GUESSES}
+    parts = {key: key.partition(" on ") for key in _GUESSES}
+    return {key: getattr(get_target(chip or "v5e").constants, name) for key, (name, _, chip) in parts.items()}
 
 
 def system_with(name: str, values: Mapping[str, float]) -> System:
     system = get_system(name)
-    own = {key: value for key, value in values.items() if _ONLY_FOR.get(key, system.chip.name) == system.chip.name}
+    suffix = f" on {system.chip.name}"
+    own = {key: value for key, value in values.items() if " on " not in key}
+    own |= {key.removesuffix(suffix): value for key, value in values.items() if key.endswith(suffix)}
     chip = dataclasses.replace(system.chip, constants=dataclasses.replace(system.chip.constants, **own))
     return System(chip, system.slices, system.topology)
 
@@ -160,9 +163,9 @@ class Linearized(NamedTuple):
         def residuals(moves: np.ndarray) -> np.ndarray:
             errors = self.errors + self.slopes @ moves
             robust = weights * errors / (1 + (errors / 0.05) ** 2) ** 0.25
-            return np.concatenate([robust, 0.015 * (logs + moves - guesses)])
+            return np.concatenate([robust, 0.025 * (logs + moves - guesses)])
 
-        highest = [_HIGHEST.get(name, 1) if name.endswith(("efficiency", "share")) else np.inf for name in self.values]
+        highest = [_HIGHEST.get(name, 1) if re.search("efficiency|share$", name) else np.inf for name in self.values]
         most = np.clip(np.log(highest) - logs, 1e-9, _LONGEST_MOVE)
         found = scipy.optimize.least_squares(residuals, np.zeros(len(logs)), bounds=(-_LONGEST_MOVE, most))
         return dict(zip(self.values, np.exp(logs + found.x).tolist(), strict=True))

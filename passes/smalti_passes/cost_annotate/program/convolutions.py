@@ -18,10 +18,8 @@ from smalti_passes.cost_annotate.program.machines import MachineRates
 
 def convolution_seconds(node: HloNode, chip: Target, machine: MachineRates) -> dict[str, float]:
     """Returns the time of a convolution on the MXUs, or on the vector unit (VPU) if that is faster."""
-    filled = machine.matmul(_as_matmul(node, chip), (0, 0), is_bare=True)
-    on_matrix = filled.get("matrix", 0.0) / chip.constants.convolution_efficiency
-    on_vector = node.counts.matmul_flops * node.results[0].padding / machine.vector_rate
-    on_vector *= chip.constants.reduction_slowdown
+    on_matrix = machine.matrix_seconds(_as_matmul(node, chip)) / chip.constants.convolution_efficiency
+    on_vector = machine.summing_seconds(node.counts.matmul_flops * node.results[0].padding)
     return {"matrix": on_matrix} if on_matrix <= on_vector else {"vector": on_vector}
 
 

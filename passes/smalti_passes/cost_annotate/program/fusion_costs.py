@@ -179,9 +179,18 @@ def _load(
     """Returns what a fusion asks of HBM. XLA can prefetch an argument that fits in VMEM, if all of it is read."""
     reads = [(value, size) for value, size in fusion.reads.items() if size and value not in resident]
     room = machine.spare_vmem_bytes * machine.constants.prefetch_share
-    early = [size for value, size in reads if value.node is None and value.bytes <= size <= room]
+    early = [size for value, size in reads if value.bytes <= size <= room and _is_there_early(value)]
     writes = any(size and value not in resident for value, size in fusion.writes.items())
     return FusionLoad(busy, bool(reads) + writes, sum(early) / machine.hbm_rate, (len(early) < len(reads)) + writes)
+
+
+def _is_there_early(value: HloValue) -> bool:
+    """Returns whether a buffer is an argument, or one with a few rows updated, such as a cache of keys."""
+    while value.node and (value.node.is_bitcast or value.node.counts.kind is FusionKind.UPDATE):
+        if value.index >= len(value.node.operands):
+            return False
+        value = value.node.operands[value.index]
+    return value.node is None
 
 
 def _is_bare(fusion: Fusion) -> bool:

@@ -103,11 +103,12 @@ class _Spreader:
             (demand, node) for node, demands in self.demands.items() for demand in demands
         ]
         self.entry_results = [given.of_result(at, shape_of(value)) for at, value in enumerate(main.results)]
-        entries = [(value, None, given.of_argument(value, shape_of(value))) for value in main.arguments]
-        entries += zip(main.results, range(len(main.results)), self.entry_results, strict=True)
+        entries: list[tuple[HloValue, int | None, Order | None]]
+        entries = [(value, at, self.entry_results[at]) for at, value in enumerate(main.results)]
+        entries += [(value, None, given.of_argument(value, shape_of(value))) for value in main.arguments]
         seeds += [
             (LayoutDemand(value, operand, order, Strength.ENTRY), None)
-            for value, operand, order in sorted(entries, key=lambda entry: -entry[0].bytes)
+            for value, operand, order in sorted(entries, key=lambda entry: -entry[0].type.size)
             if order is not None
         ]
         self._spread_all(seeds)

@@ -1,11 +1,11 @@
 """The rates at which a TPU or a GPU runs the ops outside kernels, and the time that a matmul takes.
 
-- A fusion on a TPU takes a launch, plus the p-norm of the times of the matrix unit, the vector unit and HBM.
+- A fusion on a TPU takes a launch, plus a p-norm of HBM's time and the core's, itself one of its units' times.
 - A fusion on a GPU takes a launch, plus the time of its busiest unit. Its matmul is timed by `smalti.gpu`.
 - A matmul is padded to the matrix unit's tiles. Precision "high" takes 3 passes, "highest" 6, and int32 10.
 - Operands that are too large for VMEM are read again for each tile of the result.
-- A sort, a top-k or a cumulative sum moves elements at half the vector unit's peak rate.
-- A gather or a scatter takes 16 cycles for each row, one row after another.
+- A matmul with very few rows or columns runs on the vector unit if that is faster.
+- A gather or a scatter addresses one row after another.
 """
 
 import dataclasses
@@ -60,6 +60,7 @@ class MachineRates:
     collective_seconds: float
     network_efficiency: float
     network_hop_seconds: float
+    issue_overlap: float = math.inf
     dma_seconds: float = 0.0
     vmem_rate: float = math.inf
     transpose_rate: float = math.inf
@@ -74,7 +75,7 @@ class MachineRates:
 
     def hbm_seconds(self, moved: int, array_bytes: int) -> float:
         """Returns the time to read or write `moved` bytes of an array."""
-        largeness = 1 / (1 + (self.constants.large_array_bytes / max(array_bytes, 1)) ** 2)
+        largeness = 1 / (1 + (self.constants.large_array_bytes / max(array_bytes, 1)) ** 4)
         return moved / self.hbm_rate * (1 + largeness * (self.constants.large_array_slowdown - 1))
 
     def matmul(self, matmul: MatmulShape, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
@@ -94,7 +95,6 @@ class MachineRates:
             # A convolution reads less than this matmul would, so its matrix units may be the bound after all.
             _, computing = _gpu_matmul(dataclasses.replace(chip, dram_gbps=math.inf), matmul, operand_bytes)
             return {"HBM": max(seconds - once / self.hbm_rate, 0), "matrix": computing}
-        unit, seconds = _tpu_matmul(chip, matmul)
         m, n = matmul.m, matmul.n
         widening = max(sum(operand_bytes) / 4, 1)
         side = (self.tile_side if is_bare else self.fused_tile_side) / math.sqrt(widening)
@@ -105,12 +105,18 @@ class MachineRates:
             m * (n / max(width, 1) - 1) * operand_bytes[0] + n * (m / max(height, 1) - 1) * operand_bytes[1]
         ) * matmul.k
         fits = min(m * operand_bytes[0], n * operand_bytes[1]) * matmul.k <= chip.scoped_vmem_bytes / 2
-        rate = (
-            self.matrix_rate / chip.bf16_flops_per_second
-            if unit == "matrix"
-            else self.vector_rate / chip.vector_ops_per_second / self.constants.reduction_slowdown
-        )
-        return {unit: seconds / rate, REREADING: 0 if fits else matmul.batch * again / self.hbm_rate}
+        rereading = 0 if fits else matmul.batch * again / self.hbm_rate
+        on_matrix = self.matrix_seconds(matmul)
+        on_vector = self.summing_seconds(2 * matmul.batch * m * matmul.k * n)
+        return {"matrix" if on_matrix <= on_vector else "vector": min(on_matrix, on_vector), REREADING: rereading}
+
+    def matrix_seconds(self, matmul: MatmulShape) -> float:
+        """Returns the time of a matmul on a TPU's MXUs."""
+        return _padded_flops(self.system.chip, matmul) / self.matrix_rate
+
+    def summing_seconds(self, flops: float) -> float:
+        """Returns the time of a matmul on a TPU's vector unit, as a multiplication and a reduction."""
+        return flops * self.constants.reduction_slowdown / self.vector_rate
 
     def launch(self, dmas: int) -> float:
         """Returns the fixed time of a fusion. `dmas` is 2 if it both reads and writes HBM, and 1 if it does either."""
@@ -121,10 +127,14 @@ class MachineRates:
         matrix = busy.get("matrix", 0.0)
         memory = max(busy.get("HBM", 0.0) - prefetched, 0.0) + busy.get(REREADING, 0.0)
         vector = max(busy.get("vector", 0.0), busy.get("transcendental", 0.0))
-        most = max(matrix, memory, vector)
-        if most and self.overlap < math.inf:
-            most *= sum((part / most) ** self.overlap for part in (matrix, memory, vector)) ** (1 / self.overlap)
-        return self.launch(dmas) + most + min(matrix, memory, self.ramp_seconds)
+        overlapped = _norm(_norm(matrix, vector, self.issue_overlap), memory, self.overlap)
+        return self.launch(dmas) + overlapped + min(matrix, memory, self.ramp_seconds)
+
+
+def _norm(first: float, second: float, p: float) -> float:
+    """Returns the p-norm of two times, which is their sum if p is 1 and the longer if p is infinite."""
+    longer, shorter = max(first, second), min(first, second)
+    return longer * (1 + (shorter / longer) ** p) ** (1 / p) if shorter else longer
 
 
 def machine_for(system: System) -> MachineRates:
@@ -171,18 +181,19 @@ def machine_for(system: System) -> MachineRates:
         collective_seconds=constants.shared_collective_seconds if is_shared else constants.collective_seconds,
         network_efficiency=constants.network_efficiency,
         network_hop_seconds=constants.network_hop_seconds,
+        issue_overlap=constants.issue_overlap,
         dma_seconds=constants.fusion_dma_seconds,
         vmem_rate=vreg_rate * (chip.slots.load + chip.slots.store) * constants.vector_efficiency,
         transpose_rate=vreg_rate * chip.slots.cross_lane / chip.cross_lane_cycles * constants.transpose_efficiency,
         spare_vmem_bytes=chip.vmem_bytes - chip.vmem_limit(None),
-        tile_side=math.sqrt(chip.scoped_vmem_bytes / constants.bare_tile_bytes),
-        fused_tile_side=math.sqrt(chip.scoped_vmem_bytes / constants.tile_bytes),
+        tile_side=math.sqrt(chip.vmem_limit(None) / constants.bare_tile_bytes),
+        fused_tile_side=math.sqrt(chip.vmem_limit(None) / constants.tile_bytes),
     )
 
 
 @functools.lru_cache(1 << 10)
-def _tpu_matmul(chip: Target, matmul: MatmulShape) -> tuple[str, float]:
-    """Returns the faster unit for a matmul on a TPU, and its time there at peak rates.
+def _padded_flops(chip: Target, matmul: MatmulShape) -> float:
+    """Returns the bf16 flops that would keep the MXUs as busy as this matmul does.
 
     One operand is cut into tiles, which take time to push into the MXU. The rows of the other stream through them.
     """
@@ -197,9 +208,8 @@ def _tpu_matmul(chip: Target, matmul: MatmulShape) -> tuple[str, float]:
     rate = max(narrow.get(kind[:2], 0), chip.bf16_flops_per_second)
     # Wide integers are multiplied byte by byte, without the partial products that would only overflow.
     passes = {"i16": 4, "i32": 10, "i64": 36}.get(kind, matmul.passes)
-    on_matrix = 2 * matmul.batch * passes * round_up(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m)) / rate
-    on_vector = 2 * matmul.batch * m * k * n / chip.vector_ops_per_second
-    return ("matrix", on_matrix) if on_matrix <= on_vector else ("vector", on_vector)
+    flops = 2 * matmul.batch * passes * round_up(k, chip.mxu_size) * min(streaming(m, n), streaming(n, m))
+    return flops * chip.bf16_flops_per_second / rate
 
 
 @functools.lru_cache(1 << 10)

@@ -110,12 +110,13 @@ class ProgramTiming:
         return given_order(compiled, steps, nested) if compiled else order_of(steps, nested, repeats)
 
     def _regions(self, node: HloNode) -> float:
-        """Returns the time of a loop or a branch over all its runs. An iteration has a least time."""
+        """Returns the time of a loop or a branch over all its runs. An iteration of modelled ops has a least time."""
         runs = {region: self.tally[region] for region in node.regions if self.tally[region]}
         seconds = sum(
             self._schedule(region, node.name == WHILE and times > 1) * times for region, times in runs.items()
         )
-        if node.name == WHILE and (trips := self.tally[node.regions[1]]):
+        is_modelled = node.name == WHILE and not any(inner.counts.given for inner in node.regions[1].nodes)
+        if is_modelled and (trips := self.tally[node.regions[1]]):
             least = self.steps.machine.iteration_seconds
             if (idle := least - seconds / trips) > 0:
                 self.idle_iterations.append((node, Cost(seconds=idle, unit_seconds={LAUNCH: idle}), trips))
