@@ -43,7 +43,15 @@ from smalti_passes.cost_annotate.program.timing import ProgramTiming, Steps, Tal
 _SHORTEST_BASELINE_SECONDS = 4e-4
 _DECODING_PARTS = 10
 """A decoding step is costed as this many equal parts, which saves time and adds about 2% to it."""
-_WEIGHTS = {"tokamax": 2, "programs": 2, "baselines": 0.5, "untuned": 0.5, "edits": 0.25, "profiled": 0.25}
+_WEIGHTS = {
+    "tokamax": 2,
+    "programs": 2,
+    "baselines": 0.5,
+    "untuned": 0.5,
+    "edits": 0.25,
+    "splash": 0.25,
+    "profiled": 0.25,
+}
 """The tables that do not weigh 1. Those from the wall clock, or that mostly time kernels, weigh less."""
 _GUESSES = {
     "launch_seconds": 1e-7,
@@ -55,6 +63,7 @@ _GUESSES = {
     "matrix_efficiency": 0.9,
     "shared_efficiency": 0.9,
     "convolution_efficiency": 0.9,
+    "dilated_slowdown": 1.2,
     "transpose_efficiency": 0.5,
     "overlap": 3,
     "issue_overlap": 2,
@@ -72,12 +81,13 @@ _GUESSES = {
     "network_hop_seconds": 5e-5,
 }
 """The constants that are fitted, each with the round value that it gets if no record depends on it."""
-_HIGHEST = {"matrix_efficiency": 0.96, "hbm_efficiency": 0.93}
+_HIGHEST = {"matrix_efficiency": 0.955, "hbm_efficiency": 0.93}
 """No published matmul or stream gets nearer to its chip's peak. The other shares can reach 1."""
 _STEP = 0.08
 """The change in the logarithm of a constant from which its effect is found."""
 _ROUNDS, _LONGEST_MOVE = 2, 1.0
-_QUANTILES = {"low": 0.1, "high": 0.9}
+_TAIL, _WIDEST = 0.05, 1.49
+"""The share of times that may lie beyond each end of a range, unless the ends would be further apart than this."""
 
 
 class Row(NamedTuple):
@@ -189,17 +199,19 @@ def range_ends(shares: np.ndarray, real: np.ndarray, weights: np.ndarray) -> dic
     """
     used = (shares.sum(axis=1) > 0.8) & (weights > 0)
     shares, real, weights = shares[used] / shares[used].sum(axis=1, keepdims=True), real[used], weights[used] ** 2
-    ends = {}
-    for end, quantile in _QUANTILES.items():
-        # The unknowns are the ends, and then how far each record lies above and below its own.
-        costs = np.concatenate([np.zeros(len(KINDS_OF_WORK)), quantile * weights, (1 - quantile) * weights])
-        slack = scipy.sparse.identity(len(real))
-        bounds = [(0.5, 0.95) if end == "low" else (1.05, 2)] * len(KINDS_OF_WORK) + [(0, None)] * 2 * len(real)
-        found = scipy.optimize.linprog(
-            costs, A_eq=scipy.sparse.hstack([shares, slack, -slack]), b_eq=real, bounds=bounds
-        )
-        ends |= {f"program_{kind}_{end}": value for kind, value in zip(KINDS_OF_WORK, found.x.tolist(), strict=False)}
-    return ends
+    kinds, slack = np.identity(len(KINDS_OF_WORK)), scipy.sparse.identity(len(real))
+    # The unknowns are the low ends, the high ends, and then how far each record lies above and below each of its own.
+    misses = [share * weights for share in (_TAIL, 1 - _TAIL, 1 - _TAIL, _TAIL)]
+    found = scipy.optimize.linprog(
+        np.concatenate([np.zeros(2 * len(kinds)), *misses]),
+        A_eq=scipy.sparse.bmat([[shares, None, slack, -slack, None, None], [None, shares, None, None, slack, -slack]]),
+        b_eq=np.tile(real, 2),
+        A_ub=np.hstack([-_WIDEST * kinds, kinds, np.zeros((len(kinds), 4 * len(real)))]),
+        b_ub=np.zeros(len(kinds)),
+        bounds=[(0.5, 0.92)] * len(kinds) + [(1.1, 2)] * len(kinds) + [(0, None)] * 4 * len(real),
+    )
+    names = [f"program_{kind}_{end}" for end in ("low", "high") for kind in KINDS_OF_WORK]
+    return dict(zip(names, found.x.tolist(), strict=False))
 
 
 class Scores(NamedTuple):
@@ -236,7 +248,7 @@ def selections(rows: Sequence[Row]) -> Iterator[tuple[str, np.ndarray]]:
         yield table, tables == table
         if (convolves & (tables == table)).any():
             yield f"{table}, with a convolution", convolves & (tables == table)
-    yield "all but tokamax", tables != "tokamax"
+    yield "programs, untuned and decoding", np.isin(tables, ("programs", "untuned", "decoding"))
     yield "all", np.ones(len(rows), bool)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import tpu_workloads
 import training_step
 from jax import lax
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
@@ -44,6 +45,9 @@ def records(folder: Path) -> Iterator[Timed]:
         target = System(row["chip"], row["slices"]).name
         build = functools.partial(training_step.step_for, row)
         yield Timed("training", row["model"], f"{row['devices']} of {target}", build, float(row["seconds"]), target)
+    for each in tpu_workloads.attention_records(folder):
+        name = f"{each.chip} {[array.shape for array in each.args]} {each.make_fn.keywords} {each.config}"
+        yield Timed("splash", "splash", name, functools.partial(_configured, each), each.seconds, each.chip)
     yield from _corpus_baselines(folder)
     yield from _profiled_ops(folder)
 
@@ -59,6 +63,10 @@ def _name(row: dict[str, Any]) -> str:
 
 def _call(fn: Callable[..., object], arguments: str) -> Call:
     return fn, list(_arrays(arguments))
+
+
+def _configured(record: tpu_workloads.Record) -> Call:
+    return record.make_fn(**record.config), list(record.args)
 
 
 def _corpus_baselines(folder: Path) -> Iterator[Timed]:

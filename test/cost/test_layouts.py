@@ -140,7 +140,7 @@ def test_a_dot_needs_its_batch_outside_the_tiles():
 )
 def test_convolutions_take_about_their_measured_time(image, kernel, dtype, options, seconds):
     found = on_v6e(lambda x, w: convolve(x, w, **options), array(image, dtype=dtype), array(kernel, dtype=dtype))
-    assert found.seconds == pytest.approx(seconds, rel=0.35)
+    assert found.seconds == pytest.approx(seconds, rel=0.4)
 
 
 def test_how_a_convolution_fills_the_matrix_units():

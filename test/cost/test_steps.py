@@ -56,12 +56,33 @@ def test_small_temporaries_stay_in_vmem():
     assert gain(64 * 1024) == pytest.approx(1)
 
 
+def test_a_branch_loads_what_it_keeps_in_vmem():
+    x = shape(512, 512)
+    plain = smalti.estimate(lambda x: x @ x, x)
+    branched = smalti.estimate(lambda p, x: lax.cond(p, lambda: x @ x, lambda: x), array((), dtype=bool), x)
+    assert branched.seconds == pytest.approx(plain.seconds, rel=0.25)
+
+
+def test_the_two_devices_of_a_7x_chip_sum_without_its_links():
+    mesh = abstract(x=2)
+    found = smalti.estimate(mapped(lambda x: lax.psum(x, "x"), mesh), array((1280, 4096), mesh), target="7x")
+    assert 20e-6 < found.seconds < 50e-6  # A serving trace has 25 us.
+
+
 @pytest.mark.parametrize(("rows", "cycles"), [(32, 13063), (256, 15636), (2048, 32931)])
 def test_a_small_sum_over_four_v4_chips_takes_its_measured_time(rows, cycles):
     mesh = abstract(x=4)
     total = mapped(lambda x: lax.psum(x, "x"), mesh)
     found = smalti.estimate(total, array((rows, 128), mesh, dtype=jnp.float32), target="v4")
     assert found.seconds * 1.05e9 == pytest.approx(cycles, rel=0.15)
+
+
+@pytest.mark.parametrize(("target", "gib"), [("v4", 30.75), ("v5e", 15.75), ("v6e", 31.25), ("7x", 94.75)])
+def test_the_runtime_keeps_some_hbm(target, gib):
+    def fits(gib):
+        return smalti.estimate(jnp.sum, shape(int(gib * 1024), 1024, 256), target=target).fits
+
+    assert fits(gib - 0.01) and not fits(gib + 0.01)
 
 
 def test_a_twist_speeds_up_an_all_to_all():

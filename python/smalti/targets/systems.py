@@ -13,7 +13,6 @@ from smalti.targets.gpus import DEVICES, Device, get_device
 
 _SPELLING = re.compile(r"(?:(\d{1,9})x(?=[^:]))?(.*?)(?::(\d{1,9}(?:x\d{1,9})*(?:_twisted)?))?")
 _CUBE = 4
-_SMALLEST_SLICE = 4
 _TWISTED = "_twisted"
 _BISECTION_GAINS = {(1, 1, 2): 1.7, (1, 2, 2): 1.4}
 """The proportions of the slices that can be twisted, and the factor by which that raises their bisection bandwidth."""
@@ -90,15 +89,11 @@ class System:
         return min(self.slices, devices)
 
     def topology_for(self, devices: int) -> tuple[int, ...]:
-        """Returns the shape of a slice with this many devices.
-
-        If it is smaller than any real slice, each device gets a chip.
-        """
+        """Returns the shape of a slice with this many devices."""
         chip = self.chip
         if self.topology or not isinstance(chip, Target):
             return self.topology or (devices,)
-        is_shared = devices > _SMALLEST_SLICE and devices % chip.devices_per_chip == 0
-        chips = devices // chip.devices_per_chip if is_shared else devices
+        chips = devices if devices % chip.devices_per_chip else devices // chip.devices_per_chip
         side = _CUBE if chip.torus_axes > 2 and chips % _CUBE**chip.torus_axes == 0 else 1
         sizes = [side] * chip.torus_axes
         for factor in _prime_factors(chips // math.prod(sizes)):

@@ -19,6 +19,8 @@ from smalti_passes.cost_annotate.program.machines import MachineRates
 def convolution_seconds(node: HloNode, chip: Target, machine: MachineRates) -> dict[str, float]:
     """Returns the time of a convolution on the MXUs, or on the vector unit (VPU) if that is faster."""
     on_matrix = machine.matrix_seconds(_as_matmul(node, chip)) / chip.constants.convolution_efficiency
+    if math.prod(node.integers("lhs_dilation")) > 1:
+        on_matrix *= chip.constants.dilated_slowdown
     on_vector = machine.summing_seconds(node.counts.matmul_flops * node.results[0].padding)
     return {"matrix": on_matrix} if on_matrix <= on_vector else {"vector": on_vector}
 

@@ -186,7 +186,7 @@ def _load(
 
 def _is_there_early(value: HloValue) -> bool:
     """Returns whether a buffer is an argument, or one with a few rows updated, such as a cache of keys."""
-    while value.node and (value.node.is_bitcast or value.node.counts.kind is FusionKind.UPDATE):
+    while value.node and value.node.counts and (value.node.is_bitcast or value.node.counts.kind is FusionKind.UPDATE):
         if value.index >= len(value.node.operands):
             return False
         value = value.node.operands[value.index]

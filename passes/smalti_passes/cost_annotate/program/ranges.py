@@ -24,7 +24,7 @@ def seconds_by_kind(timing: ProgramTiming) -> dict[str, float]:
     for key, times in timing.tally.items():
         if isinstance(key, CallCost) and key.cost and not isinstance(key.cost, KernelCost):
             seconds[_KIND_OF_BOUND.get(key.cost.bound or "", "other")] += key.cost.seconds * times
-    seconds["other"] += sum(cost.seconds * times for _, cost, times in timing.idle_iterations)
+    seconds["other"] += sum(cost.seconds * times for _, cost, times in timing.overheads)
     return seconds
 
 

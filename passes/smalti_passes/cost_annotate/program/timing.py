@@ -54,15 +54,24 @@ class Steps:
         self.machine = machine
         self.network = Network(machine.system, program.devices)
         self.of = functools.cache(self._of)
+        self._resident = functools.cache(self._find_resident)
         self.total = functools.cache(self._total)
 
     def _of(self, block: HloBlock) -> list[ProgramStep]:
-        fused, machine = self.program.fused(block), self.machine
+        return steps_of(self.program.fused(block).fusions, self.machine, self.network, self._resident(block))
+
+    def _find_resident(self, block: HloBlock) -> set[HloValue]:
         # Two cores that share an op do not share their VMEM, so what one op hands to the next goes through HBM.
-        is_kept = machine.chip and machine.chip.cores == 1 and not self.program.compiled
-        room = machine.spare_vmem_bytes * machine.constants.resident_share if is_kept else 0
-        resident = resident_arrays(fused, room, is_entry=block is self.program.main)
-        return steps_of(fused.fusions, machine, self.network, resident)
+        if not self.machine.chip or self.machine.chip.cores > 1 or self.program.compiled:
+            return set()
+        room = self.machine.spare_vmem_bytes * self.machine.constants.resident_share
+        return resident_arrays(self.program.fused(block), room, is_entry=block is self.program.main)
+
+    def loading_seconds(self, region: HloBlock) -> float:
+        """Returns the time to bring into VMEM what a loop or a branch keeps there, and to store its results."""
+        fused = self.program.fused(region)
+        inside = {value for fusion in fused.fusions for value in fusion.writes}.difference(fused.results)
+        return sum(value.bytes for value in self._resident(region) - inside) / self.machine.hbm_rate
 
     def _total(self, block: HloBlock) -> Cost:
         """Returns the block's flops, and its time if nothing overlapped."""
@@ -77,7 +86,7 @@ class ProgramTiming:
     Attributes:
         orders: The schedule of each block that runs, after those of its loops and branches.
         offloaded: The total time of each kernel that runs beside the core.
-        idle_iterations: What each loop waits, if its body takes less than an iteration does.
+        overheads: The time of loops and branches that is not in their regions.
         seconds: The time of the whole program.
     """
 
@@ -86,7 +95,7 @@ class ProgramTiming:
         self.orders: dict[HloBlock, BlockSchedule] = {}
         self._called = collections.defaultdict[HloNode, float](float)
         self.offloaded = collections.defaultdict[HloNode, float](float)
-        self.idle_iterations: list[Term] = []
+        self.overheads: list[Term] = []
         for key, times in tally.items():
             if isinstance(key, CallCost) and key.cost:
                 (self.offloaded if is_offloaded(key.node) else self._called)[key.node] += key.cost.seconds * times
@@ -98,7 +107,9 @@ class ProgramTiming:
         steps, nested = as_transfers(self.steps.of(block), beside), dict[HloNode, float]()
         for step in steps:
             if (node := step.fusion.root) in self._called or node.is_control_flow:
-                nested[node] = (self._regions(node) if node.is_control_flow else self._called[node]) / self.tally[block]
+                nested[node] = (
+                    self._regions(node, self.tally[block]) if node.is_control_flow else self._called[node]
+                ) / self.tally[block]
         order = self._order(steps, nested, repeats)
         if not self.program.compiled and any(step.load and step.load.prefetchable for step in steps):
             order = order_of(with_prefetching(steps, order, self.steps.machine), nested, repeats)
@@ -109,19 +120,19 @@ class ProgramTiming:
         compiled = self.program.compiled
         return given_order(compiled, steps, nested) if compiled else order_of(steps, nested, repeats)
 
-    def _regions(self, node: HloNode) -> float:
+    def _regions(self, node: HloNode, entries: int) -> float:
         """Returns the time of a loop or a branch over all its runs. An iteration of modelled ops has a least time."""
         runs = {region: self.tally[region] for region in node.regions if self.tally[region]}
         seconds = sum(
             self._schedule(region, node.name == WHILE and times > 1) * times for region, times in runs.items()
         )
-        is_modelled = node.name == WHILE and not any(inner.counts.given for inner in node.regions[1].nodes)
-        if is_modelled and (trips := self.tally[node.regions[1]]):
-            least = self.steps.machine.iteration_seconds
-            if (idle := least - seconds / trips) > 0:
-                self.idle_iterations.append((node, Cost(seconds=idle, unit_seconds={LAUNCH: idle}), trips))
-                return least * trips
-        return seconds
+        busy = {"HBM": sum(self.steps.loading_seconds(region) * min(times, entries) for region, times in runs.items())}
+        if node.name == WHILE and not any(inner.counts.given for inner in node.regions[1].nodes):
+            busy[LAUNCH] = max(self.steps.machine.iteration_seconds * self.tally[node.regions[1]] - seconds, 0)
+        if overhead := sum(busy.values()):
+            busy = {unit: time for unit, time in busy.items() if time}
+            self.overheads.append((node, Cost(seconds=overhead, unit_seconds=busy), 1))
+        return seconds + overhead
 
     def terms(self) -> Iterator[Term]:
         """Yields every cost in the program, with its op. A stall counts for the transfer that the core waits for."""
@@ -139,7 +150,7 @@ class ProgramTiming:
         for key, times in self.tally.items():
             if isinstance(key, CallCost) and key.cost and times:
                 yield key.node, Cost.of(key.cost, seconds=0.0) if key.node in self.offloaded else key.cost, times
-        yield from self.idle_iterations
+        yield from self.overheads
 
     @functools.cached_property
     def usages(self) -> dict[HloBlock, HbmUsage]:
