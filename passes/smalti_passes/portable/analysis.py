@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from smalti.framework import Rules
+from smalti.layout import VectorLayout
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Carry, Graph, Op, Value, carried
 from smalti.mosaic.types import element_bits
 from smalti.targets import Target
 from smalti_passes.canonicalize_mosaic import REWRITES
 from smalti_passes.portable.buffers import Buffers
-from smalti_passes.portable.placing import MosaicVector, common, plain
+from smalti_passes.portable.placing import MosaicVector, common
 from smalti_passes.portable.subset import FLOATS, Outside
 
 Rule = Callable[["SubsetAnalysis", Op], MosaicVector | None]
@@ -57,7 +58,11 @@ class SubsetAnalysis:
         return sorted(self._violations.values(), key=lambda violation: violation.op.order)
 
     def __getitem__(self, value: Value) -> MosaicVector:
-        return self._vectors.get(value) or MosaicVector(value.shape, plain(value.bits, len(value.shape)))
+        return self._vectors.get(value) or MosaicVector(value.shape, self.plain(value.bits, len(value.shape)))
+
+    def plain(self, bits: int, rank: int = 2) -> VectorLayout:
+        """Returns the chip's native layout: one tile in each vreg, and no offsets."""
+        return VectorLayout.native(bits, max(rank, 1), self.chip.sublanes)
 
     def _follow(self, ops: Sequence[Op]) -> None:
         for op in ops:
@@ -101,7 +106,7 @@ class SubsetAnalysis:
         for carry in carries:
             sources = self._sources(carry)
             first, last = (MosaicVector(source.shape, source.seen) for source in (sources[0], sources[-1]))
-            layout = common(first, last) or plain(first.bits, min(len(first.shape), 2))
+            layout = common(first, last) or self.plain(first.bits, min(len(first.shape), 2))
             self._vectors |= dict.fromkeys(carry.values, MosaicVector(first.shape, layout))
         if carries and op.name in _LOOPS:
             for scope in op.regions:

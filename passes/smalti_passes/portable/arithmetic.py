@@ -10,7 +10,7 @@ from smalti.targets.subsets import WIDENED_OPS
 from smalti_passes.canonicalize_mosaic.arithmetic import has_own_rewrite
 from smalti_passes.portable.analysis import RULES, SubsetAnalysis
 from smalti_passes.portable.movement import check_cut, reshaped, transposed
-from smalti_passes.portable.placing import REPLICATED, MosaicVector, narrowed, placed, plain, tall, together, widened
+from smalti_passes.portable.placing import REPLICATED, MosaicVector, narrowed, placed, tall, together, widened
 from smalti_passes.portable.subset import NEUTRAL, REDUCTIONS, Outside
 
 _BITCASTS = ops_with(Trait.BITCAST)
@@ -158,7 +158,7 @@ def _reduction(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     offsets = None if rows else before.offsets[0], None if columns else before.offsets[1]
     if kind == "add" and source.element[0] != "i":  # A sum must not depend on where its terms lie.
         starts = 0 if rows else before.offsets[0], 0 if columns else before.offsets[1]
-        before = plain(before.bitwidth, rank)._replace(offsets=starts)
+        before = analysis.plain(before.bitwidth, rank)._replace(offsets=starts)
     vector.within(before)
     reduces_replicated_axis = (rows and before.offsets[0] is None) or (columns and before.offsets[1] is None)
     if before.bitwidth < 32 and reduces_replicated_axis:
@@ -181,7 +181,9 @@ def _index_of_extreme(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     if axis < -2:
         return placed(op.result.shape, source.within(source.seen).layout)
     implicit = (axis,) if len(op.result.shape) < len(source.shape) else ()
-    return placed(op.result.shape, plain(32)._replace(offsets=(0, None if axis == -1 else 0), implicit=implicit))
+    return placed(
+        op.result.shape, analysis.plain(32)._replace(offsets=(0, None if axis == -1 else 0), implicit=implicit)
+    )
 
 
 @RULES.register("tpu.matmul")
@@ -201,10 +203,10 @@ def _matmul(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
         _as_matrices(analysis, side, value)
     sizes = [*left.sizes(left.batch), *(math.prod(side.sizes(side.free)) for side in (left, right))]
     if by_row:
-        column = plain(32)._replace(offsets=(0, None), implicit=(-1,))
+        column = analysis.plain(32)._replace(offsets=(0, None), implicit=(-1,))
         return reshaped(MosaicVector(tuple(sizes[:-1]), column), op.result.shape)
     reshaped(analysis[op.operands[2]], tuple(sizes))
-    return reshaped(MosaicVector(tuple(sizes), plain(32)), op.result.shape)
+    return reshaped(MosaicVector(tuple(sizes), analysis.plain(32)), op.result.shape)
 
 
 def _as_matrices(analysis: SubsetAnalysis, side: Side, value: Value) -> None:

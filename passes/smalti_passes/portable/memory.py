@@ -6,7 +6,7 @@ from smalti.mosaic.ops import DMA
 from smalti.mosaic.refs import buffer_of, dma_ends, extents
 from smalti_passes.portable.analysis import RULES, SubsetAnalysis
 from smalti_passes.portable.buffers import TiledRef, is_multiple
-from smalti_passes.portable.placing import LANES, SHORT, MosaicVector, placed, plain, tall
+from smalti_passes.portable.placing import LANES, MosaicVector, placed, tall
 from smalti_passes.portable.subset import Outside
 
 _MOST_STRIDED_AXES = 3
@@ -25,7 +25,7 @@ def _accessed(analysis: SubsetAnalysis, op: Op, vector: Value) -> TiledRef:
 
 def _layout_in_memory(analysis: SubsetAnalysis, op: Op, vector: Value) -> VectorLayout:
     """Returns the layout in which the vector's elements lie in vregs as they do in memory."""
-    ref, shape, native = _accessed(analysis, op, vector), vector.shape, plain(vector.bits, len(vector.shape))
+    ref, shape, native = _accessed(analysis, op, vector), vector.shape, analysis.plain(vector.bits, len(vector.shape))
 
     def offset(axis: int) -> int:
         if (index := op.indices[axis]).constant is None and not is_multiple(index, ref.tile[axis]):
@@ -44,7 +44,7 @@ def _layout_in_memory(analysis: SubsetAnalysis, op: Op, vector: Value) -> Vector
     by_rows = is_word and is_row and ref.tile[0] == 1
     if is_unaligned and not by_rows and not (ref.is_narrow and ref.shape[-1] == LANES):
         raise Outside("offset", f"{ref.tile[0]} along axis {len(shape) - 2}")
-    if op.results and is_word and is_row and ref.tile == SHORT:
+    if op.results and is_word and is_row and ref.tile == native.tiling:
         return native._replace(offsets=(None, column))
     if is_word and ref.is_narrow and (ref.shape[-2] > 1 or not op.results):
         return native._replace(offsets=(0 if op.results else analysis[vector].layout.offsets[0] or 0, column))
@@ -90,7 +90,7 @@ def _strided(analysis: SubsetAnalysis, op: Op) -> MosaicVector | None:
     is_whole = ref.is_narrow and ref.shape[-1] == LANES and op.indices[-1].constant == 0
     if vector.bits != 32 or not is_whole or op.integers("strides")[-1] != 1:
         raise Outside("stride")
-    return MosaicVector(vector.shape, tall(plain(32))) if op.results else None
+    return MosaicVector(vector.shape, tall(analysis.plain(32))) if op.results else None
 
 
 @RULES.register(DMA)

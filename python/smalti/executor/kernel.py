@@ -20,6 +20,7 @@ from smalti.executor.masks import Masks, is_removable
 from smalti.executor.program import (
     DYNAMIC,
     NO_QUIRKS,
+    USUAL_SUBLANES,
     ArrayType,
     DecodedBlock,
     DecodedKernel,
@@ -65,6 +66,8 @@ class Signature:
     """Whether a semaphore that is not zero when the kernel ends is a fault, as it is on a chip."""
     f32_sum_depth: int | None = None
     """The size of the matrix unit (MXU), if the chip sums integer matmuls in f32."""
+    sublanes: int = USUAL_SUBLANES
+    """How many sublanes the chip's vregs have."""
 
 
 class Runnable:
@@ -263,7 +266,7 @@ class Runnable:
             raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
         if op.name == "math.exp" and self.kind is not CoreKind.TENSOR:
             rule = exp_as_xla
-        op.rule, op.numerics, op.quirks = rule, self.numerics, self.quirks
+        op.rule, op.numerics, op.quirks, op.sublanes = rule, self.numerics, self.quirks, self.signature.sublanes
 
     def _follow_memory(self, op: DecodedOp, block: DecodedBlock) -> None:
         """Records which buffers the op's memrefs can be views of, and what the op does to them.
@@ -300,6 +303,7 @@ class Runnable:
         if needs_addresses and buffer.type.tiling and not buffer.is_semaphore:
             self._make_physical(buffer, op)
         buffer.recast |= is_recast
+        buffer.sublanes = self.signature.sublanes
         buffer.overrun |= op.name == "tpu.memref_pad"
         if op.name == "tpu.memref_slice":
             was_dynamic = buffer.name in self._padded or UNKNOWN_BUFFER in self._padded

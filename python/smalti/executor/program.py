@@ -35,6 +35,9 @@ _DTYPES: dict[str, type | str] = {
     **dict.fromkeys(("!tpu.semaphore", "!tpu.dma_semaphore"), np.int32),
 }
 _NOT_FOR_RUNNING = ("smalti.", "arg_attrs", "res_attrs", "fastmath", "overflowFlags", "in_layout", "out_layout")
+USUAL_SUBLANES = 8
+"""The sublanes of a vreg, where no chip is named."""
+
 _LARGEST = 1 << 34
 _DEFINED_MOVEMENTS = ops_with(Trait.INDEX_MAP)
 
@@ -112,6 +115,8 @@ class DecodedOp:
     pure: bool = False
     numerics: Numerics = Numerics.EXACT
     quirks: Quirks = NO_QUIRKS
+    sublanes: int = USUAL_SUBLANES
+    """How many sublanes the vregs of its chip have."""
     has_constant: bool = False
     """Whether one of its operands is a constant."""
     in_bounds: bool = False

@@ -7,11 +7,12 @@ from collections.abc import Callable
 import numpy as np
 from jaxlib.mlir import ir
 
+from smalti.executor.accesses import VREG_ACCESSES
 from smalti.executor.arrays import Array
 from smalti.executor.devices import Cluster
 from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Runnable, Signature
-from smalti.executor.program import DYNAMIC, ArrayType, DecodedKernel
+from smalti.executor.program import DYNAMIC, USUAL_SUBLANES, ArrayType, DecodedKernel
 from smalti.framework import CompileError
 
 DYNAMIC_BOUND = 2
@@ -30,14 +31,18 @@ def kernel_signature(module: ir.Module | ir.Operation) -> tuple[list[ArrayType],
 
 
 def guess_signature(
-    module: ir.Operation, entry: ir.Operation | None, scalars: Callable[[ArrayType], Array]
+    module: ir.Operation, entry: ir.Operation | None, scalars: Callable[[ArrayType], Array], sublanes: int | None = None
 ) -> tuple[Signature, list[Array]]:
-    """Returns a kernel's signature and its first operands: the grid's bounds, and what `scalars` makes for prefetch."""
+    """Returns a kernel's signature and its first operands: the grid's bounds, and what `scalars` makes for prefetch.
+
+    Without `sublanes`, a lowered kernel is taken to be for a chip whose vregs are those that it loads and stores.
+    """
     program = DecodedKernel(module, entry)
+    sublanes = sublanes or _sublanes_accessed(program)
     bounds = [np.full(1, DYNAMIC_BOUND, np.int32)] * program.grid.count(DYNAMIC)
     arrays = [ArrayType(type.dtype, type.shape) for type in program.types[: program.operand_count]]
     leading = [ArrayType(bound.dtype, bound.shape) for bound in bounds]
-    kernel = Runnable(program, Signature([*leading, *arrays], []))
+    kernel = Runnable(program, Signature([*leading, *arrays], [], sublanes=sublanes))
     given = [*bounds, *map(scalars, arrays[: kernel.prefetched])]
     blanks = [np.broadcast_to(np.zeros((), type.dtype), type.shape) for type in arrays[kernel.prefetched :]]
     machine = Cluster(kernel, {0: [*given, *blanks]}).machines[0, 0]
@@ -57,4 +62,9 @@ def guess_signature(
     inputs = len(arrays)
     while inputs > kernel.prefetched and kernel.arguments[inputs - 1].written:
         inputs -= 1
-    return Signature([*leading, *arrays[:inputs]], arrays[inputs:]), given
+    return Signature([*leading, *arrays[:inputs]], arrays[inputs:], sublanes=sublanes), given
+
+
+def _sublanes_accessed(program: DecodedKernel) -> int:
+    vregs = ((op.types or op.operand_types)[0] for op in program.body.walk() if op.name in VREG_ACCESSES)
+    return max([USUAL_SUBLANES, *(vreg.shape[0] for vreg in vregs if vreg.shape)])

@@ -225,6 +225,7 @@ class Interpreter(Interceptor, plain_matmuls.PlainMatmuls):
             starts_together=not config.skip_device_barrier,
             checks_semaphores=not config.disable_semaphore_checks and "semaphore-not-zero" not in self.waive,
             f32_sum_depth=self.target.mxu_size if self.target.sums_integers_in_f32 else None,
+            sublanes=self.target.sublanes,
         )
 
     def _emit(

@@ -10,7 +10,7 @@ from smalti.executor.errors import KernelError
 from smalti.executor.kernel import Runnable
 from smalti.executor.program import DecodedKernel
 from smalti.executor.verifying.trials import FAILURES, Baseline
-from smalti.framework import CompileError, Diagnostic, Instrumentation, PassError, Step, warning
+from smalti.framework import CompileError, Diagnostic, Instrumentation, PassError, Step, TargetPass, warning
 from smalti.mosaic.custom_call import kernel_calls, kernel_in
 from smalti.mosaic.kernel import kernels_of
 
@@ -47,9 +47,12 @@ class VerifyExecution(Instrumentation):
             self._warned.add(-1)
             warning(module, "execution is not verified: the module has no kernel")
         self._baselines += [None] * (len(kernels) - len(self._baselines))
+        sublanes = step.action.chip.sublanes if isinstance(step.action, TargetPass) else None
         for number, (parent, entry) in enumerate(kernels):
             try:
-                self._baselines[number] = self._baselines[number] or self._baseline(parent, entry)
+                baseline = self._baselines[number]
+                if not baseline or sublanes not in (None, baseline.signature.sublanes):
+                    self._baselines[number] = self._baseline(parent, entry, sublanes)
             except FAILURES as error:
                 if number not in self._warned:
                     self._warned.add(number)
@@ -68,8 +71,8 @@ class VerifyExecution(Instrumentation):
             if baseline:
                 _compare(step, baseline, parent, entry)
 
-    def _baseline(self, module: ir.Operation, entry: ir.Operation) -> Baseline:
-        baseline = Baseline(module, entry, self.seed)
+    def _baseline(self, module: ir.Operation, entry: ir.Operation, sublanes: int | None) -> Baseline:
+        baseline = Baseline(module, entry, self.seed, sublanes)
         if not baseline.is_whole:
             warning(entry, "execution is not verified on the whole range of inputs, where the kernel faults")
         return baseline

@@ -78,7 +78,8 @@ class SeededRun:
 class Baseline:
     """Holds the seeded runs of one kernel. Raises one of `FAILURES` if it cannot run even on small numbers."""
 
-    def __init__(self, module: ir.Operation, entry: ir.Operation, seed: int) -> None:
+    def __init__(self, module: ir.Operation, entry: ir.Operation, seed: int, sublanes: int | None = None) -> None:
+        self._sublanes = sublanes
         self._random = np.random.default_rng(seed)
         self._read = functools.partial(DecodedKernel, module, entry)
         try:
@@ -97,7 +98,7 @@ class Baseline:
             return self._random.integers(0, scalar_limit, type.shape).astype(type.dtype)
 
         self.signature: Signature
-        self.signature, operands = guess_signature(module, entry, scalars)
+        self.signature, operands = guess_signature(module, entry, scalars, self._sublanes)
         self._kernel = kernel = Runnable(self._read(), self.signature)
         if sum(type.size for type in (*self.signature.operands, *self.signature.results)) > _MOST_ELEMENTS:
             raise Unsupported(entry.location, "its arrays are too large")
