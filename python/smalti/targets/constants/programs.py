@@ -11,22 +11,22 @@ class ProgramConstants:
 
     launch_seconds: float = constant(1.04e-07, "fitted", "The time to launch a fusion whose arrays are all in VMEM.")
     fusion_dma_seconds: float = constant(
-        7.47e-07, "fitted", "What a fusion waits for its first read of HBM, and again for its last write."
+        7.5e-07, "fitted", "What a fusion waits for its first read of HBM, and again for its last write."
     )
     hbm_efficiency: float = constant(
-        0.93, "fitted", "The share of its peak rate that HBM sustains.", by_chip={"v5p": 0.895, "7x": 0.87}
+        0.93, "fitted", "The share of its peak rate that HBM sustains.", by_chip={"v5p": 0.897, "7x": 0.869}
     )
     vector_efficiency: float = constant(1, "fitted", "The share of its peak rate that the VPU sustains.")
-    matrix_efficiency: float = constant(0.955, "fitted", "The share of their peak rate that the MXUs sustain.")
-    shared_efficiency: float = constant(0.799, "fitted", "The same when two devices share a package.")
+    matrix_efficiency: float = constant(0.952, "fitted", "The share of their peak rate that the MXUs sustain.")
+    shared_efficiency: float = constant(0.795, "fitted", "The same when two devices share a package.")
     overlap: float = constant(
-        2.68, "fitted", "The p of the p-norm that combines the core's time in a fusion with HBM's."
+        2.8, "fitted", "The p of the p-norm that combines the core's time in a fusion with HBM's."
     )
     issue_overlap: float = constant(
-        2.05, "fitted", "The same for the times of the MXUs and the VPU, which share the core."
+        2.03, "fitted", "The same for the times of the MXUs and the VPU, which share the core."
     )
     tile_bytes: float = constant(
-        45.6, "fitted", "The VMEM that a bf16 matmul with fused ops takes for each element of a result tile."
+        47.5, "fitted", "The VMEM that a bf16 matmul with fused ops takes for each element of a result tile."
     )
     collective_seconds: float = constant(
         2.56e-06, "measured", "The time to start one collective.", by_chip={"v4": 8e-6}
@@ -35,36 +35,36 @@ class ProgramConstants:
     network_efficiency: float = constant(
         0.337, "fitted", "The share of the data-centre network's rate that a collective reaches."
     )
-    network_hop_seconds: float = constant(4.52e-05, "fitted", "The latency of each hop from one slice to the next.")
-    transcendental_ops: float = constant(3.92, "fitted", "The VPU ops that go with each exp, log, root or the like.")
-    transpose_efficiency: float = constant(0.589, "fitted", "The share of the XLUs' peak rate that a copy sustains.")
-    convolution_efficiency: float = constant(0.782, "fitted", "The rate of a convolution's MXU passes over a dot's.")
-    dilated_slowdown: float = constant(1.59, "fitted", "The time of a pass on a dilated image, over that on another.")
+    network_hop_seconds: float = constant(4.56e-05, "fitted", "The latency of each hop from one slice to the next.")
+    transcendental_ops: float = constant(3.95, "fitted", "The VPU ops that go with each exp, log, root or the like.")
+    transpose_efficiency: float = constant(0.59, "fitted", "The share of the XLUs' peak rate that a copy sustains.")
+    convolution_efficiency: float = constant(0.769, "fitted", "The rate of a convolution's MXU passes over a dot's.")
+    dilated_slowdown: float = constant(1.6, "fitted", "The time of a pass on a dilated image, over that on another.")
     large_array_slowdown: float = constant(
         1.0, "fitted", "HBM's time for a byte of a very large array, over that for others.", by_chip={"v6e": 1.3}
     )
-    large_array_bytes: float = constant(2.12e9, "fitted", "The size of an array that has half of that slowdown.")
+    large_array_bytes: float = constant(2.14e9, "fitted", "The size of an array that has half of that slowdown.")
     taps_in_a_pass: float = constant(4, "assumed", "The most taps of a convolution's window that share an MXU pass.")
     host_efficiency: float = constant(0.9, "measured", "The share of its peak rate that the link to the host sustains.")
     reduction_slowdown: float = constant(
-        3.85, "fitted", "The VPU time of an op in a reduction, over an elementwise one's."
+        3.7, "fitted", "The VPU time of an op in a reduction, over an elementwise one's."
     )
     scatter_slowdown: float = constant(
         5, "measured", "The time to read or write one row of a scatter, over a gather's."
     )
     resident_share: float = constant(
-        0.54, "tuned by hand", "The share of the VMEM outside fusions in which XLA keeps temporary arrays."
+        0.537, "tuned by hand", "The share of the VMEM outside fusions in which XLA keeps temporary arrays."
     )
     prefetch_share: float = constant(0.5, "tuned by hand", "The share of that VMEM into which XLA prefetches.")
     iteration_seconds: float = constant(8.5e-07, "measured", "The least time of an iteration of a loop.")
     weight_push_share: float = constant(
         0.5, "assumed", "The time to load a tile into an MXU, over that to stream as many rows through it."
     )
-    gather_row_cycles: float = constant(8.22, "fitted", "The cycles to address one row of a gather or a scatter.")
+    gather_row_cycles: float = constant(8.25, "fitted", "The cycles to address one row of a gather or a scatter.")
     shuffle_efficiency: float = constant(0.5, "assumed", "The share of the VPU's peak rate that a sort sustains.")
     bare_tile_bytes: float = constant(6, "assumed", "`tile_bytes` with nothing fused: an f32 sum and a bf16 result.")
     ramp_share: float = constant(
-        0.154, "fitted", "The share of its VMEM that a matmul fills before it starts, and empties after it ends."
+        0.159, "fitted", "The share of its VMEM that a matmul fills before it starts, and empties after it ends."
     )
     gpu_dram_efficiency: float = constant(0.9, "assumed", "The share of its peak rate that a GPU's memory sustains.")
     gpu_attention_efficiency: float = constant(0.6, "assumed", "The same for its tensor cores in cuDNN's attention.")
@@ -72,13 +72,13 @@ class ProgramConstants:
     gpu_shuffles: float = constant(4, "assumed", "The elements that a GPU's sort moves in the time of one op.")
 
     # The ends of `seconds_range`, as real time over predicted time.
-    program_matrix_low: float = constant(0.9, "fitted", "The low end for fusions that are bound by the MXUs.")
-    program_matrix_high: float = constant(1.15, "fitted", "The high end.")
-    program_hbm_low: float = constant(0.8, "fitted", "The low end for those that are bound by HBM.")
-    program_hbm_high: float = constant(1.15, "fitted", "The high end.")
-    program_layout_low: float = constant(0.8, "fitted", "The low end for convolutions, poolings and copies.")
-    program_layout_high: float = constant(1.3, "fitted", "The high end.")
-    program_links_low: float = constant(0.8, "fitted", "The low end for transfers, and for waits on them.")
-    program_links_high: float = constant(1.2, "fitted", "The high end.")
-    program_other_low: float = constant(0.8, "fitted", "The low end for work on the VPU, and for launches.")
-    program_other_high: float = constant(1.3, "fitted", "The high end.")
+    program_matrix_low: float = constant(0.92, "fitted", "The low end for fusions that are bound by the MXUs.")
+    program_matrix_high: float = constant(1.17, "fitted", "The high end.")
+    program_hbm_low: float = constant(0.738, "fitted", "The low end for those that are bound by HBM.")
+    program_hbm_high: float = constant(1.1, "fitted", "The high end.")
+    program_layout_low: float = constant(0.793, "fitted", "The low end for convolutions, poolings and copies.")
+    program_layout_high: float = constant(1.18, "fitted", "The high end.")
+    program_links_low: float = constant(0.92, "fitted", "The low end for transfers, and for waits on them.")
+    program_links_high: float = constant(1.37, "fitted", "The high end.")
+    program_other_low: float = constant(0.738, "fitted", "The low end for work on the VPU, and for launches.")
+    program_other_high: float = constant(1.1, "fitted", "The high end.")
