@@ -208,7 +208,7 @@ def range_ends(shares: np.ndarray, real: np.ndarray, weights: np.ndarray) -> dic
         b_eq=np.tile(real, 2),
         A_ub=np.hstack([-_WIDEST * kinds, kinds, np.zeros((len(kinds), 4 * len(real)))]),
         b_ub=np.zeros(len(kinds)),
-        bounds=[(0.5, 0.92)] * len(kinds) + [(1.1, 2)] * len(kinds) + [(0, None)] * 4 * len(real),
+        bounds=[(0.5, 0.92)] * len(kinds) + [(1.15, 2)] * len(kinds) + [(0, None)] * 4 * len(real),
     )
     names = [f"program_{kind}_{end}" for end in ("low", "high") for kind in KINDS_OF_WORK]
     return dict(zip(names, found.x.tolist(), strict=False))

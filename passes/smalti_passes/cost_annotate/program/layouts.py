@@ -7,12 +7,10 @@ For example, with `x: f32[64,32,256,256]`:
     kernel(z)               # A kernel needs row-major operands: a second copy.
 
 1. `layout_rules.py` says which layouts ops demand, and which arrays should share one.
-2. `_Spreader` starts from each demand, the strongest first, and passes its layout on to the arrays that have none yet.
+2. `layout_choices.py` starts from each demand, the strongest first, and passes it on to the arrays that have no layout.
 3. `_Copier` adds a copy wherever an op needs another layout than its operand has.
 """
 
-import collections
-import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,7 +21,6 @@ from smalti_passes.cost_annotate.program.array_layout import (
     TILE_BYTES,
     Order,
     Shape,
-    compact_order,
     is_bitcast,
     is_same,
     padding,
@@ -32,10 +29,9 @@ from smalti_passes.cost_annotate.program.array_layout import (
     tiled,
 )
 from smalti_passes.cost_annotate.program.copies import copy_node
-from smalti_passes.cost_annotate.program.count_rules import BROADCASTS
-from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.given_layouts import GivenLayouts
 from smalti_passes.cost_annotate.program.graph import COPY, WHILE, HloBlock, HloNode, HloValue, shard_count
+from smalti_passes.cost_annotate.program.layout_choices import LayoutChoice, LayoutSpreader, transposed_order
 from smalti_passes.cost_annotate.program.layout_rules import (
     CONVOLUTION,
     TRANSPOSE,
@@ -43,19 +39,16 @@ from smalti_passes.cost_annotate.program.layout_rules import (
     LayoutLink,
     Relation,
     Strength,
-    demands_of,
-    links_of,
 )
 from smalti_passes.cost_annotate.program.sharding import Mesh
 
-_WASTEFUL = 2
-"""A layout does not spread to an array that it would pad this many times more than the array's default does."""
 _MOST_RESHAPE_PADDING = 10
+"""The most padding that XLA has been seen to accept in the row-major arrays of a reshape, rounded up."""
 
 
 def assign_layouts(main: HloBlock, meshes: Mapping[str, Mesh], given: GivenLayouts) -> None:
     """Sets the `layout` and the padded `bytes` of every array, and adds copies to the blocks, in place."""
-    spreader = _Spreader(main, shapes_on_a_device(meshes), given)
+    spreader = LayoutSpreader(main, shapes_on_a_device(meshes), given)
     _Copier(spreader).rewrite(main, spreader.entry_results)
 
 
@@ -70,180 +63,17 @@ def shapes_on_a_device(meshes: Mapping[str, Mesh]) -> Callable[[HloValue], Shape
     return lambda value: divided(value.type.shape, value.sharding) if value.axes else value.type.shape
 
 
-@dataclasses.dataclass(slots=True)
-class _Choice:
-    """The order of an array, with the strength of the demand that it came from and the op that made that demand."""
-
-    order: Order
-    strength: Strength
-    cause: HloNode | None
-
-
-class _Spreader:
-    """Chooses an order for every array.
-
-    Attributes:
-        generated: The constants and broadcasts. XLA makes them again in any layout, so they pass none on.
-        entry_results: The order in which the program returns each result, or None if XLA may choose.
-    """
-
-    def __init__(self, main: HloBlock, shape_of: Callable[[HloValue], Shape], given: GivenLayouts) -> None:
-        self.shape_of = shape_of
-        self.choices: dict[HloValue, _Choice] = {}
-        self.links: dict[HloNode, list[LayoutLink]] = {}
-        self.demands: dict[HloNode, list[LayoutDemand]] = {}
-        self.generated: set[HloValue] = set()
-        self._given = given
-        self._touching = collections.defaultdict[HloValue, list[LayoutLink]](list)
-        self._twins: dict[HloValue, HloValue] = {}
-        self._values = list(main.arguments)
-        self._read(main)
-
-        seeds: list[tuple[LayoutDemand, HloNode | None]] = [
-            (demand, node) for node, demands in self.demands.items() for demand in demands
-        ]
-        self.entry_results = [given.of_result(at, shape_of(value)) for at, value in enumerate(main.results)]
-        entries: list[tuple[HloValue, int | None, Order | None]]
-        entries = [(value, at, self.entry_results[at]) for at, value in enumerate(main.results)]
-        entries += [(value, None, given.of_argument(value, shape_of(value))) for value in main.arguments]
-        seeds += [
-            (LayoutDemand(value, operand, order, Strength.ENTRY), None)
-            for value, operand, order in sorted(entries, key=lambda entry: -entry[0].type.size)
-            if order is not None
-        ]
-        self._spread_all(seeds)
-
-    def _read(self, block: HloBlock) -> None:
-        for node in block.nodes:
-            self._values += node.results
-            links = self.links[node] = links_of(node)
-            if node.counts.matmul or node.counts.kind is not FusionKind.ELEMENTWISE:
-                self.demands[node] = list(demands_of(node, self.shape_of))
-            if _is_generated(node, self.generated):
-                self.generated.update(node.results)
-            if node.is_control_flow:
-                links = list(links)
-                for region in node.regions:
-                    self._read(region)
-                for region in node.regions[1:] if node.name == WHILE else node.regions:
-                    links += [LayoutLink(0, *pair) for pair in zip(region.results, node.results, strict=True)]
-                    self._twins |= zip(region.arguments, node.results, strict=False)
-            for link in links:
-                self._touching[link.source].append(link)
-                self._touching[link.target].append(link)
-        for argument in block.arguments:
-            self._values.append(argument)
-
-    def _spread_all(self, seeds: list[tuple[LayoutDemand, HloNode | None]]) -> None:
-        for argument, result in self._twins.items():
-            self._touching[result] += self._touching.pop(argument, ())
-        seeds.sort(key=lambda seed: seed[0].strength)
-        for demand, node in seeds:
-            if demand.operand is None and demand.strength < Strength.DOT:
-                self._choose(demand.value, _Choice(demand.order, demand.strength, node))
-        for demand, node in seeds:
-            is_fixed = demand.operand is None and demand.strength < Strength.DOT
-            choice = _Choice(demand.order, demand.strength, node)
-            if is_fixed or self._offer(demand.value, choice):
-                self._spread(demand.value)
-        for value in sorted((value for value in self._values if self.of(value) is None), key=lambda own: -own.bytes):
-            if self._offer(value, self._default(value)):
-                self._spread(value)
-
-    def of(self, value: HloValue) -> _Choice | None:
-        """Returns the array's order. An argument of a loop's body shares it with the loop's result."""
-        return self.choices.get(self._twins.get(value, value))
-
-    def _default(self, value: HloValue) -> _Choice:
-        """Returns the order for an array on which nothing makes a demand. Next to a reshape, it needs only one copy."""
-        for link in self._touching[value]:
-            other = link.target if link.source is value else link.source
-            if link.relation is Relation.RESHAPED and (choice := self.of(other)):
-                if choice.strength is Strength.DOT:
-                    return dataclasses.replace(choice, order=compact_order(self.shape_of(value)))
-                old, new = self.reshaping(other, value)
-                order = reshaped_order(old, choice.order, new)
-                if order is not None and not self.is_wasteful(value, order):
-                    return _Choice(order, Strength.DEFAULT, None)
-        return _Choice(compact_order(self.shape_of(value)), Strength.DEFAULT, None)
-
-    def _choose(self, value: HloValue, choice: _Choice) -> None:
-        order = self._given.of_value(value)
-        self.choices[self._twins.get(value, value)] = (
-            choice if order is None else dataclasses.replace(choice, order=order)
-        )
-
-    def _offer(self, value: HloValue, choice: _Choice) -> bool:
-        """Gives an array this order, unless it has one or would be padded wastefully. Returns whether it did."""
-        if self.of(value):
-            return False
-        is_tolerant = choice.strength in (Strength.WINDOW, Strength.DOT) or value in self.generated
-        if not is_tolerant and self.is_wasteful(value, choice.order):
-            return False
-        self._choose(value, choice)
-        return True
-
-    def is_wasteful(self, value: HloValue, order: Order) -> bool:
-        shape = self.shape_of(value)
-        padded = padding(shape, order)
-        return padded > _WASTEFUL and padded > _WASTEFUL * padding(shape, compact_order(shape))
-
-    def _spread(self, start: HloValue) -> None:
-        pending = collections.deque([self._twins.get(start, start)])
-        while pending:
-            value = pending.popleft()
-            choice = self.choices[value]
-            for link in self._touching[value] if value not in self.generated else ():
-                is_forward = self._twins.get(link.source, link.source) is value
-                other = link.target if is_forward else link.source
-                if self.of(other) or (order := self._across(link, choice.order, is_forward)) is None:
-                    continue
-                if self._offer(other, choice if order == choice.order else dataclasses.replace(choice, order=order)):
-                    pending.append(self._twins.get(other, other))
-
-    def _across(self, link: LayoutLink, order: Order, is_forward: bool) -> Order | None:
-        """Returns the order that the other end of a link needs to avoid a copy, or None if there is none."""
-        here, there = (link.source, link.target) if is_forward else (link.target, link.source)
-        if link.relation is Relation.TRANSPOSED:
-            return _transposed(order, link.permutation, is_forward)
-        if link.relation is Relation.RESHAPED:
-            old, new = self.reshaping(here, there)
-            found = reshaped_order(old, order, new)
-            return found if found is not None and is_bitcast(old, order, new, found) else None
-        if link.relation is (Relation.INSERTED if is_forward else Relation.SLICED):
-            return None
-        is_smaller = link.relation is not Relation.SAME
-        return None if is_smaller and self.is_wasteful(there, order) else order
-
-    def reshaping(self, old: HloValue, new: HloValue) -> tuple[Shape, Shape]:
-        """Returns the shapes before and after a reshape: those on one device, if they are of equal size."""
-        shapes = self.shape_of(old), self.shape_of(new)
-        return shapes if math.prod(shapes[0]) == math.prod(shapes[1]) else (old.type.shape, new.type.shape)
-
-
-def _is_generated(node: HloNode, generated: set[HloValue]) -> bool:
-    if node.counts.kind not in (FusionKind.VIEW, FusionKind.ALIAS, FusionKind.LITERAL) or not node.results:
-        return False
-    return generated.issuperset(node.operands) or (
-        node.name in BROADCASTS and node.results[0].type.size > node.operands[0].type.size
-    )
-
-
-def _transposed(order: Order, permutation: Sequence[int], is_forward: bool) -> Order:
-    return tuple(permutation.index(axis) if is_forward else permutation[axis] for axis in order)
-
-
 class _Copier:
     """Adds the copies between layouts, and stores each array's layout on it."""
 
-    def __init__(self, spreader: _Spreader) -> None:
+    def __init__(self, spreader: LayoutSpreader) -> None:
         self._spreader = spreader
         self._shape_of = spreader.shape_of
         self._copies: dict[tuple[HloValue, Order], HloValue] = {}
         self._homes: dict[HloValue, list[HloNode]] = {}
         """The nodes so far of the block that defines each array. Its copies go there, and so outside any inner loop."""
 
-    def _choice(self, value: HloValue) -> _Choice:
+    def _choice(self, value: HloValue) -> LayoutChoice:
         choice = self._spreader.of(value)
         assert choice is not None
         return choice
@@ -305,7 +135,7 @@ class _Copier:
         choice = self._choice(link.target)
         order = choice.order
         if link.relation is Relation.TRANSPOSED:
-            order = _transposed(order, link.permutation, is_forward=False)
+            order = transposed_order(order, link.permutation, is_forward=False)
             node.moves = False if link.source not in self._spreader.generated else None
         if order == (has := self._choice(link.source).order):
             return
@@ -366,7 +196,7 @@ class _Copier:
 
     def _like(self, value: HloValue, order: Order, cause: HloNode) -> HloValue:
         other = HloValue(value.type, value.depth, value.axes, sharding=value.sharding)
-        self._spreader.choices[other] = _Choice(order, Strength.DEFAULT, cause)
+        self._spreader.choices[other] = LayoutChoice(order, Strength.DEFAULT, cause)
         return other
 
     def _narrow(self, image: HloValue) -> None:
@@ -386,7 +216,7 @@ def _reshape_orders(old: Shape, source: Order, new: Shape, target: Order) -> tup
     plain = row_major(len(old)), row_major(len(new))
     is_free = max(padding(old, plain[0]), padding(new, plain[1])) > _MOST_RESHAPE_PADDING
     turned = [(axis, *(other for other in plain[0] if other != axis)) for axis in plain[0]] if is_free else []
-    kept = [(order, reshaped_order(old, order, new)) for order in (source, *turned)]
+    kept: list[tuple[Order | None, Order | None]] = [(own, reshaped_order(old, own, new)) for own in (source, *turned)]
     kept.append((reshaped_order(new, target, old), target))
     plans = [
         (before, after)

@@ -10,13 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from smalti.targets import System, Target
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, UNNAMED, Transfer
 
 NETWORK, SWITCH = "data-centre network", "switch"
 _WITHIN_CHIP = "link within the chip"
-_WITHIN_CHIP_LINKS = 6
-"""The devices of one chip are connected as if by this many links."""
-_GPU_HOP_SECONDS = 1e-6
 _PASSES = {"gather": 2, "scatter": 3, "reduce": 5}
 """How often each received byte goes to or from HBM. A gather reads and writes it, and a sum reads it once more."""
 
@@ -58,6 +56,8 @@ class Network:
         chip = system.chip
         self.slices = system.slices_for(devices)
         self.topology = system.topology_for(devices // self.slices)
+        constants = chip.constants if isinstance(chip, Target) else Constants()
+        self._inner_links = constants.within_chip_links
         self._bisection_gain = system.bisection_gain
         self._is_torus = isinstance(chip, Target)
         names = [f"links along {'xyzw'[at % 4]}" if self._is_torus else SWITCH for at in range(len(self.topology))]
@@ -68,11 +68,11 @@ class Network:
             self._rate = chip.ici_bytes_per_second
             self._hop = chip.ici_hop_seconds
             self._network_rate = chip.network_bytes_per_second / self._sharing
-            self._host_rate = chip.host_bytes_per_second * chip.constants.host_efficiency
+            self._host_rate = chip.host_bytes_per_second * constants.host_efficiency
         else:
             self._sharing = 1
             self._rate = chip.link_gbps * 1e9
-            self._hop = _GPU_HOP_SECONDS
+            self._hop = constants.gpu_hop_seconds
             self._network_rate = chip.network_gbps * 1e9
             self._host_rate = chip.host_gbps * 1e9
         self._cores = self._sharing if devices // self.slices > math.prod(self.topology) else 1
@@ -165,7 +165,7 @@ class Network:
         else:
             share = 1 - 1 / chips if transfer.kind == "all-to-all" else chips > 1
             crossing, between = size * share / min(links, default=1), size * (1 - 1 / slices)
-        within = size * (1 - 1 / cores) / (_WITHIN_CHIP_LINKS * self._rate)
+        within = size * (1 - 1 / cores) / (self._inner_links * self._rate)
         resources = [f"{axis}{way}" for axis in group for way in self._directions]
         if not resources and cores > 1:
             resources.append(_WITHIN_CHIP)
@@ -196,7 +196,7 @@ class Network:
         here, there = (np.array([positions[axis][~leaves, end] for axis in (*self._sizes, NETWORK)]) for end in (0, 1))
         loads, hops = self._loads(here, there) if self._is_torus else ({SWITCH: int((here != there).any())}, 1)
         loads = {link: load for link, load in loads.items() if load}
-        most = max(loads.values(), default=0 if leaves.any() else 1 / _WITHIN_CHIP_LINKS)
+        most = max(loads.values(), default=0 if leaves.any() else 1 / self._inner_links)
         if loads:
             most = max(most, self._sharing / self._cores)
         seconds = transfer.size * most / self._rate + hops * self._hop

@@ -22,7 +22,7 @@ def resident_arrays(fused: Fused, capacity: float, is_entry: bool) -> set[HloVal
     made = {value for fusion in fusions for value in fusion.writes}
     in_hbm = set(fused.results) if is_entry else set()
     for fusion in fusions:
-        if fusion.root.regions and fusion.root.is_control_flow:
+        if fusion.root.is_control_flow:
             in_hbm.update(fusion.writes)
         in_hbm.update(value for value, size in fusion.reads.items() if size < value.bytes and value not in made)
     resident: set[HloValue] = set()
