@@ -1,9 +1,11 @@
-"""Gives every memref its tiling, which is the one that XLA hands the buffer over in. With p elements to a word:
+"""Gives every memref its tiling, which is the one that XLA hands the buffer over in.
+
+With p elements to a word, and s sublanes:
 
     rank 1                                                                  128 * p elements
-    8 bits or fewer (or 16, on some chips), with a multiple of 8 * p rows   (8 * p, 128)
-    packed scratch with a multiple of 8 * p rows, used only at fixed rows   (8 * p, 128): one load fills a vreg
-    any other                                                               (a power of two from p to 8, 128)
+    8 bits or fewer (or 16, on some chips), with a multiple of s * p rows   (s * p, 128)
+    packed scratch with a multiple of s * p rows, used only at fixed rows   (s * p, 128): one load fills a vreg
+    any other                                                               (a power of two from p to s, 128)
 
 A 32-bit buffer that is one tile wide and takes part in a DMA is recast to tiles of one row, so that a DMA can start
 anywhere. A DMA is rejected if it splits tiles, if its run-time offset is not known to be aligned, or if no tiling

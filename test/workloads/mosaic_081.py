@@ -93,7 +93,7 @@ class Mosaic081:
         self._process = self._process or subprocess.Popen(
             [sys.executable, "-P", __file__], env=self._environment, text=True, **pipes
         )
-        request = chip.generation, chip.mxu_size, base64.b64encode(text.encode()).decode()
+        request = chip.generation, chip.sublanes, chip.mxu_size, base64.b64encode(text.encode()).decode()
         print(json.dumps(request), file=self._process.stdin, flush=True)
         if answer := self._process.stdout.readline():
             return PassResult(*json.loads(answer))
@@ -108,8 +108,8 @@ def _serve():
     from jaxlib.mlir import ir
     from jaxlib.mlir.passmanager import PassManager
 
-    def run_passes(generation, mxu, text):
-        chip, tidy = f"hardware-generation={generation}", "canonicalize,cse"
+    def run_passes(generation, sublanes, mxu, text):
+        chip, tidy = f"hardware-generation={generation} sublane-count={sublanes}", "canonicalize,cse"
         sizes = f"mxu-contracting-size={mxu} mxu-noncontracting-size={mxu} max-sublanes-in-scratch=72"
         early = f"pre-canonicalization-optimization{{{chip}}},tpu-canonicalize-mosaic{{{chip}}}"
         late = f"tpu-infer-vector-layout{{{chip}}},tpu-relayout-insertion{{{chip}}}"

@@ -28,7 +28,7 @@ from smalti_passes.legalize_mosaic.stores import (
     word,
 )
 from smalti_passes.portable.analysis import SubsetAnalysis
-from smalti_passes.portable.placing import LANES, SUBLANES
+from smalti_passes.portable.placing import LANES
 from smalti_passes.vector_layout.refs import Offset
 
 _SAME_INDICES = ops_with(Trait.SAME_INDICES)
@@ -299,10 +299,10 @@ def _seen_as(b: Builder, value: ir.Value, memref: ir.Type) -> ir.Value:
     return b.reshape(b.cast("bitcast", value, element_of(memref)), shape_of(memref))
 
 
-def _rolled(b: Builder, words: ir.Value, axis: int, amount: ir.Value, least: int) -> ir.Value:
+def _rolled(b: Legalizer, words: ir.Value, axis: int, amount: ir.Value, least: int) -> ir.Value:
     """Rolls an axis, after padding it to whole tiles and to at least `least` entries. The amount can be negative."""
     sizes = shape_of(words)
-    size = _round_up(max(sizes[axis], least), {-2: SUBLANES, -1: LANES}.get(axis, 1))
+    size = _round_up(max(sizes[axis], least), {-2: b.chip.sublanes, -1: LANES}.get(axis, 1))
     amount = b("remsi", b("addi", amount, size * math.ceil(least / size) + size), size)
     words = padded(b, words, axis, size)
     return b.op("tpu.dynamic_rotate", words.type, words, amount, dimension=f"{axis % len(sizes)} : si32")

@@ -6,7 +6,7 @@ from jaxlib.mlir import ir
 
 from smalti.framework import Builder, constant_of, producer
 from smalti.framework.values import element_of, like, predicate_of, shape_of, width_of
-from smalti_passes.portable.placing import SUBLANES
+from smalti_passes.canonicalize_mosaic.legalizing import Legalizer
 
 
 def as_words(b: Builder, value: ir.Value) -> ir.Value:
@@ -80,11 +80,11 @@ def as_matrix(b: Builder, value: ir.Value) -> ir.Value:
     return b.reshape(value, [*[1] * (2 - len(shape_of(value))), *shape_of(value)])
 
 
-def made_plain(b: Builder, value: ir.Value) -> ir.Value:
+def made_plain(b: Legalizer, value: ir.Value) -> ir.Value:
     """Forces a vector of words into the plain layout.
 
     It puts a tile of zeros before the vector and slices that off again, which costs no instruction.
     """
     matrix = as_matrix(b, value)
-    behind = joined(b, [zeros(b, matrix, -2, SUBLANES), matrix], -2)
-    return b.reshape(b.slice(behind, -2, SUBLANES, shape_of(behind)[-2]), shape_of(value))
+    behind = joined(b, [zeros(b, matrix, -2, b.chip.sublanes), matrix], -2)
+    return b.reshape(b.slice(behind, -2, b.chip.sublanes, shape_of(behind)[-2]), shape_of(value))

@@ -11,7 +11,7 @@ from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.refs import ViewTracer, dma_ends, slice_sizes, surviving_axes, views_of
 from smalti.mosaic.types import DYNAMIC
 from smalti.targets import Target
-from smalti_passes.portable.placing import LANES, SHORT, SUBLANES
+from smalti_passes.portable.placing import LANES
 from smalti_passes.portable.subset import Outside
 
 _SAME_INDICES = ops_with(Trait.SAME_INDICES)
@@ -67,6 +67,7 @@ class Buffers(ViewTracer[TiledRef]):
 
     def __init__(self, chip: Target, tall_bits: Collection[int] = (2,), proof: Proof = is_multiple) -> None:
         super().__init__(self._buffer, self._viewed)
+        self.sublanes = chip.sublanes
         self.tall_operands = tall_bits
         self.tall_scratch = {*tall_bits, *chip.portable_subset.tall_bits}
         self.proof = proof
@@ -91,7 +92,7 @@ class Buffers(ViewTracer[TiledRef]):
         start, size, whole, tile, least = cut
         if start.constant is not None and start.constant % cut.step:
             raise Outside("dma", f"and this starts at {start.constant}, in tiles of {tile}")
-        unit = max(min(tile, SUBLANES), least)
+        unit = max(min(tile, self.sublanes), least)
         if isinstance(size, int) and size not in (whole, DYNAMIC, cut.step) and size % unit:
             raise Outside("dma", f"and this takes {size}, in tiles of {tile}")
         if not self.proof(start, cut.step):
@@ -115,11 +116,11 @@ class Buffers(ViewTracer[TiledRef]):
             return TiledRef(shape, (), False)
         rows = -(-shape[0] // LANES) if len(shape) == 1 else shape[-2]
         packing = 32 // bits
-        most = max(SUBLANES, packing)
+        most = max(self.sublanes, packing)
         height = min(max(1 << (rows - 1).bit_length(), packing), most) if rows > 0 else most
         is_tall = bits in (self.tall_scratch if buffer.producer else self.tall_operands)
-        if is_tall and len(shape) > 1 and rows % (SUBLANES * packing) == 0:
-            height = SUBLANES * packing
+        if is_tall and len(shape) > 1 and rows % (self.sublanes * packing) == 0:
+            height = self.sublanes * packing
         tile: tuple[int, ...] = (height * LANES,) if len(shape) == 1 else (height, LANES)
         is_narrow = len(shape) > 1 and 0 < shape[-1] <= LANES
         if is_narrow and bits == 32 and buffer.producer:
@@ -156,5 +157,5 @@ class Buffers(ViewTracer[TiledRef]):
             fits = keeps and len(new) > 1 and ref.is_dense and math.prod(old) == math.prod(new)
             ref = ref._replace(is_narrow=new[-1] <= LANES)
         if len(tile) != min(len(new), 2):
-            tile = (LANES * 32 // view.result.type.register_bits,) if len(new) == 1 else SHORT
+            tile = (LANES * 32 // view.result.type.register_bits,) if len(new) == 1 else (self.sublanes, LANES)
         return ref._replace(shape=new, tile=tile, flaw=ref.flaw or (None if fits else view))

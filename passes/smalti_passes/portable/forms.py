@@ -10,7 +10,7 @@ from smalti.mosaic.matmuls import MatmulDims
 from smalti.mosaic.refs import buffer_of
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.buffers import Buffers, is_multiple_today
-from smalti_passes.portable.placing import LANES, SUBLANES
+from smalti_passes.portable.placing import LANES
 from smalti_passes.portable.subset import REDUCTIONS, Outside
 
 Shape = tuple[int, ...]
@@ -85,10 +85,10 @@ def rolls_without_stride(op: Op, _: SubsetAnalysis) -> bool:
     return len(op.result.shape) > 1 and _roll_axes(op)[1] is None
 
 
-def rolls_by_major_stride(op: Op, _: SubsetAnalysis) -> bool:
+def rolls_by_major_stride(op: Op, analysis: SubsetAnalysis) -> bool:
     """Matches a roll of whole tiles, by an amount that grows along an axis that is not tiled."""
     axis, across = _roll_axes(op)
-    tile = {-2: SUBLANES * 32 // op.result.bits, -1: LANES}.get(axis, 1)
+    tile = {-2: analysis.plain(op.result.bits).rows, -1: LANES}.get(axis, 1)
     return across is not None and across < -2 and op.result.shape[axis] % tile == 0
 
 
@@ -110,8 +110,8 @@ def gathers_lanes(op: Op, _: SubsetAnalysis) -> bool:
     return _gathers_within_a_vreg(op, -1, LANES)
 
 
-def gathers_rows(op: Op, _: SubsetAnalysis) -> bool:
-    return _gathers_within_a_vreg(op, -2, SUBLANES * 32 // op.result.bits)
+def gathers_rows(op: Op, analysis: SubsetAnalysis) -> bool:
+    return _gathers_within_a_vreg(op, -2, analysis.plain(op.result.bits).rows)
 
 
 def _has_known_kind(reduction: Op) -> bool:

@@ -11,7 +11,6 @@ from smalti_passes.portable.analysis import RULES, SubsetAnalysis
 from smalti_passes.portable.placing import (
     LANES,
     REPLICATED,
-    SUBLANES,
     MosaicVector,
     covers,
     narrowed,
@@ -27,9 +26,13 @@ from smalti_passes.portable.subset import Outside
 Shape = tuple[int, ...]
 Change = tuple[VectorLayout, VectorLayout]
 
+_SHUFFLED_SUBLANES = 8
+"""Mosaic 0.8.1 swaps the rows with a major axis by fixed shuffles, which are written for this many sublanes."""
 
-def _splat(op: Op) -> MosaicVector:
-    return MosaicVector(op.result.shape, plain(op.result.bits, len(op.result.shape))._replace(offsets=REPLICATED))
+
+def _splat(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    layout = analysis.plain(op.result.bits, len(op.result.shape))
+    return MosaicVector(op.result.shape, layout._replace(offsets=REPLICATED))
 
 
 @RULES.default_for(ops_with(Trait.INDEX_MAP))
@@ -39,31 +42,31 @@ def _defined_by_a_plugin(_: SubsetAnalysis, op: Op) -> None:
 
 
 @RULES.register("arith.constant")
-def _constant(_: SubsetAnalysis, op: Op) -> MosaicVector | None:
+def _constant(analysis: SubsetAnalysis, op: Op) -> MosaicVector | None:
     if op.result.shape is not None and not getattr(op.ir.attributes["value"], "is_splat", False):
         raise Outside("constant")
-    return None if op.result.shape is None else _splat(op)
+    return None if op.result.shape is None else _splat(analysis, op)
 
 
 @RULES.register("tpu.iota")
-def _iota(_: SubsetAnalysis, op: Op) -> MosaicVector:
+def _iota(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     rank, axes = len(op.result.shape), op.integers("dimensions")
     if op.result.bits < 16 or rank < 2:
         raise Outside("rank" if rank < 2 else "narrow")
     offsets = (0 if rank - 2 in axes else None), (0 if rank - 1 in axes else None)
-    return MosaicVector(op.result.shape, plain(op.result.bits)._replace(offsets=offsets))
+    return MosaicVector(op.result.shape, analysis.plain(op.result.bits)._replace(offsets=offsets))
 
 
 @RULES.register("tpu.prng_random_bits")
-def _random(_: SubsetAnalysis, op: Op) -> MosaicVector:
-    return placed(op.result.shape, plain(32))
+def _random(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
+    return placed(op.result.shape, analysis.plain(32))
 
 
 @RULES.register("vector.broadcast")
 def _broadcast(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     source, shape = op.operands[0], op.result.shape
     if source.shape is None:
-        return _splat(op)
+        return _splat(analysis, op)
     vector = together([analysis[source]], 32) if source.element == "i1" else analysis[source]
     vector = reshaped(vector, (1,) * (len(shape) - len(source.shape)) + source.shape)
     before = vector.layout
@@ -130,7 +133,7 @@ def _concatenation(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
         for part in parts:
             part.within(first.concrete)
         return placed(shape, first.concrete)
-    layout = plain(first.bitwidth, len(shape))
+    layout = analysis.plain(first.bitwidth, len(shape))
     layout = placed(shape, layout if len(shape) > 1 else layout._replace(tiling=(1, LANES))).layout
     offsets, start = list(wrapped(first.concrete, layout.span).offsets), 0
     for part in parts:
@@ -153,7 +156,7 @@ def _roll(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     stride = op.integer("stride") if op.has("stride") else 0
     if op.result.type.bits != 32 or len(shape) < 2:
         raise Outside("rank" if len(shape) < 2 else "narrow")
-    tile, offsets = {-2: SUBLANES, -1: LANES}.get(axis, 1), [0, 0]
+    tile, offsets = {-2: analysis.chip.sublanes, -1: LANES}.get(axis, 1), [0, 0]
     if shape[axis] % tile:
         if amount is None or stride:
             raise Outside("roll")
@@ -161,9 +164,9 @@ def _roll(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     across = op.integer("stride_dimension") - len(shape) if stride else None
     if across == -1 or (across == -2 and (axis != -1 or not analysis.subset.strided_rolls)):
         raise Outside("roll")
-    if across == -2 and (amount or 0) % LANES + stride * (SUBLANES - 1) > LANES:
+    if across == -2 and (amount or 0) % LANES + stride * (analysis.chip.sublanes - 1) > LANES:
         raise Outside("roll")
-    return MosaicVector(shape, plain(32)._replace(offsets=(offsets[0], offsets[1])))
+    return MosaicVector(shape, analysis.plain(32)._replace(offsets=(offsets[0], offsets[1])))
 
 
 @RULES.register("tpu.dynamic_gather")
@@ -174,7 +177,7 @@ def _gather(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
         raise Outside("narrow")
     if len(source.shape) < 2:
         raise Outside("rank")
-    layout = plain(source.bits)
+    layout = analysis.plain(source.bits)
     if axes not in ([-2], [-1]) or source.shape[axes[0]] > layout.tiling[axes[0]]:
         raise Outside("gather")
     if axes == [-2] and not analysis.chip.gathers_sublanes:
@@ -185,8 +188,8 @@ def _gather(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
 @RULES.register("tpu.gather")
 def _static_gather(analysis: SubsetAnalysis, op: Op) -> MosaicVector:
     vector = analysis[op.operands[0]]
-    is_one_vreg = vector.shape == op.result.shape == (SUBLANES, LANES) and op.integer("dimension") == 0
-    if not is_one_vreg or vector.layout.concrete != plain(32) or op.result.element == "i1":
+    is_one_vreg = vector.shape == op.result.shape == (analysis.chip.sublanes, LANES) and op.integer("dimension") == 0
+    if not is_one_vreg or vector.layout.concrete != analysis.plain(32) or op.result.element == "i1":
         raise Outside("gather")
     return vector
 
@@ -207,11 +210,13 @@ def transposed(analysis: SubsetAnalysis, vector: MosaicVector, order: Sequence[i
     if order[-1] != rank - 1 and bits == 8 and analysis.subset.transpose_bits > 8:
         return narrowed(transposed(analysis, widened(vector, 16), order), 8, False)
     if set(order[-2:]) == {rank - 2, rank - 1}:
-        layout = vector.seen if order[-1] == rank - 1 else plain(bits)
+        layout = vector.seen if order[-1] == rank - 1 else analysis.plain(bits)
+    elif analysis.chip.sublanes != _SHUFFLED_SUBLANES:
+        raise Outside("emulated", f"on a major axis and a minor one, with {analysis.chip.sublanes} sublanes")
     elif order[-1] == rank - 1:
         layout = vector.layout._replace(offsets=(0, 0), implicit=())
     else:
-        layout = plain(bits)
+        layout = analysis.plain(bits)
     if layout.implicit:
         raise Outside("layout")
     return MosaicVector(shape, vector.within(layout).layout)
@@ -273,12 +278,13 @@ def _shuffles(vector: MosaicVector, shape: Shape) -> Iterator[Change]:
     """Yields the layouts before and after a reshape that turns a row into a column, or reorders rows of 128."""
     own, old = vector.layout, vector.shape
     if shape[-2:] == (vector.tiled[1], 1):
-        crosses = (own.offsets[1] or 0) % SUBLANES and (own.offsets[1] or 0) + vector.tiled[1] > LANES
+        crosses = (own.offsets[1] or 0) % own.sublanes and (own.offsets[1] or 0) + vector.tiled[1] > LANES
         if own.bitwidth == 32 and not crosses:
-            yield tall(own), plain(32)._replace(offsets=(0, None))
+            yield tall(own), plain(own, 32)._replace(offsets=(0, None))
         return
-    before, after = _filling(old, own.bitwidth), _filling(shape, own.bitwidth)
-    flat = plain(own.bitwidth)._replace(tiling=(1, LANES * own.packing))
+    native = plain(own, own.bitwidth)
+    before, after = _filling(old, native), _filling(shape, native)
+    flat = native._replace(tiling=(1, LANES * own.packing))
     if before and after:
         ragged = [sizes[-2] % layout.tiling[0] > 0 for sizes, layout in ((old, before), (shape, after))]
         if not any(ragged) or (all(ragged) and math.prod(old[-2:]) == math.prod(shape[-2:])):
@@ -288,12 +294,11 @@ def _shuffles(vector: MosaicVector, shape: Shape) -> Iterator[Change]:
     if after and math.prod(shape[-2:]) == old[-1]:
         yield flat, after
     if own.bitwidth >= 8 and min(len(old), len(shape)) > 1 and old[-1] % LANES == shape[-1] % LANES == 0:
-        yield plain(own.bitwidth), plain(own.bitwidth)
+        yield native, native
 
 
-def _filling(shape: Shape, bits: int) -> VectorLayout | None:
+def _filling(shape: Shape, native: VectorLayout) -> VectorLayout | None:
     """Returns the layout in which whole rows of this shape fill vregs exactly, if there is one."""
-    native = plain(bits)
     height, rest = divmod(native.rows * LANES, shape[-1])
     if len(shape) > 1 and shape[-1] % (native.rows * LANES) == 0:
         return native._replace(tiling=(1, LANES * native.packing))

@@ -10,9 +10,7 @@ from typing import NamedTuple
 from smalti.layout import VectorLayout
 from smalti_passes.portable.subset import Outside
 
-SUBLANES, LANES = 8, 128
-SHORT = SUBLANES, LANES
-"""The tiling that 32-bit vectors have, and that narrow ones have unless their tiles are tall."""
+LANES = 128
 REPLICATED = None, None
 """The offsets of a vector that is the same everywhere."""
 
@@ -40,7 +38,7 @@ class MosaicVector(NamedTuple):
 
     @property
     def is_plain(self) -> bool:
-        return self.layout == plain(self.bits, len(self.shape))
+        return self.layout == plain(self.layout, self.bits, len(self.shape))
 
     @property
     def is_one_vreg_everywhere(self) -> bool:
@@ -57,9 +55,14 @@ class MosaicVector(NamedTuple):
         return moved
 
 
-def plain(bits: int, rank: int = 2) -> VectorLayout:
-    """Returns the native layout: one tile in each vreg, and no offsets."""
-    return VectorLayout.native(bits, max(rank, 1))
+def plain(like: VectorLayout, bits: int, rank: int = 2) -> VectorLayout:
+    """Returns the native layout in the vregs of another layout: one tile in each vreg, and no offsets."""
+    return VectorLayout.native(bits, max(rank, 1), like.sublanes)
+
+
+def _short(layout: VectorLayout) -> tuple[int, int]:
+    """Returns the tiling that 32-bit vectors have, and that narrow ones have unless their tiles are tall."""
+    return layout.sublanes, LANES
 
 
 def tall(layout: VectorLayout) -> VectorLayout:
@@ -70,7 +73,7 @@ def tall(layout: VectorLayout) -> VectorLayout:
 def placed(shape: Sequence[int], layout: VectorLayout) -> MosaicVector:
     """Returns a vector in this layout. Raises Outside if the layout is not valid for it."""
     (height, width), word_row = layout.tiling, LANES * layout.packing
-    is_tiled = height * width % word_row == 0 and SUBLANES % (height * width // word_row) == 0
+    is_tiled = height * width % word_row == 0 and layout.sublanes % (height * width // word_row) == 0
     if not is_tiled or len(shape) + len(layout.implicit) < 2:
         raise Outside("layout")
     if any((offset or 0) >= size for offset, size in zip(layout.offsets, layout.span, strict=True)):
@@ -150,7 +153,7 @@ def _kept_by_retiling(vector: MosaicVector, tiling: tuple[int, int]) -> tuple[bo
         return rows, columns
     if tiling[0] > own.tiling[0] and (rows or (is_row and own.packing == 1)):
         return True, columns
-    unpacks = own.bitwidth in (8, 16, 2) and {own.tiling, tiling} == {SHORT, (own.rows, LANES)}
+    unpacks = own.bitwidth in (8, 16, 2) and {own.tiling, tiling} == {_short(own), (own.rows, LANES)}
     return (rows, columns) if unpacks or (tiling[0] < own.tiling[0] and columns) else (False, False)
 
 
@@ -174,12 +177,12 @@ def widened(vector: MosaicVector, bits: int) -> MosaicVector:
     if own == tall(own):
         after = tall(own._replace(bitwidth=bits))
         before = wrapped(own, after.tiling)
-    elif bits == 32 and SUBLANES % own.tiling[0] == 0 and own.tiling[1] == LANES:
+    elif bits == 32 and own.sublanes % own.tiling[0] == 0 and own.tiling[1] == LANES:
         before = after = own
-    elif own.packing > SUBLANES:
+    elif own.packing > own.sublanes:
         before, after = wrapped(tall(own), tall(own).tiling), tall(own._replace(bitwidth=bits))
     else:
-        before = after = wrapped(own._replace(tiling=SHORT), SHORT)
+        before = after = wrapped(own._replace(tiling=_short(own)), _short(own))
     vector.within(before)
     return placed(vector.shape, wrapped(after._replace(bitwidth=bits, offsets=before.offsets), after.tiling))
 
@@ -202,5 +205,5 @@ def together(operands: Sequence[MosaicVector], bits: int | None) -> MosaicVector
         else:
             shared = common(operand, MosaicVector(shape, layout))
             layout = shared or layout.concrete
-    first, *_ = (operand.within(layout or plain(bits)) for operand in operands)
+    first, *_ = (operand.within(layout or plain(operand.layout, bits)) for operand in operands)
     return first

@@ -42,7 +42,7 @@ class Lowering(RuleContext):
                 for scope in op.regions:
                     self.lower_ops(scope.ops)
                 continue
-            rule = rule_for(op)
+            rule = rule_for(op, self.chip)
             self.enter(op)
             try:
                 for value in op.results:

@@ -106,7 +106,7 @@ class ApplyVectorLayout(_BudgetedPass):
             lowering = _lowered(function, self.op_budget)
             program = lowering.vregs
             nodes = program.live_nodes()
-            remark_on(lowering.slow_paths)
+            remark_on(lowering.slow_paths, self.chip.sublanes)
             del lowering  # It holds the nodes, which `write` frees as it goes.
             for access in function.accesses.out_of_bounds():
                 warning(access.ir, "this access is out of bounds, and the kernel's results are undefined if it runs")

@@ -9,6 +9,7 @@ from smalti.framework import Rules
 from smalti.layout import RELAYOUT, VectorLayout
 from smalti.mosaic.graph import Op, Value
 from smalti.mosaic.types import register_bits
+from smalti.targets import Target
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.annotations import LaidOut
 from smalti_passes.vector_layout.mover import View
@@ -74,7 +75,7 @@ class Rule:
     propagates_preferences = False
 
     @classmethod
-    def of(cls, op: Op) -> "Rule":
+    def of(cls, op: Op, chip: Target) -> "Rule":
         """Returns the rule for this instance of the op. Override it if some forms of the op need another rule."""
         return cls()
 
@@ -123,9 +124,9 @@ class Movement(Rule):
 LAYOUT_RULES: Rules[type[Rule]] = Rules("layout")
 
 
-def rule_for(op: Op) -> Rule:
+def rule_for(op: Op, chip: Target) -> Rule:
     """Returns the op's rule. Raises PassError if it has none."""
-    return (LAYOUT_RULES.get(op.name) or LAYOUT_RULES.for_op(op.ir)).of(op)
+    return (LAYOUT_RULES.get(op.name) or LAYOUT_RULES.for_op(op.ir)).of(op, chip)
 
 
 def vectors(values: Iterable[Value]) -> list[Value]:

@@ -17,7 +17,7 @@ _SETUP_INSTRUCTIONS = 8
 _ALIGN_ACCESS = (
     "start at a multiple of 128 lanes and of the tile's rows, say so with pl.multiple_of, and stride over rows only"
 )
-_ALIGN_CUTS = "cut and join at multiples of 8 rows and 128 lanes"
+_ALIGN_CUTS = "cut and join at multiples of {sublanes} rows and 128 lanes"
 _ADVICE = (
     (ops_with(Trait.RESHAPE), "keep the last dimension, or keep it a multiple of 128 on both sides"),
     (ops_with(Trait.EXTRACT), _ALIGN_CUTS),
@@ -48,7 +48,7 @@ def _is_instruction(node: Node) -> bool:
     return node.live and node.name != "result" and (node.name == "tpu.store" or node.type.startswith("vector"))
 
 
-def remark_on(paths: Sequence[SlowPath]) -> None:
+def remark_on(paths: Sequence[SlowPath], sublanes: int) -> None:
     """Emits a remark for each path that is still slow without its unused nodes."""
     for op, vregs, nodes, avoidable in paths:
         work: Counter[str] = Counter()
@@ -56,7 +56,8 @@ def remark_on(paths: Sequence[SlowPath]) -> None:
             work.update({unit: count * each for unit, each in work_of(kind).items()})
         if avoidable or is_slow(work.total(), vregs):
             units = ", ".join(f"{count:,} {unit}" for unit, count in work.most_common())
-            advice = "".join(f"; to make it cheap, {text}" for names, text in _ADVICE if op.name in names)
+            texts = (text.format(sublanes=sublanes) for names, text in _ADVICE if op.name in names)
+            advice = "".join(f"; to make it cheap, {text}" for text in texts)
             what = "a change of layout" if op.name == RELAYOUT else f"'{op.name}'"
             size = f"{vregs:,} vregs" if vregs > 1 else f"{vregs} vreg"
             remark(op.ir, f"slow path: {what} takes {work.total():,} instructions ({units}) for {size}{advice}")

@@ -92,7 +92,7 @@ class Solver(RuleContext):
         self.budget = budget
         self.greedy = greedy
         self.weight = functools.cache(Loops.of(self.graph).weight)
-        self.rules = {op: rule_for(op) for op in self.graph.vector_ops()}
+        self.rules = {op: rule_for(op, self.chip) for op in self.graph.vector_ops()}
         self.operands = {op: vectors(op.operands) for op in self.rules}
         self.views: dict[Value, View] = {}
         self.wanted: dict[Value, tuple[VectorLayout, ...]] = {}

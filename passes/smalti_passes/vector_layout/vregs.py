@@ -208,6 +208,14 @@ class Vregs(Program):
             result = self.select(self.compare("eq", indices, number), choice, result)
         return result
 
+    def rolled(self, grid: Sequence[Sequence[Node]], type_: str) -> Node:
+        """Joins rows of vregs into one vector of this type."""
+        return self.read("tpu.roll_vectors", type_, tuple(vreg for row in grid for vreg in row))
+
+    def unrolled(self, vector: Node, type_: str, count: int) -> Sequence[Node]:
+        """Cuts a vector into its vregs, which have this type, in row-major order."""
+        return self.results(self.read("tpu.unroll_vectors", "", (vector,)), (type_,) * count)
+
     def all_reduce(self, vreg: Node, dimension: int, kind: str) -> Node:
         """Reduces across sublanes or lanes, and leaves the result in each of them."""
         return self.all_reducer(vreg.type, dimension, kind)((vreg,))

@@ -9,8 +9,8 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.frames import LANES, SUBLANES, DenseFrame, TiledFrame
-from smalti.executor.program import ArrayType
+from smalti.executor.frames import LANES, DenseFrame, TiledFrame
+from smalti.executor.program import USUAL_SUBLANES, ArrayType
 from smalti.executor.refs import RefView
 from smalti.executor.tiling import MemoryTiling
 
@@ -18,9 +18,9 @@ Filling = Callable[[tuple[int, ...], int], Array]
 """Makes the raw bits that pad an array, given a shape and the width of an element."""
 
 
-def whole_tiles(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
+def whole_tiles(shape: tuple[int, ...], bits: int, sublanes: int) -> tuple[int, ...]:
     """Rounds a shape up to whole tiles, which hold one vreg each."""
-    rows = SUBLANES * max(32 // bits, 1)
+    rows = sublanes * max(32 // bits, 1)
     tile = (rows, LANES) if len(shape) > 1 else (rows * LANES,)
     steps = ((1,) * len(shape) + tile)[len(tile) :]
     return tuple(-(-size // step) * step for size, step in zip(shape, steps, strict=True))
@@ -37,6 +37,8 @@ class KernelBuffer:
     """Whether it is held as 32-bit words in the order of its tiling, for vreg-level ops, and not by index."""
     overrun: bool = False
     """Whether it is held with padding to whole tiles, to which `emit_pipeline` rounds its last DMA."""
+    sublanes: int = USUAL_SUBLANES
+    """The rows of words in each of those tiles."""
     written: bool = False
     recast: bool = False
     """Whether some view of it has another shape or element type."""
@@ -59,7 +61,7 @@ class KernelBuffer:
         """The shape, with the padding."""
         shape = self.type.shape
         if not self.physical:
-            return whole_tiles(shape, self.type.bits) if self.overrun else shape
+            return whole_tiles(shape, self.type.bits, self.sublanes) if self.overrun else shape
         extent = [1] * len(shape)
         for digit, count in zip(self._tiling.digits, self._tiling.counts(shape), strict=True):
             extent[digit.axis] *= count

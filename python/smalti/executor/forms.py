@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from smalti.executor.accesses import LOADS, STORES, VREG_ACCESSES, VREG_LOADS
 from smalti.executor.errors import Unsupported
-from smalti.executor.frames import LANES, SUBLANES
+from smalti.executor.frames import LANES
 from smalti.executor.program import DYNAMIC, ArrayType, DecodedOp, is_float
 from smalti.executor.semantics.vregs import packing
 
@@ -30,14 +30,15 @@ def _checks(*names: str) -> Callable[[Check], Check]:
     return register
 
 
-def is_vreg(type: ArrayType) -> bool:
-    """Returns whether the type is that of exactly one vreg, of data or of a mask."""
+def _is_vreg(op: DecodedOp, type: ArrayType) -> bool:
+    """Returns whether the type is that of exactly one vreg of the op's chip, of data or of a mask."""
     packings = (1, 2, 4, 8, 16) if type.bits == 1 else (32 // type.bits,)
-    return type.shape in [(SUBLANES, LANES, count) if count > 1 else (SUBLANES, LANES) for count in packings]
+    return type.shape in [(op.sublanes, LANES, count) if count > 1 else (op.sublanes, LANES) for count in packings]
 
 
 def _on_vregs(op: DecodedOp) -> tuple[bool, str]:
-    return all(is_vreg(type) for type in (*op.types, *op.operand_types) if type.shape and not type.space), "whole vregs"
+    vectors = (type for type in (*op.types, *op.operand_types) if type.shape and not type.space)
+    return all(_is_vreg(op, type) for type in vectors), "whole vregs"
 
 
 @_checks("tpu.create_mask", "tpu.create_subelement_mask", "tpu.mask_cast", "tpu.pack_vmsk")
@@ -55,7 +56,7 @@ def _data(op: DecodedOp) -> Iterator[tuple[bool, str]]:
 @_checks("tpu.sublane_shuffle")
 def _shuffle(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     yield _on_vregs(op)
-    yield all(0 <= source < 2 * SUBLANES for source in op["pattern"]), "sublanes of its two operands"
+    yield all(0 <= source < 2 * op.sublanes for source in op["pattern"]), "sublanes of its two operands"
 
 
 @_checks("tpu.gather")
@@ -83,15 +84,15 @@ def _packing(op: DecodedOp) -> Iterator[tuple[bool, str]]:
 def _access(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     loads = op.name in VREG_LOADS
     vreg, memory, *rest = (op.type, *op.operand_types) if loads else op.operand_types
-    yield is_vreg(vreg) and vreg.bits > 1, "a whole vreg of data"
+    yield _is_vreg(op, vreg) and vreg.bits > 1, "a whole vreg of data"
     yield memory.space in ("vmem", "cmem"), f"vector memory, and not {memory.space}"
     yield memory.tiling is not None, "a tiled memref"
     yield vreg.bits == memory.bits, "a vreg of the memref's element width"
     yield sum(not type.shape for type in rest) == len(memory.shape), "an index for each dimension"
-    yield len(op.get("sublane_mask") or [0] * SUBLANES) == SUBLANES, "an entry in its mask for each sublane"
+    yield len(op.get("sublane_mask") or [0] * op.sublanes) == op.sublanes, "an entry in its mask for each sublane"
     yield loads or op.get("sublane_stride") != 0, "a different address for each sublane"
     masks = [type for type in rest if len(type.shape) > 1]
-    yield all(is_vreg(mask) and mask.bits == 1 for mask in masks), "a mask of a vreg's shape"
+    yield all(_is_vreg(op, mask) and mask.bits == 1 for mask in masks), "a mask of a vreg's shape"
     yield all(packing(mask.shape) <= packing(vreg.shape) for mask in masks), "a mask no finer than its data"
 
 
@@ -106,7 +107,7 @@ def _rolling(op: DecodedOp) -> Iterator[tuple[bool, str]]:
     rolls = op.name == "tpu.roll_vectors"
     vregs = op.operand_types if rolls else op.types
     whole, *others = op.types if rolls else op.operand_types
-    yield bool(vregs) and not others and all(type is vregs[0] for type in vregs) and is_vreg(vregs[0]), "like vregs"
+    yield len(set(vregs)) == 1 and not others and _is_vreg(op, vregs[0]), "like vregs"
     yield vregs[0].dtype == whole.dtype, "vregs of the vector's element type"
 
 

@@ -12,7 +12,7 @@ from smalti.executor.tiling import MemoryTiling
 if TYPE_CHECKING:
     from smalti.executor.refs import RefView
 
-SUBLANES, LANES = 8, 128
+LANES = 128
 
 Bounds = list[tuple[Integer, int]]
 """Indices, each with the size of its axis."""

@@ -38,7 +38,9 @@ class Original:
         operands = [np.array(arg) for arg in self.call.args]
         results = [ArrayType(self.call.dtype, shape) for shape in self.site.results]
         types = [ArrayType(operand.dtype, operand.shape) for operand in operands]
-        signature = Signature(types, results, self.site.aliases, self.chip.cores, checks_semaphores=True)
+        signature = Signature(
+            types, results, self.site.aliases, self.chip.cores, checks_semaphores=True, sublanes=self.chip.sublanes
+        )
         kernel = Runnable(DecodedKernel(module.operation), signature, Numerics.CHIP)
         results, faults = run_checked([kernel], {0: operands}, 1, False, self.waived, Watch())
         for fault in faults.values():

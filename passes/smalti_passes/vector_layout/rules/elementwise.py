@@ -8,6 +8,7 @@ import numpy as np
 from smalti.framework import MissingPass
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
+from smalti.targets import Target
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import can_hold, materialize, schedule
 from smalti_passes.vector_layout.mover.moves import Shape, move
@@ -118,7 +119,7 @@ class ToFloat(Rule):
     uses_offers = False
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
+    def of(cls, op: Op, chip: Target) -> Rule:
         is_direct = op.result.element == "bf16" and op.operands[0].element in ("i8", "i4")
         return cls() if is_direct else Elementwise()
 

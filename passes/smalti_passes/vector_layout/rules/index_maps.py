@@ -12,6 +12,7 @@ import numpy as np
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.definitions import axis_map, source_indices
 from smalti.mosaic.graph import Op
+from smalti.targets import Target
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View
 from smalti_passes.vector_layout.rule import LAYOUT_RULES, Movement, Rule
@@ -23,10 +24,10 @@ class IndexMap(Movement):
     """Moves elements by any index map."""
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
+    def of(cls, op: Op, chip: Target) -> Rule:
         if by_axis := axis_map(op):
             transposing = TransposingIndexMap(by_axis.order, by_axis.takes)
-            if suits_transpose_unit(transposing.needed_shape, by_axis.order):
+            if suits_transpose_unit(transposing.needed_shape, by_axis.order, chip):
                 return transposing
         return cls()
 

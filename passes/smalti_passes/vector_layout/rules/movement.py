@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from smalti.framework import PassError
 from smalti.layout import RELAYOUT
 from smalti.mosaic.graph import Op
+from smalti.targets import Target
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, materialize
 from smalti_passes.vector_layout.mover.shifts import native_layout, shift
@@ -94,7 +95,7 @@ class Rotate(Movement):
     """Rotates along any axis, by any amount, with or without a stride."""
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
+    def of(cls, op: Op, chip: Target) -> Rule:
         return cls() if op.operands[1].constant is not None else DynamicRotate()
 
     def view(self, op: Op, operands: Sequence[View]) -> View:

@@ -23,10 +23,9 @@ def roll(vregs: Vregs, tile: np.ndarray, element: str) -> Node:
     """Returns one vector that is made of a 2-D grid of vregs."""
     rows = len(tile) * vregs.chip.sublanes * vregs.packing(tile[0, 0].type)
     type_ = f"vector<{rows}x{tile.shape[1] * vregs.chip.lanes}x{element}>"
-    return vregs.read("tpu.roll_vectors", type_, tuple(tile.ravel().tolist()))
+    return vregs.rolled(tile.tolist(), type_)
 
 
 def unroll(vregs: Vregs, rolled: Node, tile: np.ndarray, type_: str) -> None:
     """Fills `tile` with the vregs of a rolled vector, each of this type."""
-    results = vregs.results(vregs.read("tpu.unroll_vectors", "", (rolled,)), (type_,) * tile.size)
-    tile[...] = as_grid(results, tile.shape)
+    tile[...] = as_grid(vregs.unrolled(rolled, type_, tile.size), tile.shape)

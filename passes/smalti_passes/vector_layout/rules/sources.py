@@ -10,6 +10,7 @@ from smalti.framework import MissingPass, PassError
 from smalti.layout import VectorLayout
 from smalti.mosaic.analysis import Interval
 from smalti.mosaic.graph import Op
+from smalti.targets import Target
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import Placed, View, VregArray, patterns
 from smalti_passes.vector_layout.mover.moves import Terms, along
@@ -51,7 +52,7 @@ class Broadcast(Movement):
     """Broadcasts a scalar, or a vector along any axes."""
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
+    def of(cls, op: Op, chip: Target) -> Rule:
         return Splat() if op.operands[0].shape is None else cls()
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
@@ -124,7 +125,7 @@ class Constant(Table):
     """Makes any constant, splat or not."""
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
+    def of(cls, op: Op, chip: Target) -> Rule:
         value = op.ir.attributes["value"]
         if not isinstance(value, ir.DenseElementsAttr):
             raise PassError(op.ir, "a vector constant must be written with `dense<...>`")

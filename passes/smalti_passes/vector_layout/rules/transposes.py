@@ -7,6 +7,7 @@ import numpy as np
 
 from smalti.mosaic import Trait, ops_with
 from smalti.mosaic.graph import Op
+from smalti.targets import Target
 from smalti_passes.prices import price_of
 from smalti_passes.vector_layout.lowering import Lowering
 from smalti_passes.vector_layout.mover import View, VregArray, materialize
@@ -21,8 +22,9 @@ class Transpose(Movement):
     """Transposes by any permutation."""
 
     @classmethod
-    def of(cls, op: Op) -> Rule:
-        return TransposeTiles() if suits_transpose_unit(op.operands[0].shape, op.integers("permutation")) else cls()
+    def of(cls, op: Op, chip: Target) -> Rule:
+        is_large = suits_transpose_unit(op.operands[0].shape, op.integers("permutation"), chip)
+        return TransposeTiles() if is_large else cls()
 
     def view(self, op: Op, operands: Sequence[View]) -> View:
         return operands[0].transpose(op.integers("permutation"))
@@ -37,7 +39,7 @@ class TransposeTiles(Rule):
         lowering.define_view(op.result, result)
 
 
-def suits_transpose_unit(shape: Sequence[int], order: Sequence[int]) -> bool:
+def suits_transpose_unit(shape: Sequence[int], order: Sequence[int], chip: Target) -> bool:
     """Returns whether a transpose changes the minor axis, and is large enough for the unit to beat the mover."""
     before = [axis for axis in range(len(shape)) if shape[axis] > 1]
     after = [axis for axis in order if shape[axis] > 1]
@@ -45,8 +47,8 @@ def suits_transpose_unit(shape: Sequence[int], order: Sequence[int]) -> bool:
         return False
     # The mover takes a step for each sublane that it reads, where the unit takes whole tiles however empty.
     rows, columns = shape[after[-1]], shape[before[-1]]
-    steps = math.ceil(rows / 8) * math.ceil(columns / 8) * min(rows, columns, 8)
-    tiles = math.ceil(rows / 128) * math.ceil(columns / 128)
+    steps = math.ceil(rows / chip.sublanes) * math.ceil(columns / chip.sublanes) * min(rows, columns, chip.sublanes)
+    tiles = math.ceil(rows / chip.lanes) * math.ceil(columns / chip.lanes)
     return steps * (price_of("gather-lanes") + 2) >= tiles * price_of("transpose-32")
 
 

@@ -11,7 +11,7 @@ from jax import lax
 from smalti.executor.arrays import NUMPY, Array, is_known
 from smalti.executor.compiled.arrays import JAX
 from smalti.executor.compiled.batching import OpBatch
-from smalti.executor.frames import LANES, SUBLANES
+from smalti.executor.frames import LANES
 from smalti.executor.kernel import apply_rule, unsupported_form
 from smalti.executor.machine import BaseMachine
 from smalti.executor.program import DecodedOp
@@ -42,10 +42,13 @@ def members(stack: Array) -> list[StackMember]:
 
 
 def alone(value: Array) -> Array:
-    """Returns a value as an array of its own. A splat is made anew at each use, so that no loop has to carry it."""
+    """Returns a value as an array of its own. A splat is made anew at each use, so that no loop has to carry it.
+
+    A small one stays a constant, as a mask of sublanes must.
+    """
     if type(value) is StackMember:
         return lax.index_in_dim(value.stack, value.index, keepdims=False)
-    if type(value) is np.ndarray and value.size > SUBLANES and not any(value.strides):
+    if type(value) is np.ndarray and value.size >= LANES and not any(value.strides):
         return lax.broadcast(value[(0,) * value.ndim], value.shape)
     return value
 
@@ -131,20 +134,20 @@ def _rows(machine: BaseMachine, batch: OpBatch, offsets: np.ndarray) -> VregRows
 
 
 def _load(machine: BaseMachine, batch: OpBatch) -> Sequence[Array]:
-    enabled = np.zeros((len(batch.ops), SUBLANES, 1), bool)
+    op = batch.ops[0]
+    enabled = np.zeros((len(batch.ops), op.sublanes, 1), bool)
     table = np.full(enabled.shape[:2], min(address.rows.min(initial=1 << 30) for address in batch.addresses), np.int32)
     for index, address in enumerate(batch.addresses):
         enabled[index, address.enabled], table[index, address.enabled] = True, address.rows
-    op = batch.ops[0]
     words = machine.read(op, _rows(machine, batch, table.ravel())).reshape(*table.shape, LANES)
     if not enabled.all():
-        words = jnp.where(enabled, words, JAX.poison_bits((SUBLANES, LANES), 32))
+        words = jnp.where(enabled, words, JAX.poison_bits((op.sublanes, LANES), 32))
     return members(from_words(JAX, words, op.type))
 
 
 def _store(machine: BaseMachine, batch: OpBatch) -> Sequence[Array]:
     values, op = machine.values, batch.ops[0]
-    chosen = np.concatenate([index * SUBLANES + address.enabled for index, address in enumerate(batch.addresses)])
+    chosen = np.concatenate([index * op.sublanes + address.enabled for index, address in enumerate(batch.addresses)])
     rows = np.concatenate([address.rows for address in batch.addresses])
     order = np.argsort(rows)
 
@@ -152,11 +155,9 @@ def _store(machine: BaseMachine, batch: OpBatch) -> Sequence[Array]:
         stack = stacked(vregs)
         return JAX.take(stack.reshape(-1, *stack.shape[2:]), chosen[order], 0)
 
-    masks = [values[each.operands[-1]] if each.operand_types[-1].shape[1:] == (LANES,) else _ALL for each in batch.ops]
-    mask = None if all(mask is _ALL for mask in masks) else jnp.where(in_order(masks), ~np.uint32(0), np.uint32(0))
+    whole = np.broadcast_to(True, (op.sublanes, LANES))
+    masks = [values[each.operands[-1]] if each.operand_types[-1].shape[1:] == (LANES,) else whole for each in batch.ops]
+    mask = None if all(mask is whole for mask in masks) else jnp.where(in_order(masks), ~np.uint32(0), np.uint32(0))
     words = to_words(JAX, in_order([values[each.operands[0]] for each in batch.ops]))
     machine.write(op, _rows(machine, batch, rows[order]), words, mask)
     return ()
-
-
-_ALL = np.broadcast_to(True, (SUBLANES, LANES))

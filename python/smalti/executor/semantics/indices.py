@@ -4,10 +4,13 @@ JAX gives the first of equals, and lets a NaN win. A chip gives what comes of Mo
 the vregs along the axis element by element, and then reduces the one that is left.
 """
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 from smalti.executor.arrays import Array, Arrays
-from smalti.executor.frames import LANES, SUBLANES
+from smalti.executor.frames import LANES
 from smalti.executor.program import DecodedOp
 from smalti.executor.semantics.arithmetic import narrow, widen
 from smalti.executor.tables import MEANINGS
@@ -30,7 +33,10 @@ def reduce_index(xp: Arrays, op: DecodedOp, x: Array) -> Array:
         return first_set(xp, x, op["axis"]).reshape(op.type.shape)
     axis, lines = op["axis"], _lines(xp, op, x, op["axis"])
     if op.quirks.breaks_ties and x.dtype == np.float32:
-        in_vregs = {x.ndim - 1: _along_lanes, x.ndim - 2: _along_sublanes}
+        in_vregs: dict[int, Callable[[Arrays, Array], Array]] = {
+            x.ndim - 1: _along_lanes,
+            x.ndim - 2: functools.partial(_along_sublanes, sublanes=op.sublanes),
+        }
         index = in_vregs[axis](xp, lines) if axis in in_vregs else _merged(xp, lines)[1]
     else:
         index = xp.argmax(lines, -1)
@@ -95,10 +101,11 @@ def _along_lanes(xp: Arrays, lines: Array) -> Array:
     return xp.take_along_axis(index, _last_maximum(xp, best)[..., None], -1)[..., 0]
 
 
-def _along_sublanes(xp: Arrays, lines: Array) -> Array:
-    """Compares each sublane with the one 4, 2 and then 1 before it, and returns the first sublane's index."""
-    best, index = _merged_vregs(xp, lines, SUBLANES)
-    for distance in (4, 2, 1):
+def _along_sublanes(xp: Arrays, lines: Array, sublanes: int) -> Array:
+    """Compares each sublane with the one half a vreg before it, then a quarter and so on. Returns the first's index."""
+    best, index = _merged_vregs(xp, lines, sublanes)
+    distance = sublanes
+    while distance := distance // 2:
         other, other_index = xp.roll(best, distance, -1), xp.roll(index, distance, -1)
         stays = best >= other
         best, index = xp.where(stays, best, other), xp.where(stays, index, other_index)

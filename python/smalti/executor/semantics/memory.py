@@ -18,7 +18,7 @@ from smalti.executor.accesses import (
     named,
 )
 from smalti.executor.arrays import Array, Arrays, is_known
-from smalti.executor.frames import LANES, SUBLANES, RecastFrame, TiledFrame
+from smalti.executor.frames import LANES, RecastFrame, TiledFrame
 from smalti.executor.machine import BaseMachine
 from smalti.executor.program import DYNAMIC, ArrayType, DecodedOp
 from smalti.executor.refs import RefView, VregRows
@@ -133,7 +133,7 @@ def sublanes(op: DecodedOp, operands: Sequence[Array]) -> tuple[np.ndarray, np.n
     """
     mask = op.get("sublane_mask")
     if mask is None:
-        given = operands[0] if operands and operands[0].ndim == 1 else np.ones(SUBLANES, bool)
+        given = operands[0] if operands and operands[0].ndim == 1 else np.ones(op.sublanes, bool)
         if not isinstance(given, np.ndarray):
             raise NotImplementedError("a sublane mask that is not a constant")
         mask = given.tobytes()
@@ -189,7 +189,7 @@ def store_vreg(machine: BaseMachine, op: DecodedOp, x: Array, ref: RefView, *ope
         old = _to_vreg(xp, op.operand_types[0], enabled, machine.read(op, rows))
         x = narrow(xp, widen(xp, old) + widen(xp, x), x.dtype)
     parts = [to_words(xp, x), *(mask_words(xp, mask) for mask in operands[rank:] if mask.ndim > 1)]
-    machine.write(op, rows, *(parts if len(enabled) == SUBLANES else [part[enabled] for part in parts]))
+    machine.write(op, rows, *(parts if len(enabled) == op.sublanes else [part[enabled] for part in parts]))
 
 
 @EFFECTS.register("tpu.enqueue_dma")
