@@ -3,6 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable
+from typing import Any
 
 from smalti.targets.constants import Constants
 from smalti.targets.sparse_cores import SPARSE_CORES, SparseCore
@@ -62,7 +63,7 @@ class Target:
         sums_integers_in_f32: Whether a matmul of 4-bit or 8-bit integers is done in floats, which round past 2^24.
         devices_per_chip: How many of JAX's devices share a package.
         smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
-        tall_operands: Whether XLA tiles an array of 16-bit elements by 16 rows, and not by 8.
+        tall_operands: Whether XLA tiles an array of 16-bit elements by whole vregs, and not by `sublanes` rows.
         narrowest_bits: The narrowest integers that it packs and unpacks.
         flagged_vmem_bytes: The limit that XLA's flag sets in place of `scoped_vmem_bytes`, if it is given.
         stochastic_types: The types to which it rounds stochastically.
@@ -190,6 +191,28 @@ BUILT_IN = {
                sums_integers_in_f32=True, usable_hbm_share=94.75 * GIB / 103e9),
     )
 }
+
+
+def _add_like(nearest: str, name: str, device_kind: str, **figures: Any) -> None:
+    """Adds a chip of which little is published. All that `figures` leaves out is assumed to be the nearest chip's."""
+    BUILT_IN[name] = dataclasses.replace(
+        BUILT_IN[nearest], name=name, device_kind=device_kind, sparse_core=SPARSE_CORES.get(name), **figures
+    )
+
+
+# Sizes and rates are from JAX's table. Each clock is assumed: it is the one nearest to the nearest chip's at which the
+# MXUs reach their peak. Google announced twice the 7x's link rate for the 8i and the 8t, and the 8t's pod. The 8i's
+# network is no torus, but is modelled as one, of an assumed size.
+_add_like("v4", "v4i", "TPU v4 lite", cores=1, hbm_bytes=8.59e9, hbm_bytes_per_second=6.14e11,
+          bf16_flops_per_second=1.37e14)
+_add_like("7x", "7", "TPU7")
+_add_like("7x", "8i", "TPU8i", generation=8, vmem_bytes=192 * MIB, hbm_bytes=154.5e9, hbm_bytes_per_second=4.3e12,
+          bf16_flops_per_second=5.505e14, fp8_flops_per_second=4.404e15,
+          clock_hz=2.1e9, ici_bytes_per_second=1.8e11, pod_chips=1024)
+_add_like("7x", "8t", "TPU8t", generation=8, vmem_bytes=128 * MIB, hbm_bytes=231e9, hbm_bytes_per_second=6.4e12,
+          bf16_flops_per_second=9.961e14, int8_flops_per_second=9.961e14, fp8_flops_per_second=5.9769e15,
+          int4_flops_per_second=1.19538e16, sublanes=16, devices_per_chip=1,
+          clock_hz=1.9e9, ici_bytes_per_second=1.8e11, pod_chips=9600)
 # fmt: on
 TARGETS = dict(BUILT_IN)
 DEFAULT_TARGET = "v5e"

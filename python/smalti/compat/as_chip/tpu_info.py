@@ -31,6 +31,10 @@ queries = PrivateModule(_MODULE)
 _PALLAS = (_MODULE, "jax._src.pallas.")
 _LOWERS_FOR_THE_CHIP = ("jax._src.lax.", "jax._src.test_util")
 
+_IN_JAX = [chip for chip in BUILT_IN.values() if chip.name in map(str, pltpu.ChipVersion)]
+_NOT_IN_JAX = [chip for chip in BUILT_IN.values() if chip not in _IN_JAX]
+"""The built-in chips that are newer than this JAX, as the 8t is before JAX 0.12."""
+
 
 def ambient_device_kind() -> str:
     """Returns JAX's own answer: the kind of the abstract mesh's device, or else of the default device."""
@@ -65,9 +69,17 @@ def is_chip_query(frame: FrameType) -> bool:
 def device_kind_for(caller: FrameType) -> str:
     """Returns what `get_device_kind` tells the code in the frame `caller`."""
     active = current()
-    if active and active.answers_as_chip and _sees_the_chip(caller, active):
-        return _nearest_known_kind(active.target)
+    if active and _sees_the_chip(caller, active) and (chip := _described(active)):
+        return _nearest_known_kind(chip)
     return ambient_device_kind()
+
+
+def _described(active: Interceptor) -> Target | None:
+    """Returns the chip that smalti describes to Pallas: the target, or else the real one if JAX's table lacks it."""
+    if active.answers_as_chip:
+        return active.target
+    chip = ambient_target()
+    return chip if chip in _NOT_IN_JAX else None
 
 
 def _sees_the_chip(caller: FrameType, active: Interceptor) -> bool:
@@ -86,9 +98,9 @@ def _sees_the_chip(caller: FrameType, active: Interceptor) -> bool:
 
 def _nearest_known_kind(chip: Target) -> str:
     """Returns the chip's device kind. Pallas rejects a kind that it does not know, so such a chip gets the nearest."""
-    if any(known.device_kind == chip.device_kind for known in BUILT_IN.values()) or _chip_version(chip.device_kind):
+    if any(known.device_kind == chip.device_kind for known in _IN_JAX) or _chip_version(chip.device_kind):
         return chip.device_kind
-    return min(BUILT_IN.values(), key=lambda known: abs(known.generation - chip.generation)).device_kind
+    return min(_IN_JAX, key=lambda known: abs(known.generation - chip.generation)).device_kind
 
 
 def _make_device_kind(original: Callable[[], str]) -> Callable[[], str]:
@@ -103,9 +115,9 @@ def _device_cores(original: Callable[[], int], active: Interceptor) -> int:
 
 
 def _tpu_info(original: Callable[..., pltpu.TpuInfo], active: Interceptor, version: object, cores: int) -> object:
-    """Returns the figures of a custom chip, for one of its cores. Kernels choose their blocks by them."""
-    info, chip = original(version, cores), active.target
-    if not active.answers_as_chip or BUILT_IN.get(chip.name) == chip:
+    """Returns the figures of a chip that JAX's table lacks, for one core. Kernels choose their blocks by them."""
+    info, chip = original(version, cores), _described(active)
+    if not chip or chip in _IN_JAX:
         return info
     if version != _chip_version(_nearest_known_kind(chip)):
         return info
@@ -120,10 +132,35 @@ def _tpu_info(original: Callable[..., pltpu.TpuInfo], active: Interceptor, versi
     figures = {name: int(figure) // chip.cores for name, figure in of_all_cores.items()}
     figures |= {"generation": chip.generation, "num_lanes": chip.lanes, "num_sublanes": chip.sublanes}
     figures |= {"mxu_column_size": chip.mxu_size, "num_mxus": chip.mxu_count, "vmem_capacity_bytes": chip.vmem_bytes}
+    if chip.sparse_core and info.sparse_core:
+        sparse = chip.sparse_core
+        sizes = {"num_cores": sparse.cores, "num_subcores": sparse.subcores, "num_lanes": sparse.lanes}
+        sizes |= {"vmem_capacity_bytes": sparse.vmem_bytes, "dma_granule_size_bytes": sparse.dma_granule_bytes}
+        info = dataclasses.replace(info, sparse_core=dataclasses.replace(info.sparse_core, **sizes))
     return dataclasses.replace(info, **{name: figure for name, figure in figures.items() if hasattr(info, name)})
 
 
+def _sublane_tiling(original: Callable[..., int], active: Interceptor, info: pltpu.TpuInfo, dtype: object) -> int:
+    """Answers for generation 8 as for generation 7, which JAX does by itself since 0.12."""
+    return original(dataclasses.replace(info, generation=min(info.generation, 7)), dtype)
+
+
 _DEVICE_KIND = Patch(Attribute(f"{_MODULE}:get_device_kind"), "tell Pallas the target chip", _make_device_kind)
+CUSTOM_CHIP_PATCHES = (
+    Patch(
+        Attribute(f"{_MODULE}:_get_tpu_info_impl"),
+        "give kernels the figures of a chip that JAX does not know",
+        while_intercepting(_tpu_info),
+    ),
+)
+_FOR_NEWER_CHIPS = (
+    *CUSTOM_CHIP_PATCHES,
+    Patch(
+        Attribute(f"{_MODULE}:TpuInfo.get_sublane_tiling"),
+        "give kernels the tiles of the newest chips",
+        while_intercepting(_sublane_tiling),
+    ),
+)
 PATCHES = (
     _DEVICE_KIND,
     Patch(
@@ -131,11 +168,5 @@ PATCHES = (
         "tell Pallas how many cores the target chip has",
         while_intercepting(_device_cores),
     ),
-)
-CUSTOM_CHIP_PATCHES = (
-    Patch(
-        Attribute(f"{_MODULE}:_get_tpu_info_impl"),
-        "give kernels the figures of a custom chip",
-        while_intercepting(_tpu_info),
-    ),
+    *(_FOR_NEWER_CHIPS if _NOT_IN_JAX else ()),
 )
