@@ -16,6 +16,7 @@ from smalti.executor.buffers import KernelBuffer
 from smalti.executor.errors import KernelError, Note
 from smalti.executor.indexed import IndexedRegion
 from smalti.executor.kernel import Runnable
+from smalti.executor.lockstep import run_in_lockstep
 from smalti.executor.machine import BaseMachine, blend, endless_wait, not_zero, summed
 from smalti.executor.program import DecodedBlock, DecodedOp
 from smalti.executor.refs import MemoryRegion, RefView
@@ -386,10 +387,17 @@ class EagerMachine(BaseMachine):
     def count_loop(
         self, op: DecodedOp, start: Array, stop: Array, step: Array, carried: Sequence[Array]
     ) -> Sequence[Array]:
-        for index in map(start.dtype.type, range(int(start), int(stop), int(step))):
+        indices = range(int(start), int(stop), int(step))
+        if self.kernel.kind is not CoreKind.TENSOR and self.try_lockstep(op, indices):
+            return carried
+        for index in map(start.dtype.type, indices):
             self.cluster.check_interrupt()
             carried = self.run(op.blocks[0], [index, *carried])
         return carried
+
+    def try_lockstep(self, op: DecodedOp, indices: range) -> bool:
+        """Runs all iterations of a SparseCore's loop at once if it can, and returns whether it did."""
+        return run_in_lockstep(self, op, indices, lambda *values: True)
 
     def while_loop(self, op: DecodedOp, carried: Sequence[Array]) -> Sequence[Array]:
         while True:

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from smalti.executor.arrays import NUMPY, Array, Arrays, Integer
 from smalti.executor.frames import ElementAddress
-from smalti.executor.refs import AxisRange, RefView, gather, scatter
+from smalti.executor.refs import AxisRange, MemoryRegion, RefView, gather, scatter
 
 
 @dataclasses.dataclass
@@ -81,3 +82,12 @@ class IndexedRegion:
         index = self.ref.moved([*leading, *trailing])
         found = (self.ref.frame.locate(index, bit, stored) for bit in range(0, self.bits, unit))
         return [place._replace(offset=np.broadcast_to(place.offset, counts)) for place in found]
+
+
+def addresses(region: MemoryRegion) -> Array:
+    """Returns the flat index of each stored element that a region touches."""
+    stored = region.buffer.stored_shape
+    if 0 in region.shape:
+        return np.zeros(0, int)
+    found = np.concatenate([np.ravel(place.offset) for place in region.places(NUMPY, 1, region.unit, stored)])
+    return found[(found >= 0) & (found < math.prod(stored))]

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smalti.executor.arrays import NUMPY, Array
+from smalti.executor.arrays import Array
 from smalti.executor.buffers import KernelBuffer
 from smalti.executor.program import DecodedOp
-from smalti.executor.refs import MemoryRegion
 
 
 class Use(enum.StrEnum):
@@ -28,15 +27,6 @@ class LoopAccess(NamedTuple):
     iteration: int
 
 
-def addresses(region: MemoryRegion) -> Array:
-    """Returns the flat index of each stored element that a region touches."""
-    stored = region.buffer.stored_shape
-    if 0 in region.shape:
-        return np.zeros(0, int)
-    found = np.concatenate([np.ravel(place.offset) for place in region.places(NUMPY, 1, region.unit, stored)])
-    return found[(found >= 0) & (found < math.prod(stored))]
-
-
 class LoopHistory:
     """Holds the first read, write and add of each element in one run of a loop."""
 
@@ -46,10 +36,11 @@ class LoopHistory:
         self._firsts: dict[tuple[KernelBuffer, Use], Array] = {}
         """For each element, the position in `_accesses` of its first use, counted from 1."""
         self.iteration = self._earlier = 0
+        self.has_started = False
 
     def start(self, iteration: int) -> None:
         """Starts the iteration that has this loop index."""
-        self.iteration, self._earlier = iteration, len(self._accesses)
+        self.iteration, self._earlier, self.has_started = iteration, len(self._accesses), True
 
     def add(self, op: DecodedOp, use: Use, buffer: KernelBuffer, elements: Array) -> LoopAccess | None:
         """Records an access. Returns one of an earlier iteration with which it does not commute, if there is one."""

@@ -10,13 +10,15 @@ from smalti.executor.accesses import ALL_STORES, INDEXED
 from smalti.executor.arrays import NUMPY, Array
 from smalti.executor.buffers import KernelBuffer
 from smalti.executor.checked.definedness import Undefined
-from smalti.executor.checked.iterations import LoopHistory, Use, addresses
+from smalti.executor.checked.iterations import LoopHistory, Use
 from smalti.executor.checked.options import CheckOptions
 from smalti.executor.checked.outputs import CheckedMachine
 from smalti.executor.checked.races import AccessHistory, MemoryAccess
 from smalti.executor.checked.shadows import BLANK, Cause, Shadowed, Tainted, ones, plain, shadow_of
 from smalti.executor.eager import CoreSetup
 from smalti.executor.errors import KernelError
+from smalti.executor.indexed import addresses
+from smalti.executor.lockstep import run_in_lockstep
 from smalti.executor.program import DecodedBlock, DecodedOp
 from smalti.executor.refs import MemoryRegion, RefView
 from smalti.mosaic import Trait, ops_with
@@ -181,6 +183,17 @@ class SubcoreMachine(CheckedMachine):
         self._loops.pop()
         return results
 
+    def try_lockstep(self, op: DecodedOp, indices: range) -> bool:
+        """Runs a loop in lockstep only if it meets no undefined bit, so that no shadow has to be followed."""
+        origins = self.effect_origins = {}
+
+        def is_defined(*values: Shadowed) -> bool:
+            return not origins and Tainted not in map(type, values)
+
+        is_done = not self.nans and run_in_lockstep(self, op, indices, is_defined)
+        self.effect_origins = None
+        return is_done
+
     def run(self, block: DecodedBlock, arguments: Sequence[Array] = ()) -> list[Array]:
         if self._loops and block is self._loops[-1].loop.blocks[0]:
             self._loops[-1].start(int(arguments[0]))
@@ -199,10 +212,11 @@ class SubcoreMachine(CheckedMachine):
 
     def _must_be_independent(self, op: DecodedOp, region: MemoryRegion, use: Use) -> None:
         """Fails if an earlier iteration of an enclosing `parallel_loop` has a conflicting use of the region."""
-        if not self._loops or region.buffer.is_semaphore:
+        loops = [history for history in self._loops if history.has_started]
+        if not loops or region.buffer.is_semaphore:
             return
         buffer, elements = region.buffer, addresses(region)
-        for history in self._loops:
+        for history in loops:
             if other := history.add(op, use, buffer, elements):
                 mine = f"iteration {history.iteration} of a parallel_loop {use} a part of {buffer.name}"
                 message = f"{mine} that iteration {other.iteration} {other.use}, and they may run in any order"
