@@ -73,6 +73,13 @@ def test_padding_counts_only_under_the_tensor_cores_tiling():
     assert findings(on_subcores(copy_through, X, vmem(1024, 8), use_tc_tiling_on_sc=False), X) == []
 
 
+def test_a_scalar_can_be_taken_from_a_vector():
+    def body(x, out):
+        out[...] = x[...] + x[...][3]
+
+    assert findings(in_vmem(body, X), X) == []
+
+
 def test_a_gather_needs_the_layout_passes_off():
     def body(x, out):
         out[...] = plsc.load_gather(x, [x[...]])  # Here.

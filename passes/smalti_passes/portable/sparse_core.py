@@ -21,6 +21,7 @@ from smalti_passes.cost_annotate.sparse_core.memory import subcore_buffers
 
 _DMAS, _INDEXED, _BARRIERS = ops_with(Trait.DMA_START), ops_with(Trait.INDEXED), ops_with(Trait.BARRIER)
 _NEEDS_NO_LAYOUTS = {"tpu.scan", *ops_with(Trait.SORT)}
+_MOVEMENTS = ops_with(Trait.MOVEMENT)
 _BY_LANE = _INDEXED & ops_with_any(Trait.LOAD, Trait.STORE)
 
 
@@ -72,8 +73,13 @@ def _of_vectors(op: Op, cores: SparseCore, options: SparseOptions) -> Iterator[t
     for type in (result.type for result in op.results if result.type.is_vector):
         if type.bits > 32:
             yield "sc-type", type.element
-        elif options.layout_passes is False and not _is_vreg(type, cores.lanes):
+        elif options.layout_passes is False and not _is_vreg(type, cores.lanes) and not _is_one_element(op):
             yield "sc-shape", f"{list(type.shape)} of {type.element}, with {cores.lanes} lanes"
+
+
+def _is_one_element(op: Op) -> bool:
+    """Returns whether an op is the slice with which Pallas starts to take a scalar from a vector."""
+    return op.name in _MOVEMENTS and math.prod(op.result.shape) == 1
 
 
 def _is_vreg(type: Type, lanes: int) -> bool:
