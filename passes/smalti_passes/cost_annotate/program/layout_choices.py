@@ -57,6 +57,7 @@ class LayoutSpreader:
         self._given = given
         self._touching = collections.defaultdict[HloValue, list[LayoutLink]](list)
         self._twins: dict[HloValue, HloValue] = {}
+        """Each argument of a loop's body and the loop's result for it, both ways round. They share an order."""
         self._values = list(main.arguments)
         self._read(main)
 
@@ -89,13 +90,12 @@ class LayoutSpreader:
                 for region in node.regions[1:] if node.name == WHILE else node.regions:
                     links += [LayoutLink(0, *pair) for pair in zip(region.results, node.results, strict=True)]
                     self._twins |= zip(region.arguments, node.results, strict=False)
+                    self._twins |= zip(node.results, region.arguments, strict=False)
             for link in links:
                 self._touching[link.source].append(link)
                 self._touching[link.target].append(link)
 
     def _spread_all(self, seeds: list[tuple[LayoutDemand, HloNode | None]]) -> None:
-        for argument, result in self._twins.items():
-            self._touching[result] += self._touching.pop(argument, ())
         seeds.sort(key=lambda seed: seed[0].strength)
         for demand, node in seeds:
             if demand.operand is None and demand.strength < Strength.DOT:
@@ -107,19 +107,15 @@ class LayoutSpreader:
             is_reshaped = bool(demand.value.node and demand.value.node.name == RESHAPE)
             if is_fixed or self._offer(demand.value, choice, is_tolerant=is_reshaped):
                 self._spread(demand.value)
-        for value in sorted((value for value in self._values if self.of(value) is None), key=lambda own: -own.bytes):
+        for value in sorted((value for value in self._values if value not in self.choices), key=lambda own: -own.bytes):
             if self._offer(value, LayoutChoice(self._default(value), Strength.DEFAULT, None)):
                 self._spread(value)
-
-    def of(self, value: HloValue) -> LayoutChoice | None:
-        """Returns the array's order. An argument of a loop's body shares it with the loop's result."""
-        return self.choices.get(self._twins.get(value, value))
 
     def _default(self, value: HloValue) -> Order:
         """Returns the order for an array on which nothing makes a demand. Next to a reshape, it needs only one copy."""
         for link in self._touching[value]:
             other = link.target if link.source is value else link.source
-            if link.relation is Relation.RESHAPED and (choice := self.of(other)):
+            if link.relation is Relation.RESHAPED and (choice := self.choices.get(other)):
                 old, new = self.reshaping(other, value)
                 order = reshaped_order(old, choice.order, new)
                 if order is not None and not self.is_wasteful(value, order):
@@ -127,14 +123,13 @@ class LayoutSpreader:
         return compact_order(self.shape_of(value))
 
     def _choose(self, value: HloValue, choice: LayoutChoice) -> None:
-        order = self._given.of_value(value)
-        self.choices[self._twins.get(value, value)] = (
-            choice if order is None else dataclasses.replace(choice, order=order)
-        )
+        if (order := self._given.of_value(value)) is not None:
+            choice = dataclasses.replace(choice, order=order)
+        self.choices[value] = self.choices[self._twins.get(value, value)] = choice
 
     def _offer(self, value: HloValue, choice: LayoutChoice, is_tolerant: bool = False) -> bool:
         """Gives an array this order, unless it has one or would be padded wastefully. Returns whether it did."""
-        if self.of(value):
+        if value in self.choices:
             return False
         is_tolerant |= choice.strength in (Strength.WINDOW, Strength.DOT) or value in self.generated
         if not is_tolerant and self.is_wasteful(value, choice.order):
@@ -148,17 +143,18 @@ class LayoutSpreader:
         return padded > _WASTEFUL and padded > _WASTEFUL * padding(shape, compact_order(shape))
 
     def _spread(self, start: HloValue) -> None:
-        pending = collections.deque([self._twins.get(start, start)])
+        pending = collections.deque([start])
         while pending:
             value = pending.popleft()
             choice = self.choices[value]
-            for link in self._touching[value] if value not in self.generated else ():
-                is_forward = self._twins.get(link.source, link.source) is value
-                other = link.target if is_forward else link.source
-                if self.of(other) or (order := self._across(link, choice.order, is_forward)) is None:
-                    continue
-                if self._offer(other, choice if order == choice.order else dataclasses.replace(choice, order=order)):
-                    pending.append(self._twins.get(other, other))
+            for end in {value: None, self._twins.get(value, value): None} if value not in self.generated else ():
+                for link in self._touching[end]:
+                    is_forward = link.source is end
+                    other = link.target if is_forward else link.source
+                    if other in self.choices or (order := self._across(link, choice.order, is_forward)) is None:
+                        continue
+                    if self._offer(other, LayoutChoice(order, choice.strength, choice.cause)):
+                        pending.append(other)
 
     def _across(self, link: LayoutLink, order: Order, is_forward: bool) -> Order | None:
         """Returns the order that the other end of a link needs to avoid a copy, or None if there is none."""

@@ -19,6 +19,7 @@ from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.array_layout import (
     SUBLANES,
     TILE_BYTES,
+    ArrayLayout,
     Order,
     Shape,
     is_bitcast,
@@ -69,14 +70,10 @@ class _Copier:
     def __init__(self, spreader: LayoutSpreader) -> None:
         self._spreader = spreader
         self._shape_of = spreader.shape_of
+        self._choices = spreader.choices
         self._copies: dict[tuple[HloValue, Order], HloValue] = {}
         self._homes: dict[HloValue, list[HloNode]] = {}
         """The nodes so far of the block that defines each array. Its copies go there, and so outside any inner loop."""
-
-    def _choice(self, value: HloValue) -> LayoutChoice:
-        choice = self._spreader.of(value)
-        assert choice is not None
-        return choice
 
     def rewrite(self, block: HloBlock, wanted: Sequence[Order | None], parent: HloNode | None = None) -> None:
         """Lays out a block, whose results must be in the `wanted` orders."""
@@ -96,11 +93,8 @@ class _Copier:
             self._lay_out(value, value.type.bitwidth)
 
     def _lay_out(self, value: HloValue, bits: int) -> None:
-        shape = self._shape_of(value)
-        value.layout = tiled(shape, bits, self._choice(value).order)
-        if size := value.unpadded_bytes * bits // value.type.bitwidth:
-            padded = size * value.layout.padded_size(shape) // math.prod(shape)
-            value.bytes = padded if padded - size >= TILE_BYTES else size
+        size = value.unpadded_bytes * bits // value.type.bitwidth
+        value.layout, value.bytes = _stored(self._shape_of(value), bits, self._choices[value].order, size)
 
     def _rewrite(self, node: HloNode, nodes: list[HloNode]) -> None:
         operands = node.operands = list(node.operands)
@@ -119,7 +113,7 @@ class _Copier:
                 self._follow(node, link)
         for at, region in enumerate(node.regions if node.is_control_flow else ()):
             is_condition = node.name == WHILE and at == 0
-            self.rewrite(region, [None] if is_condition else [self._choice(own).order for own in node.results], node)
+            self.rewrite(region, [None] if is_condition else [self._choices[own].order for own in node.results], node)
         for added in node, *after:
             nodes.append(added)
             self._define(added.results, nodes)
@@ -127,17 +121,17 @@ class _Copier:
             self._narrow(operands[0])
 
     def _accepts(self, demand: LayoutDemand) -> bool:
-        order = self._choice(demand.value).order
+        order = self._choices[demand.value].order
         return len(order) < 2 or (order[0] in demand.lanes and order[1] in demand.sublanes)
 
     def _follow(self, node: HloNode, link: LayoutLink) -> None:
         """Brings an operand into the order of the result."""
-        choice = self._choice(link.target)
+        choice = self._choices[link.target]
         order = choice.order
         if link.relation is Relation.TRANSPOSED:
             order = transposed_order(order, link.permutation, is_forward=False)
             node.moves = False if link.source not in self._spreader.generated else None
-        if order == (has := self._choice(link.source).order):
+        if order == (has := self._choices[link.source].order):
             return
         if link.relation is Relation.SLICED:
             is_turned = has[0] != order[0] and not self._spreader.is_wasteful(link.target, has)
@@ -151,7 +145,7 @@ class _Copier:
 
     def _reshape(self, node: HloNode, link: LayoutLink) -> list[HloNode]:
         """Decides whether a reshape moves its array. It adds any copy before it, and returns any after it."""
-        source, target = self._choice(link.source), self._choice(link.target)
+        source, target = self._choices[link.source], self._choices[link.target]
         old, new = self._spreader.reshaping(link.source, link.target)
         if not self._is_copied(link.source):
             return []
@@ -172,7 +166,7 @@ class _Copier:
 
     def _in_order(self, value: HloValue, order: Order, user: HloNode, cause: HloNode | None = None) -> HloValue:
         """Returns the array, or a copy of it in this order. The copy counts for the op whose demand led to it."""
-        has = self._choice(value)
+        has = self._choices[value]
         is_padded = self._spreader.is_wasteful(value, order) and value.bytes and value not in self._spreader.generated
         if is_same(self._shape_of(value), has.order, order) or not (is_padded or self._is_copied(value)):
             return value
@@ -185,7 +179,7 @@ class _Copier:
 
     def _copy(self, source: HloValue, result: HloValue, near: HloNode) -> HloNode:
         """Returns a copy. One that keeps its lanes only moves rows, and fuses with any op but a matmul."""
-        is_turned = self._choice(source).order[0] != self._choice(result).order[0]
+        is_turned = self._choices[source].order[0] != self._choices[result].order[0]
         return copy_node(
             source,
             result,
@@ -196,7 +190,7 @@ class _Copier:
 
     def _like(self, value: HloValue, order: Order, cause: HloNode) -> HloValue:
         other = HloValue(value.type, value.depth, value.axes, sharding=value.sharding)
-        self._spreader.choices[other] = LayoutChoice(order, Strength.DEFAULT, cause)
+        self._choices[other] = LayoutChoice(order, Strength.DEFAULT, cause)
         return other
 
     def _narrow(self, image: HloValue) -> None:
@@ -205,6 +199,14 @@ class _Copier:
             image = image.node.operands[0]
         if image.node and image.node.name == COPY and image.type.dtype == "f32":
             self._lay_out(image, 16)
+
+
+@functools.lru_cache(1 << 12)
+def _stored(shape: Shape, bits: int, order: Order, size: int) -> tuple[ArrayLayout, int]:
+    """Returns the layout of an array of `size` bytes, and its bytes with padding, if that comes to a tile."""
+    layout = tiled(shape, bits, order)
+    padded = size and size * layout.padded_size(shape) // math.prod(shape)
+    return layout, padded if padded - size >= TILE_BYTES else size
 
 
 @functools.lru_cache(1 << 10)
