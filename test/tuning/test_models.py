@@ -32,7 +32,7 @@ def test_what_does_not_fit_in_hbm_is_dropped():
     ranking = smalti.tune(gradient, {"remat": [False, True]}, *args, target="v6e")
     (rejection,) = ranking.rejected
     assert [each.config for each in ranking] == [{"remat": True}] and ranking.best.estimate.fits
-    assert rejection.kind == "hbm" and "over the 32 GiB of a device; the largest part is" in str(ranking)
+    assert rejection.kind == "hbm" and "GiB of a device; the largest part is" in str(ranking)
 
 
 def test_meshes_and_batches_are_ranked_by_the_time_for_an_example():

@@ -4,9 +4,10 @@ Every field has a default, so that an annotation written by an earlier release s
 """
 
 import dataclasses
+import functools
 import math
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self
 
 from smalti.cost import lazy_names
@@ -455,6 +456,15 @@ class Estimate(Cost):
     def price(self, chip_hour_price: float) -> float:
         """Returns the price of one run on all its chips, given that of one chip for an hour."""
         return positive("chip_hour_price", chip_hour_price) * self.chips * self.seconds / 3600
+
+    def with_advice_from(self, advised: Callable[[], "Estimate"]) -> Self:
+        """Returns a copy whose kernels take their advice from `advised()`, which is called when any is first read."""
+        once = functools.cache(advised)
+        kernels = (
+            dataclasses.replace(kernel, advice=functools.partial(lambda at: once().kernels[at].advice, at))
+            for at, kernel in enumerate(self.kernels)
+        )
+        return dataclasses.replace(self, kernels=tuple(kernels))
 
     def titled_timelines(self) -> list[tuple[str, Timeline]]:
         """Returns the timelines of the program and of its kernels, each with a title."""

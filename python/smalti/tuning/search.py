@@ -100,7 +100,7 @@ def tune(
             if isinstance(outcome, Rejection):
                 ranking.rejected.append(outcome)
             else:
-                ranking.append(Candidate(config, outcome, units=count))
+                ranking.append(Candidate(config, outcome.with_advice_from(job_for(config).advised), units=count))
         ranking.sort(key=lambda candidate: (candidate.score, candidate.vmem_bytes))
         if measure is not None:
             _measure(ranking, top, lambda config: job_for(config).measure(measure), bar)

@@ -64,7 +64,7 @@ class CostJob:
         return made, *self.problem.args
 
     @collecting_later()
-    def __call__(self) -> Estimate | Exception:
+    def __call__(self, advise: bool = False) -> Estimate | Exception:
         """Returns the estimate, or the error with which the function or the chip rejects the configuration."""
         try:
             with self.context():
@@ -78,13 +78,20 @@ class CostJob:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CostWarning)
-                return self._cost(module, system)
+                return self._cost(module, system, advise)
         except CompileError as error:
             if error.__cause__:
                 raise
             return error
 
-    def _cost(self, module: ir.Module, system: System) -> Estimate | PortabilityError:
+    def advised(self) -> Estimate:
+        """Estimates the configuration again, with its kernels' advice, which takes too long to find for all of them."""
+        found = self(advise=True)
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    def _cost(self, module: ir.Module, system: System, advise: bool) -> Estimate | PortabilityError:
         _, _, trips, pipeline, costs, limit, skew = self.problem
         annotate = cost_pass(system, trips, pipeline=pipeline, skew=skew)
         verdict = Verdict(system.name)
@@ -99,7 +106,7 @@ class CostJob:
             rough = run(dataclasses.replace(annotate, layouts=False), module, costs)
             if any(overflow(kernel, limit) for kernel in rough.kernels):
                 return rough
-        return run(annotate, module, costs)
+        return run(dataclasses.replace(annotate, advise=advise), module, costs)
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickles the function that `make_fn` makes in this process. If that raises, the worker's job returns None."""

@@ -10,7 +10,7 @@ from smalti.compat.interceptors import Interceptor, while_intercepting
 from smalti.compat.patches import Attribute, Patch, apply, wrapped
 from smalti.compat.private import PrivateModule
 
-__all__ = ["PATCHES", "whole_call_stacks"]
+__all__ = ["CALLER_PATCHES", "PATCHES", "whole_call_stacks"]
 
 config = PrivateModule("jax._src.config")
 source_info = PrivateModule("jax._src.source_info_util")
