@@ -39,7 +39,7 @@ def on_a(kind):
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device))
 
 
-@pytest.mark.parametrize("kind", ["TPU v3", "TPU v4 lite"])
+@pytest.mark.parametrize("kind", ["TPU v2", "TPU v3"])
 @pytest.mark.parametrize("target", [None, "v5e"])
 def test_an_unknown_chip_gets_its_kernels_unchanged_with_one_warning(kind, target):
     def fn(x):

@@ -13,6 +13,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from jax.experimental.pallas import tpu as pltpu
 
 import smalti.compat
 from smalti.compat.patches import Attribute, Patch, apply, wrapped
@@ -56,6 +57,7 @@ def test_each_feature_patches_jax_when_it_is_first_used():
     seen = in_a_new_process("first_uses")
     assert seen["changed by import"] == []
     needed = " ".join([CAPTURE, SOURCE_LINES, EXTENSIONS, AS_THE_CHIP]).split()
+    needed += [] if hasattr(pltpu.ChipVersion, "TPU_8T") else ["_get_tpu_info_impl", "TpuInfo.get_sublane_tiling"]
     assert seen["applied by check"] == sorted(needed)
     declared = {name.rpartition(".")[2].removesuffix("_p") for name in needed}
     assert "get_backend" in seen["changed by check"]
