@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from jaxlib.mlir import ir
 
 from smalti.cost.annotations import argument_attributes
-from smalti.framework import Pass, PassError
+from smalti.framework import PassError, TargetPass
 from smalti.framework.hlo import LAYOUT, LAYOUTS
 from smalti_passes.cost_annotate.program.array_layout import COPIES
 from smalti_passes.cost_annotate.program.given_layouts import is_whole_op
@@ -14,7 +14,7 @@ from smalti_passes.cost_annotate.program.graph import COPY, HloNode, HloValue
 from smalti_passes.cost_annotate.program.reading import entry_function, read_program
 
 
-class AssignLayouts(Pass):
+class AssignLayouts(TargetPass):
     """Annotates each array of a StableHLO program with its tiled layout, and each op with the copies that it causes.
 
     `cost-annotate` keeps the order of dimensions in the layouts that it finds, and assigns the others in the same way.
@@ -28,7 +28,7 @@ class AssignLayouts(Pass):
         function = entry_function(op, self.entry)
         if any(isinstance(argument.type, ir.MemRefType) for argument in function.regions[0].blocks[0].arguments):
             raise PassError(function, "this is a kernel, whose memrefs get their layouts from infer-memref-layout")
-        program = read_program(op, self.entry, None, is_tiled=True)
+        program = read_program(op, self.entry, None, self.chip)
         if program.compiled:  # XLA has assigned them.
             return
         layouts = collections.defaultdict[ir.Operation, set[tuple[str, ...]]](set)

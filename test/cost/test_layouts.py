@@ -43,24 +43,30 @@ def test_a_layout_prints_as_it_was_read(text):
     assert str(ArrayLayout.parse(text)) == text
 
 
-def addresses(dims, order):
+def addresses(dims, order, sublanes):
     """Where each element is stored, in row-major order of the elements."""
-    tile = tiled(dims, 32, order).tiles[0]
+    tile = tiled(dims, 32, order, sublanes).tiles[0]
     index = np.indices(dims).reshape(len(dims), -1)
     (*outer, row, lane), (*sizes, rows, lanes) = ([each[axis] for axis in order[::-1]] for each in (index, dims))
     grid = *sizes, -(-rows // tile[0]), -(-lanes // tile[1]), *tile
     return np.ravel_multi_index((*outer, row // tile[0], lane // tile[1], row % tile[0], lane % tile[1]), grid)
 
 
-def test_a_bitcast_leaves_every_element_where_it_is():
+@pytest.mark.parametrize("sublanes", [8, 16])
+def test_a_bitcast_leaves_every_element_where_it_is(sublanes):
     shapes = [(48, 256), (6, 8, 256), (12, 4, 256), (96, 128), (48, 2, 128), (8, 6, 256), (1, 12288), (48, 1, 256)]
     bitcasts = 0
     for old, new in itertools.permutations(shapes, 2):
         for order in itertools.permutations(range(len(old))):
-            if (other := reshaped_order(old, order, new)) and is_bitcast(old, order, new, other):
-                np.testing.assert_array_equal(addresses(old, order), addresses(new, other))
+            if (other := reshaped_order(old, order, new)) and is_bitcast(old, order, new, other, sublanes):
+                np.testing.assert_array_equal(addresses(old, order, sublanes), addresses(new, other, sublanes))
                 bitcasts += 1
     assert bitcasts > 20
+
+
+@pytest.mark.parametrize(("target", "rows"), [("8i", 24), ("8t", 32)])
+def test_rows_are_padded_to_the_sublanes_of_the_chip(target, rows):
+    assert smalti.estimate(jnp.negative, array((24, 4096)), target=target).bytes_accessed == 2 * rows * 4096 * 2
 
 
 def test_padding_counts_in_traffic_and_at_the_peak_but_not_in_the_roofline():

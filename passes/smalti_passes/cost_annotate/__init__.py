@@ -105,7 +105,7 @@ class CostAnnotate(TargetPass):
         from smalti_passes.cost_annotate.program.machines import machine_for
         from smalti_passes.cost_annotate.program.reading import read_program
 
-        program = read_program(module, self.entry, self.only, is_tiled=self.tpu is not None)
+        program = read_program(module, self.entry, self.only, self.tpu)
         machine = machine_for(self.system)
         return estimate_program(module, program, machine, assumptions, self.annotate_ops, self._kernel_options)
 

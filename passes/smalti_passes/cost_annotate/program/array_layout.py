@@ -9,8 +9,9 @@ from typing import Self, TypeAlias
 
 COPIES = "smalti.copies"
 """The attribute that lists the copies between layouts that an op causes."""
-SUBLANES, LANES = 8, 128
-TILE_BYTES = SUBLANES * LANES * 4
+LANES = 128
+SMALL_BYTES = 4096
+"""An array of up to this size is copied for free, and less padding than this is not counted."""
 _NOTATION = re.compile(r"\{(\d+(?:,\d+)*)?(?::([^}]*))?\}")
 
 Shape: TypeAlias = tuple[int, ...]
@@ -68,26 +69,26 @@ def row_major(rank: int) -> Order:
     return tuple(reversed(range(rank)))
 
 
-def _tile_rows(rows: int) -> int:
-    """Returns the height of the tiles for this many rows. XLA has lower tiles for up to 4."""
-    return min(1 << max(rows - 1, 0).bit_length(), SUBLANES)
+def _tile_rows(rows: int, sublanes: int) -> int:
+    """Returns the height of the tiles for this many rows. XLA has lower tiles for up to half of `sublanes`."""
+    return min(1 << max(rows - 1, 0).bit_length(), sublanes)
 
 
 @functools.lru_cache(1 << 12)
-def tiled(shape: Shape, bits: int, order: Order) -> ArrayLayout:
+def tiled(shape: Shape, bits: int, order: Order, sublanes: int) -> ArrayLayout:
     """Returns the layout that XLA gives an array whose dimensions are in this order."""
     packing = max(32 // bits, 1)
     packed = ((packing, 1),) if packing > 1 else ()
     if len(shape) > 1:
-        return ArrayLayout(order, ((max(_tile_rows(shape[order[1]]), packing), LANES), *packed))
-    length = max(_tile_rows(-(-math.prod(shape) // LANES)), packing) * LANES
+        return ArrayLayout(order, ((max(_tile_rows(shape[order[1]], sublanes), packing), LANES), *packed))
+    length = max(_tile_rows(-(-math.prod(shape) // LANES), sublanes), packing) * LANES
     return ArrayLayout(order, ((length,), (LANES,), *packed) if packed and shape else ((length,),))
 
 
 @functools.lru_cache(1 << 12)
-def padding(shape: Shape, order: Order) -> float:
+def padding(shape: Shape, order: Order, sublanes: int) -> float:
     """Returns the size of an array of 32-bit elements with its padding, over its size without."""
-    return tiled(shape, 32, order).padded_size(shape) / max(math.prod(shape), 1)
+    return tiled(shape, 32, order, sublanes).padded_size(shape) / max(math.prod(shape), 1)
 
 
 def with_minor(rank: int, lanes: int, sublanes: int) -> Order:
@@ -96,14 +97,14 @@ def with_minor(rank: int, lanes: int, sublanes: int) -> Order:
 
 
 @functools.lru_cache(1 << 12)
-def compact_order(shape: Shape, among: tuple[int, ...] | None = None) -> Order:
+def compact_order(shape: Shape, sublanes: int, among: tuple[int, ...] | None = None) -> Order:
     """Returns the order with the least padding, which is XLA's default. Of equal ones, it is the nearest to row-major.
 
     With `among`, only those dimensions can be the two minor ones.
     """
     pairs = itertools.permutations(sorted(among or range(len(shape)), reverse=True), 2)
     orders = (with_minor(len(shape), *pair) for pair in pairs)
-    return min(orders, key=functools.partial(padding, shape), default=row_major(len(shape)))
+    return min(orders, key=lambda order: padding(shape, order, sublanes), default=row_major(len(shape)))
 
 
 def is_same(shape: Shape, first: Order, second: Order) -> bool:
@@ -153,7 +154,7 @@ def _groups(old: Shape, new: Shape) -> list[tuple[list[int], list[int]]]:
 
 
 @functools.lru_cache(1 << 12)
-def is_bitcast(old: Shape, old_order: Order, new: Shape, new_order: Order) -> bool:
+def is_bitcast(old: Shape, old_order: Order, new: Shape, new_order: Order, sublanes: int) -> bool:
     """Returns whether a reshape between these orders leaves every element where it is."""
     natural = reshaped_order(old, old_order, new)
     if natural is None or not is_same(new, natural, new_order):
@@ -163,10 +164,10 @@ def is_bitcast(old: Shape, old_order: Order, new: Shape, new_order: Order) -> bo
     )
     if (old_lanes, old_rows) == (new_lanes, new_rows):
         return True
-    if old_rows % _tile_rows(old_rows) or new_rows % _tile_rows(new_rows):
+    if old_rows % _tile_rows(old_rows, sublanes) or new_rows % _tile_rows(new_rows, sublanes):
         return False
     if old_lanes == new_lanes:
-        return old_lanes <= LANES or _tile_rows(old_rows) == _tile_rows(new_rows)
+        return old_lanes <= LANES or _tile_rows(old_rows, sublanes) == _tile_rows(new_rows, sublanes)
     # Tiles change nothing in an array that is one tile wide or one row high.
     pairs = (old_lanes, old_rows), (new_lanes, new_rows)
     return all(lanes == LANES or (rows == 1 and lanes % LANES == 0) for lanes, rows in pairs)

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from jaxlib.mlir import ir
 
-from smalti_passes.cost_annotate.program.array_layout import TILE_BYTES
+from smalti_passes.cost_annotate.program.array_layout import SMALL_BYTES
 from smalti_passes.cost_annotate.program.counts import FusionKind, OpCounts
 from smalti_passes.cost_annotate.program.graph import COPY, HloBlock, HloNode, HloValue, Site
 
@@ -24,7 +24,7 @@ def copy_shared_results(main: HloBlock, held: Collection[HloValue], function: ir
         buffer = value
         while (node := buffer.node) and node.is_bitcast and len(node.operands) == len(node.results):
             buffer = node.operands[buffer.index]
-        if buffer in taken and value.bytes > TILE_BYTES:
+        if buffer in taken and value.bytes > SMALL_BYTES:
             results[at] = HloValue(value.type, 0, value.axes, sharding=value.sharding, layout=value.layout)
             results[at].bytes = value.bytes
             op, site = (value.node.op, value.node.site) if value.node else (function, Site())

@@ -16,9 +16,12 @@ _MODE = "mhlo.layout_mode"
 
 
 class GivenLayouts:
-    """The stated layouts of a function. `arguments` has the attributes of each argument."""
+    """The stated layouts of a function. `arguments` has the attributes of each argument. `sublanes` is the chip's."""
 
-    def __init__(self, function: ir.Operation, arguments: Mapping[HloValue, Mapping[str, ir.Attribute]]) -> None:
+    def __init__(
+        self, function: ir.Operation, arguments: Mapping[HloValue, Mapping[str, ir.Attribute]], sublanes: int
+    ) -> None:
+        self.sublanes = sublanes
         self._function = function
         self._arguments = arguments
         self._results = dict(enumerate(listed_attributes(function, "res_attrs")))
@@ -35,7 +38,11 @@ class GivenLayouts:
         mode = getattr(attributes.get(_MODE), "value", "default")
         if mode == "auto":
             return None
-        return compact_order(shape) if mode == "default" else _order(attributes[_MODE], shape, self._function)
+        return (
+            compact_order(shape, self.sublanes)
+            if mode == "default"
+            else _order(attributes[_MODE], shape, self._function)
+        )
 
     def of_value(self, value: HloValue) -> Order | None:
         """Returns the order that an attribute of smalti's gives this array, if there is one."""

@@ -50,6 +50,7 @@ class LayoutSpreader:
 
     def __init__(self, main: HloBlock, shape_of: Callable[[HloValue], Shape], given: GivenLayouts) -> None:
         self.shape_of = shape_of
+        self.sublanes = given.sublanes
         self.choices: dict[HloValue, LayoutChoice] = {}
         self.links: dict[HloNode, list[LayoutLink]] = {}
         self.demands: dict[HloNode, list[LayoutDemand]] = {}
@@ -80,7 +81,7 @@ class LayoutSpreader:
             self._values += node.results
             links = self.links[node] = links_of(node)
             if node.counts.matmul or node.counts.kind is not FusionKind.ELEMENTWISE:
-                self.demands[node] = list(demands_of(node, self.shape_of))
+                self.demands[node] = list(demands_of(node, self.shape_of, self.sublanes))
             if _is_generated(node, self.generated):
                 self.generated.update(node.results)
             if node.is_control_flow:
@@ -120,7 +121,7 @@ class LayoutSpreader:
                 order = reshaped_order(old, choice.order, new)
                 if order is not None and not self.is_wasteful(value, order):
                     return order
-        return compact_order(self.shape_of(value))
+        return compact_order(self.shape_of(value), self.sublanes)
 
     def _choose(self, value: HloValue, choice: LayoutChoice) -> None:
         if (order := self._given.of_value(value)) is not None:
@@ -139,8 +140,10 @@ class LayoutSpreader:
 
     def is_wasteful(self, value: HloValue, order: Order) -> bool:
         shape = self.shape_of(value)
-        padded = padding(shape, order)
-        return padded > _WASTEFUL and padded > _WASTEFUL * padding(shape, compact_order(shape))
+        padded = padding(shape, order, self.sublanes)
+        return padded > _WASTEFUL and padded > _WASTEFUL * padding(
+            shape, compact_order(shape, self.sublanes), self.sublanes
+        )
 
     def _spread(self, start: HloValue) -> None:
         pending = collections.deque([start])
@@ -164,7 +167,7 @@ class LayoutSpreader:
         if link.relation is Relation.RESHAPED:
             old, new = self.reshaping(here, there)
             found = reshaped_order(old, order, new)
-            return found if found is not None and is_bitcast(old, order, new, found) else None
+            return found if found is not None and is_bitcast(old, order, new, found, self.sublanes) else None
         if link.relation is (Relation.INSERTED if is_forward else Relation.SLICED):
             return None
         is_smaller = link.relation is not Relation.SAME

@@ -13,7 +13,6 @@ from typing import NamedTuple
 from jaxlib.mlir.dialects import stablehlo
 
 from smalti_passes.cost_annotate.program.array_layout import (
-    SUBLANES,
     Order,
     Shape,
     compact_order,
@@ -82,7 +81,7 @@ def is_pooling(node: HloNode) -> bool:
     return node.name in _WINDOWS and (node.name != _WINDOWS[0] or cumulative_axis(node) is None)
 
 
-def demands_of(node: HloNode, shape_of: Callable[[HloValue], Shape]) -> Iterator[LayoutDemand]:
+def demands_of(node: HloNode, shape_of: Callable[[HloValue], Shape], sublanes: int) -> Iterator[LayoutDemand]:
     """Yields the orders that an op asks for. `shape_of` returns one device's shape of an array."""
     if node.name == CONVOLUTION:
         numbers = stablehlo.ConvDimensionNumbers(node.attribute("dimension_numbers"))
@@ -92,13 +91,13 @@ def demands_of(node: HloNode, shape_of: Callable[[HloValue], Shape]) -> Iterator
             (image, 0, numbers.input_batch_dimension, numbers.input_feature_dimension),
             (kernel, 1, numbers.kernel_input_feature_dimension, numbers.kernel_output_feature_dimension),
         ):
-            yield _windowed(value, operand, shape_of(value), rows, features)
+            yield _windowed(value, operand, shape_of(value), rows, features, sublanes)
     elif is_pooling(node):
         whole = [axis for axis, size in enumerate(node.integers("window_dimensions")) if size == 1]
         if len(whole) > 1:
-            yield _windowed(node.results[0], None, shape_of(node.results[0]), whole[0], whole[-1])
+            yield _windowed(node.results[0], None, shape_of(node.results[0]), whole[0], whole[-1], sublanes)
     elif node.counts.matmul:
-        yield from _of_dot(node, shape_of)
+        yield from _of_dot(node, shape_of, sublanes)
     elif node.op.name == "stablehlo.custom_call":
         for at, (value, order) in enumerate(zip(node.operands, node.attribute("operand_layouts", ()), strict=False)):
             yield LayoutDemand(value, at, tuple(order), Strength.CALL)
@@ -106,19 +105,21 @@ def demands_of(node: HloNode, shape_of: Callable[[HloValue], Shape]) -> Iterator
             yield LayoutDemand(value, None, tuple(order), Strength.CALL)
 
 
-def _windowed(value: HloValue, operand: int | None, shape: Shape, batch: int, features: int) -> LayoutDemand:
+def _windowed(
+    value: HloValue, operand: int | None, shape: Shape, batch: int, features: int, sublanes: int
+) -> LayoutDemand:
     """Returns the demand for an image. If its batch cannot fill the sublanes, XLA fills them with its width."""
-    if shape[batch] < SUBLANES:
+    if shape[batch] < sublanes:
         batch = max(
             (axis for axis in reversed(range(len(shape))) if axis != features),
-            key=lambda axis: min(shape[axis], SUBLANES),
+            key=lambda axis: min(shape[axis], sublanes),
         )
     orders = with_minor(len(shape), features, batch), with_minor(len(shape), batch, features)
-    best = min(orders, key=lambda order: padding(shape, order))
+    best = min(orders, key=lambda order: padding(shape, order, sublanes))
     return LayoutDemand(value, operand, best, Strength.WINDOW, (batch, features), (batch, features))
 
 
-def _of_dot(node: HloNode, shape_of: Callable[[HloValue], Shape]) -> Iterator[LayoutDemand]:
+def _of_dot(node: HloNode, shape_of: Callable[[HloValue], Shape], sublanes: int) -> Iterator[LayoutDemand]:
     batches: Sequence[Sequence[int]] = (), (), ()
     if node.name == "stablehlo.dot_general":
         numbers = stablehlo.DotDimensionNumbers(node.attribute("dot_dimension_numbers"))
@@ -130,9 +131,9 @@ def _of_dot(node: HloNode, shape_of: Callable[[HloValue], Shape]) -> Iterator[La
         free = [axis for axis in every if axis not in batch or shape[axis] == 1]
         own = tuple(axis for axis in free if shape[axis] > 1)
         if len(own) > 1 and min(node.counts.matmul.m, node.counts.matmul.n) > 1:
-            yield LayoutDemand(value, operand, compact_order(shape, own), Strength.DOT, own, free)
+            yield LayoutDemand(value, operand, compact_order(shape, sublanes, own), Strength.DOT, own, free)
         else:
-            yield LayoutDemand(value, operand, compact_order(shape), Strength.DOT, every, every)
+            yield LayoutDemand(value, operand, compact_order(shape, sublanes), Strength.DOT, every, every)
 
 
 def links_of(node: HloNode) -> list[LayoutLink]:

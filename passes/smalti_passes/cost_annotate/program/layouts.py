@@ -17,8 +17,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.array_layout import (
-    SUBLANES,
-    TILE_BYTES,
+    SMALL_BYTES,
     ArrayLayout,
     Order,
     Shape,
@@ -93,8 +92,8 @@ class _Copier:
             self._lay_out(value, value.type.bitwidth)
 
     def _lay_out(self, value: HloValue, bits: int) -> None:
-        size = value.unpadded_bytes * bits // value.type.bitwidth
-        value.layout, value.bytes = _stored(self._shape_of(value), bits, self._choices[value].order, size)
+        size, order = value.unpadded_bytes * bits // value.type.bitwidth, self._choices[value].order
+        value.layout, value.bytes = _stored(self._shape_of(value), bits, order, self._spreader.sublanes, size)
 
     def _rewrite(self, node: HloNode, nodes: list[HloNode]) -> None:
         operands = node.operands = list(node.operands)
@@ -141,7 +140,7 @@ class _Copier:
             node.operands[link.operand] = self._in_order(node.operands[link.operand], order, node, cause)  # type: ignore[index]
 
     def _is_copied(self, value: HloValue) -> bool:
-        return value.unpadded_bytes > TILE_BYTES and value not in self._spreader.generated
+        return value.unpadded_bytes > SMALL_BYTES and value not in self._spreader.generated
 
     def _reshape(self, node: HloNode, link: LayoutLink) -> list[HloNode]:
         """Decides whether a reshape moves its array. It adds any copy before it, and returns any after it."""
@@ -150,11 +149,11 @@ class _Copier:
         if not self._is_copied(link.source):
             return []
         if Strength.DOT in (source.strength, target.strength):  # XLA folds it into the dot, if that leaves whole tiles.
-            node.moves = _splits_tiles(old, new)
+            node.moves = _splits_tiles(old, new, self._spreader.sublanes)
             return []
-        before, after = _reshape_orders(old, source.order, new, target.order)
+        before, after = _reshape_orders(old, source.order, new, target.order, self._spreader.sublanes)
         node.operands = [self._in_order(link.source, before, node, cause=node)]
-        node.moves = not is_bitcast(old, before, new, after)
+        node.moves = not is_bitcast(old, before, new, after, self._spreader.sublanes)
         return [] if is_same(new, after, target.order) else [self._copy_after(node, after)]
 
     def _copy_after(self, node: HloNode, order: Order) -> HloNode:
@@ -202,42 +201,44 @@ class _Copier:
 
 
 @functools.lru_cache(1 << 12)
-def _stored(shape: Shape, bits: int, order: Order, size: int) -> tuple[ArrayLayout, int]:
+def _stored(shape: Shape, bits: int, order: Order, sublanes: int, size: int) -> tuple[ArrayLayout, int]:
     """Returns the layout of an array of `size` bytes, and its bytes with padding, if that comes to a tile."""
-    layout = tiled(shape, bits, order)
+    layout = tiled(shape, bits, order, sublanes)
     padded = size and size * layout.padded_size(shape) // math.prod(shape)
-    return layout, padded if padded - size >= TILE_BYTES else size
+    return layout, padded if padded - size >= SMALL_BYTES else size
 
 
 @functools.lru_cache(1 << 10)
-def _reshape_orders(old: Shape, source: Order, new: Shape, target: Order) -> tuple[Order, Order]:
+def _reshape_orders(old: Shape, source: Order, new: Shape, target: Order, sublanes: int) -> tuple[Order, Order]:
     """Returns the orders before and after a reshape for which it and the copies around it write least.
 
     XLA moves elements across lanes only between row-major arrays, unless those would be nearly all padding.
     """
     plain = row_major(len(old)), row_major(len(new))
-    is_free = max(padding(old, plain[0]), padding(new, plain[1])) > _MOST_RESHAPE_PADDING
+    is_free = max(padding(old, plain[0], sublanes), padding(new, plain[1], sublanes)) > _MOST_RESHAPE_PADDING
     turned = [(axis, *(other for other in plain[0] if other != axis)) for axis in plain[0]] if is_free else []
     kept: list[tuple[Order | None, Order | None]] = [(own, reshaped_order(old, own, new)) for own in (source, *turned)]
     kept.append((reshaped_order(new, target, old), target))
     plans = [
         (before, after)
         for before, after in kept
-        if before and after and (is_free or old[before[0]] == new[after[0]] or is_bitcast(old, before, new, after))
+        if before
+        and after
+        and (is_free or old[before[0]] == new[after[0]] or is_bitcast(old, before, new, after, sublanes))
     ]
 
     def written(plan: tuple[Order, Order]) -> float:
         before, after = plan
         return (
-            (0 if is_same(old, source, before) else padding(old, before))
-            + (0 if is_bitcast(old, before, new, after) else padding(new, after))
-            + (0 if is_same(new, after, target) else padding(new, target))
+            (0 if is_same(old, source, before) else padding(old, before, sublanes))
+            + (0 if is_bitcast(old, before, new, after, sublanes) else padding(new, after, sublanes))
+            + (0 if is_same(new, after, target) else padding(new, target, sublanes))
         )
 
     return min([*plans, plain], key=written)
 
 
-def _splits_tiles(old: Shape, new: Shape) -> bool:
+def _splits_tiles(old: Shape, new: Shape, sublanes: int) -> bool:
     """Returns whether a reshape changes the last dimension, next to one that is shorter than a tile."""
     before, after = ([size for size in shape if size > 1] for shape in (old, new))
-    return before[-1:] != after[-1:] and any(len(shape) > 1 and shape[-2] < SUBLANES for shape in (before, after))
+    return before[-1:] != after[-1:] and any(len(shape) > 1 and shape[-2] < sublanes for shape in (before, after))

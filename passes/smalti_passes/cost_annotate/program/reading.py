@@ -10,6 +10,7 @@ from jaxlib.mlir import ir
 from smalti.cost.annotations import VALUE, argument_attributes
 from smalti.framework import PassError, hlo
 from smalti.mosaic.kernel import functions_of
+from smalti.targets import Target
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.compiled import CompiledGraph
 from smalti_passes.cost_annotate.program.copies import copy_shared_results
@@ -72,11 +73,12 @@ class HloProgram:
         return self.partitioned.original(node.op) if self.partitioned else node.op
 
 
-def read_program(module: ir.Operation, entry: str | None, only: str | None, is_tiled: bool) -> HloProgram:
+def read_program(module: ir.Operation, entry: str | None, only: str | None, tpu: Target | None) -> HloProgram:
     """Partitions and inlines the function `entry`, removes repeats and dead code, and counts each op's work.
 
-    With `only`, the program is just the last call of that function.
+    With `only`, the program is just the last call of that function. Arrays get tiled layouts only on a `tpu`.
     """
+    is_tiled = tpu is not None
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
     given = entry_function(module, entry)
@@ -103,8 +105,8 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, is_t
     move_to_hosts(nodes, [value for value, own in attributes.items() if "host" in str(own.get("mhlo.memory_kind"))])
     held = frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED))
     if only is None and not compiled:
-        if is_tiled:
-            assign_layouts(main, meshes, GivenLayouts(given, attributes))
+        if tpu:
+            assign_layouts(main, meshes, GivenLayouts(given, attributes, tpu.sublanes))
         copy_shared_results(main, held, given)
         nodes = list(main.walk())
     arguments = dict(zip(attributes, given.regions[0].blocks[0].arguments, strict=True))
