@@ -18,7 +18,7 @@ Filling = Callable[[tuple[int, ...], int], Array]
 """Makes the raw bits that pad an array, given a shape and the width of an element."""
 
 
-def whole_tiles(shape: tuple[int, ...], bits: int, sublanes: int) -> tuple[int, ...]:
+def whole_tiles(shape: tuple[int, ...], bits: int, sublanes: int = USUAL_SUBLANES) -> tuple[int, ...]:
     """Rounds a shape up to whole tiles, which hold one vreg each."""
     rows = sublanes * max(32 // bits, 1)
     tile = (rows, LANES) if len(shape) > 1 else (rows * LANES,)
