@@ -1,7 +1,6 @@
 """`smalti.estimate`: lowers a function, runs `cost-annotate`, and reads what it wrote."""
 
 import dataclasses
-import functools
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -91,16 +90,11 @@ def _with_advice(annotate: Any, module: ir.Module, costs: Mapping[str, object] |
     # A pipeline changes a lone kernel in place.
     result = run(annotate, copy_module(module) if annotate.pipeline else module, costs, stacklevel=3)
 
-    @functools.cache
     def advised() -> Estimate:
         with warnings.catch_warnings(action="ignore", category=CostWarning):  # The first run has given them.
             return run(advising, module, costs)
 
-    kernels = (
-        dataclasses.replace(kernel, advice=functools.partial(lambda at: advised().kernels[at].advice, at))
-        for at, kernel in enumerate(result.kernels)
-    )
-    return dataclasses.replace(result, kernels=tuple(kernels))
+    return result.with_advice_from(advised)
 
 
 def estimate_cost(fun: Callable[..., object], /, *args: object, **kwargs: object) -> pl.CostEstimate:

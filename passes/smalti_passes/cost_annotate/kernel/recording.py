@@ -58,7 +58,7 @@ class Recorder:
         from smalti.executor.program import ArrayType, DecodedKernel, Numerics
 
         types = [[ArrayType(*spec) for spec in specs] for specs in (operands, results)]
-        signature = Signature(types[0], types[1], aliases, chip.cores, checks_bounds=False)
+        signature = Signature(types[0], types[1], aliases, chip.cores, checks_bounds=False, sublanes=chip.sublanes)
         decoded = DecodedKernel(graph.function.parent, graph.function)
         self._kernel = Runnable(decoded, signature, Numerics.CHIP)
         recorded = {op.ir: op for op in graph.ops if is_recorded(op)}
