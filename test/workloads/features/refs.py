@@ -168,12 +168,12 @@ def a_dma_from_a_reshaped_ref(x, o):
     pltpu.sync_copy(x.reshape(32, 128), o)
 
 
-@feature(lambda x, i: x * 2, ((32, 128), f32), [0, 8, 24, 32], in_specs=[HBM, SMEM], out_specs=HBM)
+@feature(lambda x, i: x * 2, ((64, 128), f32), [0, 16, 48, 64], in_specs=[HBM, SMEM], out_specs=HBM)
 def a_pipeline_of_bounded_slices(x, ends, o):
     def body(x, o):
         o[...] = x[...] * 2
 
-    spec = pl.BlockSpec((pl.BoundedSlice(16), 128), lambda i: (pl.ds(ends[i], ends[i + 1] - ends[i]), 0))
+    spec = pl.BlockSpec((pl.BoundedSlice(32), 128), lambda i: (pl.ds(ends[i], ends[i + 1] - ends[i]), 0))
     pltpu.emit_pipeline(body, grid=(3,), in_specs=[spec], out_specs=[spec])(x, o)
 
 
