@@ -2,12 +2,15 @@
 
 import re
 
+import jax.numpy as jnp
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smalti.layout import VectorLayout
+from smalti.report import report
 from smalti.report.pictures import LaneRun, Strip, picture
+from workloads.rejected import apply, ones
 
 
 def test_offsets_leave_padding_before_the_first_element():
@@ -60,3 +63,9 @@ def test_each_element_is_drawn_where_the_layout_locates_it(bits, height, width, 
 def test_a_shape_that_the_layout_cannot_have_is_rejected(shape):
     with pytest.raises(ValueError, match="dimension"):
         picture("32,{0,0},(8,128)", shape)
+
+
+def test_a_report_draws_the_16_sublanes_of_an_8t():
+    fn, x = apply(jnp.exp, ones(32, 128))
+    page = report(fn, x, target="8t").to_html()
+    assert "32,{0,0},(16,128)" in page and "2 vregs, 100% full" in page

@@ -76,7 +76,7 @@ def report(
             if estimate.kernels:
                 chip = get_target(each)
                 module = lower(fn, *arrays, target=chip, **keywords).module if callable(fn) else fn
-                lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip))
+                lowerings[estimate.target] = _lowerings(module, estimate, whole_lowering(passes, chip), chip)
                 verdicts[estimate.target] = check(fn, *arrays, target=chip, **keywords)
     by_target = {estimate.target: price for estimate, price in zip(estimates, prices, strict=True) if price}
     return Report(title(estimates[0]), tuple(estimates), lowerings, verdicts, tokens_per_step, by_target)
@@ -110,16 +110,16 @@ def _prices(given: float | Mapping[str, float] | None, targets: Sequence[_Hardwa
     return [by_chip.get(chip) for chip in chips]
 
 
-def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline) -> tuple[LoweringTrace, ...]:
+def _lowerings(module: ir.Module, estimate: Estimate, pipeline: Pipeline, chip: Target) -> tuple[LoweringTrace, ...]:
     """Traces the lowering of each of the estimate's kernels. Kernels with the same body are lowered once."""
     calls = kernel_calls(module)
     if not calls:
-        return (trace_lowering(module, pipeline),)
+        return (trace_lowering(module, pipeline, chip),)
     bodies = [call.attributes["backend_config"] for call in calls]
 
     @functools.cache
     def trace(position: int) -> LoweringTrace:
         kernel = read_kernel(calls[position])
-        return trace_lowering(kernel.module, for_call(pipeline, CallSite.of(kernel)))
+        return trace_lowering(kernel.module, for_call(pipeline, CallSite.of(kernel)), chip)
 
     return tuple(trace(bodies.index(bodies[kernel.position])) for kernel in estimate.kernels)

@@ -7,6 +7,7 @@ from jaxlib.mlir import ir
 from smalti.framework import CompileError, Diagnostic, Instrumentation, Pipeline, Step, source_line, walk
 from smalti.layout import OUT_LAYOUT
 from smalti.mosaic.custom_call import copy_module, is_lowered, is_sparse_core
+from smalti.targets import Target
 
 MAX_IR_LINES = 1500
 
@@ -31,6 +32,7 @@ class VectorValue:
     layout: str
     file: str
     line: int
+    sublanes: int
 
     @property
     def kind(self) -> tuple[tuple[int, ...], str, str]:
@@ -63,10 +65,10 @@ class LoweringTrace:
     remarks: tuple[Remark, ...] = ()
 
 
-def trace_lowering(kernel: ir.Module, pipeline: Pipeline) -> LoweringTrace:
+def trace_lowering(kernel: ir.Module, pipeline: Pipeline, chip: Target) -> LoweringTrace:
     """Lowers a copy of the kernel and records each pass. If that fails, the errors are among the remarks."""
     module = copy_module(kernel)
-    recorder = _Recorder()
+    recorder = _Recorder(chip.sublanes)
     recorder.record("input", module.operation)
     diagnostics: list[Diagnostic] = []
     if not is_lowered(module) and not is_sparse_core(module):
@@ -85,11 +87,12 @@ class _Recorder(Instrumentation):
 
     preserves = "all"
 
-    def __init__(self) -> None:
+    def __init__(self, sublanes: int) -> None:
         self.stages: list[Stage] = []
         self.values: tuple[VectorValue, ...] = ()
         self.named_after = ""
         self._previous = ""
+        self._sublanes = sublanes
 
     def after_pass(self, step: Step, module: ir.Operation) -> None:
         self.record(step.name, module)
@@ -101,11 +104,11 @@ class _Recorder(Instrumentation):
         start = "\n".join(text.split("\n", MAX_IR_LINES)[:MAX_IR_LINES])
         self.stages.append(Stage(name, start if changed else None, text.count("\n")))
         if changed and OUT_LAYOUT in text:
-            self.values = _values(module)
+            self.values = _values(module, self._sublanes)
             self.named_after = name
 
 
-def _values(module: ir.Operation) -> tuple[VectorValue, ...]:
+def _values(module: ir.Operation, sublanes: int) -> tuple[VectorValue, ...]:
     """Lists the vectors that have a layout."""
     names = ir.AsmState(module)
     values = []
@@ -115,5 +118,6 @@ def _values(module: ir.Operation) -> tuple[VectorValue, ...]:
             for result, layout in zip(op.results, op.attributes[OUT_LAYOUT], strict=True):
                 if isinstance(result.type, ir.VectorType) and layout.value != "none":
                     shape, dtype = tuple(result.type.shape), str(result.type.element_type)
-                    values.append(VectorValue(result.get_name(names), op.name, shape, dtype, layout.value, file, line))
+                    name = result.get_name(names)
+                    values.append(VectorValue(name, op.name, shape, dtype, layout.value, file, line, sublanes))
     return tuple(values)

@@ -46,13 +46,13 @@ class Picture(NamedTuple):
     """The first and the last vreg of `map`, which are drawn in full."""
 
 
-def picture(text: str, shape: Sequence[int]) -> Picture:
+def picture(text: str, shape: Sequence[int], sublanes: int = 8) -> Picture:
     """Describes the layout `text` for a vector of this shape. Raises ValueError if it is not valid for that.
 
     For example, "32,{2,0},(8,128)" puts a 3 by 50 vector in one vreg. Its strip "0-1" is padding, and its strip "2"
     has a run of 50 lanes that holds "[0, 0:50]".
     """
-    layout = VectorLayout.parse(text)
+    layout = VectorLayout.parse(text, sublanes)
     if 0 in shape:
         raise ValueError("a vector has no dimension of size 0")
     grid = layout.vreg_grid(shape)
