@@ -143,7 +143,9 @@ def test_time_and_bound(chip):
     assert matmul.mfu == pytest.approx(2 * 8192**3 / chip.bf16_flops_per_second / matmul.seconds)
     streaming = smalti.estimate(jnp.negative, bf16(8192, 8192), target=chip.name)
     assert streaming.bound == "HBM" and 0.8 < streaming.peaks.bandwidth_share(streaming) < 0.95
-    assert smalti.estimate(jnp.dot, bf16(8, 8192), bf16(8192, 8192), target=chip).bound == "HBM"
+    # The 8i's HBM delivers bf16 weights faster than its MXUs take them.
+    thin = smalti.estimate(jnp.dot, bf16(8, 8192), bf16(8192, 8192), target=chip)
+    assert thin.bound == ("matrix" if chip.name == "8i" else "HBM")
 
 
 def test_types_and_precisions_set_the_rate():

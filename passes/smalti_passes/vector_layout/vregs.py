@@ -224,7 +224,8 @@ class Vregs(Program):
         """Returns a quicker form of `all_reduce`, for many vregs of this type."""
         attributes = ("dim", f"{dimension} : i64"), ("kind", reduction_kind(kind, element_of(type_)))
         result = self.i32 if kind.startswith("arg") else type_
-        return self.pure_maker("tpu.all_reduce", result, attributes, "reduce-lanes" if dimension else "reduce-sublanes")
+        priced_as = "reduce-lanes" if dimension else f"reduce-{self.chip.sublanes}-sublanes"
+        return self.pure_maker("tpu.all_reduce", result, attributes, priced_as)
 
     def unpack(self, vreg: Node, part: int, element: str, unsigned: bool = False, form: str = "compressed") -> Node:
         """Widens one part of a packed vreg. A compressed part is adjacent rows; an interleaved one is a subelement."""

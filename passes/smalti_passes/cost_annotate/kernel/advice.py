@@ -240,7 +240,8 @@ class _Advisor:
         room = self.cost.seconds - self.cost.unit_seconds.get("HBM", 0.0)
         seconds = {where: min(self.line_seconds.get(where, 0.0), room) for where in lines}
         remedy = (
-            "keep reduced axes with keepdims, slice at multiples of 8 and 128, and leave the last two axes as they are"
+            f"keep reduced axes with keepdims, slice at multiples of {self.chip.sublanes} and {self.chip.lanes}, "
+            "and leave the last two axes as they are"
         )
         for where in sorted(seconds, key=lambda where: -seconds[where])[:_LINES]:
             if seconds[where] > self.least:

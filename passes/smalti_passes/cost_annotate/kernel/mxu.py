@@ -21,8 +21,8 @@ def passes_per_cycle(chip: Target) -> float:
 
 
 def pushes_per_cycle(chip: Target) -> float:
-    """Returns the vregs that are pushed in a cycle. An MXU takes one in 4 cycles, or in 2 if it is 256 wide."""
-    return chip.mxu_count * chip.mxu_size / 512
+    """Returns the vregs that are pushed in a cycle. An MXU takes 2 sublanes a cycle, or 4 if it is 256 wide."""
+    return chip.mxu_count * chip.mxu_size / 64 / chip.sublanes
 
 
 def uses_matrix_units(op: Op) -> bool:

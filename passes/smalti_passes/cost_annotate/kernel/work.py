@@ -117,7 +117,7 @@ def _reduction(op: Op, size: int, chip: Target) -> list[tuple[Mapping[str, int],
     """Counts a reduction: vregs are combined elementwise, and those that are left are reduced within themselves."""
     shape, axes = op.operands[0].type.shape, _axes(op)
     left = min(native_vregs([1 if axis in axes else extent for axis, extent in enumerate(shape)], 32, chip), size)
-    within = {"reduce-lanes": len(shape) - 1, "reduce-sublanes": len(shape) - 2}
+    within = {"reduce-lanes": len(shape) - 1, f"reduce-{chip.sublanes}-sublanes": len(shape) - 2}
     return [({"vector": 1}, size - left), *((work_of(kind), left) for kind, axis in within.items() if axis in axes)]
 
 

@@ -65,7 +65,7 @@ class Reduction(Rule):
 
     def options(self, op: Op, context: RuleContext, offered: Layouts, wanted: Layouts) -> Iterable[Option]:
         layouts = tuple(dict.fromkeys([context.native(op.operands[0]), *offered[:4]]))
-        costs = context.price_of("reduce-sublanes"), context.price_of("reduce-lanes")
+        costs = context.price_of(f"reduce-{context.chip.sublanes}-sublanes"), context.price_of("reduce-lanes")
         return _options(self.shapes(op), layouts, self.depends_on_order(op), len(op.operands), costs)
 
     def depends_on_order(self, op: Op) -> bool:

@@ -49,7 +49,7 @@ def suits_transpose_unit(shape: Sequence[int], order: Sequence[int], chip: Targe
     rows, columns = shape[after[-1]], shape[before[-1]]
     steps = math.ceil(rows / chip.sublanes) * math.ceil(columns / chip.sublanes) * min(rows, columns, chip.sublanes)
     tiles = math.ceil(rows / chip.lanes) * math.ceil(columns / chip.lanes)
-    return steps * (price_of("gather-lanes") + 2) >= tiles * price_of("transpose-32")
+    return steps * (price_of("gather-lanes") + 2) >= tiles * price_of(f"transpose-{chip.lanes // chip.sublanes}-vregs")
 
 
 def transpose_tiles(vregs: Vregs, view: View, order: Sequence[int], element: str) -> View:
@@ -86,7 +86,7 @@ def _swap_minor_axes(vregs: Vregs, view: View, element: str) -> VregArray:
     attributes = (("permutation", "array<i64: 1, 0>"),)
     for *batch, row, column in np.ndindex(*major, result.shape[-1], grid.shape[-1]):
         tile = roll(vregs, grid[*batch, row * per_tile : (row + 1) * per_tile, column : column + 1], source.element)
-        tile = vregs.pure("tpu.transpose", tile.type, (tile,), attributes, f"transpose-{source.layout.bitwidth}")
+        tile = vregs.pure("tpu.transpose", tile.type, (tile,), attributes, f"transpose-{per_tile}-vregs")
         unroll(vregs, tile, result[*batch, column * per_tile : (column + 1) * per_tile, row], source.vregs[0].type)
     made = result[..., : math.ceil(columns / source.layout.rows), :].ravel().tolist()
     swapped = VregArray((*major, columns, rows), source.element, source.layout, made)
