@@ -52,7 +52,7 @@ class CheckMosaic(TargetPass):
             fixed = _fixed(kernel, chip, each) if self.try_fixes else [one for one in each if one.has_rewrite]
             found |= {dataclasses.replace(one.finding(name), is_mended=one in fixed): one.location for one in each}
         if self.annotate:
-            write_verdict(op, Verdict.of(self.chip.name, names, found))
+            write_verdict(op, Verdict.of(self.chip.name, names, found, self.chip.is_checked))
             return
         diagnostics = [self.diagnostic(finding, location) for finding, location in found.items()]
         if any(diagnostic.severity == "error" for diagnostic in diagnostics):

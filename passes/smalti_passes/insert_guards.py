@@ -12,7 +12,7 @@ from smalti.executor.guards import PADDED, UNKNOWN_BUFFER, Guard, argument_name,
 from smalti.executor.masks import Mask, Masks
 from smalti.executor.program import array_type
 from smalti.executor.refs import AxisRange
-from smalti.framework import Builder, Pass, PassError, count
+from smalti.framework import Builder, PassError, TargetPass, count
 from smalti.framework.values import like
 from smalti.layout import LOWERED, OVERRUNS
 from smalti.mosaic import Graph, Trait, ops_with
@@ -59,7 +59,7 @@ class _Bound(NamedTuple):
         return AxisRange(start, length, limit)
 
 
-class InsertGuards(Pass):
+class InsertGuards(TargetPass):
     """Puts a guard before each vector load or store that may be out of bounds, for the executor to check.
 
     Run it first. Folding can merge a masked load with another, or remove an access altogether.
@@ -84,7 +84,9 @@ class InsertGuards(Pass):
         ranges, finder = Ranges.of(graph), Masks(graph)
         unproven = {}
         for access in filter(_needs_guard, graph.ops):
-            bounds = [bound for bound in _bounds(access) if not bound.as_intervals(ranges).surely_fits]
+            bounds = [
+                bound for bound in _bounds(access, self.chip.sublanes) if not bound.as_intervals(ranges).surely_fits
+            ]
             if bounds and finder.is_live(access):
                 unproven[access] = bounds
         masks = {access: mask for access in unproven if (mask := finder.of(access))}
@@ -98,7 +100,7 @@ class InsertGuards(Pass):
         for access, bounds in unproven.items():
             if access not in finder.read_backs:
                 guard = Guard(access.name, access in masks, _buffer_name(access.ref, is_kernel))
-                _insert(guard, access, bounds, masks.get(access))
+                _insert(guard, access, bounds, masks.get(access), self.chip.sublanes)
                 count("guards")
 
 
@@ -131,7 +133,7 @@ def _reaches_padding(op: Op) -> bool:
     return op.name == _PAD or (op.name == _SLICE and DYNAMIC in op.result.type.shape)
 
 
-def _bounds(access: Op) -> Iterator[_Bound]:
+def _bounds(access: Op, sublanes: int) -> Iterator[_Bound]:
     """Yields what must hold for the access to lie inside its ref, and inside each memref that the ref is a slice of.
 
     For `x.at[i:i+16][j:j+8]` with 64 rows, those are `j + 8 <= 16` and `i + j + 8 <= 64`.
@@ -146,7 +148,7 @@ def _bounds(access: Op) -> Iterator[_Bound]:
     for position, view in enumerate(views):
         if view.name in (_SLICE, _PAD):
             sizes = slice_sizes(view) if view.name == _SLICE else view.result.type.shape
-            yield from map(_Bound, extents, _with_padding(sizes, buffer) if may_use_padding else sizes)
+            yield from map(_Bound, extents, _with_padding(sizes, buffer, sublanes) if may_use_padding else sizes)
             may_use_padding |= _reaches_padding(view)
         if view.name == _SLICE:
             pairs = zip(extents, view.indices, strict=True)
@@ -161,15 +163,16 @@ def _bounds(access: Op) -> Iterator[_Bound]:
                 return
             extents = [_Extent((), size) for size in view.ref.type.shape]
             may_use_padding = any(map(_reaches_padding, views[position + 1 :]))
-    yield from map(_Bound, extents, _with_padding(buffer.type.shape, buffer) if may_use_padding else buffer.type.shape)
+    whole = buffer.type.shape
+    yield from map(_Bound, extents, _with_padding(whole, buffer, sublanes) if may_use_padding else whole)
 
 
-def _with_padding(sizes: Sequence[int | Value], buffer: Value) -> list[int | Value]:
+def _with_padding(sizes: Sequence[int | Value], buffer: Value, sublanes: int) -> list[int | Value]:
     """Returns the sizes of a view, each rounded up to whole tiles if it spans the whole of its axis of the buffer."""
     shape, padded = buffer.type.shape, list(sizes)
     for axis in range(-min(len(shape), len(sizes)), 0):
         if sizes[axis] == shape[axis]:
-            padded[axis] = whole_tiles(shape, buffer.type.bits)[axis]
+            padded[axis] = whole_tiles(shape, buffer.type.bits, sublanes)[axis]
     return padded
 
 
@@ -178,14 +181,14 @@ def _changes_nothing(view: Op) -> bool:
     return view.name not in _RETILES and (before.shape, before.bits) == (after.shape, after.bits)
 
 
-def _insert(guard: Guard, access: Op, bounds: Sequence[_Bound], mask: Mask | None) -> None:
+def _insert(guard: Guard, access: Op, bounds: Sequence[_Bound], mask: Mask | None, sublanes: int) -> None:
     b = Builder((mask.user if mask else access).ir)
     enabled: dict[int | None, tuple[ir.Value, ir.Value]] = {}
     if mask:
         mask_axes = _mask_axes(access, mask.value)
         if not any(bound.extent.axis in mask_axes for bound in bounds):
             # One bound has to follow the mask, so that the guard passes if the mask enables nothing.
-            bounds = [*bounds, next(bound for bound in _bounds(access) if bound.extent.axis in mask_axes)]
+            bounds = [*bounds, next(bound for bound in _bounds(access, sublanes) if bound.extent.axis in mask_axes)]
         for axis, mask_axis in mask_axes.items():
             if any(bound.extent.axis == axis for bound in bounds):
                 enabled[axis] = _enabled_range(b, mask.value.ir, mask_axis)

@@ -198,3 +198,11 @@ def test_the_command(name, statuses, said, tmp_path, capsys):
     assert main([*words, "--json"]) == statuses[0]
     written = json.loads(capsys.readouterr().out)
     assert (written["schema"], written["ok"], len(written["errors"])) == ("smalti-check", not statuses[1], statuses[0])
+
+
+@pytest.mark.parametrize(("target", "is_checked"), [("7x", True), ("7", False), ("8t", False)])
+def test_a_verdict_says_if_no_evidence_is_from_its_chip(target, is_checked):
+    fn, x = apply(jnp.exp, ones(16, 128))
+    for verdict in smalti.check(fn, x, target=target), smalti.check(smalti.lower(fn, x, target=target)):
+        assert verdict.ok and verdict.to_json()["is_checked"] == is_checked
+        assert ("no evidence from this chip" in str(verdict)) != is_checked

@@ -163,7 +163,7 @@ LIMITS = {
     "rank": Limit("it is not known to work at this rank", "keep at least two dimensions, with keepdims=True"),
     "layout": Limit(
         "an operand is not known to reach the layout that this needs",
-        "keep values at rank 2 or more, in 32 bits, and slice them at multiples of (8, 128)",
+        "keep values at rank 2 or more, in 32 bits, and slice them at whole vregs",
     ),
     "reshape": Limit(
         "no rule is known for this reshape", "keep the last dimension, or keep it a multiple of 128 on both sides"
@@ -175,7 +175,7 @@ LIMITS = {
     "roll": Limit(
         "a roll by a run-time amount or a stride needs whole tiles", "pad the axis to a multiple of the tile"
     ),
-    "gather": Limit("a gather stays within one vreg", "gather along 128 lanes or 8 rows at most"),
+    "gather": Limit("a gather stays within one vreg", "gather along no more lanes or rows than a vreg has"),
     "constant": Limit("a constant must be the same in every element", "pass the table as an operand"),
     "reduction": Limit("no rule is known for this reduction", "reduce one axis at a time, with keepdims=True"),
     "product": Limit("no rule is known for these dimensions", "multiply matrices, with at most one batch axis"),

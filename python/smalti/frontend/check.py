@@ -57,7 +57,7 @@ def check(
     seen = _Collected()
     with collecting_later(), intercept(_Checker(chip, seen, flagged)):
         _trace_and_lower(call, seen)
-    return Verdict.of(chip.name, dict.fromkeys(seen.kernels), seen.findings)
+    return Verdict.of(chip.name, dict.fromkeys(seen.kernels), seen.findings, chip.is_checked)
 
 
 def _trace_and_lower(call: JittedCall, seen: "_Collected") -> None:

@@ -60,19 +60,23 @@ class Finding:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """Whether a TPU's compiler will accept a program's kernels. `kernels` has their names."""
+    """Whether a TPU's compiler will accept a program's kernels. `kernels` has their names.
+
+    `is_checked` is false for a chip that no evidence is from, whose verdicts rest on those of other chips.
+    """
 
     target: str
     kernels: tuple[str, ...] = ()
     errors: tuple[Finding, ...] = ()
     risks: tuple[Finding, ...] = ()
+    is_checked: bool = True
 
     @classmethod
-    def of(cls, target: str, kernels: Iterable[str], findings: Iterable[Finding]) -> Self:
+    def of(cls, target: str, kernels: Iterable[str], findings: Iterable[Finding], is_checked: bool = True) -> Self:
         """Returns the verdict for these findings, without repeats."""
         distinct = dict.fromkeys(findings)
         errors, risks = (tuple(one for one in distinct if one.severity == kind) for kind in ("error", "risk"))
-        return cls(target, tuple(kernels), errors, risks)
+        return cls(target, tuple(kernels), errors, risks, is_checked)
 
     @property
     def ok(self) -> bool:
@@ -85,6 +89,9 @@ class Verdict:
     @property
     def summary(self) -> str:
         """One line, such as "1 risk, which legalize-mosaic cannot fix"."""
+        return self._outcome() + ("" if self.is_checked else " (no evidence from this chip)")
+
+    def _outcome(self) -> str:
         if self.ok:
             return "inside the portable subset" if self.kernels else "there is no kernel"
         groups = ("error", len(self.errors)), ("risk", len(self.risks))
@@ -98,7 +105,8 @@ class Verdict:
 
     def to_json(self) -> dict[str, object]:
         findings = {name: list(map(dataclasses.asdict, getattr(self, name))) for name in ("errors", "risks")}
-        return {"target": self.target, "ok": self.ok, "kernels": list(self.kernels), **findings}
+        outcome = {"ok": self.ok, "is_checked": self.is_checked}
+        return {"target": self.target, **outcome, "kernels": list(self.kernels), **findings}
 
     def __str__(self) -> str:
         return "\n".join([*map(str, (*self.errors, *self.risks)), f"{self.target}: {self.summary}"])
@@ -114,4 +122,4 @@ def take_verdict(module: "ir.Module | ir.Operation") -> Verdict:
     stored = json.loads(module.operation.attributes[_ATTRIBUTE].value)
     del module.operation.attributes[_ATTRIBUTE]
     findings = (Finding(**fields) for fields in (*stored["errors"], *stored["risks"]))
-    return Verdict.of(stored["target"], stored["kernels"], findings)
+    return Verdict.of(stored["target"], stored["kernels"], findings, stored.get("is_checked", True))
