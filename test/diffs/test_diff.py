@@ -174,6 +174,11 @@ def test_a_stored_report_gives_what_its_function_would(folder, faster):
         smalti.diff(file, file, target="v4")
 
 
+def test_a_chip_without_measurements_is_named_also_from_a_report(old):
+    stored = report(old.softmax, X, target="8t").to_json()
+    assert "the 8t has no measurements behind its times" in smalti.diff(stored, stored).notes
+
+
 def test_a_report_of_an_earlier_release_opens():
     diff = smalti.diff(RELEASED / "report.json", RELEASED / "kernel.mlir")
     assert diff.old.estimate.seconds == json.loads((RELEASED / "report.json").read_text())["targets"][0]["seconds"]

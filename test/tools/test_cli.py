@@ -118,15 +118,16 @@ def smalti(capfd, monkeypatch, tmp_path, programs):
 def test_the_verdict_comes_before_the_lines(smalti):
     lines = smalti("report", SOFTMAX, "f32[4096,1024]").lines
     assert lines[0] == "softmax on v5e"
-    assert lines[1].startswith("Predicted time") and lines[2] == "Bound by grid overhead"
-    assert re.fullmatch(r"VMEM \d+ KiB of 16 MiB", lines[5])
-    assert any(line.endswith("softmax.py:14 weights = jnp.exp(x - peak)") for line in lines[6:])
+    assert lines[1].startswith("Predicted time") and lines[2].startswith("Range")
+    assert lines[3] == "Bound by grid overhead"
+    assert re.fullmatch(r"VMEM \d+ KiB of 16 MiB", lines[6])
+    assert any(line.endswith("softmax.py:14 weights = jnp.exp(x - peak)") for line in lines[7:])
     assert "512 grid steps" in " ".join(lines)
 
 
 def test_targets_stand_side_by_side(smalti):
     lines = smalti("report", "@mlp", "bf16[4096,4096]", "bf16[4096,4096]", "-t", "v5e,V6E", "-t", "h100").lines
-    assert (lines[1], lines[3]) == ("v5e v6e h100", "Bound by matrix (MXU) matrix (MXU) matrix")
+    assert (lines[1], lines[4]) == ("v5e v6e h100", "Bound by matrix (MXU) matrix (MXU) matrix")
 
 
 def test_a_function_with_no_source_of_the_users_is_not_blamed_on_smalti(smalti):
@@ -342,6 +343,7 @@ def test_every_layout_in_an_error_is_drawn_for_its_vector(smalti):
     assert lines[0] == "32,{6,0},(8,128) for f32[3,130]: 4 vregs, 9.5% full"
     assert "32,{*,0},(8,128) for f32[3,130]: 2 vregs, 51% full" in lines
     assert f"0 |={'.' * 47}| [2, 128:130]" in lines
+    assert "1 vreg, 100% full" in smalti("explain-layout", "32,{0,0},(16,128)", "--target", "8t").lines[0]
 
 
 @pytest.mark.parametrize(

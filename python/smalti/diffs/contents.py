@@ -35,6 +35,10 @@ class DiffContents:
         notes = []
         if note := note_on_releases(self.old.release, self.new.release):
             notes.append(note)
+        if self.new.estimate and not self.new.estimate.peaks.is_timed:
+            notes.append(f"the {self.new.target} has no measurements behind its times")
+        if self.new.estimate and self.new.estimate.kernels and not self.new.estimate.peaks.is_checked:
+            notes.append(f"the {self.new.target} has no evidence behind its verdicts")
         if self.other_targets:
             notes.append(f"there are also figures for {', '.join(self.other_targets)}, not compared here")
         return notes

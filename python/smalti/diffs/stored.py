@@ -9,7 +9,7 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from smalti.cost import Cost, Estimate, KernelCost
+from smalti.cost import Cost, Estimate, KernelCost, Peaks
 from smalti.cost.timelines import Json
 from smalti.diffs.versions import Version
 from smalti.framework.reading import MAX_INPUT_BYTES
@@ -98,7 +98,8 @@ def read_report(content: object, source: str) -> StoredReport:
 
 def _version(report: Json, program: dict[str, Any], path: str) -> Version:
     name = _decode(str, report.get("name", ""), "name")
-    cost = dataclasses.replace(_decode(Estimate, program, path), name=name)
+    peaks = _decode(Peaks, {key: program[key] for key in ("is_timed", "is_checked") if key in program}, path)
+    cost = dataclasses.replace(_decode(Estimate, program, path), name=name, peaks=peaks)
     if cost.seconds < 0:
         raise ReportError(f"{path}.seconds cannot be {cost.seconds}")
     verdict = None if cost.kernels else Verdict(cost.target)

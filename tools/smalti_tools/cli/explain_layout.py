@@ -11,6 +11,7 @@ from smalti.cost.wording import percent, plural
 from smalti.layout import VectorLayout
 from smalti.report.pictures import LaneRun, Vreg, picture
 from smalti.report.terminal import show, table, text
+from smalti_tools.cli import flags
 from smalti_tools.cli.shapes import Shape, bit_width, parse_array
 from smalti_tools.console import UsageError
 
@@ -23,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("layout", metavar="LAYOUT", help="such as '32,{0,0},(8,128)', or a whole error message that contains layouts")
     add("shape", nargs="*", metavar="SHAPE", help="such as 'f32[16,200]', 16x200 or 'vector<16x200xf32>'")
+    flags.add_target(parser)
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -32,7 +34,8 @@ def main(arguments: argparse.Namespace) -> None:
     if shape is not None and not isinstance(shape, Shape):
         raise UsageError("a layout is drawn for a shape, which takes no values")
     try:
-        parts = [part for spelling in spellings for part in ("", *_explain(VectorLayout.parse(spelling), shape))]
+        layouts = [VectorLayout.parse(spelling, arguments.target.sublanes) for spelling in spellings]
+        parts = [part for layout in layouts for part in ("", *_explain(layout, shape))]
     except ValueError as error:
         raise UsageError(str(error)) from None
     show(*parts[1:])
@@ -43,7 +46,7 @@ def _explain(layout: VectorLayout, shape: Shape | None) -> Iterator[RenderableTy
     if shape is None:  # Use the largest shape that fits in one vreg.
         sizes = zip((-2, -1), layout.span, layout.offsets, strict=True)
         shape = Shape(tuple(span - (offset or 0) for axis, span, offset in sizes if axis not in layout.implicit), None)
-    drawn = picture(str(layout), shape.sizes)
+    drawn = picture(str(layout), shape.sizes, layout.sublanes)
     yield text(layout, "bold") + text(
         f" for {shape}: {plural(drawn.vreg_count, 'vreg')}, {percent(drawn.fullness)} full"
     )
