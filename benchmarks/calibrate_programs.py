@@ -86,7 +86,7 @@ _HIGHEST = {"matrix_efficiency": 0.955, "hbm_efficiency": 0.93}
 _STEP = 0.08
 """The change in the logarithm of a constant from which its effect is found."""
 _ROUNDS, _LONGEST_MOVE = 2, 1.0
-_TAIL, _WIDEST = 0.05, 1.49
+_TAIL, _WIDEST = 0.05, [1.56 if kind == "layout" else 1.49 for kind in KINDS_OF_WORK]
 """The share of times that may lie beyond each end of a range, unless the ends would be further apart than this."""
 
 
@@ -206,9 +206,9 @@ def range_ends(shares: np.ndarray, real: np.ndarray, weights: np.ndarray) -> dic
         np.concatenate([np.zeros(2 * len(kinds)), *misses]),
         A_eq=scipy.sparse.bmat([[shares, None, slack, -slack, None, None], [None, shares, None, None, slack, -slack]]),
         b_eq=np.tile(real, 2),
-        A_ub=np.hstack([-_WIDEST * kinds, kinds, np.zeros((len(kinds), 4 * len(real)))]),
+        A_ub=np.hstack([-np.diag(_WIDEST), kinds, np.zeros((len(kinds), 4 * len(real)))]),
         b_ub=np.zeros(len(kinds)),
-        bounds=[(0.5, 0.92)] * len(kinds) + [(1.15, 2)] * len(kinds) + [(0, None)] * 4 * len(real),
+        bounds=[(0.5, 0.87)] * len(kinds) + [(1.15, 2)] * len(kinds) + [(0, None)] * 4 * len(real),
     )
     names = [f"program_{kind}_{end}" for end in ("low", "high") for kind in KINDS_OF_WORK]
     return dict(zip(names, found.x.tolist(), strict=False))

@@ -16,10 +16,10 @@ class ProgramConstants:
     )
     iteration_seconds: float = constant(8.5e-07, "measured", "The least time of an iteration of a loop (a v5p).")
     overlap: float = constant(
-        2.8, "fitted", "The p of the p-norm that combines the core's time in a fusion with HBM's."
+        2.85, "fitted", "The p of the p-norm that combines the core's time in a fusion with HBM's."
     )
     issue_overlap: float = constant(
-        2.03, "fitted", "The same for the times of the MXUs and the VPU, which share the core."
+        2.02, "fitted", "The same for the times of the MXUs and the VPU, which share the core."
     )
 
     # HBM and VMEM.
@@ -29,36 +29,36 @@ class ProgramConstants:
     large_array_slowdown: float = constant(
         1.0, "fitted", "HBM's time for a byte of a very large array, over that for others.", by_chip={"v6e": 1.3}
     )
-    large_array_bytes: float = constant(2.14e9, "fitted", "The size of an array that has half of that slowdown.")
+    large_array_bytes: float = constant(2.12e9, "fitted", "The size of an array that has half of that slowdown.")
     resident_share: float = constant(
         0.537, "fitted", "The share of the VMEM outside fusions in which XLA keeps temporary arrays."
     )
     prefetch_share: float = constant(0.5, "tuned by hand", "The share of that VMEM into which XLA prefetches.")
 
     # Matmuls and convolutions.
-    matrix_efficiency: float = constant(0.952, "fitted", "The share of their peak rate that the MXUs sustain.")
-    shared_efficiency: float = constant(0.795, "fitted", "The same when two devices share a package.")
+    matrix_efficiency: float = constant(0.95, "fitted", "The share of their peak rate that the MXUs sustain.")
+    shared_efficiency: float = constant(0.794, "fitted", "The same when two devices share a package.")
     weight_push_share: float = constant(
         0.5, "assumed", "The time to load a tile into an MXU, over that to stream as many rows through it."
     )
     bare_tile_bytes: float = constant(6, "assumed", "The VMEM that a matmul takes for each element of a result tile.")
-    tile_bytes: float = constant(47.5, "fitted", "The same if it computes its operands in the same fusion.")
+    tile_bytes: float = constant(47.9, "fitted", "The same if it computes its operands in the same fusion.")
     ramp_share: float = constant(
-        0.159, "fitted", "The share of its VMEM that a matmul fills before it starts, and empties after it ends."
+        0.158, "fitted", "The share of its VMEM that a matmul fills before it starts, and empties after it ends."
     )
-    convolution_efficiency: float = constant(0.769, "fitted", "The rate of a convolution's MXU passes over a dot's.")
-    dilated_slowdown: float = constant(1.6, "fitted", "The time of a pass on a dilated image, over that on another.")
+    convolution_efficiency: float = constant(0.767, "fitted", "The rate of a convolution's MXU passes over a dot's.")
+    dilated_slowdown: float = constant(1.63, "fitted", "The time of a pass on a dilated image, over that on another.")
     taps_in_a_pass: float = constant(4, "assumed", "The most taps of a convolution's window that share an MXU pass.")
 
     # The other units.
     vector_efficiency: float = constant(1.0, "fitted", "The share of its peak rate that the VPU sustains.")
-    transcendental_ops: float = constant(3.95, "fitted", "The VPU ops that go with each exp, log, root or the like.")
+    transcendental_ops: float = constant(4.0, "fitted", "The VPU ops that go with each exp, log, root or the like.")
     reduction_slowdown: float = constant(
         3.7, "fitted", "The VPU time of an op in a reduction, over an elementwise one's."
     )
-    transpose_efficiency: float = constant(0.59, "fitted", "The share of the XLUs' peak rate that a copy sustains.")
+    transpose_efficiency: float = constant(0.598, "fitted", "The share of the XLUs' peak rate that a copy sustains.")
     shuffle_efficiency: float = constant(0.5, "assumed", "The share of the VPU's peak rate that a sort sustains.")
-    gather_row_cycles: float = constant(8.25, "fitted", "The cycles to address one row of a gather or a scatter.")
+    gather_row_cycles: float = constant(8.26, "fitted", "The cycles to address one row of a gather or a scatter.")
     scatter_slowdown: float = constant(
         5, "measured", "The time to read or write one row of a scatter, over a gather's (a v5p)."
     )
@@ -72,7 +72,7 @@ class ProgramConstants:
     network_efficiency: float = constant(
         0.337, "fitted", "The share of the data-centre network's rate that a collective reaches."
     )
-    network_hop_seconds: float = constant(4.56e-05, "fitted", "The latency of each hop from one slice to the next.")
+    network_hop_seconds: float = constant(4.55e-05, "fitted", "The latency of each hop from one slice to the next.")
     host_efficiency: float = constant(0.9, "measured", "The share of its rate that the host link sustains (a v6e).")
 
     # GPUs.
@@ -83,13 +83,13 @@ class ProgramConstants:
     gpu_hop_seconds: float = constant(1e-6, "assumed", "The latency of the switch between GPUs.")
 
     # The ends of `seconds_range`, as real time over predicted time.
-    program_matrix_low: float = constant(0.92, "fitted", "The low end for fusions that are bound by the MXUs.")
-    program_matrix_high: float = constant(1.17, "fitted", "The high end.")
-    program_hbm_low: float = constant(0.738, "fitted", "The low end for those that are bound by HBM.")
-    program_hbm_high: float = constant(1.1, "fitted", "The high end.")
-    program_layout_low: float = constant(0.793, "fitted", "The low end for convolutions, poolings and copies.")
-    program_layout_high: float = constant(1.18, "fitted", "The high end.")
-    program_links_low: float = constant(0.92, "fitted", "The low end for transfers, and for waits on them.")
-    program_links_high: float = constant(1.37, "fitted", "The high end.")
-    program_other_low: float = constant(0.738, "fitted", "The low end for work on the VPU, and for launches.")
-    program_other_high: float = constant(1.1, "fitted", "The high end.")
+    program_matrix_low: float = constant(0.87, "fitted", "The low end for fusions that are bound by the MXUs.")
+    program_matrix_high: float = constant(1.16, "fitted", "The high end.")
+    program_hbm_low: float = constant(0.772, "fitted", "The low end for those that are bound by HBM.")
+    program_hbm_high: float = constant(1.15, "fitted", "The high end.")
+    program_layout_low: float = constant(0.791, "fitted", "The low end for convolutions, poolings and copies.")
+    program_layout_high: float = constant(1.23, "fitted", "The high end.")
+    program_links_low: float = constant(0.87, "fitted", "The low end for transfers, and for waits on them.")
+    program_links_high: float = constant(1.3, "fitted", "The high end.")
+    program_other_low: float = constant(0.772, "fitted", "The low end for work on the VPU, and for launches.")
+    program_other_high: float = constant(1.15, "fitted", "The high end.")
