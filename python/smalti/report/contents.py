@@ -91,7 +91,7 @@ class Contents:
         lacks = [] if estimate.peaks.is_timed else ["no measurements"]
         if verdict and not estimate.peaks.is_checked:
             lacks.append("no evidence for verdicts")
-        found["This chip has"] = Headline(" and ".join(lacks), bad=True)
+        found["Caveats on the chip"] = Headline(" and ".join(lacks), bad=True)
         return {label: headline for label, headline in found.items() if headline.text}
 
     @functools.cached_property
