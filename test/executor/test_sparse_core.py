@@ -86,12 +86,16 @@ def test_an_op_across_lanes(function, want):
     expect(want, in_vmem(body, X), X)
 
 
-def test_exp_has_the_bits_of_jaxs():
-    def body(x, out):
-        out[...] = jnp.exp(x[...])
+def test_transcendentals_have_the_bits_of_jaxs():
+    functions = [jnp.exp] if jax.__version_info__ < (0, 12) else [jnp.exp, jnp.tanh, jnp.log, lax.rsqrt]
 
-    x = np.float32([1, 2, 4, 6, -np.inf, -100, 89, np.nan])
-    expect(jnp.exp(x), in_vmem(body, x), x)
+    def body(x, out):
+        for row, function in enumerate(functions):
+            out[row] = function(x[...])
+
+    x = np.float32([1, 2, 4, 6, 7, 8, np.inf, np.nan])
+    want = np.stack([function(x) for function in functions])
+    expect(want, in_vmem(body, want), x)
 
 
 def test_a_gather_ignores_the_indices_of_its_disabled_lanes():

@@ -28,7 +28,7 @@ from smalti.executor.program import (
     Numerics,
     Quirks,
 )
-from smalti.executor.subcores import CoreId, exp_as_xla, respell
+from smalti.executor.subcores import CoreId, respell, with_xlas_bits
 from smalti.executor.tables import EFFECTS, MEANINGS, Rule
 from smalti.layout import OVERRUNS
 from smalti.mosaic import Trait, ops_with, ops_with_any
@@ -42,6 +42,7 @@ CHIP_SPECIFIC = ops_with_any(Trait.REDUCTION, Trait.MATMUL)
 _IN_PLACE = ("any", "hbm", "host", "semaphore_mem")
 _FOLDED_SIZE = 8 * 128 * 8
 _RECASTS = ops_with(Trait.REINTERPRETS)
+_TRANSCENDENTALS = ops_with(Trait.TRANSCENDENTAL)
 _DMA_SEMAPHORE = ArrayType(np.dtype(np.int32), (), "semaphore_mem", counts_bytes=True)
 _ATOMICS = ops_with(Trait.ATOMIC)
 _RANDOM = ops_with(Trait.RANDOM)
@@ -264,8 +265,8 @@ class Runnable:
         op.pure, rule = self._rules[op.name]
         if rule is None:
             raise Unsupported(op.location, f"'{op.name}' cannot be executed: it has no execution rule")
-        if op.name == "math.exp" and self.kind is not CoreKind.TENSOR:
-            rule = exp_as_xla
+        if self.kind is not CoreKind.TENSOR and op.name in _TRANSCENDENTALS:
+            rule = with_xlas_bits(rule)
         op.rule, op.numerics, op.quirks, op.sublanes = rule, self.numerics, self.quirks, self.signature.sublanes
 
     def _follow_memory(self, op: DecodedOp, block: DecodedBlock) -> None:

@@ -3,21 +3,19 @@
 import functools
 from typing import NamedTuple
 
-import numpy as np
-
 from smalti.executor.accesses import VREG_ACCESSES
-from smalti.executor.arrays import Array, Arrays
+from smalti.executor.arrays import NUMPY, Arrays
 from smalti.executor.errors import Unsupported
 from smalti.executor.program import DecodedOp
-from smalti.executor.semantics.arithmetic import narrow, widen
+from smalti.executor.tables import Rule
 from smalti.mosaic import OPS, Trait, ops_with
 from smalti.mosaic.cores import CoreKind
 
 _RETILES = ops_with(Trait.RETILES)
 _PLAIN = {"tpu.load": "tpu.vector_load", "tpu.store": "tpu.vector_store"}
 _MASKED = {"tpu.vector_load": "tpu.vector_expand_load", "tpu.vector_store": "tpu.vector_compress_store"}
-_EXP_COEFFICIENTS = np.float32([1.9875691500e-4, 1.3981999507e-3, 8.3334519073e-3, 4.1665795894e-2, 0.16666665459, 0.5])
-_LN2_PARTS = np.float32([0.693359375, -2.12194440e-4])
+_STABLEHLO = {"exp": "exponential", "log1p": "log_plus_one", "sin": "sine", "cos": "cosine"}
+_STABLEHLO |= {name: name for name in ("log", "rsqrt", "tan", "tanh")}
 
 
 class CoreId(NamedTuple):
@@ -54,18 +52,19 @@ def respell(op: DecodedOp) -> None:
         op.name = _MASKED[op.name]
 
 
-def exp_as_xla(xp: Arrays, op: DecodedOp, x: Array) -> Array:
-    """Computes exp with Cephes's polynomial, as XLA does on a CPU.
+class _XlaArrays(Arrays):
+    """NumPy's arrays, with XLA's transcendentals."""
 
-    Tests expect a SparseCore's exp to have the bits of `jnp.exp`, and NumPy's differs for 40% of inputs.
+    def __init__(self) -> None:
+        from smalti.compat.host_math import apply_with_xla  # It imports JAX, which most kernels do not need.
+
+        self.__dict__ |= {name: functools.partial(apply_with_xla, op) for name, op in _STABLEHLO.items()}
+
+
+def with_xlas_bits(rule: Rule) -> Rule:
+    """Returns a transcendental's rule with XLA's functions, from which NumPy's often differ in the last bit.
+
+    Tests expect a SparseCore's results to equal those of plain JAX, as a compiled TensorCore kernel's do.
     """
-
-    def fused(a: Array, b: Array, c: Array) -> Array:
-        return np.float32(np.float64(a) * b + c)
-
-    x = np.clip(widen(xp, x), -88, 89)
-    power = np.floor(fused(x, np.float32(np.log2(np.e)), 0.5))
-    for part in _LN2_PARTS:
-        x = fused(power, -part, x)
-    series = functools.reduce(lambda total, coefficient: fused(total, x, coefficient), _EXP_COEFFICIENTS)
-    return narrow(xp, xp.flushed(np.ldexp(1 + fused(series, x * x, x), power.astype(np.int32))), op.type.dtype)
+    arrays = _XlaArrays()
+    return lambda xp, op, *operands: rule(arrays if xp is NUMPY else xp, op, *operands)
