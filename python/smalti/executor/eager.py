@@ -349,7 +349,7 @@ class EagerMachine(BaseMachine):
         """Waits until each vector subcore of the SparseCore has reached as many barriers as this one."""
         self.barriers += 1
 
-        def late() -> Self | None:
+        def late() -> EagerMachine | None:
             return next((other for other in self.siblings if other.barriers < self.barriers), None)
 
         if not self.cluster.wait_until(self, op, lambda: not late()) and (other := late()):

@@ -134,7 +134,7 @@ class _Checker(Interceptor):
 
 
 def _users_frames(error: BaseException | None) -> list[traceback.FrameSummary]:
-    frames = traceback.extract_tb(error and error.__traceback__)
+    frames = traceback.extract_tb(error.__traceback__ if error else None)
     return [frame for frame in frames if is_users(frame.filename) and frame.filename != contextlib.__file__]
 
 

@@ -124,13 +124,14 @@ class _Function:
                 )
         for op, amount in amounts.items():
             size, total = self.copies[op].size, float(amount.sum())
-            busy = streams.seconds(self.copies[op]) * float(amount[slowest])
+            if size.remote:
+                busy = {"interconnect": streams.seconds(self.copies[op]) * float(amount[slowest])}
+            else:
+                busy = {"HBM": streams.hbm_seconds(self.copies[op]) * total}
             costs[op] += Cost(
                 bytes_accessed=round(size.bytes * size.hbm_ends * total),
                 ici_bytes={REMOTE: round(size.bytes * total)} if size.remote else {},
-                unit_seconds={"interconnect": busy}
-                if size.remote
-                else {"HBM": streams.hbm_seconds(self.copies[op]) * total},
+                unit_seconds=busy,
             )
         moved = sum(grid.traffic(own).logical_bytes for own in operands if own.block_spec.is_blocked)
         blocks = Cost(bytes_accessed=moved, unit_seconds={"HBM": moved / streams.hbm_rate})
@@ -224,10 +225,16 @@ class SparseKernel:
     def _parts(self, call: _Call, assumptions: Assumptions) -> list[_Part]:
         parts = [_part_of(own.costs(call, assumptions)) for own in self._functions]
         if self._tensor:
-            types = {"operand_types": call.operand_types, "result_types": call.result_types}
-            options = {"annotate_ops": False, "annotate_function": False, "advise": False}
             cost = annotate_kernel(
-                self._tensor, self.chip, contents=call.contents, trips=assumptions.trips, **types, **options
+                self._tensor,
+                self.chip,
+                contents=call.contents,
+                operand_types=call.operand_types,
+                result_types=call.result_types,
+                trips=assumptions.trips,
+                annotate_ops=False,
+                annotate_function=False,
+                advise=False,
             )
             assumptions.add(self.function.location, cost)
             parts.append(_Part(cost.lines, cost.call_sites))

@@ -86,11 +86,11 @@ class Streams:
         self, events: Sequence[Event], copies: Mapping[Op, SubcoreCopy], seconds: Sequence[float]
     ) -> dict[Op, float]:
         """Replays a trace, in which each core starts afresh. `seconds` has the time of each straight-line region."""
-        now, free, arrivals = 0.0, collections.Counter[bool](), dict[int, float]()
+        now, free, arrivals = 0.0, [0.0, 0.0], dict[int, float]()
         stalls = collections.defaultdict[Op, list[float]](list)
         for number, event in enumerate(events):
             if isinstance(event, Compute) and not event.runs:
-                now, free = 0.0, collections.Counter[bool]()
+                now, free = 0.0, [0.0, 0.0]
             elif isinstance(event, Compute):
                 now += sum(seconds[at] * count for at, count in event.runs.items())
             elif isinstance(event, DmaStart):

@@ -148,7 +148,7 @@ class SubcoreMachine(CheckedMachine):
     def load(self, op: DecodedOp, operands: list[Shadowed]) -> Shadowed:
         if op.name not in INDEXED:
             return super().load(op, operands)
-        ref, *rest = operands
+        ref, rest = plain(operands[0]), operands[1:]
         value = super().load(op, [ref, *self._addressing(op, ref, rest)])
         if len(rest) == len(ref.axes):
             return value
@@ -160,7 +160,7 @@ class SubcoreMachine(CheckedMachine):
         return self.tainted(op, value, ~enabled, cause)
 
     def store(self, op: DecodedOp, operands: list[Shadowed]) -> None:
-        x, ref, *rest = operands
+        x, ref, rest = operands[0], plain(operands[1]), operands[2:]
         super().store(op, [x, ref, *self._addressing(op, ref, rest)] if op.name in INDEXED else operands)
 
     def _addressing(self, op: DecodedOp, ref: RefView, operands: Sequence[Shadowed]) -> list[Array]:
