@@ -10,7 +10,7 @@ register_lazily(
         **dict.fromkeys(("infer-vector-layout", "insert-relayouts", "apply-vector-layout"), "vector_layout"),
         **dict.fromkeys(("extract-kernels", "lower-kernels"), "embedded_kernels"),
         **dict.fromkeys(
-            ("coarsen-grid", "reorder-grid", "double-buffer-blocks", "prefetch-dmas", "unroll-loops"),
+            ("coarsen-grid", "keep-resident", "reorder-grid", "double-buffer-blocks", "prefetch-dmas", "unroll-loops"),
             "kernel_rewrites.passes",
         ),
     },

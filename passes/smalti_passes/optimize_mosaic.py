@@ -1,7 +1,7 @@
 """Defines `optimize-mosaic`, which tries the kernel rewrites on copies and keeps those that the cost model prefers."""
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from jaxlib.mlir import ir
 
@@ -19,8 +19,9 @@ from smalti_passes.cost_annotate.kernel import annotate_kernel, read_kernel
 from smalti_passes.kernel_rewrites.buffering import add_second_buffers, awaited_fetches, prefetch
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable, Rewrite
 from smalti_passes.kernel_rewrites.coarsening import coarsen
-from smalti_passes.kernel_rewrites.proposals import Coarsenings, best_order, fits
+from smalti_passes.kernel_rewrites.proposals import VMEM_SHARE, Coarsenings, best_order, fits
 from smalti_passes.kernel_rewrites.reordering import reorder
+from smalti_passes.kernel_rewrites.residence import keep_resident
 from smalti_passes.kernel_rewrites.unrolling import factors_to_unroll, unroll
 from smalti_passes.portable.analysis import SubsetAnalysis
 from smalti_passes.portable.findings import TIDY
@@ -28,6 +29,9 @@ from smalti_passes.portable.findings import TIDY
 _LEAST_GAIN = 0.02
 """The share of the time that a rewrite must save."""
 _NEAR_LIMIT = 0.95
+_LARGE_SHARE = 0.2
+"""The share of the time at which latency, or the overhead of steps, is worth a further rewrite."""
+_INTERLEAVED = 4
 _MOST_TRIES = 3
 """How many sizes of blocks are costed, once one fits."""
 _MOST_VREGS = 1 << 16
@@ -93,22 +97,27 @@ class _Search:
     """Takes each kind of rewrite in turn, and keeps its first candidate that is better than the kernel so far."""
 
     def __init__(self, original: CalledKernel) -> None:
-        self.best = _Version(original)
+        self.original, self.best = original, _Version(original)
         self.changes = 0
 
     def run(self) -> None:
-        kinds = {
-            "no block gets a second buffer": self._second_buffers,
-            "the grid keeps its order": self._orders,
-            "the grid is not coarsened": self._coarsenings,
-            "no DMA starts ahead": self._prefetches,
-            "no loop is unrolled": self._unrollings,
-        }
-        for otherwise, candidates in kinds.items():
+        self._try("no block gets a second buffer", self._second_buffers)
+        self._try("the grid keeps its order", self._orders)
+        self._try("the grid is not coarsened", lambda: self._coarsenings(self.best), self._further_coarsenings)
+        self._try("no DMA starts ahead", self._prefetches)
+        self._try("no loop is unrolled", self._unrollings)
+
+    def _try(self, otherwise: str, *rounds: Callable[[], Iterator[_Rewritten]]) -> None:
+        """Keeps one candidate of each round, if it can. If it keeps none, a remark gives the reasons."""
+        before, obstacles = self.best, []
+        for candidates in rounds:
             try:
                 self._keep_first(candidates())
             except NotApplicable as obstacle:
-                remark(obstacle.location, f"{otherwise}: {obstacle}")
+                obstacles.append(obstacle)
+        if obstacles and self.best is before:
+            reasons = dict.fromkeys(reason for obstacle in obstacles for reason in str(obstacle).split("; "))
+            remark(obstacles[0].location, f"{otherwise}: {'; '.join(reasons)}")
 
     def _keep_first(self, candidates: Iterator[_Rewritten]) -> None:
         """Raises NotApplicable if there are candidates, and none can be kept."""
@@ -150,12 +159,12 @@ class _Search:
         if order := best_order(self.best.kernel, self.best.rough_cost.grid):
             yield _Rewritten(reorder(self.best.kernel, order))
 
-    def _coarsenings(self) -> Iterator[_Rewritten]:
+    def _coarsenings(self, start: _Version) -> Iterator[_Rewritten]:
         """Walks along the chain of factors from the likeliest, for as long as that helps. Then tries loops alone."""
-        kernel = self.best.kernel
+        kernel = start.kernel
         if all(size == 1 for size in kernel.grid):
             return
-        proposals = Coarsenings(kernel, self.best.rough_cost)
+        proposals = Coarsenings(kernel, start.rough_cost)
         if not proposals.chain:
             raise NotApplicable(kernel.function, "; ".join(dict.fromkeys(proposals.obstacles)))
         tried: dict[int, _Rewritten] = {}
@@ -164,6 +173,8 @@ class _Search:
         while wanted and (len(tried) < _MOST_TRIES or not seconds):
             tried[wanted[0]] = candidate = _Rewritten(coarsen(kernel, proposals.chain[wanted[0]]))
             if self._fits(candidate):
+                if not seconds:
+                    yield from _interleavings(kernel, proposals.chain[wanted[0]], candidate)
                 seconds[wanted[0]] = candidate.rough_cost.seconds
             # The smallest blocks that are nearly as fast as any.
             best = min((at for at in seconds if (1 - _LEAST_GAIN) * seconds[at] <= min(seconds.values())), default=None)
@@ -172,6 +183,21 @@ class _Search:
             wanted = [at for at in wanted if 0 <= at < len(proposals.chain) and at not in tried]
         yield tried[min(tried) if best is None else best]
         yield _Rewritten(coarsen(kernel, proposals.chain[proposals.likeliest], widens=False))
+
+    def _further_coarsenings(self) -> Iterator[_Rewritten]:
+        """Coarsens the grid once more if its steps still cost much, with whole arrays where index maps need them."""
+        cost = self.best.rough_cost
+        if _share(cost, "grid overhead") < _LARGE_SHARE:
+            return
+        if resident := keep_resident(self.best.kernel, VMEM_SHARE * cost.vmem_limit_bytes - cost.vmem_bytes):
+            for candidate in self._coarsenings(_Version(resident.kernel)):
+                _, change, recipe, _ = candidate.rewrite
+                candidate.rewrite = candidate.rewrite._replace(
+                    change=f"{resident.change}, and {change}", recipe=f"{resident.recipe}; then {recipe}"
+                )
+                yield candidate
+        elif self.best.kernel.grid != self.original.grid:  # Merging j lets an index i * n + j follow i.
+            yield from self._coarsenings(self.best)
 
     def _prefetches(self) -> Iterator[_Rewritten]:
         if awaited_fetches(self.best.kernel):
@@ -184,6 +210,14 @@ class _Search:
             yield (candidate := _Rewritten(unroll(self.best.kernel, factor)))
             if self._fits(candidate):
                 return
+
+
+def _interleavings(kernel: CalledKernel, factors: Sequence[int], plain: _Rewritten) -> Iterator[_Rewritten]:
+    """Yields a coarsening with interleaved steps, if the plain one waits much and this is faster."""
+    if _share(plain.rough_cost, "latency") > _LARGE_SHARE:
+        new = _Rewritten(coarsen(kernel, factors, interleaves=_INTERLEAVED))
+        if new.rewrite.change != plain.rewrite.change and _is_faster(new.rough_cost, plain.rough_cost):
+            yield new
 
 
 def _cost(called: CalledKernel, layouts: bool) -> KernelCost:
@@ -212,11 +246,15 @@ def _is_faster(new: KernelCost, old: KernelCost) -> bool:
     return new.seconds < (1 - _LEAST_GAIN) * old.seconds
 
 
+def _share(cost: KernelCost, unit: str) -> float:
+    return cost.unit_seconds.get(unit, 0.0) / cost.seconds if cost.seconds else 0.0
+
+
 def _neighbours(at: int, cost: KernelCost) -> list[int]:
     """Returns the positions in a chain of factors that may be better than this one, which has this cost."""
     if _is_at_its_limit(cost):
         return []
-    has_overhead = cost.bound == "HBM" or cost.unit_seconds.get("grid overhead", 0.0) > 2 * _LEAST_GAIN * cost.seconds
+    has_overhead = cost.bound == "HBM" or _share(cost, "grid overhead") > 2 * _LEAST_GAIN
     return [at + 1, at - 1] if has_overhead else [at - 1]
 
 

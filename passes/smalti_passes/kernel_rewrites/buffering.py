@@ -13,6 +13,7 @@ from smalti.mosaic.types import DYNAMIC
 from smalti_passes.kernel_rewrites.called import ACCESSES, CalledKernel, NotApplicable, Rewrite, listed, users_of
 from smalti_passes.kernel_rewrites.editing import (
     add_branch,
+    add_scratch,
     clone,
     entry,
     i32,
@@ -192,7 +193,7 @@ def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
     buffer.ir.set_type(resized(buffer.ir.type, [2, *buffer.type.shape]))
     semaphore = dma.operand("target_semaphore")
     assert semaphore
-    semaphores = _add_scratch(called, resized(semaphore.ir.type, [2]))
+    semaphores = add_scratch(called, resized(semaphore.ir.type, [2]))
 
     def start_copy(b: Builder, iteration: ir.Value, slot: ir.Value) -> None:
         b = add_branch(b, b.compare("slt", iteration, stop))
@@ -208,13 +209,3 @@ def _start_ahead(called: CalledKernel, fetch: _Fetch) -> None:
     position = next(at for at, operand in enumerate(wait.operands) if operand.type.is_semaphore)
     wait.ir.operands[position] = entry(b, semaphores, [slot])
     dma.ir.erase()
-
-
-def _add_scratch(called: CalledKernel, kind: ir.Type) -> ir.Value:
-    """Adds a scratch argument to the kernel."""
-    attributes = called.function.attributes
-    count = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
-    attributes["scratch_operands"] = ir.Attribute.parse(f"{count + 1} : i64")
-    if "arg_attrs" in attributes:
-        attributes["arg_attrs"] = ir.ArrayAttr.get([*attributes["arg_attrs"], ir.DictAttr.get({})])
-    return called.graph.body.block.add_argument(kind, called.function.location)

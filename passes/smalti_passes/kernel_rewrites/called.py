@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 from jaxlib.mlir import ir
 
 from smalti.layout import LOWERED
@@ -19,6 +21,9 @@ from smalti.mosaic.refs import VIEWS
 from smalti.targets import Target
 
 ACCESSES = ops_with_any(Trait.LOAD, Trait.STORE)
+_MOST_VISITS = 1 << 22
+_RADIX = 1_000_003
+"""Odd, so that no index is lost when a number overflows."""
 
 
 class NotApplicable(Exception):
@@ -79,6 +84,18 @@ class BlockedRef:
     def axes(self) -> frozenset[int]:
         """The axes of the grid along which the block can move."""
         return frozenset[int]().union(*(self.steps.axes(index) for index in self.indices))
+
+    @functools.cached_property
+    def visits(self) -> np.ndarray | None:
+        """For each step in order, a number that stands for its block's index. None if that is not known."""
+        grid, number = [size or 0 for size in self.grid], np.zeros((), np.int64)
+        if not 0 < math.prod(grid) <= _MOST_VISITS:
+            return None
+        for index in self.indices:
+            if (table := self.steps[index]) is None:
+                return None
+            number = number * _RADIX + table
+        return np.broadcast_to(number, grid).ravel()
 
 
 class CalledKernel:
@@ -142,6 +159,11 @@ class CalledKernel:
             )
             for number, (argument, spec, array) in enumerate(zip(arguments, kernel.block_specs, arrays, strict=True))
         ]
+
+    @property
+    def is_split(self) -> bool:
+        """Whether the chip's cores divide the first axis between them."""
+        return self.chip.cores > 1 and self.kernel.semantics[:1] == ("parallel",) and self.grid[0] != 1
 
     @property
     def index_maps(self) -> list[Graph]:

@@ -1,25 +1,33 @@
 """Coarsens a kernel's grid: several steps become one, with blocks that are as many times larger.
 
 Along each axis the body's ops are widened if they can be. Otherwise the old body runs in a loop, on views of the larger
-blocks, and its index along the axis becomes `factor * outer + inner`.
+blocks, and its index along the axis becomes `factor * outer + inner`. Each iteration of that loop may do several
+independent steps, with their ops interleaved.
 """
 
 import contextlib
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 
 from jaxlib.mlir import ir
 
 from smalti.framework import Builder
-from smalti.mosaic.graph import Value
+from smalti.mosaic import Trait, ops_with
+from smalti.mosaic.graph import Op, Value
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable, Rewrite, listed
-from smalti_passes.kernel_rewrites.editing import add_loop, entry, i32, redirect, resized, sliced, terminator
+from smalti_passes.kernel_rewrites.editing import add_loop, clone, entry, i32, redirect, resized, sliced, terminator
 from smalti_passes.kernel_rewrites.growth import Growth, grow, growths_for
-from smalti_passes.kernel_rewrites.independence import carried_scratch, check_grid_can_change
+from smalti_passes.kernel_rewrites.independence import carried_scratch, check_grid_can_change, is_independent
 from smalti_passes.kernel_rewrites.widening import widen
 
+_ALLOCATIONS = ops_with(Trait.ALLOCATION)
 
-def coarsen(original: CalledKernel, factors: Sequence[int], widens: bool = True) -> Rewrite:
-    """Makes one step of `factors[axis]` steps along each axis. Without `widens`, it only adds loops."""
+
+def coarsen(original: CalledKernel, factors: Sequence[int], widens: bool = True, interleaves: int = 1) -> Rewrite:
+    """Makes one step of `factors[axis]` steps along each axis.
+
+    Without `widens`, it only adds loops. One of those does up to `interleaves` steps at a time, if any can.
+    """
     if len(factors) != len(original.grid):
         raise NotApplicable(original.function, f"its grid has {len(original.grid)} axes, not {len(factors)}")
     check_grid_can_change(original)
@@ -31,52 +39,109 @@ def coarsen(original: CalledKernel, factors: Sequence[int], widens: bool = True)
         with contextlib.suppress(NotApplicable):  # The loop needs no more than this does, and reports what both lack.
             called = widen(called, axis, factor)
             del looped[axis]
+    together = _steps_together(called, looped, interleaves)
     if looped:
-        called = _add_loops(called.copy(), looped)
-    ways = (
-        f"{factor} along axis {axis} ({'in a loop' if axis in looped else 'widened'})"
-        for axis, factor in wanted.items()
-    )
+        called = _add_loops(called.copy(), looped, together)
+    means = dict.fromkeys(wanted, "widened") | dict.fromkeys(looped, "in a loop")
+    means |= {axis: f"in a loop, {count} at a time" for axis, count in together.items()}
+    ways = (f"{factor} along axis {axis} ({means[axis]})" for axis, factor in wanted.items())
     change = f"coarsened the grid from {_tuple(original.grid)} to {_tuple(called.grid)}, by {listed([*ways])}"
-    return Rewrite(called, change, _recipe(original, called, wanted, looped), original.function.location)
+    recipe = _recipe(original, called, wanted, looped)
+    for axis, count in together.items():
+        recipe += (
+            f"; write out {count} iterations of the loop for axis {axis}, inside the same pl.when where they agree"
+        )
+    return Rewrite(called, change, recipe, original.function.location)
 
 
-def _add_loops(called: CalledKernel, factors: Mapping[int, int]) -> CalledKernel:
+def _steps_together(called: CalledKernel, factors: Mapping[int, int], most: int) -> dict[int, int]:
+    """Returns at most one axis whose steps can be interleaved, with their number. Its index should decide little."""
+    for axis in sorted(factors, key=lambda axis: len(called.graph.body.arguments[axis].uses)):
+        common = math.gcd(factors[axis], called.grid[axis] or 0)
+        count = max(one for one in range(1, most + 1) if common % one == 0)
+        if count > 1 and is_independent(called, axis):
+            return {axis: count}
+    return {}
+
+
+def _add_loops(called: CalledKernel, factors: Mapping[int, int], together: Mapping[int, int]) -> CalledKernel:
     """Puts the body in a nest of loops, one for each axis."""
     growths = growths_for(called, factors)
-    copies = _scratch_copies(called, factors)
+    copies = _scratch_copies(called, factors, together)
     grow(called, factors, growths)
-    *body, end = called.graph.body.ops
-    b, counters = Builder(end.ir), {}
-    for axis, factor in factors.items():
-        index, size = called.graph.body.arguments[axis], called.grid[axis] or 0
-        first = b("muli", index.ir, factor)
-        stop = b("minsi", b("subi", size, first), factor) if size % factor else i32(b, factor)
-        loop = add_loop(b, i32(b, 0), stop, i32(b, 1))
-        b, counters[axis] = Builder(terminator(loop)), loop.arguments[0]
-        redirect(index, b("addi", first, counters[axis]))
-    for ref in dict.fromkeys(growth.ref for growth in growths):
-        own = (growth for growth in growths if growth.ref is ref)
-        starts = {one.dimension: _start(b, one, counters[one.axis], factors[one.axis]) for one in own}
-        redirect(ref.argument, sliced(b, ref.argument.ir, starts, ref.shape))
     for buffer, axes in copies.items():
         buffer.ir.set_type(resized(buffer.ir.type, [*(factors[axis] for axis in axes), *buffer.type.shape]))
-        redirect(buffer, entry(b, buffer.ir, [counters[axis] for axis in axes]))
+    *body, end = called.graph.body.ops
+    b, firsts, counters = Builder(end.ir), {}, {}
+    for axis, factor in factors.items():
+        firsts[axis], size = b("muli", called.graph.body.arguments[axis].ir, factor), called.grid[axis] or 0
+        stop = b("minsi", b("subi", size, firsts[axis]), factor) if size % factor else i32(b, factor)
+        loop = add_loop(b, i32(b, 0), stop, i32(b, together.get(axis, 1)))
+        b, counters[axis] = Builder(terminator(loop)), loop.arguments[0]
+
+    def arguments(axes: Collection[int], counters: Mapping[int, ir.Value]) -> dict[Value, ir.Value]:
+        """Returns what an inner step has in place of the kernel's arguments that change along these axes."""
+        found = {called.graph.body.arguments[axis]: b("addi", firsts[axis], counters[axis]) for axis in axes}
+        for ref in dict.fromkeys(growth.ref for growth in growths if growth.axis in axes):
+            own = (growth for growth in growths if growth.ref is ref)
+            starts = {one.dimension: _start(b, one, counters[one.axis], factors[one.axis]) for one in own}
+            found[ref.argument] = sliced(b, ref.argument.ir, starts, ref.shape)
+        for buffer, along in copies.items():
+            if any(axis in axes for axis in along):
+                found[buffer] = entry(b, buffer.ir, [counters[axis] for axis in along])
+        return found
+
+    first = arguments(factors, counters)
+    others = [
+        arguments([axis], counters | {axis: b("addi", counters[axis], more)})
+        for axis, count in together.items()
+        for more in range(1, count)
+    ]
     for op in body:
         op.ir.move_before(b.before)
+    for old, new in first.items():
+        redirect(old, new)
+    if others:
+        _interleave(body, [{first[old]: new for old, new in step.items()} for step in others])
     return called.edited()
 
 
-def _scratch_copies(called: CalledKernel, factors: Mapping[int, int]) -> dict[Value, list[int]]:
+def _interleave(ops: Sequence[Op], steps: Sequence[dict[ir.Value, ir.Value]]) -> None:
+    """Adds a copy of each op for further steps, whose own values `steps` holds. What they all share is done once.
+
+    That includes a branch or a loop that goes the same way in all of them, so that they overlap inside it.
+    """
+
+    def differs(op: Op) -> bool:
+        return any(operand in steps[0] for operand in op.ir.operands)
+
+    for op in ops:
+        passes_nothing = not op.results and not any(scope.ops[-1].operands for scope in op.regions)
+        if op.regions and passes_nothing and not differs(op):
+            for scope in op.regions:
+                _interleave(scope.ops, steps)
+        elif op.name in _ALLOCATIONS or any(map(differs, op.walk())):
+            for values in steps:
+                clone([op], values, op.ir)
+
+
+def _scratch_copies(
+    called: CalledKernel, factors: Mapping[int, int], together: Collection[int]
+) -> dict[Value, list[int]]:
     """Returns the scratch buffers that need a copy for each inner step along some axes, with those axes.
 
     A loop keeps the order of the steps only if no later axis is left in the grid.
     """
     copies: dict[Value, list[int]] = {}
     for axis in factors:
-        if any(factors.get(later, 1) != called.grid[later] for later in range(axis + 1, len(called.grid))):
-            for buffer in carried_scratch(called, axis):
-                copies.setdefault(buffer, []).append(axis)
+        if axis in together:
+            buffers = [buffer for buffer in called.scratch if buffer in called.written]
+        elif any(factors.get(later, 1) != called.grid[later] for later in range(axis + 1, len(called.grid))):
+            buffers = carried_scratch(called, axis)
+        else:
+            buffers = []
+        for buffer in buffers:
+            copies.setdefault(buffer, []).append(axis)
     return copies
 
 

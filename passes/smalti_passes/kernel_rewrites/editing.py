@@ -70,6 +70,16 @@ def add_branch(b: Builder, condition: ir.Value) -> Builder:
     return Builder(_end(block, [], b.before.location))
 
 
+def add_scratch(called: CalledKernel, kind: ir.Type) -> ir.Value:
+    """Adds a scratch argument to the kernel."""
+    attributes = called.function.attributes
+    count = attributes["scratch_operands"].value if "scratch_operands" in attributes else 0
+    attributes["scratch_operands"] = ir.Attribute.parse(f"{count + 1} : i64")
+    if "arg_attrs" in attributes:
+        attributes["arg_attrs"] = ir.ArrayAttr.get([*attributes["arg_attrs"], ir.DictAttr.get({})])
+    return called.graph.body.block.add_argument(kind, called.function.location)
+
+
 def terminator(block: ir.Block) -> ir.Operation:
     return block.operations[len(block.operations) - 1].operation
 
@@ -77,6 +87,11 @@ def terminator(block: ir.Block) -> ir.Operation:
 def set_grid(called: CalledKernel, grid: Sequence[int | None]) -> None:
     sizes = [ir.ShapedType.get_dynamic_size() if size is None else size for size in grid]
     called.function.attributes["iteration_bounds"] = ir.DenseI64ArrayAttr.get(sizes)
+
+
+def set_block_shape(called: CalledKernel, ref: BlockedRef, shape: Sequence[int]) -> None:
+    ref.argument.ir.set_type(resized(ref.argument.ir.type, shape))
+    set_block_parameter(called, ref, "window_bounds", ir.DenseI64ArrayAttr.get(list(shape)))
 
 
 def set_block_parameter(called: CalledKernel, ref: BlockedRef, name: str, value: ir.Attribute | None) -> None:

@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxlib.mlir import ir
 
 from smalti.framework import Builder
+from smalti.mosaic.analysis import Dmas
 from smalti_passes.kernel_rewrites.called import ACCESSES, BlockedRef, CalledKernel, NotApplicable, users_of
-from smalti_passes.kernel_rewrites.editing import i32, redirect, resized, scaled, set_block_parameter, set_grid
+from smalti_passes.kernel_rewrites.editing import i32, scaled, set_block_shape, set_grid
+from smalti_passes.kernel_rewrites.independence import is_independent
 
 
 class Growth(NamedTuple):
@@ -39,16 +40,20 @@ def growths_along(called: CalledKernel, axis: int, factor: int) -> list[Growth]:
     size = called.grid[axis]
     if size is None or factor > size:
         raise NotApplicable(called.function, f"axis {axis} is not known to have {factor} steps")
-    growths = []
-    for ref in called.refs:
-        moving = [at for at, index in enumerate(ref.indices) if axis in ref.steps.axes(index)]
-        found = [growth for at in moving if (growth := _growth(ref, axis, at, factor)).parts > 1]
-        if len(found) > 1:
-            raise NotApplicable(ref.steps.function, f"{ref.name} moves in two dimensions along axis {axis}")
-        for growth in found:
-            _check_block(called, growth)
-        growths += found
-    return growths
+    if axis == 0 and called.is_split and size % (called.chip.cores * factor) and not is_independent(called, axis):
+        raise NotApplicable(called.function, f"a factor of {factor} would move steps of axis 0 to another core")
+    return [growth for ref in called.refs if (growth := growth_of(called, ref, axis, factor))]
+
+
+def growth_of(called: CalledKernel, ref: BlockedRef, axis: int, factor: int) -> Growth | None:
+    """Returns how one block grows, or None if it stays as it is. Raises NotApplicable if it cannot serve the steps."""
+    moving = [at for at, index in enumerate(ref.indices) if axis in ref.steps.axes(index)]
+    found = [growth for at in moving if (growth := _growth(ref, axis, at, factor)).parts > 1]
+    if len(found) > 1:
+        raise NotApplicable(ref.steps.function, f"{ref.name} moves in two dimensions along axis {axis}")
+    for growth in found:
+        check_block(called, ref, growth.dimension, ref.shape[growth.dimension] * growth.parts)
+    return next(iter(found), None)
 
 
 def grow(called: CalledKernel, factors: Mapping[int, int], growths: Sequence[Growth]) -> None:
@@ -58,14 +63,11 @@ def grow(called: CalledKernel, factors: Mapping[int, int], growths: Sequence[Gro
         grid[axis] = math.ceil((grid[axis] or 0) / factor)
     set_grid(called, grid)
     for growth in growths:
-        argument = growth.ref.argument.ir
-        shape = scaled(argument.type.shape, growth.dimension, growth.parts)
-        argument.set_type(resized(argument.type, shape))
-        set_block_parameter(called, growth.ref, "window_bounds", ir.DenseI64ArrayAttr.get(shape))
+        set_block_shape(called, growth.ref, scaled(growth.ref.argument.ir.type.shape, growth.dimension, growth.parts))
     for graph in (called.graph, *called.index_maps):
         for op in graph.ops:
             if op.name == "tpu.iteration_bound" and op.integer("dim") in factors:
-                redirect(op.result, i32(Builder(op.ir), called.grid[op.integer("dim")] or 0))
+                op.result.ir.replace_all_uses_with(i32(Builder(op.ir), called.grid[op.integer("dim")] or 0))
     for graph in called.index_maps:
         own = {growth.dimension: growth for growth in growths if growth.ref.index_map is graph}
         end = graph.body.ops[-1]
@@ -104,17 +106,17 @@ def _growth(ref: BlockedRef, axis: int, dimension: int, factor: int) -> Growth:
     return Growth(ref, axis, dimension, parts, descends)
 
 
-def _check_block(called: CalledKernel, growth: Growth) -> None:
-    """Raises NotApplicable unless Pallas would accept the larger block, and only loads and stores use it."""
-    ref, chip = growth.ref, called.chip
-    if other := next((op for op in users_of(ref.argument) if op.name not in ACCESSES), None):
-        raise NotApplicable(other.ir, f"'{other.name}' uses the block of {ref.name}")
-    size, from_end = ref.shape[growth.dimension] * growth.parts, len(ref.shape) - growth.dimension
+def check_block(called: CalledKernel, ref: BlockedRef, dimension: int, size: int) -> None:
+    """Raises NotApplicable unless Pallas would accept a block of this size, and each use of it ends with its step."""
+    chip, from_end = called.chip, len(ref.shape) - dimension
+    for op in users_of(ref.argument):
+        if op.name not in ACCESSES and op not in Dmas.of(called.graph).waits and op not in Dmas.of(called.graph).starts:
+            raise NotApplicable(op.ir, f"'{op.name}' uses the block of {ref.name}")
     if len(ref.shape) == 1:
         is_legal = size % (chip.sublanes * chip.lanes) == 0 or (
             size.bit_count() == 1 and size * ref.argument.bits >= 32 * chip.lanes
         )
     else:
         is_legal = size % {1: chip.lanes, 2: chip.sublanes}.get(from_end, 1) == 0
-    if not is_legal and not (ref.array and ref.array[growth.dimension] == size):
+    if not is_legal and not (ref.array and ref.array[dimension] == size):
         raise NotApplicable(called.function, f"a block of {ref.name} cannot have a size of {size} there")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from smalti.mosaic import OPS, Trait, ops_with, ops_with_any
-from smalti.mosaic.analysis import FirstUse, first_use
+from smalti.mosaic.analysis import FirstUse, StepValues, first_use, writes
 from smalti.mosaic.graph import Op, Value
 from smalti_passes.kernel_rewrites.called import BlockedRef, CalledKernel, NotApplicable, users_of
 
@@ -13,6 +13,15 @@ _SIGNALS = ops_with_any(Trait.SIGNAL, Trait.DMA_WAIT)
 
 def check_grid_can_change(called: CalledKernel) -> None:
     """Raises NotApplicable if anything can tell when a block is copied, or which core runs a step."""
+    check_copies_can_move(called)
+    for ref in called.refs:
+        if not ref.is_output and (output := called.alias_of(ref)) and not is_safe_alias(called, ref):
+            reason = f"{ref.name} is aliased to {output.name}, and may be read after it is written"
+            raise NotApplicable(called.function, reason)
+
+
+def check_copies_can_move(called: CalledKernel) -> None:
+    """Does the part of `check_grid_can_change` that is not about aliases."""
     function, arguments = called.function, called.graph.body.arguments
     if any(kind not in ("parallel", "arbitrary") for kind in called.kernel.semantics):
         raise NotApplicable(function, "its grid is a mesh of cores")
@@ -30,10 +39,8 @@ def check_grid_can_change(called: CalledKernel) -> None:
             raise NotApplicable(function, f"it writes to {ref.name}, which keeps that only until its block changes")
         if ref.spec.is_revisited:
             raise NotApplicable(function, f"the blocks of {ref.name} are read back")
-        if not ref.is_output and (output := called.alias_of(ref)) and not _is_safe_alias(called, ref, output):
-            raise NotApplicable(
-                function, f"{ref.name} is aliased to {output.name}, and may be read after it is written"
-            )
+        if ref.is_output and ref.axes:
+            _check_defined(called, ref)
 
 
 def carried_scratch(called: CalledKernel, axis: int) -> list[Value]:
@@ -86,12 +93,37 @@ def _has_own_blocks(ref: BlockedRef, axis: int) -> bool:
     return ref.spec.padding is None and any(one is not None and len(np.unique(one)) == one.size for one in tables)
 
 
-def _is_safe_alias(called: CalledKernel, source: BlockedRef, output: BlockedRef) -> bool:
-    """Returns whether what the kernel reads from an aliased input does not depend on when blocks are copied.
+def _check_defined(called: CalledKernel, output: BlockedRef) -> None:
+    """Raises NotApplicable if an output is known to get what an earlier block left in its buffer."""
+    if first_use(called.graph, output.argument) is FirstUse.OVERWRITES or output.visits is None:
+        return
+    arrivals = np.flatnonzero(np.diff(output.visits, prepend=output.visits[0] - 1))
+    if len(arrivals) > len(np.unique(output.visits[arrivals])):
+        reason = f"the grid comes back to a block of {output.name}, which is undefined by then"
+        raise NotApplicable(called.function, reason)
+    may_write = np.zeros([size or 0 for size in called.grid], bool)
+    for op in users_of(output.argument):
+        may_write |= bool(writes(op)) and _may_run(called, op)
+    if not np.logical_or.reduceat(may_write.ravel(), arrivals).all():
+        raise NotApplicable(called.function, f"it leaves a block of {output.name} unwritten")
 
-    That holds if both have the same blocks, and the grid never comes back to a block that it has left.
+
+def _may_run(called: CalledKernel, op: Op) -> np.ndarray:
+    """Returns a table that is False for the steps in which a branch is sure to skip the op."""
+    steps, table = StepValues.of(called.graph), np.ones((), bool)
+    for scope in op.scope.visible:
+        if scope.owner and scope.owner.name == "scf.if" and (condition := steps[scope.owner.operands[0]]) is not None:
+            table = table & (condition == (scope is scope.owner.regions[0]))
+    return table
+
+
+def is_safe_alias(called: CalledKernel, source: BlockedRef) -> bool:
+    """Returns whether what the kernel reads from an input does not depend on when blocks are copied.
+
+    With an aliased output, both must have the same blocks, and the grid must never come back to one that it has left.
     """
-    if not users_of(source.argument) or not (source.is_copied or output.is_copied):
+    output = called.alias_of(source)
+    if not output or not users_of(source.argument) or not (source.is_copied or output.is_copied):
         return True
     if not (source.is_copied and output.is_copied) or (source.shape, source.spec.padding) != (
         output.shape,

@@ -10,6 +10,7 @@ from smalti_passes.kernel_rewrites.buffering import add_second_buffers, prefetch
 from smalti_passes.kernel_rewrites.called import CalledKernel, NotApplicable, Rewrite
 from smalti_passes.kernel_rewrites.coarsening import coarsen
 from smalti_passes.kernel_rewrites.reordering import reorder
+from smalti_passes.kernel_rewrites.residence import keep_resident
 from smalti_passes.kernel_rewrites.unrolling import unroll
 
 
@@ -38,14 +39,28 @@ class CoarsenGrid(_RewritePass):
     """How many steps become one along each axis. They count from the last axis, so 4 is the same as 1,1,4."""
     widen: bool = True
     """Whether to widen the body's ops where that is possible, in place of running it in a loop."""
+    interleave: int = 1
+    """The most independent steps that one iteration of such a loop does, with their ops interleaved."""
 
     def __post_init__(self) -> None:
         CallPass.__post_init__(self)
-        if min(self.factors, default=0) < 1:
-            raise ValueError("the factors must be 1 or more")
+        if min(self.factors, default=0) < 1 or self.interleave < 1:
+            raise ValueError("the factors must be 1 or more, and so must interleave")
 
     def rewrite(self, called: CalledKernel) -> Rewrite:
-        return coarsen(called, (1,) * (len(called.grid) - len(self.factors)) + self.factors, self.widen)
+        factors = (1,) * (len(called.grid) - len(self.factors)) + self.factors
+        return coarsen(called, factors, self.widen, self.interleave)
+
+
+class KeepResident(_RewritePass):
+    """Makes a block as large as its array where its index map keeps the grid from being coarsened."""
+
+    name = "keep-resident"
+
+    def rewrite(self, called: CalledKernel) -> Rewrite:
+        if rewrite := keep_resident(called):
+            return rewrite
+        raise NotApplicable(called.function, "no index map keeps the grid from being coarsened")
 
 
 class ReorderGrid(_RewritePass):

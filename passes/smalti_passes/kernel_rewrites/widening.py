@@ -57,8 +57,8 @@ def widen(original: CalledKernel, axis: int, factor: int) -> CalledKernel:
         raise NotApplicable(called.function, f"the blocks of {uneven[0]} do not follow axis {axis} one by one")
     widening = _Widening(called, axis, factor, {growth.ref.argument: growth.dimension for growth in growths})
     widening.infer()
-    grow(called, {axis: factor}, growths)
     widening.rewrite()
+    grow(called, {axis: factor}, growths)
     return called.edited()
 
 

@@ -68,7 +68,8 @@ def forced_pipelines(call, seed):
     random = np.random.default_rng(seed)
     factors = ",".join(str(random.integers(1, min(size, 4) + 1)) for size in call.grid)
     order = ",".join(map(str, random.permutation(len(call.grid))))
-    looped = f"coarsen-grid{{factors={factors} widen=false}},prefetch-dmas,unroll-loops{{factor={2 + seed % 2}}}"
+    looped = f"coarsen-grid{{factors={factors} widen=false interleave={1 + seed % 3}}}"
+    looped = f"keep-resident,{looped},prefetch-dmas,unroll-loops{{factor={2 + seed % 2}}}"
     return [f"coarsen-grid{{factors={factors}}}", looped, f"reorder-grid{{order={order}}},double-buffer-blocks"]
 
 

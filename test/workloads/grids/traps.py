@@ -24,7 +24,7 @@ def normal(*shape, dtype=F32):
 
 
 def call(kernel, grid, inputs, out_spec, out=None, tables=(), scratch=(), semantics=None, **options):
-    """Returns a function and its arguments. `inputs` pairs arrays with their specs, and the first is like the output."""
+    """Returns a function and its arguments. `inputs` pairs arrays with their specs. `out` defaults to the first."""
     arrays, specs = zip(*inputs, strict=True)
     like = arrays[0] if out is None else out
     fn = pl.pallas_call(
@@ -86,15 +86,28 @@ def an_alias_that_keeps_the_blocks_after_the_grid():
     return call(affine, (5,), [(normal(64, 128), ROWS)], ROWS, input_output_aliases={0: 0})
 
 
-def shifted_in_place(read):
-    spec = Spec(TILE, lambda i: (read(i), 0))
+def shifted_in_place(read, **options):
+    spec = Spec(TILE, lambda i: (read(i), 0), **options)
     return lambda: call(affine, (8,), [(normal(64, 128), spec)], ROWS, input_output_aliases={0: 0})
 
 
 TRAPS["an_alias_that_reads_ahead"] = shifted_in_place(lambda i: lax.min(i + 1, 7))
 TRAPS["an_alias_that_reads_the_last_write"] = shifted_in_place(lambda i: lax.max(i - 1, 0))
+TRAPS["an_alias_with_one_buffer"] = shifted_in_place(lambda i: lax.max(i - 1, 0), pipeline_mode=pl.Buffered(1))
+TRAPS["an_alias_that_reads_the_write_before_last"] = shifted_in_place(lambda i: lax.max(i - 2, 0))
 TRAPS["an_alias_that_reads_an_old_write"] = shifted_in_place(lambda i: lax.max(i - 4, 0))
 TRAPS["an_alias_that_stays_on_one_block"] = shifted_in_place(lambda i: 0)
+
+
+@trap
+def summed_on_two_cores():
+    """Each core has its own total, so the results show which steps it runs."""
+
+    def kernel(x, out, total):
+        pl.when(pl.program_id(0) % 3 == 0)(lambda: total.__setitem__(..., jnp.zeros_like(total)))
+        out[...] = total[...] = total[...] + x[...]
+
+    return call(kernel, (6,), [(normal(48, 128), ROWS)], ROWS, scratch=[pltpu.VMEM(TILE, F32)], semantics=["parallel"])
 
 
 def moved(read, write=lambda i, table: i, dtype=F32, steps=8, **options):
@@ -163,7 +176,9 @@ def iotas_and_broadcasts():
         masked = jnp.where(index_of(0) * 9 > index_of(1), x[...], row[...])
         out[...] = jnp.sin(masked) * (local + pl.program_id(0) % 3).astype(F32) + jnp.tanh(x[...])
 
-    return call(kernel, (6, 2), [(normal(48, 256), TILES), (normal(1, 256), Spec((1, 128), lambda i, j: (0, j)))], TILES)
+    return call(
+        kernel, (6, 2), [(normal(48, 256), TILES), (normal(1, 256), Spec((1, 128), lambda i, j: (0, j)))], TILES
+    )
 
 
 @trap
@@ -187,7 +202,9 @@ def a_layer_norm():
 @trap
 def a_transpose():
     specs = Spec((128, 128), lambda i, j: (i, j)), Spec((128, 128), lambda i, j: (j, i))
-    return call(lambda x, o: o.__setitem__(..., x[...].T), (2, 3), [(normal(256, 384), specs[0])], specs[1], normal(384, 256))
+    return call(
+        lambda x, o: o.__setitem__(..., x[...].T), (2, 3), [(normal(256, 384), specs[0])], specs[1], normal(384, 256)
+    )
 
 
 @trap
