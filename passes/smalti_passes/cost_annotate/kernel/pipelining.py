@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from smalti_passes.cost_annotate.kernel.engines import CopyTime, DmaQueues
+from smalti_passes.cost_annotate.kernel.engines import CopyTime, DmaQueues, Flight
 
 _RUN, _WARM_UP, _MOST_RUNS = 24, 6, 48
 
@@ -77,7 +77,8 @@ def step_times(runs: StepRuns, work: Sequence[StepWork]) -> np.ndarray:
 def _run(steps: Sequence[StepWork]) -> list[float]:
     """Returns the time of each of some consecutive steps."""
     queues, now = DmaQueues(), 0.0
-    fetching = writing = None
+    fetching: Flight | None = None
+    writing: Flight | None = None
     times = []
     for seconds, fetch, write in steps:
         began, needed, unwritten = now, fetching, writing

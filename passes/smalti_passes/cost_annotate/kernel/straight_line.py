@@ -143,8 +143,9 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
                 if unit not in heaviest or count > heaviest[unit][0]:
                     heaviest[unit] = count, op
         chunks = chunks_of[root] = [[] for _ in range(min(_vregs(root, chip), math.ceil(chip.constants.row_chunks)))]
+        passes = sweeps_of(root, chip) if root.name in MATMULS else 1  # A matmul's first sweep takes all of its rows.
         for number, chunk in enumerate(chunks):
-            share = (number + 1) / len(chunks)
+            share = min((number + 1) / len(chunks) * passes, 1)
             after = [task for one in sources for task in _chunk_with(chunks_of[one], share, sweeps.get(one, 1))]
             for unit, cycles in busy.items():
                 chunk.append(len(tasks))

@@ -14,7 +14,7 @@ from smalti_passes.cost_annotate.kernel.engines import FROM_HBM, TO_HBM, CopyTim
 from smalti_passes.cost_annotate.kernel.pipelining import StepWork, step_times
 from smalti_passes.cost_annotate.kernel.steps import BlockCopies, StepKinds
 from smalti_passes.cost_annotate.kernel.surroundings import Surroundings
-from smalti_passes.cost_annotate.kernel.tracing import Event
+from smalti_passes.cost_annotate.kernel.tracing import DmaStart, Event
 from smalti_passes.cost_annotate.kernel.units import MATRIX_UNITS, UNITS, VECTOR_UNITS, by_bound, slowdowns
 from smalti_passes.cost_annotate.kernel.waits import Replay, bound_of_stall, replay
 
@@ -135,7 +135,7 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     # The whole call, by bound.
     queues = _busiest_queues(schedule, replayed, engines)
     queues["HBM"] += total(fetching + writing + awaiting)
-    busy = collections.Counter(by_bound(runs[schedule.scopes] @ by_unit * cycle / schedule.cores))
+    busy = collections.defaultdict(float, by_bound(runs[schedule.scopes] @ by_unit * cycle / schedule.cores))
     looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.scopes] * stalls / schedule.cores, 2).tolist()
     waiting = sum(stall * runs[op.scope.number] for op, stall in waits.items()) / schedule.cores
     busy["latency"] += looped + max(waiting - sum(queues.values()) + total(fetching + writing + awaiting), 0)
@@ -143,7 +143,8 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     late = max(total(steps - np.maximum(own, fetching + writing)), 0)
     busy[schedule.overhead] += late + total(delay(kinds.awaited)) + stepped + ends_latency
     busy["HBM"] += ends
-    busy.update(queues)
+    for bound, seconds in queues.items():
+        busy[bound] += seconds
     return KernelTiming(
         seconds=max(total(steps), *queues.values()) + ends + ends_latency,
         unit_seconds={bound: float(time) for bound, time in busy.items() if time},
@@ -201,23 +202,24 @@ def _waits(
     return stalls, bounds
 
 
-def _busiest_queues(schedule: CallSchedule, replayed: Replay, engines: DmaEngines) -> collections.Counter[str]:
+def _busiest_queues(schedule: CallSchedule, replayed: Replay, engines: DmaEngines) -> dict[str, float]:
     """Returns how long the kernel's own DMAs keep HBM, the busiest link and the core's own queue busy.
 
     A remote DMA's bytes are spread over the links as they are in the trace.
     """
     traced = collections.defaultdict[Op, list[tuple[float, CopyTime]]](list)
     for number, flight in replayed.flights.items():
-        if (start := schedule.trace[number]).copy.remote and start.amount:
+        start = schedule.trace[number]
+        if isinstance(start, DmaStart) and start.copy.remote and start.amount:
             traced[start.op].append((start.amount, flight.copy))
-    queues = collections.Counter[tuple[str, str]]()
+    queues = collections.defaultdict[tuple[str, str], float](float)
     for op, (size, amount) in schedule.dmas.items():
         seen = traced.get(op) or [(1.0, engines.time(size, 1))]
         scale = amount / sum(part for part, _ in seen) / schedule.cores
         for _, copy in seen:
             for queue in ("HBM",) if copy.bound == "HBM" else copy.queues:
                 queues[copy.bound, queue] += copy.seconds * scale
-    busiest = collections.Counter[str]()
+    busiest = collections.defaultdict[str, float](float)
     for (bound, _), seconds in queues.items():
         busiest[bound] = max(busiest[bound], seconds)
     return busiest
