@@ -119,8 +119,10 @@ def test_copies_in_flight_together_wait_out_one_latency():
 
 @pytest.mark.parametrize(("target", "rate"), [("v6e", 9e10), ("7x", 4.5e10)])
 def test_a_copy_to_another_chip_takes_its_share_of_a_link(target, rate):
+    """Both devices of a 7x send to the next chip, since they lie along y."""
+
     def kernel(x, out, sent, received):
-        copy = pltpu.make_async_remote_copy(x, out, sent, received, device_id=((lax.axis_index("x") + 1) % 4,))
+        copy = pltpu.make_async_remote_copy(x, out, sent, received, device_id={"x": (lax.axis_index("x") + 1) % 4})
         copy.start()
         copy.wait()
 
@@ -128,7 +130,7 @@ def test_a_copy_to_another_chip_takes_its_share_of_a_link(target, rate):
     call = pl.pallas_call(
         kernel, x, in_specs=[ANYWHERE], out_specs=ANYWHERE, scratch_shapes=[pltpu.SemaphoreType.DMA] * 2
     )
-    cost = cost_of(mapped(call, abstract(x=4)), x, target=target)
+    cost = cost_of(mapped(call, abstract(x=4, y=2)), x, target=target)
     assert (cost.bound, cost.seconds) == ("interconnect", pytest.approx(4 * x.size / rate / 0.95, rel=0.01))
     assert ".wait()" in text_at(cost.lines[0])
 

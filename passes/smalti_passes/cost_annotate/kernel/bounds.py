@@ -7,7 +7,7 @@ from smalti.mosaic.graph import Graph, Op, Value
 from smalti.mosaic.ops import Trait, ops_with_any
 
 _INDEXING = ops_with_any(Trait.LOAD, Trait.STORE) | {"tpu.memref_slice"}
-_SAME_STRIDE = "arith.index_cast", "tpu.assume_multiple"
+_SAME_STRIDE = ops_with_any(Trait.INDEX_CAST) | {"tpu.assume_multiple"}
 
 
 def most_trips(loop: Op, graph: Graph) -> int | None:

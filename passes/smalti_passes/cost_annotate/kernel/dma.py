@@ -9,7 +9,8 @@ from smalti.mosaic.refs import address, buffer_of, dma_ends, extents
 from smalti.mosaic.types import padded_bytes
 from smalti.targets import Target
 
-SIGNAL, SIGNAL_WAIT = "tpu.sem_signal", "tpu.sem_wait"
+SIGNAL = "tpu.sem_signal"
+SIGNAL_WAIT = "tpu.sem_wait"
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,7 @@ transcendental unit (EUP) starts on the first rows while the matrix unit (MXU) w
 import collections
 import dataclasses
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -125,7 +125,8 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
     """Returns a task for each unit in each chunk of each group, and the op that gives each task most of its work."""
     rate, latency = rates(chip), latencies(chip)
     needs = _needs(ops)
-    sweeps = {op: sweeps_of(op, chip) for op in _reduced_matmuls(ops, needs)}
+    sweeps = {op: sweeps_of(op, chip) for op in ops if op.name in MATMULS}
+    reduced = _reduced_matmuls(ops, needs, {op for op, count in sweeps.items() if count > 1})
     tasks: list[Task] = []
     owners: list[Op] = []
     chunks_of: dict[Op, list[list[int]]] = {}  # For each finished group, by its root: the tasks of each chunk.
@@ -143,10 +144,12 @@ def _tasks(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> tuple[li
                 if unit not in heaviest or count > heaviest[unit][0]:
                     heaviest[unit] = count, op
         chunks = chunks_of[root] = [[] for _ in range(min(_vregs(root, chip), math.ceil(chip.constants.row_chunks)))]
-        passes = sweeps_of(root, chip) if root.name in MATMULS else 1  # A matmul's first sweep takes all of its rows.
         for number, chunk in enumerate(chunks):
-            share = min((number + 1) / len(chunks) * passes, 1)
-            after = [task for one in sources for task in _chunk_with(chunks_of[one], share, sweeps.get(one, 1))]
+            # A matmul's first sweep takes all of its rows, and only its last completes any for a reduction.
+            share = min((number + 1) / len(chunks) * sweeps.get(root, 1), 1)
+            after = [task for one in sources for task in _chunk_with(chunks_of[one], share)]
+            for matmul in reduced.get(root, ()):
+                after += _chunk_with(chunks_of[matmul], 1 - (1 - share) / sweeps[matmul])
             for unit, cycles in busy.items():
                 chunk.append(len(tasks))
                 duration = cycles / len(chunks)  # The group's ops are interleaved, which hides their latencies.
@@ -168,18 +171,24 @@ def _latency(work: Work, vregs: int, latency: Mapping[str, float]) -> float:
     return sum(latency[unit] * (max(count // vregs, 1) if unit == "vector" else 1) for unit, count in work if count)
 
 
-def _chunk_with(chunks: list[list[int]], share: float, sweeps: int) -> list[int]:
-    """Returns the chunk that completes this share of an op's rows. Of several sweeps, only the last completes any."""
-    return chunks[math.ceil(len(chunks) * (sweeps - 1 + share) / sweeps - 1e-9) - 1]
+def _chunk_with(chunks: list[list[int]], share: float) -> list[int]:
+    """Returns the chunk that completes this share of an op's work."""
+    return chunks[math.ceil(len(chunks) * share - 1e-9) - 1]
 
 
-def _reduced_matmuls(ops: Sequence[Op], needs: Mapping[Op, list[Op]]) -> list[Op]:
-    """Returns the matmuls that feed a reduction, which needs whole rows of their results."""
-    reduced = set[Op]()
-    for op in reversed(ops):
-        if op.name in REDUCTIONS or (op in reduced and op.name not in MATMULS):
-            reduced.update(needs[op])
-    return [op for op in reduced if op.name in MATMULS]
+def _reduced_matmuls(ops: Sequence[Op], needs: Mapping[Op, list[Op]], matmuls: Set[Op]) -> dict[Op, list[Op]]:
+    """Returns, for each reduction, those of `matmuls` whose results reach it through no other matmul or reduction."""
+    reaching: dict[Op, dict[Op, None]] = {}
+    reduced = {}
+    for op in ops if matmuls else ():
+        found = {matmul: None for source in needs[op] for matmul in reaching.get(source, ())}
+        if op.name in REDUCTIONS:
+            reduced[op] = list(found)
+        elif op in matmuls:
+            reaching[op] = {op: None}
+        elif op.name not in MATMULS:
+            reaching[op] = found
+    return reduced
 
 
 def _groups(ops: Sequence[Op], work: Mapping[Op, Work], chip: Target) -> dict[Op, list[Op]]:

@@ -27,7 +27,8 @@ from smalti_passes.cost_annotate.kernel.scalars import Scalar
 from smalti_passes.cost_annotate.kernel.straight_line import StraightLineRegion
 
 _STEPS, _EVENTS = 64, 20_000
-_DEVICE_ID, _BARRIER = "tpu.device_id", "tpu.sem_barrier"
+_DEVICE_ID = "tpu.device_id"
+_BARRIER = "tpu.sem_barrier"
 
 
 @dataclasses.dataclass(frozen=True, slots=True)

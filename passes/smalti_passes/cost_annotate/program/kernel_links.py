@@ -44,7 +44,7 @@ def links_of(network: Network, mesh: tuple[tuple[str, int], ...], chip: Target) 
         axis = np.flatnonzero(offsets)[0]
         ring = f"links along {mesh[axis][0]}, {'backwards' if 2 * offsets[axis] > sizes[axis] else 'forwards'}"
         if np.minimum(offsets, sizes - offsets).sum() == 1:
-            return direct(None)._replace(links=(ring,))
+            return LinkPath((ring,), min(per_byte, direct(None).seconds_per_byte), chip.ici_hop_seconds)
         return LinkPath((ring,), per_byte, empty.link_seconds)
 
     return path
