@@ -206,21 +206,23 @@ def report(rows: Sequence[Row]) -> None:
         held_out[sources == source] = ratios(rows, fitter.without(sources == source))[sources == source]
 
     has_kernel = kinds != ""
-    usable = np.array(list(map(is_fitted, rows))) & has_kernel & (tables != "matmul, equal groups")
+    # Only the v6e has several sources for its constants. Elsewhere, holding out a source leaves nothing of the chip.
+    usable = np.array([is_fitted(row) and row.record.chip == "v6e" for row in rows]) & has_kernel
     ends = np.ones((len(rows), 2))
     for kind in dict.fromkeys(kinds[usable]):
         ends[kinds == kind] = low, high = range_ends(held_out[usable & (kinds == kind)])
         print(f"kernel_{kind}_low and _high: {low:.2f} {high:.2f}")
-    inside = (ends[:, 0] <= 1 / held_out) & (1 / held_out <= ends[:, 1])
-    width = np.median((ends[:, 1] / ends[:, 0])[has_kernel])
-    print(f"in range: {inside[has_kernel].mean():.0%} of all, with ends {width:.2f} times apart in the median")
+    print(f"the ends are {np.median((ends[:, 1] / ends[:, 0])[has_kernel]):.2f} times apart in the median")
 
     results = {"source held out": held_out, "as shipped": ratios(rows)}
-    print(f"\n{'median (9th decile, worst)':28}{'rows':>5}" + "".join(f"{name:>24}" for name in results) + "  in range")
-    for table in SOURCES:
-        errors = (abs(found[tables == table] - 1) for found in results.values())
-        cells = "".join("{:.1%} ({:.0%}, {:.0%})".format(*np.quantile(one, [0.5, 0.9, 1])).rjust(24) for one in errors)
-        print(f"{table:28}{sum(tables == table):5}{cells}{inside[(tables == table) & has_kernel].mean():10.0%}")
+    print(f"\n{'median (9th decile, worst), in range':38}{'rows':>5}" + "".join(f"{name:>30}" for name in results))
+    for name, chosen in [*((table, tables == table) for table in SOURCES), ("all", tables != "")]:
+        cells = []
+        for found in results.values():
+            inside = ((ends[:, 0] <= 1 / found) & (1 / found <= ends[:, 1]))[chosen & has_kernel]
+            errors = np.quantile(abs(found[chosen] - 1), [0.5, 0.9, 1])
+            cells.append("{:.1%} ({:.0%}, {:.0%}), {:.0%}".format(*errors, inside.mean()).rjust(30))
+        print(f"{name:38}{chosen.sum():5}{''.join(cells)}")
     for table, (name, found) in itertools.product(("sweeps", "edits"), results.items()):
         ordered, pick = ranking([row for row in rows if row.record.table == table], found[tables == table])
         print(f"{table}, {name}: {ordered:.1%} of pairs in order; the worst pick is {pick - 1:.1%} off the best")

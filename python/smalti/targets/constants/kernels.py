@@ -14,11 +14,11 @@ class KernelConstants:
     """The constants that the time and VMEM of a kernel depend on."""
 
     # Straight-line regions.
-    unit_overlap: float = constant(3.06, "fitted", "The p of the p-norm that combines the units' cycles in a region.")
-    cross_lane_overlap: float = constant(5.04, "fitted", "The p that combines the XLUs' cycles with that norm.")
-    stall_factor: float = constant(0.604, "fitted", "The back end's stalls over those of the list scheduler.")
+    unit_overlap: float = constant(3.02, "fitted", "The p of the p-norm that combines the units' cycles in a region.")
+    cross_lane_overlap: float = constant(5.88, "fitted", "The p that combines the XLUs' cycles with that norm.")
+    stall_factor: float = constant(0.712, "fitted", "The back end's stalls over those of the list scheduler.")
     kernel_matrix_efficiency: float = constant(
-        0.982, "fitted", "The share of their peak rate that a kernel's MXUs sustain.", {"7x": 0.777}
+        0.986, "fitted", "The share of their peak rate that a kernel's MXUs sustain.", {"7x": 0.783}
     )
     matrix_latency: float = constant(0.8, "measured", "An MXU's latency, in cycles for each column (splash dump).")
     cross_lane_latency: float = constant(136, "measured", "An XLU's latency in cycles (splash dump).")
@@ -41,25 +41,25 @@ class KernelConstants:
     )
 
     # The grid and DMAs.
-    step_cycles: float = constant(108, "fitted", "The scalar work of one grid step, without that for its blocks.")
-    block_cycles: float = constant(56.7, "fitted", "The scalar work in each step for each block that can move.")
-    index_op_cycles: float = constant(1.71, "fitted", "The same for each op in the index map of such a block.")
+    step_cycles: float = constant(115, "fitted", "The scalar work of one grid step, without that for its blocks.")
+    block_cycles: float = constant(55.2, "fitted", "The scalar work in each step for each block that can move.")
+    index_op_cycles: float = constant(1.61, "fitted", "The same for each op in the index map of such a block.")
     dma_start_cycles: float = constant(13.1, "fitted", "The scalar work to start a DMA, with its bounds checks.")
     unchecked_dma_share: float = constant(
         0.4, "measured", "The part of that work that is left with `disable_bounds_checks` (splash dump)."
     )
     dma_seconds: float = constant(
-        3.03e-07, "fitted", "The latency of a copy from or to HBM.", {"v6e": 5.27e-07, "v4": 4.7e-07}
+        3.02e-07, "fitted", "The latency of a copy from or to HBM.", {"v6e": 5.14e-07, "v4": 4.7e-07}
     )
     dma_efficiency: float = constant(
         0.875,
         "fitted",
         "The share of HBM's peak rate that DMAs reach. Programs give it, except on a v6e.",
-        {"v6e": 0.732},
+        {"v6e": 0.734},
     )
-    dma_bytes_per_cycle: float = constant(951, "fitted", "The highest rate of one DMA, also within the core.")
+    dma_bytes_per_cycle: float = constant(948, "fitted", "The highest rate of one DMA, also within the core.")
     piece_bytes: float = constant(
-        317, "fitted", "The cost of each separate range of HBM, in bytes. One timing gives the v5e's.", {"v5e": 1500}
+        321, "fitted", "The cost of each separate range of HBM, in bytes. One timing gives the v5e's.", {"v5e": 1500}
     )
     local_dma_seconds: float = constant(2e-7, "assumed", "The latency of a copy within the core.")
     link_efficiency: float = constant(0.95, "measured", "The share of a link's rate that remote DMAs reach (a v4).")
