@@ -4,6 +4,7 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
+from smalti_passes.cost_annotate.program.count_rules import KERNEL
 from smalti_passes.cost_annotate.program.fusion import Fused
 from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep
 from smalti_passes.cost_annotate.program.graph import HloValue
@@ -14,15 +15,17 @@ from smalti_passes.cost_annotate.program.ordering import BlockSchedule
 def resident_arrays(fused: Fused, capacity: float, is_entry: bool) -> set[HloValue]:
     """Returns the buffers of a block that stay in VMEM. Each gets room if there is some when it is made.
 
-    The program's arguments and results are in HBM. A loop can keep what it carries, and what it reads whole in every
-    iteration.
+    The program's arguments and results are in HBM, and so are a kernel's, whose time includes their copies. A loop can
+    keep what it carries, and what it reads whole in every iteration.
     """
     fusions = fused.fusions
     last_use = {value: at for at, fusion in enumerate(fusions) for value in fusion.reads}
     made = {value for fusion in fusions for value in fusion.writes}
     in_hbm = set(fused.results) if is_entry else set()
     for fusion in fusions:
-        if fusion.root.is_control_flow:
+        if fusion.root.name == KERNEL:
+            in_hbm.update(fusion.reads, fusion.writes)
+        elif fusion.root.is_control_flow:
             in_hbm.update(fusion.writes)
         in_hbm.update(value for value, size in fusion.reads.items() if size < value.bytes and value not in made)
     resident: set[HloValue] = set()

@@ -24,7 +24,7 @@ class ProgramConstants:
 
     # HBM and VMEM.
     hbm_efficiency: float = constant(
-        0.93, "fitted", "The share of its peak rate that HBM sustains.", by_chip={"v5p": 0.897, "7x": 0.869}
+        0.93, "fitted", "The share of its peak rate that HBM sustains.", by_chip={"v5p": 0.896, "7x": 0.869}
     )
     large_array_slowdown: float = constant(
         1.0, "fitted", "HBM's time for a byte of a very large array, over that for others.", by_chip={"v6e": 1.3}
@@ -54,7 +54,7 @@ class ProgramConstants:
     vector_efficiency: float = constant(1.0, "fitted", "The share of its peak rate that the VPU sustains.")
     transcendental_ops: float = constant(4.0, "fitted", "The VPU ops that go with each exp, log, root or the like.")
     reduction_slowdown: float = constant(
-        3.7, "fitted", "The VPU time of an op in a reduction, over an elementwise one's."
+        3.71, "fitted", "The VPU time of an op in a reduction, over an elementwise one's."
     )
     transpose_efficiency: float = constant(0.598, "fitted", "The share of the XLUs' peak rate that a copy sustains.")
     shuffle_efficiency: float = constant(0.5, "assumed", "The share of the VPU's peak rate that a sort sustains.")
@@ -87,8 +87,8 @@ class ProgramConstants:
     program_matrix_high: float = constant(1.16, "fitted", "The high end.")
     program_hbm_low: float = constant(0.772, "fitted", "The low end for those that are bound by HBM.")
     program_hbm_high: float = constant(1.15, "fitted", "The high end.")
-    program_layout_low: float = constant(0.791, "fitted", "The low end for convolutions, poolings and copies.")
-    program_layout_high: float = constant(1.23, "fitted", "The high end.")
+    program_layout_low: float = constant(0.776, "fitted", "The low end for convolutions, poolings and copies.")
+    program_layout_high: float = constant(1.21, "fitted", "The high end.")
     program_links_low: float = constant(0.87, "fitted", "The low end for transfers, and for waits on them.")
     program_links_high: float = constant(1.3, "fitted", "The high end.")
     program_other_low: float = constant(0.772, "fitted", "The low end for work on the VPU, and for launches.")
