@@ -9,7 +9,7 @@ from workloads import calls
 from workloads.grids import check_interpreted
 from workloads.grids.traps import TRAPS
 
-OPTIMIZE = "optimize-mosaic"
+OPTIMIZE, INTERLEAVE = "optimize-mosaic", "coarsen-grid{factors=2,1 widen=false interleave=2}"
 
 
 def remarks(fn, args, chip="v6e", pipeline=OPTIMIZE):
@@ -53,7 +53,7 @@ def test_the_kernel_is_left_alone(name, pipeline, reason):
 @pytest.mark.parametrize("name", TRAPS)
 def test_every_trap_under_every_pass(name, chip):
     fn, args = TRAPS[name]()
-    forced = "keep-resident", "coarsen-grid", "coarsen-grid{factors=2,1 widen=false interleave=2}", "reorder-grid"
+    forced = "keep-resident", "coarsen-grid", INTERLEAVE, "reorder-grid"
     for pipeline in OPTIMIZE, *forced, "prefetch-dmas,unroll-loops":
         check_interpreted(fn, args, chip, pipeline)
     check_interpreted(fn, args, chip, lowered=False, compiled=True)
@@ -73,3 +73,7 @@ def test_most_of_the_executors_random_calls_are_changed_and_stay_right():
             changed.append(" before, " in remarks(*call, plan.chip))
             calls.check(plan, expected, call, pipeline=OPTIMIZE, checks=True)
     assert sum(changed) >= len(changed) / 2
+
+
+def test_interleaved_steps_share_a_loop_and_not_their_scoped_memory():
+    check_interpreted(*TRAPS["scoped_memory_in_a_shared_loop"](), "v6e", INTERLEAVE, lowered=False, compiled=False)

@@ -56,11 +56,11 @@ def coarsen(original: CalledKernel, factors: Sequence[int], widens: bool = True,
 
 def _steps_together(called: CalledKernel, factors: Mapping[int, int], most: int) -> dict[int, int]:
     """Returns at most one axis whose steps can be interleaved, with their number. Its index should decide little."""
-    for axis in sorted(factors, key=lambda axis: len(called.graph.body.arguments[axis].uses)):
-        common = math.gcd(factors[axis], called.grid[axis] or 0)
-        count = max(one for one in range(1, most + 1) if common % one == 0)
-        if count > 1 and is_independent(called, axis):
-            return {axis: count}
+    common = {axis: math.gcd(factor, called.grid[axis] or 0) for axis, factor in factors.items()}
+    counts = {axis: max(one for one in range(1, most + 1) if common[axis] % one == 0) for axis in factors}
+    for axis in sorted(factors, key=lambda axis: (len(called.graph.body.arguments[axis].uses), -counts[axis])):
+        if counts[axis] > 1 and is_independent(called, axis):
+            return {axis: counts[axis]}
     return {}
 
 

@@ -7,7 +7,6 @@ the whole dimension. The body then evaluates the old index map itself, and works
     x[...]                                                          x.at[pl.ds(8 * table[pl.program_id(0)], 8)][...]
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Mapping, Sequence
@@ -41,8 +40,7 @@ def keep_resident(original: CalledKernel, room: float = math.inf) -> Rewrite | N
     Returns None if no block is in the way.
     """
     check_copies_can_move(original)
-    extents = _choose(original, room)
-    if not extents:
+    if all(size == 1 for size in original.grid) or not (extents := _choose(original, room)):
         return None
     called = original.copy()
     _rewrite(called, {called.refs[ref.number]: sizes for ref, sizes in extents.items()})
@@ -85,10 +83,11 @@ def _choose(called: CalledKernel, room: float) -> _Extents:
 
 
 def _can_grow(called: CalledKernel, ref: BlockedRef, axis: int, factor: int) -> bool:
-    with contextlib.suppress(NotApplicable):
+    try:
         growth_of(called, ref, axis, factor)
-        return True
-    return False
+    except NotApplicable:
+        return False
+    return True
 
 
 def _whole(called: CalledKernel, ref: BlockedRef, axis: int | None) -> dict[int, int]:

@@ -296,3 +296,21 @@ def causal_heads():
     keys = Spec((None, 128, 128), lambda h, i, j: (h // 2, lax.select(j <= i, j, 0), 0))
     inputs = [(normal(8, 24, 128), rows), (normal(4, 384, 128), keys)]
     return call(kernel, (8, 3, 3), inputs, rows, scratch=[pltpu.VMEM(TILE, F32)])
+
+
+@trap
+def scoped_memory_in_a_shared_loop():
+    def kernel(x, out):
+        def scoped(partial, count):
+            partial[...], count[0] = jnp.ones(TILE), 0
+
+            @pl.loop(0, pl.program_id(1) + 1)
+            def _(k):
+                count[0] += pl.program_id(0) + k
+                partial[...] += jnp.tanh(x[...] * partial[...]).max()
+
+            accumulate(partial[...] * count[0].astype(F32), out, 1)
+
+        pl.run_scoped(scoped, pltpu.VMEM(TILE, F32), pltpu.SMEM((1,), jnp.int32))
+
+    return call(kernel, (4, 3), [(normal(32, 384), TILES)], ROWS, normal(32, 128))
