@@ -82,11 +82,13 @@ def show_trust(name: str, pairs: list[Pair], margin: trust.Margin | None = None)
 
 
 def fit(tables: list[list[Pair]]) -> trust.Margin:
-    """Returns the margin with the least quantile loss. Each table counts the same."""
+    """Returns the margin with the least quantile loss, among those that cover enough of each table."""
     errors = list(map(_errors, tables))
 
     def loss(margin: trust.Margin) -> float:
-        excesses = (own - _margins(pairs, margin) for own, pairs in zip(errors, tables, strict=True))
+        excesses = [own - _margins(pairs, margin) for own, pairs in zip(errors, tables, strict=True)]
+        if min(np.mean(each <= 0) for each in excesses) < COVERAGE:
+            return math.inf
         return statistics.mean(np.maximum(COVERAGE * each, (COVERAGE - 1) * each).mean() for each in excesses)
 
     grid = itertools.product(np.arange(1, 9) / 100, np.arange(2, 11) / 10, np.arange(3, 11) / 20)

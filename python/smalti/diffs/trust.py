@@ -24,9 +24,9 @@ class Margin(NamedTuple):
         most: For versions that have little in common.
     """
 
-    least: float = 0.04
-    slope: float = 0.5
-    most: float = 0.3
+    least: float = 0.05
+    slope: float = 0.3
+    most: float = 0.35
 
     def at(self, moved: float, edited: float) -> float:
         """Returns the margin for a `moved_work` and an `edited_share`. The rest of the program adds no error."""
