@@ -12,7 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import smalti
-from smalti.targets import System, get_system, get_target
+from smalti.targets import CalibratedTarget, System, get_system, get_target
 from workloads.costs import shape
 from workloads.meshes import abstract, array, mapped
 
@@ -127,3 +127,24 @@ def test_unknowns_leave_the_range_open():
     endless = smalti.estimate(lambda x: lax.while_loop(lambda x: x[0, 0] < 1, lambda x: x @ x, x), x)
     unknown = smalti.estimate(jax.ffi.ffi_call("my_solver", x), x)
     assert width(endless) == width(unknown) == math.inf
+
+
+def shared_by_two_matmuls(x):
+    hidden = jnp.tanh(x) + 1
+    return hidden @ x, x @ hidden
+
+
+@pytest.mark.parametrize(
+    ("changed", "fn", "dims"),
+    [
+        ({"duplicated_ops": 1.5}, shared_by_two_matmuls, (1024, 1024)),
+        ({"duplicated_work": 1.5}, shared_by_two_matmuls, (1024, 1024)),
+        ({"duplicated_transcendental_ops": 20.5}, shared_by_two_matmuls, (1024, 1024)),
+        ({"small_array_bytes": 1e9}, jnp.negative, (1000, 1000)),
+        ({"whole_operand_share": 100.0}, lambda x: x @ x, (8192, 8192)),
+    ],
+)
+def test_the_thresholds_of_the_model_are_those_of_the_target(changed, fn, dims):
+    other = CalibratedTarget.of(WITHOUT_VMEM, changed)
+    usual, found = (smalti.estimate(fn, shape(*dims), target=chip).seconds for chip in (WITHOUT_VMEM, other))
+    assert found != usual

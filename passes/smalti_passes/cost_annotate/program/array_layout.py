@@ -10,8 +10,6 @@ from typing import Self, TypeAlias
 COPIES = "smalti.copies"
 """The attribute that lists the copies between layouts that an op causes."""
 LANES = 128
-SMALL_BYTES = 4096
-"""An array of up to this size is copied for free, and less padding than this is not counted."""
 _NOTATION = re.compile(r"\{(\d+(?:,\d+)*)?(?::([^}]*))?\}")
 
 Shape: TypeAlias = tuple[int, ...]

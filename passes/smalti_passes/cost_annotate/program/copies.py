@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from jaxlib.mlir import ir
 
-from smalti_passes.cost_annotate.program.array_layout import SMALL_BYTES
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program.counts import FusionKind, OpCounts
 from smalti_passes.cost_annotate.program.graph import COPY, HloBlock, HloNode, HloValue, Site
 
@@ -17,14 +17,16 @@ def copy_node(source: HloValue, result: HloValue, op: ir.Operation, site: Site, 
     return result.node
 
 
-def copy_shared_results(main: HloBlock, held: Collection[HloValue], function: ir.Operation) -> None:
+def copy_shared_results(
+    main: HloBlock, held: Collection[HloValue], function: ir.Operation, constants: Constants
+) -> None:
     """Copies each result that would be the buffer of an earlier result, or of an argument that the caller keeps."""
     taken, results = set(held), list(main.results)
     for at, value in enumerate(results):
         buffer = value
         while (node := buffer.node) and node.is_bitcast and len(node.operands) == len(node.results):
             buffer = node.operands[buffer.index]
-        if buffer in taken and value.bytes > SMALL_BYTES:
+        if buffer in taken and value.bytes > constants.small_array_bytes:
             results[at] = HloValue(value.type, 0, value.axes, sharding=value.sharding, layout=value.layout)
             results[at].bytes = value.bytes
             op, site = (value.node.op, value.node.site) if value.node else (function, Site())

@@ -4,14 +4,11 @@ import collections
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.graph import HloBlock, HloNode, HloValue
 from smalti_passes.cost_annotate.program.layout_rules import is_pooling
 
-_MOST_DUPLICATED = 32
-"""The longest chain of ops that is duplicated in several fusions."""
-_MOST_WORK, _TRANSCENDENTAL_WORK = 10, 4
-"""The most vector ops for each element that several fusions repeat, and how many a transcendental counts as."""
 _VIEWS = FusionKind.VIEW, FusionKind.ALIAS
 
 
@@ -28,16 +25,19 @@ class _Chain(NamedTuple):
     leaves: frozenset[HloValue]
     length: int = 0
     expensive: HloNode | None = None
-    work: int = 0
+    work: float = 0
 
-    def is_worth_storing(self, value: HloValue) -> bool:
+    def is_worth_storing(self, value: HloValue, constants: Constants) -> bool:
         """Returns whether writing `value` and reading it back is cheaper than running the chain again."""
-        if self.expensive is not None or self.length > _MOST_DUPLICATED or self.work > _MOST_WORK * value.type.size:
+        is_long = self.length > constants.duplicated_ops or self.work > constants.duplicated_work * value.type.size
+        if self.expensive is not None or is_long:
             return True
         return sum(leaf.bytes for leaf in self.leaves) >= 2 * value.bytes
 
 
-def fusion_kinds(block: HloBlock, is_tiled: bool) -> tuple[dict[HloNode, FusionKind], set[HloValue]]:
+def fusion_kinds(
+    block: HloBlock, is_tiled: bool, constants: Constants
+) -> tuple[dict[HloNode, FusionKind], set[HloValue]]:
     """Returns how each op fuses in this block, and the values that go through HBM if several fusions need them."""
     uses = collections.Counter(value for node in block.nodes for value in set(node.operands))
     kinds: dict[HloNode, FusionKind] = {}
@@ -66,26 +66,26 @@ def fusion_kinds(block: HloBlock, is_tiled: bool) -> tuple[dict[HloNode, FusionK
         if kind is FusionKind.MATMUL or node.counts.serial:
             chain = _Chain(frozenset(), 0, node)
         elif kind is FusionKind.ELEMENTWISE:
-            chain = _extended(node, chains)
+            chain = _extended(node, chains, constants)
         elif kind in _VIEWS and (not node.operands or result.type.size >= node.operands[0].type.size):
             is_reread = before and (uses[result] > 1 or result.bytes > node.operands[0].bytes)
-            if before and is_reread and before.is_worth_storing(node.operands[0]):
+            if before and is_reread and before.is_worth_storing(node.operands[0], constants):
                 stored.add(_behind_views(result, kinds))
                 before = None
             chain = before or _Chain(frozenset(node.operands[:1]))
         else:
             continue
-        if kind not in _VIEWS and uses[result] > 1 and chain.is_worth_storing(result):
+        if kind not in _VIEWS and uses[result] > 1 and chain.is_worth_storing(result, constants):
             stored.add(result)
         else:
             chains[result] = chain
     return kinds, stored
 
 
-def _extended(node: HloNode, chains: Mapping[HloValue, _Chain]) -> _Chain:
+def _extended(node: HloNode, chains: Mapping[HloValue, _Chain], constants: Constants) -> _Chain:
     """Returns the chain of an elementwise op: the op itself, after the chains of its operands."""
     leaves, length, expensive = frozenset[HloValue](), 1, None
-    work = node.counts.flops + _TRANSCENDENTAL_WORK * node.counts.transcendentals
+    work = node.counts.flops + constants.duplicated_transcendental_ops * node.counts.transcendentals
     for operand in node.operands:
         own = chains.get(operand) or _Chain(frozenset((operand,)))
         leaves |= own.leaves

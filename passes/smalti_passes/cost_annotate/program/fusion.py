@@ -19,14 +19,12 @@ import collections
 import dataclasses
 from collections.abc import Collection, Iterable, Mapping
 
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program.count_rules import BROADCASTS
 from smalti_passes.cost_annotate.program.counts import FusionKind
 from smalti_passes.cost_annotate.program.fusibility import fusion_kinds
 from smalti_passes.cost_annotate.program.graph import BARRIER, COPY, WHILE, HloBlock, HloNode, HloValue
 from smalti_passes.cost_annotate.program.layout_rules import CONVOLUTION
-
-_NEAR = 4
-"""How many fusions back one that makes temporaries may be merged. Further back, they would be live for too long."""
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -65,14 +63,14 @@ class Fused:
     """The buffers that the block returns."""
 
 
-def fuse(block: HloBlock, is_tiled: bool, held: Collection[HloValue] = ()) -> Fused:
+def fuse(block: HloBlock, is_tiled: bool, constants: Constants, held: Collection[HloValue] = ()) -> Fused:
     """Returns the fusions of a block.
 
     Args:
         is_tiled: Whether arrays are stored in tiles, as on a TPU, where a pooling fuses with nothing.
         held: The arguments that the caller keeps, which must not be updated in place.
     """
-    kinds, stored = fusion_kinds(block, is_tiled)
+    kinds, stored = fusion_kinds(block, is_tiled, constants)
     fusions = _group(block, kinds, stored)
     buffers = _Buffers(block, kinds, fusions, held)
     for fusion in fusions:
@@ -80,7 +78,7 @@ def fuse(block: HloBlock, is_tiled: bool, held: Collection[HloValue] = ()) -> Fu
         buffers.find_writes(fusion)
     results = buffers.behind_each(block.results)
     fenced = buffers.behind_each(operand for node in block.nodes if node.name == BARRIER for operand in node.operands)
-    return Fused(_merged(fusions, set(results), set(fenced)), results)
+    return Fused(_merged(fusions, set(results), set(fenced), constants.merge_distance), results)
 
 
 class _Buffers:
@@ -224,10 +222,11 @@ def _joins(node: HloNode, kind: FusionKind, fusion: Fusion) -> bool:
     return kind is FusionKind.ELEMENTWISE and not (node.counts.serial and FusionKind.MATMUL in fusion.kinds)
 
 
-def _merged(fusions: list[Fusion], results: set[HloValue], fenced: set[HloValue]) -> list[Fusion]:
+def _merged(fusions: list[Fusion], results: set[HloValue], fenced: set[HloValue], distance: float) -> list[Fusion]:
     """Merges each fusion into an earlier one that writes or reads its large operands, unless a barrier is between.
 
-    This is XLA's multi-output fusion. `fenced` has the buffers that pass through an optimization barrier.
+    This is XLA's multi-output fusion. `fenced` has the buffers that pass through an optimization barrier. A fusion
+    that makes temporaries moves back by at most `distance` fusions, since they would be live for too long.
     """
     kept: list[Fusion] = []
     sizes: list[int] = []
@@ -242,7 +241,7 @@ def _merged(fusions: list[Fusion], results: set[HloValue], fenced: set[HloValue]
         if (
             at >= 0
             and sizes[at] == size
-            and (is_final or at >= len(kept) - _NEAR)
+            and (is_final or at >= len(kept) - distance)
             and _can_merge(kept[at], fusion, size)
         ):
             host = kept[at]

@@ -257,7 +257,8 @@ def _matmul_seconds(
     left, right = node.operands[:2]
     if split > 1 and node.name != RAGGED:
         matmul, split = _on_one_device(matmul, left.axes, right.axes, node.results[0].axes), 1
-    seconds = machine.matmul(matmul, (_stored_bytes(left), _stored_bytes(right)), is_bare)
+    depth = round(machine.constants.widening_ops)
+    seconds = machine.matmul(matmul, (_stored_bytes(left, depth), _stored_bytes(right, depth)), is_bare)
     return {unit: time / split for unit, time in seconds.items()}
 
 
@@ -275,10 +276,10 @@ def _on_one_device(matmul: MatmulShape, left: Axes, right: Axes, result: Axes) -
     return dataclasses.replace(matmul, **sizes)  # type: ignore[arg-type]
 
 
-def _stored_bytes(value: HloValue) -> float:
-    """Returns the bytes in HBM of one element of a matmul's operand, which may be widened as it is read."""
+def _stored_bytes(value: HloValue, depth: int) -> float:
+    """Returns the bytes in HBM of one element of a matmul's operand, which up to `depth` fused ops may widen."""
     least = value.type.bitwidth
-    for _ in range(4):
+    for _ in range(depth):
         node = value.node
         if (
             not (node and node.counts)

@@ -27,9 +27,6 @@ from smalti_passes.cost_annotate.program.layout_rules import (
     links_of,
 )
 
-_WASTEFUL = 2
-"""A layout does not spread to an array that it would pad this many times more than the array's default does."""
-
 
 @dataclasses.dataclass(slots=True)
 class LayoutChoice:
@@ -48,7 +45,9 @@ class LayoutSpreader:
         entry_results: The order in which the program returns each result, or None if XLA may choose.
     """
 
-    def __init__(self, main: HloBlock, shape_of: Callable[[HloValue], Shape], given: GivenLayouts) -> None:
+    def __init__(
+        self, main: HloBlock, shape_of: Callable[[HloValue], Shape], given: GivenLayouts, wasteful_padding: float
+    ) -> None:
         self.shape_of = shape_of
         self.sublanes = given.sublanes
         self.choices: dict[HloValue, LayoutChoice] = {}
@@ -56,6 +55,7 @@ class LayoutSpreader:
         self.demands: dict[HloNode, list[LayoutDemand]] = {}
         self.generated: set[HloValue] = set()
         self._given = given
+        self._wasteful_padding = wasteful_padding
         self._touching = collections.defaultdict[HloValue, list[LayoutLink]](list)
         self._twins: dict[HloValue, HloValue] = {}
         """Each argument of a loop's body and the loop's result for it, both ways round. They share an order."""
@@ -141,7 +141,7 @@ class LayoutSpreader:
     def is_wasteful(self, value: HloValue, order: Order) -> bool:
         shape = self.shape_of(value)
         padded = padding(shape, order, self.sublanes)
-        return padded > _WASTEFUL and padded > _WASTEFUL * padding(
+        return padded > self._wasteful_padding and padded > self._wasteful_padding * padding(
             shape, compact_order(shape, self.sublanes), self.sublanes
         )
 

@@ -15,9 +15,9 @@ import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.array_layout import (
-    SMALL_BYTES,
     ArrayLayout,
     Order,
     Shape,
@@ -42,14 +42,11 @@ from smalti_passes.cost_annotate.program.layout_rules import (
 )
 from smalti_passes.cost_annotate.program.sharding import Mesh
 
-_MOST_RESHAPE_PADDING = 10
-"""The most padding that XLA has been seen to accept in the row-major arrays of a reshape, rounded up."""
 
-
-def assign_layouts(main: HloBlock, meshes: Mapping[str, Mesh], given: GivenLayouts) -> None:
+def assign_layouts(main: HloBlock, meshes: Mapping[str, Mesh], given: GivenLayouts, constants: Constants) -> None:
     """Sets the `layout` and the padded `bytes` of every array, and adds copies to the blocks, in place."""
-    spreader = LayoutSpreader(main, shapes_on_a_device(meshes), given)
-    _Copier(spreader).rewrite(main, spreader.entry_results)
+    spreader = LayoutSpreader(main, shapes_on_a_device(meshes), given, constants.wasteful_padding)
+    _Copier(spreader, constants).rewrite(main, spreader.entry_results)
 
 
 def shapes_on_a_device(meshes: Mapping[str, Mesh]) -> Callable[[HloValue], Shape]:
@@ -66,8 +63,9 @@ def shapes_on_a_device(meshes: Mapping[str, Mesh]) -> Callable[[HloValue], Shape
 class _Copier:
     """Adds the copies between layouts, and stores each array's layout on it."""
 
-    def __init__(self, spreader: LayoutSpreader) -> None:
+    def __init__(self, spreader: LayoutSpreader, constants: Constants) -> None:
         self._spreader = spreader
+        self._constants = constants
         self._shape_of = spreader.shape_of
         self._choices = spreader.choices
         self._copies: dict[tuple[HloValue, Order], HloValue] = {}
@@ -93,7 +91,9 @@ class _Copier:
 
     def _lay_out(self, value: HloValue, bits: int) -> None:
         size, order = value.unpadded_bytes * bits // value.type.bitwidth, self._choices[value].order
-        value.layout, value.bytes = _stored(self._shape_of(value), bits, order, self._spreader.sublanes, size)
+        value.layout, value.bytes = _stored(
+            self._shape_of(value), bits, order, self._spreader.sublanes, size, self._constants.small_array_bytes
+        )
 
     def _rewrite(self, node: HloNode, nodes: list[HloNode]) -> None:
         operands = node.operands = list(node.operands)
@@ -140,7 +140,7 @@ class _Copier:
             node.operands[link.operand] = self._in_order(node.operands[link.operand], order, node, cause)  # type: ignore[index]
 
     def _is_copied(self, value: HloValue) -> bool:
-        return value.unpadded_bytes > SMALL_BYTES and value not in self._spreader.generated
+        return value.unpadded_bytes > self._constants.small_array_bytes and value not in self._spreader.generated
 
     def _reshape(self, node: HloNode, link: LayoutLink) -> list[HloNode]:
         """Decides whether a reshape moves its array. It adds any copy before it, and returns any after it."""
@@ -151,7 +151,9 @@ class _Copier:
         if Strength.DOT in (source.strength, target.strength):  # XLA folds it into the dot, if that leaves whole tiles.
             node.moves = _splits_tiles(old, new, self._spreader.sublanes)
             return []
-        before, after = _reshape_orders(old, source.order, new, target.order, self._spreader.sublanes)
+        before, after = _reshape_orders(
+            old, source.order, new, target.order, self._spreader.sublanes, self._constants.reshape_padding
+        )
         node.operands = [self._in_order(link.source, before, node, cause=node)]
         node.moves = not is_bitcast(old, before, new, after, self._spreader.sublanes)
         return [] if is_same(new, after, target.order) else [self._copy_after(node, after)]
@@ -201,21 +203,23 @@ class _Copier:
 
 
 @functools.lru_cache(1 << 12)
-def _stored(shape: Shape, bits: int, order: Order, sublanes: int, size: int) -> tuple[ArrayLayout, int]:
-    """Returns the layout of an array of `size` bytes, and its bytes with padding, if that comes to a tile."""
+def _stored(shape: Shape, bits: int, order: Order, sublanes: int, size: int, least: float) -> tuple[ArrayLayout, int]:
+    """Returns the layout of an array of `size` bytes, and its bytes with padding, if that adds `least` or more."""
     layout = tiled(shape, bits, order, sublanes)
     padded = size and size * layout.padded_size(shape) // math.prod(shape)
-    return layout, padded if padded - size >= SMALL_BYTES else size
+    return layout, padded if padded - size >= least else size
 
 
 @functools.lru_cache(1 << 10)
-def _reshape_orders(old: Shape, source: Order, new: Shape, target: Order, sublanes: int) -> tuple[Order, Order]:
+def _reshape_orders(
+    old: Shape, source: Order, new: Shape, target: Order, sublanes: int, most_padding: float
+) -> tuple[Order, Order]:
     """Returns the orders before and after a reshape for which it and the copies around it write least.
 
     XLA moves elements across lanes only between row-major arrays, unless those would be nearly all padding.
     """
     plain = row_major(len(old)), row_major(len(new))
-    is_free = max(padding(old, plain[0], sublanes), padding(new, plain[1], sublanes)) > _MOST_RESHAPE_PADDING
+    is_free = max(padding(old, plain[0], sublanes), padding(new, plain[1], sublanes)) > most_padding
     turned = [(axis, *(other for other in plain[0] if other != axis)) for axis in plain[0]] if is_free else []
     kept: list[tuple[Order | None, Order | None]] = [(own, reshaped_order(old, own, new)) for own in (source, *turned)]
     kept.append((reshaped_order(new, target, old), target))

@@ -75,7 +75,8 @@ class MachineRates:
 
     def hbm_seconds(self, moved: int, array_bytes: int) -> float:
         """Returns the time to read or write `moved` bytes of an array."""
-        largeness = 1 / (1 + (self.constants.large_array_bytes / max(array_bytes, 1)) ** 4)
+        smallness = self.constants.large_array_bytes / max(array_bytes, 1)
+        largeness = 1 / (1 + smallness**self.constants.large_array_exponent)
         return moved / self.hbm_rate * (1 + largeness * (self.constants.large_array_slowdown - 1))
 
     def matmul(self, matmul: MatmulShape, operand_bytes: tuple[float, float], is_bare: bool) -> Mapping[str, float]:
@@ -104,7 +105,8 @@ class MachineRates:
         again = (
             m * (n / max(width, 1) - 1) * operand_bytes[0] + n * (m / max(height, 1) - 1) * operand_bytes[1]
         ) * matmul.k
-        fits = min(m * operand_bytes[0], n * operand_bytes[1]) * matmul.k <= chip.scoped_vmem_bytes / 2
+        smaller = min(m * operand_bytes[0], n * operand_bytes[1]) * matmul.k
+        fits = smaller <= chip.scoped_vmem_bytes * self.constants.whole_operand_share
         rereading = 0 if fits else matmul.batch * again / self.hbm_rate
         on_matrix = self.matrix_seconds(matmul)
         on_vector = self.summing_seconds(2 * matmul.batch * m * matmul.k * n)

@@ -1,16 +1,16 @@
 """Schedules the steps of one run of a block. Transfers overlap the core's work as far as dependencies allow."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program.counts import FROM_HOST, TO_HOST, FusionKind
 from smalti_passes.cost_annotate.program.fusion_costs import ProgramStep, is_data_dependent
 from smalti_passes.cost_annotate.program.graph import HloNode
 from smalti_passes.cost_annotate.scheduling import Task, schedule
 
 CORE = ("core",)
-_AHEAD = 2
-"""How many transfers of a kind may be ahead of their users. Two is double buffering."""
 
 
 class CoreEvent(NamedTuple):
@@ -39,11 +39,13 @@ class BlockSchedule(NamedTuple):
     seconds: float
 
 
-def order_of(steps: Sequence[ProgramStep], nested: Mapping[HloNode, float], repeats: bool = False) -> BlockSchedule:
+def order_of(
+    steps: Sequence[ProgramStep], nested: Mapping[HloNode, float], constants: Constants, repeats: bool = False
+) -> BlockSchedule:
     """Schedules the steps of a block.
 
     Args:
-        further: The time of each loop, branch and kernel, which its step does not include.
+        nested: The time of each loop, branch and kernel, which its step does not include.
         repeats: Whether the block is the body of a loop that runs more than once.
     """
     durations = [step.seconds + nested.get(step.fusion.root, 0.0) for step in steps]
@@ -58,7 +60,7 @@ def order_of(steps: Sequence[ProgramStep], nested: Mapping[HloNode, float], repe
     makers = {value: at for at, step in enumerate(steps) for value in step.fusion.writes}
     needs = [list({makers[value] for value in step.fusion.reads if value in makers}) for step in steps]
     pipelined = _pipelined(steps, needs) if repeats else set[int]()
-    tasks, owners = _tasks(steps, durations, needs, pipelined)
+    tasks, owners = _tasks(steps, durations, needs, pipelined, math.ceil(constants.transfers_ahead))
     table = schedule(tasks)
     transfers = []
     for number in table.order:
@@ -78,14 +80,18 @@ def order_of(steps: Sequence[ProgramStep], nested: Mapping[HloNode, float], repe
 
 
 def _tasks(
-    steps: Sequence[ProgramStep], durations: Sequence[float], needs: Sequence[Sequence[int]], pipelined: Collection[int]
+    steps: Sequence[ProgramStep],
+    durations: Sequence[float],
+    needs: Sequence[Sequence[int]],
+    pipelined: Collection[int],
+    ahead: int,
 ) -> tuple[list[Task], list[int]]:
     """Returns the scheduler's tasks, and the index of the step that each belongs to.
 
     Task i is the core's work for step i. After those come two more for each transfer: its start on the core, and its
     time on the links. A pipelined transfer has only the second, which depends on nothing in this iteration.
     """
-    early = _early(steps, needs)
+    early = _early(steps, needs, ahead)
     on_core: list[Task] = []
     extra: list[Task] = []
     owners = list(range(len(steps)))
@@ -125,10 +131,10 @@ def _pipelined(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> 
     }
 
 
-def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> dict[int, list[int]]:
+def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]], ahead: int) -> dict[int, list[int]]:
     """Returns the steps that go first when they can: transfers, and the light steps that only prepare one.
 
-    Each maps to the steps that it must still wait for, so that no more than `_AHEAD` transfers run ahead.
+    Each maps to the steps that it must still wait for, so that no more than `ahead` transfers run ahead.
     """
     users = [list[int]() for _ in steps]
     for at, needed in enumerate(needs):
@@ -138,7 +144,7 @@ def _early(steps: Sequence[ProgramStep], needs: Sequence[Sequence[int]]) -> dict
     for at, step in enumerate(steps):
         if step.resources:
             earlier = before.setdefault((_kind_of(step), *step.resources), [])
-            gate = users[earlier[-_AHEAD]][:1] if len(earlier) >= _AHEAD else []
+            gate = users[earlier[-ahead]][:1] if len(earlier) >= ahead else []
             pending = [at]
             while pending:
                 member = pending.pop()

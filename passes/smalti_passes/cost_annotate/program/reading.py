@@ -11,6 +11,7 @@ from smalti.cost.annotations import VALUE, argument_attributes
 from smalti.framework import PassError, hlo
 from smalti.mosaic.kernel import functions_of
 from smalti.targets import Target
+from smalti.targets.constants import Constants
 from smalti_passes.cost_annotate.program import sharding
 from smalti_passes.cost_annotate.program.compiled import CompiledGraph
 from smalti_passes.cost_annotate.program.copies import copy_shared_results
@@ -46,6 +47,7 @@ class HloProgram:
         held: The arguments that the caller keeps, because they are not donated.
         known: The arguments whose values were given.
         is_tiled: Whether arrays are stored in tiles, as on a TPU.
+        constants: Those of its chip, whose thresholds decide its fusions.
         compiled: Its graph, if XLA has optimised it. It then keeps XLA's fusions, layouts and order.
     """
 
@@ -58,6 +60,7 @@ class HloProgram:
     held: frozenset[HloValue]
     known: Mapping[HloValue, KnownArray]
     is_tiled: bool
+    constants: Constants
     compiled: CompiledGraph | None = None
 
     def __post_init__(self) -> None:
@@ -66,7 +69,7 @@ class HloProgram:
     def _fuse(self, block: HloBlock) -> Fused:
         if self.compiled:
             return given_fusions(block, self.compiled)
-        return fuse(block, self.is_tiled, self.held)
+        return fuse(block, self.is_tiled, self.constants, self.held)
 
     def original(self, node: HloNode) -> ir.Operation | None:
         """Returns the node's op in the user's module."""
@@ -79,6 +82,7 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, tpu:
     With `only`, the program is just the last call of that function. Arrays get tiled layouts only on a `tpu`.
     """
     is_tiled = tpu is not None
+    constants = tpu.constants if tpu else Constants()
     meshes = sharding.read_meshes(module)
     devices = max([_devices(module), *(math.prod(mesh.values()) for mesh in meshes.values())])
     given = entry_function(module, entry)
@@ -106,8 +110,8 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, tpu:
     held = frozenset(value for value, own in attributes.items() if only is None and own.keys().isdisjoint(_DONATED))
     if only is None and not compiled:
         if tpu:
-            assign_layouts(main, meshes, GivenLayouts(given, attributes, tpu.sublanes))
-        copy_shared_results(main, held, given)
+            assign_layouts(main, meshes, GivenLayouts(given, attributes, tpu.sublanes), constants)
+        copy_shared_results(main, held, given, constants)
         nodes = list(main.walk())
     arguments = dict(zip(attributes, given.regions[0].blocks[0].arguments, strict=True))
     return HloProgram(
@@ -120,6 +124,7 @@ def read_program(module: ir.Operation, entry: str | None, only: str | None, tpu:
         held=held,
         known=dict(_known(given, arguments, attributes)),
         is_tiled=is_tiled,
+        constants=constants,
         compiled=compiled,
     )
 

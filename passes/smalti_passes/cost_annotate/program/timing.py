@@ -112,13 +112,14 @@ class ProgramTiming:
                 ) / self.tally[block]
         order = self._order(steps, nested, repeats)
         if not self.program.compiled and any(step.load and step.load.prefetchable for step in steps):
-            order = order_of(with_prefetching(steps, order, self.steps.machine), nested, repeats)
+            order = self._order(with_prefetching(steps, order, self.steps.machine), nested, repeats)
         self.orders[block] = order
         return order.seconds
 
     def _order(self, steps: list[ProgramStep], nested: dict[HloNode, float], repeats: bool = False) -> BlockSchedule:
-        compiled = self.program.compiled
-        return given_order(compiled, steps, nested) if compiled else order_of(steps, nested, repeats)
+        if compiled := self.program.compiled:
+            return given_order(compiled, steps, nested)
+        return order_of(steps, nested, self.steps.machine.constants, repeats)
 
     def _regions(self, node: HloNode, entries: int) -> float:
         """Returns the time of a loop or a branch over all its runs. An iteration of modelled ops has a least time."""

@@ -9,6 +9,35 @@ from smalti.targets.constants.entries import constant
 class ProgramConstants:
     """The constants that the time of the ops outside kernels depends on."""
 
+    # XLA's choice of layouts, fusions and order.
+    small_array_bytes: float = constant(
+        4096, "tuned by hand", "The largest array that is copied for free, and the least padding that counts."
+    )
+    wasteful_padding: float = constant(
+        2, "tuned by hand", "A layout spreads to no array that it pads this many times more than the default does."
+    )
+    reshape_padding: float = constant(
+        10, "tuned by hand", "The most padding in a reshape's row-major arrays: the most seen from XLA, rounded up."
+    )
+    duplicated_ops: float = constant(
+        32, "tuned by hand", "The longest chain of ops that is duplicated in several fusions."
+    )
+    duplicated_work: float = constant(
+        10, "tuned by hand", "The most vector ops for each element that several fusions repeat."
+    )
+    duplicated_transcendental_ops: float = constant(
+        4, "tuned by hand", "How many of those ops a transcendental counts as."
+    )
+    merge_distance: float = constant(
+        4, "tuned by hand", "How many fusions back one that makes temporaries may be merged, which keeps them live."
+    )
+    widening_ops: float = constant(
+        4, "tuned by hand", "The most ops between a matmul and a narrower array that it widens as it reads."
+    )
+    transfers_ahead: float = constant(
+        2, "assumed", "How many transfers of a kind may be ahead of their users. Two is double buffering."
+    )
+
     # A fusion.
     launch_seconds: float = constant(1.04e-07, "fitted", "The time to launch a fusion whose arrays are all in VMEM.")
     fusion_dma_seconds: float = constant(
@@ -30,6 +59,9 @@ class ProgramConstants:
         1.0, "fitted", "HBM's time for a byte of a very large array, over that for others.", by_chip={"v6e": 1.3}
     )
     large_array_bytes: float = constant(2.12e9, "fitted", "The size of an array that has half of that slowdown.")
+    large_array_exponent: float = constant(
+        4, "tuned by hand", "How sharply that slowdown sets in, as a power of the size."
+    )
     resident_share: float = constant(
         0.537, "fitted", "The share of the VMEM outside fusions in which XLA keeps temporary arrays."
     )
@@ -43,6 +75,9 @@ class ProgramConstants:
     )
     bare_tile_bytes: float = constant(6, "assumed", "The VMEM that a matmul takes for each element of a result tile.")
     tile_bytes: float = constant(47.9, "fitted", "The same if it computes its operands in the same fusion.")
+    whole_operand_share: float = constant(
+        0.5, "tuned by hand", "The share of its VMEM in which a matmul can keep a whole operand, and reread nothing."
+    )
     ramp_share: float = constant(
         0.158, "fitted", "The share of its VMEM that a matmul fills before it starts, and empties after it ends."
     )
