@@ -64,7 +64,7 @@ SOURCES = {
 }
 PULL, OUTLIER, CLEAR_DIFFERENCE = 0.1, 0.05, 1.1
 """The pull of the guesses, the error from which a record's loss grows only linearly, and a gap that must be ordered."""
-COVERAGES, WIDEST = np.linspace(0.95, 0.8, 16), 1.47
+COVERAGES, WIDEST = np.linspace(0.95, 0.8, 16), 1.42
 """A range covers more than 8 in 10 of these records if it can stay narrow, since the model was built on them."""
 
 
@@ -177,10 +177,13 @@ def kind_of(row: Row) -> str:
 
 
 def range_ends(found: np.ndarray) -> tuple[float, float]:
-    """Returns the range of real time over predicted time that leaves out the same share of these ratios at each end."""
+    """Returns a range of real time over predicted time for these ratios.
+
+    It leaves out the same share at each end. Any width that is left goes to the high end, where the surprises are.
+    """
     ranges = [np.quantile(1 / found, [(1 - coverage) / 2, (1 + coverage) / 2]) for coverage in COVERAGES]
     low, high = next((ends for ends in ranges if ends[1] / ends[0] <= WIDEST), ranges[-1])
-    return min(low, 1), max(high, 1)
+    return min(low, 1), max(high, min(ranges[0][1], low * WIDEST), 1)
 
 
 def ranking(rows: Sequence[Row], found: np.ndarray) -> tuple[float, float]:
