@@ -66,12 +66,12 @@ class KernelConstants:
     remote_seconds: float = constant(2e-7, "measured", "The latency of a remote DMA or signal, besides hops (a v4).")
 
     # The ends of `seconds_range`, as real time over predicted time.
-    kernel_compute_low: float = constant(0.85, "fitted", "The low end for a kernel that is bound by its arithmetic.")
-    kernel_compute_high: float = constant(1.2, "fitted", "The high end.")
-    kernel_hbm_low: float = constant(0.85, "fitted", "The low end for one that is bound by HBM.")
-    kernel_hbm_high: float = constant(1.2, "fitted", "The high end.")
-    kernel_overhead_low: float = constant(0.85, "fitted", "The low end for latency, scalar work or grid overhead.")
-    kernel_overhead_high: float = constant(1.2, "fitted", "The high end.")
+    kernel_compute_low: float = constant(0.88, "fitted", "The low end for a kernel that is bound by its arithmetic.")
+    kernel_compute_high: float = constant(1.25, "fitted", "The high end.")
+    kernel_hbm_low: float = constant(0.83, "fitted", "The low end for one that is bound by HBM.")
+    kernel_hbm_high: float = constant(1.18, "fitted", "The high end.")
+    kernel_overhead_low: float = constant(0.83, "fitted", "The low end for latency, scalar work or grid overhead.")
+    kernel_overhead_high: float = constant(1.17, "fitted", "The high end.")
     kernel_links_low: float = constant(0.85, "assumed", "The low end for one that is bound by links.")
     kernel_links_high: float = constant(1.4, "assumed", "The high end.")
     untimed_widening: float = constant(1.2, "assumed", "How far both ends move out on a chip with no timings.")
