@@ -127,7 +127,7 @@ def test_work_is_charged_to_the_op_that_causes_it():
     before, function = str(module), next(op for op in walk(module) if op.name == "func.func")
     with module.context:
         work = {op.name: dict(units) for op, units in work_by_op(function, get_target("v5e")).items() if units}
-    assert work["math.tanh"] == {"transcendental": 4}
+    assert work["math.tanh"] == {"vector": 4, "transcendental": 4}
     assert work["vector.load"] == {"load": 4}
     assert sum(units.get("cross-lane", 0) for units in work.values()) == 4
     assert str(module) == before

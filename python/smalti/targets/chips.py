@@ -61,6 +61,7 @@ class Target:
         streams_packed_rows: Whether they take a 16-bit left operand as it is packed.
         adds_partial_sums: Whether they add up the results of successive tiles, or leave that to the vector unit.
         sums_integers_in_f32: Whether a matmul of 4-bit or 8-bit integers is done in floats, which round past 2^24.
+        refines_reciprocals: Whether a division follows the EUP's reciprocal with a Newton step. A v6e's does not.
         devices_per_chip: How many of JAX's devices share a package.
         smem_bytes: What a kernel can use. Google's compiler has been seen to keep 136 bytes of a v4's for itself.
         tall_operands: Whether XLA tiles an array of 16-bit elements by whole vregs, and not by `sublanes` rows.
@@ -111,6 +112,7 @@ class Target:
     stochastic_types: tuple[str, ...] = ("bf16", "f8E5M2", "f8E4M3FN", "f8E4M3B11FNUZ")
     sums_integers_in_f32: bool = False
     streams_packed_rows: bool = True
+    refines_reciprocals: bool = True
     flagged_vmem_bytes: int | None = None
     subset: Subset | None = None
     usable_hbm_share: float = 1.0
@@ -182,11 +184,11 @@ BUILT_IN = {
         Target("v6e", "TPU v6 lite", 6, 1, 256, 2, 128 * MIB, 34.4e9, 1.64e12, 9.2e14, 1.84e15, 9.2e14, 3.68e15,
                clock_hz=1.75e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
                network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10, usable_hbm_share=31.25 * GIB / 34.4e9,
-               scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8),
+               scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8, refines_reciprocals=False),
         Target("7x", "TPU7x", 7, 1, 256, 2, 64 * MIB, 103e9, 3.7e12, 1.155e15, 0, 2.3e15, 0,
                clock_hz=2.2e9, slots=Slots(store=2), cross_lane_cycles=4, ici_bytes_per_second=9e10,
                torus_axes=3, pod_chips=9216, network_bytes_per_second=1.25e10, host_bytes_per_second=3.2e10,
-               scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8,
+               scoped_vmem_bytes=32 * MIB, packed_ops=_PACKED_SINCE_V6, transpose_bits=8, refines_reciprocals=False,
                matmul_types=("f8E5M2", "f8E4M3FN"), adds_partial_sums=True, devices_per_chip=2, tall_operands=True,
                sums_integers_in_f32=True, usable_hbm_share=94.75 * GIB / 103e9),
     )

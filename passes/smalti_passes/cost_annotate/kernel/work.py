@@ -34,6 +34,7 @@ Work = tuple[tuple[str, int], ...]
 
 FREE = {"arith.constant", *ops_with(Trait.INDEX_CAST), *ops_with(Trait.TERMINATOR)}
 _BRANCHES, _LOOPS = ops_with(Trait.BRANCH), ops_with(Trait.LOOP)
+_NEWTON_STEP = {"vector": 3}
 _INDEX_MAPS = ops_with(Trait.INDEX_MAP)
 _ALONG_AN_AXIS = {"tpu.dynamic_rotate": "rotate", "tpu.rotate": "rotate", "tpu.dynamic_gather": "gather"}
 
@@ -60,7 +61,11 @@ def work_by_op(
             return *native(op), ("vector", op.result.type.vregs(chip))
         return native(op)
 
-    return {op: work(op) for op in graph.ops}
+    found = {op: work(op) for op in graph.ops}
+    for op in (op for op in graph.ops if op.name == "arith.divf" and chip.refines_reciprocals):
+        units = dict(found[op])
+        found[op] = _add([(units, 1), (_NEWTON_STEP, units.get("transcendental", 0))])
+    return found
 
 
 def _is_loop_body(scope: Scope) -> bool:
