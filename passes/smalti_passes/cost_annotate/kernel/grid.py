@@ -50,11 +50,11 @@ class BlockTraffic:
             return 0.0
         return float(self.moved[-1] if self.operand.is_output else self.moved[0])
 
-    def beside(self) -> np.ndarray:
-        """Returns the bytes copied during each step: with two buffers, the next input or the previous output."""
+    def started(self) -> np.ndarray:
+        """Returns the bytes that each step starts to copy: with two buffers, the next input or its own output."""
         if self.operand.block_spec.is_synchronous:
             return self.moved
-        return np.append(0, self.moved[:-1]) if self.operand.is_output else np.append(self.moved[1:], 0)
+        return np.append(self.moved[:-1] if self.operand.is_output else self.moved[1:], 0)
 
 
 class Grid:

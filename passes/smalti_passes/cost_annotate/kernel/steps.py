@@ -59,28 +59,21 @@ class StepKinds(NamedTuple):
 
 def kinds_of(grid: Grid, tally: Tally, traffic: Sequence[BlockTraffic]) -> StepKinds:
     """Groups the visited steps by how often each scope runs in them and by what they copy."""
-    fetched, written, *awaited = np.zeros((4, len(BlockCopies._fields), grid.weights.size))
-    exposed = np.zeros((2, len(BlockCopies._fields), 1))
-    for entry in traffic:
-        is_output = int(entry.operand.is_output)
-        if entry.operand.block_spec.is_synchronous:
-            _add(awaited[is_output], entry, entry.moved)
-        elif is_output:
-            _add(written[:, :-1], entry, entry.moved[:-1])
-        else:
-            _add(fetched[:, :-1], entry, entry.moved[1:])
-        _add(exposed[is_output], entry, np.array([entry.exposed]))
-    moving = [entry.operand.block_spec.index_map for entry in traffic if np.count_nonzero(entry.moved) > 1]
     runs = [tally.get(scope.number, 0) for scope in grid.graph.scopes]
-    copies = [row.reshape(grid.shape) for row in (*fetched, *written, *np.sum(awaited, axis=0))]
-    kinds, firsts, table = _distinct(grid, [*runs, *copies])
-    fetches, writes, waits = (BlockCopies(*part) for part in np.split(table[:, len(runs) :].T, 3))
+    kinds, firsts, table = _distinct(grid, [*runs, *(entry.started().reshape(grid.shape) for entry in traffic)])
+    fetched, written, *awaited = np.zeros((4, len(BlockCopies._fields), len(firsts)))
+    exposed = np.zeros((2, len(BlockCopies._fields), 1))
+    for entry, sizes in zip(traffic, table[:, len(runs) :].T, strict=True):
+        direction = int(entry.operand.is_output)
+        _add((awaited if entry.operand.block_spec.is_synchronous else (fetched, written))[direction], entry, sizes)
+        _add(exposed[direction], entry, np.array([entry.exposed]))
+    moving = [entry.operand.block_spec.index_map for entry in traffic if np.count_nonzero(entry.moved) > 1]
     return StepKinds(
         weights=np.bincount(kinds, grid.weights.ravel(), len(firsts)),
         runs=table[:, : len(runs)],
-        fetched=fetches,
-        written=writes,
-        awaited=waits,
+        fetched=BlockCopies(*fetched),
+        written=BlockCopies(*written),
+        awaited=BlockCopies(*np.sum(awaited, axis=0)),
         exposed=BlockCopies(*exposed.sum(axis=0)[:, 0]),
         firsts=firsts,
         order=distinct_runs(kinds, grid.weights.ravel()),

@@ -32,7 +32,7 @@ def typical_step(profile: CallProfile, timing: KernelTiming) -> tuple[Timeline, 
     else:
         builder.step_overhead()
         builder.regions(dict(enumerate(profile.schedule.steps.runs[kind][profile.schedule.scopes].tolist())))
-    beside = [(entry, float(entry.beside()[profile.schedule.steps.firsts[kind]])) for entry in profile.traffic]
+    beside = [(entry, float(entry.started()[profile.schedule.steps.firsts[kind]])) for entry in profile.traffic]
     builder.block_copies([pair for pair in beside if not pair[0].operand.block_spec.is_synchronous], start=0)
     builder.block_copies([pair for pair in beside if pair[0].operand.block_spec.is_synchronous])
     builder.block_copies([(entry, entry.exposed) for entry in profile.traffic if is_whole and entry.operand.is_output])
