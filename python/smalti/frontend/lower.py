@@ -18,7 +18,7 @@ from smalti.mosaic.custom_call import StoredKernel, read_kernels
 from smalti.targets import DEFAULT_TARGET, System, Target, get_system, get_target
 from smalti.targets.gpus import Device
 
-__all__ = ["Lowered", "StoredKernel", "as_chip", "lower", "lowering_for"]
+__all__ = ["Lowered", "StoredKernel", "as_chip", "lower"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,9 +57,6 @@ def as_chip(target: str | Target | Device | System = DEFAULT_TARGET) -> Iterator
     else:
         with whole_call_stacks(), intercept(None), without_runtime(), answering_as(chip.capability):
             yield
-
-
-lowering_for = as_chip
 
 
 def lower(

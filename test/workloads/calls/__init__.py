@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 import smalti
-from smalti.frontend.lower import lowering_for
+from smalti.frontend.lower import as_chip
 from workloads.calls.kernels import function_of
 from workloads.calls.plans import draw
 from workloads.calls.reference import Undefined, results_of
@@ -37,7 +37,7 @@ def generate(seed):
 def traced_once(plan, function_of=function_of):
     """As `function_of`, for running in several modes."""
     fn, arguments = function_of(plan)
-    with lowering_for(plan.chip):
+    with as_chip(plan.chip):
         return jaxpr_as_fun(jax.make_jaxpr(fn)(*arguments)), jax.tree.leaves(arguments)
 
 

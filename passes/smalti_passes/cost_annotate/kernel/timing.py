@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -45,6 +46,10 @@ class CallSchedule:
     trace: Sequence[Event]
     surroundings: Surroundings
 
+    def total(self, per_step: np.ndarray | float) -> float:
+        """Returns the time that one core spends on something, given its time in each kind of step."""
+        return float(np.sum(self.steps.weights * per_step)) / self.cores
+
     @property
     def overhead(self) -> str:
         """The bound of the stalls that come once a step: "grid overhead", or "latency" if there is one step."""
@@ -83,6 +88,31 @@ class KernelTiming:
     replayed: Replay
 
 
+class _BlockTimes(NamedTuple):
+    """The times of some `BlockCopies`.
+
+    Attributes:
+        busy: How long they keep HBM busy.
+        alone: How long the largest take at the rate of one DMA.
+        delay: How much longer than `busy` a core waits for them, if it does nothing else.
+    """
+
+    busy: np.ndarray
+    alone: np.ndarray
+    delay: np.ndarray
+    latency: float
+
+    @classmethod
+    def of(cls, copies: BlockCopies, engines: DmaEngines, latency: float) -> Self:
+        busy, alone = engines.hbm_seconds(copies.bytes, copies.pieces), copies.largest / engines.single_rate
+        return cls(busy, alone, copies.batches * latency + np.maximum(alone - busy, 0), latency)
+
+    def started(self, queue: str) -> list[CopyTime | None]:
+        """Returns the copies that each kind of step starts, as one."""
+        times = zip(self.busy.tolist(), self.alone.tolist(), strict=True)
+        return [CopyTime((queue,), busy, self.latency, alone) if busy else None for busy, alone in times]
+
+
 def predict(schedule: CallSchedule) -> KernelTiming:
     """Returns the time of a call.
 
@@ -95,22 +125,6 @@ def predict(schedule: CallSchedule) -> KernelTiming:
     for_blocks = kinds.moving_blocks * constants.block_cycles + kinds.index_ops * constants.index_op_cycles
     step_seconds = (constants.step_cycles + for_blocks) * cycle
     runs = kinds.weights @ kinds.runs
-
-    def total(per_step: np.ndarray | float) -> float:
-        return float(np.sum(kinds.weights * per_step)) / schedule.cores
-
-    def copying(copies: BlockCopies) -> np.ndarray:
-        return engines.hbm_seconds(copies.bytes, copies.pieces)
-
-    def delay(copies: BlockCopies) -> np.ndarray:
-        """Returns how much longer the core waits for copies than they keep HBM busy."""
-        alone = copies.largest / engines.single_rate
-        return copies.batches * constants.dma_seconds + np.maximum(alone - copying(copies), 0)
-
-    def started(queue: str, copies: BlockCopies) -> list[CopyTime | None]:
-        """Returns the copies in one direction that each kind of step starts, as one."""
-        times = zip(copying(copies).tolist(), (copies.largest / engines.single_rate).tolist(), strict=True)
-        return [CopyTime((queue,), busy, constants.dma_seconds, least) if busy else None for busy, least in times]
 
     # One run of each region, and of each scope with its waits.
     slower = slowdowns(chip, schedule.surroundings.checks_bounds)
@@ -125,28 +139,29 @@ def predict(schedule: CallSchedule) -> KernelTiming:
         scopes[op.scope.number] += stall
 
     # One step of each kind.
-    fetching, writing, awaiting = map(copying, (kinds.fetched, kinds.written, kinds.awaited))
-    own = kinds.runs @ scopes + step_seconds + awaiting + delay(kinds.awaited)
-    steps = step_times(
-        kinds.order, list(map(StepWork, own.tolist(), started(FROM_HBM, kinds.fetched), started(TO_HBM, kinds.written)))
+    fetched, written, awaited, exposed = (
+        _BlockTimes.of(copies, engines, constants.dma_seconds)
+        for copies in (kinds.fetched, kinds.written, kinds.awaited, kinds.exposed)
     )
-    ends, ends_latency = float(copying(kinds.exposed)), float(delay(kinds.exposed))
+    own = kinds.runs @ scopes + step_seconds + awaited.busy + awaited.delay
+    work = map(StepWork, own.tolist(), fetched.started(FROM_HBM), written.started(TO_HBM))
+    steps = step_times(kinds.order, list(work))
 
     # The whole call, by bound.
     queues = _busiest_queues(schedule, replayed, engines)
-    queues["HBM"] += total(fetching + writing + awaiting)
     busy = collections.defaultdict(float, by_bound(runs[schedule.scopes] @ by_unit * cycle / schedule.cores))
     looped, stepped = np.bincount(schedule.once_a_step, runs[schedule.scopes] * stalls / schedule.cores, 2).tolist()
     waiting = sum(stall * runs[op.scope.number] for op, stall in waits.items()) / schedule.cores
-    busy["latency"] += looped + max(waiting - sum(queues.values()) + total(fetching + writing + awaiting), 0)
-    busy["grid overhead"] += total(step_seconds)
-    late = max(total(steps - np.maximum(own, fetching + writing)), 0)
-    busy[schedule.overhead] += late + total(delay(kinds.awaited)) + stepped + ends_latency
-    busy["HBM"] += ends
+    late = max(schedule.total(steps - np.maximum(own, fetched.busy + written.busy)), 0)
+    busy["latency"] += looped + max(waiting - sum(queues.values()), 0)
+    busy["grid overhead"] += schedule.total(step_seconds)
+    busy[schedule.overhead] += late + schedule.total(awaited.delay) + stepped + exposed.delay.item()
+    busy["HBM"] += exposed.busy.item()
+    queues["HBM"] += schedule.total(fetched.busy + written.busy + awaited.busy)
     for bound, seconds in queues.items():
         busy[bound] += seconds
     return KernelTiming(
-        seconds=max(total(steps), *queues.values()) + ends + ends_latency,
+        seconds=max(schedule.total(steps), *queues.values()) + exposed.busy.item() + exposed.delay.item(),
         unit_seconds={bound: float(time) for bound, time in busy.items() if time},
         regions=regions,
         stalls=stalls,
