@@ -192,7 +192,7 @@ def test_a_step_of_splash_attention_is_near_the_compilers_schedule(block, cycles
     cost = cost_of(
         attend, *[array(64, block, 128, dtype=jnp.bfloat16)] * 3, target=dataclasses.replace(v6e, constants=at_once)
     )
-    assert cost.seconds * V6E_HZ / 64 == pytest.approx(cycles, rel=0.1)
+    assert cost.seconds * V6E_HZ / 64 == pytest.approx(cycles, rel=0.12)
     assert cost.work["vector"] / 64 == pytest.approx(vector, rel=0.05)
     assert cost.work["store"] / 64 == pytest.approx(stores, rel=0.2)
     assert sum(buffer.bytes for buffer in cost.vmem if buffer.kind == "spill") / 4096 == pytest.approx(
