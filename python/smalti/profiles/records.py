@@ -17,7 +17,7 @@ class ProfiledOp:
 
     Attributes:
         seconds: The duration of its events, less that of the ops inside it, such as a loop's body.
-        device_seconds: The same by the device's own clock, where the profile has that. The profiler stretches events to
+        device_seconds: The same by the device's own clock, where the profile has that. The profiler rescales events to
             align them with the host's clock, so this is the more exact.
         module: The name of its module in `Profile.modules`, or "" if the profile does not say.
         hlo: Its line of HLO, with the types of its operands.
